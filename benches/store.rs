@@ -7,8 +7,8 @@ use std::time::{Duration, Instant, SystemTime};
 use denseram::{Maintainer, Next, Options, Store};
 
 const PAGE: usize = 4096;
-const OPERATIONS: usize = 100_000;
-const ROUNDS: usize = 7;
+const TURN: Duration = Duration::from_millis(300);
+const ROUNDS: usize = 21;
 
 type Page = [u8; PAGE];
 
@@ -62,20 +62,19 @@ impl<'a> Filled<'a> {
         }
     }
 
-    /// Random operations a second.
-    fn rate(&self, threads: usize, writes: bool) -> f64 {
-        let work = || {
-            let (mut handle, mut page) = (self.store.handle().unwrap(), [0; PAGE]);
-            for number in (0..OPERATIONS).map(|_| fastrand::usize(..self.pages)) {
-                match (number * PAGE) as u64 {
-                    offset if writes => handle.write(offset, &self.page(number)).unwrap(),
-                    offset => handle.read(offset, &mut page).unwrap(),
-                }
+    /// Returns how many random operations it had done at `deadline`.
+    fn work_until(&self, deadline: Instant, writes: bool) -> usize {
+        let (mut handle, mut page) = (self.store.handle().unwrap(), [0; PAGE]);
+        let mut done = 0;
+        while done % 16 != 0 || Instant::now() < deadline {
+            let number = fastrand::usize(..self.pages);
+            match (number * PAGE) as u64 {
+                offset if writes => handle.write(offset, &self.page(number)).unwrap(),
+                offset => handle.read(offset, &mut page).unwrap(),
             }
-        };
-        let began = Instant::now();
-        std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
-        (threads * OPERATIONS) as f64 / began.elapsed().as_secs_f64()
+            done += 1;
+        }
+        done
     }
 
     /// The RAM for each page that is not its object.
@@ -105,24 +104,44 @@ impl<'a> Filled<'a> {
     }
 }
 
-/// The medians of two measures, taken in turns.
-fn in_turns(first: impl Fn() -> f64, second: impl Fn() -> f64) -> [f64; 2] {
-    let rounds: Vec<_> = (0..ROUNDS).map(|_| [first(), second()]).collect();
-    [0, 1].map(|side| {
-        let mut values: Vec<_> = rounds.iter().map(|round| round[side]).collect();
-        values.sort_by(f64::total_cmp);
-        values[ROUNDS / 2]
+/// Random operations a second, with a thread for each of `stores`.
+fn rate(stores: &[&Filled], writes: bool) -> f64 {
+    let deadline = Instant::now() + TURN;
+    let done: usize = std::thread::scope(|scope| {
+        let threads: Vec<_> = stores
+            .iter()
+            .map(|store| scope.spawn(move || store.work_until(deadline, writes)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .sum()
+    });
+    done as f64 / TURN.as_secs_f64()
+}
+
+/// The median [`rate`] of each team, taken in many short turns because machines drift.
+fn in_turns<const N: usize>(teams: [&[&Filled]; N], writes: bool) -> [f64; N] {
+    let rounds: Vec<_> = (0..ROUNDS)
+        .map(|_| teams.map(|stores| rate(stores, writes)))
+        .collect();
+    std::array::from_fn(|team| {
+        let mut rates: Vec<_> = rounds.iter().map(|round| round[team]).collect();
+        rates.sort_by(f64::total_cmp);
+        rates[ROUNDS / 2]
     })
 }
 
+/// Two threads with a store each share nothing, so they show what the machine allows.
 fn threads(image: &[Page]) {
-    let one = Filled::new(image, 1);
-    println!("\n| | One thread | Two threads | Ratio |\n|---|--:|--:|--:|");
+    let (one, other) = (Filled::new(image, 1), Filled::new(image, 1));
+    println!("\n| | One thread | Two threads | Ratio | With a store each |\n|---|--:|--:|--:|--:|");
     for (name, writes) in [("Writes", true), ("Reads", false)] {
-        let [single, pair] = in_turns(|| one.rate(1, writes), || one.rate(2, writes));
+        let [single, pair, apart] = in_turns([&[&one], &[&one, &one], &[&one, &other]], writes);
         println!(
-            "| {name} a second | {single:.0} | {pair:.0} | {:.2} |",
-            pair / single
+            "| {name} a second | {single:.0} | {pair:.0} | {:.2} | {:.2} |",
+            pair / single,
+            apart / single
         );
     }
 }
@@ -131,10 +150,8 @@ fn scale(image: &[Page]) {
     let (one, ten) = (Filled::new(image, 1), Filled::new(image, 10));
     println!("\n| | The image | Ten times | Ratio |\n|---|--:|--:|--:|");
     let costs = [("Write, µs", true), ("Read, µs", false)].map(|(name, writes)| {
-        (
-            name,
-            in_turns(|| 1e6 / one.rate(1, writes), || 1e6 / ten.rate(1, writes)),
-        )
+        let rates = in_turns([&[&one], &[&ten]], writes);
+        (name, rates.map(|rate| 1e6 / rate))
     });
     let [fresh, fresh_ten] = [1, 10].map(|copies| Filled::new(image, copies).overhead());
     for (name, [small, large]) in costs
