@@ -9,12 +9,14 @@
  *   verify      check every page
  *   thin        free seven of every eight pages
  *   churn:N     for N seconds check, free and rewrite pages at random
+ *   doom:N      have the kernel send SIGKILL in N seconds
  *   say:FILE    create FILE
  *   await:FILE  wait for FILE
  *   until:FILE  churn until FILE exists
  * Each step prints its seconds, and its longest wait for one page. A wrong page exits with 3. */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -104,6 +106,13 @@ static void churn_once(void) {
     for (size_t page = first; action < 3 && page < first + count; page++) write_page(page);
 }
 
+static void doom(int seconds) {
+    timer_t timer;
+    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL};
+    struct itimerspec when = {.it_value.tv_sec = seconds};
+    if (timer_create(CLOCK_MONOTONIC, &event, &timer) || timer_settime(timer, 0, &when, NULL)) die("timer");
+}
+
 static void run(const char *step, const char *argument) {
     double began = last_page = now();
     longest_wait = 0;
@@ -120,6 +129,8 @@ static void run(const char *step, const char *argument) {
         for (size_t page = 0; page < pages; page += 8) free_pages(page + 1, 7);
     } else if (!strcmp(step, "churn")) {
         while (now() - began < atof(argument)) churn_once();
+    } else if (!strcmp(step, "doom")) {
+        doom(atoi(argument));
     } else if (!strcmp(step, "until")) {
         while (access(argument, F_OK)) churn_once();
     } else if (!strcmp(step, "await")) {

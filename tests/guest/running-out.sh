@@ -3,9 +3,9 @@
 denseram create s --size 1280M --swap >/dev/null
 worker=$(figure s worker_pid)
 killed heap random 2000 fill
-# The hurried squeeze before the kill is slow in emulation, so it is left to the smaller limit.
-denseram set s --algorithm lz4
-killed heap text 8000 fill
+# shellcheck disable=SC3040
+set -o pipefail
+killed heap text 8000 fill:log | tail -n 3
 [ "$(figure s worker_pid)" = "$worker" ] || fail "the worker did not survive"
 echo "measured: denseram started $(figure s oom_kills) of the 2 kills"
 kills=$(figure s oom_kills)
@@ -23,14 +23,15 @@ killed heap text 8000 fill
 denseram set s --limit 110M
 heap /dev/vda 280 fill verify
 denseram remove s
+clean_kernel_log
+dmesg -c >/dev/null
 
 # With the policy off, and on a device that is not swap, refusals kill nothing.
 denseram create s --size 1280M --swap --limit 32M --no-oom-kill >/dev/null
 disk=$(denseram create d --size 256M --limit 10M)
 dd if=/dev/urandom of="$disk" bs=1M count=16 oflag=direct 2>/dev/null && fail "a write passed the limit"
-# Without the policy a hog stalls the machine for good, so this checks that no kill is possible.
-denseram create t --size 64M --swap >/dev/null
-can_kill() { for fd in "/proc/$(figure "$1" worker_pid)/fd/"*; do readlink "$fd"; done | grep -q sysrq-trigger; }
-can_kill t && ! can_kill s && ! can_kill d || fail "the wrong devices can start the OOM killer"
+# The hog stalls the machine until its own timer kills it.
+killed heap random 2000 doom:12 fill
+dmesg | grep -q 'Write-error on swap' || fail "the hog did not reach the limit"
 [ "$(figure s oom_kills)$(figure d oom_kills)" = 00 ] || fail "the OOM killer was started"
 clean_kernel_log

@@ -5,8 +5,8 @@
 //! swap-out as a reason to try again, for ever.
 
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ use crate::daemon::board::Note;
 use crate::daemon::log;
 use crate::serve::Host;
 use crate::sys::bell::Bell;
-use crate::sys::process;
+use crate::sys::{Unpoisoned, process};
 
 /// Waits are counted in rounds, not by the clock, so that a suspend uses none of them up.
 const ROUND: Duration = Duration::from_millis(1);
@@ -30,6 +30,9 @@ const ROUNDS_FOR_MAINTENANCE: u32 = 10_000;
 const ROUNDS_OF_FAMINE: u32 = 3000;
 /// Once one write has given up, those behind it do so quickly.
 const ROUNDS_WHILE_FAILING: u32 = 5;
+/// On swap a refusal holds this long for the writes behind it. Reclaim offers every page in turn
+/// before it lets a program go on, or die, so a round for each would take minutes.
+const REFUSAL_HOLDS: Duration = Duration::from_millis(50);
 
 /// Refusals must go on for this long before anything is killed.
 const PERSISTENT: Duration = Duration::from_secs(1);
@@ -46,6 +49,8 @@ pub struct Pressure {
     pub efforts: AtomicU64,
     failing: AtomicBool,
     refusals: AtomicU64,
+    /// When a write that had waited its turn was last refused.
+    refused_at: Mutex<Option<Instant>>,
     /// Rounds of waiting since the reserve was last full.
     pub hungry_rounds: AtomicU32,
     /// Set, and rung, whenever a write finds that nothing more can be done for it.
@@ -75,6 +80,14 @@ impl Host for Device {
     fn wait_for_room(&self) -> bool {
         let (frames, signals, pressure) =
             (self.store.frames(), self.store.signals(), &self.pressure);
+        let refused_at = *pressure.refused_at.lock().unpoisoned();
+        if self.record.is_swap()
+            && frames.is_full()
+            && refused_at.is_some_and(|then| then.elapsed() < REFUSAL_HOLDS)
+        {
+            pressure.refusals.fetch_add(1, SeqCst);
+            return false;
+        }
         let failing = pressure.failing.load(SeqCst);
         let patience = if failing {
             ROUNDS_WHILE_FAILING
@@ -109,6 +122,7 @@ impl Host for Device {
         pressure
             .failing
             .store(idle_rounds >= patience.min(ROUNDS_OF_A_LONG_WAIT), SeqCst);
+        *pressure.refused_at.lock().unpoisoned() = Some(Instant::now());
         pressure.refusals.fetch_add(1, SeqCst);
         pressure.despair();
         false
