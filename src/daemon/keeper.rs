@@ -7,7 +7,7 @@
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -176,7 +176,7 @@ impl Keeper {
                 return;
             }
             self.board.set(Note::KeeperPid, own_pid);
-            let mut tries = 0;
+            let (began, mut tries) = (Instant::now(), 0);
             worker = loop {
                 match self.fork_worker(predecessor.as_ref().map(|_| UPGRADE_PATIENCE)) {
                     Ok(worker) => break worker,
@@ -202,7 +202,11 @@ impl Keeper {
             }
             log(
                 &self.record.name,
-                format_args!("worker {} has taken over", self.board.get(Note::WorkerPid)),
+                format_args!(
+                    "worker {} has taken over after {} ms",
+                    self.board.get(Note::WorkerPid),
+                    began.elapsed().as_millis()
+                ),
             );
             self.take_on_ballast(&worker);
         }

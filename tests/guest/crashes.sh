@@ -31,5 +31,6 @@ rm /tmp/newer
 touch /tmp/stop
 wait $heap
 [ "$(pidof denseram | wc -w)" -le 3 ] || fail "processes are left over"
+report_restarts
 no_kills s
 clean_kernel_log

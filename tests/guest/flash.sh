@@ -7,6 +7,7 @@ is_spilling() { [ "$(figure s backing_written_bytes)" -gt $((30 << 20)) ]; }
 eventually is_spilling
 kill -9 "$(figure s worker_pid)"
 wait $!
+report_restarts
 no_kills s
 written=$(figure s backing_written_today_bytes)
 echo "measured: $((written >> 20)) MiB written to flash"

@@ -35,7 +35,7 @@ eventually() {
 killed() {
     began=$(centiseconds) status=0
     "$@" || status=$?
-    [ "$status" = 137 ] || fail "$* ended with $status, not by the OOM killer"
+    [ "$status" = 137 ] || fail "$* ended with $status, not by a kill"
     echo "measured: killed after $((($(centiseconds) - began) / 100)) s: $*"
 }
 
@@ -62,6 +62,11 @@ freeze_once() {
     echo 0 >/sys/power/sync_on_suspend
     echo "${1:-500}" >/sys/power/pm_freeze_timeout
     echo mem 2>/dev/null >/sys/power/state
+}
+
+report_restarts() {
+    dmesg | sed -n 's/.*worker [0-9]* has taken over after \([0-9]*\) ms/\1/p' | sort -n |
+        awk '{ ms[NR] = $1 } END { print "measured: " NR " restarts, median " ms[int((NR + 1) / 2)] " ms, longest " ms[NR] " ms" }'
 }
 
 no_kills() {

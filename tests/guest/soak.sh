@@ -7,7 +7,7 @@ pick() { roll $# && shift "$rolled" && picked=$1; }
 roll 2 && roll 2
 
 pick auto auto auto lz4 zstd && flags="--algorithm $picked"
-pick "" "" "--backing /dev/vdb" "--backing /dev/vdb --limit 36M" && flags="$flags $picked"
+pick "" "--backing /dev/vdb" "--backing /dev/vdb --limit 36M" && backing=$picked flags="$flags $picked"
 pick 0 0 0 1 && echo "$picked" >/sys/module/zswap/parameters/enabled
 echo "soak: $flags, zswap $picked"
 # shellcheck disable=SC2086
@@ -35,7 +35,7 @@ loads="$loads $!"
 sleep 4
 for _ in $(seq 10); do
     pick s s s d && name=$picked
-    pick worker worker worker twice keeper upgrade algorithm compact writeback freeze
+    pick worker worker starved starved twice keeper upgrade algorithm compact writeback freeze
     printf '%s:%s ' "$name" "$picked"
     case $picked in
         worker | keeper) kill_and_wait "$name" "${picked}_pid" ;;
@@ -44,6 +44,15 @@ for _ in $(seq 10); do
             kill_children "$keeper"
             roll 200 && usleep "${rolled}000"
             kill_children "$keeper"
+            ;;
+        starved)
+            # A new program takes every page that is freed. Only flash has room for all of it.
+            keeper=$(figure s keeper_pid)
+            [ "$backing" ] && greed=60 || greed=15
+            heap random "$greed" fill >/dev/null &
+            roll 1000 && usleep "$((1000 + rolled))000"
+            kill_children "$keeper"
+            wait $! || fail "the greedy program ended with status $?"
             ;;
         upgrade) denseram upgrade "$name" ;;
         algorithm) pick auto lz4 zstd:2 && denseram set "$name" --algorithm "$picked" ;;

@@ -13,6 +13,6 @@ for _ in 1 2; do
     done
     wait $!
 done
-echo "measured: $(figure s restarts) restarts"
+report_restarts
 no_kills s
 clean_kernel_log
