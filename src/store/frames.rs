@@ -144,6 +144,14 @@ impl Frames {
         self.used.load(Relaxed) < calm.load(Relaxed).midpoint(write.load(Relaxed))
     }
 
+    /// Whether maintenance has used up half of the margin that writers leave it.
+    pub fn is_cramped(&self) -> bool {
+        let Bounds {
+            write, maintenance, ..
+        } = &self.bounds;
+        self.used.load(Relaxed) > write.load(Relaxed).midpoint(maintenance.load(Relaxed))
+    }
+
     /// Whether the limit or the machine, rather than a late restock, stops writers.
     pub fn is_full(&self) -> bool {
         self.room_bytes() < self.bytes(WRITE_ROOM) || self.kernel_refused.load(Relaxed)

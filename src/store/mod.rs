@@ -32,14 +32,15 @@ pub use self::algorithm::Algorithm;
 use self::core::Core;
 pub(crate) use self::dead::Marks;
 pub use self::error::Error;
+pub(crate) use self::flash::ledger::DAY;
 pub(crate) use self::flash::ledger::{HEADER_BYTES, is_ours};
 pub(crate) use self::flash::log::Halt;
 pub(crate) use self::flash::{MAX_BACKING, MIN_BACKING};
 pub(crate) use self::frames::Surroundings;
 pub use self::handle::{Extent, Handle};
 pub(crate) use self::hosting::{Hosting, Vault};
-pub(crate) use self::maintain::Order;
 pub use self::maintain::{Maintainer, Next};
+pub(crate) use self::maintain::{Order, Progress};
 
 use self::tally::Count;
 pub(crate) use self::tally::Kind;

@@ -22,7 +22,8 @@ const BUDGET: usize = 64;
 /// At leisure, maintenance rests for this many times as long as it has worked. A low scheduling
 /// priority would do harm instead, since it holds locks that requests need.
 const REST_PER_WORK: u32 = 4;
-const LONGEST_REST: Duration = Duration::from_millis(100);
+/// A step can seem long because the machine was suspended.
+const LONGEST_REST: Duration = Duration::from_secs(2);
 const BETWEEN_MEASUREMENTS: Duration = Duration::from_millis(100);
 
 /// Threads that wait for their start.
@@ -59,7 +60,7 @@ pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<Chores> {
 fn maintain(device: &Device, mut maintainer: Box<Maintainer>) {
     let (frames, bell) = (device.store.frames(), &device.store.signals().maintenance);
     let spills_swap = device.record.is_swap() && device.store.has_flash();
-    let (mut measured, mut real_time) = (Instant::now(), false);
+    let (mut measured, mut rest_ends, mut real_time) = (Instant::now(), Instant::now(), false);
     process::set_real_time(0);
     loop {
         let began = Instant::now();
@@ -75,17 +76,16 @@ fn maintain(device: &Device, mut maintainer: Box<Maintainer>) {
             process::set_real_time(if real_time { SUPPORTING } else { 0 });
         }
         device.orders.deliver(&mut maintainer);
+        maintainer.resting = began < rest_ends;
         let next = maintainer.maintain(SystemTime::now(), BUDGET);
         device.orders.follow(&maintainer);
         match next {
             Next::Now => _ = device.pressure.efforts.fetch_add(1, SeqCst),
+            Next::Soon if maintainer.resting => {
+                bell.wait(Some((rest_ends - began).min(BETWEEN_MEASUREMENTS)));
+            }
             Next::Soon => {
-                let until = Instant::now() + (began.elapsed() * REST_PER_WORK).min(LONGEST_REST);
-                while !frames.is_tight()
-                    && let Some(rest) = until.checked_duration_since(Instant::now())
-                {
-                    bell.wait(Some(rest));
-                }
+                rest_ends = Instant::now() + (began.elapsed() * REST_PER_WORK).min(LONGEST_REST);
             }
             Next::After(pause) => bell.wait(Some(pause)),
             Next::Idle => bell.wait(None),

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard};
 
 use crate::daemon::protocol::Reply;
-use crate::store::{Halt, Maintainer, Order};
+use crate::store::{Halt, Maintainer, Order, Progress};
 use crate::sys::Unpoisoned;
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -94,9 +94,10 @@ impl Orders {
     pub fn follow(&self, maintainer: &Maintainer) {
         let mut state = self.state();
         if let Stage::Underway(_) = state.stage {
-            state.stage = maintainer
-                .progress()
-                .map_or_else(Stage::Ended, Stage::Underway);
+            state.stage = match maintainer.progress() {
+                Progress::Thousandths(done) => Stage::Underway(done),
+                Progress::Ended(outcome) => Stage::Ended(outcome),
+            };
         }
     }
 

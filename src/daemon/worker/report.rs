@@ -8,7 +8,7 @@ use super::front::Front;
 use crate::daemon::board::Note;
 use crate::daemon::{Status, TierStatus, Usage};
 use crate::size;
-use crate::store::{Kind, PAGE};
+use crate::store::{DAY, Kind, PAGE};
 
 pub(super) fn status(device: &Device, front: &Front) -> Status {
     let Device {
@@ -99,7 +99,7 @@ fn today() -> u64 {
         .elapsed()
         .unwrap_or_default()
         .as_secs()
-        / (24 * 60 * 60)
+        / DAY
 }
 
 fn tiers(device: &Device, data_bytes: u64) -> impl Iterator<Item = (String, TierStatus)> {

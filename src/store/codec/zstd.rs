@@ -94,6 +94,13 @@ impl<T> Workspace<T> {
     }
 }
 
+/// The address of dictionary `id`, checked to have `length` bytes behind it.
+fn dictionary_start(region: &Region, id: u8, length: usize) -> *const c_void {
+    region.bytes(region.dictionary_room(id))[..length]
+        .as_ptr()
+        .cast()
+}
+
 /// A dictionary prepared for compressing. It points into the region, which it keeps attached.
 pub struct Digest(Workspace<ZSTD_CDict>, Arc<Region>);
 
@@ -109,9 +116,7 @@ impl Digest {
 
     /// False if the first `length` bytes of dictionary `id` are not a dictionary.
     pub fn load(&mut self, id: u8, length: usize, effort: Effort) -> bool {
-        let content = self.1.bytes(self.1.dictionary_room(id))[..length]
-            .as_ptr()
-            .cast();
+        let content = dictionary_start(&self.1, id, length);
         let ((room, bytes), parameters) = (self.0.room(), effort.parameters());
         // SAFETY: both ranges are valid for as long as `self` is.
         let digest = unsafe {
@@ -146,9 +151,7 @@ impl Key {
 
     /// As [`Digest::load`].
     pub fn load(&mut self, id: u8, length: usize) -> bool {
-        let content = self.1.bytes(self.1.dictionary_room(id))[..length]
-            .as_ptr()
-            .cast();
+        let content = dictionary_start(&self.1, id, length);
         let (room, bytes) = self.0.room();
         // SAFETY: both ranges are valid for as long as `self` is.
         let key = unsafe {

@@ -15,6 +15,8 @@ use super::{BLOCK, Flash};
 use crate::store::region::{Region, Word};
 use crate::sys::memory::Buffer;
 
+/// The seconds that a budget lasts.
+pub const DAY: u64 = 24 * 60 * 60;
 const MAGIC: [u8; 16] = *b"denseram backing";
 /// The version of the header's format.
 const VERSION: u64 = 1;

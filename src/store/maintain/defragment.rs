@@ -2,16 +2,17 @@
 
 use super::tools::Tools;
 use crate::store::core::Core;
-use crate::store::frames::Claim;
+
 use crate::store::region::Word;
 use crate::store::slot::{Member, Place};
 use crate::store::table::WINDOW;
 use crate::store::tally::{Count, Kind};
 
-/// Moves the objects of the emptiest slabs into the holes of the others.
-pub fn run(core: &Core, tools: &mut Tools) {
+/// Moves the objects of the emptiest slabs into the holes of the others. False if some found
+/// no room.
+pub fn run(core: &Core, tools: &mut Tools) -> bool {
     core.slabs.start_draining();
-    let mut moved = 0;
+    let (mut moved, mut moved_all) = (0, true);
     core.table.for_each_window(|leaf, first| {
         for page in first..first + WINDOW {
             let Some(old) = leaf
@@ -22,9 +23,8 @@ pub fn run(core: &Core, tools: &mut Tools) {
                 continue;
             };
             let length = core.slabs.load(old.address, &mut tools.bytes);
-            let Some((address, bytes)) =
-                core.slabs.store(&tools.bytes[..length], Claim::Maintenance)
-            else {
+            let Some((address, bytes)) = core.slabs.store_moved(&tools.bytes[..length]) else {
+                moved_all = false;
                 continue;
             };
             core.tally
@@ -49,4 +49,5 @@ pub fn run(core: &Core, tools: &mut Tools) {
     });
     core.slabs.stop_draining();
     core.region.add(Word::Moved, moved);
+    moved_all
 }

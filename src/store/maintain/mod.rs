@@ -11,6 +11,7 @@ mod orders;
 mod recompress;
 mod relief;
 mod spill;
+mod squeeze;
 mod tools;
 
 use std::io;
@@ -21,14 +22,16 @@ use std::time::{Duration, SystemTime};
 use self::age::Survey;
 use self::leisure::Leisure;
 use self::merge::{Index, Search};
-pub use self::orders::Order;
 use self::orders::Underway;
+pub use self::orders::{Order, Progress};
 use self::recompress::{Due, Goal};
 use self::relief::Relief;
 use self::spill::Spill;
+use self::squeeze::Squeeze;
 use self::tools::Tools;
 use super::Algorithm;
 use super::core::Core;
+use super::flash::ledger::DAY;
 use super::flash::log::{Halt, Log, Terms};
 use super::table::WINDOW;
 use super::tally::Count;
@@ -40,7 +43,6 @@ const PAUSE_AFTER_ERROR: u64 = 2;
 const SWEEP_DELAY: Duration = Duration::from_millis(200);
 /// Seconds between surveys grow by one for each of this many pages.
 const PAGES_PER_SURVEY_SECOND: u64 = 1 << 20;
-const DAY: u64 = 24 * 60 * 60;
 
 /// When to call [`Maintainer::maintain`] again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,11 +67,14 @@ pub struct Maintainer {
     /// `None` where the owner trains dictionaries in some other way.
     trainer: Option<Trainer>,
     last_sweep: Duration,
+    /// While set, leisure is put off and all else goes on.
+    pub(crate) resting: bool,
 }
 
 /// A walk over the table that can stop after any step.
 enum Pass {
     Recompress { goal: Goal, next: u32 },
+    Squeeze(Squeeze),
     Merge(Search),
     Spill(Spill),
 }
@@ -119,6 +124,7 @@ impl Maintainer {
             order: None,
             trainer,
             last_sweep: Duration::ZERO,
+            resting: false,
         })
     }
 
@@ -140,7 +146,7 @@ impl Maintainer {
         self.shop.grow_older();
         let next = if self.relief.step(&mut self.shop, budget) || self.step_order(budget) {
             Next::Now
-        } else if self.leisure.step(&mut self.shop, budget) {
+        } else if self.resting || self.leisure.step(&mut self.shop, budget) {
             Next::Soon
         } else {
             // A store under load will need its scratch memory again in a moment.
@@ -184,9 +190,10 @@ impl Maintainer {
         self.order = Some(Underway::new(order));
     }
 
-    /// How the order is going, in thousandths, or else how it ended.
-    pub(crate) fn progress(&self) -> Result<u32, Result<(), Halt>> {
-        self.order.as_ref().map_or(Err(Ok(())), Underway::progress)
+    pub(crate) fn progress(&self) -> Progress {
+        self.order
+            .as_ref()
+            .map_or(Progress::Ended(Ok(())), Underway::progress)
     }
 
     fn step_order(&mut self, budget: usize) -> bool {
@@ -271,8 +278,16 @@ impl Workshop {
 
     fn defragment(&mut self) {
         self.has_worked = true;
-        defragment::run(&self.core, &mut self.tools);
-        self.waste_floor = self.core.slabs.waste();
+        let mut waste = self.core.slabs.waste();
+        // The frames that one walk frees let the next move what had no room.
+        loop {
+            let moved_all = defragment::run(&self.core, &mut self.tools);
+            let before = std::mem::replace(&mut waste, self.core.slabs.waste());
+            if moved_all || waste + waste / 64 >= before {
+                break;
+            }
+        }
+        self.waste_floor = waste;
     }
 
     /// A search for duplicates, if enough has changed since the last one to pay for it.
@@ -292,7 +307,8 @@ impl Workshop {
         let (core, mut work) = (&*self.core, 0);
         while work < budget.max(1) {
             let done = match pass {
-                Pass::Recompress { .. } if !self.recompresses() => None,
+                Pass::Recompress { .. } | Pass::Squeeze(_) if !self.recompresses() => None,
+                Pass::Squeeze(squeeze) => squeeze.step(core, &mut self.tools),
                 Pass::Recompress { goal, next } => core.table.next_present(*next).map(|first| {
                     *next = first + WINDOW;
                     1 + recompress::window(core, &mut self.tools, first, *goal)

@@ -19,6 +19,13 @@ pub enum Order {
     WriteBack(Duration),
 }
 
+/// How an order is going.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    Thousandths(u32),
+    Ended(Result<(), Halt>),
+}
+
 pub struct Underway {
     order: Order,
     pass: Option<Pass>,
@@ -41,11 +48,10 @@ impl Underway {
         }
     }
 
-    pub fn progress(&self) -> Result<u32, Result<(), Halt>> {
-        self.outcome.map_or(
-            Ok((self.done * 1000 / self.total.max(1)).min(999) as u32),
-            Err,
-        )
+    pub fn progress(&self) -> Progress {
+        let thousandths = (self.done * 1000 / self.total.max(1)).min(999) as u32;
+        self.outcome
+            .map_or(Progress::Thousandths(thousandths), Progress::Ended)
     }
 
     /// False once it has ended.
@@ -60,7 +66,7 @@ impl Underway {
         self.done = match &pass {
             Pass::Spill(spill) => spill.sent,
             Pass::Recompress { .. } => self.done.saturating_add(budget as u64).min(self.total),
-            Pass::Merge(_) => 0,
+            Pass::Merge(_) | Pass::Squeeze(_) => 0,
         };
         match advanced {
             Ok(true) => self.pass = Some(pass),

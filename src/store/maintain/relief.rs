@@ -2,8 +2,8 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::recompress::Goal;
 use super::spill::{Choice, Spill};
+use super::squeeze::Squeeze;
 use super::{Pass, Workshop};
 use crate::store::flash::log::Halt;
 
@@ -15,6 +15,9 @@ const FRESH_CHANGES: u64 = 256;
 /// Swap gives up on the last hundredth or so of its room. Each remedy walks the whole table, and
 /// ever smaller gains would keep the machine crawling where a kill would end its trouble.
 const CRUMBS: u64 = 128;
+/// The waste in slabs that is worth a walk of the table: as a last resort, and otherwise.
+const LEAST_WASTE: u64 = 32 << 10;
+const USUAL_WASTE: u64 = 512 << 10;
 
 /// A pass that is resumed for as long as it helps, and begun again once the store has changed.
 #[derive(Default)]
@@ -58,15 +61,20 @@ impl Relief {
         if !starved && !frames.is_tight() {
             return false;
         }
-        let tolerated = if starved {
-            crumbs(shop, frames.used_bytes()).max(32 << 10)
-        } else {
-            (frames.used_bytes() / 32).max(512 << 10)
+        let least = crumbs(shop, frames.used_bytes()).max(LEAST_WASTE);
+        // Squeezing takes new frames and leaves holes in old ones, so it needs the holes closed.
+        let tolerated = match (frames.is_cramped(), starved) {
+            (true, _) => LEAST_WASTE,
+            (false, true) => least.max(USUAL_WASTE),
+            (false, false) => (frames.used_bytes() / 32).max(USUAL_WASTE),
         };
         let helped = shop.defragment_above(tolerated)
             || self.spill(shop, starved, false)
             || self.squeeze(shop, budget, starved)
-            || (starved && (self.merge(shop, budget) || self.spill(shop, true, true)));
+            || (starved
+                && (shop.defragment_above(least)
+                    || self.merge(shop, budget)
+                    || self.spill(shop, true, true)));
         if starved && !helped {
             self.answered = plea;
             signals.refused.store(plea, SeqCst);
@@ -102,23 +110,14 @@ impl Relief {
         if !shop.recompresses() || self.squeeze.is_dry(changes, ignored, starved) {
             return false;
         }
-        let wanted = Goal::Squeeze(if starved { 0 } else { SETTLED });
         let pass = self.squeeze.pass.get_or_insert_with(|| {
             self.squeeze_began = changes;
             self.squeeze.dry_at = None;
-            Pass::Recompress {
-                goal: wanted,
-                next: 0,
-            }
+            Pass::Squeeze(Squeeze::new(if starved { 0 } else { SETTLED }))
         });
         if shop.advance(pass, budget, false) != Ok(true) {
-            let spared_none = matches!(
-                self.squeeze.pass.take(),
-                Some(Pass::Recompress {
-                    goal: Goal::Squeeze(0),
-                    ..
-                })
-            );
+            let spared_none =
+                matches!(self.squeeze.pass.take(), Some(Pass::Squeeze(done)) if done.youngest == 0);
             self.squeeze.dry_at = Some((self.squeeze_began, spared_none));
         }
         true

@@ -2,6 +2,7 @@
 //! and a frame is freed as soon as no live object touches it.
 
 mod classes;
+mod compaction;
 mod directory;
 mod record;
 
@@ -13,7 +14,7 @@ use std::sync::{Arc, Mutex};
 use self::classes::{CLASSES, capacity_of, class_of, size_of_class, stride_of};
 use self::directory::Directory;
 pub use self::record::RECORD_BYTES;
-use self::record::{HEADERS_OFFSET, MAX_OBJECTS, Slab};
+use self::record::{HEADERS_OFFSET, Slab, State};
 use super::frames::{Claim, Frames};
 use super::region::{Region, Shared};
 use super::slot::Address;
@@ -23,15 +24,14 @@ use crate::sys::Unpoisoned;
 #[derive(Default)]
 struct Lists {
     with_room: u32,
-    draining: u32,
+    closed: u32,
 }
 
 impl Lists {
     fn head_for(&mut self, slab: Slab) -> &mut u32 {
-        if slab.is_draining() {
-            &mut self.draining
-        } else {
-            &mut self.with_room
+        match slab.state() {
+            State::Open => &mut self.with_room,
+            State::Draining | State::Aside => &mut self.closed,
         }
     }
 }
@@ -74,12 +74,8 @@ impl Slabs {
 
     /// Copies `object` into a slab, and returns its address and the bytes it takes there.
     pub fn store(&self, object: &[u8], claim: Claim) -> Option<(Address, usize)> {
-        let number = class_of(object.len());
-        let address = self.allocate(number, claim)?;
-        self.for_each_piece(address, object.len(), |offset, piece| {
-            self.region.write(offset, &object[piece]);
-        });
-        Some((address, self.classes[number].size))
+        let address = self.allocate(class_of(object.len()), claim)?;
+        Some(self.fill(address, object))
     }
 
     /// Copies the start of a live object, as much as fits. Returns how much that was.
@@ -163,15 +159,33 @@ impl Slabs {
                 class.waste.fetch_add(1 << self.frame_shift, Relaxed);
             }
         }
+        Some(self.occupy(&mut lists, slab, index))
+    }
+
+    /// Takes a free place that has its frames.
+    fn occupy(&self, lists: &mut Lists, slab: Slab, index: usize) -> Address {
+        let class = self.class(slab);
         slab.set_live(index, true);
         class.waste.fetch_sub(class.stride as i64, Relaxed);
         if slab.live_count() == class.capacity {
-            self.unlink(&mut lists, slab);
+            self.unlink(lists, slab);
         }
-        Some(Address {
+        Address {
             slab: slab.id,
             index: index as u8,
-        })
+        }
+    }
+
+    fn fill(&self, address: Address, object: &[u8]) -> (Address, usize) {
+        self.for_each_piece(address, object.len(), |offset, piece| {
+            self.region.write(offset, &object[piece]);
+        });
+        (address, self.size_at(address))
+    }
+
+    fn has_frames_at(&self, slab: Slab, index: usize) -> bool {
+        let frames = &slab.frames()[self.span(self.class(slab), index)];
+        frames.iter().all(|frame| frame.get() != 0)
     }
 
     /// Frees the frames that only the object at `index` needed, and the slab if it is empty.
@@ -209,7 +223,8 @@ impl Slabs {
             ..=((index + 1) * class.stride - 1) >> self.frame_shift
     }
 
-    fn size_at(&self, address: Address) -> usize {
+    /// The bytes that a live object takes.
+    pub fn size_at(&self, address: Address) -> usize {
         self.class(self.directory.get(address.slab)).size
     }
 
@@ -247,60 +262,6 @@ impl Slabs {
     }
 }
 
-/// Compaction: the emptiest slabs are closed, and their objects fill the holes of the others.
-impl Slabs {
-    /// In each class, keeps open only as many slabs with room as their objects would fill.
-    pub fn start_draining(&self) {
-        for class in &self.classes {
-            let mut lists = class.lists.lock().unpoisoned();
-            let (mut by_count, mut objects, mut frames) = ([0_u32; MAX_OBJECTS], 0, 0);
-            for slab in self.list(lists.with_room) {
-                by_count[slab.live_count()] += 1;
-                objects += slab.live_count();
-                frames += slab
-                    .frames()
-                    .iter()
-                    .filter(|frame| frame.get() != 0)
-                    .count();
-            }
-            if frames <= ((objects * class.stride) >> self.frame_shift) + 1 {
-                continue;
-            }
-            let mut open = (objects / class.capacity) as u32;
-            for kept in by_count.iter_mut().rev() {
-                *kept = open.min(*kept);
-                open -= *kept;
-            }
-            for slab in self.list(lists.with_room) {
-                match &mut by_count[slab.live_count()] {
-                    0 => self.relink(&mut lists, slab, true),
-                    kept => *kept -= 1,
-                }
-            }
-        }
-    }
-
-    pub fn is_draining(&self, address: Address) -> bool {
-        self.directory.get(address.slab).is_draining()
-    }
-
-    /// Opens the slabs that could not be emptied.
-    pub fn stop_draining(&self) {
-        for class in &self.classes {
-            let mut lists = class.lists.lock().unpoisoned();
-            for slab in self.list(lists.draining) {
-                self.relink(&mut lists, slab, false);
-            }
-        }
-    }
-
-    fn relink(&self, lists: &mut Lists, slab: Slab, draining: bool) {
-        self.unlink(lists, slab);
-        slab.set_draining(draining);
-        self.link(lists, slab);
-    }
-}
-
 /// Recovery: an object is live if, and only if, a slot points at it.
 impl Slabs {
     pub fn forget_objects(&self) {
@@ -315,10 +276,7 @@ impl Slabs {
             .classes
             .get(slab.class()?)
             .filter(|class| index < class.capacity)?;
-        if slab.frames()[self.span(class, index)]
-            .iter()
-            .any(|frame| frame.get() == 0)
-        {
+        if !self.has_frames_at(slab, index) {
             return None;
         }
         if slab.is_live(index) {

@@ -19,9 +19,19 @@ pub const HEADERS_OFFSET: usize = FRAMES.end * size_of::<u32>();
 const CLASS: usize = 0;
 const NEXT: usize = 1;
 const PREVIOUS: usize = 2;
-const DRAINING: usize = 3;
+const STATE: usize = 3;
 const LIVE: Range<usize> = 4..12;
 const FRAMES: Range<usize> = 12..44;
+
+/// Only during compaction is a slab anything but open.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    Open = 0,
+    /// It takes no objects, and its own are moved out.
+    Draining = 1,
+    /// It takes no objects, since each would need a new frame.
+    Aside = 2,
+}
 
 /// All but the class and the frames of a live object needs the class's lock.
 #[derive(Clone, Copy)]
@@ -51,13 +61,12 @@ impl<'a> Slab<'a> {
         &self.words[PREVIOUS]
     }
 
-    /// Whether compaction is emptying it.
-    pub fn is_draining(self) -> bool {
-        self.words[DRAINING].load(Relaxed) != 0
+    pub fn state(self) -> State {
+        [State::Open, State::Draining, State::Aside][self.words[STATE].load(Relaxed) as usize]
     }
 
-    pub fn set_draining(self, draining: bool) {
-        self.words[DRAINING].store(draining.into(), Relaxed);
+    pub fn set_state(self, state: State) {
+        self.words[STATE].store(state as u32, Relaxed);
     }
 
     /// Clears what is rebuilt.

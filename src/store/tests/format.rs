@@ -11,7 +11,7 @@ use crate::store::region::{FORMAT_VERSION, Region, Word};
 use crate::sys::memory::Segment;
 
 const PAGES: usize = 192;
-const DAY: u64 = 20_000;
+const TODAY: u64 = 20_000;
 
 struct Fixture {
     region: Vec<u8>,
@@ -127,7 +127,7 @@ fn a_store_of_every_released_format_opens_whole() {
         rig.expect_no_leak();
 
         let next = Rig::on_backing(Options::new(MIB as u64), fixture.backing_file());
-        assert_eq!(next.vault.0.get(Word::LedgerDay), DAY);
-        assert!(next.store.flash_figures(DAY).written_today > 0);
+        assert_eq!(next.vault.0.get(Word::LedgerDay), TODAY);
+        assert!(next.store.flash_figures(TODAY).written_today > 0);
     }
 }

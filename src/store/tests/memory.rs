@@ -60,6 +60,36 @@ fn the_limit_holds_and_writing_resumes_after_scattered_discards() {
 }
 
 #[test]
+fn scattered_writes_are_all_squeezed_before_one_is_refused() {
+    let mut random = Rng::with_seed(6);
+    let mut rig = Rig::new(Options::new(256 * MIB as u64).limit(48 * MIB as u64));
+    let data = heap(&mut random, 0, 65_536);
+    let mut order: Vec<_> = data.chunks(PAGE).enumerate().collect();
+    random.shuffle(&mut order);
+    // Writers outrun maintenance, and take each frame that it wins.
+    let fit = order.iter().take_while(|(number, page)| {
+        while rig.handle.write((number * PAGE) as u64, page).is_err() {
+            let plea = rig.store.signals().plead();
+            rig.maintainer.maintain(rig.now, 64);
+            if rig.store.signals().is_refused(plea) {
+                return false;
+            }
+        }
+        true
+    });
+    let fit = fit.count();
+    assert!(fit < order.len(), "the test did not reach the limit");
+    assert!(
+        rig.pages(Kind::Hot) < fit / 100,
+        "{} of {fit} pages are hot",
+        rig.pages(Kind::Hot)
+    );
+    for (number, page) in &order[..fit] {
+        assert_eq!(&rig.read(number * PAGE, PAGE), page);
+    }
+}
+
+#[test]
 fn requests_and_maintenance_allocate_nothing() {
     let mut random = Rng::with_seed(3);
     let Rig {

@@ -177,7 +177,10 @@ impl Rig {
     pub fn order(&mut self, order: Order) -> Result<(), Halt> {
         self.maintainer.begin(order);
         self.wait(0);
-        self.maintainer.progress().unwrap_err()
+        match self.maintainer.progress() {
+            Progress::Ended(outcome) => outcome,
+            underway => panic!("{underway:?}"),
+        }
     }
 
     pub fn read(&mut self, offset: usize, length: usize) -> Vec<u8> {
