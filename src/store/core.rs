@@ -43,6 +43,10 @@ impl Core {
         } else {
             tier
         };
+        // Maintenance gets its margin back from the holes that it leaves, so writers keep out.
+        if claim == Claim::Write && self.frames.is_deep_in_margin() {
+            return Err(Error::NoSpace);
+        }
         let (address, bytes) = self.slabs.store(object.0, claim).ok_or(Error::NoSpace)?;
         self.tally
             .add(Count::Bytes(Kind::of_tier(tier)), bytes as i64);

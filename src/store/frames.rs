@@ -144,12 +144,14 @@ impl Frames {
         self.used.load(Relaxed) < calm.load(Relaxed).midpoint(write.load(Relaxed))
     }
 
-    /// Whether maintenance has used up half of the margin that writers leave it.
+    /// Whether maintenance is running out of its share of the limit or of the reserve.
     pub fn is_cramped(&self) -> bool {
-        let Bounds {
-            write, maintenance, ..
-        } = &self.bounds;
-        self.used.load(Relaxed) > write.load(Relaxed).midpoint(maintenance.load(Relaxed))
+        self.is_deep_in_margin() || self.spare.len() < self.kept_from(Claim::Write) / 2
+    }
+
+    /// Whether maintenance has used up half of what writers leave it of the limit.
+    pub fn is_deep_in_margin(&self) -> bool {
+        self.used.load(Relaxed) + self.margin() / 2 > self.bounds.maintenance.load(Relaxed)
     }
 
     /// Whether the limit or the machine, rather than a late restock, stops writers.
@@ -167,7 +169,7 @@ impl Frames {
     /// Works out the bounds for `budget` bytes of frames.
     pub fn set_bounds(&self, budget: u64, machine: Surroundings) {
         let frame_bytes = self.region.shape.frame_bytes;
-        let margin = ((MARGIN_BYTES / frame_bytes) as u32).max(2 * MAINTENANCE_SPARE);
+        let margin = self.margin();
         let budget = (budget / frame_bytes as u64).min(self.region.shape.frames.into()) as u32;
         let used = self.used.load(Relaxed);
         let base = i64::from(self.resident().saturating_sub(self.reserve));
@@ -294,6 +296,10 @@ impl Frames {
         let _ = filler.finish();
         self.kernel_refused.store(!stocked, Relaxed);
         stocked
+    }
+
+    fn margin(&self) -> u32 {
+        ((MARGIN_BYTES / self.region.shape.frame_bytes) as u32).max(2 * MAINTENANCE_SPARE)
     }
 
     fn kept_from(&self, claim: Claim) -> u32 {

@@ -99,8 +99,9 @@ impl Host for Device {
             let full = frames.is_full();
             let famine =
                 pressure.hungry_rounds.fetch_add((!full).into(), SeqCst) >= ROUNDS_OF_FAMINE;
-            if plea.is_none() && (failing || full || famine || idle_rounds >= ROUNDS_FOR_STOCK) {
-                plea = Some(signals.plead());
+            // Room that others took first has settled the plea, so it is made in every round.
+            if plea.is_some() || failing || full || famine || idle_rounds >= ROUNDS_FOR_STOCK {
+                plea.get_or_insert(signals.plead());
             }
             sleep(ROUND);
             let refused = plea.is_some_and(|plea| signals.is_refused(plea));

@@ -5,6 +5,7 @@
 
 use super::recompress::{self, Goal};
 use super::tools::Tools;
+use crate::store::codec::CLUSTER;
 use crate::store::core::Core;
 use crate::store::slot::Tier;
 use crate::store::table::WINDOW;
@@ -44,7 +45,8 @@ impl Squeeze {
         }
         let before = Weight::of(core, first);
         let pages = recompress::window(core, tools, first, Goal::Squeeze(self.youngest));
-        if pages > 0 && core.frames.has_reserve() {
+        // A few pages say little about their neighbours.
+        if pages >= CLUSTER && core.frames.has_reserve() {
             let after = Weight::of(core, first);
             let won = before.all.saturating_sub(after.all);
             if won * WORTHWHILE < before.loose.saturating_sub(after.loose) {
