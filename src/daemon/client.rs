@@ -13,7 +13,8 @@ use super::registry::{self, Entry};
 use super::{Status, Usage};
 
 /// A worker that is being replaced answers well within this.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// Longer than a keeper waits for a new program, so that the client hears how an upgrade ended.
+const PATIENCE: Duration = Duration::from_secs(150);
 const POLL: Duration = Duration::from_millis(50);
 
 /// The live devices, in order.
