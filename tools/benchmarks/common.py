@@ -72,21 +72,23 @@ def nbdkit(directory: Path) -> Iterator[str]:
 
 
 class Disk:
-    """Direct I/O on a block device, in pages. A page is written from the image's same page."""
+    """Direct I/O on a block device, in pages, from the image's page `source` or its same page."""
 
     def __init__(self, fd: int, image: memoryview) -> None:
         self.fd, self.image, self.pages = fd, image, len(image) // PAGE
         self.buffer = mmap.mmap(-1, PAGE)
 
-    def write(self, first: int, count: int = 1) -> None:
-        os.pwrite(self.fd, self.image[first * PAGE : (first + count) * PAGE], first * PAGE)
+    def write(self, first: int, count: int = 1, source: int | None = None) -> None:
+        source = first if source is None else source
+        os.pwrite(self.fd, self.image[source * PAGE : (source + count) * PAGE], first * PAGE)
 
     def discard(self, first: int, count: int) -> None:
         fcntl.ioctl(self.fd, BLKDISCARD, struct.pack("QQ", first * PAGE, count * PAGE))
 
-    def check(self, page: int) -> None:
+    def check(self, page: int, source: int | None = None) -> None:
+        source = page if source is None else source
         os.preadv(self.fd, [self.buffer], page * PAGE)
-        if self.buffer[:] != self.image[page * PAGE : (page + 1) * PAGE].tobytes():
+        if self.buffer[:] != self.image[source * PAGE : (source + 1) * PAGE].tobytes():
             sys.exit(f"benchmark: page {page} is wrong")
 
 

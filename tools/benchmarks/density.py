@@ -1,5 +1,6 @@
 """Bytes of data for each byte of RAM."""
 
+import array
 import random
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from .common import CORPUS, GIB, IMAGE, MIB, PAGE, TOOLS, kernel_bytes, order, r
 from .results import Chart, Results
 
 IN_THE_IMAGE = ["python", "node", "redis", "java", "cc1plus", "sqlite", "files"]
+DISCARDED = -1
 HELD_OUT = ["perl", "markup"]
 
 
@@ -85,22 +87,31 @@ def corpora(directory: Path) -> Results:
 def churn(_directory: Path) -> Results:
     """random overwrites and discards of ten times the device's size (needs root)"""
     dice = random.Random(1)
-    live = bytearray(IMAGE.stat().st_size // PAGE)
+    # An array, because the kernel's count would include the growth of a list of numbers.
+    sources = array.array("i", [DISCARDED]) * (IMAGE.stat().st_size // PAGE)
     before = kernel_bytes()
     with common.disk() as disk:
         left = 10 * GIB // PAGE
         while left > 0:
             count = 1 << dice.randrange(7)
-            first, writes = dice.randrange(disk.pages - count), dice.random() < 0.8
-            (disk.write if writes else disk.discard)(first, count)
-            live[first : first + count] = bytes([writes]) * count
+            first, start = (dice.randrange(disk.pages - count) for _ in range(2))
+            if dice.random() < 0.8:
+                disk.write(first, count, start)
+                sources[first : first + count] = array.array("i", range(start, start + count))
+            else:
+                disk.discard(first, count)
+                sources[first : first + count] = array.array("i", [DISCARDED]) * count
             left -= count
         order("compact")
         churned = kernel_bytes() - before
+        for page, source in enumerate(sources):
+            if source != DISCARDED:
+                disk.check(page, source)
     before = kernel_bytes()
     with common.disk() as disk:
-        for page in filter(live.__getitem__, range(disk.pages)):
-            disk.write(page)
+        for page, source in enumerate(sources):
+            if source != DISCARDED:
+                disk.write(page, 1, source)
         order("compact")
         fresh = kernel_bytes() - before
     costs = {"A fresh fill": fresh, "The same pages after churn": churned}
