@@ -1,6 +1,6 @@
 # shellcheck shell=dash
 # Freed slots are dropped, and live ones never are.
-device=$(denseram create s --size 640M --swap --algorithm lz4)
+device=$(denseram create s --size 640M --swap)
 empty=$(figure s memory_bytes)
 heap /dev/vda 300 fill say:/tmp/full await:/tmp/thin thin say:/tmp/thinned await:/tmp/go verify &
 eventually test -e /tmp/full
@@ -14,13 +14,17 @@ is_swept() {
 }
 eventually is_swept
 echo "measured: swept after $(($(centiseconds) - began))0 ms: $(figure s data_bytes) bytes held for $(swap_used "$device") in use"
+# The room that was won is there for the next program.
+heap /dev/vda 240 fill verify
 touch /tmp/go
 wait $!
+denseram set s --algorithm lz4
 
 echo "slots that are reused at once, with a second device at the same priority"
 mkswap /dev/vdb >/dev/null
 /usr/bin/swapon -p 100 /dev/vdb
 heap text 210 fill churn:4 verify
+[ "$(awk '{ print $7 }' /sys/block/vdb/stat)" -gt 10000 ] || fail "the second device was hardly used"
 
 echo "swapoff and swapon in the other order"
 swapoff "$device"
@@ -40,12 +44,14 @@ echo "zswap in front"
 echo 1 >/sys/module/zswap/parameters/enabled
 echo 5 >/sys/module/zswap/parameters/max_pool_percent
 heap text 220 fill churn:4 verify
+grep -q '^zswpwb [1-9]' /proc/vmstat || fail "zswap wrote nothing back"
 echo 0 >/sys/module/zswap/parameters/enabled
 
 echo "huge pages"
 echo always | tee /sys/kernel/mm/transparent_hugepage/defrag >/sys/kernel/mm/transparent_hugepage/enabled
 heap text 220 huge fill churn:4 verify
 grep -q '^thp_fault_alloc [1-9]' /proc/vmstat || fail "no huge page was used"
+grep -qE '^thp_swpout(_fallback)? [1-9]' /proc/vmstat || fail "no huge page was swapped out"
 echo never >/sys/kernel/mm/transparent_hugepage/enabled
 no_kills s
 denseram remove s

@@ -7,7 +7,8 @@ pick() { roll $# && shift "$rolled" && picked=$1; }
 roll 2 && roll 2
 
 pick auto auto auto lz4 zstd && flags="--algorithm $picked"
-pick "" "--backing /dev/vdb" "--backing /dev/vdb --limit 36M" && backing=$picked flags="$flags $picked"
+# The small backing store needs collection.
+pick "" "--backing /dev/vdb" "--backing /dev/vdb --limit 36M --backing-size 192M" && backing=$picked flags="$flags $picked"
 pick 0 0 0 1 && echo "$picked" >/sys/module/zswap/parameters/enabled
 echo "soak: $flags, zswap $picked"
 # shellcheck disable=SC2086
@@ -65,6 +66,7 @@ for _ in $(seq 10); do
 done
 echo
 
+[ -z "$backing" ] || echo "collected $(($(figure s backing_collected_bytes) >> 20)) MiB"
 touch /tmp/stop
 for load in $loads; do wait "$load" || fail "a load ended with status $?"; done
 [ "$(figure s damaged_reads)$(figure d damaged_reads)" = 00 ] || fail "a page was damaged"

@@ -86,7 +86,7 @@ impl Leisure {
                     )
                 }
                 Chore::Defragment => {
-                    shop.defragment_above((shop.core.frames.used_bytes() / 16).max(256 << 10));
+                    shop.defragment_if_sparse();
                     (Chore::Discard, None)
                 }
                 Chore::Discard => match (&mut shop.log, &shop.core.flash) {

@@ -1,7 +1,8 @@
 //! Maintenance: everything that makes a store denser, in small steps that its owner paces.
 //!
-//! It has three motives. *Relief* wins memory when there is too little, an *order* does what a
-//! user asked for, and *leisure* tidies what has gone idle. Nothing here allocates.
+//! It has four motives. *Relief* wins memory when there is too little, an *order* does what a
+//! user asked for, *thinning* follows when much was freed, and *leisure* tidies what has gone idle.
+//! Nothing here allocates.
 
 pub mod age;
 mod defragment;
@@ -12,6 +13,7 @@ mod recompress;
 mod relief;
 mod spill;
 mod squeeze;
+mod thinning;
 mod tools;
 
 use std::io;
@@ -28,6 +30,7 @@ use self::recompress::{Due, Goal};
 use self::relief::Relief;
 use self::spill::Spill;
 use self::squeeze::Squeeze;
+use self::thinning::Thinning;
 use self::tools::Tools;
 use super::Algorithm;
 use super::core::Core;
@@ -48,7 +51,7 @@ const PAGES_PER_SURVEY_SECOND: u64 = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Next {
-    /// At once: memory is short.
+    /// At once: memory is short, or much of it can be given back.
     Now,
     /// When there is time to spare.
     Soon,
@@ -62,6 +65,7 @@ pub enum Next {
 pub struct Maintainer {
     shop: Workshop,
     relief: Relief,
+    thinning: Thinning,
     leisure: Leisure,
     order: Option<Underway>,
     /// `None` where the owner trains dictionaries in some other way.
@@ -79,7 +83,7 @@ enum Pass {
     Spill(Spill),
 }
 
-/// What the three motives share.
+/// What the motives share.
 struct Workshop {
     core: Arc<Core>,
     tools: Tools,
@@ -120,6 +124,7 @@ impl Maintainer {
         Ok(Self {
             shop,
             relief: Relief::default(),
+            thinning: Thinning::default(),
             leisure: Leisure::default(),
             order: None,
             trainer,
@@ -144,7 +149,10 @@ impl Maintainer {
         }
         let sweep_in = self.sweep(now);
         self.shop.grow_older();
-        let next = if self.relief.step(&mut self.shop, budget) || self.step_order(budget) {
+        let next = if self.relief.step(&mut self.shop, budget)
+            || self.step_order(budget)
+            || self.thinning.step(&mut self.shop, budget)
+        {
             Next::Now
         } else if self.resting || self.leisure.step(&mut self.shop, budget) {
             Next::Soon
@@ -274,6 +282,11 @@ impl Workshop {
             self.defragment();
         }
         worthwhile
+    }
+
+    /// Compacts the slabs of a store that is not short of memory, if that is worth a walk.
+    fn defragment_if_sparse(&mut self) {
+        self.defragment_above((self.core.frames.used_bytes() / 16).max(256 << 10));
     }
 
     fn defragment(&mut self) {

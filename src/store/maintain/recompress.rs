@@ -17,6 +17,8 @@ pub enum Goal {
     Idle,
     /// Those of at least this age, as fast as memory can be won.
     Squeeze(u8),
+    /// Those whose cluster is at least half dead, quickly.
+    Thinned,
     /// All that could be denser.
     Densest,
 }
@@ -42,14 +44,13 @@ impl Due {
                 continue;
             };
             let (age, bit) = (slot.age(), 1 << number);
-            let has_dead = || {
-                member.of > 1
-                    && slots
-                        .iter()
-                        .filter(|slot| slot.is_in(member.address))
-                        .count()
-                        < member.of.into()
+            let alive = || {
+                slots
+                    .iter()
+                    .filter(|slot| slot.is_in(member.address))
+                    .count()
             };
+            let has_dead = || member.of > 1 && alive() < member.of.into();
             let outdated = superseded >> member.dictionary & 1 != 0;
             let cold = match goal {
                 Goal::Idle if age >= age::COLD => {
@@ -59,6 +60,7 @@ impl Due {
                 Goal::Squeeze(youngest) => {
                     age >= youngest && (member.tier < Tier::Packed || has_dead())
                 }
+                Goal::Thinned => member.of > 1 && 2 * alive() <= member.of.into(),
                 Goal::Densest => member.tier < Tier::Cold || outdated || has_dead(),
             };
             if cold {
@@ -104,7 +106,7 @@ pub fn window(core: &Core, tools: &mut Tools, first: u32, goal: Goal) -> usize {
     drop(leaf);
     let due = Due::among(&slots, goal, outdated_dictionaries(core));
     let pages = |set| bits(set).map(|number| first + number as u32);
-    let cold = if matches!(goal, Goal::Squeeze(_)) {
+    let cold = if matches!(goal, Goal::Squeeze(_) | Goal::Thinned) {
         Tier::Packed
     } else {
         Tier::Cold

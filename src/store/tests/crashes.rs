@@ -111,21 +111,52 @@ fn in_write_back() {
 }
 
 #[test]
-fn in_slab_compaction() {
-    let holey = || {
+fn in_squeezing_for_a_machine_that_is_short() {
+    let hot = || {
         let mut rig = Rig::new(Options::new(MIB as u64));
-        let mut model = noise(&mut Rng::with_seed(4), 96);
-        // Raw pages would share no frame.
-        model.chunks_mut(PAGE).for_each(|page| page[..1000].fill(0));
+        let model = heap(&mut Rng::with_seed(10), 0, 24);
         rig.write(0, &model).unwrap();
-        for page in (0..96).filter(|page| page % 4 != 0) {
-            rig.handle
-                .discard((page * PAGE) as u64, PAGE as u64)
-                .unwrap();
-            model[page * PAGE..][..PAGE].fill(0);
-        }
         (rig, model)
     };
+    crash_everywhere(hot, <[u8]>::to_vec, |rig, _| {
+        rig.wait(5);
+        let short = Surroundings {
+            until_short: Some(-(MIB as i64)),
+            ..Surroundings::default()
+        };
+        rig.store.frames().set_bounds(64 * MIB as u64, short);
+        rig.wait(0);
+        assert_eq!(rig.pages(Kind::Hot), 0);
+    });
+}
+
+/// A store whose slabs are three quarters empty.
+fn holey() -> (Rig, Vec<u8>) {
+    let mut rig = Rig::new(Options::new(MIB as u64));
+    let mut model = noise(&mut Rng::with_seed(4), 96);
+    // Raw pages would share no frame.
+    model.chunks_mut(PAGE).for_each(|page| page[..1000].fill(0));
+    rig.write(0, &model).unwrap();
+    rig.keep_one_in(4, &mut model);
+    (rig, model)
+}
+
+#[test]
+fn in_slab_compaction_without_a_free_frame() {
+    let full = holey().0.store.frames().used_bytes();
+    crash_everywhere(holey, <[u8]>::to_vec, |rig, _| {
+        let never_stocked = Hosting {
+            reserve: 2 * MIB as u64,
+            ..Hosting::default()
+        };
+        *rig = Rig::hosted(rig.vault.clone(), None, never_stocked);
+        rig.maintainer.compact();
+        assert!(rig.store.frames().used_bytes() < full);
+    });
+}
+
+#[test]
+fn in_slab_compaction() {
     crash_everywhere(holey, <[u8]>::to_vec, |rig, _| {
         rig.maintainer.compact();
         assert!(rig.store.frames().used_bytes() <= 28 * rig.vault.0.shape.frame_bytes as u64);
@@ -147,10 +178,58 @@ fn in_collection() {
         }
         (rig, model)
     };
-    crash_everywhere(sparse, <[u8]>::to_vec, |rig, _| {
-        rig.order(Order::WriteBack(Duration::ZERO)).unwrap();
-        assert!(rig.store.flash_figures(0).collected > 0 || rig.pages(Kind::Flash) == 26);
+    let write_back = |rig: &mut Rig, _: &[u8]| rig.order(Order::WriteBack(Duration::ZERO)).unwrap();
+    let (mut rig, _) = sparse();
+    let before = rig.store.flash_figures(0).collected;
+    write_back(&mut rig, &[]);
+    assert!(rig.store.flash_figures(0).collected > before);
+    crash_everywhere(sparse, <[u8]>::to_vec, write_back);
+}
+
+#[test]
+fn in_sweeping_dead_slots() {
+    const FREED: u64 = 0x0000_00f7_7e5d_b6ee;
+    let swept = |before: &[u8]| {
+        let mut after = before.to_vec();
+        for (_, page) in (0..)
+            .zip(after.chunks_mut(PAGE))
+            .filter(|(number, _)| FREED >> number & 1 != 0)
+        {
+            page.fill(0);
+        }
+        after
+    };
+    let prepare = || {
+        let mut rig = Rig::new(Options::new(MIB as u64));
+        let model = assorted(&mut Rng::with_seed(8), 40);
+        rig.write(0, &model[..24 * PAGE]).unwrap();
+        rig.maintainer.compact();
+        rig.write(24 * PAGE, &model[24 * PAGE..]).unwrap();
+        (rig, model)
+    };
+    crash_everywhere(prepare, swept, |rig, _| {
+        let bitmap = Arc::new(Bitmap::default());
+        *rig = Rig::marked(rig.vault.clone(), &bitmap);
+        bitmap.mark(FREED);
+        rig.wait(0);
     });
+}
+
+#[test]
+fn in_repacking_thinned_clusters() {
+    let thinned = || {
+        let mut rig = Rig::new(Options::new(MIB as u64));
+        let mut model = heap(&mut Rng::with_seed(9), 0, 32);
+        rig.write(0, &model).unwrap();
+        rig.maintainer.compact();
+        rig.keep_one_in(3, &mut model);
+        (rig, model)
+    };
+    let (mut rig, _) = thinned();
+    let before = rig.store.holdings(Kind::Cold).1;
+    rig.maintainer.compact();
+    assert!(rig.store.holdings(Kind::Cold).1 < before / 2);
+    crash_everywhere(thinned, <[u8]>::to_vec, |rig, _| rig.maintainer.compact());
 }
 
 #[test]

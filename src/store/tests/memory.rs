@@ -1,7 +1,5 @@
 //! What the store takes from the kernel, and when.
 
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-
 use super::*;
 use crate::sys::counting::allocations;
 
@@ -62,7 +60,7 @@ fn the_limit_holds_and_writing_resumes_after_scattered_discards() {
 #[test]
 fn scattered_writes_are_all_squeezed_before_one_is_refused() {
     let mut random = Rng::with_seed(6);
-    let mut rig = Rig::new(Options::new(256 * MIB as u64).limit(48 * MIB as u64));
+    let mut rig = Rig::new(Options::new(256 * MIB as u64).limit(32 * MIB as u64));
     let data = heap(&mut random, 0, 65_536);
     let mut order: Vec<_> = data.chunks(PAGE).enumerate().collect();
     random.shuffle(&mut order);
@@ -87,6 +85,21 @@ fn scattered_writes_are_all_squeezed_before_one_is_refused() {
     for (number, page) in &order[..fit] {
         assert_eq!(&rig.read(number * PAGE, PAGE), page);
     }
+}
+
+#[test]
+fn freed_pages_of_young_clusters_go_back_at_once() {
+    let mut rig = Rig::new(Options::new(16 * MIB as u64));
+    let mut model = heap(&mut Rng::with_seed(7), 0, 4096);
+    rig.write(0, &model).unwrap();
+    rig.maintainer.compact();
+    rig.wait(0);
+    let full = rig.store.frames().used_bytes();
+    rig.keep_one_in(8, &mut model);
+    rig.wait(0);
+    let left = rig.store.frames().used_bytes();
+    assert!(left < full / 4, "{left} of {full} bytes");
+    rig.expect(&model);
 }
 
 #[test]
@@ -168,32 +181,16 @@ fn with_a_reserve_writes_never_fault_and_never_wait() {
     rig.expect(&data);
 }
 
-struct Bitmap(Vec<AtomicU64>);
-
-impl Marks for Arc<Bitmap> {
-    fn bits(&self) -> &[AtomicU64] {
-        &self.0[1..]
-    }
-
-    fn pending(&self) -> &AtomicU64 {
-        &self.0[0]
-    }
-}
-
 #[test]
 fn a_sweep_drops_marked_slots_unless_they_were_written_since() {
     let slot_bytes = 4 * PAGE;
     let mut options = Options::new(MIB as u64);
     options.frame_bytes = slot_bytes;
-    let bitmap = Arc::new(Bitmap(vec![1.into(), 0.into()]));
-    let hosting = Hosting {
-        marks: Some(Box::new(bitmap.clone())),
-        ..Hosting::default()
-    };
-    let mut rig = Rig::hosted(Vault::create(&options, None).unwrap(), None, hosting);
+    let bitmap = Arc::new(Bitmap::default());
+    let mut rig = Rig::marked(Vault::create(&options, None).unwrap(), &bitmap);
     let mut model = heap(&mut Rng::with_seed(5), 0, 256);
     rig.write(0, &model).unwrap();
-    bitmap.0[1].store(0b1110, SeqCst);
+    bitmap.mark(0b1110);
     rig.write(2 * slot_bytes, &model[2 * slot_bytes..3 * slot_bytes])
         .unwrap();
     rig.wait(1);

@@ -10,6 +10,7 @@ mod tiers;
 
 use std::cell::Cell;
 use std::fs::File;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, SystemTime};
 
 use fastrand::Rng;
@@ -80,6 +81,30 @@ pub fn assorted(random: &mut Rng, pages: usize) -> Vec<u8> {
     data
 }
 
+/// What the probe would mark as freed, for the first 64 slots.
+#[derive(Default)]
+pub struct Bitmap {
+    bits: [AtomicU64; 1],
+    pending: AtomicU64,
+}
+
+impl Bitmap {
+    pub fn mark(&self, slots: u64) {
+        self.bits[0].fetch_or(slots, SeqCst);
+        self.pending.store(1, SeqCst);
+    }
+}
+
+impl Marks for Arc<Bitmap> {
+    fn bits(&self) -> &[AtomicU64] {
+        &self.bits
+    }
+
+    fn pending(&self) -> &AtomicU64 {
+        &self.pending
+    }
+}
+
 /// A store with a simulated clock, and everything needed to open it again.
 pub struct Rig {
     pub vault: Vault,
@@ -119,6 +144,14 @@ impl Rig {
                 ..Hosting::default()
             },
         )
+    }
+
+    pub fn marked(vault: Vault, bitmap: &Arc<Bitmap>) -> Self {
+        let hosting = Hosting {
+            marks: Some(Box::new(bitmap.clone())),
+            ..Hosting::default()
+        };
+        Self::hosted(vault, None, hosting)
     }
 
     pub fn hosted(vault: Vault, backing: Option<File>, hosting: Hosting) -> Self {
@@ -172,6 +205,18 @@ impl Rig {
             }
         }
         Ok(())
+    }
+
+    /// Discards all other pages, in `model` too.
+    pub fn keep_one_in(&mut self, step: usize, model: &mut [u8]) {
+        for (number, page) in model.chunks_mut(PAGE).enumerate() {
+            if number % step != 0 {
+                self.handle
+                    .discard((number * PAGE) as u64, PAGE as u64)
+                    .unwrap();
+                page.fill(0);
+            }
+        }
     }
 
     pub fn order(&mut self, order: Order) -> Result<(), Halt> {
