@@ -57,6 +57,7 @@ in_the_guest! {
     dead_slots: "dead-slots" ["--flash", "fast", "--with", "/sbin/swapon"], 1, #[ignore = "slow"] 2;
     disk: "disk" ["--with", "mkfs.ext4", "--with", "e2fsck", "--file", "/etc/mke2fs.conf"], #[ignore = "slow"] 1, 2;
     flash: "flash" ["--flash", "emmc"], 1, #[ignore = "slow"] 2;
+    flash_file: "flash-file" ["--flash", "fast", "--with", "mkfs.ext4", "--file", "/etc/mke2fs.conf"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     running_out: "running-out" [], 1, #[ignore = "slow"] 2;
     starved_restarts: "starved-restarts" ["--flash", "fast"], #[ignore = "slow"] 1, 2;
     suspend: "suspend" [], #[ignore = "slow"] 1, 2;

@@ -21,7 +21,10 @@ heap /dev/vda 350 fill verify
 no_kills s
 [ "$(figure s dictionaries)" -gt 0 ] || fail "no dictionary was trained"
 [ "$(mappings)" = "$mappings" ] || fail "the worker's address space changed"
-echo "measured: $(($(faults) - faults)) page faults on the I/O threads"
+faults=$(($(faults) - faults))
+echo "measured: $faults page faults on the I/O threads"
+# The kernel may move even locked pages, and a thread that meets one counts a fault.
+[ "$faults" -lt 100 ] || fail "serving made the I/O threads fault"
 
 denseram remove s
 [ ! -e "$device" ] && [ -z "$(ls /run/denseram)" ] && [ "$(wc -l </proc/sysvipc/shm)" = 1 ] || fail "something is left"
