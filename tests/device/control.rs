@@ -136,3 +136,22 @@ fn a_program_that_cannot_read_the_region_refuses_to_take_over() {
     assert_ne!(device.figure("keeper_pid"), before[1]);
     assert_holds(&device, &data);
 }
+
+#[test]
+fn the_old_program_resumes_if_the_new_one_dies_before_it_serves() {
+    if !has_clients() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let device = sandbox.export("disk", &["--size", "8M"]);
+    let data = fill(&device, &text(MIB));
+    let [worker, keeper] = ["worker_pid", "keeper_pid"].map(|field| device.figure(field));
+    let broken = sandbox.path("broken");
+    tool("cc", &["-o", &broken, "tests/device/broken_release.c"]);
+
+    let reply = succeed(&mut sandbox.program(&broken, &[]));
+    assert!(reply.contains("done"), "{reply}");
+    assert_holds(&device, &data);
+    assert_ne!(device.figure("worker_pid"), worker);
+    assert_eq!(device.figure("keeper_pid"), keeper);
+}

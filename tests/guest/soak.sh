@@ -7,7 +7,6 @@ pick() { roll $# && shift "$rolled" && picked=$1; }
 roll 2 && roll 2
 
 pick auto auto auto lz4 zstd && flags="--algorithm $picked"
-# The small backing store needs collection.
 pick "" "--backing /dev/vdb" "--backing /dev/vdb --limit 36M --backing-size 192M" && backing=$picked flags="$flags $picked"
 pick 0 0 0 1 && echo "$picked" >/sys/module/zswap/parameters/enabled
 echo "soak: $flags, zswap $picked"
@@ -66,7 +65,6 @@ for _ in $(seq 10); do
 done
 echo
 
-[ -z "$backing" ] || echo "collected $(($(figure s backing_collected_bytes) >> 20)) MiB"
 touch /tmp/stop
 for load in $loads; do wait "$load" || fail "a load ended with status $?"; done
 [ "$(figure s damaged_reads)$(figure d damaged_reads)" = 00 ] || fail "a page was damaged"
