@@ -8,10 +8,10 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU64;
 
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, MlockAllFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MlockAllFlags, MprotectFlags, ProtFlags};
 use rustix::param::page_size;
 
-use super::checked;
+use super::{checked, pace};
 
 /// Private, zeroed, page-aligned bytes.
 pub struct Buffer {
@@ -27,16 +27,38 @@ unsafe impl Sync for Buffer {}
 impl Buffer {
     /// Maps `length` bytes, at least one.
     pub fn new(length: usize) -> io::Result<Self> {
-        let (access, flags) = (
-            ProtFlags::READ | ProtFlags::WRITE,
-            MapFlags::PRIVATE | MapFlags::NORESERVE,
-        );
+        let paced = pace::is_on();
+        let access = if paced {
+            ProtFlags::empty()
+        } else {
+            ProtFlags::READ | ProtFlags::WRITE
+        };
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: a new mapping, at an address that the kernel chooses.
         let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), length, access, flags)? };
         // SAFETY: advice about that mapping alone. A huge page would cost 2 MiB for one touch.
         let _ = unsafe { mm::madvise(start, length, Advice::LinuxNoHugepage) };
         let start = NonNull::new(start.cast()).ok_or(Errno::NOMEM)?;
-        Ok(Self { start, length })
+        let buffer = Self { start, length };
+        if paced {
+            buffer.open_in_strides()?;
+        }
+        Ok(buffer)
+    }
+
+    /// Locked memory gets its pages as it becomes writable.
+    fn open_in_strides(&self) -> io::Result<()> {
+        let stride = pace::STRIDE.next_multiple_of(page_size());
+        for offset in (0..self.length).step_by(stride) {
+            pace::wait();
+            let (length, access) = (
+                stride.min(self.length - offset),
+                MprotectFlags::READ | MprotectFlags::WRITE,
+            );
+            // SAFETY: the range is inside our mapping, and only gains rights.
+            unsafe { mm::mprotect(self.start.as_ptr().add(offset).cast(), length, access)? };
+        }
+        Ok(())
     }
 
     /// Gives the pages back, so that the bytes read as zeros. In a process that has locked its

@@ -15,6 +15,7 @@ pub mod doorbell;
 pub mod loop_device;
 pub mod machine;
 pub mod memory;
+pub mod pace;
 pub mod process;
 pub mod programs;
 pub mod swap;

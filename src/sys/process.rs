@@ -31,6 +31,7 @@ pub fn start_thread<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
+    super::pace::wait();
     let (started, has_started) = std::sync::mpsc::sync_channel(1);
     let builder = std::thread::Builder::new().name(name.into());
     let thread = builder.stack_size(96 << 10).spawn(move || {

@@ -29,7 +29,7 @@ use super::record::Record;
 use crate::serve::{Export, Meter};
 use crate::store::{Hosting, Marks, Store};
 use crate::sys::bell::Bell;
-use crate::sys::{memory, process};
+use crate::sys::{machine, memory, pace, process};
 
 /// Room for the control thread's messages and for starting processes.
 const HEAP_BYTES: usize = 192 << 10;
@@ -72,6 +72,9 @@ pub fn start(
 ) -> anyhow::Result<Worker> {
     if record.is_swap() {
         memory::lock_process(board.0.segment()).context("cannot lock the worker in RAM")?;
+        // The keeper frees its ballast as free memory falls to this mark.
+        pace::begin(machine::least_free_ram() * 7 / 8);
+        pace::wait();
         memory::settle_heap(2 * HEAP_BYTES);
     }
     let store = open_store(record, board).context("cannot open the store")?;
@@ -98,6 +101,7 @@ pub fn start(
     let interrupted = board.get(Note::LastServed) + 1 != number;
     let front = Front::start(&device, export, interrupted, || {
         if record.is_swap() {
+            pace::end();
             memory::settle_heap(HEAP_BYTES);
             board.set(Note::WorkerBytes, device.gauge.anonymous_bytes());
         }
