@@ -20,7 +20,9 @@ const TRICKLE: Duration = Duration::from_millis(250);
 
 pub struct Ballast {
     pieces: Vec<Buffer>,
+    /// Ballast is dropped below this much free memory, and a starting worker waits below that.
     low_bytes: u64,
+    floor_bytes: u64,
 }
 
 impl Ballast {
@@ -28,18 +30,30 @@ impl Ballast {
         Self {
             pieces: Vec::new(),
             low_bytes: 0,
+            floor_bytes: 0,
         }
     }
 
     /// Grows to cover a worker of `bytes`, unless it is told to `stop` first.
     pub fn take_on(&mut self, bytes: u64, stop: impl Fn() -> bool) {
-        // An eighth more allows for the small zones that are kept for devices.
-        self.low_bytes = machine::least_free_ram() * 9 / 8;
+        // Real-time threads get memory down to half of the least.
+        let (protected, least) = (machine::protected_ram(), machine::least_free_ram());
+        self.low_bytes = protected + least * 7 / 8;
+        self.floor_bytes = protected + least * 3 / 4;
         while ((self.pieces.len() * PIECE) as u64) < bytes + MARGIN_BYTES && !stop() {
             match Buffer::new(PIECE).and_then(|piece| piece.keep_from_children().map(|()| piece)) {
                 Ok(piece) => self.pieces.push(piece),
                 Err(_) => break,
             }
+        }
+    }
+
+    /// The free memory that a starting worker should wait for; zero if there is no ballast.
+    pub fn floor(&self) -> u64 {
+        if self.pieces.is_empty() {
+            0
+        } else {
+            self.floor_bytes
         }
     }
 

@@ -20,8 +20,8 @@ use super::registry::Entry;
 use super::{PROGRAM, log, plan, worker};
 use crate::store::Vault;
 use crate::sys::machine::Gauges;
-use crate::sys::memory;
 use crate::sys::process::{self, Spawner};
+use crate::sys::{memory, pace};
 
 /// What a keeper or a worker writes to whoever started it; anything else is why it failed.
 pub const READY: &str = "ready";
@@ -258,8 +258,10 @@ impl Keeper {
         let (line, child_line) = UnixStream::pair()?;
         let number = self.board.count(Note::WorkersStarted);
         self.ballast.drop_as_needed();
+        let floor = self.ballast.floor();
         let (record, board, keeper) = (&self.record, &self.board, self.own_pidfd.try_clone()?);
         let (pid, mut line) = process::fork(line, move || {
+            pace::begin(floor);
             process::ignore_signals(&[libc::SIGTERM]);
             let _ = rustix::stdio::dup2_stdout(rustix::stdio::stdin());
             work(record, board, keeper, number, child_line)

@@ -43,10 +43,30 @@ pub fn free_ram() -> u64 {
     info.freeram as u64 * u64::from(info.mem_unit)
 }
 
-/// Below this many bytes of [`free_ram`], only real-time threads and the kernel get any.
+/// Of this many bytes of [`free_ram`], only real-time threads and the kernel get any.
 pub fn least_free_ram() -> u64 {
     let text = std::fs::read_to_string("/proc/sys/vm/min_free_kbytes").unwrap_or_default();
     text.trim().parse::<u64>().unwrap_or(0) << 10
+}
+
+/// The part of [`free_ram`] that low zones keep for devices, and give to no program.
+pub fn protected_ram() -> u64 {
+    let zones = fs::read_to_string("/proc/zoneinfo").unwrap_or_default();
+    protected_pages(&zones) * rustix::param::page_size() as u64
+}
+
+fn protected_pages(zones: &str) -> u64 {
+    let (mut free, mut protected) = (0, 0);
+    for line in zones.lines().map(str::trim_start) {
+        if let Some(pages) = line.strip_prefix("pages free") {
+            free = pages.trim().parse().unwrap_or(0);
+        } else if let Some(list) = line.strip_prefix("protection:") {
+            let numbers = list.split(|letter: char| !letter.is_ascii_digit());
+            let most = numbers.filter_map(|number| number.parse().ok()).max();
+            protected += most.unwrap_or(0_u64).min(free);
+        }
+    }
+    protected
 }
 
 /// Undoes the `\040` escapes of paths in `/proc`.
@@ -127,4 +147,17 @@ pub fn holders(under: &std::path::Path, is_it: impl Fn(&Metadata) -> bool) -> Ve
         .flatten()
         .filter_map(holder)
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_zone_protects_no_more_than_it_has() {
+        let zones = "  pages free     3840\n   protection: (0, 2991, 16000, 16000)\n\
+                     pages free     9000\n   protection: (0, 0, 500, 500)\n\
+                     pages free     7000\n   protection: (0, 0, 0, 0)\n";
+        assert_eq!(protected_pages(zones), 3840 + 500);
+    }
 }

@@ -16,7 +16,7 @@ const ROUNDS: u32 = 100;
 /// Zero while there is no pacing.
 static FLOOR: AtomicU64 = AtomicU64::new(0);
 
-/// From now on, buffers and threads are made only while `free_bytes` of RAM are free.
+/// From now on, buffers and threads are made only while `free_bytes` of RAM are free. Zero is off.
 pub fn begin(free_bytes: u64) {
     FLOOR.store(free_bytes, Relaxed);
 }

@@ -29,7 +29,7 @@ use super::record::Record;
 use crate::serve::{Export, Meter};
 use crate::store::{Hosting, Marks, Store};
 use crate::sys::bell::Bell;
-use crate::sys::{machine, memory, pace, process};
+use crate::sys::{memory, pace, process};
 
 /// Room for the control thread's messages and for starting processes.
 const HEAP_BYTES: usize = 192 << 10;
@@ -71,9 +71,8 @@ pub fn start(
     number: u64,
 ) -> anyhow::Result<Worker> {
     if record.is_swap() {
+        pace::wait();
         memory::lock_process(board.0.segment()).context("cannot lock the worker in RAM")?;
-        // The keeper frees its ballast as free memory falls to this mark.
-        pace::begin(machine::least_free_ram() * 7 / 8);
         pace::wait();
         memory::settle_heap(2 * HEAP_BYTES);
     }
