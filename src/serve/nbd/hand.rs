@@ -43,7 +43,7 @@ impl Hand {
         connection.commons.rest();
     }
 
-    /// Serves one batch, and says why it was no longer. `None` if the slow lane must catch up.
+    /// Serves one batch, and says what ended it. `None` if the slow lane must catch up.
     pub fn turn(&mut self, connection: &Connection) -> Option<Pause> {
         let Connection { link, commons, .. } = connection;
         if link.deferred.load(SeqCst) >= MAX_DEFERRED {

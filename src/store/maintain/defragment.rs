@@ -2,7 +2,6 @@
 
 use super::tools::Tools;
 use crate::store::core::Core;
-
 use crate::store::region::Word;
 use crate::store::slot::{Member, Place};
 use crate::store::table::WINDOW;
