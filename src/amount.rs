@@ -34,6 +34,11 @@ pub fn parse(text: &str, ram: u64) -> Result<u64, String> {
     Ok(bytes as u64)
 }
 
+/// `text` itself, if its value depends on the machine's RAM.
+pub fn formula(text: &str) -> Option<String> {
+    (text.contains("ram") || text.contains('%')).then(|| text.trim().into())
+}
+
 /// Writes an amount that [`parse`] reads back exactly.
 pub fn write(bytes: u64) -> String {
     let units = [(KIB.pow(4), "T"), (KIB.pow(3), "G"), (MIB, "M"), (KIB, "K")];

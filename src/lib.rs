@@ -20,6 +20,7 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+mod amount;
 mod bench;
 mod cli;
 mod config;

@@ -53,13 +53,31 @@ macro_rules! in_the_guest {
 }
 
 in_the_guest! {
+    cgroups: "cgroups" [], 1, #[ignore = "slow"] 2;
     crashes: "crashes" [], 1, #[ignore = "slow"] 2;
     dead_slots: "dead-slots" ["--flash", "fast", "--with", "/sbin/swapon"], 1, #[ignore = "slow"] 2;
     disk: "disk" ["--with", "mkfs.ext4", "--with", "e2fsck", "--file", "/etc/mke2fs.conf"], #[ignore = "slow"] 1, 2;
     flash: "flash" ["--flash", "emmc"], 1, #[ignore = "slow"] 2;
     flash_file: "flash-file" ["--flash", "fast", "--with", "mkfs.ext4", "--file", "/etc/mke2fs.conf"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
+    hung_flash: "hung-flash" [], 1, #[ignore = "slow"] 2;
+    neighbours: "neighbours" ["--with", "setpriv"], 1, #[ignore = "slow"] 2;
     running_out: "running-out" [], 1, #[ignore = "slow"] 2;
     starved_restarts: "starved-restarts" ["--flash", "fast"], #[ignore = "slow"] 1, 2;
     suspend: "suspend" [], #[ignore = "slow"] 1, 2;
     swap: "swap" [], 1, 2;
+}
+
+#[test]
+fn hotplug() {
+    run("hotplug", "2", &["--memory", "768"]);
+}
+
+#[test]
+#[ignore = "slow, and fetches another kernel"]
+fn neighbours_on_the_newest_kernel() {
+    run(
+        "neighbours",
+        "1",
+        &["--kernel", "newest", "--with", "setpriv"],
+    );
 }

@@ -28,12 +28,25 @@ enum Verb {
     Measure(measure::Verb),
 }
 
+/// Exits on a mistake, with a message that quotes no more of the arguments than can be read.
+fn parse() -> Cli {
+    Cli::try_parse().unwrap_or_else(|error| {
+        let message = error.to_string();
+        let shortened = crate::config::shortened(&message);
+        if !error.use_stderr() || shortened == message {
+            error.exit();
+        }
+        output::note(&shortened);
+        std::process::exit(error.exit_code())
+    })
+}
+
 /// Runs the `denseram` command with this process's arguments.
 pub fn main() -> ExitCode {
     if let Some(status) = crate::daemon::run_if_started_as_one() {
         return status;
     }
-    let outcome = measure::run_as_alias().unwrap_or_else(|| match Cli::parse().verb {
+    let outcome = measure::run_as_alias().unwrap_or_else(|| match parse().verb {
         Verb::Admin(verb) => verb.run(),
         Verb::Device(verb) => verb.run(),
         Verb::Measure(verb) => verb.run(),

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Write};
 
 use anyhow::Context;
 
-use crate::config::printable;
+use crate::config::{printable, shortened};
 
 /// Writes a result. A reader that has seen enough, such as `head`, is no failure.
 pub fn print(text: &str) -> anyhow::Result<()> {
@@ -22,6 +22,9 @@ pub fn note(text: &str) {
 
 /// Writes a message, which may quote anything.
 pub fn tell(message: impl Display) {
-    let lines: Vec<_> = format!("{message:#}").split('\n').map(printable).collect();
+    let lines: Vec<_> = shortened(&format!("{message:#}"))
+        .split('\n')
+        .map(printable)
+        .collect();
     note(&format!("denseram: {}\n", lines.join("\n")));
 }

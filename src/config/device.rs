@@ -4,8 +4,9 @@ use std::path::{Component, Path, PathBuf};
 
 use nix::unistd::{Group, User};
 
+use super::Host;
 use super::section::{Section, Setting};
-use super::{Host, amount};
+use crate::amount;
 use crate::daemon::{self, Attach, Backing, DEFAULT_PRIORITY, Spec, Usage, check_size};
 use crate::size::MIB;
 use crate::store::Algorithm;
@@ -23,6 +24,8 @@ pub struct Device {
     pub skipped: Option<&'static str>,
     pub size: u64,
     pub limit: Option<u64>,
+    /// The limit as it was written, if it follows the machine's RAM.
+    pub limit_formula: Option<String>,
     pub algorithm: Algorithm,
     /// Where the file was not followed to the letter.
     pub note: Option<String>,
@@ -111,6 +114,9 @@ impl Device {
                     bytes(text).and_then(daemon::check_any_limit)
                 })?
                 .filter(|&limit| limit > 0),
+            limit_formula: section
+                .get("limit")
+                .and_then(|limit| amount::formula(&limit.text)),
             algorithm: match lzo {
                 Some(_) => Algorithm::Lz4,
                 None => section.parse("algorithm", str::parse)?.unwrap_or_default(),
@@ -130,6 +136,8 @@ impl Device {
             name: self.name.clone(),
             size: self.size,
             limit: self.limit,
+            limit_formula: self.limit_formula.clone(),
+            supervised: false,
             algorithm: self.algorithm,
             usage: match self.role {
                 Role::Swap { priority, oom_kill } => Usage::Swap { priority, oom_kill },

@@ -3,7 +3,6 @@
 //! Every format is first read into [`Section`]s of text that remember their lines. One check then
 //! turns a section into a [`Device`], so an imported file obeys the same rules as our own.
 
-mod amount;
 mod device;
 pub mod import;
 mod section;
@@ -16,7 +15,7 @@ use anyhow::bail;
 
 pub use device::{Device, Mount, Owner, Role};
 use section::Section;
-pub use text::printable;
+pub use text::{printable, shortened};
 
 /// The main file, unless another is named.
 pub const DEFAULT_PATH: &str = "/etc/denseram.toml";

@@ -50,6 +50,8 @@ fn every_key_of_version_1_keeps_its_meaning() {
         name: "swap".into(),
         size: 12 * GIB,
         limit: Some(2 * GIB),
+        limit_formula: Some("25%".into()),
+        supervised: false,
         algorithm: Algorithm::Zstd(5),
         usage: Usage::Swap {
             priority: 7,

@@ -2,16 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::fs::{self, File};
+use std::fs;
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 
 use crate::size::{self, MIB};
+use crate::sys::files::open_input;
 
 const MAX_FILE_BYTES: u64 = MIB;
 const MAX_DROP_INS: usize = 1024;
+/// The most characters of a word, and of a line, that a message shows.
+const MAX_WORD: usize = 300;
+const MAX_LINE: usize = 1000;
 
 /// A file, or a line in one.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,7 +39,7 @@ impl Place {
 
     /// A sentence about this place, safe to show whatever it quotes.
     pub fn remark(&self, message: impl fmt::Display) -> String {
-        printable(&format!("{self}: {message}"))
+        printable(&shortened(&format!("{self}: {message}")))
     }
 }
 
@@ -59,7 +63,7 @@ impl Text {
     /// harm in a comment and is refused in a path.
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let mut bytes = Vec::new();
-        File::open(path)
+        open_input(path)
             .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
             .with_context(|| format!("cannot read {path:?}"))?;
         let place = Place::whole(path);
@@ -139,9 +143,34 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// Cuts the middle out of a message's overlong words and lines, which can only be quoted input.
+/// The cause at its start and the advice at its end stay.
+pub fn shortened(message: &str) -> String {
+    let cut = |text: &str, most: usize, kept: usize| {
+        let letters = Vec::from_iter(text.chars());
+        if letters.len() <= most {
+            return text.to_string();
+        }
+        let ends = [
+            &letters[..kept],
+            &['.'; 3],
+            &letters[letters.len() - kept..],
+        ];
+        String::from_iter(ends.concat())
+    };
+    let line = |line: &str| {
+        let words = Vec::from_iter(line.split(' ').map(|word| cut(word, MAX_WORD, 40)));
+        cut(&words.join(" "), MAX_LINE, 250)
+    };
+    Vec::from_iter(message.split('\n').map(line)).join("\n")
+}
+
 /// The candidate that `word` most resembles.
 pub fn nearest<'a>(word: &str, candidates: &[&'a str]) -> &'a str {
-    let word = word.to_lowercase().replace('_', "-");
+    // Comparing takes memory for every pair of letters.
+    let word = String::from_iter(word.chars().take(MAX_WORD))
+        .to_lowercase()
+        .replace('_', "-");
     // `zram-size` and `swap-priority` are far from `size` and `priority` letter by letter.
     let likeness = |candidate: &str| {
         let shares_part = word.split('-').any(|part| part == candidate);

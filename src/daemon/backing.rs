@@ -2,39 +2,20 @@
 
 use std::fs::{self, File, Metadata, TryLockError};
 use std::io::{self, Seek, SeekFrom};
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::thread::sleep;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
 
 use super::registry::{self, Entry};
-use super::{Backing, Spec, Usage};
+use super::{Backing, Spec, Usage, signatures};
 use crate::size::{self, MIB};
-use crate::store::{HEADER_BYTES, MAX_BACKING, MIN_BACKING, is_ours};
-use crate::sys::memory::Buffer;
-use crate::sys::{machine, swap};
-
-/// A slow block device is read in full for this long, and sampled after that.
-const FULL_SCAN: Duration = Duration::from_secs(10);
-
-/// What well-known contents have at which offset.
-const SIGNATURES: [(usize, &[u8], &str); 12] = [
-    (0x438, b"\x53\xef", "an ext2, ext3 or ext4 file system"),
-    (0, b"XFSB", "an XFS file system"),
-    (0x10040, b"_BHRfS_M", "a Btrfs file system"),
-    (0x400, b"\x10\x20\xf5\xf2", "an F2FS file system"),
-    (0, b"hsqs", "a SquashFS file system"),
-    (3, b"NTFS    ", "an NTFS file system"),
-    (0, b"LUKS\xba\xbe", "a LUKS volume"),
-    (0x200, b"LABELONE", "an LVM volume"),
-    (0xff6, b"SWAPSPACE2", "a swap area"),
-    (0x3ff6, b"SWAPSPACE2", "a swap area"),
-    (0x200, b"EFI PART", "a GPT partition table"),
-    (0x1fe, b"\x55\xaa", "a partition table or a FAT file system"),
-];
+use crate::store::{MAX_BACKING, MIN_BACKING};
+use crate::sys::{files, machine, swap};
 
 /// A backing store that may be overwritten.
 pub struct Opened {
@@ -82,13 +63,14 @@ impl Opened {
             }
         }
         if self.foreign {
-            self.file.write_all_at(&Buffer::new(MIB as usize)?, 0)?;
+            signatures::erase(&self.file, &self.path)?;
         }
         Ok(())
     }
 }
 
-fn resolve(path: &Path) -> anyhow::Result<PathBuf> {
+/// The real path of a backing store, which need not exist yet.
+pub fn resolve(path: &Path) -> anyhow::Result<PathBuf> {
     let absolute = std::path::absolute(path)?;
     let beside = || {
         Some(
@@ -134,10 +116,12 @@ fn check_place(path: &Path, spec: &Spec) -> anyhow::Result<()> {
         "there is no such device"
     );
     for name in registry::names()? {
-        let device = Entry::new(&name)?
-            .load()
-            .ok()
-            .flatten()
+        let entry = Entry::new(&name)?;
+        if entry.has_ended() {
+            continue;
+        }
+        let device = entry
+            .load()?
             .and_then(|record| fs::metadata(record.device).ok());
         let under = if is_block { facts.rdev() } else { facts.dev() };
         ensure!(
@@ -165,10 +149,22 @@ fn open_alone(path: &Path, created: bool) -> anyhow::Result<File> {
         io::ErrorKind::ResourceBusy => anyhow!("it is mounted or in use"),
         _ => error.into(),
     })?;
-    if file.metadata()?.is_file()
-        && let Err(TryLockError::WouldBlock) = file.try_lock()
-    {
-        bail!("it is in use");
+    if file.metadata()?.is_file() {
+        match file.try_lock() {
+            Err(TryLockError::WouldBlock) => bail!("it is in use"),
+            locked => locked.context("cannot lock it, to tell whether it is in use")?,
+        }
+        // A scanner may have it open for a moment.
+        let is_open = |_| {
+            files::is_open_elsewhere(&file) && {
+                sleep(Duration::from_millis(25));
+                true
+            }
+        };
+        ensure!(
+            created || !(0..20).all(is_open),
+            "it is in use by a process that is hidden from this one"
+        );
     }
     Ok(file)
 }
@@ -214,7 +210,10 @@ fn examine(
     } else {
         present
     };
-    let found = contents(&file, searched, is_file)?;
+    let found = match signatures::foreign_contents(&file, path, searched) {
+        Err(error) if backing.force => Some(error.to_string()),
+        found => found?,
+    };
     if let (Some(found), false) = (&found, backing.force) {
         bail!("it holds {found}; pass --force to overwrite that");
     }
@@ -232,7 +231,7 @@ fn examine(
 }
 
 fn check_unused(path: &Path, facts: &Metadata) -> anyhow::Result<()> {
-    ensure!(swap::usage_of(facts).is_none(), "it is in use as swap");
+    ensure!(swap::usage_of(facts)?.is_none(), "it is in use as swap");
     if facts.file_type().is_block_device()
         && let Some(directory) = machine::mounts_of(facts.rdev())?.first()
     {
@@ -257,57 +256,8 @@ fn check_unused(path: &Path, facts: &Metadata) -> anyhow::Result<()> {
             device.file_name().display()
         );
     }
-    match machine::holders(under, is_it).first() {
+    match machine::holders(under, is_it)?.first() {
         Some(holder) => bail!("it is in use by {holder}"),
         None => Ok(()),
     }
-}
-
-/// What it holds, unless that is our own header or nothing but zeros.
-fn contents(file: &File, length: u64, is_file: bool) -> io::Result<Option<String>> {
-    let mut chunk = Buffer::new(MIB as usize)?;
-    let count = file.read_at(&mut chunk, 0)?;
-    let start = &chunk[..count];
-    let known = SIGNATURES.iter().find(|(offset, magic, _)| {
-        start
-            .get(*offset..)
-            .is_some_and(|there| there.starts_with(magic))
-    });
-    // Formatting can leave our header standing, so a signature counts for more.
-    if let Some((.., name)) = known {
-        return Ok(Some((*name).into()));
-    }
-    if is_ours(&start[..count.min(HEADER_BYTES)]) {
-        return Ok(None);
-    }
-    let (began, mut offset) = (Instant::now(), 0);
-    while offset < length {
-        if is_file {
-            match rustix::fs::seek(file, rustix::fs::SeekFrom::Data(offset)) {
-                Ok(data) => offset = data - data % MIB,
-                Err(Errno::NXIO) => break,
-                Err(_) => {}
-            }
-        }
-        let count = file.read_at(&mut chunk, offset)?;
-        if chunk[..count].iter().fold(0, |any, byte| any | byte) != 0 {
-            let first = chunk.iter().take_while(|&&byte| byte == 0).count();
-            return Ok(Some(format!(
-                "data that is not denseram's, from byte {}",
-                offset + first as u64
-            )));
-        }
-        let stride = if is_file || began.elapsed() < FULL_SCAN {
-            MIB
-        } else {
-            (length / 128).next_multiple_of(MIB)
-        };
-        let last = (length - 1) / MIB * MIB;
-        offset = if offset < last {
-            (offset + stride).min(last)
-        } else {
-            length
-        };
-    }
-    Ok(None)
 }

@@ -1,5 +1,6 @@
 //! The few words that keeper and worker share, in the region's header.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use crate::store::Vault;
@@ -20,7 +21,14 @@ pub enum Note {
     WorkerBytes = 6,
     PeakBytes = 7,
     OomKills = 8,
+    /// The machine's RAM when the limit was last worked out; 0 if the limit has no formula.
+    LimitRam = 9,
 }
+
+/// The words that hold the limit's formula, padded with zeros.
+const FORMULA: Range<usize> = 32..64;
+/// A limit with a longer formula is a fixed one.
+const MAX_FORMULA_BYTES: usize = (FORMULA.end - FORMULA.start) * size_of::<u64>();
 
 #[derive(Clone)]
 pub struct Board(pub Vault);
@@ -42,6 +50,32 @@ impl Board {
     /// Raises it to at least `value`, and returns what it then is.
     pub fn raise(&self, note: Note, value: u64) -> u64 {
         self.word(note).fetch_max(value, SeqCst).max(value)
+    }
+
+    /// Makes the limit follow the machine's RAM by `formula`, or stay as it is.
+    pub fn set_limit_formula(&self, formula: Option<&str>, ram: u64) {
+        self.set(Note::LimitRam, 0);
+        let Some(formula) = formula.filter(|text| text.len() <= MAX_FORMULA_BYTES) else {
+            return;
+        };
+        let mut bytes = [0; MAX_FORMULA_BYTES];
+        bytes[..formula.len()].copy_from_slice(formula.as_bytes());
+        for (word, &bytes) in self.0.owner_words()[FORMULA]
+            .iter()
+            .zip(bytes.as_chunks().0)
+        {
+            word.store(u64::from_ne_bytes(bytes), SeqCst);
+        }
+        self.set(Note::LimitRam, ram);
+    }
+
+    pub fn limit_formula(&self) -> Option<String> {
+        let words = self.0.owner_words()[FORMULA].iter();
+        let bytes = words
+            .flat_map(|word| word.load(SeqCst).to_ne_bytes())
+            .take_while(|&byte| byte != 0);
+        (self.get(Note::LimitRam) != 0)
+            .then(|| String::from_utf8_lossy(&Vec::from_iter(bytes)).into())
     }
 
     fn word(&self, note: Note) -> &AtomicU64 {

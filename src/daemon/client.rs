@@ -9,37 +9,48 @@ use anyhow::{Context, anyhow, bail, ensure};
 
 use super::protocol::{self, Changes, MAX_REPLY, Reply, Request, UNBOUNDED};
 use super::record::Record;
-use super::registry::{self, Entry};
+use super::registry::{self, CommandLock, Entry};
 use super::{Status, Usage};
+use crate::sys::{cgroup, swap};
 
 /// A worker that is being replaced answers well within this.
 /// Longer than a keeper waits for a new program, so that the client hears how an upgrade ended.
 const PATIENCE: Duration = Duration::from_secs(150);
 const POLL: Duration = Duration::from_millis(50);
 
-/// The live devices, in order.
+/// The devices that are not known to have ended, in order.
 pub fn names() -> anyhow::Result<Vec<String>> {
     let mut names = registry::names()?;
-    names.retain(|name| Entry::new(name).is_ok_and(|entry| entry.connect().is_ok()));
+    names.retain(|name| Entry::new(name).is_ok_and(|entry| !entry.has_ended()));
     Ok(names)
 }
 
-pub(super) fn find(name: &str) -> anyhow::Result<(Entry, Record)> {
-    let entry = Entry::new(name)?;
-    let Some(record) = entry.load()? else {
-        let whose = if rustix::process::geteuid().is_root() {
-            ""
-        } else {
-            " (root's need sudo)"
-        };
-        bail!("there is no device named {name}; `denseram list` shows yours{whose}");
+fn no_such_device(name: &str) -> anyhow::Error {
+    let whose = if rustix::process::geteuid().is_root() {
+        ""
+    } else {
+        " (root's need sudo)"
     };
-    Ok((entry, record))
+    anyhow!("there is no device named {name}; `denseram list` shows yours{whose}")
+}
+
+pub(super) fn load(entry: &Entry) -> anyhow::Result<Record> {
+    entry.load()?.ok_or_else(|| no_such_device(&entry.name))
+}
+
+/// Waits until no other command is changing the device, and keeps them off it.
+pub(super) fn lock(name: &str) -> anyhow::Result<(Entry, CommandLock)> {
+    let entry = Entry::new(name)?;
+    if !entry.directory.exists() {
+        return Err(no_such_device(name));
+    }
+    let lock = entry.lock_commands()?;
+    Ok((entry, lock))
 }
 
 /// What a device was created for, even if its processes have ended.
 pub fn usage(name: &str) -> anyhow::Result<Usage> {
-    Ok(find(name)?.1.usage)
+    Ok(load(&Entry::new(name)?)?.usage)
 }
 
 fn ended(name: &str) -> anyhow::Error {
@@ -68,35 +79,52 @@ fn ask(entry: &Entry, request: &Request) -> anyhow::Result<Reply> {
     }
 }
 
-/// The state of a device.
+pub(super) fn ask_status(entry: &Entry) -> anyhow::Result<Status> {
+    match ask(entry, &Request::Status)? {
+        Reply::Status(status) => Ok(*status),
+        _ => bail!("{} gave an unexpected answer", entry.name),
+    }
+}
+
+/// The state of a device. It waits for no other command, so that monitoring goes on beside a long
+/// `remove`, unless the device turns out to be in mid-creation or mid-removal.
 pub fn status(name: &str) -> anyhow::Result<Status> {
-    let (entry, record) = find(name)?;
-    let Reply::Status(mut status) = ask(&entry, &Request::Status)? else {
-        bail!("{name} gave an unexpected answer")
+    let entry = Entry::new(name)?;
+    let read = || anyhow::Ok((load(&entry)?, ask_status(&entry)?));
+    let (record, mut status) = match read() {
+        Err(_) if entry.path("command").exists() || entry.has_ended() => {
+            lock(name).and_then(|_command| read())?
+        }
+        read => read?,
     };
     let is_swap = || {
-        std::fs::metadata(&record.device)
-            .ok()
-            .and_then(|device| crate::sys::swap::usage_of(&device))
-            .is_some()
+        let device = std::fs::metadata(&record.device);
+        matches!(
+            device.and_then(|device| swap::usage_of(&device)),
+            Ok(Some(_))
+        )
     };
     if record.usage == Usage::Bare && is_swap() {
         status.warnings.push("it is used as swap but was not created with --swap, so it can hang the machine when memory runs out".into());
     }
+    status.cgroup = cgroup::path_of(&status.keeper_pid.to_string());
     status.device = record.device;
-    Ok(*status)
+    Ok(status)
 }
 
 /// Changes a live device.
 pub fn set(name: &str, changes: &Changes) -> anyhow::Result<()> {
     let request = Request::Set {
         limit: changes.limit.map(|limit| limit.unwrap_or(UNBOUNDED)),
+        limit_formula: changes.limit_formula.clone(),
         algorithm: changes.algorithm.map(|algorithm| algorithm.to_string()),
         write_budget: changes
             .write_budget
             .map(|budget| budget.unwrap_or(UNBOUNDED)),
     };
-    ask(&find(name)?.0, &request).map(drop)
+    let (entry, _command) = lock(name)?;
+    load(&entry)?;
+    ask(&entry, &request).map(drop)
 }
 
 /// Makes a device as dense as it gets, reporting progress in thousandths.
@@ -115,10 +143,18 @@ pub fn write_back(name: &str, idle: Duration, progress: impl Fn(u32)) -> anyhow:
     )
 }
 
+/// The worker does one order at a time. Other commands may come between the requests.
 fn follow(name: &str, order: &Request, progress: impl Fn(u32)) -> anyhow::Result<()> {
-    let (entry, mut request) = (find(name)?.0, order.clone());
+    let (mut request, region) = (order.clone(), load(&Entry::new(name)?)?.region);
     loop {
-        request = match ask(&entry, &request)? {
+        let (entry, command) = lock(name)?;
+        ensure!(
+            load(&entry)?.region == region,
+            "{name} was removed meanwhile"
+        );
+        let reply = ask(&entry, &request)?;
+        drop(command);
+        request = match reply {
             Reply::Underway {
                 ticket,
                 thousandths,
@@ -135,10 +171,12 @@ fn follow(name: &str, order: &Request, progress: impl Fn(u32)) -> anyhow::Result
 
 /// Hands a live device to this program.
 pub fn upgrade(name: &str) -> anyhow::Result<()> {
-    let before = status(name)?;
-    ask(&find(name)?.0, &Request::Upgrade)?;
+    let (entry, _command) = lock(name)?;
+    load(&entry)?;
+    let before = ask_status(&entry)?;
+    ask(&entry, &Request::Upgrade)?;
     // The old worker takes no further request, so the answer comes from its successor.
-    let after = status(name)?;
+    let after = ask_status(&entry)?;
     ensure!(
         after.keeper_pid != before.keeper_pid,
         "this denseram could not serve {name}, so the old one goes on; the device's log has the reason"
@@ -153,11 +191,9 @@ pub fn wait_until_gone(name: &str) -> anyhow::Result<()> {
         lock.lock_shared()?;
     }
     // `remove` erases the record just after it has ended the processes.
-    for _ in 0..100 {
-        if entry.load()?.is_none() || entry.connect().is_ok() {
-            return Ok(());
-        }
-        sleep(POLL);
+    let _command = lock(name);
+    match entry.load()? {
+        Some(_) if entry.has_ended() => Err(ended(name)),
+        _ => Ok(()),
     }
-    Err(ended(name))
 }

@@ -14,10 +14,11 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use rustix::process::{WaitOptions, waitpid};
 
+use super::board::Board;
 use super::plan::{self, Front};
 use super::record::{FORMAT, Fds, Record, Route};
 use super::registry::Entry;
-use super::{Spec, Usage, backing, keeper, probe, remove, usage};
+use super::{Spec, Usage, backing, cgroup, keeper, probe, remove, usage, worker};
 use crate::serve::{fuse, ublk};
 use crate::size;
 use crate::store::{Options, Vault};
@@ -25,14 +26,22 @@ use crate::sys::process::{self, Spawner};
 
 const ENDING_SIGNALS: [i32; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP];
 
+const NO_REAL_TIME: &str = "real-time scheduling is refused, so swap runs at the best nice value \
+    and can stall when memory runs out; grant CAP_SYS_NICE, or on a kernel with \
+    CONFIG_RT_GROUP_SCHED boot with rt_group_sched=0 or cgroup_disable=cpu";
+
 /// Creates a device, and returns its path or URI once I/O works. Warnings go to standard error.
 /// It forks, so no other thread may be running.
 pub fn create(spec: &Spec) -> anyhow::Result<String> {
+    plan::check_rights(spec)?;
+    // Both processes hold it, and whichever outlives the other clears it.
+    let mut command = Some(Entry::new(&spec.name)?.lock_commands()?);
     let (parent, child) = UnixStream::pair()?;
-    let (builder, mut parent) = process::fork(parent, move || {
+    let (builder, mut parent) = process::fork(parent, || {
         let _ = rustix::process::setsid();
         process::ignore_signals(&ENDING_SIGNALS);
         build_for(spec, child);
+        drop(command.take());
     })?;
 
     let interrupted = Arc::new(AtomicBool::new(false));
@@ -81,6 +90,7 @@ fn build_for(spec: &Spec, mut parent: UnixStream) {
 #[derive(Default)]
 struct Site {
     name: Option<(Entry, File)>,
+    cgroup: Option<PathBuf>,
     new_backing: Option<PathBuf>,
     record: Option<Record>,
     /// What the keeper will inherit.
@@ -91,11 +101,14 @@ impl Site {
     fn build(&mut self, spec: &Spec) -> anyhow::Result<String> {
         let spec = &plan::checked(spec)?;
         let swap = matches!(spec.usage, Usage::Swap { .. });
-        let front = plan::choose_front(spec)?;
-        let (reserve_bytes, overhead_bytes) = plan::memory(spec, &front)?;
         let lock = self.take_name(&spec.name)?;
         let entry = Entry::new(&spec.name)?;
-        let mut warnings = Vec::new();
+        // Before the queues are counted: the creator's cgroup may allow fewer processors.
+        let placement = cgroup::enter(spec, &entry);
+        self.cgroup = placement.cgroup.clone();
+        let mut warnings = Vec::from_iter(placement.warning);
+        let front = plan::choose_front(spec)?;
+        let (reserve_bytes, overhead_bytes) = plan::memory(spec, &front)?;
 
         let backing = spec
             .backing
@@ -108,8 +121,8 @@ impl Site {
             .map(|backing| backing.path.clone());
         // Examined before anything is locked, since it takes a few mebibytes for a moment.
         let kernel = swap.then(probe::Kernel::examine);
-        if swap {
-            leave_session();
+        if swap && !may_use_real_time() {
+            warnings.push(NO_REAL_TIME.into());
         }
 
         let (mailbox_in, mailbox_out) = UnixDatagram::pair()?;
@@ -153,6 +166,8 @@ impl Site {
             reserve_bytes,
             overhead_bytes,
             warnings,
+            cgroup: placement.cgroup,
+            ends_at_shutdown: placement.ends_at_shutdown,
             fds,
         };
         let finished = self.finish(spec, &entry, &mut record, backing, kernel, fuse_root);
@@ -175,6 +190,11 @@ impl Site {
             usage::make_mount_point(directory)?;
         }
         let vault = make_vault(spec, backing.as_ref())?;
+        plan::check_limit(spec.limit, record.overhead_bytes + vault.table_bytes())?;
+        Board(vault.clone()).set_limit_formula(
+            spec.limit.and(spec.limit_formula.as_deref()),
+            size::total_ram(),
+        );
         record.region = vault.segment().id();
         if let Some(backing) = backing {
             record.warnings.extend(backing.warning);
@@ -274,10 +294,15 @@ impl Site {
 
     fn take_name(&mut self, name: &str) -> anyhow::Result<File> {
         let entry = Entry::new(name)?;
-        let Some(lock) = entry.lock()? else {
-            bail!("the name {name} is taken; choose another, or run `denseram remove {name}`")
+        // The socket counts too, in case a cleaner has deleted the lock's file.
+        let Some(lock) = entry.lock()?.filter(|_| entry.has_ended()) else {
+            bail!(
+                "the name {name} is taken; choose another, or run `denseram remove {name}`, which deletes its data"
+            )
         };
-        if let Some(stale) = entry.load()? {
+        if entry.is_damaged_remnant() {
+            fs::remove_file(entry.path("json"))?;
+        } else if let Some(stale) = entry.load()? {
             remove::dismantle(&entry, &stale, 0)
                 .with_context(|| format!("an earlier {name} has ended, but cannot be cleared"))?;
             fs::remove_file(entry.path("json"))?;
@@ -311,6 +336,9 @@ impl Site {
             );
             return;
         }
+        self.cgroup
+            .as_deref()
+            .inspect(|directory| remove::remove_cgroup(directory));
         self.new_backing
             .iter()
             .for_each(|path| drop(fs::remove_file(path)));
@@ -346,12 +374,7 @@ fn can_hibernate() -> bool {
     fs::read_to_string("/sys/power/state").is_ok_and(|states| states.contains("disk"))
 }
 
-/// A login session's processes are frozen before a suspend and killed at its end, and swap must
-/// outlast both. A service stays where its unit put it.
-fn leave_session() {
-    let in_session = fs::read_to_string("/proc/self/cgroup")
-        .is_ok_and(|groups| groups.contains("0::/user.slice/"));
-    if in_session {
-        let _ = fs::write("/sys/fs/cgroup/cgroup.procs", "0");
-    }
+fn may_use_real_time() -> bool {
+    let thread = rustix::thread::gettid();
+    process::set_policy(thread, worker::SERVING) && process::set_policy(thread, 0)
 }

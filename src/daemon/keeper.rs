@@ -7,6 +7,8 @@
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
@@ -15,13 +17,13 @@ use rustix::process::{Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_si
 
 use super::ballast::Ballast;
 use super::board::{Board, Note};
-use super::record::{Record, Route};
+use super::record::{Record, Route, SHUTDOWN_SIGNAL};
 use super::registry::Entry;
 use super::{PROGRAM, log, plan, worker};
 use crate::store::Vault;
 use crate::sys::machine::Gauges;
 use crate::sys::process::{self, Spawner};
-use crate::sys::{memory, pace};
+use crate::sys::{cgroup, memory, pace};
 
 /// What a keeper or a worker writes to whoever started it; anything else is why it failed.
 pub const READY: &str = "ready";
@@ -99,7 +101,13 @@ pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
         .iter()
         .try_for_each(|&fd| process::inherited(fd).map(drop))?;
     std::env::set_current_dir("/")?;
-    process::ignore_signals(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGCHLD]);
+    process::ignore_signals(&[
+        libc::SIGINT,
+        libc::SIGTERM,
+        libc::SIGHUP,
+        libc::SIGCHLD,
+        SHUTDOWN_SIGNAL,
+    ]);
     memory::settle_heap(0);
     // Killing a device's processes frees nothing. Only swap cannot do without this protection.
     let shielded = process::set_oom_score(-1000).and(process::set_io_flusher(true));
@@ -143,23 +151,28 @@ struct Keeper {
     ballast: Ballast,
     /// Readable after SIGTERM, which ends an NBD export. A block device needs `remove`.
     terminated: Option<UnixStream>,
+    /// Readable after [`SHUTDOWN_SIGNAL`].
+    shutting_down: Option<UnixStream>,
 }
 
 impl Keeper {
     fn new(record: Record, board: Board) -> anyhow::Result<Self> {
-        let mut terminated = None;
-        if matches!(record.route, Route::Nbd(_)) {
+        let catch = |wanted: bool, signal| -> std::io::Result<_> {
+            if !wanted {
+                return Ok(None);
+            }
             let (reader, writer) = UnixStream::pair()?;
-            signal_hook::low_level::pipe::register(libc::SIGTERM, writer)?;
-            terminated = Some(reader);
-        }
+            signal_hook::low_level::pipe::register(signal, writer)?;
+            Ok(Some(reader))
+        };
         Ok(Self {
             own_pidfd: pidfd_open(getpid(), PidfdFlags::empty())
                 .context("denseram needs Linux 5.10 or later")?,
             own_memory: ["/proc/self/smaps_rollup", "/proc/self/status"]
                 .map(|path| Gauges::open(path).ok()),
             ballast: Ballast::new(),
-            terminated,
+            terminated: catch(matches!(record.route, Route::Nbd(_)), libc::SIGTERM)?,
+            shutting_down: catch(record.ends_at_shutdown, SHUTDOWN_SIGNAL)?,
             record,
             board,
         })
@@ -213,12 +226,37 @@ impl Keeper {
     }
 
     /// Waits for the worker's end. False if this keeper is told to end first.
-    fn outlive(&self, worker: &OwnedFd) -> bool {
-        let terminated = self.terminated.as_ref().map_or(worker.as_fd(), AsFd::as_fd);
-        let mut watched =
-            [worker.as_fd(), terminated].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        while poll(&mut watched, None).is_err() {}
-        self.terminated.is_none() || watched[1].revents().is_empty()
+    fn outlive(&mut self, worker: &OwnedFd) -> bool {
+        loop {
+            let signals = [&self.terminated, &self.shutting_down];
+            let [terminated, shutting_down] =
+                signals.map(|pipe| pipe.as_ref().map_or(worker.as_fd(), AsFd::as_fd));
+            let mut watched = [worker.as_fd(), terminated, shutting_down]
+                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            if poll(&mut watched, None).is_err() {
+                std::thread::sleep(RETRY_PAUSE);
+                continue;
+            }
+            let [ended, terminated, _] = watched.map(|fd| !fd.revents().is_empty());
+            if ended || terminated {
+                return !(terminated && self.terminated.is_some());
+            }
+            self.start_removal();
+        }
+    }
+
+    /// The command does the checks and the work, and this process serves until it is killed by it.
+    fn start_removal(&mut self) {
+        let name = &self.record.name;
+        let started = Command::new("/proc/self/exe")
+            .arg0("denseram")
+            .args(["remove", "--once-unused", name])
+            .env("DENSERAM_RUNTIME_DIR", &self.record.directory)
+            .spawn();
+        if let Err(error) = started {
+            log(name, format_args!("cannot start its removal: {error}"));
+        }
+        self.shutting_down = None;
     }
 
     /// Waits while an upgrade's keeper tries its worker; if that starts, this process is killed.
@@ -248,6 +286,9 @@ impl Keeper {
             name: self.record.name.clone(),
         }
         .erase();
+        if let Some(directory) = &self.record.cgroup {
+            let _ = cgroup::leave_and_remove(directory);
+        }
     }
 
     /// Returns once the worker serves, or has ended.
@@ -262,7 +303,7 @@ impl Keeper {
         let (record, board, keeper) = (&self.record, &self.board, self.own_pidfd.try_clone()?);
         let (pid, mut line) = process::fork(line, move || {
             pace::begin(floor);
-            process::ignore_signals(&[libc::SIGTERM]);
+            process::ignore_signals(&[libc::SIGTERM, SHUTDOWN_SIGNAL]);
             let _ = rustix::stdio::dup2_stdout(rustix::stdio::stdin());
             work(record, board, keeper, number, child_line)
         })?;

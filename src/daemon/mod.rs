@@ -6,6 +6,7 @@
 mod backing;
 mod ballast;
 mod board;
+mod cgroup;
 mod client;
 mod create;
 mod keeper;
@@ -15,8 +16,10 @@ mod protocol;
 mod record;
 mod registry;
 mod remove;
+mod signatures;
 mod spec;
 mod status;
+mod stuck_cgroup;
 mod usage;
 mod worker;
 
@@ -29,7 +32,7 @@ pub use plan::{check_address, check_any_limit, check_backing_size, check_size};
 pub use probe::check as check_probe;
 pub use protocol::Changes;
 pub use registry::{lock_names, names as recorded_names};
-pub use remove::{end, remove};
+pub use remove::{end, remove, remove_once_unused};
 pub use spec::{Attach, Backing, DEFAULT_PRIORITY, Spec, Usage, parse_name};
 pub use status::{Status, TIERS, TierStatus};
 
@@ -66,6 +69,16 @@ pub fn run_if_started_as_one() -> Option<ExitCode> {
     let outcome = match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["keep", _name, record, role @ ..] => keeper::run(record, role),
         ["train"] => train(),
+        ["relieve-cgroup", name] => {
+            process::set_real_time(0);
+            stuck_cgroup::relieve(name).or_else(|error| {
+                log(
+                    name,
+                    format_args!("cannot relieve a stuck cgroup: {error:#}"),
+                );
+                Ok(())
+            })
+        }
         _ => Err(anyhow::anyhow!(
             "this denseram does not know the request {arguments:?}"
         )),

@@ -9,7 +9,7 @@ use rustix::process::geteuid;
 use super::{Attach, Spec, Usage, usage};
 use crate::serve::{fuse, nbd, ublk};
 use crate::size::{self, MIB};
-use crate::store::{MAX_BACKING, MAX_SIZE, MIN_BACKING};
+use crate::store::{MAX_BACKING, MAX_SIZE, MIN_BACKING, Options};
 use crate::sys::programs;
 
 const MIN_SIZE: u64 = MIB;
@@ -67,6 +67,14 @@ pub fn check_address(text: &str) -> Result<String, String> {
     nbd::Endpoint::parse(text).map(|_| text.into())
 }
 
+pub fn check_rights(spec: &Spec) -> anyhow::Result<()> {
+    ensure!(
+        matches!(spec.usage, Usage::Nbd(_)) || geteuid().is_root(),
+        "a block device needs root; use sudo, or --nbd SOCKET, which needs no privileges"
+    );
+    Ok(())
+}
+
 /// The spec with its size in whole pages and its mount point absolute.
 pub fn checked(spec: &Spec) -> anyhow::Result<Spec> {
     check_size(spec.size).map_err(anyhow::Error::msg)?;
@@ -76,12 +84,6 @@ pub fn checked(spec: &Spec) -> anyhow::Result<Spec> {
             .next_multiple_of(rustix::param::page_size() as u64),
         ..spec.clone()
     };
-    if !matches!(spec.usage, Usage::Nbd(_)) {
-        ensure!(
-            geteuid().is_root(),
-            "a block device needs root; use sudo, or --nbd SOCKET, which needs no privileges"
-        );
-    }
     if let Usage::Mount(directory) = &mut spec.usage {
         *directory = std::path::absolute(&directory).context("the mount point has no name")?;
         usage::check_mount_point(directory)?;
@@ -93,7 +95,7 @@ pub fn checked(spec: &Spec) -> anyhow::Result<Spec> {
 pub fn choose_front(spec: &Spec) -> anyhow::Result<Front> {
     let swap = matches!(spec.usage, Usage::Swap { .. });
     let ublk = || {
-        load_module("ublk_drv", "/sys/class/misc/ublk-control");
+        load_module("ublk_drv", ublk::DRIVER_IN_SYSFS);
         ublk::open_driver().map(|driver| Front::Ublk(driver, ublk::Geometry::new(swap, spec.limit)))
     };
     let fuse = || {
@@ -154,7 +156,13 @@ pub fn memory(spec: &Spec, front: &Front) -> anyhow::Result<(u64, u64)> {
         // All of it is locked, and the keeper holds as much again for the next worker's start.
         overhead = 2 * (overhead + MIB) + page_tables(spec.size, spec.limit);
     }
-    check_limit(spec.limit, overhead)?;
+    let backing_bytes = spec.backing.as_ref().and_then(|backing| backing.size);
+    // Swap's index of duplicates is locked in full, in the worker and in the ballast.
+    if let Usage::Swap { .. } = spec.usage {
+        overhead += 2 * (spec.size / 4096).saturating_sub(256 << 10);
+    }
+    let tables = Options::new(spec.size).table_bytes(backing_bytes.unwrap_or(0));
+    check_limit(spec.limit, overhead + tables)?;
     Ok((reserve, overhead))
 }
 
@@ -163,8 +171,13 @@ pub fn page_tables(size: u64, limit: Option<u64>) -> u64 {
     size.min(limit.unwrap_or(u64::MAX)).min(size::total_ram()) / 512
 }
 
+pub fn least_limit(overhead: u64) -> u64 {
+    // A small store's tables fit the least room, as the dictionaries do.
+    (overhead - overhead % (MIB / 4) + LEAST_ROOM).next_multiple_of(MIB)
+}
+
 pub fn check_limit(limit: Option<u64>, overhead: u64) -> anyhow::Result<()> {
-    let least = (overhead + LEAST_ROOM).next_multiple_of(MIB);
+    let least = least_limit(overhead);
     let limit = limit.unwrap_or(u64::MAX);
     ensure!(
         limit >= least,

@@ -14,10 +14,12 @@ pub const MAX_REQUEST: u64 = 1024;
 pub const MAX_REPLY: u64 = 1 << 20;
 
 /// What `set` changes. `Some(None)` takes a bound away.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Changes {
     /// The most RAM that the device may cost.
     pub limit: Option<Option<u64>>,
+    /// With a limit: how it was written, if it is to follow the machine's RAM.
+    pub limit_formula: Option<String>,
     /// How new pages are compressed.
     pub algorithm: Option<Algorithm>,
     /// The most bytes to write to flash in a day.
@@ -33,6 +35,7 @@ pub enum Request {
     Status,
     Set {
         limit: Option<u64>,
+        limit_formula: Option<String>,
         algorithm: Option<String>,
         write_budget: Option<u64>,
     },
@@ -95,6 +98,7 @@ mod tests {
             Request::Status,
             Request::Set {
                 limit: Some(UNBOUNDED),
+                limit_formula: Some("25%".into()),
                 algorithm: Some("zstd:3".into()),
                 write_budget: None,
             },

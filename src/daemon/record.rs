@@ -13,6 +13,19 @@ use crate::serve::ublk;
 /// The version of the record, the board and the keeper's arguments.
 pub const FORMAT: u32 = 1;
 
+/// Asks for the device to be removed as soon as nothing uses it.
+pub const SHUTDOWN_SIGNAL: i32 = libc::SIGPWR;
+
+/// The context of an error about a record that cannot be read at all.
+#[derive(Clone, Copy, Debug)]
+pub struct Damaged;
+
+impl std::fmt::Display for Damaged {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("the device's record is damaged")
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
     pub format: u32,
@@ -33,6 +46,12 @@ pub struct Record {
     /// The most RAM that the processes are expected to take outside the store.
     pub overhead_bytes: u64,
     pub warnings: Vec<String>,
+    /// A cgroup that was made for the device, and is ours to remove. systemd removes its own.
+    #[serde(default)]
+    pub cgroup: Option<PathBuf>,
+    /// Whether systemd sends the keeper [`SHUTDOWN_SIGNAL`] when the machine shuts down.
+    #[serde(default)]
+    pub ends_at_shutdown: bool,
     pub fds: Fds,
 }
 
@@ -70,17 +89,21 @@ impl Record {
         struct Versioned {
             format: u32,
         }
-        let Versioned { format } =
-            serde_json::from_str(text).context("the device's record is damaged")?;
+        let Versioned { format } = serde_json::from_str(text).context(Damaged)?;
         ensure!(
             format == FORMAT,
             "the device's record has format {format}, and this denseram reads only format {FORMAT}"
         );
-        serde_json::from_str(text).context("the device's record is damaged")
+        serde_json::from_str(text).context(Damaged)
     }
 
     pub fn to_json(&self) -> anyhow::Result<String> {
         serde_json::to_string(self).context("paths must be valid UTF-8")
+    }
+
+    /// Whether it may have programs killed when nothing more can be stored.
+    pub fn kills(&self) -> bool {
+        matches!(self.usage, Usage::Swap { oom_kill: true, .. })
     }
 
     pub fn is_swap(&self) -> bool {

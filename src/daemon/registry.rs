@@ -1,5 +1,5 @@
 //! The runtime directory. A device has a lock there that its processes hold, a control socket, a
-//! record and a log.
+//! record and a log. A command that changes it holds a second lock meanwhile.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io;
@@ -9,9 +9,12 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use rustix::fs::{Mode, OFlags};
 use rustix::process::geteuid;
 
-use super::record::Record;
+use super::PROGRAM;
+use super::record::{Damaged, Record};
+use crate::sys::machine::{self, Holder};
 use crate::sys::swap::is_same;
 
 /// This user's runtime directory, which may not exist yet.
@@ -69,6 +72,25 @@ fn make_directory(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
+/// Keeps other commands off a name until it is dropped. A forked child shares it.
+pub struct CommandLock {
+    file: File,
+    path: PathBuf,
+}
+
+impl Drop for CommandLock {
+    fn drop(&mut self) {
+        if is_named(&self.file, &self.path) {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+/// A lock's last holder removes its file just before letting go, so a new holder must check this.
+fn is_named(lock: &File, path: &Path) -> bool {
+    matches!((lock.metadata(), fs::metadata(path)), (Ok(held), Ok(named)) if is_same(&named, &held))
+}
+
 /// One name's files.
 pub struct Entry {
     pub directory: PathBuf,
@@ -97,12 +119,54 @@ impl Entry {
                 Err(TryLockError::WouldBlock) => return Ok(None),
                 result => result?,
             }
-            // The last holder may have removed the file just before letting go.
-            let held = lock.metadata()?;
-            if fs::metadata(self.path("lock")).is_ok_and(|named| is_same(&named, &held)) {
+            if is_named(&lock, &self.path("lock")) {
                 return Ok(Some(lock));
             }
         }
+    }
+
+    /// Waits until no other command is changing this name.
+    pub fn lock_commands(&self) -> anyhow::Result<CommandLock> {
+        let trouble = || format!("cannot write to {}", self.directory.display());
+        make_directory(&self.directory).with_context(trouble)?;
+        let path = self.path("command");
+        loop {
+            // Readable by all, since root may lock a name in a user's directory.
+            let flags = OFlags::CREATE | OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+            let file = File::from(
+                rustix::fs::open(&path, flags, Mode::from(0o644)).with_context(trouble)?,
+            );
+            file.lock()?;
+            if is_named(&file, &path) {
+                return Ok(CommandLock { file, path });
+            }
+        }
+    }
+
+    /// Whether its processes are known to be gone. A socket that is merely out of reach is not that.
+    pub fn has_ended(&self) -> bool {
+        match self.connect().map_err(|error| error.kind()) {
+            Err(io::ErrorKind::ConnectionRefused) => true,
+            Err(io::ErrorKind::NotFound) => self.processes().is_ok_and(|found| found.is_empty()),
+            _ => false,
+        }
+    }
+
+    /// The device's own processes. One that is ending, or in mid-exec, shows no name.
+    pub fn processes(&self) -> io::Result<Vec<Holder>> {
+        let path = match self.path("lock").canonicalize() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            path => path?,
+        };
+        let lock = fs::metadata(&path)?;
+        let mut holders = machine::holders(&path, |open| is_same(open, &lock))?;
+        holders.retain(|holder| holder.program == PROGRAM || holder.program.is_empty());
+        Ok(holders)
+    }
+
+    /// Whether all that is left of it is a record that cannot be read, as a crash can leave one.
+    pub fn is_damaged_remnant(&self) -> bool {
+        self.load().is_err_and(|error| error.is::<Damaged>()) && self.has_ended()
     }
 
     /// Opens one of the files for appending.
@@ -129,15 +193,24 @@ impl Entry {
     }
 
     pub fn load(&self) -> anyhow::Result<Option<Record>> {
-        match fs::read_to_string(self.path("json")) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            text => Record::parse(&text.context("cannot read the device's record")?).map(Some),
-        }
+        let bytes = match fs::read(self.path("json")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            bytes => bytes.context("cannot read the device's record")?,
+        };
+        Record::parse(&String::from_utf8_lossy(&bytes)).map(Some).map_err(|error| match error.is::<Damaged>() {
+    true => error.context(format!(
+        "cannot tell what {0} is; once its processes have ended, `denseram remove {0}` frees the name",
+        self.name
+    )),
+    false => error,
+})
     }
 
     pub fn save(&self, record: &Record) -> anyhow::Result<()> {
         let _ = fs::remove_file(self.path("new"));
-        io::Write::write_all(&mut self.create("new")?, record.to_json()?.as_bytes())?;
+        let mut new = self.create("new")?;
+        io::Write::write_all(&mut new, record.to_json()?.as_bytes())?;
+        new.sync_all()?;
         Ok(fs::rename(self.path("new"), self.path("json"))?)
     }
 

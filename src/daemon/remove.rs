@@ -1,9 +1,12 @@
 //! Ending a device. It needs no help from the device's processes, so it also clears up after a
 //! `create` that failed, and after processes that were all killed.
+//!
+//! While the device holds data, any check that cannot be made counts as "in use".
 
 use std::fs;
 use std::io::ErrorKind;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
@@ -15,34 +18,63 @@ use super::record::{Record, Route};
 use super::registry::Entry;
 use super::{PROGRAM, Usage, client, usage};
 use crate::serve::fuse;
-use crate::sys::{machine, swap};
+use crate::sys::{cgroup, machine, swap};
 
 const PAUSE: Duration = Duration::from_millis(5);
+const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
 
 /// Ends a device and its data, unless someone else is using it.
 pub fn remove(name: &str) -> anyhow::Result<()> {
-    if matches!(client::find(name)?.1.route, Route::Nbd(_)) {
-        wait_for_no_clients(name)?;
-    }
-    end(name)
+    remove_after(name, |entry, record| match record.route {
+        Route::Nbd(_) => wait_for_no_clients(entry),
+        _ => Ok(()),
+    })
 }
 
 /// Like [`remove`], but hangs up on NBD clients.
 pub fn end(name: &str) -> anyhow::Result<()> {
-    let (entry, record) = client::find(name)?;
-    let status = record
-        .is_swap()
-        .then(|| client::status(name).ok())
-        .flatten();
-    let held_bytes = status.map_or(0, |status| status.memory_bytes);
-    dismantle(&entry, &record, held_bytes)?;
-    // The lock is free once the processes are gone; it is taken so that no `create` is robbed.
+    remove_after(name, |_, _| Ok(()))
+}
+
+/// Like [`remove`], but waits for others to unmount the device or to turn its swap off.
+pub fn remove_once_unused(name: &str) -> anyhow::Result<()> {
+    let is_released = |record: &Record| -> anyhow::Result<bool> {
+        let Ok(node) = fs::metadata(&record.device) else {
+            return Ok(true);
+        };
+        Ok(machine::mounts_of(node.rdev())?.is_empty() && swap::usage_of(&node)?.is_none())
+    };
+    while let Some(record) = Entry::new(name)?.load()? {
+        if is_released(&record)? && remove(name).is_ok() {
+            break;
+        }
+        sleep(BETWEEN_LOOKS);
+    }
+    Ok(())
+}
+
+fn remove_after(
+    name: &str,
+    check: impl Fn(&Entry, &Record) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let (entry, _command) = client::lock(name)?;
+    if !entry.is_damaged_remnant() {
+        let record = client::load(&entry)?;
+        check(&entry, &record)?;
+        let status = record
+            .is_swap()
+            .then(|| client::ask_status(&entry).ok())
+            .flatten();
+        dismantle(
+            &entry,
+            &record,
+            status.map_or(0, |status| status.memory_bytes),
+        )?;
+    }
+    // The lock is free once the processes are gone.
     for _ in 0..2000 {
         if let Some(_lock) = entry.lock()? {
             entry.erase();
-            return Ok(());
-        }
-        if entry.load()?.is_none_or(|now| now.region != record.region) {
             return Ok(());
         }
         sleep(PAUSE);
@@ -54,10 +86,17 @@ pub fn end(name: &str) -> anyhow::Result<()> {
 }
 
 /// A client that has just closed its socket is counted for a moment longer.
-fn wait_for_no_clients(name: &str) -> anyhow::Result<()> {
-    let mut clients = 0;
+fn wait_for_no_clients(entry: &Entry) -> anyhow::Result<()> {
+    let (name, mut clients) = (&entry.name, 0);
     for _ in 0..100 {
-        clients = client::status(name).map_or(0, |status| status.clients);
+        clients = match client::ask_status(entry) {
+            Err(_) if entry.has_ended() => 0,
+            status => {
+                status
+                    .with_context(|| format!("cannot tell whether {name} is in use"))?
+                    .clients
+            }
+        };
         if clients == 0 {
             break;
         }
@@ -72,21 +111,29 @@ fn wait_for_no_clients(name: &str) -> anyhow::Result<()> {
 
 /// Takes down everything in `record` but the runtime files.
 pub(super) fn dismantle(entry: &Entry, record: &Record, held_bytes: u64) -> anyhow::Result<()> {
-    let device = Path::new(&record.device);
+    let (device, name) = (Path::new(&record.device), &record.name);
+    let doubt = || format!("cannot tell whether {name} is in use, so it stays");
+    let has_data = !entry.has_ended();
     // Stopping a ublk device takes its node away.
     let node = fs::metadata(device);
-    let vacate = || {
-        node.as_ref()
-            .map_or(Ok(()), |facts| usage::vacate(record, facts, held_bytes))
+    let vacate = || match &node {
+        Ok(facts) => usage::vacate(record, facts, held_bytes, has_data),
+        Err(_) if !has_data => Ok(()),
+        Err(error) => bail!("{}: {}: {error}", doubt(), device.display()),
     };
     match &record.route {
         Route::Ublk(ublk) => {
+            let is_started = ublk.is_started().with_context(doubt)?;
             // Without a server, requests wait for ever, and so would unmounting.
-            if has_ended(entry) {
+            if !has_data {
                 ublk.stop()?;
             }
             let mut guard = None;
-            if ublk.exists() {
+            if is_started {
+                // This driver does not say whether anyone has the device open.
+                if has_data {
+                    usage::check_all_processes_visible().with_context(doubt)?;
+                }
                 vacate()?;
                 guard = usage::keep_udev_off(device);
             }
@@ -97,9 +144,13 @@ pub(super) fn dismantle(entry: &Entry, record: &Record, held_bytes: u64) -> anyh
             ublk.delete()?;
         }
         Route::Fuse(label) => {
-            if fuse::is_attached(device, label) {
+            if fuse::is_attached(device, label).with_context(doubt)? {
                 vacate()?;
                 fuse::detach_loop(device, label)?;
+                ensure!(
+                    !(has_data && fuse::keep_loop(device, label)?),
+                    "{name} is still open, perhaps in another container; close it there first"
+                );
             }
             end_processes(entry)?;
         }
@@ -113,33 +164,30 @@ pub(super) fn dismantle(entry: &Entry, record: &Record, held_bytes: u64) -> anyh
             let _ = fs::remove_dir(made);
         }
     }
+    record
+        .cgroup
+        .as_deref()
+        .inspect(|directory| remove_cgroup(directory));
     Ok(())
 }
 
-/// A socket that is merely out of reach must not pass for the end of a device in use.
-fn has_ended(entry: &Entry) -> bool {
-    match entry.connect().map_err(|error| error.kind()) {
-        Err(ErrorKind::ConnectionRefused) => true,
-        Err(ErrorKind::NotFound) => processes(entry).is_empty(),
-        _ => false,
+/// A process that has closed its files takes a moment more to leave its cgroup.
+pub(super) fn remove_cgroup(directory: &Path) {
+    for _ in 0..1000 {
+        match cgroup::leave_and_remove(directory) {
+            Err(error) if error.kind() == ErrorKind::ResourceBusy => sleep(PAUSE),
+            _ => return,
+        }
     }
-}
-
-/// The device's own processes. One that is ending, or in mid-exec, shows no name.
-fn processes(entry: &Entry) -> Vec<machine::Holder> {
-    let found = entry.path("lock").canonicalize().and_then(|path| {
-        let lock = fs::metadata(&path)?;
-        Ok(machine::holders(&path, |open| swap::is_same(open, &lock)))
-    });
-    let mut holders = found.unwrap_or_default();
-    holders.retain(|holder| holder.program == PROGRAM || holder.program.is_empty());
-    holders
 }
 
 /// Another server may have taken the path since ours died.
 fn remove_dead_socket(path: &Path) {
     let is_socket = fs::symlink_metadata(path).is_ok_and(|facts| facts.file_type().is_socket());
-    if is_socket && std::os::unix::net::UnixStream::connect(path).is_err() {
+    let is_dead = || {
+        UnixStream::connect(path).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+    };
+    if is_socket && is_dead() {
         let _ = fs::remove_file(path);
     }
 }
@@ -148,7 +196,7 @@ fn remove_dead_socket(path: &Path) {
 fn end_processes(entry: &Entry) -> anyhow::Result<()> {
     let mut clear_rounds = 0;
     for _ in 0..6000 {
-        let holders = processes(entry);
+        let holders = entry.processes()?;
         for holder in holders.iter().filter(|holder| holder.program == PROGRAM) {
             let _ = kill_process(
                 Pid::from_raw(holder.pid).context("a process has no id")?,

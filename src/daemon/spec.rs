@@ -19,6 +19,10 @@ pub struct Spec {
     pub size: u64,
     /// The most RAM that it may cost.
     pub limit: Option<u64>,
+    /// The limit as it was written, if it is to follow the machine's RAM.
+    pub limit_formula: Option<String>,
+    /// Whether it stays in its creator's cgroup, for a supervisor to watch.
+    pub supervised: bool,
     /// How it compresses.
     pub algorithm: Algorithm,
     /// What it is for.

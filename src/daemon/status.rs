@@ -36,6 +36,8 @@ pub struct Status {
     pub peak_memory_bytes: u64,
     /// The bound on `memory_bytes`.
     pub limit_bytes: Option<u64>,
+    /// How the limit follows the machine's RAM, if it does.
+    pub limit_formula: Option<String>,
     /// Pages and stored bytes in each of [`TIERS`].
     pub tiers: BTreeMap<String, TierStatus>,
     /// Trained dictionaries in use.
@@ -74,6 +76,8 @@ pub struct Status {
     pub worker_pid: u32,
     /// The process that replaces it.
     pub keeper_pid: u32,
+    /// The cgroup v2 of both, as `/proc/PID/cgroup` has it.
+    pub cgroup: Option<String>,
     /// Times that the worker was replaced, upgrades included.
     pub restarts: u64,
     /// Reads since the worker started.

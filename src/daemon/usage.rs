@@ -28,8 +28,16 @@ pub fn mkfs() -> anyhow::Result<PathBuf> {
 /// Checks a mount point, which need not exist yet.
 pub fn check_mount_point(directory: &Path) -> anyhow::Result<()> {
     let shown = directory.display();
-    let Ok(facts) = fs::metadata(directory) else {
-        return Ok(());
+    let facts = match fs::metadata(directory) {
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+            ) =>
+        {
+            return Ok(());
+        }
+        facts => facts.with_context(|| format!("cannot examine {shown}"))?,
     };
     ensure!(facts.is_dir(), "{shown} is not a directory");
     let above = fs::metadata(directory.join(".."))?;
@@ -105,7 +113,13 @@ pub fn swap_on(device: &Path, name: &str, bytes: u64, priority: i16) -> anyhow::
 
 /// Undoes what `create` put on the block device. Fails, with nothing lost, if anyone else uses it.
 /// `facts` are of its node, and `held_bytes` is the RAM that the device's end will free.
-pub fn vacate(record: &Record, facts: &fs::Metadata, held_bytes: u64) -> anyhow::Result<()> {
+/// Unless it still `has_data`, a check that cannot be made is passed over.
+pub fn vacate(
+    record: &Record,
+    facts: &fs::Metadata,
+    held_bytes: u64,
+    has_data: bool,
+) -> anyhow::Result<()> {
     let (device, name) = (Path::new(&record.device), &record.name);
     let ours = if let Usage::Mount(directory) = &record.usage {
         directory.canonicalize().ok()
@@ -123,16 +137,17 @@ pub fn vacate(record: &Record, facts: &fs::Metadata, held_bytes: u64) -> anyhow:
         );
     }
     let is_closed =
-        || match machine::holders(Path::new("/dev"), |open| swap::is_same(open, facts)).first() {
+        || match machine::holders(Path::new("/dev"), |open| swap::is_same(open, facts))?.first() {
             Some(holder) => bail!("{name} is open in {holder}; close it there first"),
             None => Ok(()),
         };
     patiently(is_closed)?;
 
-    if let Some((size, used)) = swap::usage_of(facts) {
+    if let Some((size, used)) = swap::usage_of(facts).context("cannot read /proc/swaps")? {
         ensure!(
             record.is_swap(),
-            "{name} is in use as swap; run `swapoff {}` first",
+            "{name} is in use as swap, and holds {}; once RAM has room for that, run `swapoff {}`",
+            size::format(used),
             record.device
         );
         let [available, free_swap] =
@@ -170,8 +185,23 @@ pub fn vacate(record: &Record, facts: &fs::Metadata, held_bytes: u64) -> anyhow:
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => bail!(
                 "{name} is still in use: mounted in another namespace, or claimed by a driver; release it there first"
             ),
+            Err(error) if has_data => bail!(
+                "cannot tell whether {name} is in use, so it stays: {}: {error}",
+                device.display()
+            ),
             _ => Ok(()),
         }
+    })
+}
+
+/// Fails if some process could have a device open without our seeing it.
+pub fn check_all_processes_visible() -> anyhow::Result<()> {
+    patiently(|| match machine::hidden_process()? {
+        Some(pid) => bail!(
+            "the open files of process {} are hidden; this needs CAP_SYS_PTRACE",
+            pid.display()
+        ),
+        None => Ok(()),
     })
 }
 

@@ -1,6 +1,8 @@
 //! The ways into a store. Each front end uses the store through a [`Port`], and never another
 //! front end.
 
+mod activity;
+mod fence;
 mod lane;
 mod linger;
 mod meter;
@@ -14,6 +16,7 @@ pub mod fuse;
 pub mod nbd;
 pub mod ublk;
 
+pub use activity::Activity;
 pub use lane::Lane;
 pub use meter::{Meter, Traffic};
 pub use port::{Export, Host, Pace, Port};

@@ -4,6 +4,8 @@ use std::io;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+use super::Activity;
+use super::fence::Fence;
 use super::meter::{Direction, Meter, Tap};
 use crate::store::{Error, Extent, Handle, Store};
 use crate::sys::process;
@@ -15,6 +17,9 @@ pub trait Host: Send + Sync {
 
     /// Waits while room is being made for a refused write. False means that none is coming.
     fn wait_for_room(&self) -> bool;
+
+    /// Whether the limit allows for `bytes` more outside the store.
+    fn can_afford(&self, bytes: u64) -> bool;
 }
 
 /// Whether a port may keep its thread waiting.
@@ -36,6 +41,8 @@ pub struct Export {
     pub meter: Arc<Meter>,
     /// The policy around the store.
     pub host: Arc<dyn Host>,
+    /// Front ends that can serve swap keep this up to date.
+    pub activity: Arc<Activity>,
 }
 
 impl Export {
@@ -92,6 +99,23 @@ impl Port {
     pub fn discard(&mut self, offset: u64, length: u64) -> Result<(), Error> {
         self.run(Direction::Discard, length, |handle| {
             handle.discard(offset, length)
+        })
+    }
+
+    /// A write of `data`, or else a discard of `length` bytes, that `fence` can stop.
+    pub(super) fn change(
+        &mut self,
+        fence: &Fence,
+        offset: u64,
+        length: u64,
+        data: Option<&[u8]>,
+    ) -> Result<(), Error> {
+        let direction = data.map_or(Direction::Discard, |_| Direction::Write);
+        self.run(direction, length, |handle| {
+            fence.pass(|| match data {
+                Some(data) => handle.write(offset, data),
+                None => handle.discard(offset, length),
+            })
         })
     }
 

@@ -49,6 +49,10 @@ impl Gate {
 impl Host for Gate {
     fn prepare_thread(&self) {}
 
+    fn can_afford(&self, _: u64) -> bool {
+        true
+    }
+
     fn wait_for_room(&self) -> bool {
         let mut state = self.state.lock().unwrap();
         state.reached = true;
@@ -76,6 +80,7 @@ fn export_of(options: Options) -> (Export, Arc<Gate>) {
         store: Store::new(options).unwrap(),
         meter: Arc::default(),
         host: gate.clone(),
+        activity: Arc::new(super::Activity::new().unwrap()),
     };
     (export, gate)
 }

@@ -44,7 +44,7 @@ impl Core {
             tier
         };
         // Maintenance gets its margin back from the holes that it leaves, so writers keep out.
-        if claim == Claim::Write && self.frames.is_deep_in_margin() {
+        if claim != Claim::Maintenance && self.frames.is_deep_in_margin() {
             return Err(Error::NoSpace);
         }
         let (address, bytes) = self.slabs.store(object.0, claim).ok_or(Error::NoSpace)?;

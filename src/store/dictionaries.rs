@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
 
-use super::codec::zstd::{Digest, Effort, Key, Recipe};
+use super::codec::zstd::{DICTIONARY_BYTES, Digest, Effort, Key, Recipe};
 use super::region::{DICTIONARIES, Region, Shared, Word};
 use crate::sys::Unpoisoned;
 
@@ -108,8 +108,14 @@ impl Dictionaries {
             .filter(|edition| edition.word != 0)
     }
 
-    pub fn has_room(&self) -> bool {
-        self.installed().count() < DICTIONARIES.into()
+    /// The RAM that is set aside for dictionaries under `limit`.
+    pub fn share_of(limit: Option<u64>) -> u64 {
+        let most = u64::from(DICTIONARIES) * DICTIONARY_BYTES as u64;
+        limit.map_or(most, |limit| most.min(limit / 8))
+    }
+
+    pub fn has_room(&self, limit: Option<u64>) -> bool {
+        (self.installed().count() as u64 + 1) * DICTIONARY_BYTES as u64 <= Self::share_of(limit)
     }
 
     pub fn resident_bytes(&self) -> u64 {

@@ -21,6 +21,9 @@ pub enum Error {
     /// The request would have to wait, and this handle must not.
     #[doc(hidden)]
     WouldBlock,
+    /// Its client has hung up, and another has taken over.
+    #[doc(hidden)]
+    Fenced,
 }
 
 impl Error {
@@ -28,7 +31,7 @@ impl Error {
         match self {
             Self::OutOfRange => Errno::INVAL,
             Self::NoSpace => Errno::NOSPC,
-            Self::Damaged | Self::Backing => Errno::IO,
+            Self::Damaged | Self::Backing | Self::Fenced => Errno::IO,
             Self::WouldBlock => Errno::AGAIN,
         }
     }
@@ -42,6 +45,7 @@ impl fmt::Display for Error {
             Self::Damaged => "a stored page is damaged",
             Self::Backing => "the backing store cannot be read",
             Self::WouldBlock => "the request would have to wait",
+            Self::Fenced => "the client has hung up",
         })
     }
 }

@@ -28,6 +28,8 @@ const WRITE_ROOM: u32 = 16;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Claim {
     Write,
+    /// Zeroing a part of a page, which rewrites the rest. It may use half of the margin.
+    Discard,
     Maintenance,
 }
 
@@ -76,7 +78,10 @@ impl Frames {
             region,
             signals,
             used: AtomicU32::new(0),
-            bounds: Bounds::default(),
+            bounds: Bounds {
+                maintenance: u32::MAX.into(),
+                ..Bounds::default()
+            },
             kernel_refused: AtomicBool::new(false),
         })
     }
@@ -180,8 +185,14 @@ impl Frames {
         };
         let write = budget.saturating_sub(margin).min(after(machine.until_full));
         let calm = write.saturating_sub((write / 16).max(margin).min(write / 4));
-        // Past a lowered limit, maintenance still needs its margin to get back under it.
-        let maintenance = if used > budget { used + margin } else { budget };
+        // Past a lowered limit, maintenance still needs its margin to get back under it. That bound
+        // only ever falls, or whatever used the margin would be given another.
+        let before = self.bounds.maintenance.load(Relaxed);
+        let maintenance = if used > budget {
+            before.clamp(budget, used + margin)
+        } else {
+            budget
+        };
         let raised = self.bounds.maintenance.swap(maintenance, Relaxed) < maintenance;
         self.bounds.write.store(write, Relaxed);
         self.bounds
@@ -196,6 +207,7 @@ impl Frames {
     pub fn take(&self, claim: Claim) -> Option<u32> {
         let bound = match claim {
             Claim::Write => self.bounds.write.load(Relaxed),
+            Claim::Discard => self.bounds.write.load(Relaxed) + self.margin() / 2,
             Claim::Maintenance => self.bounds.maintenance.load(Relaxed),
         };
         let one_more = |used| (used < bound).then(|| used + 1);
@@ -303,7 +315,7 @@ impl Frames {
     }
 
     fn kept_from(&self, claim: Claim) -> u32 {
-        if claim == Claim::Write && self.has_reserve() {
+        if claim != Claim::Maintenance && self.has_reserve() {
             MAINTENANCE_SPARE
         } else {
             0

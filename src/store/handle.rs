@@ -116,7 +116,8 @@ impl Handle {
     }
 
     /// Makes the range read as zeros, and frees the pages that lie wholly inside it. This works
-    /// at the memory limit too.
+    /// at the memory limit too. Only a page that is partly zeroed needs room, since it is stored
+    /// anew: that may use 512 KiB which writes may not, and then fails with [`Error::NoSpace`].
     pub fn discard(&mut self, offset: u64, length: u64) -> Result<(), Error> {
         self.admit(offset, length)?;
         let page_bytes = PAGE as u64;
@@ -132,9 +133,7 @@ impl Handle {
         for edge in [offset..first_whole, end_of_whole..end] {
             for Piece { page, within, .. } in pieces(edge.start, (edge.end - edge.start) as usize) {
                 if self.core.table.lock(page).get(page) != Slot::EMPTY {
-                    self.patch(page, Claim::Maintenance, |whole| {
-                        whole[within.clone()].fill(0)
-                    })?;
+                    self.patch(page, Claim::Discard, |whole| whole[within.clone()].fill(0))?;
                 }
             }
         }

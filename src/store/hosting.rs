@@ -3,23 +3,25 @@
 use std::fs::File;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use rustix::io::Errno;
 
 use super::core::Core;
 use super::dead::{DeadSlots, Marks};
 use super::dictionaries::Dictionaries;
+use super::flash::io::{Executor, Inline};
 use super::flash::{FIRST_SEGMENT, Flash, SEGMENT_BYTES, ledger};
 use super::frames::{Frames, Surroundings};
 use super::recover::recover;
-use super::region::{DICTIONARIES, Region, Shape, Word};
+use super::region::{Region, Shape, Word};
 use super::signals::Signals;
 use super::slabs::Slabs;
 use super::table::Table;
 use super::tally::{Count, Kind, Tally};
 use super::training::Trainer;
-use super::{Algorithm, MAX_SIZE, MIN_LIMIT, Options, PAGE, Parts, Store, codec};
+use super::{Algorithm, MAX_SIZE, MIN_LIMIT, Options, PAGE, Parts, Store};
+use crate::size::MIB;
 use crate::sys::Unpoisoned;
 use crate::sys::memory::Segment;
 
@@ -35,6 +37,8 @@ pub struct Hosting {
     pub reserve: u64,
     /// The backing store that the region was made with.
     pub backing: Option<File>,
+    /// Where maintenance's I/O on it runs, if not on the maintainer's thread.
+    pub executor: Option<Arc<dyn Executor>>,
     /// The kernel's marks on freed swap slots.
     pub marks: Option<Box<dyn Marks>>,
 }
@@ -52,6 +56,24 @@ pub struct FlashFigures {
     pub last_error: Option<Errno>,
 }
 
+impl Options {
+    fn shape(&self, backing_bytes: u64) -> Shape {
+        // Addresses cost nothing, so leave ample room for raw pages, tables and holes.
+        let arena = (self.size.min(2 * crate::size::total_ram()) * 2).saturating_add(64 * MIB);
+        Shape {
+            size: self.size,
+            frame_bytes: self.frame_bytes,
+            frames: (arena / self.frame_bytes as u64).min(1 << 31) as u32,
+            segments: Flash::segments_in(backing_bytes),
+        }
+    }
+
+    /// The RAM that the empty store takes.
+    pub(crate) fn table_bytes(&self, backing_bytes: u64) -> u64 {
+        self.shape(backing_bytes).table_bytes()
+    }
+}
+
 impl Vault {
     /// Makes an empty region, with a backing store of some size if given.
     pub fn create(options: &Options, backing: Option<(&File, u64)>) -> io::Result<Self> {
@@ -65,14 +87,24 @@ impl Vault {
         if !(PAGE..=64 << 10).contains(&options.frame_bytes) {
             return invalid("the system's page size is not from 4 to 64 KiB");
         }
-        // Addresses cost nothing, so leave ample room for raw pages, tables and holes.
-        let arena = (options.size.min(2 * crate::size::total_ram()) * 2).saturating_add(64 << 20);
-        let region = Region::create(Shape {
-            size: options.size,
-            frame_bytes: options.frame_bytes,
-            frames: (arena / options.frame_bytes as u64).min(1 << 31) as u32,
-            segments: backing.map_or(0, |(_, bytes)| Flash::segments_in(bytes)),
-        })?;
+        let shape = options.shape(backing.map_or(0, |(_, bytes)| bytes));
+        let [_, leaves, ..] = shape.fixed_tables();
+        // What is left beside the tables must be no less than the smallest store has.
+        let least = (leaves.len() as u64 + MIN_LIMIT * 3 / 4 + Dictionaries::share_of(None))
+            .next_multiple_of(MIB);
+        if options
+            .limit
+            .is_some_and(|limit| limit < least && leaves.len() as u64 > limit / 8)
+        {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                format!(
+                    "the tables of a store this large leave no room for data; its limit must be at least {}",
+                    crate::size::format(least)
+                ),
+            ));
+        }
+        let region = Region::create(shape)?;
         region.set(Word::Algorithm, options.algorithm.to_code());
         region.set(Word::Limit, options.limit.unwrap_or(0));
         if let Some((file, _)) = backing {
@@ -100,7 +132,12 @@ impl Vault {
     }
 
     pub fn limit(&self) -> Option<u64> {
-        limit_of(&self.0)
+        self.0.limit()
+    }
+
+    /// As [`Options::table_bytes`].
+    pub fn table_bytes(&self) -> u64 {
+        self.0.shape.table_bytes()
     }
 
     pub fn set_write_budget(&self, bytes: Option<u64>) {
@@ -119,6 +156,7 @@ impl Store {
         }
         if hosting.reserve > 0 {
             region
+                .shape
                 .fixed_tables()
                 .into_iter()
                 .try_for_each(|table| region.segment().populate(table))?;
@@ -136,7 +174,13 @@ impl Store {
             tally: Tally::default(),
             flash: hosting
                 .backing
-                .map(|file| Flash::open(region.clone(), file))
+                .map(|file| {
+                    Flash::open(
+                        region.clone(),
+                        file,
+                        hosting.executor.unwrap_or(Arc::new(Inline)),
+                    )
+                })
                 .transpose()?,
             dead: hosting
                 .marks
@@ -178,7 +222,9 @@ impl Store {
 
     /// Pages that are already stored stay as they are.
     pub(crate) fn set_algorithm(&self, algorithm: Algorithm) {
+        let changed = self.algorithm() != algorithm;
         self.0.core.region.set(Word::Algorithm, algorithm.to_code());
+        self.signals().algorithm_changed.fetch_or(changed, SeqCst);
         self.signals().note_activity();
     }
 
@@ -252,7 +298,7 @@ impl Store {
     fn table_bytes(&self) -> u64 {
         let region = &self.0.core.region;
         let [header, leaves, mut slabs, generations] =
-            region.fixed_tables().map(|table| table.len());
+            region.shape.fixed_tables().map(|table| table.len());
         if !self.frames().has_reserve() {
             slabs =
                 size_of_val(region.used_slab_frames()).next_multiple_of(region.shape.frame_bytes);
@@ -261,16 +307,11 @@ impl Store {
     }
 
     fn apply_bounds(&self, surroundings: Surroundings) {
-        let dictionaries = u64::from(DICTIONARIES) * codec::zstd::DICTIONARY_BYTES as u64;
-        let budget = limit_of(&self.0.core.region).map_or(u64::MAX, |limit| {
-            limit.saturating_sub(
-                surroundings.overhead + self.table_bytes() + dictionaries.min(limit / 8),
-            )
+        let budget = self.0.core.region.limit().map_or(u64::MAX, |limit| {
+            let dictionaries =
+                Dictionaries::share_of(Some(limit)).max(self.0.core.dictionaries.resident_bytes());
+            limit.saturating_sub(surroundings.overhead + self.table_bytes() + dictionaries)
         });
         self.frames().set_bounds(budget, surroundings);
     }
-}
-
-fn limit_of(region: &Region) -> Option<u64> {
-    Some(region.get(Word::Limit)).filter(|&limit| limit > 0)
 }

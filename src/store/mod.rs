@@ -32,6 +32,7 @@ pub use self::algorithm::Algorithm;
 use self::core::Core;
 pub(crate) use self::dead::Marks;
 pub use self::error::Error;
+pub(crate) use self::flash::io::{Executor, Transfer};
 pub(crate) use self::flash::ledger::DAY;
 pub(crate) use self::flash::ledger::{HEADER_BYTES, is_ours};
 pub(crate) use self::flash::log::Halt;
@@ -81,7 +82,7 @@ impl Options {
         }
     }
 
-    /// Bounds [`Stats::memory_bytes`]. At least 2 MiB.
+    /// Bounds [`Stats::memory_bytes`]. At least 2 MiB, and 3 MiB more for each TiB of size.
     #[must_use]
     pub fn limit(self, bytes: u64) -> Self {
         Self {

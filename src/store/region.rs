@@ -89,6 +89,24 @@ impl Shape {
     pub fn records_per_frame(&self) -> u32 {
         (self.frame_bytes / RECORD_BYTES) as u32
     }
+
+    /// The tables that are in RAM whatever the store holds.
+    pub fn table_bytes(&self) -> u64 {
+        let [header, leaves, _, generations] = self.fixed_tables();
+        (header.len() + leaves.len() + generations.len()) as u64
+    }
+
+    /// The header and the three tables that have a fixed place, in whole frames.
+    pub fn fixed_tables(&self) -> [Range<usize>; 4] {
+        let Layout {
+            leaves,
+            slab_frames,
+            generations,
+            ..
+        } = Layout::of(self);
+        [0..PAGE, leaves, slab_frames, generations]
+            .map(|area| area.start..area.end.next_multiple_of(self.frame_bytes))
+    }
 }
 
 struct Layout {
@@ -230,16 +248,8 @@ impl Region {
         atomics(&self.segment, self.layout.generations.clone())
     }
 
-    /// The header and the three tables above, in whole frames.
-    pub fn fixed_tables(&self) -> [Range<usize>; 4] {
-        let Layout {
-            leaves,
-            slab_frames,
-            generations,
-            ..
-        } = &self.layout;
-        [&(0..PAGE), leaves, slab_frames, generations]
-            .map(|area| area.start..area.end.next_multiple_of(self.shape.frame_bytes))
+    pub fn limit(&self) -> Option<u64> {
+        Some(self.get(Word::Limit)).filter(|&limit| limit > 0)
     }
 
     /// Where dictionary `id` is kept.

@@ -12,6 +12,8 @@ pub struct Signals {
     pub stock: Bell,
     /// Whether a request came since maintenance last aged the pages.
     pub(super) active: AtomicBool,
+    /// Set when pages that are stored raw might now compress.
+    pub(super) algorithm_changed: AtomicBool,
     /// Counts pleas for room.
     pub(super) pleas: AtomicU64,
     /// The last plea for which maintenance found nothing to give.

@@ -124,7 +124,7 @@ impl Trainer {
     /// Whether a dictionary could be made, and anything has changed since the last try.
     pub fn is_worth_a_try(&self) -> bool {
         self.core.algorithm() == Algorithm::Auto
-            && self.core.dictionaries.has_room()
+            && self.core.dictionaries.has_room(self.core.region.limit())
             && self.core.tally.compressed_pages() >= FEWEST_PAGES
             && (self.held == 0 || self.mark().pages > self.tried.pages)
     }

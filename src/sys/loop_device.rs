@@ -6,8 +6,11 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use super::checked;
 
 const LOOP_CLR_FD: libc::Ioctl = 0x4C01;
+const LOOP_SET_STATUS64: libc::Ioctl = 0x4C04;
+const LOOP_GET_STATUS64: libc::Ioctl = 0x4C05;
 const LOOP_CONFIGURE: libc::Ioctl = 0x4C0A;
 const LOOP_CTL_GET_FREE: libc::Ioctl = 0x4C82;
+const LO_FLAGS_AUTOCLEAR: u32 = 4;
 const LO_FLAGS_DIRECT_IO: u32 = 16;
 const FUSE_DEV_IOC_CLONE: libc::Ioctl = libc::_IOR::<u32>(229, 0);
 
@@ -46,6 +49,19 @@ pub fn bind(device: BorrowedFd, file: BorrowedFd, block_size: u32) -> io::Result
 pub fn unbind(device: BorrowedFd) -> io::Result<()> {
     // SAFETY: takes no argument.
     checked(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CLR_FD, 0) }).map(drop)
+}
+
+/// Takes back an [`unbind`] that still waits for a process to close the device.
+pub fn cancel_unbind(device: BorrowedFd) -> io::Result<()> {
+    /// `struct loop_info64`, and where its `lo_flags` are.
+    const WORDS: usize = 58;
+    const FLAGS: usize = 13;
+    let mut info = [0_u32; WORDS];
+    // SAFETY: the kernel writes one `struct loop_info64`, which is as long as `info`.
+    checked(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_GET_STATUS64, &mut info) })?;
+    info[FLAGS] &= !LO_FLAGS_AUTOCLEAR;
+    // SAFETY: the kernel reads the same.
+    checked(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_SET_STATUS64, &info) }).map(drop)
 }
 
 /// Makes `fresh`, a newly opened /dev/fuse, a second way into `connection`.

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 pub struct Gauges(File);
 
 impl Gauges {
-    pub fn open(path: &str) -> io::Result<Self> {
+    pub fn open(path: impl AsRef<std::path::Path>) -> io::Result<Self> {
         let gauges = Self(File::open(path)?);
         gauges.read([]);
         Ok(gauges)
@@ -83,22 +83,38 @@ pub fn unescape(field: &[u8]) -> PathBuf {
     OsString::from_vec(path).into()
 }
 
-/// Where the file system on block device `device` is mounted.
-pub fn mounts_of(device: u64) -> io::Result<Vec<PathBuf>> {
-    let number = format!(
-        "{}:{}",
-        rustix::fs::major(device),
-        rustix::fs::minor(device)
-    );
-    let table = fs::read("/proc/self/mountinfo")?;
-    let mount_point = |line: &[u8]| match line.split(|&byte| byte == b' ').collect::<Vec<_>>()[..] {
-        [_, _, device, _, path, ..] if device == number.as_bytes() => Some(unescape(path)),
-        _ => None,
+/// A row of `/proc/self/mountinfo`.
+pub struct Mount {
+    pub device: u64,
+    /// Whether it shows the file system from its root, and not a part of it.
+    pub is_whole: bool,
+    pub directory: PathBuf,
+    pub kind: String,
+}
+
+pub fn mounts() -> io::Result<Vec<Mount>> {
+    let parse = |line: &[u8]| {
+        let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
+        let (major, minor) = str::from_utf8(fields.get(2)?).ok()?.split_once(':')?;
+        let kind = fields.iter().skip_while(|&&field| field != b"-").nth(1)?;
+        Some(Mount {
+            device: rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?),
+            is_whole: fields.get(3)? == b"/",
+            directory: unescape(fields.get(4)?),
+            kind: String::from_utf8_lossy(kind).into(),
+        })
     };
+    let table = fs::read("/proc/self/mountinfo")?;
     Ok(table
         .split(|&byte| byte == b'\n')
-        .filter_map(mount_point)
+        .filter_map(parse)
         .collect())
+}
+
+/// Where the file system on block device `device` is mounted.
+pub fn mounts_of(device: u64) -> io::Result<Vec<PathBuf>> {
+    let own = mounts()?.into_iter().filter(|mount| mount.device == device);
+    Ok(own.map(|mount| mount.directory).collect())
 }
 
 /// Another process.
@@ -121,7 +137,10 @@ impl std::fmt::Display for Holder {
 
 /// The other processes, of those we may look at, that have a file open which `is_it` accepts.
 /// Only files whose path starts with `under` are examined, since a dead mount can hang `stat`.
-pub fn holders(under: &std::path::Path, is_it: impl Fn(&Metadata) -> bool) -> Vec<Holder> {
+pub fn holders(
+    under: &std::path::Path,
+    is_it: impl Fn(&Metadata) -> bool,
+) -> io::Result<Vec<Holder>> {
     let holder = |process: fs::DirEntry| {
         let pid = process
             .file_name()
@@ -141,12 +160,30 @@ pub fn holders(under: &std::path::Path, is_it: impl Fn(&Metadata) -> bool) -> Ve
         let program = String::from_utf8_lossy(command.split(|&byte| byte == 0).next()?).into();
         Some(Holder { pid, program })
     };
-    fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(holder)
-        .collect()
+    Ok(processes()?.filter_map(holder).collect())
+}
+
+/// A process whose open files we may not look at, if there is one.
+pub fn hidden_process() -> io::Result<Option<OsString>> {
+    let is_denied = |error: io::Error| error.kind() == io::ErrorKind::PermissionDenied;
+    let is_hidden = |process: &fs::DirEntry| {
+        let first =
+            fs::read_dir(process.path().join("fd")).and_then(|mut open| open.next().transpose());
+        let link = first.and_then(|fd| fd.map(|fd| fs::read_link(fd.path())).transpose());
+        // One that has just ended is refused in the same words.
+        link.is_err_and(is_denied) && process.path().exists()
+    };
+    Ok(processes()?
+        .find(is_hidden)
+        .map(|process| process.file_name()))
+}
+
+fn processes() -> io::Result<impl Iterator<Item = fs::DirEntry>> {
+    // An empty mount point would list as a machine with no process.
+    fs::metadata("/proc/self").map_err(|_| io::Error::other("/proc is not mounted"))?;
+    let is_process =
+        |entry: &fs::DirEntry| entry.file_name().as_encoded_bytes()[0].is_ascii_digit();
+    Ok(fs::read_dir("/proc")?.flatten().filter(is_process))
 }
 
 #[cfg(test)]

@@ -9,9 +9,12 @@ pub mod bench;
 pub mod block;
 pub mod bpf;
 pub mod btf;
+pub mod cgroup;
 #[cfg(test)]
 pub mod counting;
 pub mod doorbell;
+pub mod edges;
+pub mod files;
 pub mod loop_device;
 pub mod machine;
 pub mod memory;
@@ -19,6 +22,7 @@ pub mod pace;
 pub mod process;
 pub mod programs;
 pub mod swap;
+pub mod systemd;
 pub mod ublk;
 
 /// Turns the -1 of a C call into its error.

@@ -190,25 +190,27 @@ pub fn ignore_signals(signals: &[c_int]) {
     }
 }
 
-/// Schedules the calling thread in real time at `priority`, or normally at 0. Best effort.
+/// Schedules the calling thread in real time at `priority`, or normally at 0. False if that is
+/// refused; the thread then has the best nice value instead, if it may.
 ///
 /// Besides running first, a real-time thread may take half of the kernel's last free pages, where
 /// any other has to wait for reclaim.
-pub fn set_real_time(priority: u8) {
+pub fn set_real_time(priority: u8) -> bool {
+    let thread = rustix::thread::gettid();
+    let _ = rustix::process::setpriority_process(Some(thread), if priority == 0 { 0 } else { -20 });
+    set_policy(thread, priority)
+}
+
+/// Like [`set_real_time`] for any thread, and leaves its nice value alone.
+pub fn set_policy(thread: Pid, priority: u8) -> bool {
     let policy = if priority == 0 {
         libc::SCHED_OTHER
     } else {
         libc::SCHED_RR
     };
+    let (thread, priority) = (thread.as_raw_pid(), c_int::from(priority));
     // SAFETY: the kernel reads one integer.
-    unsafe {
-        libc::syscall(
-            libc::SYS_sched_setscheduler,
-            0,
-            policy,
-            &c_int::from(priority),
-        )
-    };
+    unsafe { libc::syscall(libc::SYS_sched_setscheduler, thread, policy, &priority) == 0 }
 }
 
 /// Tells the kernel whether this thread, and those it starts, serve block I/O, so that their

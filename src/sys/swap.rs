@@ -57,16 +57,25 @@ pub fn is_same(one: &Metadata, other: &Metadata) -> bool {
 }
 
 /// The size of `area` and how much of it is used, in bytes, if it is active swap.
-pub fn usage_of(area: &Metadata) -> Option<(u64, u64)> {
-    let table = fs::read_to_string("/proc/swaps").ok()?;
-    table.lines().skip(1).find_map(|line| {
-        let [path, _, size, used, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        is_same(area, &fs::metadata(unescape(path.as_bytes())).ok()?).then_some(())?;
-        Some((
-            size.parse::<u64>().ok()? << 10,
-            used.parse::<u64>().ok()? << 10,
-        ))
-    })
+pub fn usage_of(area: &Metadata) -> io::Result<Option<(u64, u64)>> {
+    let table = match fs::read("/proc/swaps") {
+        // This kernel cannot swap.
+        Err(error) if error.kind() == io::ErrorKind::NotFound && fs::exists("/proc/self")? => {
+            Vec::new()
+        }
+        table => table?,
+    };
+    Ok(String::from_utf8_lossy(&table)
+        .lines()
+        .skip(1)
+        .find_map(|line| {
+            let [path, _, size, used, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            is_same(area, &fs::metadata(unescape(path.as_bytes())).ok()?).then_some(())?;
+            Some((
+                size.parse::<u64>().ok()? << 10,
+                used.parse::<u64>().ok()? << 10,
+            ))
+        }))
 }

@@ -1,8 +1,8 @@
 //! The kernel's ublk interface (`linux/ublk_cmd.h`), over io_uring.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::Relaxed;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -12,6 +12,8 @@ use rustix::io::Errno;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Unpoisoned;
+use super::doorbell::Doorbell;
+use super::edges::Edges;
 use super::memory::{Buffer, KernelWords};
 
 /// Requests wait for a new server, and those that the old one had taken are sent again.
@@ -301,6 +303,9 @@ pub struct Queue {
     number: u16,
     descriptors: KernelWords,
     buffers: Buffers,
+    /// Signalled by the ring during [`Queue::sleep`], and never read.
+    arrivals: Doorbell,
+    edges: Edges,
 }
 
 impl Queue {
@@ -314,7 +319,7 @@ impl Queue {
         let mut queue = Self {
             ring: queue_ring(description)?,
             descriptors: KernelWords::map(
-                std::os::fd::AsFd::as_fd(&device),
+                device.as_fd(),
                 offset,
                 pages(description.depth.into()) / 8,
                 false,
@@ -322,9 +327,18 @@ impl Queue {
             buffers: (0..description.depth)
                 .map(buffer)
                 .collect::<io::Result<_>>()?,
+            arrivals: Doorbell::new()?,
+            edges: Edges::new()?,
             device,
             number,
         };
+        let arrivals = queue.arrivals.as_fd();
+        queue.edges.add(arrivals)?;
+        queue
+            .ring
+            .submitter()
+            .register_eventfd(arrivals.as_raw_fd())?;
+        queue.ring.completion().disable_eventfd();
         (0..description.depth).for_each(|tag| queue.offer(FETCH, tag, 0));
         queue.ring.submit()?;
         Ok(queue)
@@ -332,6 +346,11 @@ impl Queue {
 
     pub fn buffers(&self) -> &Buffers {
         &self.buffers
+    }
+
+    /// Signalled when an event comes during [`sleep`](Self::sleep).
+    pub fn arrivals(&self) -> BorrowedFd<'_> {
+        self.arrivals.as_fd()
     }
 
     /// Asks for [`Event::WakeUp`] when `event`, which must outlive the queue, is readable.
@@ -349,19 +368,29 @@ impl Queue {
         self.offer(COMMIT_AND_FETCH, tag, result);
     }
 
+    /// Like [`wait`](Self::wait), but outside the ring. That costs more system calls, and is the
+    /// only way before Linux 6.15 not to be counted as waiting for I/O. True may be spurious.
+    pub fn sleep(&mut self, limit: Option<Duration>) -> io::Result<bool> {
+        self.ring.completion().enable_eventfd();
+        std::sync::atomic::fence(SeqCst);
+        // The ring signals only the first of the events that its thread has yet to collect.
+        let woken = self.wait(Duration::ZERO)? || self.edges.wait(limit);
+        self.ring.completion().disable_eventfd();
+        Ok(woken)
+    }
+
     /// Sends the answers and waits for an event. False if none came in time.
-    pub fn wait(&mut self, limit: Option<Duration>) -> io::Result<bool> {
-        let waited = match limit.map(Timespec::from) {
-            Some(limit) => self
-                .ring
-                .submitter()
-                .submit_with_args(1, &SubmitArgs::new().timespec(&limit)),
-            None => self.ring.submit_and_wait(1),
-        };
+    pub fn wait(&mut self, limit: Duration) -> io::Result<bool> {
+        let limit = Timespec::from(limit);
+        let waited = self
+            .ring
+            .submitter()
+            .submit_with_args(1, &SubmitArgs::new().timespec(&limit));
         match waited.as_ref().map_err(Errno::from_io_error) {
-            Err(Some(Errno::TIME)) => Ok(!self.ring.completion().is_empty()),
+            // A call that has submitted something reports that, even if its wait ran out.
+            Err(Some(Errno::TIME)) | Ok(_) => Ok(!self.ring.completion().is_empty()),
             // The freezer, or no memory for the moment: nothing is lost.
-            Err(Some(Errno::INTR | Errno::AGAIN | Errno::BUSY)) | Ok(_) => Ok(true),
+            Err(Some(Errno::INTR | Errno::AGAIN | Errno::BUSY)) => Ok(true),
             Err(_) => waited.map(|_| true),
         }
     }

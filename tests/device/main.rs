@@ -4,6 +4,8 @@
 mod common;
 mod control;
 mod create;
+mod doubt;
+mod limits;
 mod live;
 mod refusals;
 

@@ -198,3 +198,49 @@ fn a_denseram_device_is_refused_even_with_force() {
     }
     assert_eq!(fs::read_dir(sandbox.path("mnt")).unwrap().count(), 0);
 }
+
+#[test]
+fn a_foreign_signature_counts_for_more_than_our_old_header() {
+    let sandbox = Sandbox::new();
+    let path = sandbox.path("flash");
+    // Linux RAID with metadata 0.90, which is near the end, and a format that nobody knows.
+    let raid = 0xa92b_4efc_u32
+        .to_le_bytes()
+        .into_iter()
+        .chain([0, 0, 0, 0, 90, 0, 0, 0]);
+    let mut superblock = Vec::from_iter(raid);
+    superblock.resize(32, 0);
+    superblock.extend(1024_u32.to_le_bytes());
+    for (offset, bytes, found) in [
+        (
+            16 * MIB - (64 << 10),
+            &superblock[..],
+            "data of type linux_raid_member",
+        ),
+        (
+            32 << 10,
+            b"a superblock",
+            "data that is not denseram's, from byte 32768",
+        ),
+    ] {
+        let file = blank(&path);
+        drop(file);
+        export(&sandbox, &path, &[]).run("remove", &[]);
+        File::options()
+            .write(true)
+            .open(&path)
+            .unwrap()
+            .write_all_at(bytes, offset)
+            .unwrap();
+        let before = fs::read(&path).unwrap();
+        refuse(
+            &sandbox,
+            &path,
+            &[],
+            &format!("it holds {found}; pass --force"),
+        );
+        assert!(fs::read(&path).unwrap() == before);
+        export(&sandbox, &path, &["--force"]).run("remove", &[]);
+        export(&sandbox, &path, &[]).run("remove", &[]);
+    }
+}

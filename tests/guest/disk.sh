@@ -48,11 +48,20 @@ done
 [ "$(ls /dev/ublk*)" = /dev/ublk-control ] && [ -z "$(ls /run/denseram)" ] && ! pidof denseram &&
     [ "$(wc -l </proc/sysvipc/shm)" = 1 ] && [ $(($(kernel_bytes) - before)) -lt $((1 << 20)) ] || fail "something leaked"
 
-refuses() {
-    words=$1 && shift
-    said=$(denseram create x --size 64M "$@" 2>&1) && fail "create $* succeeded"
-    echo "$said" | grep -q "$words" || fail "create $* said: $said"
-}
+echo "a device whose use cannot be seen"
+denseram create d --size 64M --mount /mnt >/dev/null
+echo data >/mnt/file
+# shellcheck disable=SC2016
+says 'cannot tell' unshare -m sh -c 'mount -t tmpfs none /tmp && mknod /tmp/c c $(tr : " " </sys/class/misc/ublk-control/dev) &&
+    mount -t tmpfs none /dev && mv /tmp/c /dev/ublk-control && denseram remove d'
+sysctl -qw kernel.io_uring_disabled=2
+says 'cannot tell whether d is in use' denseram remove d
+sync && echo 3 >/proc/sys/vm/drop_caches
+[ "$(cat /mnt/file)" = data ] || fail "the file is gone"
+sysctl -qw kernel.io_uring_disabled=0
+denseram remove d
+
+refuses() { words=$1 && shift && says "$words" denseram create x --size 64M "$@"; }
 sysctl -qw kernel.io_uring_disabled=2
 refuses 'io_uring is disabled' --swap
 refuses 'io_uring is disabled' --attach ublk

@@ -4,18 +4,22 @@
  *
  * SOURCE is a block device of pages, "random" (incompressible) or "text" (about 4:1).
  * Steps, in order:
+ *   pause:N     sleep for N milliseconds
  *   huge        ask for huge pages
  *   fill        write every page; with "fill:log" say how far it is every 8 MiB
  *   verify      check every page
+ *   check:N     check the first N pages
  *   thin        free seven of every eight pages
  *   churn:N     for N seconds check, free and rewrite pages at random
  *   doom:N      have the kernel send SIGKILL in N seconds
  *   say:FILE    create FILE
  *   await:FILE  wait for FILE
  *   until:FILE  churn until FILE exists
+ *   spin:FILE   keep a processor busy at the highest real-time priority until FILE exists
  * Each step prints its seconds, and its longest wait for one page. A wrong page exits with 3. */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -116,7 +120,9 @@ static void doom(int seconds) {
 static void run(const char *step, const char *argument) {
     double began = last_page = now();
     longest_wait = 0;
-    if (!strcmp(step, "huge")) {
+    if (!strcmp(step, "pause")) {
+        usleep(1000 * atoi(argument));
+    } else if (!strcmp(step, "huge")) {
         if (madvise(heap, pages * PAGE, MADV_HUGEPAGE)) die("huge pages");
     } else if (!strcmp(step, "fill")) {
         for (size_t page = 0; page < pages; page++) {
@@ -125,6 +131,12 @@ static void run(const char *step, const char *argument) {
         }
     } else if (!strcmp(step, "verify")) {
         for (size_t page = 0; page < pages; page++) check_page(page);
+    } else if (!strcmp(step, "check")) {
+        for (size_t page = 0; page < strtoul(argument, NULL, 10); page++) check_page(page);
+    } else if (!strcmp(step, "spin")) {
+        if (mlockall(MCL_CURRENT)) die("mlockall");
+        if (sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){99})) die("real time");
+        while (access(argument, F_OK)) continue;
     } else if (!strcmp(step, "thin")) {
         for (size_t page = 0; page < pages; page += 8) free_pages(page + 1, 7);
     } else if (!strcmp(step, "churn")) {

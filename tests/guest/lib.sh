@@ -77,3 +77,20 @@ no_kills() {
 clean_kernel_log() {
     ! dmesg | grep -E 'BUG:|WARNING:|Oops|blocked for more|Read-error on swap|Bad swap' || fail "the kernel complained"
 }
+
+CGROUPS=/sys/fs/cgroup
+mount_cgroups() { mount -t cgroup2 none $CGROUPS && echo +memory >$CGROUPS/cgroup.subtree_control; }
+
+# inside CGROUP COMMAND...: runs it there, as the same process.
+inside() {
+    mkdir -p "$CGROUPS/$1"
+    # shellcheck disable=SC2016
+    sh -c 'echo $$ >"$0/cgroup.procs" && shift && exec "$@"' "$CGROUPS/$1" "$@"
+}
+
+# says WORDS COMMAND...: it must fail with these words.
+says() {
+    words=$1 && shift
+    said=$("$@" 2>&1) && fail "$* succeeded"
+    echo "$said" | grep -q "$words" || fail "$* said: $said"
+}

@@ -73,6 +73,33 @@ def wear(directory: Path) -> Results:
     return Results(["", "Measured"], overflow(directory) + amplification(directory) + hot_set(directory))
 
 
+def rates_at_the_limit(directory: Path, *flags: str) -> list[float]:
+    """MiB/s of a device that is full already: the image's second half in order, then random pages."""
+    dice = random.Random(1)
+    with common.disk("--limit", "48M", "--backing", directory / "spent", *flags) as disk:
+        half = disk.pages // 512 * 256
+        for first in range(0, half, 256):
+            disk.write(first, 256)
+        began = time.perf_counter()
+        for first in range(half, 2 * half, 256):
+            disk.write(first, 256)
+        in_order = time.perf_counter() - began
+        for _ in range(half // 2):
+            disk.write(dice.randrange(2 * half), source=dice.randrange(2 * half))
+        at_random = time.perf_counter() - began - in_order
+    return [half * PAGE / MIB / in_order, half // 2 * PAGE / MIB / at_random]
+
+
+def spent_budget(directory: Path) -> Results:
+    """writes at the limit with the write budget spent, beside none (needs root)"""
+    free, spent = (rates_at_the_limit(directory, *flags) for flags in ([], ["--write-budget", "0"]))
+    rows = [
+        [name, f"{free[column]:.0f}", f"{spent[column]:.0f}", f"{free[column] / spent[column]:.2f}"]
+        for column, name in enumerate(["In order", "Random 4 KiB"])
+    ]
+    return Results(["", "No budget, MiB/s", "Budget spent, MiB/s", "Times slower"], rows)
+
+
 def swap(directory: Path) -> Results:
     """a heap that overflows the guest's RAM onto an eMMC, beside plain swap and zswap"""
     plain = "rm /usr/bin/denseram; mkswap /dev/vdb >/dev/null; swapon /dev/vdb\n"

@@ -1,21 +1,21 @@
 //! Finds our own JSON documents in a text.
 
-use serde_json::Value;
+use serde::de::IgnoredAny;
 
-use super::{Imported, Problem};
+use super::{Imported, MAX_RUNS, Problem};
 use crate::bench::results::{FORMAT_VERSION, Results};
 
 /// Also returns the rest of the text, with its line numbers unchanged.
-pub fn extract(text: &str) -> (Imported, String) {
+pub fn extract(text: String) -> (Imported, String) {
     let mut imported = Imported {
         results: Results::new(Vec::new()),
         problems: Vec::new(),
     };
     if !text.contains("\"runs\"") && !text.contains("\"format_version\":") {
-        return (imported, text.into());
+        return (imported, text);
     }
-    let (mut other_text, mut rest, mut line) = (String::new(), text, 1);
-    while !rest.is_empty() {
+    let (mut other_text, mut rest, mut line) = (String::new(), &*text, 1);
+    while !rest.is_empty() && imported.problems.len() <= MAX_RUNS {
         let length = if starts_object(rest) {
             let (length, outcome) = document(rest);
             match outcome {
@@ -48,13 +48,18 @@ fn starts_object(text: &str) -> bool {
 
 /// Reads the document that `text` starts with, and tells its length: all the text if unknown.
 fn document(text: &str) -> (usize, Result<Results, Problem>) {
-    let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
-    let value = match values.next().transpose() {
-        Ok(value) => value.unwrap_or_default(),
-        Err(error) => return (text.len(), Err(problem("damaged JSON", &error))),
-    };
+    #[derive(serde::Deserialize)]
+    struct Versioned {
+        format_version: u64,
+    }
+    // Nothing is built of a document before it is known to be ours: a tree takes 30 times its text.
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
+    if let Some(Err(error)) = values.next() {
+        return (text.len(), Err(problem("damaged JSON", &error)));
+    }
     let length = values.byte_offset();
-    let results = match value["format_version"].as_u64() {
+    let versioned = serde_json::from_str::<Versioned>(&text[..length]);
+    let results = match versioned.ok().map(|document| document.format_version) {
         Some(version) if version > FORMAT_VERSION.into() => Err(Problem {
             line: 1,
             message: format!(

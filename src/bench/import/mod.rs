@@ -12,6 +12,8 @@ use crate::size::MIB;
 
 /// Thousands of runs, or a whole mailbox of them.
 pub const MAX_INPUT_BYTES: u64 = 64 * MIB;
+/// Each line that is not blank costs memory, however short it is.
+const MAX_LINES: usize = 2_000_000;
 /// The most runs in one report.
 pub const MAX_RUNS: usize = 10_000;
 
@@ -41,10 +43,12 @@ struct Damaged {
     last: usize,
 }
 
-pub fn read(bytes: &[u8]) -> Imported {
-    let text = text::decode(bytes);
-    let (mut imported, rest) = json::extract(&text);
-    let lines = text::lines(&rest);
+/// Fails only if the input is past a limit.
+pub fn read(bytes: &[u8]) -> Result<Imported, String> {
+    let (mut imported, rest) = json::extract(text::decode(bytes));
+    let lines = text::lines(&rest, MAX_LINES).ok_or_else(|| {
+        format!("has more than the limit of {MAX_LINES} lines; cut out the results")
+    })?;
     let (rows, damaged_rows) = row::find(&lines);
     let (tables, mut damaged) = table::find(&lines, &rows);
 
@@ -62,7 +66,7 @@ pub fn read(bytes: &[u8]) -> Imported {
     if imported.results.runs.is_empty() && imported.problems.is_empty() {
         imported.problems.push(nothing_found(&lines));
     }
-    imported
+    Ok(imported)
 }
 
 /// Whether only the rest of a table lies between the line `last` and a CSV row.

@@ -20,16 +20,29 @@ pub fn decode(bytes: &[u8]) -> String {
         (None, _) => WINDOWS_1252,
     };
     // Files joined with cat have byte-order marks in the middle.
-    let text = encoding.decode(bytes).0.replace('\u{feff}', "");
-    text.replace("\r\r\n", "\n")
-        .replace("\r\n", "\n")
-        .replace('\r', "\n")
+    let mut text = encoding.decode(bytes).0.into_owned();
+    for (odd, plain) in [
+        ("\u{feff}", ""),
+        ("\r\r\n", "\n"),
+        ("\r\n", "\n"),
+        ("\r", "\n"),
+    ] {
+        if text.contains(odd) {
+            text = text.replace(odd, plain);
+        }
+    }
+    text
 }
 
-pub fn lines(text: &str) -> Vec<Line> {
+/// `None` if there are more than `most`.
+pub fn lines(text: &str, most: usize) -> Option<Vec<Line>> {
     let mut lines: Vec<Line> = Vec::new();
     let mut continues = false;
     for (number, raw) in (1..).zip(text.lines()) {
+        if raw.is_empty() {
+            continues = false;
+            continue;
+        }
         let plain = without_escapes(raw)
             .replace("=20", " ")
             .replace("&gt;", ">");
@@ -42,14 +55,16 @@ pub fn lines(text: &str) -> Vec<Line> {
         match (continues, lines.last_mut()) {
             (true, Some(last)) => last.text += piece.unwrap_or(&plain),
             _ => {
+                lines.pop_if(|last| last.text.trim().is_empty());
+                (lines.len() < most).then_some(())?;
                 let text = unquoted(piece.unwrap_or(&plain)).into();
                 lines.push(Line { number, text });
             }
         }
         continues = piece.is_some();
     }
-    lines.retain(|line| !line.text.trim().is_empty());
-    lines
+    lines.pop_if(|last| last.text.trim().is_empty());
+    Some(lines)
 }
 
 fn is_odd_space(character: char) -> bool {

@@ -105,7 +105,7 @@ fn create(spec: Spec, attempt: Attempt) -> anyhow::Result<String> {
     })?;
     tell(format!(
         "warning: {name} runs in RAM only, without {}: {problem:#}. Once that is mended, stop \
-         and start it",
+         and start it; a disk's files end with it",
         backing.path.display()
     ));
     Ok(path)
@@ -149,7 +149,12 @@ fn set_access(mount: &Mount, owner: Owner) -> anyhow::Result<()> {
 fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
     let name = &device.name;
     let status = daemon::status(name)?;
-    let restart = format!("run `denseram stop {name}` and `denseram start {name}`");
+    let loss = if status.usage == "swap" {
+        ""
+    } else {
+        ", which deletes all that it holds"
+    };
+    let restart = format!("run `denseram stop {name}` and `denseram start {name}`{loss}");
     let in_use_as_configured = match device.mount() {
         Some(mount) => {
             let directory = mount.directory.canonicalize().ok();
@@ -169,8 +174,11 @@ fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
         .backing
         .as_ref()
         .and_then(|backing| backing.write_budget);
+    let formula = device.limit.and(device.limit_formula.clone());
+    let same_limit = device.limit == status.limit_bytes && formula == status.limit_formula;
     let changes = Changes {
-        limit: (device.limit != status.limit_bytes).then_some(device.limit),
+        limit: (!same_limit).then_some(device.limit),
+        limit_formula: formula,
         algorithm: Some(device.algorithm).filter(|new| new.to_string() != status.algorithm),
         write_budget: (status.backing.is_some() && budget != status.write_budget_bytes)
             .then_some(budget),

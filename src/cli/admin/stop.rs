@@ -29,7 +29,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         let name = &device.name;
         let outcome = if existing.contains(name) {
             // The file may have changed since `start`, which makes only swap and mounts.
-            let is_foreign = matches!(daemon::usage(name)?, Usage::Bare | Usage::Nbd(_));
+            let is_foreign = matches!(daemon::usage(name), Ok(Usage::Bare | Usage::Nbd(_)));
             if is_foreign && !args.selection.is_named() {
                 return print(&format!(
                     "{name}: left running, since `start` did not make it; `denseram stop {name}` ends it\n"
@@ -50,6 +50,13 @@ fn remove(name: &str, patience: Duration) -> anyhow::Result<()> {
     let began = Instant::now();
     loop {
         match daemon::remove(name) {
+            // So may its keeper have had it removed.
+            Err(_)
+                if daemon::recorded_names()
+                    .is_ok_and(|names| !names.iter().any(|other| other == name)) =>
+            {
+                return Ok(());
+            }
             Err(_) if began.elapsed() < patience => thread::sleep(RETRY_EVERY),
             outcome => return outcome,
         }

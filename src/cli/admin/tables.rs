@@ -8,6 +8,8 @@ use crate::sys::machine::unescape;
 /// A row of /proc/swaps.
 pub struct Swap {
     pub path: String,
+    pub size_bytes: u64,
+    pub used_bytes: u64,
     pub priority: i32,
 }
 
@@ -30,6 +32,8 @@ pub fn swaps(root: &Path) -> Vec<Swap> {
     rows(&root.join("proc/swaps"), |fields| {
         Some(Swap {
             path: (*fields.first()?).into(),
+            size_bytes: fields.get(2)?.parse::<u64>().ok()? << 10,
+            used_bytes: fields.get(3)?.parse::<u64>().ok()? << 10,
             priority: fields.get(4)?.parse().ok()?,
         })
     })

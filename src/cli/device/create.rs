@@ -8,7 +8,7 @@ use anyhow::Context;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use super::{Bound, parse_algorithm, parse_budget, parse_limit};
+use super::{Bound, Limit, parse_algorithm, parse_budget, parse_limit};
 use crate::daemon::{self, Attach, Backing, DEFAULT_PRIORITY, Spec, Usage, parse_name};
 use crate::size;
 use crate::store::Algorithm;
@@ -24,7 +24,7 @@ pub struct Arguments {
     size: u64,
     /// The most RAM that it may cost, everything included
     #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
-    limit: Option<Bound>,
+    limit: Option<Limit>,
     /// auto, lz4, zstd or zstd:LEVEL
     #[arg(long, default_value = "auto", value_parser = parse_algorithm)]
     algorithm: Algorithm,
@@ -46,7 +46,7 @@ pub struct Arguments {
     /// How it becomes a block device
     #[arg(long, default_value = "auto", conflicts_with = "nbd")]
     attach: Attach,
-    /// Stay until the device ends, and remove it on Ctrl-C or SIGTERM
+    /// Stay until the device ends, keep it in this cgroup, and remove it on Ctrl-C or SIGTERM
     #[arg(long)]
     foreground: bool,
     /// Spill to this file or block device, encrypted. Its contents end with the device
@@ -88,10 +88,13 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         .is_none()
         .then(daemon::lock_names)
         .transpose()?;
+    let limit = arguments.limit.unwrap_or_default();
     let spec = Spec {
         name: arguments.name.map_or_else(free_name, Ok)?,
         size: arguments.size,
-        limit: arguments.limit.and_then(|limit| limit.0),
+        limit: limit.bytes,
+        limit_formula: limit.formula,
+        supervised: arguments.foreground,
         algorithm: arguments.algorithm,
         attach: arguments.attach,
         usage,
@@ -127,7 +130,7 @@ fn stay(name: &str, mut signals: Signals) -> anyhow::Result<()> {
     });
     for _ in &mut signals {
         match daemon::end(name) {
-            Ok(()) => return Ok(()),
+            Ok(()) => break,
             Err(error) => super::tell(error),
         }
     }

@@ -17,7 +17,13 @@ pub enum Verb {
     /// Create a device, and print its path or NBD URI
     Create(create::Arguments),
     /// End a device and its data, unless someone else is using it
-    Remove(Named),
+    Remove {
+        #[command(flatten)]
+        device: Named,
+        /// Wait for others to unmount it, or to turn its swap off. The keeper runs this at shutdown.
+        #[arg(long, hide = true)]
+        once_unused: bool,
+    },
     /// Show what a device holds, and what that costs
     Status(status::Arguments),
     /// Change a live device's limit, algorithm or write budget
@@ -41,7 +47,11 @@ impl Verb {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Create(arguments) => create::run(arguments),
-            Self::Remove(Named { name }) => remove(&name),
+            Self::Remove {
+                device,
+                once_unused: true,
+            } => daemon::remove_once_unused(&device.name),
+            Self::Remove { device, .. } => remove(&device.name),
             Self::Status(arguments) => status::run(&arguments),
             Self::Set(arguments) => set::run(&arguments),
             Self::Compact(Named { name }) => order::compact(&name),
@@ -68,12 +78,22 @@ fn remove(name: &str) -> anyhow::Result<()> {
 #[derive(Clone, Copy)]
 struct Bound(Option<u64>);
 
-fn parse_limit(text: &str) -> Result<Bound, String> {
-    match text {
-        "none" => Ok(Bound(None)),
-        // As for zram, a limit of 0 is no limit.
-        _ => crate::size::parse(text).map(|bytes| Bound(Some(bytes).filter(|&bytes| bytes > 0))),
+/// A limit, and how it was written if that depends on RAM.
+#[derive(Clone, Default)]
+struct Limit {
+    bytes: Option<u64>,
+    formula: Option<String>,
+}
+
+fn parse_limit(text: &str) -> Result<Limit, String> {
+    if text == "none" {
+        return Ok(Limit::default());
     }
+    Ok(Limit {
+        // As for zram, a limit of 0 is no limit.
+        bytes: Some(crate::size::parse(text)?).filter(|&bytes| bytes > 0),
+        formula: crate::amount::formula(text),
+    })
 }
 
 fn parse_budget(text: &str) -> Result<Bound, String> {

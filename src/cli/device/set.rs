@@ -1,6 +1,6 @@
 //! `denseram set`
 
-use super::{Bound, Named, parse_algorithm, parse_budget, parse_limit};
+use super::{Bound, Limit, Named, parse_algorithm, parse_budget, parse_limit};
 use crate::daemon::{self, Changes};
 use crate::store::Algorithm;
 
@@ -11,7 +11,7 @@ pub struct Arguments {
     device: Named,
     /// The most RAM that it may cost, or none
     #[arg(long, group = "change", value_name = "SIZE", value_parser = parse_limit)]
-    limit: Option<Bound>,
+    limit: Option<Limit>,
     /// auto, lz4, zstd or zstd:LEVEL, for pages written from now on
     #[arg(long, group = "change", value_parser = parse_algorithm)]
     algorithm: Option<Algorithm>,
@@ -22,7 +22,8 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let changes = Changes {
-        limit: arguments.limit.map(|limit| limit.0),
+        limit: arguments.limit.as_ref().map(|limit| limit.bytes),
+        limit_formula: arguments.limit.clone().and_then(|limit| limit.formula),
         algorithm: arguments.algorithm,
         write_budget: arguments.write_budget.map(|budget| budget.0),
     };

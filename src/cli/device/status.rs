@@ -116,6 +116,9 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
             status.worker_pid, status.version, status.keeper_pid, status.restarts
         ),
     )?;
+    if let Some(cgroup) = status.cgroup.as_ref().filter(|&path| path != "/") {
+        row("cgroup", cgroup.clone())?;
+    }
     status
         .warnings
         .iter()

@@ -1,17 +1,18 @@
 //! `denseram report`
 
-use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::{note, print, usage};
 use crate::bench::import::{self, Imported, MAX_INPUT_BYTES, MAX_RUNS};
 use crate::bench::report::{self, Format};
 use crate::bench::results::Results;
+use crate::config::shortened;
 use crate::size;
+use crate::sys::files::open_input;
 
 const MAX_PROBLEMS_SHOWN: usize = 20;
 
@@ -68,7 +69,7 @@ pub fn import_file(path: &Path) -> Result<Imported> {
         Some("-") => ("standard input".into(), Ok(Box::new(io::stdin()))),
         _ => (
             path.to_string_lossy(),
-            File::open(path).map(|file| Box::new(file) as _),
+            open_input(path).map(|file| Box::new(file) as _),
         ),
     };
     let mut bytes = Vec::new();
@@ -80,9 +81,12 @@ pub fn import_file(path: &Path) -> Result<Imported> {
         "{name} is larger than the limit of {}; cut out the results",
         size::format(MAX_INPUT_BYTES)
     );
-    let imported = import::read(&bytes);
+    let imported = import::read(&bytes).map_err(|why| anyhow!("{name} {why}"))?;
     for problem in imported.problems.iter().take(MAX_PROBLEMS_SHOWN) {
-        let (line, message) = (problem.line, report::printable(&problem.message));
+        let (line, message) = (
+            problem.line,
+            report::printable(&shortened(&problem.message)),
+        );
         note(&format!("denseram: {name}, line {line}: {message}\n"));
     }
     if let more @ 1.. = imported.problems.len().saturating_sub(MAX_PROBLEMS_SHOWN) {

@@ -2,7 +2,7 @@
 
 use super::shell::{self, Variables};
 use super::{Draft, Notes, set_algorithm, set_priority};
-use crate::config::amount;
+use crate::amount;
 use crate::config::section::{Section, Setting};
 use crate::config::text::{Place, Text};
 use crate::size::{self, MIB};

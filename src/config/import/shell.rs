@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Notes;
-use crate::config::amount;
+use crate::amount;
 use crate::config::section::Setting;
 use crate::config::text::Text;
 

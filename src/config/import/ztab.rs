@@ -1,7 +1,7 @@
 //! zram-config's /etc/ztab: one row for each device.
 
 use super::{Draft, set_algorithm, set_priority};
-use crate::config::amount;
+use crate::amount;
 use crate::config::section::Section;
 use crate::config::text::{Place, Text};
 use crate::size;

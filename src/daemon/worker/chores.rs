@@ -15,7 +15,7 @@ use super::{Device, SUPPORTING};
 use crate::daemon::PROGRAM;
 use crate::store::{Maintainer, Next, TRAINING_BYTES, Trainer};
 use crate::sys::machine;
-use crate::sys::process::{self, Spawner};
+use crate::sys::process::Spawner;
 
 /// Pages for one step of maintenance: a few milliseconds' worth.
 const BUDGET: usize = 64;
@@ -51,6 +51,7 @@ pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<Chores> {
     let mut school = School {
         trainer: device.store.trainer()?,
         spawner: Spawner::for_dependants()?,
+        outliving_spawner: Spawner::new()?,
         program: File::open("/proc/self/exe")?,
     };
     device.spawn("training", move |device| school.run(device))?;
@@ -61,7 +62,7 @@ fn maintain(device: &Device, mut maintainer: Box<Maintainer>) {
     let (frames, bell) = (device.store.frames(), &device.store.signals().maintenance);
     let spills_swap = device.record.is_swap() && device.store.has_flash();
     let (mut measured, mut rest_ends, mut real_time) = (Instant::now(), Instant::now(), false);
-    process::set_real_time(0);
+    device.scheduler.set_priority(0);
     loop {
         let began = Instant::now();
         // A refusal must not rest on a stale view of the machine.
@@ -70,10 +71,12 @@ fn maintain(device: &Device, mut maintainer: Box<Maintainer>) {
             device.training.ring();
             measured = began;
         }
-        // Writing to flash makes the kernel allocate, just when its memory is shortest.
+        // Swap-outs wait for the spill, so programs must not keep it from the processor.
         if spills_swap && real_time != frames.is_tight() {
             real_time = !real_time;
-            process::set_real_time(if real_time { SUPPORTING } else { 0 });
+            device
+                .scheduler
+                .set_priority(if real_time { SUPPORTING } else { 0 });
         }
         device.orders.deliver(&mut maintainer);
         maintainer.resting = began < rest_ends;
@@ -96,6 +99,7 @@ fn maintain(device: &Device, mut maintainer: Box<Maintainer>) {
 /// Below `least_free` bytes of free RAM, only real-time threads get any.
 fn keep_stock(device: &Device, least_free: u64) {
     let frames = device.store.frames();
+    device.scheduler.set_priority(SUPPORTING);
     loop {
         while frames.wants_stock() {
             // The last of that is left to the threads that requests cannot do without.
@@ -114,13 +118,26 @@ fn keep_stock(device: &Device, least_free: u64) {
 struct School {
     trainer: Trainer,
     spawner: Spawner,
+    outliving_spawner: Spawner,
     program: File,
 }
 
 impl School {
     fn run(&mut self, device: &Device) {
+        device.scheduler.set_priority(SUPPORTING);
         loop {
             device.training.wait(None);
+            if device.pressure.check_cgroups.swap(false, SeqCst) {
+                let log = rustix::stdio::stderr();
+                let arguments = [PROGRAM, "relieve-cgroup", &device.record.name];
+                // The next refusals ask again.
+                let _ = self.outliving_spawner.spawn(
+                    self.program.as_fd(),
+                    &arguments,
+                    [rustix::stdio::stdin(), log, log],
+                    &[],
+                );
+            }
             let ordered = device.orders.wants_training();
             let wanted = if ordered {
                 self.trainer.is_worth_a_try()
@@ -147,6 +164,7 @@ impl School {
             trainer,
             spawner,
             program,
+            ..
         } = self;
         trainer.train(|lesson, result| {
             let (mut ours, theirs) = UnixStream::pair()?;

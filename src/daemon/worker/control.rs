@@ -1,7 +1,7 @@
 //! The worker's first thread: answers the control socket, and replaces a dead keeper.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
@@ -9,28 +9,33 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::{Pid, PidfdFlags, geteuid, getpid, pidfd_open};
 
 use super::front::Front;
+use super::limit::Limit;
 use super::{Device, report};
 use crate::daemon::board::Note;
 use crate::daemon::keeper::{self, Role};
+use crate::daemon::log;
 use crate::daemon::probe::Ring;
 use crate::daemon::protocol::{self, MAX_REQUEST, Reply, Request, UNBOUNDED};
-use crate::daemon::{log, plan};
-use crate::size;
 use crate::store::{Algorithm, Order};
 use crate::sys::process::{self, Spawner};
 
 /// A client has this long to send its request, and again to take the reply.
 const CLIENT_PATIENCE: Duration = Duration::from_secs(2);
 const KEEPER_RETRY: Duration = Duration::from_millis(200);
+/// The wait after a call has run out of descriptors or memory, while its cause is still ready.
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const NO_BACKING: &str = "it has no backing store; create it with --backing PATH";
 
 /// All that the thread needs, made before requests flow.
 pub struct Desk {
     listener: UnixListener,
+    /// Closed to make room for a client when descriptors have run out.
+    spare_fd: Option<OwnedFd>,
     keeper: OwnedFd,
     own_pidfd: OwnedFd,
     own_program: File,
@@ -61,6 +66,7 @@ impl Desk {
             listener: process::inherited(fds.control)?
                 .try_clone_to_owned()?
                 .into(),
+            spare_fd: keeper.try_clone().ok(),
             own_pidfd: pidfd_open(getpid(), PidfdFlags::empty())?,
             own_program: File::open("/proc/self/exe")?,
             spawner: Spawner::new()?,
@@ -79,6 +85,24 @@ impl Desk {
             device,
             front,
         }
+    }
+
+    fn accept(&mut self) -> Option<UnixStream> {
+        let mut accepted = self.listener.accept();
+        if accepted
+            .as_ref()
+            .is_err_and(|error| Errno::from_io_error(error) == Some(Errno::MFILE))
+        {
+            self.spare_fd = None;
+            accepted = self.listener.accept();
+        }
+        if accepted
+            .as_ref()
+            .is_err_and(|error| error.kind() != ErrorKind::WouldBlock)
+        {
+            std::thread::sleep(RETRY_PAUSE);
+        }
+        accepted.ok().map(|(client, _)| client)
     }
 
     fn start_keeper(
@@ -102,6 +126,9 @@ impl Worker {
     /// Ends the process once the device is handed to a successor.
     pub fn run(mut self) -> ! {
         loop {
+            if self.desk.spare_fd.is_none() {
+                self.desk.spare_fd = self.desk.own_pidfd.try_clone().ok();
+            }
             let desk = &self.desk;
             let (control, keeper) = (
                 (desk.listener.as_fd(), PollFlags::IN),
@@ -117,7 +144,9 @@ impl Worker {
                 .map_or(keeper, |file| (file.as_fd(), PollFlags::PRI));
             let mut watched = [control, keeper, marks, shortage]
                 .map(|(fd, events)| PollFd::from_borrowed_fd(fd, events));
-            let _ = poll(&mut watched, None);
+            if poll(&mut watched, None).is_err_and(|errno| errno != Errno::INTR) {
+                std::thread::sleep(RETRY_PAUSE);
+            }
             let [asked, orphaned, marked, short] =
                 watched.map(|watched| !watched.revents().is_empty());
             if marked || short {
@@ -128,7 +157,7 @@ impl Worker {
                 self.replace_keeper();
             }
             if asked
-                && let Ok((client, _)) = self.desk.listener.accept()
+                && let Some(client) = self.desk.accept()
                 && self.answer(&client)
             {
                 self.front.hand_over(&self.device.record);
@@ -193,9 +222,17 @@ impl Worker {
             Request::Status => Reply::Status(Box::new(report::status(device, &self.front))),
             Request::Set {
                 limit,
+                ref limit_formula,
                 ref algorithm,
                 write_budget,
-            } => set(device, limit, algorithm.as_deref(), write_budget).map(|()| Reply::Done)?,
+            } => set(
+                device,
+                limit,
+                limit_formula.as_deref(),
+                algorithm.as_deref(),
+                write_budget,
+            )
+            .map(|()| Reply::Done)?,
             Request::Compact => place(Order::Compact),
             Request::WriteBack { .. } if !device.store.has_flash() => bail!(NO_BACKING),
             Request::WriteBack { idle_seconds } => {
@@ -223,6 +260,7 @@ impl Worker {
 fn set(
     device: &Device,
     limit: Option<u64>,
+    formula: Option<&str>,
     algorithm: Option<&str>,
     write_budget: Option<u64>,
 ) -> anyhow::Result<()> {
@@ -234,16 +272,9 @@ fn set(
         .map_err(anyhow::Error::msg)?;
     ensure!(write_budget.is_none() || store.has_flash(), NO_BACKING);
     if let Some(Some(limit)) = limit {
-        plan::check_limit(Some(limit), device.record.overhead_bytes)?;
-        let needed = device.gauge.update(device) - store.frames().resident_bytes()
-            + store.frames().used_bytes();
-        ensure!(
-            limit >= needed || store.has_flash(),
-            "it holds {} of RAM, which is more than that limit; run `denseram compact`, or delete some data, first",
-            size::format(needed)
-        );
+        Limit::check(device, limit)?;
     }
-    limit.inspect(|&limit| store.set_limit(limit));
+    limit.inspect(|&limit| device.limit.set(device, limit, formula));
     algorithm.inspect(|&algorithm| store.set_algorithm(algorithm));
     write_budget.inspect(|&budget| store.set_write_budget(bound(budget)));
     Ok(())

@@ -37,6 +37,7 @@ impl Gauge {
 
     /// Measures, sets the store's bounds, and returns all the RAM that the device costs.
     pub(super) fn update(&self, device: &Device) -> u64 {
+        device.limit.follow_ram(device);
         let [anonymous, page_tables] = self.process.read(["RssAnon", "VmPTE"]);
         let processes = anonymous + page_tables + device.board.get(Note::KeeperBytes);
         let memory_bytes = processes + device.store.stats().memory_bytes;

@@ -6,11 +6,14 @@
 
 mod chores;
 mod control;
+mod flash_io;
 mod front;
 mod gauge;
+mod limit;
 mod orders;
 mod pressure;
 mod report;
+mod scheduling;
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -19,14 +22,18 @@ use std::sync::Arc;
 use anyhow::Context;
 
 pub use self::control::Worker;
+use self::flash_io::FlashIo;
 use self::front::Front;
 use self::gauge::Gauge;
+use self::limit::Limit;
 use self::orders::Orders;
 use self::pressure::Pressure;
+use self::scheduling::Scheduler;
+pub use self::scheduling::{SERVING, SUPPORTING};
 use super::board::{Board, Note};
 use super::probe::Bitmap;
 use super::record::Record;
-use crate::serve::{Export, Meter};
+use crate::serve::{Activity, Export, Meter};
 use crate::store::{Hosting, Marks, Store};
 use crate::sys::bell::Bell;
 use crate::sys::{memory, pace, process};
@@ -34,16 +41,15 @@ use crate::sys::{memory, pace, process};
 /// Room for the control thread's messages and for starting processes.
 const HEAP_BYTES: usize = 192 << 10;
 
-/// Real-time priorities on a swap device. Requests come first, since all else waits for them.
-pub const SERVING: u8 = 2;
-pub const SUPPORTING: u8 = 1;
-
 /// What the worker's threads share.
 struct Device {
     record: Record,
     board: Board,
     store: Store,
     meter: Arc<Meter>,
+    activity: Arc<Activity>,
+    scheduler: Scheduler,
+    limit: Limit,
     gauge: Gauge,
     pressure: Pressure,
     orders: Orders,
@@ -76,8 +82,12 @@ pub fn start(
         pace::wait();
         memory::settle_heap(2 * HEAP_BYTES);
     }
-    let store = open_store(record, board).context("cannot open the store")?;
+    let flash_io = FlashIo::new();
+    let store = open_store(record, board, &flash_io).context("cannot open the store")?;
     let device = Arc::new(Device {
+        activity: Arc::new(Activity::new()?),
+        scheduler: Scheduler::new(record.is_swap()),
+        limit: Limit::default(),
         gauge: Gauge::new()?,
         pressure: Pressure::default(),
         orders: Orders::default(),
@@ -88,6 +98,15 @@ pub fn start(
         store,
     });
     device.gauge.update(&device);
+    device.scheduler.set_priority(SUPPORTING);
+    scheduling::start(&device)?;
+    if device.store.has_flash() {
+        device.spawn("flash-io", move |device| {
+            // Writing to flash makes the kernel allocate, just when its memory is shortest.
+            device.scheduler.set_priority(SUPPORTING);
+            flash_io.serve()
+        })?;
+    }
     let chores = chores::start(&device)?;
     pressure::start(&device)?;
     let desk = control::Desk::new(&device, keeper)?;
@@ -96,6 +115,7 @@ pub fn start(
         store: device.store.clone(),
         meter: device.meter.clone(),
         host: device.clone(),
+        activity: device.activity.clone(),
     };
     let interrupted = board.get(Note::LastServed) + 1 != number;
     let front = Front::start(&device, export, interrupted, || {
@@ -112,7 +132,7 @@ pub fn start(
     Ok(desk.open(device, front))
 }
 
-fn open_store(record: &Record, board: &Board) -> std::io::Result<Store> {
+fn open_store(record: &Record, board: &Board, flash_io: &Arc<FlashIo>) -> std::io::Result<Store> {
     let backing = record
         .fds
         .backing
@@ -129,6 +149,7 @@ fn open_store(record: &Record, board: &Board) -> std::io::Result<Store> {
         Hosting {
             reserve: record.reserve_bytes,
             backing: backing.transpose()?,
+            executor: Some(flash_io.clone()),
             marks,
         },
     )

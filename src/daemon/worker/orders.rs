@@ -6,6 +6,9 @@ use crate::daemon::protocol::Reply;
 use crate::store::{Halt, Maintainer, Order, Progress};
 use crate::sys::Unpoisoned;
 
+/// The next order may be placed before the last one's client has asked how that ended.
+const REMEMBERED: usize = 32;
+
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Stage {
     #[default]
@@ -21,6 +24,8 @@ enum Stage {
 struct State {
     stage: Stage,
     ticket: u64,
+    /// The last stages of earlier orders, by their tickets.
+    earlier: [(u64, Stage); REMEMBERED],
 }
 
 /// One order at a time.
@@ -33,6 +38,8 @@ impl Orders {
         if !matches!(state.stage, Stage::None | Stage::Ended(_)) {
             return Reply::AskAgain;
         }
+        let last = (state.ticket, state.stage);
+        state.earlier[last.0 as usize % REMEMBERED] = last;
         // Tickets of different workers differ, so none is mistaken for another's after a crash.
         state.ticket = (state.ticket + 1).max(u64::from(std::process::id()) << 24);
         state.stage = if order == Order::Compact {
@@ -48,8 +55,14 @@ impl Orders {
 
     pub fn progress(&self, ticket: u64) -> Reply {
         let state = self.state();
-        match state.stage {
-            _ if ticket != state.ticket => Reply::AskAgain,
+        let mut known = state
+            .earlier
+            .into_iter()
+            .chain([(state.ticket, state.stage)]);
+        let stage = known
+            .rfind(|&(known, _)| known == ticket)
+            .map_or(Stage::None, |(_, stage)| stage);
+        match stage {
             Stage::None => Reply::AskAgain,
             Stage::Training | Stage::Posted(_) => Reply::Underway {
                 ticket,
@@ -103,5 +116,28 @@ impl Orders {
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unpoisoned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_order_keeps_its_outcome_when_the_next_is_placed_first() {
+        let orders = Orders::default();
+        let place = || match orders.place(Order::Compact) {
+            Reply::Underway { ticket, .. } => ticket,
+            other => panic!("{other:?}"),
+        };
+        let first = place();
+        assert!(matches!(orders.place(Order::Compact), Reply::AskAgain));
+        orders.state().stage = Stage::Ended(Ok(()));
+        let second = place();
+        orders.state().stage = Stage::Ended(Err(Halt::Full));
+        place();
+        assert!(matches!(orders.progress(first), Reply::Done));
+        assert!(matches!(orders.progress(second), Reply::Failed(_)));
+        assert!(matches!(orders.progress(first - 1), Reply::AskAgain));
     }
 }

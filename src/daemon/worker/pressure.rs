@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use super::{Device, SERVING};
+use super::{Device, SERVING, SUPPORTING};
 use crate::daemon::board::Note;
 use crate::daemon::log;
 use crate::serve::Host;
@@ -56,6 +56,8 @@ pub struct Pressure {
     /// Set, and rung, whenever a write finds that nothing more can be done for it.
     hopeless: AtomicBool,
     judge: Bell,
+    /// Set, and rung for the training thread, when a cgroup may be stuck at its own limit.
+    pub check_cgroups: AtomicBool,
 }
 
 impl Pressure {
@@ -72,9 +74,12 @@ impl Pressure {
 
 impl Host for Device {
     fn prepare_thread(&self) {
-        if self.record.is_swap() {
-            process::set_real_time(SERVING);
-        }
+        self.scheduler.set_priority(SERVING);
+    }
+
+    fn can_afford(&self, bytes: u64) -> bool {
+        self.gauge.update(self);
+        self.store.frames().room_bytes() >= bytes
     }
 
     fn wait_for_room(&self) -> bool {
@@ -132,19 +137,20 @@ impl Host for Device {
 
 /// Starts the thread that decides on kills, if this device may make any.
 pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<()> {
-    let Some(trigger) = device
+    if !device.record.kills() {
+        return Ok(());
+    }
+    let trigger = device
         .record
         .fds
         .sysrq
         .map(process::inherited)
-        .transpose()?
-    else {
-        return Ok(());
-    };
+        .transpose()?;
     device.spawn("oom-policy", move |device| judge(device, trigger))
 }
 
-fn judge(device: &Device, trigger: BorrowedFd) {
+fn judge(device: &Device, trigger: Option<BorrowedFd>) {
+    device.scheduler.set_priority(SUPPORTING);
     let persistent = if device.store.has_flash() {
         PERSISTENT_WITH_FLASH
     } else {
@@ -164,7 +170,11 @@ fn judge(device: &Device, trigger: BorrowedFd) {
         episode = Some((began, now));
         let due =
             now - began >= persistent && last_kill.is_none_or(|kill| now - kill >= BETWEEN_KILLS);
-        if due && device.gauge.is_machine_exhausted() {
+        if due && !device.gauge.is_machine_exhausted() {
+            device.pressure.check_cgroups.store(true, SeqCst);
+            device.training.ring();
+            episode = None;
+        } else if let (true, Some(trigger)) = (due, trigger) {
             let _ = rustix::io::write(trigger, b"f");
             device.board.count(Note::OomKills);
             log(

@@ -1,7 +1,9 @@
 //! Putting `status` together.
 
-use std::os::unix::fs::MetadataExt;
+use std::fs::File;
 use std::time::SystemTime;
+
+use rustix::fs::{AtFlags, StatxFlags, statx};
 
 use super::Device;
 use super::front::Front;
@@ -41,6 +43,8 @@ pub(super) fn status(device: &Device, front: &Front) -> Status {
         memory_bytes,
         peak_memory_bytes: board.get(Note::PeakBytes),
         limit_bytes: board.0.limit(),
+        limit_formula: board.limit_formula(),
+        cgroup: None,
         tiers: tiers(device, stats.data_bytes).collect(),
         dictionaries: store.dictionaries(),
         moved_objects: store.moved_objects(),
@@ -78,7 +82,7 @@ pub(super) fn status(device: &Device, front: &Front) -> Status {
     };
     let troubles = [
         flash.last_error.map(|error| format!("the backing store is failing ({error}); what cannot be written stays in RAM")),
-        store.backing().and_then(|file| file.metadata().ok()).filter(|facts| facts.nlink() == 0).map(|_| {
+        store.backing().filter(|file| is_deleted(file)).map(|_| {
             "the backing store's path is gone; a file still works, but its ledger ends with the device".into()
         }),
         flash.budget.filter(|&budget| flash.written_today > budget).map(|budget| {
@@ -92,6 +96,12 @@ pub(super) fn status(device: &Device, front: &Front) -> Status {
     ];
     status.warnings.extend(troubles.into_iter().flatten());
     status
+}
+
+/// It asks only what the kernel has cached, since the file system may hang.
+fn is_deleted(file: &File) -> bool {
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    statx(file, "", flags, StatxFlags::NLINK).is_ok_and(|facts| facts.stx_nlink == 0)
 }
 
 fn today() -> u64 {

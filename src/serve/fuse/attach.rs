@@ -85,11 +85,36 @@ fn detach(path: &Path, label: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Keeps the loop device that [`detach_loop`] could not free at once, if it is still there.
+/// Its server must be running.
+pub fn keep_loop(path: &Path, label: &str) -> anyhow::Result<bool> {
+    if !is_attached(path, label)? {
+        return Ok(false);
+    }
+    let kept = File::options()
+        .read(true)
+        .write(true)
+        .open(path)
+        .and_then(|device| loop_device::cancel_unbind(device.as_fd()));
+    // Its last user may have closed it just now.
+    let attached = is_attached(path, label)?;
+    if attached {
+        kept.with_context(|| format!("{} is in use, and ends when it is closed", path.display()))?;
+    }
+    Ok(attached)
+}
+
 /// Whether the loop device at `path` still is the one attached with `label`.
-pub fn is_attached(path: &Path, label: &str) -> bool {
-    let facts = |name| Path::new("/sys/block").join(name);
-    path.file_name()
-        .is_some_and(|name| has_label(&facts(name), label).unwrap_or(false))
+pub fn is_attached(path: &Path, label: &str) -> anyhow::Result<bool> {
+    let (devices, Some(name)) = (Path::new("/sys/block"), path.file_name()) else {
+        return Ok(false);
+    };
+    ensure!(
+        devices.exists(),
+        "{} is missing; mount /sys",
+        devices.display()
+    );
+    Ok(has_label(&devices.join(name), label)?)
 }
 
 /// Asks sysfs, because LOOP_GET_STATUS would ask the server.

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{self, JoinHandle};
 
-pub use attach::{attach_loop, detach_loop, is_attached};
+pub use attach::{attach_loop, detach_loop, is_attached, keep_loop};
 pub use mount::Mount;
 
 use super::{Export, Lane, Pace};

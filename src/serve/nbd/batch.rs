@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::request::{Fault, PAGE, Piece, Task};
 use crate::serve::Port;
+use crate::serve::fence::Fence;
 use crate::store::Error;
 use crate::sys::memory::Buffer;
 
@@ -68,7 +69,7 @@ impl Batch {
         });
     }
 
-    pub fn execute(&mut self, port: &mut Port) {
+    pub fn execute(&mut self, port: &mut Port, fence: &Fence) {
         for Entry {
             piece,
             data,
@@ -78,7 +79,7 @@ impl Batch {
             let bytes = &mut self.buffer[data.clone()];
             let result = match piece.task {
                 Task::Read => port.read(piece.offset, bytes),
-                Task::Write | Task::Discard => change(port, piece, bytes),
+                Task::Write | Task::Discard => change(port, fence, piece, bytes),
                 Task::Status { one_extent } => describe(port, piece, bytes, one_extent)
                     .map(|length| data.end = data.start + length),
                 Task::LongRead | Task::ReplyOnly => continue,
@@ -90,11 +91,14 @@ impl Batch {
 }
 
 /// Does a write or a discard.
-pub(super) fn change(port: &mut Port, piece: &Piece, data: &[u8]) -> Result<(), Error> {
-    match piece.task {
-        Task::Write => port.write(piece.offset, data),
-        _ => port.discard(piece.offset, piece.length.into()),
-    }
+pub(super) fn change(
+    port: &mut Port,
+    fence: &Fence,
+    piece: &Piece,
+    data: &[u8],
+) -> Result<(), Error> {
+    let data = (piece.task == Task::Write).then_some(data);
+    port.change(fence, piece.offset, piece.length.into(), data)
 }
 
 /// Fills `reply` with block status descriptors, and gives their length.

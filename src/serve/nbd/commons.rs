@@ -10,6 +10,7 @@ use super::MAX_CLIENTS;
 use super::batch::WIDE;
 use super::detour::{Errand, READS_AT_ONCE};
 use super::options::Offer;
+use super::peers::Peers;
 use crate::serve::pool::Pool;
 use crate::serve::spool::{PARCELS, Spool};
 use crate::serve::{Export, Lane, Pace, Port};
@@ -24,6 +25,7 @@ const MAX_THREADS_PER_CLIENT: usize = 4;
 pub(super) struct Commons {
     pub export: Export,
     pub offer: Offer,
+    pub peers: Peers,
     /// One for each processor, since each has its own codec memory.
     pub ports: Pool<Port>,
     pub lane: Lane<Errand>,
@@ -42,6 +44,7 @@ impl Commons {
                 name: name.into(),
                 size: export.store.size(),
             },
+            peers: Peers::default(),
             ports: Pool::new(processors.clamp(2, WIDE_BUFFERS), || {
                 export.port(Pace::Fast)
             })?,

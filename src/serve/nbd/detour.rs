@@ -37,7 +37,6 @@ enum Cargo {
 impl Errand {
     pub fn run(self, port: &mut Port) {
         let (detour, mut piece) = (self.detour, self.piece);
-        // Nobody waits for it, and a late write could undo what the client wrote on its return.
         if detour.link.is_cut() {
             return;
         }
@@ -46,7 +45,10 @@ impl Errand {
                 let result = port.read(piece.offset, &mut buffer[..piece.length as usize]);
                 (result, Some(buffer))
             }
-            Cargo::ToStore(parcel) => (batch::change(port, &piece, &parcel), None),
+            Cargo::ToStore(parcel) => (
+                batch::change(port, &detour.link.fence, &piece, &parcel),
+                None,
+            ),
         };
         piece.outcome = result.map_err(Fault::of);
         let mut queues = detour.queues.lock().unpoisoned();

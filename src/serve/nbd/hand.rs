@@ -58,7 +58,8 @@ impl Hand {
         if pause == Pause::Full {
             connection.call_for_help();
         }
-        commons.ports.with(|port| batch.execute(port));
+        commons.peers.outwait_dead(link);
+        commons.ports.with(|port| batch.execute(port, &link.fence));
 
         let Batch {
             entries, buffer, ..

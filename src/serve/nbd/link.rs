@@ -9,6 +9,7 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown};
 
+use crate::serve::fence::Fence;
 use crate::sys::doorbell::Doorbell;
 
 pub(super) struct Link {
@@ -19,6 +20,8 @@ pub(super) struct Link {
     pub progress: AtomicUsize,
     /// Pieces that are the slow lane's business, and not yet answered.
     pub deferred: AtomicUsize,
+    /// Every change passes through this.
+    pub fence: Fence,
     stopping: AtomicBool,
     cut: AtomicBool,
 }
@@ -38,6 +41,7 @@ impl Link {
             bell: Doorbell::new()?,
             progress: AtomicUsize::new(0),
             deferred: AtomicUsize::new(0),
+            fence: Fence::default(),
             stopping: AtomicBool::new(false),
             cut: AtomicBool::new(false),
         })

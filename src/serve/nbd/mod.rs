@@ -15,6 +15,7 @@ mod intake;
 mod link;
 mod options;
 mod outlet;
+mod peers;
 mod request;
 mod terms;
 #[cfg(test)]
@@ -23,7 +24,7 @@ mod tests;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -43,6 +44,10 @@ use terms::{Phase, Terms};
 
 /// One more is hung up on.
 pub const MAX_CLIENTS: usize = 64;
+/// These are always admitted, so that someone can trim a full device. More need room in the limit.
+const ASSURED_CLIENTS: usize = 8;
+/// The most that a client's threads and buffers take, beside the wide buffers that all share.
+const CLIENT_BYTES: u64 = 128 << 10;
 /// While the server stops, a client that moves no byte for this long is dropped.
 const PATIENCE: Duration = Duration::from_secs(2);
 /// After this many such spans, every client is.
@@ -67,16 +72,10 @@ pub struct Session {
     pub state: u64,
 }
 
-#[derive(Default)]
-struct Clients {
-    active: Vec<Arc<Link>>,
-    parked: Vec<Session>,
-}
-
 struct Reception {
     commons: Arc<Commons>,
-    clients: Mutex<Clients>,
-    left: Condvar,
+    /// The clients that have stopped, for the next server.
+    parked: Mutex<Vec<Session>>,
     closing: AtomicBool,
     bell: Doorbell,
 }
@@ -98,8 +97,7 @@ impl Server {
         rustix::io::ioctl_fionbio(&listener, true)?;
         let reception = Arc::new(Reception {
             commons: Arc::new(Commons::new(export.clone(), name)?),
-            clients: Mutex::default(),
-            left: Condvar::new(),
+            parked: Mutex::default(),
             closing: AtomicBool::new(false),
             bell: Doorbell::new()?,
         });
@@ -118,7 +116,7 @@ impl Server {
 
     /// How many clients are connected.
     pub fn clients(&self) -> usize {
-        self.reception.clients.lock().unpoisoned().active.len()
+        self.reception.commons.peers.links.lock().unpoisoned().len()
     }
 
     /// How many threads accept and serve clients, beside the slow lane's.
@@ -130,25 +128,25 @@ impl Server {
     /// to adopt. One that will not finish sending a request, or take its replies, is dropped.
     pub fn stop(mut self) -> Vec<Session> {
         self.stop_accepting();
-        let Reception { clients, left, .. } = &*self.reception;
-        let any_active = |clients: &mut Clients| !clients.active.is_empty();
-        let mut clients = clients.lock().unpoisoned();
-        clients.active.iter().for_each(|link| link.stop());
+        let peers::Peers { links, left } = &self.reception.commons.peers;
+        let any_active = |clients: &mut Vec<_>| !clients.is_empty();
+        let mut clients = links.lock().unpoisoned();
+        clients.iter().for_each(|link| link.stop());
         for span in 1..=SPANS_OF_PATIENCE {
-            for link in &clients.active {
+            for link in clients.iter() {
                 link.progress.store(0, SeqCst);
             }
             let waited = left.wait_timeout_while(clients, PATIENCE, any_active);
             clients = waited.unpoisoned().0;
-            for link in &clients.active {
+            for link in clients.iter() {
                 let stuck = link.progress.load(SeqCst) == 0 && link.deferred.load(SeqCst) == 0;
                 if stuck || span == SPANS_OF_PATIENCE {
                     link.cut();
                 }
             }
         }
-        let waited = left.wait_timeout_while(clients, PATIENCE, any_active);
-        std::mem::take(&mut waited.unpoisoned().0.parked)
+        drop(left.wait_timeout_while(clients, PATIENCE, any_active));
+        std::mem::take(&mut self.reception.parked.lock().unpoisoned())
     }
 
     fn stop_accepting(&mut self) {
@@ -163,8 +161,8 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.stop_accepting();
-        let clients = self.reception.clients.lock().unpoisoned();
-        clients.active.iter().for_each(|link| link.cut());
+        let clients = self.reception.commons.peers.links.lock().unpoisoned();
+        clients.iter().for_each(|link| link.cut());
     }
 }
 
@@ -172,7 +170,8 @@ impl Reception {
     fn accept_all(self: &Arc<Self>, listener: &OwnedFd) {
         while !self.closing.load(SeqCst) {
             match accept_with(listener, SocketFlags::CLOEXEC) {
-                Ok(socket) => self.admit(Session { socket, state: 0 }),
+                Ok(socket) if self.can_afford_client() => self.admit(Session { socket, state: 0 }),
+                Ok(_) => {}
                 Err(Errno::AGAIN) => {
                     let readable = (listener.as_fd(), PollFlags::IN);
                     self.bell.wait(Some(readable), None);
@@ -183,20 +182,27 @@ impl Reception {
         }
     }
 
+    /// Those that are connected may not have touched their buffers yet, so they count too.
+    fn can_afford_client(&self) -> bool {
+        let clients = self.commons.peers.links.lock().unpoisoned().len() + 1;
+        let extra = clients.saturating_sub(ASSURED_CLIENTS) as u64;
+        extra == 0 || self.commons.export.host.can_afford(extra * CLIENT_BYTES)
+    }
+
     /// Gives a client its thread, or hangs up.
     fn admit(self: &Arc<Self>, session: Session) {
         let Ok(link) = Link::new(session.socket).map(Arc::new) else {
             return;
         };
-        let mut clients = self.clients.lock().unpoisoned();
-        let has_room = clients.active.len() < MAX_CLIENTS;
+        let mut clients = self.commons.peers.links.lock().unpoisoned();
+        let has_room = clients.len() < MAX_CLIENTS;
         let Some(terms) = Terms::from_state(session.state).filter(|_| has_room) else {
             return link.cut();
         };
         let (reception, own_link) = (self.clone(), link.clone());
         let attend = move || reception.attend(&own_link, terms);
         match self.commons.export.spawn("nbd-client", attend) {
-            Ok(_) => clients.active.push(link),
+            Ok(_) => clients.push(link),
             Err(_) => link.cut(),
         }
     }
@@ -205,11 +211,17 @@ impl Reception {
         let session = self.converse(link, terms);
         if session.is_none() {
             link.cut();
+            // What it has left on the slow lane must not outlive its place among the peers.
+            link.fence.close();
         }
-        let mut clients = self.clients.lock().unpoisoned();
-        clients.active.retain(|other| !Arc::ptr_eq(other, link));
-        clients.parked.extend(session);
-        self.left.notify_all();
+        self.parked.lock().unpoisoned().extend(session);
+        let peers = &self.commons.peers;
+        peers
+            .links
+            .lock()
+            .unpoisoned()
+            .retain(|other| !Arc::ptr_eq(other, link));
+        peers.left.notify_all();
     }
 
     /// Serves a client until it leaves, or until it can be handed over.

@@ -48,6 +48,10 @@ impl Fault {
         match error {
             Error::OutOfRange => &Self(EINVAL, PAST_THE_END),
             Error::NoSpace => &Self(ENOSPC, "the device is at its memory limit; trim to go on"),
+            Error::Fenced => &Self(
+                EIO,
+                "this connection was closed, and another has taken over",
+            ),
             Error::Damaged => &Self(EIO, "a stored page is damaged"),
             Error::Backing | Error::WouldBlock => &Self(EIO, "the backing store cannot be read"),
         }

@@ -18,12 +18,19 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::{Export, Lane};
+use crate::sys::process;
 use crate::sys::ublk::{Command, Control, Description, Queue, claim_queue};
 
 const DRIVER: &str = "/dev/ublk-control";
+/// There once the driver is loaded.
+pub const DRIVER_IN_SYSFS: &str = "/sys/class/misc/ublk-control";
 const DEPTH: u16 = 32;
 const MOST_QUEUES: u64 = 64;
 const PAUSE: Duration = Duration::from_millis(2);
+/// Before Linux 6.15, a kernel thread allows a recovery to begin and only then cancels the dead
+/// server's commands. With no other processor online, a real-time server would run in between, have
+/// its own commands cancelled, and be restarted again.
+const AFTER_QUIESCE: Duration = Duration::from_millis(10);
 
 /// Fails, with the cause and the remedy, unless io_uring works.
 pub fn check_io_uring() -> anyhow::Result<()> {
@@ -130,9 +137,12 @@ impl Device {
         set("io_timeout", "1000")
     }
 
-    /// Whether the driver still has it, and not a later device with its number.
-    pub fn exists(self) -> bool {
-        self.control().is_ok_and(|control| control.is_some())
+    /// Whether its block device has appeared, and not been stopped.
+    pub fn is_started(self) -> anyhow::Result<bool> {
+        let described = self.control()?.map(|mut control| control.describe(self.id));
+        Ok(described
+            .transpose()?
+            .is_some_and(|device| device.state != 0))
     }
 
     /// Makes all its requests fail from now on, those that wait for a server too.
@@ -152,12 +162,18 @@ impl Device {
             .context("cannot delete the ublk device")
     }
 
+    /// `None` if it is gone, even if the driver has a later device with its number.
     fn control(self) -> anyhow::Result<Option<Control>> {
+        // The module cannot be unloaded while it has a device.
+        if fs::exists("/sys/class/misc")? && !fs::exists(DRIVER_IN_SYSFS)? {
+            return Ok(None);
+        }
         let mut control = Control::new(open_driver()?)?;
-        Ok(control
-            .describe(self.id)
-            .is_ok_and(|found| found.token == self.token)
-            .then_some(control))
+        match control.describe(self.id) {
+            Ok(found) => Ok((found.token == self.token).then_some(control)),
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::NODEV) => Ok(None),
+            Err(error) => Err(error).context("the ublk driver does not answer"),
+        }
     }
 
     fn open_queues(self) -> io::Result<Arc<OwnedFd>> {
@@ -204,11 +220,12 @@ impl Server {
         let resuming = description.state != 0;
         if resuming {
             if interrupted {
-                complete_recovery(export, device, description)
+                complete_recovery(device, description)
                     .context("cannot complete the last recovery")?;
             }
             retry_while_busy(|| control.send(Command::BeginRecovery, device.id))
                 .context("cannot take over the ublk device")?;
+            sleep(AFTER_QUIESCE);
         }
         let queues = device.open_queues()?;
         let capacity = usize::from(description.queues) * usize::from(description.depth);
@@ -222,11 +239,13 @@ impl Server {
                 export.port(super::Pace::Fast)?,
             );
             let rests = !export.store.frames().has_reserve();
+            let activity = export.activity.clone();
             export.spawn("ublk-queue", move || {
-                match Queue::open(queues, number, &description).and_then(queue::Worker::new) {
+                let queue = Queue::open(queues, number, &description);
+                match queue.and_then(|queue| queue::Worker::new(queue, &activity)) {
                     Ok(worker) => {
                         let _ = report.send(Ok(()));
-                        worker.serve(port, &lane, rests)
+                        worker.serve(port, &lane, &activity, rests)
                     }
                     Err(error) => drop(report.send(Err(error))),
                 }
@@ -261,15 +280,11 @@ impl Server {
 
 /// Before Linux 6.15, beginning a recovery crashes the kernel if the last one left some queues
 /// without a thread. So threads that end at once claim them first; a claimed queue refuses.
-fn complete_recovery(
-    export: &Export,
-    device: Device,
-    description: Description,
-) -> anyhow::Result<()> {
+fn complete_recovery(device: Device, description: Description) -> anyhow::Result<()> {
     let queues = device.open_queues()?;
     for number in 0..description.queues {
         let queues = queues.clone();
-        let claim = export.spawn("ublk-claim", move || {
+        let claim = process::start_thread("ublk-claim", move || {
             claim_queue(&queues, number, &description)
         })?;
         claim.join().map_err(|_| anyhow!("a thread panicked"))??;

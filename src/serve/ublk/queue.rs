@@ -4,8 +4,9 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
 
-use crate::serve::{Lane, Port, REST_AFTER};
+use crate::serve::{Activity, Lane, Port, REST_AFTER};
 use crate::store::Error;
 use crate::sys::doorbell::Doorbell;
 use crate::sys::ublk::{Buffers, Event, Operation, Queue, Request};
@@ -13,6 +14,10 @@ use crate::sys::{Unpoisoned, process};
 
 /// The deepest queue that any release may make, since any later one must be able to serve it.
 const MOST_TAGS: u16 = u64::BITS as u16;
+
+/// A wait in the ring shows as iowait, so a thread that has been idle this long sleeps outside it.
+/// It is longer than a timer tick, so that arming the timeout reprograms no hardware.
+const WAIT_IN_RING: Duration = Duration::from_millis(5);
 
 /// Only a queue's own thread may answer, so the slow lane leaves its results here.
 struct Tray {
@@ -63,7 +68,8 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(mut queue: Queue) -> io::Result<Self> {
+    pub fn new(mut queue: Queue, activity: &Activity) -> io::Result<Self> {
+        activity.watch(queue.arrivals())?;
         let tray = Arc::new(Tray {
             buffers: queue.buffers().clone(),
             results: std::array::from_fn(|_| 0.into()),
@@ -76,16 +82,29 @@ impl Worker {
 
     /// Serves until the driver ends the queue or the ring fails. Either ends the process: a device
     /// with one dead queue would hang, while a dead worker is replaced.
-    pub fn serve(mut self, mut port: Port, lane: &Lane<Job>, rests: bool) -> ! {
+    pub fn serve(
+        mut self,
+        mut port: Port,
+        lane: &Lane<Job>,
+        activity: &Activity,
+        rests: bool,
+    ) -> ! {
         let Self { queue, tray } = &mut self;
-        let (mut on_lane, mut rested) = (0_u64, true);
-        while let Ok(busy) = queue.wait((rests && !rested && on_lane == 0).then_some(REST_AFTER)) {
-            rested = !busy;
-            if rested {
-                port.rest();
-                tray.buffers
-                    .iter()
-                    .for_each(|buffer| buffer.lock().unpoisoned().release());
+        let mut on_lane = 0_u64;
+        activity.set_awake(true);
+        while let Ok(busy) = queue.wait(WAIT_IN_RING) {
+            if !busy && on_lane != 0 {
+                let _ = queue.sleep(None);
+            } else if !busy {
+                activity.set_awake(false);
+                if let Ok(false) = queue.sleep(rests.then_some(REST_AFTER)) {
+                    port.rest();
+                    tray.buffers
+                        .iter()
+                        .for_each(|buffer| buffer.lock().unpoisoned().release());
+                    let _ = queue.sleep(None);
+                }
+                activity.set_awake(true);
             }
             while let Some(event) = queue.next_event(tray.bell.as_fd()) {
                 match event {

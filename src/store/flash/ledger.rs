@@ -11,8 +11,11 @@ use std::os::unix::fs::FileExt;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{BLOCK, Flash};
+use super::BLOCK;
+use super::io::{Operation, SharedBuffer, shared_buffer};
+use super::log::Session;
 use crate::store::region::{Region, Word};
+use crate::sys::Unpoisoned;
 use crate::sys::memory::Buffer;
 
 /// The seconds that a budget lasts.
@@ -77,12 +80,16 @@ pub fn take_up(region: &Region, file: &File) -> io::Result<()> {
         return Ok(());
     }
     for _ in 0..2 {
-        store(region, file, &mut header[..BLOCK], 0)?;
+        let offset = next_entry(region, &mut header[..BLOCK], 0);
+        file.write_all_at(&header[..BLOCK], offset)?;
+        region.add(Word::LedgerSequence, 1);
     }
     file.sync_all()
 }
 
-fn store(region: &Region, file: &File, block: &mut [u8], charged: u64) -> io::Result<()> {
+/// Fills `block` with the next entry, and returns where it goes. The caller counts the sequence up
+/// once that is written.
+fn next_entry(region: &Region, block: &mut [u8], charged: u64) -> u64 {
     let sequence = region.get(Word::LedgerSequence) + 1;
     let mut entry = Entry {
         magic: MAGIC,
@@ -95,9 +102,7 @@ fn store(region: &Region, file: &File, block: &mut [u8], charged: u64) -> io::Re
     entry.checksum = entry.sum().into();
     block.fill(0);
     block[..size_of::<Entry>()].copy_from_slice(entry.as_bytes());
-    file.write_all_at(block, sequence % 2 * BLOCK as u64)?;
-    region.set(Word::LedgerSequence, sequence);
-    Ok(())
+    sequence % 2 * BLOCK as u64
 }
 
 /// What has been written on `day`. A clock that went back, as on a board without a battery,
@@ -111,7 +116,7 @@ pub fn written_on(region: &Region, day: u64) -> u64 {
 }
 
 pub struct Ledger {
-    block: Buffer,
+    block: SharedBuffer,
     /// What the stored count covers today.
     covered: u64,
 }
@@ -119,7 +124,7 @@ pub struct Ledger {
 impl Ledger {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
-            block: Buffer::new(BLOCK)?,
+            block: shared_buffer(BLOCK)?,
             covered: 0,
         })
     }
@@ -132,7 +137,8 @@ impl Ledger {
     }
 
     /// Counts `bytes` that are about to be written.
-    pub fn charge(&mut self, flash: &Flash, day: u64, mut bytes: u64) -> io::Result<()> {
+    pub fn charge(&mut self, session: Session, mut bytes: u64) -> io::Result<()> {
+        let Session { flash, day, .. } = session;
         let region = &flash.region;
         if day > region.get(Word::LedgerDay) {
             region.set(Word::LedgerToday, 0);
@@ -146,7 +152,9 @@ impl Ledger {
             let left = budget.checked_sub(today + bytes);
             let covered =
                 today + bytes + left.map_or(ADVANCE, |left| ADVANCE.min(budget / 32).min(left));
-            flash.noted(store(region, &flash.file, &mut self.block, covered))?;
+            let offset = next_entry(region, &mut self.block.lock().unpoisoned(), covered);
+            flash.noted(session.transfer(Operation::Write(self.block.clone()), offset, BLOCK))?;
+            region.add(Word::LedgerSequence, 1);
             self.covered = covered;
         }
         region.add(Word::LedgerToday, bytes);

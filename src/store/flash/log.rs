@@ -1,27 +1,22 @@
-//! Writing the log: batches of records, and collecting the segments that they leave half dead.
+//! Appending batches of records to the log.
 //!
 //! A slot moves to flash only after its batch was written, so a failed write or a crash leaves
 //! the page where it was.
 
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use super::io::{Operation, SharedBuffer, shared_buffer};
 use super::ledger::Ledger;
-use super::{BLOCK, FIRST_SEGMENT, Flash, MAX_RECORD, SEGMENT_BYTES, TAG_BYTES, segment_of};
+use super::{BLOCK, FIRST_SEGMENT, Flash, MAX_RECORD, SEGMENT_BYTES, TAG_BYTES};
 use crate::store::codec::Object;
 use crate::store::core::Core;
 use crate::store::region::{Shared, Word};
 use crate::store::slot::{Place, Record};
-use crate::store::table::WINDOW;
-use crate::sys::block;
-use crate::sys::memory::Buffer;
+use crate::sys::Unpoisoned;
 
-const BATCH_RECORDS: usize = 2048;
-/// Free segments that only collection may open.
-const KEPT_FOR_COLLECTION: usize = 2;
-/// A fuller segment would cost more than ten writes for each byte that it frees.
-const WORTH_COLLECTING: u64 = SEGMENT_BYTES as u64 * 9 / 10;
+/// The most records in a batch.
+pub const BATCH_RECORDS: usize = 2048;
 /// The end of a segment is left unused rather than written in a small piece.
 const SMALLEST_BATCH: usize = 4 * BLOCK;
 
@@ -32,21 +27,46 @@ pub enum Halt {
     Budget,
     /// The backing store has no room.
     Full,
-    /// It gave an error.
+    /// It gave an error, or does not answer.
     Failing,
 }
 
-/// The terms for a batch.
+/// What a write to flash needs besides its data.
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct Session<'a> {
+    pub core: &'a Core,
+    pub flash: &'a Flash,
+    /// Days since 1970, for the ledger.
     pub day: u64,
+    /// Whether the write budget may be exceeded.
     pub over_budget: bool,
+}
+
+impl Session<'_> {
+    /// The bytes that may be written now, if they make a batch.
+    pub fn allowance(self) -> Result<u64, Halt> {
+        match Ledger::allowance(&self.flash.region, self.day) {
+            _ if self.flash.is_stalled() => Err(Halt::Failing),
+            _ if self.over_budget => Ok(u64::MAX),
+            bytes if bytes < SMALLEST_BATCH as u64 => Err(Halt::Budget),
+            bytes => Ok(bytes),
+        }
+    }
+
+    /// Runs one transfer. Dead slots are swept while it lasts, which only ever empties slots.
+    pub fn transfer(self, operation: Operation, offset: u64, length: usize) -> io::Result<()> {
+        let Self { core, flash, .. } = self;
+        let dead = core.dead.as_ref();
+        flash.transfer(operation, offset, length, &|| {
+            dead.filter(|dead| dead.is_pending())
+                .inspect(|dead| dead.sweep(core));
+        })
+    }
 }
 
 pub struct Log {
     ledger: Ledger,
-    batch: Buffer,
-    victim: Buffer,
+    batch: SharedBuffer,
     pending: Vec<(u32, Record)>,
     /// The segment being filled, or last filled. Segments are taken in a circle, for even wear.
     segment: u32,
@@ -56,8 +76,6 @@ pub struct Log {
     room: usize,
     /// The generation at which each segment was last discarded.
     discarded: Vec<u32>,
-    /// How often collection has failed to read each segment.
-    misreads: Vec<u8>,
 }
 
 impl Log {
@@ -68,29 +86,33 @@ impl Log {
             .max_by_key(|(_, generation)| generation.get());
         Ok(Self {
             ledger: Ledger::new()?,
-            batch: Buffer::new(SEGMENT_BYTES)?,
-            victim: Buffer::new(SEGMENT_BYTES)?,
+            batch: shared_buffer(SEGMENT_BYTES)?,
             pending: Vec::with_capacity(BATCH_RECORDS),
             segment: newest.map_or(0, |(segment, _)| segment),
             start: SEGMENT_BYTES,
             length: 0,
             room: 0,
             discarded: vec![0; generations.len()],
-            misreads: vec![0; generations.len()],
         })
     }
 
     pub fn release(&mut self) {
-        self.batch.release();
-        self.victim.release();
+        if let Ok(mut batch) = self.batch.try_lock() {
+            batch.release();
+        }
     }
 
-    /// Starts a batch of new records, after collecting as much as that needs.
-    pub fn begin(&mut self, core: &Core, flash: &Flash, terms: Terms) -> Result<(), Halt> {
-        while self.is_closed() && self.free_segments(flash).nth(KEPT_FOR_COLLECTION).is_none() {
-            self.collect(core, flash, terms)?;
+    /// Starts a batch, in the open segment or else in any free one.
+    pub fn begin(&mut self, session: Session) -> Result<(), Halt> {
+        let (flash, allowance) = (session.flash, session.allowance()?);
+        if self.is_closed() {
+            self.segment = self.free_segments(flash).next().ok_or(Halt::Full)?;
+            flash.region.generations()[self.segment as usize]
+                .publish(flash.region.add(Word::Generation, 1));
+            self.start = 0;
         }
-        self.open(flash, terms)
+        self.room = allowance.min((SEGMENT_BYTES - self.start) as u64) as usize / BLOCK * BLOCK;
+        Ok(())
     }
 
     /// Whether any record still fits the batch.
@@ -108,30 +130,25 @@ impl Log {
             units: (bytes / Record::UNIT) as u16,
             dictionary: Object(object).dictionary(),
         };
-        flash.seal(
-            object,
-            page,
-            record,
-            &mut self.batch[self.length..][..bytes],
-        );
+        let mut batch = self.batch.lock().unpoisoned();
+        flash.seal(object, page, record, &mut batch[self.length..][..bytes]);
         self.length += bytes;
         self.pending.push((page, record));
     }
 
     /// Writes the batch, and moves the pages that are still watched. Returns the bytes written.
-    pub fn commit(&mut self, core: &Core, flash: &Flash, terms: Terms) -> Result<u64, Halt> {
+    pub fn commit(&mut self, session: Session) -> Result<u64, Halt> {
+        let Session { core, flash, .. } = session;
         let length = std::mem::take(&mut self.length);
         let padded = length.next_multiple_of(BLOCK);
         if padded == 0 {
             return Ok(0);
         }
-        self.batch[length..padded].fill(0);
-        let offset =
-            FIRST_SEGMENT + u64::from(self.segment) * SEGMENT_BYTES as u64 + self.start as u64;
-        let written = self
-            .ledger
-            .charge(flash, terms.day, padded as u64)
-            .and_then(|()| flash.noted(flash.file.write_all_at(&self.batch[..padded], offset)));
+        self.batch.lock().unpoisoned()[length..padded].fill(0);
+        let offset = offset_of(self.segment) + self.start as u64;
+        let written = self.ledger.charge(session, padded as u64).and_then(|()| {
+            flash.noted(session.transfer(Operation::Write(self.batch.clone()), offset, padded))
+        });
         if written.is_err() {
             // The batch's nonces are spent, and the segment may be a bad one.
             self.start = SEGMENT_BYTES;
@@ -151,25 +168,31 @@ impl Log {
     }
 
     /// Tells the backing store of one segment that has emptied. False if there is none.
-    pub fn discard_one(&mut self, flash: &Flash) -> bool {
+    pub fn discard_one(&mut self, session: Session) -> bool {
+        let flash = session.flash;
         let generation = |segment: u32| flash.region.generations()[segment as usize].get() as u32;
         let emptied = self
             .free_segments(flash)
             .find(|&segment| self.discarded[segment as usize] != generation(segment));
-        let Some(segment) = emptied else { return false };
+        let Some(segment) = emptied.filter(|_| !flash.is_stalled()) else {
+            return false;
+        };
         self.discarded[segment as usize] = generation(segment);
-        let offset = FIRST_SEGMENT + u64::from(segment) * SEGMENT_BYTES as u64;
         // Only a hint, which some devices and file systems do not take.
-        let _ = block::discard(&flash.file, offset, SEGMENT_BYTES as u64);
+        let _ = session.transfer(Operation::Discard, offset_of(segment), SEGMENT_BYTES);
         true
     }
 
-    fn is_closed(&self) -> bool {
+    /// Whether the next batch needs a new segment.
+    pub fn is_closed(&self) -> bool {
         self.start + SMALLEST_BATCH > SEGMENT_BYTES
     }
 
     /// Every segment but an open one, with its live bytes, in the order of use.
-    fn closed_segments<'a>(&self, flash: &'a Flash) -> impl Iterator<Item = (u32, u64)> + use<'a> {
+    pub fn closed_segments<'a>(
+        &self,
+        flash: &'a Flash,
+    ) -> impl Iterator<Item = (u32, u64)> + use<'a> {
         let after = self.segment + 1..flash.region.shape.segments;
         let before = 0..self.segment + u32::from(self.is_closed());
         after
@@ -177,93 +200,14 @@ impl Log {
             .map(|segment| (segment, flash.live[segment as usize].load(SeqCst)))
     }
 
-    fn free_segments<'a>(&self, flash: &'a Flash) -> impl Iterator<Item = u32> + use<'a> {
+    pub fn free_segments<'a>(&self, flash: &'a Flash) -> impl Iterator<Item = u32> + use<'a> {
         self.closed_segments(flash)
             .filter(|&(_, live)| live == 0)
             .map(|(segment, _)| segment)
     }
+}
 
-    fn open(&mut self, flash: &Flash, terms: Terms) -> Result<(), Halt> {
-        let allowance = if terms.over_budget {
-            u64::MAX
-        } else {
-            Ledger::allowance(&flash.region, terms.day)
-        };
-        if allowance < SMALLEST_BATCH as u64 {
-            return Err(Halt::Budget);
-        }
-        if self.is_closed() {
-            self.segment = self.free_segments(flash).next().ok_or(Halt::Full)?;
-            flash.region.generations()[self.segment as usize]
-                .publish(flash.region.add(Word::Generation, 1));
-            self.start = 0;
-        }
-        self.room = allowance.min((SEGMENT_BYTES - self.start) as u64) as usize / BLOCK * BLOCK;
-        Ok(())
-    }
-
-    /// Moves the live records of the emptiest segment to the log's end.
-    fn collect(&mut self, core: &Core, flash: &Flash, terms: Terms) -> Result<(), Halt> {
-        let candidates = self
-            .closed_segments(flash)
-            .filter(|(_, live)| (1..=WORTH_COLLECTING).contains(live));
-        let (victim, _) = candidates
-            .min_by_key(|&(segment, live)| (self.misreads[segment as usize], live))
-            .ok_or(Halt::Full)?;
-        self.open(flash, terms)?;
-        let generation = flash.region.generations()[victim as usize].get();
-        let start = u64::from(victim) * SEGMENT_BYTES as u64;
-        let misreads = &mut self.misreads[victim as usize];
-        if flash.read_at(&mut self.victim, start).is_err() {
-            // Its pages stay where they are, since the error may pass. Other segments go first.
-            *misreads = misreads.saturating_add(1);
-            return Err(Halt::Failing);
-        }
-        *misreads = 0;
-
-        let mut next = 0;
-        while flash.live[victim as usize].load(SeqCst) > 0
-            && let Some(window) = core.table.next_present(next)
-        {
-            next = window + WINDOW;
-            let in_victim =
-                |place| matches!(place, Place::Flash(record) if segment_of(record) == victim);
-            if !core
-                .table
-                .lock(window)
-                .window(window)
-                .any(|(_, slot)| in_victim(slot.place()))
-            {
-                continue;
-            }
-            for page in window..next {
-                if !self.has_room() {
-                    self.commit_collected(core, flash, terms)?;
-                    self.open(flash, terms)?;
-                }
-                let mut leaf = core.table.lock(page);
-                let slot = leaf.get(page);
-                let (Place::Flash(record), true) = (slot.place(), in_victim(slot.place())) else {
-                    continue;
-                };
-                let sealed = &self.victim[(record.offset() - start) as usize..][..record.bytes()];
-                let mut object = [0; MAX_RECORD];
-                if let Ok(length) = flash.unseal(sealed, page, record, generation, &mut object) {
-                    leaf.set(page, slot.watched());
-                    drop(leaf);
-                    self.push(flash, page, &object[..length]);
-                } else {
-                    core.region.add(Word::Damaged, 1);
-                    core.replace(&mut leaf, page, slot.moved_to(Place::Lost));
-                }
-            }
-        }
-        self.commit_collected(core, flash, terms)
-    }
-
-    fn commit_collected(&mut self, core: &Core, flash: &Flash, terms: Terms) -> Result<(), Halt> {
-        let written = self.commit(core, flash, terms)?;
-        core.region.add(Word::FlashCollected, written);
-        Ok(())
-    }
+/// Where a segment starts in the backing store.
+pub fn offset_of(segment: u32) -> u64 {
+    FIRST_SEGMENT + u64::from(segment) * SEGMENT_BYTES as u64
 }

@@ -4,11 +4,12 @@
 //! the region before it is used, so no crash can repeat one. The page's number is authenticated
 //! too: a stale, torn, misplaced or altered record fails to open.
 
+pub mod collector;
+pub mod io;
 pub mod ledger;
 pub mod log;
 
 use std::fs::File;
-use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed, Ordering::SeqCst};
 use chacha20poly1305::{AeadInOut, ChaCha20Poly1305, KeyInit, Nonce, Tag};
 use rustix::io::Errno;
 
+use self::io::{Executor, Operation, Transfer};
 use super::Error;
 use super::codec::MAX_SINGLE;
 use super::region::{Region, Shared, Word};
@@ -39,7 +41,8 @@ const READ_AHEAD: usize = 64 << 10;
 
 pub struct Flash {
     region: Arc<Region>,
-    file: File,
+    file: Arc<File>,
+    executor: Arc<dyn Executor>,
     cipher: ChaCha20Poly1305,
     /// The bytes of each segment that slots point at.
     live: Words,
@@ -56,7 +59,7 @@ pub struct Window {
 }
 
 impl Window {
-    pub fn new() -> io::Result<Self> {
+    pub fn new() -> std::io::Result<Self> {
         Ok(Self {
             blocks: Buffer::new(READ_AHEAD)?,
             offsets: 0..0,
@@ -89,7 +92,7 @@ impl Flash {
     }
 
     /// Gives a new region its key, and takes up the backing store's ledger.
-    pub fn format(region: &Region, file: &File) -> io::Result<()> {
+    pub fn format(region: &Region, file: &File) -> std::io::Result<()> {
         for word in &region.words(Word::Key)[..4] {
             let mut random = [0; 8];
             rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
@@ -98,7 +101,11 @@ impl Flash {
         ledger::take_up(region, file)
     }
 
-    pub fn open(region: Arc<Region>, file: File) -> io::Result<Self> {
+    pub fn open(
+        region: Arc<Region>,
+        file: File,
+        executor: Arc<dyn Executor>,
+    ) -> std::io::Result<Self> {
         let mut key = [0_u8; 32];
         for (bytes, word) in key
             .as_chunks_mut()
@@ -112,8 +119,9 @@ impl Flash {
             cipher: ChaCha20Poly1305::new(&key.into()),
             live: Words::new(region.shape.segments as usize)?,
             last_error: AtomicI32::new(0),
+            file: Arc::new(file),
+            executor,
             region,
-            file,
         })
     }
 
@@ -181,7 +189,7 @@ impl Flash {
         self.open_from(window, page, record, out)
     }
 
-    fn fetch(&self, window: &mut Window, offsets: Range<u64>) -> io::Result<()> {
+    fn fetch(&self, window: &mut Window, offsets: Range<u64>) -> std::io::Result<()> {
         window.offsets = 0..0;
         self.read_at(
             &mut window.blocks[..(offsets.end - offsets.start) as usize],
@@ -244,11 +252,34 @@ impl Flash {
         tag.copy_from_slice(&made.expect("a record is far below the cipher's limit"));
     }
 
-    fn read_at(&self, blocks: &mut [u8], offset: u64) -> io::Result<()> {
+    fn is_stalled(&self) -> bool {
+        self.executor.is_stalled()
+    }
+
+    fn transfer(
+        &self,
+        operation: Operation,
+        offset: u64,
+        length: usize,
+        meanwhile: &dyn Fn(),
+    ) -> std::io::Result<()> {
+        let file = self.file.clone();
+        self.executor.run(
+            Transfer {
+                file,
+                operation,
+                offset,
+                length,
+            },
+            meanwhile,
+        )
+    }
+
+    fn read_at(&self, blocks: &mut [u8], offset: u64) -> std::io::Result<()> {
         self.noted(self.file.read_exact_at(blocks, FIRST_SEGMENT + offset))
     }
 
-    fn noted(&self, result: io::Result<()>) -> io::Result<()> {
+    fn noted(&self, result: std::io::Result<()>) -> std::io::Result<()> {
         if let Err(error) = &result {
             // A short read has no code: the backing store has shrunk or gone.
             let code = error.raw_os_error().unwrap_or(Errno::NODATA.raw_os_error());

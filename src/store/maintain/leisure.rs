@@ -89,15 +89,12 @@ impl Leisure {
                     shop.defragment_if_sparse();
                     (Chore::Discard, None)
                 }
-                Chore::Discard => match (&mut shop.log, &shop.core.flash) {
-                    (Some(log), Some(flash)) if !shop.core.signals.active.load(SeqCst) => {
-                        if log.discard_one(flash) {
-                            return true;
-                        }
-                        (Chore::None, None)
+                Chore::Discard => {
+                    if !shop.core.signals.active.load(SeqCst) && shop.discard_segment() {
+                        return true;
                     }
-                    _ => (Chore::None, None),
-                },
+                    (Chore::None, None)
+                }
                 Chore::None => return false,
             };
         }

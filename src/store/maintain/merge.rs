@@ -64,7 +64,12 @@ impl Search {
         let pages =
             (core.tally.compressed_pages() + core.tally.get(Count::Pages(Kind::Raw))) as usize;
         let wanted = (pages * 3 / 2).max(LONGEST_PROBE);
-        let entries = wanted.min(index.0.len() / ENTRY_BYTES);
+        // Unless it is locked already, a larger index takes RAM that counts against the limit.
+        let affordable = match core.frames.has_reserve() {
+            true => u64::MAX,
+            false => SMALLEST_INDEX as u64 + core.frames.room_bytes() / 2,
+        };
+        let entries = wanted.min(affordable.min(index.0.len() as u64) as usize / ENTRY_BYTES);
         let first_shared = core.region.shape.shared_pages().start;
         Self {
             entries,

@@ -34,8 +34,9 @@ use self::thinning::Thinning;
 use self::tools::Tools;
 use super::Algorithm;
 use super::core::Core;
+use super::flash::collector::Collector;
 use super::flash::ledger::DAY;
-use super::flash::log::{Halt, Log, Terms};
+use super::flash::log::{Halt, Log, Session};
 use super::table::WINDOW;
 use super::tally::Count;
 use super::training::Trainer;
@@ -88,7 +89,9 @@ struct Workshop {
     core: Arc<Core>,
     tools: Tools,
     index: Index,
-    log: Option<Log>,
+    log: Option<(Log, Collector)>,
+    /// The walk that tries raw pages again after a change of algorithm.
+    raw_retry: Option<Pass>,
     /// The time of this call, in seconds since 1970.
     second: u64,
     survey: Survey,
@@ -110,7 +113,11 @@ impl Maintainer {
         let shop = Workshop {
             tools: Tools::new(&core)?,
             index: Index::new(&core)?,
-            log: core.flash.as_ref().map(Log::new).transpose()?,
+            log: match &core.flash {
+                Some(flash) => Some((Log::new(flash)?, Collector::new(flash)?)),
+                None => None,
+            },
+            raw_retry: None,
             second: 0,
             survey: Survey::default(),
             surveyed_at: 0,
@@ -154,7 +161,10 @@ impl Maintainer {
             || self.thinning.step(&mut self.shop, budget)
         {
             Next::Now
-        } else if self.resting || self.leisure.step(&mut self.shop, budget) {
+        } else if self.resting
+            || self.shop.retry_raw(budget)
+            || self.leisure.step(&mut self.shop, budget)
+        {
             Next::Soon
         } else {
             // A store under load will need its scratch memory again in a moment.
@@ -303,6 +313,23 @@ impl Workshop {
         self.waste_floor = waste;
     }
 
+    /// Takes the walk over raw pages further. False if none is due.
+    fn retry_raw(&mut self, budget: usize) -> bool {
+        if self.core.signals.algorithm_changed.swap(false, SeqCst) {
+            self.raw_retry = Some(Pass::Recompress {
+                goal: Goal::Raw,
+                next: 0,
+            });
+        }
+        let Some(mut pass) = self.raw_retry.take() else {
+            return false;
+        };
+        if self.advance(&mut pass, budget, false) == Ok(true) {
+            self.raw_retry = Some(pass);
+        }
+        true
+    }
+
     /// A search for duplicates, if enough has changed since the last one to pay for it.
     fn search_if_due(&mut self) -> Option<Pass> {
         let enough = (self.core.tally.get(Count::Data) / 8).max(256);
@@ -344,15 +371,30 @@ impl Workshop {
         {
             return Err(Halt::Failing);
         }
-        let terms = Terms {
+        let session = Session {
+            core: &self.core,
+            flash,
             day: self.second / DAY,
             over_budget,
         };
-        let outcome = spill.step(&self.core, flash, log, &mut self.tools, terms);
+        let outcome = spill.step(log, session, &mut self.tools);
         if outcome == Err(Halt::Failing) {
             self.flash_paused_until = self.second + PAUSE_AFTER_ERROR;
         }
         outcome
+    }
+
+    /// Discards one emptied flash segment. False if there is none.
+    fn discard_segment(&mut self) -> bool {
+        let (Some(flash), Some((log, _))) = (&self.core.flash, &mut self.log) else {
+            return false;
+        };
+        log.discard_one(Session {
+            core: &self.core,
+            flash,
+            day: self.second / DAY,
+            over_budget: false,
+        })
     }
 
     /// Gives scratch memory back, once there is nothing to do.
@@ -362,6 +404,9 @@ impl Workshop {
         }
         self.tools.release();
         self.index.release();
-        self.log.iter_mut().for_each(Log::release);
+        if let Some((log, collector)) = &mut self.log {
+            log.release();
+            collector.release();
+        }
     }
 }

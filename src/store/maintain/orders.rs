@@ -65,6 +65,9 @@ impl Underway {
         let advanced = shop.advance(&mut pass, budget, false);
         self.done = match &pass {
             Pass::Spill(spill) => spill.sent,
+            Pass::Recompress {
+                goal: Goal::Raw, ..
+            } => 0,
             Pass::Recompress { .. } => self.done.saturating_add(budget as u64).min(self.total),
             Pass::Merge(_) | Pass::Squeeze(_) => 0,
         };
@@ -83,8 +86,12 @@ impl Underway {
             .any(|&kind| shop.core.tally.get(Count::Pages(kind)) > 0);
         match (self.order, self.passes) {
             (Order::Compact, 1) => Some(shop.search()),
+            (Order::Compact, 2) => Some(Pass::Recompress {
+                goal: Goal::Raw,
+                next: 0,
+            }),
             (Order::Compact, passes)
-                if passes == 2 || (uncompacted && passes <= 1 + COMPACT_PASSES) =>
+                if passes == 3 || (uncompacted && passes <= 2 + COMPACT_PASSES) =>
             {
                 if shop.core.frames.is_tight() {
                     shop.defragment();

@@ -21,6 +21,8 @@ pub enum Goal {
     Thinned,
     /// All that could be denser.
     Densest,
+    /// Those that are stored raw, in case a weaker codec was the reason.
+    Raw,
 }
 
 /// The pages of a window that are due, as a bit each.
@@ -62,6 +64,7 @@ impl Due {
                 }
                 Goal::Thinned => member.of > 1 && 2 * alive() <= member.of.into(),
                 Goal::Densest => member.tier < Tier::Cold || outdated || has_dead(),
+                Goal::Raw => false,
             };
             if cold {
                 due.cold |= bit;
@@ -104,6 +107,15 @@ pub fn window(core: &Core, tools: &mut Tools, first: u32, goal: Goal) -> usize {
     let slots: [Slot; WINDOW as usize] =
         std::array::from_fn(|number| leaf.get(first + number as u32));
     drop(leaf);
+    if goal == Goal::Raw {
+        let is_raw = |slot: &Slot| slot.member().is_some_and(|member| member.tier == Tier::Raw);
+        let raw = (first..)
+            .zip(&slots)
+            .filter(|(_, slot)| is_raw(slot))
+            .map(|(page, _)| page);
+        pack_all(core, tools, raw.clone(), 1, Tier::Hot);
+        return raw.count();
+    }
     let due = Due::among(&slots, goal, outdated_dictionaries(core));
     let pages = |set| bits(set).map(|number| first + number as u32);
     let cold = if matches!(goal, Goal::Squeeze(_) | Goal::Thinned) {
@@ -147,12 +159,15 @@ fn pack_all(
 }
 
 fn pack(core: &Core, tools: &mut Tools, pages: &[u32], tier: Tier) {
-    let effort = if tier == Tier::Packed {
+    let effort = if matches!(tier, Tier::Hot | Tier::Packed) {
         Effort::Quick
     } else {
         Effort::Thorough
     };
     let object = tools.encode(core, pages.len(), effort);
+    if tier == Tier::Hot && object.is_raw() {
+        return;
+    }
     // Without room the pages stay as they are, for a later pass.
     let Ok(first) = core.store(object, tier, Claim::Maintenance) else {
         return;

@@ -19,6 +19,9 @@ const CRUMBS: u64 = 128;
 const LEAST_WASTE: u64 = 32 << 10;
 const USUAL_WASTE: u64 = 512 << 10;
 
+/// A shortage is over once no writer has waited, and the write budget has held, for this long.
+const EPISODE_SECONDS: u64 = 5;
+
 /// A pass that is resumed for as long as it helps, and begun again once the store has changed.
 #[derive(Default)]
 struct Remedy {
@@ -47,6 +50,12 @@ pub struct Relief {
     /// The count of changes at which the squeeze under way began.
     squeeze_began: u64,
     merge: Option<Pass>,
+    /// The second at which the present shortage last showed.
+    short_at: u64,
+    /// The pages' worth of recompression that writers have waited for in it.
+    waited_for: u64,
+    /// Whether it has outlasted what RAM alone can do.
+    over_budget: bool,
 }
 
 impl Relief {
@@ -68,13 +77,29 @@ impl Relief {
             (false, true) => least.max(USUAL_WASTE),
             (false, false) => (frames.used_bytes() / 32).max(USUAL_WASTE),
         };
+        if shop.second.abs_diff(self.short_at) > EPISODE_SECONDS {
+            (self.waited_for, self.over_budget) = (0, false);
+        }
+        // Once the budget must yield, further recompression would only slow writers down.
+        let nearly_full = frames.room_bytes() < (frames.used_bytes() / 32).max(USUAL_WASTE);
+        let exceeds = self.over_budget && (starved || nearly_full);
+        if starved || exceeds {
+            self.short_at = shop.second;
+        }
+        if starved {
+            self.waited_for += budget as u64;
+            self.over_budget |= shop.log.is_some()
+                && self.waited_for > 2 * shop.core.tally.compressed_pages() + 4096;
+        }
         let helped = shop.defragment_above(tolerated)
-            || self.spill(shop, starved, false)
-            || self.squeeze(shop, budget, starved)
+            || self.spill(shop, starved, exceeds)
+            || ((starved || !self.over_budget)
+                && (self.squeeze(shop, budget, starved) || shop.retry_raw(budget)))
             || (starved
-                && (shop.defragment_above(least)
-                    || self.merge(shop, budget)
-                    || self.spill(shop, true, true)));
+                && (shop.defragment_above(least) || self.merge(shop, budget) || {
+                    self.over_budget = shop.log.is_some();
+                    self.spill(shop, true, true)
+                }));
         if starved && !helped {
             self.answered = plea;
             signals.refused.store(plea, SeqCst);

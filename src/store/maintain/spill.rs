@@ -5,8 +5,8 @@ use super::tools::Tools;
 use crate::store::codec::Object;
 use crate::store::codec::zstd::Effort;
 use crate::store::core::Core;
-use crate::store::flash::Flash;
-use crate::store::flash::log::{Halt, Log, Terms};
+use crate::store::flash::collector::Collector;
+use crate::store::flash::log::{Halt, Log, Session};
 use crate::store::slot::{Slot, Tier};
 use crate::store::table::WINDOW;
 
@@ -45,19 +45,21 @@ impl Spill {
         }
     }
 
-    /// Writes one batch. False at the end of the walk.
+    /// Writes one batch, or collects garbage to make room for it. False at the end of the walk.
     pub fn step(
         &mut self,
-        core: &Core,
-        flash: &Flash,
-        log: &mut Log,
+        (log, collector): &mut (Log, Collector),
+        session: Session,
         tools: &mut Tools,
-        terms: Terms,
     ) -> Result<bool, Halt> {
+        let Session { core, flash, .. } = session;
         if !self.seek(core) {
             return Ok(false);
         }
-        log.begin(core, flash, terms)?;
+        if Collector::is_needed(log, flash) {
+            return collector.step(log, session).map(|()| true);
+        }
+        log.begin(session)?;
         while log.has_room() && self.seek(core) {
             if let Some(object) = single(core, tools, self.next) {
                 log.push(flash, self.next, object);
@@ -65,7 +67,7 @@ impl Spill {
             }
             self.next += 1;
         }
-        log.commit(core, flash, terms).map(|_| true)
+        log.commit(session).map(|_| true)
     }
 
     /// Moves on to a page that the choice takes.

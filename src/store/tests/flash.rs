@@ -61,11 +61,7 @@ fn collection_keeps_a_nearly_full_log_going() {
     let mut rig = limited(24 * MIB);
     let mut model = noise(&mut random, 5000);
     rig.write(0, &model).unwrap();
-    for _ in 0..20_000 {
-        let offset = random.usize(..5000) * PAGE;
-        random.fill(&mut model[offset..][..PAGE]);
-        rig.write(offset, &model[offset..][..PAGE]).unwrap();
-    }
+    rig.overwrite_at_random(&mut random, 20_000, &mut model);
     assert!(rig.store.flash_figures(TODAY).collected > 0);
     rig.expect(&model);
 
@@ -190,4 +186,42 @@ fn flipped_bits_torn_writes_and_a_shrunken_file_fail_only_their_pages() {
         rig.pages(Kind::Flash)
     );
     rig.expect_no_leak();
+}
+
+#[test]
+fn collection_that_the_budget_keeps_stopping_never_uses_up_the_free_segments() {
+    for budget in [300 << 10, 600 << 10, 900 << 10] {
+        let mut random = Rng::with_seed(budget);
+        let mut rig = Rig::with_flash(Options::new(8 * MIB as u64), 8 * MIB);
+        let mut model = noise(&mut random, 1060);
+        rig.write(0, &model).unwrap();
+        rig.order(ALL).unwrap();
+        rig.vault.set_write_budget(Some(budget));
+        for _ in 0..60 {
+            rig.now += Duration::from_secs(DAY);
+            rig.overwrite_at_random(&mut random, 120, &mut model);
+            let _ = rig.order(ALL);
+        }
+        rig.vault.set_write_budget(None);
+        assert_eq!(rig.order(ALL), Ok(()), "a budget of {budget}");
+        rig.expect(&model);
+    }
+}
+
+#[test]
+fn a_spent_budget_does_not_make_writers_wait_for_recompression() {
+    let steps_with = |budget| {
+        let mut random = Rng::with_seed(8);
+        let mut rig = limited(64 * MIB);
+        rig.vault.set_write_budget(budget);
+        let data = heap(&mut random, 0, 24_000);
+        let (filling, measured) = data.split_at(12_000 * PAGE);
+        rig.write(0, filling).unwrap();
+        rig.steps = 0;
+        rig.write(filling.len(), measured).unwrap();
+        rig.expect(&data);
+        rig.steps
+    };
+    let (unbounded, spent) = (steps_with(None), steps_with(Some(0)));
+    assert!(spent <= 3 * unbounded, "{spent} steps against {unbounded}");
 }

@@ -199,3 +199,59 @@ fn a_sweep_drops_marked_slots_unless_they_were_written_since() {
     rig.expect(&model);
     assert_eq!(rig.store.stats().data_bytes as usize, MIB - 2 * slot_bytes);
 }
+
+#[test]
+fn zeroing_parts_of_duplicates_stays_within_the_limit() {
+    const LIMIT: u64 = 6 * MIB as u64;
+    let mut rig = Rig::new(Options::new(64 * MIB as u64).limit(LIMIT));
+    let original = noise(&mut Rng::with_seed(8), 256);
+    for copy in 0..16 {
+        rig.write(copy * MIB, &original).unwrap();
+        rig.maintainer.compact();
+    }
+    let mut model = original.repeat(16);
+    let mut refused = 0;
+    for offset in (100..model.len()).step_by(PAGE) {
+        match rig.handle.discard(offset as u64, 8) {
+            Ok(()) => model[offset..][..8].fill(0),
+            Err(error) => refused += u32::from(error == Error::NoSpace),
+        }
+        // The daemon's own memory varies, and each measurement sets the bounds anew.
+        rig.store.set_surroundings(Surroundings {
+            overhead: (offset / PAGE % 2 * PAGE) as u64,
+            ..Surroundings::default()
+        });
+        assert!(rig.store.stats().memory_bytes <= LIMIT, "at {offset}");
+    }
+    assert!(refused > 0, "the test did not reach the limit");
+    rig.expect(&model);
+    rig.expect_no_leak();
+}
+
+#[test]
+fn dictionaries_stay_within_the_limit() {
+    const LIMIT: u64 = 3 * MIB as u64;
+    let mut random = Rng::with_seed(9);
+    let mut rig = Rig::new(Options::new(64 * MIB as u64).limit(LIMIT));
+    // Without a survey, no dictionary is retired.
+    let mut trainer = rig.store.trainer().unwrap();
+    for dialect in 0..7 {
+        rig.handle
+            .write(0, &heap(&mut random, 2 * dialect, 600))
+            .unwrap();
+        if trainer.is_worth_a_try() {
+            trainer.train_here();
+        }
+    }
+    assert!(rig.store.dictionaries() > 1);
+    assert!(rig.store.0.core.dictionaries.resident_bytes() <= LIMIT / 8);
+}
+
+#[test]
+fn a_limit_that_the_tables_would_use_up_is_refused() {
+    let refusal = Store::new(Options::new(MAX_SIZE).limit(8 * MIB as u64)).err();
+    assert!(refusal.unwrap().to_string().contains("at least 15 MiB"));
+    let store = Store::new(Options::new(MAX_SIZE).limit(15 * MIB as u64)).unwrap();
+    let data = noise(&mut Rng::with_seed(10), 16);
+    store.handle().unwrap().write(1 << 41, &data).unwrap();
+}

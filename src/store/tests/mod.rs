@@ -3,6 +3,7 @@
 mod crashes;
 mod damage;
 mod flash;
+mod flash_simulation;
 mod format;
 mod memory;
 mod model;
@@ -113,6 +114,8 @@ pub struct Rig {
     pub handle: Handle,
     pub maintainer: Maintainer,
     pub now: SystemTime,
+    /// Counts the calls of maintenance that found urgent work.
+    pub steps: u64,
 }
 
 impl Rig {
@@ -164,6 +167,7 @@ impl Rig {
             backing,
             store,
             now,
+            steps: 0,
         }
     }
 
@@ -181,7 +185,8 @@ impl Rig {
         let mut wakes = 0;
         loop {
             match self.maintainer.maintain(self.now, 256) {
-                Next::Now | Next::Soon => {}
+                Next::Now => self.steps += 1,
+                Next::Soon => {}
                 Next::After(pause) if self.now + pause <= end => {
                     self.now += pause;
                     wakes += 1;
@@ -205,6 +210,15 @@ impl Rig {
             }
         }
         Ok(())
+    }
+
+    /// Gives `count` pages other noise, in `model` too.
+    pub fn overwrite_at_random(&mut self, random: &mut Rng, count: usize, model: &mut [u8]) {
+        for _ in 0..count {
+            let offset = random.usize(..model.len() / PAGE) * PAGE;
+            random.fill(&mut model[offset..][..PAGE]);
+            self.write(offset, &model[offset..][..PAGE]).unwrap();
+        }
     }
 
     /// Discards all other pages, in `model` too.

@@ -110,3 +110,28 @@ fn a_fixed_algorithm_is_kept() {
     assert_eq!(rig.pages(Kind::Cold), 1024);
     rig.expect(&model);
 }
+
+#[test]
+fn pages_that_lz4_left_raw_are_tried_again() {
+    let mut random = Rng::with_seed(4);
+    // Entropy coding shrinks these, and lz4 has none.
+    let model = Vec::from_iter((0..MIB).map(|_| random.alphanumeric() as u8));
+    let compact_after_a_restart = |rig: Rig| {
+        let mut rig = rig.reopen();
+        rig.maintainer.compact();
+        rig
+    };
+    let idle = |mut rig: Rig| {
+        rig.wait(10);
+        rig
+    };
+    for remedy in [compact_after_a_restart, idle] {
+        let mut rig = Rig::new(Options::new(MIB as u64).algorithm(Algorithm::Lz4));
+        rig.write(0, &model).unwrap();
+        assert_eq!(rig.pages(Kind::Raw), 256);
+        rig.store.set_algorithm(Algorithm::Auto);
+        let mut rig = remedy(rig);
+        assert_eq!(rig.pages(Kind::Raw), 0);
+        rig.expect(&model);
+    }
+}

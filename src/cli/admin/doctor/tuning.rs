@@ -7,6 +7,8 @@ use super::{Finding, Grade};
 use crate::cli::admin::hibernation;
 use crate::cli::admin::tables::{self, Swap};
 use crate::daemon::{DEFAULT_PRIORITY, Status};
+use crate::size;
+use crate::sys::machine::Gauges;
 
 /// At 100 the kernel takes swap to be as costly as reading a file back; ours is cheaper.
 const LEAST_SWAPPINESS: u32 = 100;
@@ -68,7 +70,7 @@ fn rivals(root: &Path, ours: &[&Status]) -> Vec<Finding> {
     let (zrams, disks): (Vec<_>, Vec<_>) = others
         .into_iter()
         .partition(|swap| swap.path.starts_with("/dev/zram"));
-    let mut findings = vec![zram(root, &zrams, priority)];
+    let mut findings = vec![zram(root, &zrams, &own, priority)];
     for disk in disks.iter().filter(|disk| disk.priority >= priority) {
         let (path, theirs) = (&disk.path, disk.priority);
         let text = format!("{path} has priority {theirs}, so it is used ahead of or beside ours");
@@ -78,12 +80,37 @@ fn rivals(root: &Path, ours: &[&Status]) -> Vec<Finding> {
     findings
 }
 
-fn zram(root: &Path, zrams: &[Swap], priority: i32) -> Finding {
+/// The step that takes zram's swap away, if that can be done with no program killed: all of it
+/// must fit in free RAM, and our swap must have room to take it again.
+fn turn_off(root: &Path, paths: &str, zrams: &[Swap], own: &[Swap]) -> Result<String, String> {
+    if own.is_empty() {
+        return Err("Leave it on until our swap runs: systemctl enable --now denseram".into());
+    }
+    let held: u64 = zrams.iter().map(|swap| swap.used_bytes).sum();
+    let free: u64 = own
+        .iter()
+        .map(|swap| swap.size_bytes.saturating_sub(swap.used_bytes))
+        .sum();
+    let available =
+        Gauges::open(root.join("proc/meminfo")).map_or(0, |file| file.read(["MemAvailable"])[0]);
+    Ok(if held <= free.min(available / 2) {
+        format!("swapoff {paths}")
+    } else {
+        format!(
+            "It holds {}, too much to read back safely. Leave it on until the next boot.",
+            size::format(held)
+        )
+    })
+}
+
+fn zram(root: &Path, zrams: &[Swap], own: &[Swap], priority: i32) -> Finding {
     if zrams.is_empty() {
         return Finding::new("zram", Grade::Good, "holds no swap");
     }
     let paths = Vec::from_iter(zrams.iter().map(|swap| swap.path.as_str())).join(" ");
-    let effect = if zrams.iter().any(|swap| swap.priority >= priority) {
+    let effect = if own.is_empty() {
+        "is swap, and ours is not running"
+    } else if zrams.iter().any(|swap| swap.priority >= priority) {
         "is swap ahead of or beside ours"
     } else {
         "is swap behind ours, and adds nothing"
@@ -104,10 +131,12 @@ fn zram(root: &Path, zrams: &[Swap], priority: i32) -> Finding {
     let found = set_ups
         .into_iter()
         .filter(|(file, _)| root.join(file).exists());
-    found.fold(
-        finding.remedy(format!("swapoff {paths}")),
-        |finding, (_, step)| finding.remedy(step),
-    )
+    match turn_off(root, &paths, zrams, own) {
+        Ok(first) => found.fold(finding.remedy(first), |finding, (_, step)| {
+            finding.remedy(step)
+        }),
+        Err(instead) => finding.remedy(instead),
+    }
 }
 
 fn sysctl(knob: &str, value: u32, advice: Option<(u32, &str)>) -> Finding {
@@ -199,6 +228,37 @@ mod tests {
             !report.contains("sda2") && !report.contains("ok "),
             "{report}"
         );
+    }
+
+    #[test]
+    fn swapoff_is_advised_only_if_what_it_reads_back_has_room() {
+        let advises_swapoff = |ours: &str, available_kib: u32| {
+            let report = report(&[
+                (
+                    "proc/swaps",
+                    &format!("Filename\n{ours}/dev/zram0 partition 900000 400000 100\n"),
+                ),
+                (
+                    "proc/meminfo",
+                    &format!("MemAvailable: {available_kib} kB\n"),
+                ),
+                ("etc/default/zramswap", ""),
+            ]);
+            assert_eq!(
+                report.contains("disable zramswap"),
+                !ours.is_empty(),
+                "{report}"
+            );
+            report.contains("swapoff")
+        };
+        let (roomy, full) = (
+            "/dev/ublkb0 partition 900000 0 5\n",
+            "/dev/ublkb0 partition 900000 800000 5\n",
+        );
+        assert!(!advises_swapoff("", 4_000_000));
+        assert!(!advises_swapoff(roomy, 300_000));
+        assert!(!advises_swapoff(full, 4_000_000));
+        assert!(advises_swapoff(roomy, 4_000_000));
     }
 
     #[test]

@@ -4,13 +4,13 @@
 //! that is absent would stall it, and waiting for the network would make a cycle.
 
 use std::collections::BTreeSet;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{fs, io};
 
 use crate::cli::admin::selection::Kind;
 use crate::cli::admin::tables::{self, FileSystem};
 use crate::config::Device;
+use crate::sys::systemd::mount_unit;
 
 /// A disk that is plugged in gets its name from udev moments after boot. This ends as soon as udev
 /// is idle, so an absent disk costs nothing more.
@@ -61,23 +61,4 @@ fn is_awaited(entry: &FileSystem, kind: Kind) -> bool {
     (on_disk || after_swap && kind == Kind::Mounts)
         && entry.directory.parent().is_some()
         && !optional.iter().any(|option| entry.has_option(option))
-}
-
-/// The name that systemd.unit(5) gives to the mount unit of a directory other than the root.
-fn mount_unit(directory: &Path) -> String {
-    let relative = PathBuf::from_iter(directory.iter().skip(1));
-    let escape = |(index, &byte): (usize, &u8)| match byte {
-        b'/' => "-".into(),
-        b'.' if index > 0 => ".".into(),
-        b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' | b':' | b'_' => char::from(byte).to_string(),
-        _ => format!("\\x{byte:02x}"),
-    };
-    String::from_iter(
-        relative
-            .as_os_str()
-            .as_bytes()
-            .iter()
-            .enumerate()
-            .map(escape),
-    ) + ".mount"
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 pub use ini::owns;
 
 use super::{Draft, Notes, set_algorithm, set_priority};
-use crate::config::amount;
+use crate::amount;
 use crate::config::section::{Section, Setting};
 use crate::config::text::{Place, Text};
 use crate::size::MIB;

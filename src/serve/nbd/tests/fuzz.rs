@@ -105,7 +105,7 @@ fn mangled_conversations_end_and_harm_no_other_client() {
     // A thread that had panicked would still be counted, and be waited for in vain.
     let reception = server.reception.clone();
     assert_eq!(server.stop().len(), 1);
-    assert!(reception.clients.lock().unwrap().active.is_empty());
+    assert!(reception.commons.peers.links.lock().unwrap().is_empty());
 }
 
 #[test]

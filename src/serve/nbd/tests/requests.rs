@@ -200,3 +200,40 @@ fn a_page_is_written_in_one_step_however_its_bytes_arrive() {
     port.read(0, &mut pages).unwrap();
     assert!(pages == [[1; 4096], [0; 4096]].as_flattened());
 }
+
+#[test]
+fn a_write_of_a_dead_connection_never_lands_after_a_newer_one() {
+    for connects_early in [false, true] {
+        let (export, gate) = full_export();
+        let site = Site::new(export);
+        let server = site.serve(Vec::new());
+        let early = connects_early.then(|| site.connect(true));
+        let mut dead = site.connect(true);
+        dead.ask_to_write(SIZE / 2, &noise(1, 100_000));
+        gate.await_write();
+        drop(dead);
+
+        let mut client = early.unwrap_or_else(|| site.connect(true));
+        client.call(TRIM, 0, SIZE as u32 / 2);
+        client.write(SIZE / 2, &noise(2, 100_000));
+        gate.open(true);
+        while server.clients() > 1 {
+            thread::yield_now();
+        }
+        assert!(client.call(READ, SIZE / 2, 100_000) == noise(2, 100_000));
+    }
+}
+
+#[test]
+fn writes_before_a_disconnect_land_even_if_nobody_awaits_them() {
+    let site = Site::new(empty_export());
+    let _server = site.serve(Vec::new());
+    let mut reader = site.connect(true);
+    for seed in 0..50 {
+        let mut writer = site.connect(true);
+        writer.ask_to_write(0, &noise(seed, 100_000));
+        writer.ask(DISCONNECT, 0, 0);
+        drop(writer);
+        assert!(reader.call(READ, 0, 100_000) == noise(seed, 100_000));
+    }
+}

@@ -1,0 +1,111 @@
+//! The thread that does maintenance's I/O on the backing store, so that maintenance can go on when
+//! that hangs.
+
+use std::io;
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use crate::store::{Executor, Transfer};
+use crate::sys::Unpoisoned;
+
+/// Waits are counted in ticks, so that a suspend uses up only one. Dead slots are swept at each.
+const TICK: Duration = Duration::from_millis(200);
+/// A transfer is given up on after 5 s. Each that ends even so doubles that, up to 40 s, so that a
+/// backing store that is merely slow still gets its batches through.
+const FIRST_TIMEOUT_TICKS: u32 = 25;
+const LONGEST_TIMEOUT_TICKS: u32 = 200;
+
+enum Stage {
+    Idle,
+    Submitted(Transfer),
+    Running,
+    Done(io::Result<()>),
+    /// It still runs, and nobody waits for it.
+    Abandoned,
+}
+
+struct State {
+    stage: Stage,
+    timeout_ticks: u32,
+}
+
+pub struct FlashIo {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+impl FlashIo {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self {
+            state: Mutex::new(State {
+                stage: Stage::Idle,
+                timeout_ticks: FIRST_TIMEOUT_TICKS,
+            }),
+            changed: Condvar::new(),
+        })
+    }
+
+    /// The thread's whole life.
+    pub fn serve(&self) -> ! {
+        loop {
+            let has_none = |state: &mut State| !matches!(state.stage, Stage::Submitted(_));
+            let mut state = self
+                .changed
+                .wait_while(self.state.lock().unpoisoned(), has_none)
+                .unpoisoned();
+            let Stage::Submitted(transfer) = std::mem::replace(&mut state.stage, Stage::Running)
+            else {
+                continue;
+            };
+            drop(state);
+            let result = transfer.run();
+            let mut state = self.state.lock().unpoisoned();
+            state.stage = match state.stage {
+                Stage::Abandoned => {
+                    state.timeout_ticks = (2 * state.timeout_ticks).min(LONGEST_TIMEOUT_TICKS);
+                    Stage::Idle
+                }
+                _ => Stage::Done(result),
+            };
+            self.changed.notify_all();
+        }
+    }
+}
+
+impl Executor for FlashIo {
+    fn run(&self, transfer: Transfer, meanwhile: &dyn Fn()) -> io::Result<()> {
+        let mut state = self.state.lock().unpoisoned();
+        assert!(
+            matches!(state.stage, Stage::Idle),
+            "a transfer is under way"
+        );
+        state.stage = Stage::Submitted(transfer);
+        self.changed.notify_all();
+        for _ in 0..state.timeout_ticks {
+            let is_pending = |state: &mut State| !matches!(state.stage, Stage::Done(_));
+            state = self
+                .changed
+                .wait_timeout_while(state, TICK, is_pending)
+                .unpoisoned()
+                .0;
+            if !is_pending(&mut state) {
+                break;
+            }
+            drop(state);
+            meanwhile();
+            state = self.state.lock().unpoisoned();
+        }
+        match std::mem::replace(&mut state.stage, Stage::Idle) {
+            Stage::Done(result) => return result,
+            Stage::Running => state.stage = Stage::Abandoned,
+            _ => {}
+        }
+        Err(Errno::TIMEDOUT.into())
+    }
+
+    fn is_stalled(&self) -> bool {
+        matches!(self.state.lock().unpoisoned().stage, Stage::Abandoned)
+    }
+}

@@ -1,0 +1,146 @@
+//! Real-time scheduling of a swap device's threads, and the way out when it starves them.
+//!
+//! A real-time program that never sleeps leaves ordinary threads a share of the processor, since
+//! the kernel reserves one, but leaves none to real-time threads below it. So an ordinary
+//! *watchdog* thread checks, while requests flow, that a real-time *canary* thread still gets to
+//! run. If not, it makes our threads ordinary. The canary makes them real-time again when it runs.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicUsize, Ordering::SeqCst};
+use std::thread::{sleep, yield_now};
+use std::time::{Duration, Instant};
+
+use rustix::process::Pid;
+use rustix::time::{ClockId, clock_gettime};
+
+use super::Device;
+use crate::sys::bell::Bell;
+use crate::sys::process;
+
+/// Requests come first, since all else waits for them.
+pub const SERVING: u8 = 2;
+pub const SUPPORTING: u8 = 1;
+
+/// Room for the most ublk queues and every other thread.
+const MAX_THREADS: usize = 96;
+const BETWEEN_CHECKS: Duration = Duration::from_millis(100);
+/// The watchdog does not sleep meanwhile: its next share of the processor may be a second away.
+const CANARY_TIMEOUT: Duration = Duration::from_millis(5);
+
+/// It has no lock, since a starved thread might hold it.
+pub struct Scheduler {
+    is_swap: bool,
+    /// Each thread's id and the priority that it asked for. None of them ever ends.
+    threads: [(AtomicI32, AtomicU8); MAX_THREADS],
+    count: AtomicUsize,
+    demoted: AtomicBool,
+    canary: Bell,
+    canary_is_due: AtomicBool,
+}
+
+impl Scheduler {
+    pub fn new(is_swap: bool) -> Self {
+        Self {
+            is_swap,
+            threads: std::array::from_fn(|_| Default::default()),
+            count: 0.into(),
+            demoted: false.into(),
+            canary: Bell::default(),
+            canary_is_due: false.into(),
+        }
+    }
+
+    /// On swap, gives the calling thread a real-time priority, or none for 0.
+    pub fn set_priority(&self, priority: u8) {
+        if !self.is_swap {
+            return;
+        }
+        let id = rustix::thread::gettid().as_raw_pid();
+        let known = self
+            .threads
+            .iter()
+            .find(|(thread, _)| thread.load(SeqCst) == id);
+        let (thread, wanted) =
+            known.unwrap_or_else(|| &self.threads[self.count.fetch_add(1, SeqCst)]);
+        wanted.store(priority, SeqCst);
+        thread.store(id, SeqCst);
+        if priority == 0 || !self.demoted.load(SeqCst) {
+            process::set_real_time(priority);
+        }
+    }
+
+    fn apply(&self, real_time: bool) {
+        for (thread, wanted) in &self.threads {
+            if let Some(thread) = Pid::from_raw(thread.load(SeqCst)) {
+                process::set_policy(thread, if real_time { wanted.load(SeqCst) } else { 0 });
+            }
+        }
+    }
+
+    fn canary_runs(&self) -> bool {
+        self.canary_is_due.store(true, SeqCst);
+        self.canary.ring();
+        let began = Instant::now();
+        while self.canary_is_due.load(SeqCst) && began.elapsed() < CANARY_TIMEOUT {
+            yield_now();
+        }
+        !self.canary_is_due.load(SeqCst)
+    }
+}
+
+/// Starts the two threads, on a swap device.
+pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<()> {
+    if !device.scheduler.is_swap {
+        return Ok(());
+    }
+    device
+        .activity
+        .watch(process::inherited(device.record.fds.control)?)?;
+    device.spawn("rt-canary", |Device { scheduler, .. }| {
+        process::set_real_time(SUPPORTING);
+        loop {
+            scheduler.canary.wait(None);
+            scheduler.canary_is_due.store(false, SeqCst);
+            if scheduler.demoted.swap(false, SeqCst) {
+                scheduler.apply(true);
+            }
+        }
+    })?;
+    device.spawn("rt-watchdog", watch)
+}
+
+fn watch(
+    Device {
+        scheduler,
+        activity,
+        ..
+    }: &Device,
+) {
+    process::set_policy(rustix::thread::gettid(), 0);
+    let now = || {
+        let used = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
+        (Instant::now(), used.unwrap_or_default())
+    };
+    let mut last = now();
+    let mut check = || {
+        let (then, used_then) = std::mem::replace(&mut last, now());
+        // Our own threads can keep the canary waiting too, and then they are not starved.
+        let is_busy = last.1.saturating_sub(used_then) > (last.0 - then) / 4;
+        if !is_busy && !scheduler.canary_runs() {
+            scheduler.apply(false);
+            scheduler.demoted.store(true, SeqCst);
+            scheduler.canary.ring();
+        }
+    };
+    loop {
+        activity.wait();
+        check();
+        loop {
+            sleep(BETWEEN_CHECKS);
+            check();
+            if !activity.is_awake() {
+                break;
+            }
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Whether requests are flowing, for a thread that must run only while they do.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+use crate::sys::edges::Edges;
+
+/// The kernel itself reports a request's arrival, so this works even if no serving thread can run.
+pub struct Activity {
+    arrivals: Edges,
+    /// Serving threads that have requests in hand, or had some a moment ago.
+    awake: AtomicU32,
+}
+
+impl Activity {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            arrivals: Edges::new()?,
+            awake: AtomicU32::new(0),
+        })
+    }
+
+    /// Adds a descriptor that is signalled when a request arrives for a sleeping thread.
+    pub fn watch(&self, arrivals: BorrowedFd) -> io::Result<()> {
+        self.arrivals.add(arrivals)
+    }
+
+    pub fn set_awake(&self, awake: bool) {
+        self.awake
+            .fetch_add(if awake { 1 } else { u32::MAX }, SeqCst);
+    }
+
+    pub fn is_awake(&self) -> bool {
+        self.awake.load(SeqCst) > 0
+    }
+
+    /// Returns once a request has arrived since the last call.
+    pub fn wait(&self) {
+        self.arrivals.wait(None);
+    }
+}

@@ -1,0 +1,207 @@
+//! Garbage collection: moving the live records of the emptiest segment to the log's end.
+//!
+//! It can always finish, for two reasons. New records are never written while fewer than
+//! [`RESERVED_SEGMENTS`] are free, so a collection that the write budget stops keeps its room. And
+//! should crashes or failed writes use up even those, the victim's records move to RAM instead,
+//! which needs no segment and less than maintenance's margin.
+
+use std::io;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::io::{Operation, SharedBuffer, shared_buffer};
+use super::log::{BATCH_RECORDS, Halt, Log, Session, offset_of};
+use super::{Flash, MAX_RECORD, SEGMENT_BYTES, segment_of};
+use crate::store::codec::Object;
+use crate::store::frames::Claim;
+use crate::store::region::{Shared, Word};
+use crate::store::slot::{Place, Record, Slot, Tier};
+use crate::store::table::WINDOW;
+use crate::sys::Unpoisoned;
+
+/// Free segments that only collection may open.
+pub const RESERVED_SEGMENTS: usize = 2;
+/// A fuller segment would cost more than ten writes for each byte that it frees.
+pub const WORTH_COLLECTING: u64 = SEGMENT_BYTES as u64 * 9 / 10;
+/// Records have no pointer back to their slots, so each step searches this many windows.
+const WINDOWS_PER_STEP: usize = 1024;
+
+/// The segment being emptied.
+struct Victim {
+    segment: u32,
+    /// It may have emptied by itself and been filled anew.
+    generation: u64,
+    /// Where the search for its pages goes on.
+    next: u32,
+}
+
+pub struct Collector {
+    victim: Option<Victim>,
+    /// The victim's pages that were found and are still to move, and their bytes.
+    found: Vec<u32>,
+    found_bytes: u64,
+    contents: SharedBuffer,
+    /// How often each segment could not be read.
+    misreads: Vec<u8>,
+}
+
+impl Collector {
+    pub fn new(flash: &Flash) -> io::Result<Self> {
+        Ok(Self {
+            victim: None,
+            found: Vec::with_capacity(BATCH_RECORDS + WINDOW as usize),
+            found_bytes: 0,
+            contents: shared_buffer(SEGMENT_BYTES)?,
+            misreads: vec![0; flash.region.shape.segments as usize],
+        })
+    }
+
+    pub fn release(&mut self) {
+        if let Ok(mut contents) = self.contents.try_lock() {
+            contents.release();
+        }
+    }
+
+    /// Whether new records must wait for collection.
+    pub fn is_needed(log: &Log, flash: &Flash) -> bool {
+        let wanted = RESERVED_SEGMENTS + usize::from(log.is_closed());
+        log.free_segments(flash).take(wanted).count() < wanted
+    }
+
+    /// Searches a part of the table, and moves the records found once they make a batch.
+    pub fn step(&mut self, log: &mut Log, session: Session) -> Result<(), Halt> {
+        let flash = session.flash;
+        session.allowance()?;
+        let resumed = self.victim.take().filter(|victim| victim.is_live(flash));
+        let mut victim = match resumed {
+            Some(victim) => victim,
+            None => self.choose(log, flash)?,
+        };
+        let at_end = self.search(&mut victim, session);
+        let has_all = self.found_bytes >= victim.live_bytes(flash);
+        if at_end || has_all || self.found.len() >= BATCH_RECORDS {
+            self.relocate(&victim, log, session)?;
+            self.forget_found();
+        }
+        self.victim = (!at_end).then_some(victim);
+        Ok(())
+    }
+
+    fn choose(&mut self, log: &Log, flash: &Flash) -> Result<Victim, Halt> {
+        self.forget_found();
+        let (segment, _) = log
+            .closed_segments(flash)
+            .filter(|(_, live)| (1..=WORTH_COLLECTING).contains(live))
+            .min_by_key(|&(segment, live)| (self.misreads[segment as usize], live))
+            .ok_or(Halt::Full)?;
+        Ok(Victim {
+            segment,
+            generation: flash.region.generations()[segment as usize].get(),
+            next: 0,
+        })
+    }
+
+    fn forget_found(&mut self) {
+        self.found.clear();
+        self.found_bytes = 0;
+    }
+
+    /// True at the end of the table.
+    fn search(&mut self, victim: &mut Victim, session: Session) -> bool {
+        let table = &session.core.table;
+        for _ in 0..WINDOWS_PER_STEP {
+            if self.found.len() >= BATCH_RECORDS {
+                break;
+            }
+            let Some(window) = table.next_present(victim.next) else {
+                return true;
+            };
+            victim.next = window + WINDOW;
+            for (page, slot) in table.lock(window).window(window) {
+                if let Some(record) = victim.record_in(slot) {
+                    self.found.push(page);
+                    self.found_bytes += record.bytes() as u64;
+                }
+            }
+        }
+        false
+    }
+
+    /// Moves the found pages that are still in the victim.
+    fn relocate(&mut self, victim: &Victim, log: &mut Log, session: Session) -> Result<(), Halt> {
+        let Session { core, flash, .. } = session;
+        let read = Operation::Read(self.contents.clone());
+        let read = flash.noted(session.transfer(read, offset_of(victim.segment), SEGMENT_BYTES));
+        // The pages stay where they are, since the error may pass. Other segments go first.
+        let misreads = &mut self.misreads[victim.segment as usize];
+        *misreads = read.as_ref().map_or(misreads.saturating_add(1), |()| 0);
+        read.or(Err(Halt::Failing))?;
+
+        let commit = |log: &mut Log| {
+            let written = log.commit(session)?;
+            core.region.add(Word::FlashCollected, written);
+            Ok(())
+        };
+        let begin = |log: &mut Log| match log.begin(session) {
+            Err(Halt::Full) => Ok(false),
+            begun => begun.map(|()| true),
+        };
+        let contents = self.contents.lock().unpoisoned();
+        let mut has_segment = begin(log)?;
+        for &page in &self.found {
+            if has_segment && !log.has_room() {
+                commit(log)?;
+                has_segment = begin(log)?;
+            }
+            // Once it is empty, the log may have opened it again.
+            if !victim.is_live(flash) {
+                break;
+            }
+            let mut leaf = core.table.lock(page);
+            let slot = leaf.get(page);
+            let Some(record) = victim.record_in(slot) else {
+                continue;
+            };
+            let sealed = &contents[record.offset() as usize % SEGMENT_BYTES..][..record.bytes()];
+            let mut object = [0; MAX_RECORD];
+            let opened = flash.unseal(sealed, page, record, victim.generation, &mut object);
+            match opened
+                .ok()
+                .and_then(|length| Object(&object[..length]).trimmed())
+            {
+                None => {
+                    core.region.add(Word::Damaged, 1);
+                    core.replace(&mut leaf, page, slot.moved_to(Place::Lost));
+                }
+                Some(object) if has_segment => {
+                    leaf.set(page, slot.watched());
+                    drop(leaf);
+                    log.push(flash, page, object);
+                }
+                Some(object) => {
+                    let member = core.store(Object(object), Tier::Hot, Claim::Maintenance);
+                    let member = member.or(Err(Halt::Full))?;
+                    core.replace(&mut leaf, page, slot.moved_to(Place::Ram(member)));
+                }
+            }
+        }
+        commit(log)
+    }
+}
+
+impl Victim {
+    fn live_bytes(&self, flash: &Flash) -> u64 {
+        flash.live[self.segment as usize].load(SeqCst)
+    }
+
+    fn is_live(&self, flash: &Flash) -> bool {
+        let generation = flash.region.generations()[self.segment as usize].get();
+        generation == self.generation && self.live_bytes(flash) > 0
+    }
+
+    fn record_in(&self, slot: Slot) -> Option<Record> {
+        match slot.place() {
+            Place::Flash(record) if segment_of(record) == self.segment => Some(record),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Years in the life of a backing store: random write budgets and fill levels, kills, and writes
+//! that fail or tear. Whatever has happened, it must fill up again once the trouble ends.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
+
+use super::crashes::Crash;
+use super::*;
+use crate::store::flash::collector::{RESERVED_SEGMENTS, WORTH_COLLECTING};
+use crate::store::flash::io::Operation;
+use crate::store::flash::{FIRST_SEGMENT, SEGMENT_BYTES};
+
+const BACKING_BYTES: usize = 8 * MIB;
+const SEGMENTS: usize = (BACKING_BYTES - FIRST_SEGMENT as usize) / SEGMENT_BYTES;
+const ALL: Order = Order::WriteBack(Duration::ZERO);
+
+/// A disk that fails a share of its transfers. A failed write is done in part.
+struct Faulty(Mutex<(Rng, f64)>);
+
+impl Executor for Faulty {
+    fn run(&self, mut transfer: Transfer, _: &dyn Fn()) -> io::Result<()> {
+        let (random, odds) = &mut *self.0.lock().unwrap();
+        if random.f64() >= *odds {
+            return transfer.run();
+        }
+        if matches!(transfer.operation, Operation::Write(_)) {
+            transfer.length = random.usize(..transfer.length);
+            transfer.run()?;
+        }
+        Err(io::ErrorKind::Other.into())
+    }
+}
+
+struct Simulation {
+    rig: Rig,
+    disk: Arc<Faulty>,
+    random: Rng,
+    model: Vec<u8>,
+    kills: u32,
+}
+
+impl Simulation {
+    fn new(seed: u64, fill_percent: usize) -> Self {
+        let mut random = Rng::with_seed(seed);
+        let model = noise(
+            &mut random,
+            SEGMENTS * SEGMENT_BYTES / PAGE * fill_percent / 100,
+        );
+        let options = Options::new(model.len() as u64).algorithm(Algorithm::Lz4);
+        let mut simulation = Self {
+            rig: Rig::with_flash(options, BACKING_BYTES),
+            disk: Arc::new(Faulty(Mutex::new((random.fork(), 0.0)))),
+            random,
+            model,
+            kills: 0,
+        };
+        simulation.restart();
+        simulation.rig.write(0, &simulation.model).unwrap();
+        simulation
+    }
+
+    fn restart(&mut self) {
+        let backing = self.rig.backing.take();
+        let hosting = Hosting {
+            backing: backing.as_ref().map(|file| file.try_clone().unwrap()),
+            executor: Some(self.disk.clone()),
+            ..Hosting::default()
+        };
+        let now = self.rig.now;
+        self.rig = Rig::hosted(self.rig.vault.clone(), backing, hosting);
+        self.rig.now = now;
+    }
+
+    /// Some days with one write budget and one rate of faults.
+    fn trouble(&mut self, days: u32) {
+        let budget = self.random.u64(16 << 10..1200 << 10);
+        self.rig.vault.set_write_budget(Some(budget));
+        self.disk.0.lock().unwrap().1 = [0.0, 0.0, 0.1, 0.5][self.random.usize(..4)];
+        let kill_odds = [0.0, 0.2, 1.0][self.random.usize(..3)];
+        for _ in 0..days {
+            self.rig.now += Duration::from_secs(DAY);
+            let overwrites = self.random.usize(..200);
+            self.rig
+                .overwrite_at_random(&mut self.random, overwrites, &mut self.model);
+            for _ in 0..3 {
+                let kill = self.random.f64() < kill_odds;
+                self.write_back(kill);
+            }
+            let day = self
+                .rig
+                .now
+                .duration_since(SystemTime::UNIX_EPOCH)
+                .unwrap()
+                .as_secs()
+                / DAY;
+            assert!(self.rig.store.flash_figures(day).written_today <= budget);
+        }
+    }
+
+    fn write_back(&mut self, kill: bool) {
+        self.rig.now += Duration::from_secs(10);
+        let countdown = self.random.u64(1..400);
+        COUNTDOWN.set(if kill { countdown } else { 0 });
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.rig.order(ALL)));
+        COUNTDOWN.set(0);
+        match outcome {
+            Ok(_) => {}
+            Err(panic) if panic.is::<Crash>() => {
+                self.kills += 1;
+                self.restart();
+            }
+            Err(panic) => std::panic::resume_unwind(panic),
+        }
+    }
+
+    /// With no budget and no fault, every page goes to flash, or flash is truly full.
+    fn expect_recovery(&mut self) {
+        self.rig.vault.set_write_budget(None);
+        self.disk.0.lock().unwrap().1 = 0.0;
+        self.rig.now += Duration::from_secs(DAY);
+        // The first walk may leave behind it what collection moved to RAM.
+        let outcome = self.rig.order(ALL).and_then(|()| self.rig.order(ALL));
+        let (pages, bytes) = self.rig.store.holdings(Kind::Flash);
+        match outcome {
+            Ok(()) => assert_eq!(pages as usize * PAGE, self.model.len()),
+            Err(halt) => {
+                let full = (SEGMENTS - RESERVED_SEGMENTS - 1) as u64 * WORTH_COLLECTING;
+                assert!(
+                    halt == Halt::Full && bytes >= full,
+                    "{halt:?} with {bytes} bytes"
+                );
+            }
+        }
+        self.rig.expect(&self.model);
+    }
+}
+
+#[test]
+fn collection_can_always_finish() {
+    let (mut kills, mut errors) = (0, 0);
+    for (seed, fill_percent) in (0..).zip([40, 60, 75, 90]) {
+        let mut simulation = Simulation::new(seed, fill_percent);
+        // Two years each.
+        for _ in 0..6 {
+            (0..4).for_each(|_| simulation.trouble(31));
+            simulation.expect_recovery();
+        }
+        kills += simulation.kills;
+        errors += simulation.rig.store.flash_figures(0).errors;
+    }
+    assert!(
+        kills > 500 && errors > 500,
+        "{kills} kills, {errors} errors"
+    );
+}

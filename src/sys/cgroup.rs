@@ -1,0 +1,91 @@
+//! The cgroup file system.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::machine;
+
+/// Where the unified hierarchy is mounted, unless cgroup v1 has the controllers that can kill,
+/// limit or freeze a process.
+pub fn root() -> io::Result<PathBuf> {
+    let in_v1 = |(controllers, _): &(String, String)| {
+        controllers
+            .split(',')
+            .any(|name| ["memory", "freezer"].contains(&name))
+    };
+    if memberships("self").iter().any(in_v1) {
+        return Err(io::Error::other("this machine uses cgroup v1"));
+    }
+    let mount = machine::mounts()?
+        .into_iter()
+        .find(|mount| mount.kind == "cgroup2" && mount.is_whole);
+    mount
+        .map(|mount| mount.directory)
+        .ok_or_else(|| io::Error::other("cgroup2 is not mounted"))
+}
+
+/// A process's path in each hierarchy, with that one's controllers. Those of v2 are not named.
+pub fn memberships(process: &str) -> Vec<(String, String)> {
+    let table = fs::read_to_string(format!("/proc/{process}/cgroup")).unwrap_or_default();
+    let parse = |line: &str| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        Some((controllers.into(), path.into()))
+    };
+    table.lines().filter_map(parse).collect()
+}
+
+/// A process's path in the unified hierarchy.
+pub fn path_of(process: &str) -> Option<String> {
+    let unified = memberships(process)
+        .into_iter()
+        .find(|(controllers, _)| controllers.is_empty());
+    unified.map(|(_, path)| path)
+}
+
+/// Moves this process, with all its threads.
+pub fn join(directory: &Path) -> io::Result<()> {
+    fs::write(directory.join("cgroup.procs"), "0")
+}
+
+/// Removes a cgroup in which no other process is left.
+pub fn leave_and_remove(directory: &Path) -> io::Result<()> {
+    let is_inside =
+        path_of("self").is_some_and(|path| Path::new(&path).file_name() == directory.file_name());
+    if let (true, Some(parent)) = (is_inside, directory.parent()) {
+        join(parent)?;
+    }
+    fs::remove_dir(directory)
+}
+
+/// A file that holds one number; `None` for "max" too.
+pub fn read_number(directory: &Path, file: &str) -> Option<u64> {
+    fs::read_to_string(directory.join(file))
+        .ok()?
+        .trim()
+        .parse()
+        .ok()
+}
+
+/// Named figures of `memory.stat`; 0 for one that is missing.
+pub fn memory_stat<const N: usize>(directory: &Path, names: [&str; N]) -> [u64; N] {
+    let text = fs::read_to_string(directory.join("memory.stat")).unwrap_or_default();
+    let figure = |name: &str| {
+        text.lines()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+    };
+    names.map(|name| figure(name).unwrap_or(0))
+}
+
+/// `top` and every cgroup below it.
+pub fn descendants(top: &Path) -> Vec<PathBuf> {
+    let mut all = vec![top.to_path_buf()];
+    let mut next = 0;
+    while let Some(directory) = all.get(next) {
+        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+        let below = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        all.extend(below.map(|entry| entry.path()));
+        next += 1;
+    }
+    all
+}

@@ -1,0 +1,51 @@
+//! Opening files that may be something else, or somebody else's.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::path::Path;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::checked;
+
+const PIPEFS_MAGIC: u32 = 0x5049_5045;
+const WRITER_SECONDS: i64 = 2;
+
+/// Opens a file to read. A named pipe is refused if nothing is written to it promptly, where a
+/// plain open would wait for ever. A shell's pipe always has had a writer, and may take its time.
+pub fn open_input(path: &Path) -> io::Result<File> {
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(path)?;
+    let is_named_pipe = file.metadata()?.file_type().is_fifo()
+        && rustix::fs::fstatfs(&file)?.f_type as u32 != PIPEFS_MAGIC;
+    let limit = Timespec {
+        tv_sec: WRITER_SECONDS,
+        tv_nsec: 0,
+    };
+    if is_named_pipe && poll(&mut [PollFd::new(&file, PollFlags::IN)], Some(&limit))? == 0 {
+        return Err(io::Error::other(
+            "it is a named pipe that nothing writes to; name a plain file",
+        ));
+    }
+    rustix::io::ioctl_fionbio(&file, false)?;
+    Ok(file)
+}
+
+/// Whether the kernel knows of another open of this plain file, by a process that `/proc` hides
+/// from us too. False where it will not say.
+pub fn is_open_elsewhere(file: &File) -> bool {
+    // An open during the lease would be announced with a signal that ends the process.
+    super::process::ignore_signals(&[libc::SIGIO]);
+    // SAFETY: takes no pointer.
+    let lease =
+        |kind: i32| checked(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, kind) });
+    let taken = lease(libc::F_WRLCK).and_then(|_| lease(libc::F_UNLCK));
+    // A network file system gives the same answer whenever it holds no delegation.
+    const NETWORK: [u32; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
+    taken.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+        && rustix::fs::fstatfs(file).is_ok_and(|facts| !NETWORK.contains(&(facts.f_type as u32)))
+}

@@ -1,0 +1,24 @@
+//! systemd's conventions.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+/// Whether it manages this machine, as sd_booted(3) tells.
+pub fn is_running() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
+/// The name that systemd.unit(5) gives to the mount unit of a directory.
+pub fn mount_unit(directory: &Path) -> String {
+    let relative = PathBuf::from_iter(directory.iter().skip(1));
+    let escape = |(index, &byte): (usize, &u8)| match byte {
+        b'/' => "-".into(),
+        b'.' if index > 0 => ".".into(),
+        b'0'..=b'9' | b'A'..=b'Z' | b'a'..=b'z' | b':' | b'_' => char::from(byte).to_string(),
+        _ => format!("\\x{byte:02x}"),
+    };
+    match relative.as_os_str().as_bytes() {
+        [] => "-.mount".into(),
+        bytes => String::from_iter(bytes.iter().enumerate().map(escape)) + ".mount",
+    }
+}

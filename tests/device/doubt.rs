@@ -1,0 +1,164 @@
+//! What the verbs do when they cannot tell, or meet each other.
+
+use std::fs::{self, File};
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::process::Signal;
+
+use crate::assert_nothing_is_left;
+use crate::common::clients::{assert_holds, fill, has_clients, text};
+use crate::common::{MIB, PROGRAM, Sandbox, can_attach, eventually, fail, kill};
+
+#[test]
+fn a_removal_that_meets_a_creation_leaves_a_whole_device_or_none() {
+    if !can_attach() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    for delay in [0, 0, 2, 5, 10, 20] {
+        let mut create = sandbox.command(&["create", "raced", "--size", "1G", "--mount", "mnt"]);
+        let mut create = create.stdout(Stdio::null()).spawn().unwrap();
+        while !fs::exists(sandbox.path("run/raced.json")).unwrap() {
+            assert!(
+                create
+                    .try_wait()
+                    .unwrap()
+                    .is_none_or(|status| status.success())
+            );
+        }
+        std::thread::sleep(Duration::from_millis(delay));
+        sandbox.run(&["remove", "raced"]);
+        assert!(create.wait().unwrap().success());
+        assert_nothing_is_left(&sandbox, "raced");
+    }
+}
+
+#[test]
+fn a_damaged_record_frees_its_name_only_once_the_device_has_ended() {
+    let sandbox = Sandbox::new();
+    let device = sandbox.export("disk", &["--size", "8M"]);
+    let path = sandbox.path("run/disk.json");
+    let record = fs::read(&path).unwrap();
+    fs::write(&path, "").unwrap();
+    sandbox.refuse(&["remove", "disk"], 1, "record is damaged");
+    sandbox.refuse(
+        &["create", "disk", "--size", "8M", "--nbd", "b.sock"],
+        1,
+        "is taken",
+    );
+    fs::write(&path, &record).unwrap();
+    device.run("remove", &[]);
+
+    for remains in [&b""[..], &record[..40], &[0; 300], &[0xff; 9]] {
+        fs::write(&path, remains).unwrap();
+        sandbox.refuse(
+            &["status", "disk"],
+            1,
+            "`denseram remove disk` frees the name",
+        );
+        sandbox.run(&["remove", "disk"]);
+        assert_eq!(sandbox.leftovers(), [""; 0]);
+        fs::write(&path, remains).unwrap();
+        sandbox.export("disk", &["--size", "8M"]).run("remove", &[]);
+    }
+}
+
+#[test]
+fn a_live_device_whose_lock_file_was_cleaned_away_keeps_its_name() {
+    if !has_clients() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let device = sandbox.export("disk", &["--size", "8M"]);
+    let data = fill(&device, &text(MIB));
+    let [lock, aside] = ["run/disk.lock", "aside"].map(|name| sandbox.path(name));
+    fs::rename(&lock, &aside).unwrap();
+    let outcome = sandbox
+        .command(&["create", "disk", "--size", "8M", "--nbd", "b.sock"])
+        .output();
+    fs::rename(&aside, &lock).unwrap();
+    assert!(!outcome.unwrap().status.success());
+    assert_holds(&device, &data);
+}
+
+#[test]
+fn a_device_stays_if_its_use_cannot_be_seen() {
+    if !can_attach() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let device = sandbox.create("unseen", &["--size", "8M", "--attach", "fuse"]);
+    let remove_without = |hidden: &str, message| {
+        let script = format!("mount -t tmpfs none {hidden} && exec {PROGRAM} remove unseen");
+        fail(
+            &mut sandbox.program("unshare", &["--mount", "sh", "-c", &script]),
+            1,
+            message,
+        );
+    };
+    remove_without("/dev", "cannot tell whether unseen is in use");
+    remove_without("/sys", "cannot tell whether unseen is in use");
+
+    // A descriptor in flight on a socket is in no process's table, as if another container had it.
+    let (sender, receiver) = std::os::unix::net::UnixStream::pair().unwrap();
+    send_descriptor(&sender, File::open(&device.address).unwrap());
+    sandbox.refuse(&["remove", "unseen"], 1, "is still open");
+    drop((sender, receiver));
+    fs::write(&device.address, text(MIB)).unwrap();
+    assert_eq!(device.figure("data_bytes"), MIB);
+    device.run("remove", &[]);
+    assert_nothing_is_left(&sandbox, "unseen");
+}
+
+fn send_descriptor(socket: &std::os::unix::net::UnixStream, file: File) {
+    use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+    let mut room = [std::mem::MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let (mut enclosed, files) = (
+        SendAncillaryBuffer::new(&mut room),
+        [std::os::fd::AsFd::as_fd(&file)],
+    );
+    assert!(enclosed.push(SendAncillaryMessage::ScmRights(&files)));
+    sendmsg(
+        socket,
+        &[std::io::IoSlice::new(b"x")],
+        &mut enclosed,
+        SendFlags::empty(),
+    )
+    .unwrap();
+}
+
+#[test]
+fn an_export_that_cannot_be_asked_about_its_clients_stays() {
+    let sandbox = Sandbox::new();
+    let device = sandbox.export("disk", &["--size", "8M"]);
+    let [socket, aside] = ["run/disk.ctl", "aside"].map(|name| sandbox.path(name));
+    fs::rename(&socket, &aside).unwrap();
+    sandbox.refuse(&["remove", "disk"], 1, "cannot tell whether disk is in use");
+    fs::rename(&aside, &socket).unwrap();
+    assert_eq!(device.figure("restarts"), 0);
+}
+
+#[test]
+fn a_removal_at_shutdown_waits_for_the_mount_to_go() {
+    if !can_attach() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let device = sandbox.create("late", &["--size", "8M", "--mount", "mnt"]);
+    // Only a device in a systemd scope acts on it, and no device dies of it.
+    for process in ["keeper_pid", "worker_pid"] {
+        kill(device.figure(process), Signal::POWER);
+    }
+    let mut removal = sandbox
+        .command(&["remove", "--once-unused", "late"])
+        .spawn()
+        .unwrap();
+    std::thread::sleep(Duration::from_millis(600));
+    assert_eq!(device.figure("restarts"), 0);
+    crate::common::clients::tool("umount", &[&sandbox.path("mnt")]);
+    eventually("the removal ended", || {
+        removal.try_wait().unwrap().is_some()
+    });
+    assert_nothing_is_left(&sandbox, "late");
+}

@@ -1,0 +1,37 @@
+# shellcheck shell=dash
+# An idle device looks idle, and swap goes on beside real-time programs or without their rights.
+disk=$(denseram create d --size 64M)
+denseram create s --size 640M --swap --algorithm lz4 >/dev/null
+dd if=/dev/vda of="$disk" bs=1M count=2 oflag=direct 2>/dev/null
+iowait() { awk '$1 == "cpu" { print $6 }' /proc/stat; }
+io_stall() { sed -n 's/^some.*total=//p' /proc/pressure/io; }
+ticks=$(iowait) stall=$(io_stall)
+sleep 3
+ticks=$(($(iowait) - ticks)) stall=$((($(io_stall) - stall) / 10000))
+echo "measured: in 300 ticks at rest, $ticks of iowait and $stall of I/O pressure"
+[ "$ticks" -le 5 ] && [ "$stall" -le 5 ] || fail "an idle device looks like a busy disk"
+denseram remove d
+
+echo "a real-time busy loop on every processor"
+worker=$(figure s worker_pid)
+policies() { awk '/\((ublk-queue|stock)\)/ { print $41 }' /proc/"$worker"/task/*/stat | sort -u | xargs; }
+is_real_time() { [ "$(policies)" = 2 ]; }
+is_real_time || fail "the serving threads are not real-time"
+heap text 230 fill say:/tmp/full await:/tmp/go pause:500 check:300 say:/tmp/checked verify &
+heap=$!
+eventually test -e /tmp/full
+# They end only once the heap has read its pages back, so swap that they stop hangs the test.
+for _ in $(seq "$(nproc)"); do heap text 1 await:/tmp/go spin:/tmp/checked >/dev/null & done
+sleep 1
+touch /tmp/go
+wait $heap
+eventually is_real_time
+denseram remove s
+
+echo "without the right to real-time scheduling"
+/usr/bin/setpriv --bounding-set -sys_nice denseram create s --size 640M --swap --algorithm lz4 2>&1 |
+    grep -q 'warning: real-time scheduling is refused' || fail "create does not warn"
+denseram status s | grep -q 'warning.*real-time' || fail "status does not warn"
+heap text 230 fill verify
+no_kills s
+clean_kernel_log
