@@ -19,16 +19,32 @@
 //! assert!(store.stats().memory_bytes < 1 << 20);
 //! # Ok::<(), std::io::Error>(())
 //! ```
+//!
+//! The `cli` feature, which is on by default, adds the `denseram` program. Turn it off to build only
+//! the store.
+// The store has parts that only the program uses.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
+#[cfg(feature = "cli")]
 mod amount;
+#[cfg(feature = "cli")]
 mod bench;
+#[cfg(feature = "cli")]
 mod cli;
+mod codec;
+#[cfg(feature = "cli")]
 mod config;
+#[cfg(feature = "cli")]
 mod daemon;
+#[cfg(feature = "cli")]
+mod device;
+mod pressure;
+#[cfg(feature = "cli")]
 mod serve;
 mod size;
 mod store;
 mod sys;
 
+#[cfg(feature = "cli")]
 pub use cli::main;
 pub use store::{Algorithm, Error, Extent, Handle, Maintainer, Next, Options, Stats, Store};

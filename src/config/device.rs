@@ -7,7 +7,7 @@ use nix::unistd::{Group, User};
 use super::Host;
 use super::section::{Section, Setting};
 use crate::amount;
-use crate::daemon::{self, Attach, Backing, DEFAULT_PRIORITY, Spec, Usage, check_size};
+use crate::device::{self, Attach, Backing, DEFAULT_PRIORITY, Spec, Usage, check_size};
 use crate::size::MIB;
 use crate::store::Algorithm;
 
@@ -94,7 +94,7 @@ impl Device {
             Some(path) => Some(Backing {
                 path,
                 size: section.parse("backing-size", |text| {
-                    bytes(text).and_then(daemon::check_backing_size)
+                    bytes(text).and_then(device::check_backing_size)
                 })?,
                 write_budget: section.parse("write-budget", budget)?,
                 force: false,
@@ -111,7 +111,7 @@ impl Device {
             // As for zram, a limit of 0 is no limit.
             limit: section
                 .parse("limit", |text| {
-                    bytes(text).and_then(daemon::check_any_limit)
+                    bytes(text).and_then(device::check_any_limit)
                 })?
                 .filter(|&limit| limit > 0),
             limit_formula: section

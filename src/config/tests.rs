@@ -1,7 +1,7 @@
 use std::fs;
 
 use super::*;
-use crate::daemon::{Attach, Backing, Spec, Usage};
+use crate::device::{Attach, Backing, Spec, Usage};
 use crate::size::{GIB, MIB};
 use crate::store::Algorithm;
 

@@ -5,7 +5,7 @@ use toml::de::{DeString, DeTable, DeValue};
 
 use super::section::{KEYS, Section};
 use super::text::{Place, Text, nearest};
-use crate::daemon::parse_name;
+use crate::device::parse_name;
 
 /// The version of the format that this release reads and writes.
 pub const VERSION: &str = "1";

@@ -11,9 +11,6 @@ use crate::sys::memory::Buffer;
 use crate::sys::{machine, process};
 
 const PIECE: usize = 256 << 10;
-/// The kernel's own memory for a worker's threads and rings, and freed pages that stay on a
-/// processor's list.
-const MARGIN_BYTES: u64 = 2 << 20;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(1);
 /// Free memory may lie in a zone that the worker cannot use, so a piece goes this often anyway.
 const TRICKLE: Duration = Duration::from_millis(250);
@@ -34,13 +31,13 @@ impl Ballast {
         }
     }
 
-    /// Grows to cover a worker of `bytes`, unless it is told to `stop` first.
+    /// Grows to `bytes`, unless it is told to `stop` first.
     pub fn take_on(&mut self, bytes: u64, stop: impl Fn() -> bool) {
         // Real-time threads get memory down to half of the least.
         let (protected, least) = (machine::protected_ram(), machine::least_free_ram());
         self.low_bytes = protected + least * 7 / 8;
         self.floor_bytes = protected + least * 3 / 4;
-        while ((self.pieces.len() * PIECE) as u64) < bytes + MARGIN_BYTES && !stop() {
+        while ((self.pieces.len() * PIECE) as u64) < bytes && !stop() {
             match Buffer::new(PIECE).and_then(|piece| piece.keep_from_children().map(|()| piece)) {
                 Ok(piece) => self.pieces.push(piece),
                 Err(_) => break,

@@ -16,10 +16,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal};
 
 use super::ballast::Ballast;
-use super::board::{Board, Note};
-use super::record::{Record, Route, SHUTDOWN_SIGNAL};
+use super::memory_plan::MemoryPlan;
+use super::record::{Record, SHUTDOWN_SIGNAL};
 use super::registry::Entry;
-use super::{PROGRAM, log, plan, worker};
+use super::shared_state::{Board, Note};
+use super::{PROGRAM, log, worker};
 use crate::store::Vault;
 use crate::sys::machine::Gauges;
 use crate::sys::process::{self, Spawner};
@@ -95,11 +96,13 @@ fn hear(report: impl Read) -> anyhow::Result<()> {
 pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
     let record = Record::parse(record)?;
     let board = Board(Vault::attach(record.region)?);
-    record
-        .fds
-        .all
-        .iter()
-        .try_for_each(|&fd| process::inherited(fd).map(drop))?;
+    let starter = role
+        .get(1)
+        .map(|fd| fd.parse())
+        .transpose()?
+        .filter(|&fd| fd >= 0);
+    process::adopt_inherited(record.fds.all.iter().copied().chain(starter).collect())?;
+    let starter = || process::inherited(starter.unwrap_or(-1))?.try_clone_to_owned();
     std::env::set_current_dir("/")?;
     process::ignore_signals(&[
         libc::SIGINT,
@@ -125,14 +128,11 @@ pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
             keeper.board.set(Note::KeeperPid, own_pid);
             (keeper.fork_worker(None)?, None)
         }
-        ["replace", worker, ..] => {
+        ["replace", ..] => {
             keeper.board.set(Note::KeeperPid, own_pid);
-            (process::take_inherited(worker.parse()?)?, None)
+            (starter()?, None)
         }
-        ["succeed", worker, ..] => (
-            process::take_inherited(worker.parse()?)?,
-            keeper.watch(Note::KeeperPid),
-        ),
+        ["succeed", ..] => (starter()?, keeper.watch(Note::KeeperPid)),
         _ => bail!("this denseram does not know the role {role:?}"),
     };
     keeper.take_on_ballast(&worker);
@@ -171,7 +171,7 @@ impl Keeper {
             own_memory: ["/proc/self/smaps_rollup", "/proc/self/status"]
                 .map(|path| Gauges::open(path).ok()),
             ballast: Ballast::new(),
-            terminated: catch(matches!(record.route, Route::Nbd(_)), libc::SIGTERM)?,
+            terminated: catch(!record.route.frontend().is_block_device(), libc::SIGTERM)?,
             shutting_down: catch(record.ends_at_shutdown, SHUTDOWN_SIGNAL)?,
             record,
             board,
@@ -278,9 +278,7 @@ impl Keeper {
     fn end(&self, worker: &OwnedFd) {
         let _ = pidfd_send_signal(worker, Signal::KILL);
         wait_for_end(worker);
-        if let Route::Nbd(Some(socket)) = &self.record.route {
-            let _ = std::fs::remove_file(socket);
-        }
+        self.record.route.frontend().unlink();
         Entry {
             directory: self.record.directory.clone(),
             name: self.record.name.clone(),
@@ -301,12 +299,15 @@ impl Keeper {
         self.ballast.drop_as_needed();
         let floor = self.ballast.floor();
         let (record, board, keeper) = (&self.record, &self.board, self.own_pidfd.try_clone()?);
-        let (pid, mut line) = process::fork(line, move || {
+        let child = move || {
             pace::begin(floor);
             process::ignore_signals(&[libc::SIGTERM, SHUTDOWN_SIGNAL]);
             let _ = rustix::stdio::dup2_stdout(rustix::stdio::stdin());
             work(record, board, keeper, number, child_line)
-        })?;
+        };
+        #[allow(unsafe_code)]
+        // SAFETY: a keeper starts no thread, and the child does not borrow the ballast.
+        let (pid, mut line) = unsafe { process::fork(line, child) }?;
         let worker = pidfd_open(pid, PidfdFlags::empty())?;
         self.board.set(Note::WorkerPid, pid.as_raw_pid() as u64);
         let _ = line.write_all(&[1]);
@@ -322,8 +323,13 @@ impl Keeper {
     /// Takes as much memory as the next worker will need to start, unless this one dies first.
     fn take_on_ballast(&mut self, worker: &OwnedFd) {
         if self.record.is_swap() {
-            let tables = plan::page_tables(self.board.0.size(), self.board.0.limit());
-            let bytes = self.board.get(Note::WorkerBytes) + tables;
+            let (region, worker_bytes) = (&self.board.0, self.board.get(Note::WorkerBytes));
+            let bytes = MemoryPlan::ballast_for(
+                worker_bytes,
+                region.size(),
+                region.limit(),
+                crate::size::total_ram(),
+            );
             self.ballast
                 .take_on(bytes, || is_readable(worker, Some(Duration::ZERO)));
         }

@@ -1,56 +1,28 @@
-//! The processes behind a device, and what the verbs ask of them.
+//! The processes behind a device, and the formats through which commands reach them.
 //!
 //! A *keeper* holds the device's region and descriptors, and forks a *worker* that serves I/O.
 //! Each replaces the other when it dies. See `docs/design.md`.
 
-mod backing;
 mod ballast;
-mod board;
-mod cgroup;
-mod client;
-mod create;
-mod keeper;
-mod plan;
-mod probe;
-mod protocol;
-mod record;
-mod registry;
-mod remove;
-mod signatures;
-mod spec;
-mod status;
+pub mod keeper;
+pub mod memory_plan;
+pub mod probe;
+pub mod protocol;
+pub mod record;
+pub mod registry;
+pub mod shared_state;
+pub mod status;
 mod stuck_cgroup;
-mod usage;
 mod worker;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-pub use client::{compact, names, set, status, upgrade, usage, wait_until_gone, write_back};
-pub use create::create;
-pub use plan::{check_address, check_any_limit, check_backing_size, check_size};
-pub use probe::check as check_probe;
-pub use protocol::Changes;
-pub use registry::{lock_names, names as recorded_names};
-pub use remove::{end, remove, remove_once_unused};
-pub use spec::{Attach, Backing, DEFAULT_PRIORITY, Spec, Usage, parse_name};
-pub use status::{Status, TIERS, TierStatus};
-
-pub use crate::serve::ublk::check_io_uring;
+pub use self::worker::SERVING;
 use crate::sys::process;
 
 /// What the daemon's processes are started as. systemd spares such a name at shutdown.
-const PROGRAM: &str = "@denseram";
-
-/// Fails, with the cause and the remedy, unless ublk devices can be made.
-pub fn check_ublk() -> anyhow::Result<()> {
-    crate::serve::ublk::open_driver().map(drop)
-}
-
-/// Fails, with the cause and the remedy, unless FUSE and loop devices can be made.
-pub fn check_fuse() -> anyhow::Result<()> {
-    crate::serve::fuse::Mount::new(crate::store::PAGE as u64).map(drop)
-}
+pub const PROGRAM: &str = "@denseram";
 
 /// If this process was started as one of a device's own, runs it to its end. These arguments pass
 /// between releases at an upgrade, so their meaning is fixed.

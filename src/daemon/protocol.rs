@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Status;
+use super::status::Status;
 use crate::store::Algorithm;
 
 /// A longer request is refused.
@@ -43,6 +43,7 @@ pub enum Request {
     WriteBack {
         idle_seconds: u64,
     },
+    Check,
     /// How the order with this ticket is going.
     Progress {
         ticket: u64,
@@ -57,12 +58,24 @@ pub enum Reply {
     Status(Box<Status>),
     Done,
     Failed(String),
+    Checked(CheckReport),
     Underway {
         ticket: u64,
         thousandths: u32,
     },
     /// Another order is under way, or this one was lost with its worker.
     AskAgain,
+}
+
+/// What `check` found. This is `check --json`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CheckReport {
+    /// The invariant that does not hold, if any.
+    pub violation: Option<String>,
+    pub pages: u64,
+    pub unreadable_pages: u64,
+    pub first_unreadable_offset: Option<u64>,
 }
 
 pub fn send(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {

@@ -7,8 +7,10 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::Usage;
-use crate::serve::ublk;
+use super::memory_plan::{Inputs, MemoryPlan};
+use crate::serve::{Route, Wanted};
+use crate::store::Vault;
+use crate::sys::machine;
 
 /// The version of the record, the board and the keeper's arguments.
 pub const FORMAT: u32 = 1;
@@ -43,7 +45,7 @@ pub struct Record {
     pub made_directories: usize,
     /// RAM to keep ready for swap-outs.
     pub reserve_bytes: u64,
-    /// The most RAM that the processes are expected to take outside the store.
+    /// The plan's [`process_bytes`](MemoryPlan::process_bytes), for releases that make no plan.
     pub overhead_bytes: u64,
     pub warnings: Vec<String>,
     /// A cgroup that was made for the device, and is ours to remove. systemd removes its own.
@@ -55,14 +57,23 @@ pub struct Record {
     pub fds: Fds,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// What a device is for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Route {
-    Ublk(ublk::Device),
-    /// With the name that the loop device knows its file by.
-    Fuse(String),
-    /// With the socket's file, if it has one.
-    Nbd(Option<PathBuf>),
+pub enum Usage {
+    /// A block device with nothing on it.
+    Bare,
+    /// Swap, turned on.
+    Swap {
+        /// From -1 (the kernel chooses) to 32767.
+        priority: i16,
+        /// Whether to start the OOM killer when nothing more can be stored.
+        oom_kill: bool,
+    },
+    /// A new ext4 file system, mounted on this directory.
+    Mount(PathBuf),
+    /// An NBD export at this socket path or HOST:PORT.
+    Nbd(String),
 }
 
 /// The descriptors that keeper and worker inherit, under the same numbers in each.
@@ -99,6 +110,35 @@ impl Record {
 
     pub fn to_json(&self) -> anyhow::Result<String> {
         serde_json::to_string(self).context("paths must be valid UTF-8")
+    }
+
+    /// The plan for a device of `size` bytes on this machine, with this program.
+    pub fn plan_for(&self, size: u64, limit: Option<u64>, backing_bytes: u64) -> MemoryPlan {
+        let is_swap = self.is_swap();
+        let wanted = Wanted {
+            name: &self.name,
+            size,
+            limit,
+            is_swap,
+        };
+        MemoryPlan::new(Inputs {
+            ram: crate::size::total_ram(),
+            frontend: self.route.frontend().footprint(wanted),
+            program_bytes: machine::mapped_file_bytes(),
+            size,
+            limit,
+            is_swap,
+            backing_bytes,
+        })
+    }
+
+    /// The plan for the live device, which keeps the reserve that it was created with.
+    pub fn plan(&self, region: &Vault) -> MemoryPlan {
+        let plan = self.plan_for(region.size(), region.limit(), region.backing_bytes());
+        MemoryPlan {
+            reserve: self.reserve_bytes,
+            ..plan
+        }
     }
 
     /// Whether it may have programs killed when nothing more can be stored.

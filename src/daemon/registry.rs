@@ -17,6 +17,23 @@ use super::record::{Damaged, Record};
 use crate::sys::machine::{self, Holder};
 use crate::sys::swap::is_same;
 
+const MAX_NAME_BYTES: usize = 32;
+
+/// Accepts a device's name. Names become file names and metric labels, so they are plain.
+pub fn parse_name(text: &str) -> Result<String, String> {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
+    if (1..=MAX_NAME_BYTES).contains(&text.len())
+        && text.chars().all(plain)
+        && !text.starts_with(['.', '-'])
+    {
+        return Ok(text.into());
+    }
+    Err(format!(
+        "{text:?} is not a device name; use 1 to {MAX_NAME_BYTES} letters, digits, '_', '.' or \
+         '-', and start with neither '.' nor '-'"
+    ))
+}
+
 /// This user's runtime directory, which may not exist yet.
 pub fn directory() -> anyhow::Result<PathBuf> {
     let from = |variable| {
@@ -51,9 +68,8 @@ pub fn names() -> anyhow::Result<Vec<String>> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
         entries => entries.context("cannot read the runtime directory")?,
     };
-    let name = |entry: fs::DirEntry| {
-        super::parse_name(entry.file_name().to_str()?.strip_suffix(".json")?).ok()
-    };
+    let name =
+        |entry: fs::DirEntry| parse_name(entry.file_name().to_str()?.strip_suffix(".json")?).ok();
     let mut names: Vec<_> = entries.flatten().filter_map(name).collect();
     names.sort();
     Ok(names)
@@ -101,7 +117,7 @@ impl Entry {
     pub fn new(name: &str) -> anyhow::Result<Self> {
         Ok(Self {
             directory: directory()?,
-            name: super::parse_name(name).map_err(anyhow::Error::msg)?,
+            name: parse_name(name).map_err(anyhow::Error::msg)?,
         })
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::memory_plan::MemoryPlan;
 use crate::serve::Traffic;
 
 /// A device's state at one moment.
@@ -32,6 +33,8 @@ pub struct Status {
     pub compressed_bytes: u64,
     /// All the RAM that the device costs, its processes included.
     pub memory_bytes: u64,
+    /// What it costs besides its data. A release that makes no plan gives none.
+    pub memory_plan: Option<MemoryPlan>,
     /// The highest `memory_bytes` seen.
     pub peak_memory_bytes: u64,
     /// The bound on `memory_bytes`.

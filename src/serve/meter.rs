@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
+use super::Request;
 use crate::store::Error;
 
 const SHARDS: usize = 16;
@@ -26,13 +27,6 @@ pub struct Traffic {
     pub timed_requests: u64,
     /// The time that those took inside the store.
     pub timed_nanoseconds: u64,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Direction {
-    Read,
-    Write,
-    Discard,
 }
 
 #[derive(Default)]
@@ -91,20 +85,14 @@ impl Tap {
         (self.untimed == 1).then(Instant::now)
     }
 
-    pub fn finish(
-        &self,
-        direction: Direction,
-        bytes: u64,
-        started: Option<Instant>,
-        result: Result<(), Error>,
-    ) {
-        let counters = &self.meter.shards[self.shard][direction as usize];
+    pub fn finish(&self, request: Request, started: Option<Instant>, result: Result<(), Error>) {
+        let counters = &self.meter.shards[self.shard][request.operation as usize];
         if result.is_err() {
             counters.errors.fetch_add(1, Relaxed);
             return;
         }
         counters.requests.fetch_add(1, Relaxed);
-        counters.bytes.fetch_add(bytes, Relaxed);
+        counters.bytes.fetch_add(request.length, Relaxed);
         if let Some(started) = started {
             let nanoseconds = started.elapsed().as_nanos() as u64;
             counters.timed_requests.fetch_add(1, Relaxed);

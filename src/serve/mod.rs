@@ -1,13 +1,18 @@
-//! The ways into a store. Each front end uses the store through a [`Port`], and never another
-//! front end.
+//! The routes into a store: ublk, FUSE plus loop, and NBD.
+//!
+//! Each is a [`Frontend`](frontend::Frontend), and none uses another. All serve a request in the
+//! same three steps: *parse* the wire format into a [`Request`], *execute* it on the thread's
+//! [`Port`], and *complete* it. One that would block goes to a [`BlockingQueue`] between the first
+//! two.
 
 mod activity;
+mod blocking;
+mod context;
 mod fence;
-mod lane;
+mod frontend;
 mod linger;
 mod meter;
 mod pool;
-mod port;
 #[cfg(test)]
 mod rig;
 mod spool;
@@ -17,9 +22,12 @@ pub mod nbd;
 pub mod ublk;
 
 pub use activity::Activity;
-pub use lane::Lane;
+pub use blocking::FLASH_READERS;
+use blocking::{BlockingQueue, Completion};
+pub use context::{Export, Host};
+use context::{Mode, Operation, Port, Request};
+pub use frontend::{Created, Footprint, Route, Server, Startup, Teardown, Wanted};
 pub use meter::{Meter, Traffic};
-pub use port::{Export, Host, Pace, Port};
 
 /// A thread that has been idle for this long gives its buffers back.
 const REST_AFTER: std::time::Duration = std::time::Duration::from_secs(1);

@@ -30,12 +30,17 @@ impl<T> Pool<T> {
     pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
         let mut item = self.take();
         let result = work(&mut item);
+        self.put(item);
+        result
+    }
+
+    /// Gives back what [`take`](Self::take) gave.
+    pub fn put(&self, item: T) {
         let mut shelf = self.shelf.lock().unpoisoned();
         shelf.free.push(item);
         if shelf.waiting > 0 {
             self.returned.notify_one();
         }
-        result
     }
 
     pub fn free(&self) -> usize {
@@ -47,7 +52,8 @@ impl<T> Pool<T> {
         shelf.free.iter_mut().for_each(work);
     }
 
-    fn take(&self) -> T {
+    /// Waits until an item is free.
+    pub fn take(&self) -> T {
         let mut shelf = self.shelf.lock().unpoisoned();
         loop {
             if let Some(item) = shelf.free.pop() {

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use super::{Export, Host, Pace};
+use super::{Export, Host};
 use crate::store::{Error, Options, Store};
 
 pub(super) const SIZE: u64 = 64 << 20;
@@ -92,8 +92,8 @@ pub(super) fn empty_export() -> Export {
 /// An export at its limit. Page N holds `noise(N, 4096)`, and the upper half is empty.
 pub(super) fn full_export() -> (Export, Arc<Gate>) {
     let (export, gate) = export_of(Options::new(SIZE).limit(SIZE / 4));
-    let mut port = export.port(Pace::Fast).unwrap();
-    let filled = (0..).try_for_each(|page| port.write(page * 4096, &noise(page, 4096)));
-    assert_eq!(filled, Err(Error::WouldBlock));
+    let mut handle = export.store.handle().unwrap();
+    let filled = (0..).try_for_each(|page| handle.write(page * 4096, &noise(page, 4096)));
+    assert_eq!(filled, Err(Error::NoSpace));
     (export, gate)
 }

@@ -1,7 +1,6 @@
 //! Holds the data of writes while they wait on the slow lane, within a budget of RAM.
 
 use std::io;
-use std::ops::Deref;
 use std::sync::{Arc, Condvar, Mutex};
 
 use rustix::param::page_size;
@@ -69,11 +68,9 @@ pub(super) struct Parcel {
     length: usize,
 }
 
-impl Deref for Parcel {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.buffer.as_deref().unwrap_or_default()[..self.length]
+impl Parcel {
+    pub fn bytes(&mut self) -> &mut [u8] {
+        &mut self.buffer.as_deref_mut().unwrap_or_default()[..self.length]
     }
 }
 

@@ -17,7 +17,7 @@ pub enum Algorithm {
 }
 
 impl Algorithm {
-    pub(super) const MAX_LEVEL: u8 = 19;
+    const MAX_LEVEL: u8 = crate::codec::zstd::MAX_LEVEL;
     const DEFAULT_LEVEL: u8 = 3;
     const LZ4_CODE: u64 = 0x100;
 

@@ -1,13 +1,15 @@
 //! The parts of a store, and the one rule that joins them: write the new object, publish it with
 //! one store to its slot, then free the old one.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 
-use super::codec::Object;
+use crate::pressure::Policy;
+use crate::sys::Unpoisoned;
+
 use super::dead::DeadSlots;
 use super::dictionaries::Dictionaries;
 use super::flash::Flash;
-use super::frames::{Claim, Frames};
+use super::frames::{Frames, Purpose};
 use super::region::{Region, Word};
 use super::signals::Signals;
 use super::slabs::Slabs;
@@ -15,9 +17,18 @@ use super::slot::{Member, Place, Slot, Tier};
 use super::table::{Leaf, Table};
 use super::tally::{Count, Kind, Tally};
 use super::{Algorithm, Error};
+use crate::codec::Object;
 
 /// Maintenance hears of changes once a mebibyte.
 const CHANGES_PER_RING: i64 = 256;
+
+/// Handles are spread over this many gates, so that threads do not share one.
+pub const GATES: usize = 16;
+
+/// A request holds its gate for reading while it changes a page. `verify` closes them all.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct Gate(pub RwLock<()>);
 
 pub struct Core {
     pub region: Arc<Region>,
@@ -29,6 +40,10 @@ pub struct Core {
     pub tally: Tally,
     pub flash: Option<Flash>,
     pub dead: Option<DeadSlots>,
+    pub policy: Mutex<Policy>,
+    pub request_gates: [Gate; GATES],
+    /// Held for each step of maintenance.
+    pub maintenance_gate: Mutex<()>,
 }
 
 impl Core {
@@ -36,18 +51,21 @@ impl Core {
         Algorithm::from_code(self.region.get(Word::Algorithm))
     }
 
+    pub fn policy(&self) -> MutexGuard<'_, Policy> {
+        self.policy.lock().unpoisoned()
+    }
+
     /// Copies an object into RAM, and returns its first member. The caller publishes or frees it.
-    pub fn store(&self, object: Object, tier: Tier, claim: Claim) -> Result<Member, Error> {
+    pub fn store(&self, object: Object, tier: Tier, purpose: Purpose) -> Result<Member, Error> {
         let tier = if object.is_raw() && object.pages() == 1 {
             Tier::Raw
         } else {
             tier
         };
-        // Maintenance gets its margin back from the holes that it leaves, so writers keep out.
-        if claim != Claim::Maintenance && self.frames.is_deep_in_margin() {
+        if purpose != Purpose::Maintenance && self.frames.room().is_deep_in_margin() {
             return Err(Error::NoSpace);
         }
-        let (address, bytes) = self.slabs.store(object.0, claim).ok_or(Error::NoSpace)?;
+        let (address, bytes) = self.slabs.store(object.0, purpose).ok_or(Error::NoSpace)?;
         self.tally
             .add(Count::Bytes(Kind::of_tier(tier)), bytes as i64);
         Ok(Member {

@@ -4,11 +4,15 @@
 //! used again; a write clears the mark, and the sweep tests and clears it, both under the slot's
 //! lock. So a mark that the sweep sees is younger than the last write.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use super::PAGE;
 use super::core::Core;
+
+/// One step of a sweep reads this many words, or fewer if as many as the second have marks.
+const WORDS_PER_STEP: usize = 64 << 10;
+const MARKED_WORDS_PER_STEP: usize = 256;
 
 /// A bitmap that something else sets.
 pub trait Marks: Send + Sync {
@@ -23,6 +27,8 @@ pub struct DeadSlots {
     marks: Box<dyn Marks>,
     /// A swap slot is a page of the system, which may be several of ours.
     pages_each: u32,
+    /// The word at which the sweep goes on; 0 between sweeps. Only the maintainer uses it.
+    cursor: AtomicUsize,
 }
 
 impl DeadSlots {
@@ -32,6 +38,7 @@ impl DeadSlots {
         Self {
             marks,
             pages_each: (slot_bytes / PAGE) as u32,
+            cursor: 0.into(),
         }
     }
 
@@ -46,24 +53,34 @@ impl DeadSlots {
     }
 
     pub fn is_pending(&self) -> bool {
-        self.marks.pending().load(SeqCst) != 0
+        self.marks.pending().load(SeqCst) != 0 || self.cursor.load(SeqCst) != 0
     }
 
-    /// Drops every marked page.
-    pub fn sweep(&self, core: &Core) {
-        self.marks.pending().store(0, SeqCst);
-        let pages = core.region.shape.user_pages();
-        for (number, word) in (0..).zip(self.marks.bits()) {
-            let first = number * 64 * self.pages_each;
-            if word.load(SeqCst) == 0 || !pages.contains(&first) {
-                continue;
+    /// Drops the marked pages of a part of the bitmap. False once the sweep has reached the end.
+    pub fn sweep(&self, core: &Core) -> bool {
+        let (words, start) = (self.marks.bits(), self.cursor.load(SeqCst));
+        if start == 0 {
+            self.marks.pending().store(0, SeqCst);
+        }
+        let (mut next, mut marked) = (start, 0);
+        while next < words.len().min(start + WORDS_PER_STEP) && marked < MARKED_WORDS_PER_STEP {
+            let first = next as u32 * 64 * self.pages_each;
+            if words[next].load(SeqCst) != 0 && core.region.shape.user_pages().contains(&first) {
+                self.sweep_word(core, first);
+                marked += 1;
             }
-            // A leaf has 512 of the system's pages, so one word's slots are all in it.
-            let mut leaf = core.table.lock(first);
-            for slot in (0..64).map(|bit| first + bit * self.pages_each) {
-                if self.unmark(slot) {
-                    (slot..slot + self.pages_each).for_each(|page| core.clear(&mut leaf, page));
-                }
+            next += 1;
+        }
+        self.cursor.store(next % words.len(), SeqCst);
+        next < words.len()
+    }
+
+    fn sweep_word(&self, core: &Core, first: u32) {
+        // A leaf has 512 of the system's pages, so one word's slots are all in it.
+        let mut leaf = core.table.lock(first);
+        for slot in (0..64).map(|bit| first + bit * self.pages_each) {
+            if self.unmark(slot) {
+                (slot..slot + self.pages_each).for_each(|page| core.clear(&mut leaf, page));
             }
         }
     }

@@ -2,11 +2,10 @@
 //! page needs them.
 
 use std::io;
-use std::ops::Range;
 use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
 
-use super::codec::zstd::{DICTIONARY_BYTES, Digest, Effort, Key, Recipe};
-use super::region::{DICTIONARIES, Region, Shared, Word};
+use super::region::{DICTIONARIES, DictionaryArea, Region, Shared, Word};
+use crate::codec::zstd::{CDict, DDict, DICTIONARY_BYTES, Effort, Recipe};
 use crate::sys::Unpoisoned;
 
 /// A dictionary's number and the word that describes it. A number is used again; this is not.
@@ -22,48 +21,71 @@ impl Edition {
     }
 }
 
-/// The current dictionary, prepared for one effort.
+/// The current dictionary, prepared for compressing with one effort.
 pub struct Prepared {
-    digest: Digest,
+    cdict: CDict,
     /// `None` until it has loaded.
     of: Option<(Edition, Effort)>,
     effort: Effort,
 }
 
 impl Prepared {
-    pub fn new(region: Arc<Region>, most: Effort) -> io::Result<Self> {
+    pub fn new(most: Effort) -> io::Result<Self> {
         Ok(Self {
-            digest: Digest::new(region, most)?,
+            cdict: CDict::new(most)?,
             of: None,
             effort: most,
         })
     }
 
-    pub fn prepare(&mut self, edition: Edition, effort: Effort) {
+    pub fn prepare(&mut self, dictionaries: &Dictionaries, effort: Effort) {
+        let edition = dictionaries.current();
         self.effort = effort;
         if self.of != Some((edition, effort)) {
-            let loaded = edition.id != 0 && self.digest.load(edition.id, edition.length(), effort);
+            let content = dictionaries
+                .entry(edition.id)
+                .map(|entry| entry.content.clone());
+            let loaded = content.is_some_and(|content| self.cdict.load(content, effort));
             self.of = loaded.then_some((edition, effort));
         }
     }
 
+    pub fn is_outdated(&self, dictionaries: &Dictionaries) -> bool {
+        self.of
+            .is_some_and(|(edition, _)| edition != dictionaries.current())
+    }
+
     pub fn recipe(&self) -> Recipe<'_> {
         match self.of {
-            Some((edition, _)) => Recipe::Dictionary(edition.id, &self.digest),
+            Some((edition, _)) => Recipe::Dictionary(edition.id, &self.cdict),
             None => Recipe::Level(self.effort.level()),
         }
     }
 
     pub fn release(&mut self) {
         self.of = None;
-        self.digest.release();
+        self.cdict.release();
+    }
+}
+
+/// One dictionary's bytes, and their form for decompressing.
+pub struct Entry {
+    content: Arc<DictionaryArea>,
+    pub ddict: DDict,
+}
+
+impl Entry {
+    /// `None` while anything is prepared from them.
+    fn content_mut(&mut self) -> Option<&mut DictionaryArea> {
+        self.ddict.release();
+        Arc::get_mut(&mut self.content)
     }
 }
 
 pub struct Dictionaries {
     region: Arc<Region>,
-    /// A reader takes its key before it unlocks the leaf, so a key in use cannot be retired.
-    keys: Box<[RwLock<Key>]>,
+    /// A reader locks its entry before it unlocks the leaf, so one in use cannot be retired.
+    entries: Box<[RwLock<Entry>]>,
     /// A writer holds this until it has published, so no new page appears with an old dictionary.
     for_writes: RwLock<Prepared>,
     installing: Mutex<()>,
@@ -71,41 +93,36 @@ pub struct Dictionaries {
 
 impl Dictionaries {
     pub fn open(region: Arc<Region>) -> io::Result<Self> {
-        let key = |_| Key::new(region.clone()).map(RwLock::new);
+        let open_entry = |id| {
+            let edition = edition_of(&region, id);
+            #[allow(unsafe_code)]
+            // SAFETY: a region is open once at a time. The keeper starts a worker only when the last
+            // has ended, and the library cannot reach a region twice.
+            let content =
+                Arc::new(unsafe { DictionaryArea::new(region.clone(), id, edition.length()) });
+            let mut ddict = DDict::new()?;
+            // With a damaged dictionary, the pages that touch the damage fail their checks.
+            let is_sound = edition.word != 0
+                && ddict.load(content.clone())
+                && describe((*content).as_ref()) == edition.word;
+            if !is_sound && u64::from(id) == region.get(Word::CurrentDictionary) {
+                region.set(Word::CurrentDictionary, 0);
+            }
+            Ok(RwLock::new(Entry { content, ddict }))
+        };
         let this = Self {
-            keys: (0..DICTIONARIES).map(key).collect::<io::Result<_>>()?,
-            for_writes: RwLock::new(Prepared::new(region.clone(), Effort::Fast)?),
+            entries: (1..=DICTIONARIES)
+                .map(open_entry)
+                .collect::<io::Result<_>>()?,
+            for_writes: RwLock::new(Prepared::new(Effort::Fast)?),
             installing: Mutex::default(),
             region,
         };
-        for edition in this.installed() {
-            // With a damaged dictionary, the pages that touch the damage fail their checks.
-            let intact = describe(this.content(edition)) == edition.word;
-            let loaded = this
-                .key_lock(edition.id)
-                .write()
-                .unpoisoned()
-                .load(edition.id, edition.length());
-            if !(intact && loaded) && edition == this.current() {
-                this.region.set(Word::CurrentDictionary, 0);
-            }
-        }
         this.for_writes
             .write()
             .unpoisoned()
-            .prepare(this.current(), Effort::Fast);
+            .prepare(&this, Effort::Fast);
         Ok(this)
-    }
-
-    /// Its number is 0 if there is none.
-    pub fn current(&self) -> Edition {
-        self.edition(self.region.get(Word::CurrentDictionary) as u8)
-    }
-
-    pub fn installed(&self) -> impl Iterator<Item = Edition> {
-        (1..=DICTIONARIES)
-            .map(|id| self.edition(id))
-            .filter(|edition| edition.word != 0)
     }
 
     /// The RAM that is set aside for dictionaries under `limit`.
@@ -114,25 +131,40 @@ impl Dictionaries {
         limit.map_or(most, |limit| most.min(limit / 8))
     }
 
+    /// Its number is 0 if there is none.
+    pub fn current(&self) -> Edition {
+        edition_of(&self.region, self.region.get(Word::CurrentDictionary) as u8)
+    }
+
+    pub fn current_content(&self) -> Option<Arc<DictionaryArea>> {
+        self.entry(self.current().id)
+            .map(|entry| entry.content.clone())
+    }
+
+    /// Whether a page that names dictionary `id` can be read.
+    pub fn has(&self, id: u8) -> bool {
+        id == 0 || edition_of(&self.region, id).word != 0
+    }
+
+    pub fn installed(&self) -> impl Iterator<Item = Edition> {
+        (1..=DICTIONARIES)
+            .map(|id| edition_of(&self.region, id))
+            .filter(|edition| edition.word != 0)
+    }
+
     pub fn has_room(&self, limit: Option<u64>) -> bool {
         (self.installed().count() as u64 + 1) * DICTIONARY_BYTES as u64 <= Self::share_of(limit)
     }
 
     pub fn resident_bytes(&self) -> u64 {
+        let frame_bytes = self.region.shape.frame_bytes;
         self.installed()
-            .map(|edition| self.frames_of(edition.id, edition.length()).len() as u64)
+            .map(|edition| edition.length().next_multiple_of(frame_bytes) as u64)
             .sum()
     }
 
-    pub fn content(&self, edition: Edition) -> &[u8] {
-        match edition.id {
-            0 => &[],
-            id => &self.region.bytes(self.region.dictionary_room(id))[..edition.length()],
-        }
-    }
-
-    pub fn key(&self, id: u8) -> Option<RwLockReadGuard<'_, Key>> {
-        (id != 0).then(|| self.key_lock(id).read().unpoisoned())
+    pub fn entry(&self, id: u8) -> Option<RwLockReadGuard<'_, Entry>> {
+        (id != 0).then(|| self.lock_of(id).read().unpoisoned())
     }
 
     /// `None` for the moment in which the dictionary changes: a write never waits for that.
@@ -143,24 +175,24 @@ impl Dictionaries {
     /// Makes `content` the current dictionary. It may wait in the kernel's reclaim.
     pub fn install(&self, content: &[u8]) -> io::Result<()> {
         let _installing = self.installing.lock().unpoisoned();
-        let free = (1..=DICTIONARIES).find(|&id| self.edition(id).word == 0);
-        let id = free.ok_or(io::ErrorKind::StorageFull)?;
-        let room = self.frames_of(id, content.len());
-        self.region.segment().populate(room.clone())?;
-        self.region.write(room.start, content);
-        if !self
-            .key_lock(id)
-            .write()
-            .unpoisoned()
-            .load(id, content.len())
-        {
-            self.region.segment().release(room)?;
+        let id = (1..=DICTIONARIES)
+            .find(|&id| !self.has(id))
+            .ok_or(io::ErrorKind::StorageFull)?;
+        let mut entry = self.lock_of(id).write().unpoisoned();
+        entry
+            .content_mut()
+            .ok_or(io::ErrorKind::ResourceBusy)?
+            .fill(content)?;
+        let shared = entry.content.clone();
+        if !entry.ddict.load(shared) {
+            entry.content_mut().map(DictionaryArea::clear);
             return Err(io::ErrorKind::InvalidData.into());
         }
+        drop(entry);
         self.region.words(Word::Dictionaries)[usize::from(id)].publish(describe(content));
         let mut for_writes = self.for_writes.write().unpoisoned();
         self.region.set(Word::CurrentDictionary, id.into());
-        for_writes.prepare(self.edition(id), Effort::Fast);
+        for_writes.prepare(self, Effort::Fast);
         Ok(())
     }
 
@@ -175,37 +207,31 @@ impl Dictionaries {
         old.fold(0, |bits, edition| bits | 1 << edition.id)
     }
 
-    /// Frees the superseded dictionaries in `unused`, which no slot names.
+    /// Frees the superseded dictionaries in `unused`, which no slot names. One that something still
+    /// holds stays until the next call.
     pub fn retire(&self, unused: u8) {
         let Ok(_installing) = self.installing.try_lock() else {
             return;
         };
         for id in (1..=DICTIONARIES).filter(|id| unused >> id & 1 != 0) {
-            if let Ok(mut key) = self.key_lock(id).try_write() {
-                key.release();
+            if let Ok(mut entry) = self.lock_of(id).try_write()
+                && let Some(content) = entry.content_mut()
+            {
                 self.region.words(Word::Dictionaries)[usize::from(id)].publish(0);
-                let _ = self
-                    .region
-                    .segment()
-                    .release(self.region.dictionary_room(id));
+                content.clear();
             }
         }
     }
 
-    fn edition(&self, id: u8) -> Edition {
-        Edition {
-            id,
-            word: self.region.words(Word::Dictionaries)[usize::from(id)].get(),
-        }
+    fn lock_of(&self, id: u8) -> &RwLock<Entry> {
+        &self.entries[usize::from(id - 1)]
     }
+}
 
-    fn frames_of(&self, id: u8, length: usize) -> Range<usize> {
-        let start = self.region.dictionary_room(id).start;
-        start..start + length.next_multiple_of(self.region.shape.frame_bytes)
-    }
-
-    fn key_lock(&self, id: u8) -> &RwLock<Key> {
-        &self.keys[usize::from(id - 1)]
+fn edition_of(region: &Region, id: u8) -> Edition {
+    Edition {
+        id,
+        word: region.words(Word::Dictionaries)[usize::from(id)].get(),
     }
 }
 

@@ -52,6 +52,12 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+impl From<crate::codec::Damaged> for Error {
+    fn from(_: crate::codec::Damaged) -> Self {
+        Self::Damaged
+    }
+}
+
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         Self::new(io::Error::from(error.errno()).kind(), error)

@@ -1,56 +1,32 @@
-//! Frames: the pages of RAM that the store takes from the kernel, within its limit.
+//! Frames: the pages of RAM that the store takes from the kernel, within the policy's watermarks.
 //!
-//! A frame is *used*, *spare* (free but resident, so touching it cannot fault) or *vacant* (given
-//! back). A store with a reserve hands out spare frames only, and another thread restocks them.
+//! A frame is *used*, *spare* (free but resident, so touching it cannot fault) or *released* (given
+//! back). A store with a reserve hands out spare frames only, and another thread refills them.
 
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::pool::Pool;
 use super::region::{Region, Word};
 use super::signals::Signals;
+use crate::pressure::{Machine, Room, Watermarks};
+use crate::sys::Unpoisoned;
 
-/// Maintenance writes new objects before it frees old ones, so writers stop this much earlier.
-const MARGIN_BYTES: usize = 1 << 20;
-/// Spare frames that writers leave to maintenance.
-const MAINTENANCE_SPARE: u32 = 64;
 /// Frames taken from the kernel in one call.
 const BATCH: u32 = 32;
-/// Spare frames tolerated beyond the reserve, so that churn makes no system calls.
-const SLACK: u32 = 128;
-/// Enough for the leaf, slab record and frames of any one write, several times over.
-const WRITE_ROOM: u32 = 16;
+/// The most frames given back in one call.
+const RELEASE_BATCH: u32 = 1024;
 
-/// Who wants memory.
+/// What a frame is wanted for. Each has its watermark.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Claim {
+pub enum Purpose {
     Write,
-    /// Zeroing a part of a page, which rewrites the rest. It may use half of the margin.
+    /// Zeroing a part of a page, which stores the rest anew.
     Discard,
     Maintenance,
-}
-
-/// How many frames may be used.
-#[derive(Default)]
-struct Bounds {
-    maintenance: AtomicU32,
-    write: AtomicU32,
-    /// Above this, maintenance works hard.
-    calm: AtomicU32,
-}
-
-/// What bounds a store besides its limit, in bytes.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Surroundings {
-    /// RAM outside the store that counts against its limit.
-    pub overhead: u64,
-    /// Growth after which the machine is short of memory; negative if it is now.
-    pub until_short: Option<i64>,
-    /// Growth after which the machine could not go on.
-    pub until_full: Option<i64>,
 }
 
 pub struct Frames {
@@ -58,32 +34,32 @@ pub struct Frames {
     signals: Arc<Signals>,
     reserve: u32,
     spare: Pool,
-    vacant: Pool,
+    released: Pool,
     used: AtomicU32,
-    bounds: Bounds,
+    /// The fields of [`Watermarks`], in order.
+    marks: [AtomicU32; 4],
     kernel_refused: AtomicBool,
+    refills: AtomicU32,
+    /// Held while frames move between the two pools outside a request.
+    moving: Mutex<()>,
 }
 
 impl Frames {
     pub fn new(region: Arc<Region>, signals: Arc<Signals>, reserve_bytes: u64) -> io::Result<Self> {
-        let reserve = (reserve_bytes / region.shape.frame_bytes as u64) as u32;
-        Ok(Self {
+        let frames = Self {
             spare: Pool::new(region.shape.frames)?,
-            vacant: Pool::new(region.shape.frames)?,
-            reserve: if reserve == 0 {
-                0
-            } else {
-                reserve.max(2 * MAINTENANCE_SPARE)
-            },
+            released: Pool::new(region.shape.frames)?,
+            reserve: Room::reserve_for(reserve_bytes, region.shape.frame_bytes as u64),
             region,
             signals,
             used: AtomicU32::new(0),
-            bounds: Bounds {
-                maintenance: u32::MAX.into(),
-                ..Bounds::default()
-            },
+            marks: Default::default(),
             kernel_refused: AtomicBool::new(false),
-        })
+            refills: AtomicU32::new(0),
+            moving: Mutex::default(),
+        };
+        frames.set_marks(Watermarks::INITIAL);
+        Ok(frames)
     }
 
     /// Sorts the frames that recovery did not find `in_use`, and maps the resident ones.
@@ -104,7 +80,7 @@ impl Frames {
                 match (in_use.contains(frame), resident) {
                     (true, _) => {}
                     (false, true) => self.spare.put(frame),
-                    (false, false) => self.vacant.put(frame),
+                    (false, false) => self.released.put(frame),
                 }
                 // Without a reserve, faults are allowed and recovery is quicker for them.
                 if resident && self.has_reserve() {
@@ -120,117 +96,77 @@ impl Frames {
         self.reserve > 0
     }
 
+    /// The present state, as the policy reads it.
+    #[inline]
+    pub fn room(&self) -> Room {
+        let [reclaim, write, discard, maintenance] =
+            self.marks.each_ref().map(|mark| mark.load(Relaxed));
+        Room {
+            frame_bytes: self.region.shape.frame_bytes as u64,
+            reserve: self.reserve,
+            used: self.used.load(Relaxed),
+            spare: self.spare.len(),
+            marks: Watermarks {
+                reclaim,
+                write,
+                discard,
+                maintenance,
+            },
+            kernel_refused: self.kernel_refused.load(Relaxed),
+            refills: self.refills.load(Relaxed),
+        }
+    }
+
     pub fn used_bytes(&self) -> u64 {
-        self.bytes(self.used.load(Relaxed))
+        self.room().used_bytes()
     }
 
     pub fn resident_bytes(&self) -> u64 {
-        self.bytes(self.resident())
+        let room = self.room();
+        u64::from(room.used + room.spare) * room.frame_bytes
     }
 
-    /// What writers may still take, were the kernel to give it.
-    pub fn room_bytes(&self) -> u64 {
-        self.bytes(
-            self.bounds
-                .write
-                .load(Relaxed)
-                .saturating_sub(self.used.load(Relaxed)),
-        )
-    }
-
-    /// Whether it is time to make room.
-    pub fn is_tight(&self) -> bool {
-        self.used.load(Relaxed) > self.bounds.calm.load(Relaxed)
-    }
-
-    /// Whether it is less than halfway from tight to full.
-    pub fn has_headroom(&self) -> bool {
-        let Bounds { calm, write, .. } = &self.bounds;
-        self.used.load(Relaxed) < calm.load(Relaxed).midpoint(write.load(Relaxed))
-    }
-
-    /// Whether maintenance is running out of its share of the limit or of the reserve.
-    pub fn is_cramped(&self) -> bool {
-        self.is_deep_in_margin() || self.spare.len() < self.kept_from(Claim::Write) / 2
-    }
-
-    /// Whether maintenance has used up half of what writers leave it of the limit.
-    pub fn is_deep_in_margin(&self) -> bool {
-        self.used.load(Relaxed) + self.margin() / 2 > self.bounds.maintenance.load(Relaxed)
-    }
-
-    /// Whether the limit or the machine, rather than a late restock, stops writers.
-    pub fn is_full(&self) -> bool {
-        self.room_bytes() < self.bytes(WRITE_ROOM) || self.kernel_refused.load(Relaxed)
-    }
-
-    /// Whether a write would succeed now.
-    pub fn has_room(&self) -> bool {
-        let stocked = self.spare.len() >= self.kept_from(Claim::Write) + WRITE_ROOM;
-        self.room_bytes() >= self.bytes(WRITE_ROOM)
-            && (stocked || !(self.has_reserve() || self.kernel_refused.load(Relaxed)))
-    }
-
-    /// Works out the bounds for `budget` bytes of frames.
-    pub fn set_bounds(&self, budget: u64, machine: Surroundings) {
-        let frame_bytes = self.region.shape.frame_bytes;
-        let margin = self.margin();
-        let budget = (budget / frame_bytes as u64).min(self.region.shape.frames.into()) as u32;
-        let used = self.used.load(Relaxed);
-        let base = i64::from(self.resident().saturating_sub(self.reserve));
-        let after = |growth: Option<i64>| {
-            growth.map_or(u32::MAX, |bytes| {
-                (base + bytes / frame_bytes as i64).clamp(0, u32::MAX.into()) as u32
-            })
-        };
-        let write = budget.saturating_sub(margin).min(after(machine.until_full));
-        let calm = write.saturating_sub((write / 16).max(margin).min(write / 4));
-        // Past a lowered limit, maintenance still needs its margin to get back under it. That bound
-        // only ever falls, or whatever used the margin would be given another.
-        let before = self.bounds.maintenance.load(Relaxed);
-        let maintenance = if used > budget {
-            before.clamp(budget, used + margin)
-        } else {
-            budget
-        };
-        let raised = self.bounds.maintenance.swap(maintenance, Relaxed) < maintenance;
-        self.bounds.write.store(write, Relaxed);
-        self.bounds
-            .calm
-            .store(calm.min(after(machine.until_short)), Relaxed);
-        if (raised && self.spare.len() < self.reserve) || self.surplus() > 0 {
+    /// Sets the watermarks for a limit that leaves `allowed_bytes` to frames.
+    pub fn set_limits(&self, allowed_bytes: u64, machine: Option<Machine>) {
+        let before = self.room();
+        let allowed = (allowed_bytes / before.frame_bytes).min(self.region.shape.frames.into());
+        self.set_marks(before.watermarks(allowed as u32, machine));
+        let room = self.room();
+        let raised = before.marks.maintenance < room.marks.maintenance;
+        if (raised && room.can_refill()) || room.surplus(BATCH) > 0 {
             self.signals.stock.ring();
         }
     }
 
     /// Takes a frame. Its bytes are whatever they were.
-    pub fn take(&self, claim: Claim) -> Option<u32> {
-        let bound = match claim {
-            Claim::Write => self.bounds.write.load(Relaxed),
-            Claim::Discard => self.bounds.write.load(Relaxed) + self.margin() / 2,
-            Claim::Maintenance => self.bounds.maintenance.load(Relaxed),
+    pub fn take(&self, purpose: Purpose) -> Option<u32> {
+        let room = self.room();
+        let (mark, kept) = match purpose {
+            Purpose::Write => (room.marks.write, room.kept_for_maintenance()),
+            Purpose::Discard => (room.marks.discard, room.kept_for_maintenance()),
+            Purpose::Maintenance => (room.marks.maintenance, 0),
         };
-        let one_more = |used| (used < bound).then(|| used + 1);
+        let one_more = |used| (used < mark).then(|| used + 1);
         self.used.fetch_update(Relaxed, Relaxed, one_more).ok()?;
         let frame = loop {
-            match self.spare.take(self.kept_from(claim)) {
-                None if !self.has_reserve() && self.stock(BATCH) => {}
+            match self.spare.take(kept) {
+                None if !self.has_reserve() && self.populate_batch() => {}
                 frame => break frame,
             }
         };
         if frame.is_none() {
             self.used.fetch_sub(1, Relaxed);
         }
-        if self.spare.len() < self.reserve - self.reserve / 4 {
+        if self.room().needs_refill() {
             self.signals.stock.ring();
         }
         frame
     }
 
     /// Takes a frame full of zeros, for a table.
-    pub fn take_zeroed(&self, claim: Claim) -> Option<u32> {
+    pub fn take_zeroed(&self, purpose: Purpose) -> Option<u32> {
         static ZEROS: [u8; super::PAGE] = [0; super::PAGE];
-        let frame = self.take(claim)?;
+        let frame = self.take(purpose)?;
         for offset in self.region.frames(frame..frame + 1).step_by(ZEROS.len()) {
             self.region.write(offset, &ZEROS);
         }
@@ -240,61 +176,72 @@ impl Frames {
     pub fn put(&self, frame: u32) {
         self.spare.put(frame);
         self.used.fetch_sub(1, Relaxed);
-        if self.spare.len() > self.reserve + SLACK {
+        if self.room().needs_release() {
             self.signals.stock.ring();
         }
     }
 
-    /// Adds a batch to the reserve, which may wait in the kernel's reclaim. False if it needs none.
-    pub fn restock(&self) -> bool {
-        self.wants_stock() && self.stock(BATCH)
+    /// Adds a batch to the reserve, which may wait in the kernel's reclaim. False if it needs none,
+    /// or the kernel gave none.
+    pub fn refill(&self) -> bool {
+        let _moving = self.moving.lock().unpoisoned();
+        self.room().can_refill() && self.populate_batch()
     }
 
-    pub fn wants_stock(&self) -> bool {
-        self.spare.len() < self.reserve && self.resident() < self.bounds.maintenance.load(Relaxed)
+    /// Notes that the reserve is as full as it may be.
+    pub fn note_refilled(&self) {
+        self.refills.fetch_add(1, Relaxed);
     }
 
-    /// Gives the kernel the spare frames beyond the reserve.
-    pub fn give_back(&self) {
-        let region = &self.region;
+    /// Gives the kernel some of the spare frames beyond the reserve. True if more are left.
+    pub fn release_surplus(&self) -> bool {
+        let surplus = self.room().surplus(BATCH);
+        if surplus == 0 {
+            return false;
+        }
+        let _moving = self.moving.lock().unpoisoned();
         let mut releaser = Runs::new(|run: Range<u32>| {
             // Should the kernel refuse, the frames are only resident for longer.
-            let _ = region.segment().release(region.frames(run.clone()));
-            run.for_each(|frame| self.vacant.put(frame));
+            let _ = self.region.release_frames(run.clone());
+            run.for_each(|frame| self.released.put(frame));
             Ok(())
         });
-        for _ in 0..self.surplus() {
-            let Some(frame) = self.spare.take(0) else {
-                break;
-            };
+        for frame in (0..surplus.min(RELEASE_BATCH)).map_while(|_| self.spare.take(0)) {
             let _ = releaser.push(frame);
         }
         let _ = releaser.finish();
+        surplus > RELEASE_BATCH
     }
 
-    /// Spare frames beyond the reserve or the limit.
-    fn surplus(&self) -> u32 {
-        let spare = self.spare.len();
-        let over_limit = self
-            .resident()
-            .saturating_sub(self.bounds.maintenance.load(Relaxed) + BATCH);
-        spare
-            .saturating_sub(self.reserve + SLACK / 2)
-            .max(over_limit.min(spare))
+    /// Keeps frames in their pools, except for those that requests and maintenance take.
+    pub fn pause(&self) -> MutexGuard<'_, ()> {
+        self.moving.lock().unpoisoned()
     }
 
-    /// Makes up to `count` more frames spare. False if the kernel gave none.
-    fn stock(&self, count: u32) -> bool {
+    /// Every frame that is spare or released.
+    pub fn free_frames(&self) -> impl Iterator<Item = u32> {
+        self.spare.iter().chain(self.released.iter())
+    }
+
+    fn set_marks(&self, marks: Watermarks) {
+        let values = [marks.reclaim, marks.write, marks.discard, marks.maintenance];
+        for (mark, value) in self.marks.iter().zip(values) {
+            mark.store(value, Relaxed);
+        }
+    }
+
+    /// Makes a batch of frames spare. False if the kernel gave none.
+    fn populate_batch(&self) -> bool {
         let region = &self.region;
-        let mut stocked = false;
+        let mut gained = false;
         let mut filler = Runs::new(|run: Range<u32>| {
             let filled = region
                 .segment()
                 .populate(region.frames(run.clone()))
                 .is_ok();
-            let pool = if filled { &self.spare } else { &self.vacant };
+            let pool = if filled { &self.spare } else { &self.released };
             run.for_each(|frame| pool.put(frame));
-            stocked |= filled;
+            gained |= filled;
             Ok(())
         });
         let untouched = || {
@@ -302,32 +249,12 @@ impl Frames {
             let top = region.words(Word::TopFrame)[0].fetch_update(AcqRel, Acquire, raise);
             top.ok().map(|top| top as u32 + 1)
         };
-        for frame in (0..count).map_while(|_| self.vacant.take(0).or_else(untouched)) {
+        for frame in (0..BATCH).map_while(|_| self.released.take(0).or_else(untouched)) {
             let _ = filler.push(frame);
         }
         let _ = filler.finish();
-        self.kernel_refused.store(!stocked, Relaxed);
-        stocked
-    }
-
-    fn margin(&self) -> u32 {
-        ((MARGIN_BYTES / self.region.shape.frame_bytes) as u32).max(2 * MAINTENANCE_SPARE)
-    }
-
-    fn kept_from(&self, claim: Claim) -> u32 {
-        if claim != Claim::Maintenance && self.has_reserve() {
-            MAINTENANCE_SPARE
-        } else {
-            0
-        }
-    }
-
-    fn resident(&self) -> u32 {
-        self.used.load(Relaxed) + self.spare.len()
-    }
-
-    fn bytes(&self, frames: u32) -> u64 {
-        u64::from(frames) * self.region.shape.frame_bytes as u64
+        self.kernel_refused.store(!gained, Relaxed);
+        gained
     }
 }
 

@@ -3,16 +3,18 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::codec::zstd::{Effort, Recipe};
-use super::codec::{self, CLUSTER, Encoder, Method};
-use super::core::Core;
-use super::frames::Claim;
+use super::core::{Core, GATES};
+use super::frames::Purpose;
 use super::reader::{Reader, Seen, Trace};
 use super::slot::{Place, Slot, Tier};
 use super::table::Leaf;
 use super::tally::Count;
 use super::{Algorithm, Error, PAGE, Page};
+use crate::codec::zstd::{Effort, Input, Recipe};
+use crate::codec::{self, CLUSTER, Encoder, Method};
+use crate::sys::Unpoisoned;
 
 /// A run of data or of holes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +35,8 @@ pub struct Handle {
     core: Arc<Core>,
     reader: Reader,
     encoder: Encoder,
+    /// Which of the store's gates it passes through.
+    gate: usize,
 }
 
 /// The part of a request that falls in one page.
@@ -60,9 +64,11 @@ fn pieces(offset: u64, length: usize) -> impl Iterator<Item = Piece> {
 
 impl Handle {
     pub(super) fn new(core: Arc<Core>) -> io::Result<Self> {
+        static HANDLES: AtomicUsize = AtomicUsize::new(0);
         Ok(Self {
+            gate: HANDLES.fetch_add(1, Relaxed) % GATES,
             reader: Reader::new(core.flash.is_some())?,
-            encoder: Encoder::for_pages()?,
+            encoder: Encoder::new(Input::Page)?,
             core,
         })
     }
@@ -105,9 +111,9 @@ impl Handle {
             let data = &data[bytes];
             match data.try_into() {
                 Ok(whole) => {
-                    _ = self.write_page(page, whole, Claim::Write, |_| Some(Slot::EMPTY))?
+                    _ = self.write_page(page, whole, Purpose::Write, |_| Some(Slot::EMPTY))?
                 }
-                Err(_) => self.patch(page, Claim::Write, |whole| {
+                Err(_) => self.patch(page, Purpose::Write, |whole| {
                     whole[within.clone()].copy_from_slice(data)
                 })?,
             }
@@ -133,7 +139,9 @@ impl Handle {
         for edge in [offset..first_whole, end_of_whole..end] {
             for Piece { page, within, .. } in pieces(edge.start, (edge.end - edge.start) as usize) {
                 if self.core.table.lock(page).get(page) != Slot::EMPTY {
-                    self.patch(page, Claim::Discard, |whole| whole[within.clone()].fill(0))?;
+                    self.patch(page, Purpose::Discard, |whole| {
+                        whole[within.clone()].fill(0)
+                    })?;
                 }
             }
         }
@@ -194,6 +202,7 @@ impl Handle {
         let table = &self.core.table;
         let mut page = pages.start;
         while page < pages.end {
+            let _unpaused = self.core.request_gates[self.gate].0.read().unpoisoned();
             let (mut leaf, end) = (table.lock(page), table.leaf_end(page).min(pages.end));
             if leaf.is_present() {
                 (page..end).for_each(|page| self.core.clear(&mut leaf, page));
@@ -211,23 +220,27 @@ impl Handle {
         } = self.reader.read(&self.core, page, trace, out)?;
         let slow = match slot.place() {
             Place::Ram(member) => {
-                member.of > 1 && trace == Trace::Picked && !self.core.frames.is_tight()
+                member.of > 1 && trace == Trace::Picked && !self.core.frames.room().is_low()
             }
-            // Filling the last room would make reads a cause of writes beyond the budget.
-            Place::Flash(_) => self.core.frames.has_headroom(),
+            Place::Flash(_) => self.core.frames.room().allows_promotion_from_flash(),
             _ => false,
         };
         if slow && slot.heat() == Slot::MAX_HEAT {
             // The page becomes hot again if there is room; the read has succeeded either way.
             let unchanged =
                 |leaf: &Leaf| (leaf.version(holder) == holder_version).then(|| leaf.get(holder));
-            let _ = self.write_page(holder, out, Claim::Write, unchanged);
+            let _ = self.write_page(holder, out, Purpose::Write, unchanged);
         }
         Ok(())
     }
 
     /// Changes part of a page. Should another thread change the page meanwhile, it starts over.
-    fn patch(&mut self, page: u32, claim: Claim, edit: impl Fn(&mut Page)) -> Result<(), Error> {
+    fn patch(
+        &mut self,
+        page: u32,
+        purpose: Purpose,
+        edit: impl Fn(&mut Page),
+    ) -> Result<(), Error> {
         let mut whole = [0; PAGE];
         loop {
             let version = self
@@ -236,7 +249,7 @@ impl Handle {
                 .version;
             edit(&mut whole);
             let unchanged = |leaf: &Leaf| (leaf.version(page) == version).then_some(Slot::EMPTY);
-            if self.write_page(page, &whole, claim, unchanged)? {
+            if self.write_page(page, &whole, purpose, unchanged)? {
                 return Ok(());
             }
         }
@@ -248,10 +261,11 @@ impl Handle {
         &mut self,
         page: u32,
         data: &Page,
-        claim: Claim,
+        purpose: Purpose,
         approve: impl FnOnce(&Leaf) -> Option<Slot>,
     ) -> Result<bool, Error> {
         let core = &*self.core;
+        let _unpaused = core.request_gates[self.gate].0.read().unpoisoned();
         let algorithm = core.algorithm();
         let dictionary = (algorithm == Algorithm::Auto)
             .then(|| core.dictionaries.for_writes())
@@ -263,8 +277,8 @@ impl Handle {
             (Algorithm::Auto, None) => Method::Zstd(Recipe::Level(Effort::Fast.level())),
         };
         let no_space = |error| {
-            if core.frames.is_full() {
-                core.signals.plead();
+            if core.frames.room().is_full() {
+                core.signals.note_failed_write();
             }
             error
         };
@@ -272,7 +286,7 @@ impl Handle {
             Some(pattern) => Place::Filled(pattern),
             None => {
                 let object = self.encoder.page(data, method);
-                let member = core.store(object, Tier::Hot, claim).map_err(no_space)?;
+                let member = core.store(object, Tier::Hot, purpose).map_err(no_space)?;
                 if member.tier == Tier::Hot {
                     core.tally.add(Count::Compressed, 1);
                     core.tally.add(Count::CompressedTo, object.0.len() as i64);
@@ -281,7 +295,7 @@ impl Handle {
             }
         };
         let mut leaf = core.table.lock(page);
-        let approved = approve(&leaf).map(|history| leaf.ensure(claim).map(|()| history));
+        let approved = approve(&leaf).map(|history| leaf.ensure(purpose).map(|()| history));
         if let Some(Ok(history)) = approved {
             if let (Some(dead), Slot::EMPTY) = (&core.dead, history) {
                 dead.unmark(page);

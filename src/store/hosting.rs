@@ -12,7 +12,7 @@ use super::dead::{DeadSlots, Marks};
 use super::dictionaries::Dictionaries;
 use super::flash::io::{Executor, Inline};
 use super::flash::{FIRST_SEGMENT, Flash, SEGMENT_BYTES, ledger};
-use super::frames::{Frames, Surroundings};
+use super::frames::Frames;
 use super::recover::recover;
 use super::region::{Region, Shape, Word};
 use super::signals::Signals;
@@ -21,9 +21,11 @@ use super::table::Table;
 use super::tally::{Count, Kind, Tally};
 use super::training::Trainer;
 use super::{Algorithm, MAX_SIZE, MIN_LIMIT, Options, PAGE, Parts, Store};
+use crate::pressure::{Decision, Machine, Policy};
 use crate::size::MIB;
 use crate::sys::Unpoisoned;
 use crate::sys::memory::Segment;
+use std::time::SystemTime;
 
 /// A store's region, kept alive without being opened.
 #[derive(Clone)]
@@ -33,7 +35,7 @@ pub struct Vault(pub(super) Arc<Region>);
 #[derive(Default)]
 pub struct Hosting {
     /// Memory to keep ready. If not 0, requests never fault, and someone must call
-    /// [`Frames::restock`] whenever the stock bell rings.
+    /// [`Frames::refill`] whenever [`Signals::stock`] is woken.
     pub reserve: u64,
     /// The backing store that the region was made with.
     pub backing: Option<File>,
@@ -41,12 +43,21 @@ pub struct Hosting {
     pub executor: Option<Arc<dyn Executor>>,
     /// The kernel's marks on freed swap slots.
     pub marks: Option<Box<dyn Marks>>,
+    /// Whether the policy may have programs killed.
+    pub kills: bool,
+}
+
+/// What bounds a store besides its limit.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Environment {
+    /// Bytes of RAM outside the store that count against its limit.
+    pub overhead: u64,
+    pub machine: Option<Machine>,
 }
 
 /// The flash tier's figures, in bytes unless named otherwise.
 #[derive(Default)]
 pub struct FlashFigures {
-    pub size: u64,
     pub written: u64,
     pub collected: u64,
     pub written_today: u64,
@@ -57,7 +68,7 @@ pub struct FlashFigures {
 }
 
 impl Options {
-    fn shape(&self, backing_bytes: u64) -> Shape {
+    pub(super) fn shape(&self, backing_bytes: u64) -> Shape {
         // Addresses cost nothing, so leave ample room for raw pages, tables and holes.
         let arena = (self.size.min(2 * crate::size::total_ram()) * 2).saturating_add(64 * MIB);
         Shape {
@@ -66,11 +77,6 @@ impl Options {
             frames: (arena / self.frame_bytes as u64).min(1 << 31) as u32,
             segments: Flash::segments_in(backing_bytes),
         }
-    }
-
-    /// The RAM that the empty store takes.
-    pub(crate) fn table_bytes(&self, backing_bytes: u64) -> u64 {
-        self.shape(backing_bytes).table_bytes()
     }
 }
 
@@ -135,9 +141,12 @@ impl Vault {
         self.0.limit()
     }
 
-    /// As [`Options::table_bytes`].
-    pub fn table_bytes(&self) -> u64 {
-        self.0.shape.table_bytes()
+    /// The part of the backing store that it uses; 0 without one.
+    pub fn backing_bytes(&self) -> u64 {
+        match self.0.shape.segments {
+            0 => 0,
+            segments => FIRST_SEGMENT + u64::from(segments) * SEGMENT_BYTES as u64,
+        }
     }
 
     pub fn set_write_budget(&self, bytes: Option<u64>) {
@@ -168,6 +177,9 @@ impl Store {
             hosting.reserve,
         )?);
         let core = Core {
+            policy: Policy::new(hosting.kills, hosting.backing.is_some()).into(),
+            request_gates: Default::default(),
+            maintenance_gate: Default::default(),
             table: Table::new(region.clone(), frames.clone()),
             slabs: Slabs::new(region.clone(), frames.clone())?,
             dictionaries: Dictionaries::open(region.clone())?,
@@ -192,10 +204,10 @@ impl Store {
         recover(&core)?;
         let store = Self(Arc::new(Parts {
             core: Arc::new(core),
-            surroundings: Default::default(),
+            environment: Default::default(),
             has_maintainer: false.into(),
         }));
-        store.set_surroundings(Surroundings::default());
+        store.set_environment(Environment::default());
         Ok(store)
     }
 
@@ -205,6 +217,18 @@ impl Store {
 
     pub(crate) fn signals(&self) -> &Signals {
         &self.0.core.signals
+    }
+
+    /// What the one write that is waiting for room does next.
+    pub(crate) fn decide(&self, now: SystemTime, machine: Machine) -> Decision {
+        let (core, now) = (&self.0.core, now.duration_since(SystemTime::UNIX_EPOCH));
+        let decision = core
+            .policy()
+            .decide(now.unwrap_or_default(), core.frames.room(), machine);
+        if decision == Decision::Reclaim {
+            core.signals.maintenance.ring();
+        }
+        decision
     }
 
     /// The state of its memory.
@@ -234,15 +258,15 @@ impl Store {
     }
 
     pub(crate) fn set_limit(&self, limit: Option<u64>) {
-        let surroundings = self.0.surroundings.lock().unpoisoned();
+        let environment = self.0.environment.lock().unpoisoned();
         self.0.core.region.set(Word::Limit, limit.unwrap_or(0));
-        self.apply_bounds(*surroundings);
+        self.apply_bounds(*environment);
         self.signals().maintenance.ring();
     }
 
-    pub(crate) fn set_surroundings(&self, new: Surroundings) {
-        let mut surroundings = self.0.surroundings.lock().unpoisoned();
-        *surroundings = new;
+    pub(crate) fn set_environment(&self, new: Environment) {
+        let mut environment = self.0.environment.lock().unpoisoned();
+        *environment = new;
         self.apply_bounds(new);
     }
 
@@ -275,7 +299,6 @@ impl Store {
             return FlashFigures::default();
         };
         FlashFigures {
-            size: FIRST_SEGMENT + u64::from(region.shape.segments) * SEGMENT_BYTES as u64,
             written: region.get(Word::FlashWritten),
             collected: region.get(Word::FlashCollected),
             written_today: ledger::written_on(region, day),
@@ -306,12 +329,12 @@ impl Store {
         (header + leaves + slabs + generations) as u64
     }
 
-    fn apply_bounds(&self, surroundings: Surroundings) {
-        let budget = self.0.core.region.limit().map_or(u64::MAX, |limit| {
+    fn apply_bounds(&self, environment: Environment) {
+        let allowed = self.0.core.region.limit().map_or(u64::MAX, |limit| {
             let dictionaries =
                 Dictionaries::share_of(Some(limit)).max(self.0.core.dictionaries.resident_bytes());
-            limit.saturating_sub(surroundings.overhead + self.table_bytes() + dictionaries)
+            limit.saturating_sub(environment.overhead + self.table_bytes() + dictionaries)
         });
-        self.frames().set_bounds(budget, surroundings);
+        self.frames().set_limits(allowed, environment.machine);
     }
 }

@@ -1,12 +1,12 @@
 //! The store: a compressed disk in shared memory. It starts no thread and reads no clock.
 
 mod algorithm;
-mod codec;
 mod core;
 mod dead;
 mod dictionaries;
 mod error;
 mod flash;
+mod footprint;
 mod frames;
 mod handle;
 mod hosting;
@@ -23,6 +23,7 @@ mod tally;
 #[cfg(test)]
 mod tests;
 mod training;
+mod verify;
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -37,11 +38,14 @@ pub(crate) use self::flash::ledger::DAY;
 pub(crate) use self::flash::ledger::{HEADER_BYTES, is_ours};
 pub(crate) use self::flash::log::Halt;
 pub(crate) use self::flash::{MAX_BACKING, MIN_BACKING};
-pub(crate) use self::frames::Surroundings;
+pub(crate) use self::footprint::Footprint;
 pub use self::handle::{Extent, Handle};
-pub(crate) use self::hosting::{Hosting, Vault};
+pub(crate) use self::hosting::{Environment, Hosting, Vault};
+pub(crate) use self::maintain::{Job, Progress};
 pub use self::maintain::{Maintainer, Next};
-pub(crate) use self::maintain::{Order, Progress};
+pub(crate) use self::verify::ReadReport;
+pub(crate) use crate::codec::PAGE;
+use crate::codec::Page;
 
 use self::tally::Count;
 pub(crate) use self::tally::Kind;
@@ -49,14 +53,10 @@ pub(crate) use self::tally::Kind;
 use self::tests::crash_point;
 pub(crate) use self::training::{TRAINING_BYTES, Trainer, learn};
 
-/// The unit of compression and of atomicity.
-pub(crate) const PAGE: usize = 4096;
 /// The largest store.
 pub(crate) const MAX_SIZE: u64 = 4 << 40;
 /// The smallest limit: below it, the margin for maintenance leaves nothing for data.
 pub(crate) const MIN_LIMIT: u64 = 2 << 20;
-
-type Page = [u8; PAGE];
 
 /// Where tests stop a mutation, as a kill would.
 #[cfg(not(test))]
@@ -118,7 +118,7 @@ pub struct Store(Arc<Parts>);
 
 struct Parts {
     core: Arc<Core>,
-    surroundings: Mutex<Surroundings>,
+    environment: Mutex<Environment>,
     has_maintainer: AtomicBool,
 }
 
@@ -153,6 +153,21 @@ impl Store {
             compressed_bytes: in_ram.map(|&kind| core.tally.get(Count::Bytes(kind))).sum(),
             memory_bytes: core.frames.resident_bytes() + self.bytes_outside_frames(),
         }
+    }
+
+    /// Checks every invariant between the store's slots, slabs, frames, links and counts. An error
+    /// names the one that does not hold, which means a bug or faulty RAM. It reads no page.
+    ///
+    /// Writes, discards and maintenance wait meanwhile, for a time that grows with the data.
+    pub fn verify(&self) -> io::Result<()> {
+        self.violation().map_or(Ok(()), |violation| {
+            Err(io::Error::new(io::ErrorKind::InvalidData, violation))
+        })
+    }
+
+    /// [`verify`](Self::verify), without allocating.
+    pub(crate) fn violation(&self) -> Option<&'static str> {
+        verify::invariants(&self.0.core).err()
     }
 
     /// Watched slots belong to one maintainer, so there must never be two.

@@ -35,6 +35,12 @@ impl Pool {
         self.bits[number as usize / 64].load(Acquire) & 1 << (number % 64) != 0
     }
 
+    /// The numbers in it, lowest first.
+    pub fn iter(&self) -> impl Iterator<Item = u32> {
+        let end = self.end.load(Acquire) as u32 * 64;
+        (0..end).filter(|&number| self.contains(number))
+    }
+
     pub fn put(&self, number: u32) {
         let (word, bit) = (number as usize / 64, 1 << (number % 64));
         let before = self.bits[word].fetch_or(bit, AcqRel);

@@ -2,14 +2,15 @@
 
 use std::io;
 
-use super::codec::zstd::Key;
-use super::codec::{self, CLUSTER, Decoder, MAX_OBJECT, Object};
 use super::core::Core;
+use super::flash::READ_AHEAD;
 use super::flash::Window;
 use super::region::Word;
 use super::slot::{Member, Place, Slot};
 use super::table::Leaf;
 use super::{Error, PAGE, Page};
+use crate::codec::zstd::{DDict, Decompressor};
+use crate::codec::{self, CLUSTER, Decoder, MAX_OBJECT, Object};
 use crate::sys::memory::Buffer;
 
 /// What a read leaves in the slot.
@@ -66,6 +67,12 @@ impl Reader {
             clusters: [cached()?, cached()?],
             flash: with_flash.then(Window::new).transpose()?,
         })
+    }
+
+    /// The memory that it takes if all of it is touched.
+    pub fn bytes(with_flash: bool) -> usize {
+        let buffers = 3 * MAX_OBJECT.next_multiple_of(PAGE) + 2 * CLUSTER * PAGE;
+        Decompressor::bytes() + buffers + if with_flash { READ_AHEAD } else { 0 }
     }
 
     pub fn keep_off_flash(&mut self) {
@@ -128,14 +135,15 @@ impl Reader {
             slot,
             holder_version: leaf.version(holder),
         };
-        let key = core.dictionaries.key(slot.dictionary());
+        let entry = core.dictionaries.entry(slot.dictionary());
+        let key = entry.as_ref().map(|entry| &entry.ddict);
         match (place, &core.flash, &mut self.flash) {
             (Place::Empty, ..) => out.fill(0),
             (Place::Filled(pattern), ..) => codec::fill(out, pattern),
             (Place::Ram(member), ..) => {
                 let length = core.slabs.load(member.address, &mut self.object);
                 drop(leaf);
-                self.decode(length, member, key.as_deref(), out)?;
+                self.decode(length, member, key, out)?;
             }
             (Place::Flash(record), Some(flash), Some(window)) => {
                 let generation = flash.generation(record);
@@ -149,7 +157,7 @@ impl Reader {
                     return Ok(None);
                 }
                 let object = Object(&self.object[..opened?]);
-                self.decoder.unpack(object, key.as_deref(), out)?;
+                self.decoder.unpack(object, key, out)?;
                 object.finish(0, out)?;
             }
             _ => return Err(Error::Damaged),
@@ -161,13 +169,13 @@ impl Reader {
         &mut self,
         length: usize,
         member: Member,
-        key: Option<&Key>,
+        key: Option<&DDict>,
         out: &mut Page,
     ) -> Result<(), Error> {
         let object = Object(&self.object[..length]);
         if member.of == 1 {
             self.decoder.unpack(object, key, out)?;
-            return object.finish(0, out);
+            return Ok(object.finish(0, out)?);
         }
         let holds = |cached: &Cached| cached.object[..cached.length] == *object.0;
         if !holds(&self.clusters[0]) {
@@ -185,7 +193,7 @@ impl Reader {
             }
         }
         *out = self.clusters[0].pages.as_chunks().0[usize::from(member.number)];
-        object.finish(member.number, out)
+        Ok(object.finish(member.number, out)?)
     }
 }
 

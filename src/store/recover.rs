@@ -26,7 +26,7 @@ pub fn recover(core: &Core) -> io::Result<()> {
     };
 
     let mut next = region.shape.shared_pages().start;
-    while let Some(window) = table.next_present(next) {
+    while let Some(window) = table.next_window(next) {
         let mut leaf = table.lock(window);
         for page in window..window + WINDOW {
             let slot = leaf.get(page);

@@ -4,6 +4,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use super::slabs::RECORD_BYTES;
@@ -135,8 +136,8 @@ impl Layout {
     }
 }
 
-/// An attached region. Words are atomics. Plain bytes are written only before anything points at
-/// them, and read only under the lock that keeps them alive.
+/// An attached region. All of it but the dictionaries is read and written as atomic words, so a
+/// wrong offset can damage a page, which then fails its check, but is no data race.
 pub struct Region {
     segment: Segment,
     layout: Layout,
@@ -253,7 +254,7 @@ impl Region {
     }
 
     /// Where dictionary `id` is kept.
-    pub fn dictionary_room(&self, id: u8) -> Range<usize> {
+    pub fn dictionary_area(&self, id: u8) -> Range<usize> {
         assert!((1..=DICTIONARIES).contains(&id));
         let start = self.layout.dictionaries.start + usize::from(id - 1) * DICTIONARY_ROOM;
         start..start + DICTIONARY_ROOM
@@ -270,19 +271,106 @@ impl Region {
         atomics(&self.segment, self.frames(frame..frame + 1))
     }
 
-    /// Bytes that nobody writes while they are borrowed.
-    pub fn bytes(&self, range: Range<usize>) -> &[u8] {
-        let length = range.len();
-        // SAFETY: `at` checks the range, and published bytes are not written (see the type).
-        unsafe { std::slice::from_raw_parts(self.segment.at(range), length) }
+    /// Copies bytes out of the arena, from a multiple of 8.
+    #[inline]
+    pub fn read(&self, offset: usize, out: &mut [u8]) {
+        let words = self.arena_words(offset, out.len());
+        let (whole, rest) = out.as_chunks_mut();
+        for (bytes, word) in whole.iter_mut().zip(words) {
+            *bytes = word.load(Ordering::Relaxed).to_ne_bytes();
+        }
+        if let Some(word) = words.get(whole.len()) {
+            rest.copy_from_slice(&word.load(Ordering::Relaxed).to_ne_bytes()[..rest.len()]);
+        }
     }
 
-    /// Writes bytes that nothing points at yet.
+    /// Copies bytes into the arena, from a multiple of 8 and with zeros up to the next.
+    #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         crash_point();
-        let target = self.segment.at(offset..offset + bytes.len());
-        // SAFETY: `at` checks the range, and unpublished bytes have one writer and no reader.
-        unsafe { target.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        let (words, (whole, rest)) = (self.arena_words(offset, bytes.len()), bytes.as_chunks());
+        for (&bytes, word) in whole.iter().zip(words) {
+            word.store(u64::from_ne_bytes(bytes), Ordering::Relaxed);
+        }
+        if let Some(word) = words.get(whole.len()) {
+            let mut bytes = [0; 8];
+            bytes[..rest.len()].copy_from_slice(rest);
+            word.store(u64::from_ne_bytes(bytes), Ordering::Relaxed);
+        }
+    }
+
+    /// Gives frames back to the kernel. They then read as zeros.
+    pub fn release_frames(&self, frames: Range<u32>) -> io::Result<()> {
+        // SAFETY: the arena is only ever seen as atomics.
+        unsafe { self.segment.release(self.frames(frames)) }
+    }
+
+    /// Every word, for tests that save or damage a region.
+    #[cfg(test)]
+    pub fn all_words(&self) -> &[AtomicU64] {
+        atomics(&self.segment, 0..self.segment.length())
+    }
+
+    fn arena_words(&self, offset: usize, length: usize) -> &[AtomicU64] {
+        assert!(offset >= self.layout.arena.start);
+        atomics(&self.segment, offset..offset + length.next_multiple_of(8))
+    }
+}
+
+/// The only way to one dictionary's bytes. zstd reads them as plain memory, so they change only
+/// through `&mut`, that is, while nobody shares them.
+pub struct DictionaryArea {
+    region: Arc<Region>,
+    area: Range<usize>,
+    length: usize,
+}
+
+impl DictionaryArea {
+    /// Takes over dictionary `id`, which has `length` bytes.
+    ///
+    /// # Safety
+    ///
+    /// While it lives, no other for the same dictionary may be used, in any process.
+    pub unsafe fn new(region: Arc<Region>, id: u8, length: usize) -> Self {
+        let area = region.dictionary_area(id);
+        Self {
+            length: length.min(area.len()),
+            area,
+            region,
+        }
+    }
+
+    /// Replaces the bytes. It may wait in the kernel's reclaim.
+    pub fn fill(&mut self, content: &[u8]) -> io::Result<()> {
+        assert!(content.len() <= self.area.len());
+        let range = self.area.start..self.area.start + content.len();
+        let frames = range.start..range.end.next_multiple_of(self.region.shape.frame_bytes);
+        self.region.segment.populate(frames)?;
+        crash_point();
+        // SAFETY: `at` checks the range, and `&mut self` is the only way to it.
+        unsafe {
+            self.region
+                .segment
+                .at(range)
+                .copy_from_nonoverlapping(content.as_ptr(), content.len())
+        };
+        self.length = content.len();
+        Ok(())
+    }
+
+    /// Gives the bytes back to the kernel.
+    pub fn clear(&mut self) {
+        self.length = 0;
+        // SAFETY: `&mut self` is the only way to the range. A refusal only costs memory.
+        let _ = unsafe { self.region.segment.release(self.area.clone()) };
+    }
+}
+
+impl AsRef<[u8]> for DictionaryArea {
+    fn as_ref(&self) -> &[u8] {
+        let start = self.region.segment.at(self.area.clone());
+        // SAFETY: the length is within the area, which changes only through `&mut self`.
+        unsafe { std::slice::from_raw_parts(start, self.length) }
     }
 }
 

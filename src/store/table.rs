@@ -7,15 +7,22 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::Error;
-use super::frames::{Claim, Frames};
+use super::frames::{Frames, Purpose};
 use super::region::{Region, Shared};
 use super::slot::Slot;
 use crate::sys::Unpoisoned;
 
 /// The pages of a cluster lie in one aligned window, so its users are found without a count.
 pub const WINDOW: u32 = 64;
+const MOST_SKIPPED_LEAVES: usize = 512;
 const USER_STRIPES: usize = 251;
 const SHARED_STRIPES: usize = 16;
+
+#[cfg(test)]
+thread_local! {
+    /// How many leaves this thread has locked.
+    pub static LOCKS: std::cell::Cell<u64> = const { std::cell::Cell::new(0) };
+}
 
 /// Counts of changes to contents, each for a share of the stripe's pages.
 type Versions = [u32; VERSIONS];
@@ -55,19 +62,24 @@ impl Table {
         ((page >> self.leaf_shift) + 1) << self.leaf_shift
     }
 
-    /// The first page from `page` on whose leaf exists.
-    pub fn next_present(&self, page: u32) -> Option<u32> {
+    /// The next page from `page` on that a walk must look at: the first whose leaf exists, or after
+    /// a long run of absent leaves one of those, so that no call takes long. `None` at the end.
+    pub fn next_window(&self, page: u32) -> Option<u32> {
         let first = (page >> self.leaf_shift) as usize;
-        let ahead = self
-            .region
-            .leaves()
-            .get(first..)?
-            .iter()
-            .position(|frame| frame.get() != 0)?;
+        let leaves = self.region.leaves().get(first..)?.iter();
+        let ahead = leaves
+            .enumerate()
+            .position(|(skipped, frame)| frame.get() != 0 || skipped == MOST_SKIPPED_LEAVES)?;
         Some(page.max(((first + ahead) as u32) << self.leaf_shift))
     }
 
-    /// Locks the leaf of `page`.
+    /// The windows of all leaves that exist.
+pub fn count_windows(&self) -> u64 {
+    let leaves = self.region.leaves().iter().filter(|frame| frame.get() != 0).count();
+    ((leaves as u64) << self.leaf_shift) / u64::from(WINDOW)
+}
+
+/// Locks the leaf of `page`.
     pub fn lock(&self, page: u32) -> Leaf<'_> {
         let number = (page >> self.leaf_shift) as usize;
         let stripe = if self.is_shared(page) {
@@ -75,6 +87,8 @@ impl Table {
         } else {
             number % USER_STRIPES
         };
+        #[cfg(test)]
+        LOCKS.set(LOCKS.get() + 1);
         let versions = self.stripes[stripe].0.lock().unpoisoned();
         let frame = self.region.leaves()[number].get();
         Leaf {
@@ -93,7 +107,7 @@ impl Table {
     /// Visits every window of every leaf, with the leaf locked.
     pub fn for_each_window(&self, mut visit: impl FnMut(&mut Leaf, u32)) {
         let mut next = 0;
-        while let Some(window) = self.next_present(next) {
+        while let Some(window) = self.next_window(next) {
             visit(&mut self.lock(window), window);
             next = window + WINDOW;
         }
@@ -115,9 +129,13 @@ impl Leaf<'_> {
     }
 
     /// Makes the leaf exist, so that slots can be set.
-    pub fn ensure(&mut self, claim: Claim) -> Result<(), Error> {
+    pub fn ensure(&mut self, purpose: Purpose) -> Result<(), Error> {
         if !self.is_present() {
-            let frame = self.table.frames.take_zeroed(claim).ok_or(Error::NoSpace)?;
+            let frame = self
+                .table
+                .frames
+                .take_zeroed(purpose)
+                .ok_or(Error::NoSpace)?;
             self.table.region.leaves()[self.number].publish(frame);
             self.slots = self.table.region.table(frame);
             self.cleared = true;

@@ -7,14 +7,15 @@
 use std::io::{self, Read, Write};
 use std::sync::Arc;
 
-use super::codec::delta;
-use super::codec::zstd::{self, DICTIONARY_BYTES};
 use super::core::Core;
 use super::reader::{Reader, Trace};
 use super::slot::{Slot, Tier};
 use super::table::WINDOW;
 use super::tally::{Count, Kind};
+use super::verify::{self, ReadReport};
 use super::{Algorithm, PAGE, Page};
+use crate::codec::delta;
+use crate::codec::zstd::{self, DICTIONARY_BYTES};
 use crate::sys::memory::Buffer;
 
 /// Fewer pages are not worth a dictionary's own size.
@@ -27,6 +28,8 @@ const JUDGED: usize = 9;
 const LEAST_GAIN: usize = 2;
 /// Compression is judged over this many pages, and has drifted if it changes by an eighth.
 const DRIFT_PAGES: u64 = 4096;
+/// A sample of a larger store is drawn from about this many of its windows, evenly spread.
+const SAMPLED_WINDOWS: u64 = 32_768;
 /// The most that training takes from the machine for a moment.
 pub const TRAINING_BYTES: u64 = 8 << 20;
 
@@ -104,7 +107,7 @@ impl Trainer {
     pub(super) fn new(core: Arc<Core>) -> io::Result<Self> {
         let trained = core.dictionaries.current().id != 0;
         Ok(Self {
-            reader: Reader::new(false)?,
+            reader: Reader::new(core.flash.is_some())?,
             result: Buffer::new(DICTIONARY_BYTES)?,
             random: fastrand::Rng::with_seed(0),
             tried: Mark::default(),
@@ -149,7 +152,9 @@ impl Trainer {
     /// Gives a lesson to `teach`, which answers as [`learn`] does, with the result's length.
     pub fn train(&mut self, teach: impl FnOnce(&mut dyn Read, &mut [u8]) -> io::Result<usize>) {
         (self.tried, self.held) = (self.mark(), self.core.tally.compressed_pages());
-        let mut lesson = Lesson::new(&self.core, &mut self.reader, &mut self.random);
+        let current = self.core.dictionaries.current_content();
+        let current = current.as_deref().map_or(&[][..], AsRef::as_ref);
+        let mut lesson = Lesson::new(&self.core, current, &mut self.reader, &mut self.random);
         let installed = match teach(&mut lesson, &mut self.result) {
             Ok(length @ 1..) => self
                 .core
@@ -163,6 +168,13 @@ impl Trainer {
         (self.span, self.usual_size, self.drifted) = (self.mark(), None, false);
         self.reader.release();
         self.result.release();
+    }
+
+    /// Reads every page, with the buffers that it has for sampling them.
+    pub fn read_all(&mut self, progress: impl FnMut(u32)) -> ReadReport {
+        let report = verify::read_all(&self.core, &mut self.reader, progress);
+        self.reader.release();
+        report
     }
 
     pub(super) fn train_here(&mut self) {
@@ -189,6 +201,8 @@ struct Lesson<'a> {
     head: io::Chain<io::Cursor<[u8; 4]>, &'a [u8]>,
     /// The odds of taking a hot page, and any other.
     odds: [f64; 2],
+    /// One window in this many is looked at.
+    stride: u32,
     next: u32,
     left: u64,
     page: Page,
@@ -196,14 +210,21 @@ struct Lesson<'a> {
 }
 
 impl<'a> Lesson<'a> {
-    fn new(core: &'a Core, reader: &'a mut Reader, random: &'a mut fastrand::Rng) -> Self {
-        let current = core.dictionaries.content(core.dictionaries.current());
+    fn new(
+        core: &'a Core,
+        current: &'a [u8],
+        reader: &'a mut Reader,
+        random: &'a mut fastrand::Rng,
+    ) -> Self {
         let (all, hot) = (
             core.tally.compressed_pages(),
             core.tally.get(Count::Pages(Kind::Hot)),
         );
-        let share = |pages: u64| (MOST_PAGES / 2) as f64 / pages.max(1) as f64;
+        // Odd, so that it does not meet every leaf at the same window.
+let stride = (core.table.count_windows() / SAMPLED_WINDOWS) | 1;
+        let share = |pages: u64| (stride * MOST_PAGES / 2) as f64 / pages.max(1) as f64;
         Self {
+            stride: stride as u32,
             head: io::Cursor::new((current.len() as u32).to_le_bytes()).chain(current),
             odds: [
                 share(all) + share(hot),
@@ -230,7 +251,7 @@ impl<'a> Lesson<'a> {
     fn sample(&mut self) -> Option<()> {
         self.left = self.left.checked_sub(1)?;
         loop {
-            let first = self.core.table.next_present(self.next)?;
+            let first = self.core.table.next_window(self.next)?;
             let (leaf, end) = (
                 self.core.table.lock(first),
                 (first + 1).next_multiple_of(WINDOW),
@@ -238,6 +259,9 @@ impl<'a> Lesson<'a> {
             let taken = (first..end).find(|&page| self.takes(leaf.get(page)));
             drop(leaf);
             self.next = taken.map_or(end, |page| page + 1);
+            if self.next == end {
+                self.next += (self.stride - 1) * WINDOW;
+            }
             if taken.is_some_and(|page| {
                 self.reader
                     .read(self.core, page, Trace::None, &mut self.page)

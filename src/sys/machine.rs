@@ -69,6 +69,23 @@ fn protected_pages(zones: &str) -> u64 {
     protected
 }
 
+/// The bytes of this process's program and libraries that it maps and does not write.
+pub fn mapped_file_bytes() -> u64 {
+    let length = |line: &str| {
+        let (range, rest) = line.split_once(' ')?;
+        (rest.starts_with("r-") && rest.contains(" /")).then_some(())?;
+        let (start, end) = range.split_once('-')?;
+        Some(u64::from_str_radix(end, 16).ok()? - u64::from_str_radix(start, 16).ok()?)
+    };
+    let lines = File::open("/proc/self/maps")
+        .into_iter()
+        .flat_map(|maps| io::BufRead::lines(io::BufReader::new(maps)));
+    lines
+        .map_while(Result::ok)
+        .filter_map(|line| length(&line))
+        .sum()
+}
+
 /// Undoes the `\040` escapes of paths in `/proc`.
 pub fn unescape(field: &[u8]) -> PathBuf {
     let (mut path, mut rest) = (Vec::new(), field);

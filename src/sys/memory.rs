@@ -215,7 +215,11 @@ impl Segment {
     }
 
     /// Gives the pages of `range` back to the kernel. They then read as zeros.
-    pub fn release(&self, range: Range<usize>) -> io::Result<()> {
+    ///
+    /// # Safety
+    ///
+    /// Nothing may have those bytes borrowed, except as atomics.
+    pub unsafe fn release(&self, range: Range<usize>) -> io::Result<()> {
         Ok(self.advise(range, Advice::LinuxRemove)?)
     }
 
@@ -229,7 +233,7 @@ impl Segment {
 
     fn advise(&self, range: Range<usize>, advice: Advice) -> Result<(), Errno> {
         let length = range.len();
-        // SAFETY: the range is inside the segment, whose bytes may change under any reader.
+        // SAFETY: the range is inside the segment, and only `release` gives advice that changes it.
         unsafe { mm::madvise(self.at(range).cast(), length, advice) }
     }
 }

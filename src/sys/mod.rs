@@ -23,6 +23,7 @@ pub mod process;
 pub mod programs;
 pub mod swap;
 pub mod systemd;
+#[cfg(feature = "cli")]
 pub mod ublk;
 
 /// Turns the -1 of a C call into its error.
@@ -31,6 +32,17 @@ fn checked<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {
         return Err(io::Error::last_os_error());
     }
     Ok(result)
+}
+
+/// Retries `check` for a second. udev and scanners open a new or changed file for a moment.
+pub fn retry_briefly<T, E>(check: impl Fn() -> Result<T, E>) -> Result<T, E> {
+    for _ in 0..40 {
+        if let Ok(value) = check() {
+            return Ok(value);
+        }
+        std::thread::sleep(std::time::Duration::from_millis(25));
+    }
+    check()
 }
 
 /// Takes a lock whether or not a holder panicked. A panic ends the worker, so none is seen.

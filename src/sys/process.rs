@@ -4,16 +4,27 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
+use std::sync::OnceLock;
 use std::thread::JoinHandle;
 
+use rustix::io::Errno;
 use rustix::process::Pid;
 
 use super::checked;
 use super::memory::Buffer;
 
-/// Forks. The parent gets `kept` back; the child drops it, runs `child` and exits. The caller
-/// has no other thread.
-pub fn fork<T>(kept: T, child: impl FnOnce()) -> io::Result<(Pid, T)> {
+/// A thread's stack is small, since on a swap device every stack is locked in RAM.
+pub const STACK_BYTES: usize = 96 << 10;
+
+/// The descriptors that this process was started with.
+static INHERITED: OnceLock<Vec<RawFd>> = OnceLock::new();
+
+/// Forks. The parent gets `kept` back; the child drops it, runs `child` and exits.
+///
+/// # Safety
+///
+/// No other thread may be running, and `child` must not touch a buffer that is kept from children.
+pub unsafe fn fork<T>(kept: T, child: impl FnOnce()) -> io::Result<(Pid, T)> {
     // SAFETY: with one thread, the child's copy of the process is consistent.
     match Pid::from_raw(checked(unsafe { libc::fork() })?) {
         Some(pid) => Ok((pid, kept)),
@@ -25,8 +36,7 @@ pub fn fork<T>(kept: T, child: impl FnOnce()) -> io::Result<(Pid, T)> {
     }
 }
 
-/// Starts a thread, and returns once it has mapped all that it needs. Its stack is small, since
-/// on a swap device every stack is locked in RAM.
+/// Starts a thread, and returns once it has mapped all that it needs.
 pub fn start_thread<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
@@ -34,7 +44,7 @@ pub fn start_thread<T: Send + 'static>(
     super::pace::wait();
     let (started, has_started) = std::sync::mpsc::sync_channel(1);
     let builder = std::thread::Builder::new().name(name.into());
-    let thread = builder.stack_size(96 << 10).spawn(move || {
+    let thread = builder.stack_size(STACK_BYTES).spawn(move || {
         let _ = started.send(());
         work()
     })?;
@@ -48,19 +58,29 @@ pub fn exit(status: u8) -> ! {
     unsafe { libc::_exit(status.into()) }
 }
 
-/// A descriptor that this process was started with, and never closes.
-pub fn inherited(fd: RawFd) -> io::Result<BorrowedFd<'static>> {
-    // SAFETY: takes no pointer; fails unless the descriptor is open.
-    checked(unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) })?;
-    // SAFETY: it is open, and no `OwnedFd` has it.
-    Ok(unsafe { BorrowedFd::borrow_raw(fd) })
+/// Takes note of the descriptors that this process was started with, and keeps them from its
+/// children. It works once, and refuses any that this process has opened itself.
+pub fn adopt_inherited(fds: Vec<RawFd>) -> io::Result<()> {
+    for &fd in &fds {
+        // SAFETY: takes no pointer; fails unless the descriptor is open.
+        let flags = checked(unsafe { libc::fcntl(fd, libc::F_GETFD) })?;
+        // Whatever Rust opens has the flag, and whatever survived an exec has not.
+        if flags & libc::FD_CLOEXEC != 0 {
+            return Err(Errno::BADF.into());
+        }
+        // SAFETY: as above.
+        checked(unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) })?;
+    }
+    INHERITED.set(fds).or(Err(Errno::ALREADY.into()))
 }
 
-/// Takes over a descriptor that this process was started with. Each is taken once.
-pub fn take_inherited(fd: RawFd) -> io::Result<OwnedFd> {
-    inherited(fd)?;
-    // SAFETY: it is open, and nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+/// One of the descriptors given to [`adopt_inherited`].
+pub fn inherited(fd: RawFd) -> io::Result<BorrowedFd<'static>> {
+    if !INHERITED.get().is_some_and(|fds| fds.contains(&fd)) {
+        return Err(Errno::BADF.into());
+    }
+    // SAFETY: it is open, and nothing owns it, so nothing closes it.
+    Ok(unsafe { BorrowedFd::borrow_raw(fd) })
 }
 
 /// Starts programs without changing this process's address space, which `posix_spawn` would.

@@ -1,6 +1,7 @@
 //! The administrator's programs that we run.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
 /// How every ext4 is made, so that a benchmark compares only the devices. A journal would protect
 /// against a crash that the data does not survive anyway.
@@ -13,4 +14,15 @@ pub fn find(name: &str) -> Option<PathBuf> {
     directories
         .map(|directory| directory.join(name))
         .find(|program| program.is_file())
+}
+
+/// Loads a kernel module unless `sign` exists. A failure shows when its driver is opened, with a
+/// better message.
+pub fn load_module(module: &str, sign: &str) {
+    if let (false, Some(modprobe)) = (Path::new(sign).exists(), find("modprobe")) {
+        let _ = Command::new(modprobe)
+            .args(["-q", module])
+            .stdin(Stdio::null())
+            .output();
+    }
 }

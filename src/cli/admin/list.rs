@@ -8,7 +8,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::{each, print, survey_once, tables, terse_size};
 use crate::config::printable;
-use crate::daemon::Status;
+use crate::device::Status;
 
 #[derive(clap::Args)]
 #[command(after_help = column_help())]

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::process::ExitCode;
 
 use super::{Reading, print, survey_once, tell};
-use crate::daemon::{Status, TIERS, TierStatus};
+use crate::device::{Status, TIERS, TierStatus};
 use crate::serve::Traffic;
 
 /// A name without its prefix, its help, and how to read it. Counters' names end in `_total`.

@@ -19,7 +19,7 @@ use std::sync::atomic::AtomicBool;
 
 use super::hibernation;
 use super::output::{print, tell};
-use crate::daemon::{self, Status};
+use crate::device::{self, Status};
 use crate::size;
 
 #[derive(clap::Subcommand)]
@@ -73,10 +73,10 @@ type Reading = (String, anyhow::Result<Status>);
 /// Asks every device, so that one that does not answer hides no other.
 fn survey() -> anyhow::Result<Vec<Reading>> {
     let read = |name: String| {
-        let status = daemon::status(&name);
+        let status = device::status(&name);
         (name, status)
     };
-    Ok(daemon::recorded_names()?.into_iter().map(read).collect())
+    Ok(device::recorded_names()?.into_iter().map(read).collect())
 }
 
 /// [`survey`], for a verb that prints once.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::bail;
 
 use crate::config::{self, Device, Host};
-use crate::{daemon, size};
+use crate::{device, size};
 
 #[derive(clap::Args)]
 pub struct ConfigFile {
@@ -23,7 +23,7 @@ impl ConfigFile {
 pub fn this_host() -> Host {
     Host {
         ram: size::total_ram(),
-        has_probe: || daemon::check_probe().is_ok(),
+        has_probe: || device::check_probe().is_ok(),
     }
 }
 
@@ -46,7 +46,7 @@ impl Kind {
 #[derive(clap::Args)]
 pub struct Selection {
     /// One device of the configuration [default: all]
-    #[arg(value_parser = daemon::parse_name)]
+    #[arg(value_parser = device::parse_name)]
     name: Option<String>,
     /// Only the devices of this kind
     #[arg(long, value_name = "KIND", conflicts_with = "name")]

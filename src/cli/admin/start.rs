@@ -11,7 +11,7 @@ use anyhow::{Context, bail, ensure};
 use super::selection::Selection;
 use super::{each, flag_signals, hibernation, print, tables, tell};
 use crate::config::{Device, Mount, Owner, Role, printable};
-use crate::daemon::{self, Changes, Spec, Status};
+use crate::device::{self, Changes, Spec, Status};
 use crate::size::{self, MIB};
 
 #[derive(clap::Args)]
@@ -39,12 +39,12 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             print(&format!("{}: {}\n", device.name, describe(device)))
         }));
     }
-    let running = daemon::names()?;
+    let running = device::names()?;
     // An interrupted creation fails like any other, and must not lead on to the next attempt.
     let interrupted = flag_signals()?;
     let attempt = |spec: &Spec| {
         ensure!(!interrupted.load(Relaxed), "interrupted");
-        daemon::create(spec)
+        device::create(spec)
     };
     Ok(each(plan, |(device, owner)| {
         let name = &device.name;
@@ -71,14 +71,14 @@ fn start(device: &Device, owner: Owner, attempt: Attempt) -> anyhow::Result<Stri
             let path = create(device.spec(), attempt)?;
             // A directory with the wrong owner is worse than none, and it is still empty.
             set_access(mount, owner)
-                .or_else(|error| daemon::remove(&device.name).and(Err(error)))?;
+                .or_else(|error| device::remove(&device.name).and(Err(error)))?;
             path
         }
         None => {
             hibernation::forbid(&device.name)?;
             create(device.spec(), attempt).or_else(|error| {
                 // The device may be there after all, if another `start` was quicker.
-                if !daemon::names()?.contains(&device.name) {
+                if !device::names()?.contains(&device.name) {
                     hibernation::allow(&device.name)?;
                 }
                 Err(error)
@@ -148,7 +148,7 @@ fn set_access(mount: &Mount, owner: Owner) -> anyhow::Result<()> {
 /// Applies what can change under a running device, and names what cannot. It never loses data.
 fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
     let name = &device.name;
-    let status = daemon::status(name)?;
+    let status = device::status(name)?;
     let loss = if status.usage == "swap" {
         ""
     } else {
@@ -195,7 +195,7 @@ fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
     }
     let running = format!("already running on {}", status.device);
     match changed {
-        Some(keys) => daemon::set(name, &changes).map(|_| format!("{running}; changed {keys}")),
+        Some(keys) => device::set(name, &changes).map(|_| format!("{running}; changed {keys}")),
         None => Ok(running),
     }
 }

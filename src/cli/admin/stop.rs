@@ -8,7 +8,7 @@ use anyhow::{Context, anyhow};
 
 use super::selection::Selection;
 use super::{each, hibernation, hint_at_sudo, print};
-use crate::daemon::{self, Usage};
+use crate::device::{self, Usage};
 
 const RETRY_EVERY: Duration = Duration::from_millis(250);
 
@@ -24,12 +24,12 @@ pub struct Args {
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     // Mounts go first, which frees RAM for the swap that is read back.
     let devices = args.selection.devices()?.into_iter().rev();
-    let existing = daemon::recorded_names()?;
+    let existing = device::recorded_names()?;
     Ok(each(devices, |device| {
         let name = &device.name;
         let outcome = if existing.contains(name) {
             // The file may have changed since `start`, which makes only swap and mounts.
-            let is_foreign = matches!(daemon::usage(name), Ok(Usage::Bare | Usage::Nbd(_)));
+            let is_foreign = matches!(device::usage(name), Ok(Usage::Bare | Usage::Nbd(_)));
             if is_foreign && !args.selection.is_named() {
                 return print(&format!(
                     "{name}: left running, since `start` did not make it; `denseram stop {name}` ends it\n"
@@ -49,10 +49,10 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 fn remove(name: &str, patience: Duration) -> anyhow::Result<()> {
     let began = Instant::now();
     loop {
-        match daemon::remove(name) {
+        match device::remove(name) {
             // So may its keeper have had it removed.
             Err(_)
-                if daemon::recorded_names()
+                if device::recorded_names()
                     .is_ok_and(|names| !names.iter().any(|other| other == name)) =>
             {
                 return Ok(());

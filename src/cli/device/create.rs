@@ -9,7 +9,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::{Bound, Limit, parse_algorithm, parse_budget, parse_limit};
-use crate::daemon::{self, Attach, Backing, DEFAULT_PRIORITY, Spec, Usage, parse_name};
+use crate::device::{self, Attach, Backing, DEFAULT_PRIORITY, Spec, Usage, parse_name};
 use crate::size;
 use crate::store::Algorithm;
 
@@ -41,7 +41,7 @@ pub struct Arguments {
     #[arg(long, value_name = "DIR", group = "usage")]
     mount: Option<PathBuf>,
     /// Serve it over NBD, which needs no privileges
-    #[arg(long, value_name = "SOCKET|HOST:PORT", group = "usage", value_parser = daemon::check_address)]
+    #[arg(long, value_name = "SOCKET|HOST:PORT", group = "usage", value_parser = device::check_address)]
     nbd: Option<String>,
     /// How it becomes a block device
     #[arg(long, default_value = "auto", conflicts_with = "nbd")]
@@ -64,7 +64,7 @@ pub struct Arguments {
 }
 
 fn parse_size(text: &str) -> Result<u64, String> {
-    size::parse(text).and_then(daemon::check_size)
+    size::parse(text).and_then(device::check_size)
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {
@@ -86,7 +86,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let choosing = arguments
         .name
         .is_none()
-        .then(daemon::lock_names)
+        .then(device::lock_names)
         .transpose()?;
     let limit = arguments.limit.unwrap_or_default();
     let spec = Spec {
@@ -105,7 +105,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         .foreground
         .then(|| Signals::new([SIGINT, SIGTERM, SIGHUP]))
         .transpose()?;
-    let device = daemon::create(&spec)?;
+    let device = device::create(&spec)?;
     drop(choosing);
     writeln!(std::io::stdout(), "{device}")
         .with_context(|| format!("{} was created, but that cannot be printed", spec.name))?;
@@ -113,7 +113,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
 }
 
 fn free_name() -> anyhow::Result<String> {
-    let taken = daemon::names()?;
+    let taken = device::names()?;
     (0..)
         .map(|number| format!("dense{number}"))
         .find(|name| !taken.contains(name))
@@ -125,11 +125,11 @@ fn stay(name: &str, mut signals: Signals) -> anyhow::Result<()> {
     let (sender, gone) = mpsc::channel();
     let (watched, handle) = (name.to_string(), signals.handle());
     std::thread::spawn(move || {
-        let _ = sender.send(daemon::wait_until_gone(&watched));
+        let _ = sender.send(device::wait_until_gone(&watched));
         handle.close();
     });
     for _ in &mut signals {
-        match daemon::end(name) {
+        match device::end(name) {
             Ok(()) => break,
             Err(error) => super::tell(error),
         }

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use super::hibernation;
 use super::output::{note, tell};
-use crate::daemon::{self, parse_name};
+use crate::device::{self, parse_name};
 use crate::store::Algorithm;
 
 #[derive(clap::Subcommand)]
@@ -30,6 +30,10 @@ pub enum Verb {
     Set(set::Arguments),
     /// Make a device as dense as it gets, now
     Compact(Named),
+    /// Check a device's tables, and read every page
+    ///
+    /// It changes nothing, and the device stays in use. The exit status is 1 if anything is wrong.
+    Check(order::Check),
     /// Move data from RAM to the backing store
     Writeback(order::WriteBack),
     /// Hand a live device to this program
@@ -50,13 +54,14 @@ impl Verb {
             Self::Remove {
                 device,
                 once_unused: true,
-            } => daemon::remove_once_unused(&device.name),
+            } => device::remove_once_unused(&device.name),
             Self::Remove { device, .. } => remove(&device.name),
             Self::Status(arguments) => status::run(&arguments),
             Self::Set(arguments) => set::run(&arguments),
             Self::Compact(Named { name }) => order::compact(&name),
+            Self::Check(arguments) => order::check(&arguments),
             Self::Writeback(arguments) => order::write_back(&arguments),
-            Self::Upgrade(Named { name }) => daemon::upgrade(&name),
+            Self::Upgrade(Named { name }) => device::upgrade(&name),
         }
         .map(|()| ExitCode::SUCCESS)
     }
@@ -64,8 +69,8 @@ impl Verb {
 
 fn remove(name: &str) -> anyhow::Result<()> {
     let was_swap =
-        daemon::usage(name).is_ok_and(|usage| matches!(usage, daemon::Usage::Swap { .. }));
-    daemon::remove(name)?;
+        device::usage(name).is_ok_and(|usage| matches!(usage, device::Usage::Swap { .. }));
+    device::remove(name)?;
     // `start` may have made it.
     if was_swap {
         hibernation::allow(name)

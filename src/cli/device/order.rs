@@ -1,11 +1,14 @@
-//! `denseram compact` and `denseram writeback`: long work, with a progress bar on a terminal.
+//! `denseram compact`, `writeback` and `check`: long work, with a progress bar on a terminal.
 
 use std::time::Duration;
 
+use anyhow::bail;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::Named;
-use crate::{daemon, size};
+use crate::cli::output::print;
+use crate::device::{self, CheckReport};
+use crate::size;
 
 #[derive(clap::Args)]
 pub struct WriteBack {
@@ -19,6 +22,15 @@ pub struct WriteBack {
     idle: Duration,
 }
 
+#[derive(clap::Args)]
+pub struct Check {
+    #[command(flatten)]
+    device: Named,
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+}
+
 fn parse_duration(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().map(Duration::from_secs);
     seconds
@@ -28,7 +40,7 @@ fn parse_duration(text: &str) -> Result<Duration, String> {
 
 pub fn compact(name: &str) -> anyhow::Result<()> {
     with_progress(name, "compacting", |progress| {
-        daemon::compact(name, progress)
+        device::compact(name, progress)
     })
 }
 
@@ -42,22 +54,61 @@ pub fn write_back(arguments: &WriteBack) -> anyhow::Result<()> {
         },
     );
     with_progress(name, "writing back", |progress| {
-        daemon::write_back(name, idle, progress)
+        device::write_back(name, idle, progress)
     })
 }
 
+pub fn check(arguments: &Check) -> anyhow::Result<()> {
+    let name = &arguments.device.name;
+    let report = with_bar("checking", |progress| device::check(name, progress))?;
+    if arguments.json {
+        print(&(serde_json::to_string_pretty(&report)? + "\n"))?;
+    }
+    let CheckReport {
+        violation,
+        pages,
+        unreadable_pages,
+        first_unreadable_offset,
+    } = report;
+    if let Some(violation) = violation {
+        bail!(
+            "{name} is inconsistent: {violation}. That is a bug or faulty RAM; copy off what you need, and remove it"
+        );
+    }
+    if let Some(offset) = first_unreadable_offset {
+        bail!(
+            "{name}: {unreadable_pages} of {pages} pages cannot be read, the first at byte {offset}; \
+             check the RAM and the backing store. Overwriting or discarding a page mends it"
+        );
+    }
+    if arguments.json {
+        return Ok(());
+    }
+    print(&format!(
+        "{name}: its tables are consistent, and all {pages} pages read back\n"
+    ))
+}
+
+fn with_bar<T>(
+    doing: &'static str,
+    work: impl FnOnce(&dyn Fn(u32)) -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {percent:>3}% {eta}")?;
+    let bar = ProgressBar::new(1000).with_style(style).with_message(doing);
+    let outcome = work(&|thousandths| bar.set_position(thousandths.into()));
+    bar.finish_and_clear();
+    outcome
+}
+
+/// Also says what the work has changed.
 fn with_progress(
     name: &str,
     doing: &'static str,
     work: impl FnOnce(&dyn Fn(u32)) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let before = daemon::status(name)?;
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {percent:>3}% {eta}")?;
-    let bar = ProgressBar::new(1000).with_style(style).with_message(doing);
-    let outcome = work(&|thousandths| bar.set_position(thousandths.into()));
-    bar.finish_and_clear();
-    outcome?;
-    let after = daemon::status(name)?;
+    let before = device::status(name)?;
+    with_bar(doing, work)?;
+    let after = device::status(name)?;
     let [data, now, then, flash] = [
         after.data_bytes,
         after.memory_bytes,

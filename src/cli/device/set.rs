@@ -1,7 +1,7 @@
 //! `denseram set`
 
 use super::{Bound, Limit, Named, parse_algorithm, parse_budget, parse_limit};
-use crate::daemon::{self, Changes};
+use crate::device::{self, Changes};
 use crate::store::Algorithm;
 
 #[derive(clap::Args)]
@@ -27,5 +27,5 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         algorithm: arguments.algorithm,
         write_budget: arguments.write_budget.map(|budget| budget.0),
     };
-    daemon::set(&arguments.device.name, &changes)
+    device::set(&arguments.device.name, &changes)
 }

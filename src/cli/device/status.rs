@@ -3,7 +3,7 @@
 use std::fmt::Write as _;
 
 use super::Named;
-use crate::daemon::{self, Status, TIERS};
+use crate::device::{self, Status, TIERS};
 use crate::size::format as bytes;
 use crate::store::PAGE;
 
@@ -17,7 +17,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let status = daemon::status(&arguments.device.name)?;
+    let status = device::status(&arguments.device.name)?;
     let text = if arguments.json {
         serde_json::to_string_pretty(&status)? + "\n"
     } else {

@@ -13,15 +13,15 @@ use rustix::io::Errno;
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::{Pid, PidfdFlags, geteuid, getpid, pidfd_open};
 
-use super::front::Front;
 use super::limit::Limit;
 use super::{Device, report};
-use crate::daemon::board::Note;
 use crate::daemon::keeper::{self, Role};
 use crate::daemon::log;
 use crate::daemon::probe::Ring;
 use crate::daemon::protocol::{self, MAX_REQUEST, Reply, Request, UNBOUNDED};
-use crate::store::{Algorithm, Order};
+use crate::daemon::shared_state::Note;
+use crate::serve::Server;
+use crate::store::{Algorithm, Job};
 use crate::sys::process::{self, Spawner};
 
 /// A client has this long to send its request, and again to take the reply.
@@ -49,7 +49,7 @@ pub struct Desk {
 pub struct Worker {
     desk: Desk,
     device: Arc<Device>,
-    front: Front,
+    server: Box<dyn Server>,
 }
 
 impl Desk {
@@ -79,11 +79,11 @@ impl Desk {
         })
     }
 
-    pub(super) fn open(self, device: Arc<Device>, front: Front) -> Worker {
+    pub(super) fn open(self, device: Arc<Device>, server: Box<dyn Server>) -> Worker {
         Worker {
             desk: self,
             device,
-            front,
+            server,
         }
     }
 
@@ -160,7 +160,9 @@ impl Worker {
                 && let Some(client) = self.desk.accept()
                 && self.answer(&client)
             {
-                self.front.hand_over(&self.device.record);
+                if let Ok(mailbox) = process::inherited(self.device.record.fds.mailbox[0]) {
+                    self.server.hand_over(mailbox);
+                }
                 // Returning would unmap memory while the queues still serve.
                 process::exit(0);
             }
@@ -212,14 +214,13 @@ impl Worker {
 
     fn execute(&mut self, request: &Request, peer: Pid) -> anyhow::Result<Reply> {
         let device = &*self.device;
-        let place = |order| {
-            let reply = device.orders.place(order);
-            device.training.ring();
+        let submitted = |reply| {
+            device.helper.wake();
             device.store.signals().maintenance.ring();
             reply
         };
         Ok(match *request {
-            Request::Status => Reply::Status(Box::new(report::status(device, &self.front))),
+            Request::Status => Reply::Status(Box::new(report::status(device, &*self.server))),
             Request::Set {
                 limit,
                 ref limit_formula,
@@ -233,12 +234,15 @@ impl Worker {
                 write_budget,
             )
             .map(|()| Reply::Done)?,
-            Request::Compact => place(Order::Compact),
+            Request::Compact => submitted(device.jobs.submit(Job::Compact)),
+            Request::Check => submitted(device.jobs.submit_check()),
             Request::WriteBack { .. } if !device.store.has_flash() => bail!(NO_BACKING),
-            Request::WriteBack { idle_seconds } => {
-                place(Order::WriteBack(Duration::from_secs(idle_seconds)))
-            }
-            Request::Progress { ticket } => device.orders.progress(ticket),
+            Request::WriteBack { idle_seconds } => submitted(
+                device
+                    .jobs
+                    .submit(Job::WriteBack(Duration::from_secs(idle_seconds))),
+            ),
+            Request::Progress { ticket } => device.jobs.progress(ticket),
             Request::Upgrade => {
                 let program = File::open(format!("/proc/{peer}/exe"))
                     .context("cannot open the new program")?;

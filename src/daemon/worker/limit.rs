@@ -5,8 +5,8 @@ use std::sync::Mutex;
 use anyhow::ensure;
 
 use super::Device;
-use crate::daemon::board::Note;
-use crate::daemon::{log, plan};
+use crate::daemon::log;
+use crate::daemon::shared_state::Note;
 use crate::sys::Unpoisoned;
 use crate::{amount, size};
 
@@ -17,9 +17,9 @@ pub struct Limit(Mutex<()>);
 impl Limit {
     /// Fails unless the device could work, and keep what it holds, within `limit`.
     pub(super) fn check(device: &Device, limit: u64) -> anyhow::Result<()> {
-        plan::check_limit(Some(limit), fixed_bytes(device))?;
+        device.plan.check_limit(Some(limit))?;
         let frames = device.store.frames();
-        let needed = device.gauge.update(device) - frames.resident_bytes() + frames.used_bytes();
+        let needed = device.monitor.update(device) - frames.resident_bytes() + frames.used_bytes();
         ensure!(
             limit >= needed || device.store.has_flash(),
             "it holds {} of RAM, which is more than that limit; run `denseram compact`, or delete some data, first",
@@ -52,7 +52,7 @@ impl Limit {
         {
             Some(Ok(limit)) => device
                 .store
-                .set_limit(Some(limit.max(plan::least_limit(fixed_bytes(device))))),
+                .set_limit(Some(limit.max(device.plan.least_limit()))),
             Some(Err(why)) => log(
                 &device.record.name,
                 format_args!("the limit stays as it is: {why}"),
@@ -61,8 +61,4 @@ impl Limit {
         }
         board.set(Note::LimitRam, ram);
     }
-}
-
-fn fixed_bytes(device: &Device) -> u64 {
-    device.record.overhead_bytes + device.board.0.table_bytes()
 }

@@ -4,13 +4,13 @@
 //! process changes its address space (which would stall the I/O threads behind a thread that
 //! waits in reclaim), and the threads that requests depend on never allocate.
 
-mod chores;
+mod background;
 mod control;
 mod flash_io;
-mod front;
-mod gauge;
+mod helper;
+mod jobs;
 mod limit;
-mod orders;
+mod monitor;
 mod pressure;
 mod report;
 mod scheduling;
@@ -18,24 +18,24 @@ mod scheduling;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use anyhow::Context;
 
 pub use self::control::Worker;
 use self::flash_io::FlashIo;
-use self::front::Front;
-use self::gauge::Gauge;
+use self::helper::Helper;
+use self::jobs::Orders;
 use self::limit::Limit;
-use self::orders::Orders;
-use self::pressure::Pressure;
+use self::monitor::Monitor;
 use self::scheduling::Scheduler;
 pub use self::scheduling::{SERVING, SUPPORTING};
-use super::board::{Board, Note};
+use super::memory_plan::MemoryPlan;
 use super::probe::Bitmap;
 use super::record::Record;
-use crate::serve::{Activity, Export, Meter};
+use super::shared_state::{Board, Note};
+use crate::serve::{Activity, Export, Meter, Startup};
 use crate::store::{Hosting, Marks, Store};
-use crate::sys::bell::Bell;
 use crate::sys::{memory, pace, process};
 
 /// Room for the control thread's messages and for starting processes.
@@ -50,11 +50,12 @@ struct Device {
     activity: Arc<Activity>,
     scheduler: Scheduler,
     limit: Limit,
-    gauge: Gauge,
-    pressure: Pressure,
-    orders: Orders,
-    /// Rings for the thread that trains dictionaries.
-    training: Bell,
+    plan: MemoryPlan,
+    monitor: Monitor,
+    jobs: Orders,
+    helper: Helper,
+    /// Writes that were refused for lack of room.
+    refusals: AtomicU64,
 }
 
 impl Device {
@@ -88,16 +89,17 @@ pub fn start(
         activity: Arc::new(Activity::new()?),
         scheduler: Scheduler::new(record.is_swap()),
         limit: Limit::default(),
-        gauge: Gauge::new()?,
-        pressure: Pressure::default(),
-        orders: Orders::default(),
+        plan: record.plan(&board.0),
+        monitor: Monitor::new()?,
+        jobs: Orders::default(),
+        helper: Helper::default(),
+        refusals: 0.into(),
         meter: Arc::default(),
-        training: Bell::default(),
         record: record.clone(),
         board: board.clone(),
         store,
     });
-    device.gauge.update(&device);
+    device.monitor.update(&device);
     device.scheduler.set_priority(SUPPORTING);
     scheduling::start(&device)?;
     if device.store.has_flash() {
@@ -107,8 +109,8 @@ pub fn start(
             flash_io.serve()
         })?;
     }
-    let chores = chores::start(&device)?;
-    pressure::start(&device)?;
+    let background = background::start(&device)?;
+    helper::start(&device)?;
     let desk = control::Desk::new(&device, keeper)?;
 
     let export = Export {
@@ -117,19 +119,26 @@ pub fn start(
         host: device.clone(),
         activity: device.activity.clone(),
     };
-    let interrupted = board.get(Note::LastServed) + 1 != number;
-    let front = Front::start(&device, export, interrupted, || {
-        if record.is_swap() {
-            pace::end();
-            memory::settle_heap(HEAP_BYTES);
-            board.set(Note::WorkerBytes, device.gauge.anonymous_bytes());
-        }
+    let server = record.route.frontend().start(Startup {
+        export,
+        name: &record.name,
+        fd: process::inherited(record.fds.front)?.try_clone_to_owned()?,
+        mailbox: process::inherited(record.fds.mailbox[1])?,
+        resumed: board.get(Note::WorkersServed) > 0,
+        interrupted: board.get(Note::LastServed) + 1 != number,
+        before_serving: &|| {
+            if record.is_swap() {
+                pace::end();
+                memory::settle_heap(HEAP_BYTES);
+                board.set(Note::WorkerBytes, device.monitor.anonymous_bytes());
+            }
+        },
     })?;
     board.set(Note::LastServed, number);
     board.count(Note::WorkersServed);
     // Until now the keeper's ballast was for this start, not for the reserve.
-    chores.begin();
-    Ok(desk.open(device, front))
+    background.begin();
+    Ok(desk.open(device, server))
 }
 
 fn open_store(record: &Record, board: &Board, flash_io: &Arc<FlashIo>) -> std::io::Result<Store> {
@@ -150,6 +159,7 @@ fn open_store(record: &Record, board: &Board, flash_io: &Arc<FlashIo>) -> std::i
             reserve: record.reserve_bytes,
             backing: backing.transpose()?,
             executor: Some(flash_io.clone()),
+            kills: record.kills(),
             marks,
         },
     )

@@ -1,27 +1,29 @@
 //! Putting `status` together.
 
 use std::fs::File;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::SystemTime;
 
 use rustix::fs::{AtFlags, StatxFlags, statx};
 
 use super::Device;
-use super::front::Front;
-use crate::daemon::board::Note;
-use crate::daemon::{Status, TierStatus, Usage};
+use crate::daemon::record::Usage;
+use crate::daemon::shared_state::Note;
+use crate::daemon::status::{Status, TierStatus};
+use crate::serve::Server;
 use crate::size;
 use crate::store::{DAY, Kind, PAGE};
 
-pub(super) fn status(device: &Device, front: &Front) -> Status {
+pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
     let Device {
         record,
         board,
         store,
         ..
     } = device;
-    let memory_bytes = device.gauge.update(device);
+    let memory_bytes = device.monitor.update(device);
     let (stats, flash) = (store.stats(), store.flash_figures(today()));
-    let (attach, threads, clients) = front.describe();
+    let refusals = device.refusals.load(SeqCst);
     let [reads, writes, discards] = device.meter.totals();
     let (usage, mount_point) = match &record.usage {
         Usage::Bare => ("bare", None),
@@ -33,7 +35,8 @@ pub(super) fn status(device: &Device, front: &Front) -> Status {
         name: record.name.clone(),
         version: env!("CARGO_PKG_VERSION").into(),
         device: record.device.clone(),
-        attach: attach.into(),
+        attach: record.route.frontend().name().into(),
+        memory_plan: Some(device.plan),
         usage: usage.into(),
         mount_point,
         algorithm: store.algorithm().to_string(),
@@ -53,7 +56,7 @@ pub(super) fn status(device: &Device, front: &Front) -> Status {
             .backing
             .as_ref()
             .map(|path| path.display().to_string()),
-        backing_size_bytes: flash.size,
+        backing_size_bytes: board.0.backing_bytes(),
         backing_bytes: store.holdings(Kind::Flash).1,
         backing_written_bytes: flash.written,
         backing_collected_bytes: flash.collected,
@@ -70,8 +73,8 @@ pub(super) fn status(device: &Device, front: &Front) -> Status {
             .into()
         }),
         oom_kills: board.get(Note::OomKills),
-        threads: threads as u64,
-        clients: clients as u64,
+        threads: server.threads() as u64,
+        clients: server.clients() as u64,
         worker_pid: std::process::id(),
         keeper_pid: board.get(Note::KeeperPid) as u32,
         restarts: board.get(Note::WorkersServed).saturating_sub(1),
@@ -89,9 +92,9 @@ pub(super) fn status(device: &Device, front: &Front) -> Status {
             format!("today's write budget is exceeded by {}: with RAM full, the alternative is to refuse writes", size::format(flash.written_today - budget))
         }),
         (status.damaged_reads > 0).then(|| format!("{} reads found a damaged page; check the RAM and the backing store", status.damaged_reads)),
-        (device.pressure.refusals() > 0).then(|| {
+        (refusals > 0).then(|| {
             let full = if store.has_flash() { "RAM was full and the backing store could take no more" } else { "RAM was full" };
-            format!("{} writes were refused: {full}; raise the limit, or free some data", device.pressure.refusals())
+            format!("{refusals} writes were refused: {full}; raise the limit, or free some data")
         }),
     ];
     status.warnings.extend(troubles.into_iter().flatten());

@@ -1,36 +1,45 @@
-//! What the serving threads and the slow lane share: the way to the kernel.
+//! What the serving threads and the blocking queue share: the way to the kernel.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Condvar, Mutex};
 
-use super::wire::{MAX_DATA, Task, Ticket};
-use crate::serve::Port;
+use super::wire::{MAX_DATA, Ticket};
 use crate::serve::pool::Pool;
 use crate::serve::spool::{Parcel, Spool};
+use crate::serve::{Completion, FLASH_READERS, Operation, Request};
 use crate::store::Error;
 use crate::sys::Unpoisoned;
 use crate::sys::doorbell::Doorbell;
 use crate::sys::memory::Buffer;
 
-const SPOOL_BYTES: usize = 1 << 20;
-/// One for each reader of the slow lane.
-const SLOW_READ_BUFFERS: usize = 2;
-
-/// A job for the slow lane. A change comes with its data.
-pub(super) struct Errand(Ticket, Task, Option<Parcel>);
+const PENDING_WRITE_BYTES: usize = 1 << 20;
 
 pub(super) struct Channel {
     pub device: OwnedFd,
     pub size: u64,
     pub stopping: AtomicBool,
-    /// Rung once, to stop.
-    pub bell: Doorbell,
-    spool: Arc<Spool>,
-    slow_buffers: Pool<Buffer>,
-    errands: Mutex<usize>,
-    errand_done: Condvar,
+    /// Signalled once, to stop.
+    pub stop: Doorbell,
+    pending_writes: Arc<Spool>,
+    read_buffers: Pool<Buffer>,
+    /// How many requests are on the blocking queue.
+    deferred: Mutex<usize>,
+    completed: Condvar,
+}
+
+pub(super) struct Deferred {
+    channel: Arc<Channel>,
+    unique: Ticket,
+    payload: Payload,
+}
+
+enum Payload {
+    /// A read takes its buffer only once a thread is free for it.
+    Read(Option<Buffer>),
+    Write(Parcel),
+    None,
 }
 
 impl Channel {
@@ -40,68 +49,72 @@ impl Channel {
             device,
             size,
             stopping: AtomicBool::new(false),
-            bell: Doorbell::new()?,
-            spool: Spool::new(MAX_DATA, SPOOL_BYTES)?,
-            slow_buffers: Pool::new(SLOW_READ_BUFFERS, || Buffer::new(MAX_DATA))?,
-            errands: Mutex::new(0),
-            errand_done: Condvar::new(),
+            stop: Doorbell::new()?,
+            pending_writes: Spool::new(MAX_DATA, PENDING_WRITE_BYTES)?,
+            read_buffers: Pool::new(FLASH_READERS, || Buffer::new(MAX_DATA))?,
+            deferred: Mutex::new(0),
+            completed: Condvar::new(),
         })
     }
 
-    /// Does a task and answers it, unless the port would have to wait: then it gives false.
-    /// A write stores `data`; a read passes through `scratch`.
-    pub fn perform(
+    /// Answers a request that was executed on `payload`.
+    pub fn complete(
         &self,
-        port: &mut Port,
-        (ticket, task): (Ticket, Task),
-        data: &[u8],
-        scratch: &mut [u8],
-    ) -> bool {
-        let device = self.device.as_fd();
-        let result = match task {
-            Task::Read { offset, length } => port
-                .read(offset, &mut scratch[..length])
-                .map(|()| ticket.reply(device, Ok(&scratch[..length]))),
-            Task::Write { offset } => port
-                .write(offset, data)
-                .map(|()| ticket.reply_written(device, data.len())),
-            Task::Discard { offset, length } => port
-                .discard(offset, length)
-                .map(|()| ticket.reply(device, Ok(&[]))),
-        };
-        match result {
-            Ok(()) => {}
-            Err(Error::WouldBlock) => return false,
-            Err(error) => ticket.reply(device, Err(error.errno())),
+        unique: Ticket,
+        request: Request,
+        payload: &[u8],
+        result: Result<(), Error>,
+    ) {
+        let (device, length) = (self.device.as_fd(), request.length as usize);
+        match (result, request.operation) {
+            (Err(error), _) => unique.reply(device, Err(error.errno())),
+            (Ok(()), Operation::Read) => unique.reply(device, Ok(&payload[..length])),
+            (Ok(()), Operation::Write) => unique.reply_written(device, length),
+            (Ok(()), Operation::Discard) => unique.reply(device, Ok(&[])),
         }
-        true
     }
 
-    /// Packs a task for the slow lane. A write waits here while the spool is full.
-    pub fn errand(&self, (ticket, task): (Ticket, Task), data: &[u8]) -> Errand {
-        *self.errands.lock().unpoisoned() += 1;
-        let parcel = (!data.is_empty()).then(|| self.spool.hold(data));
-        Errand(ticket, task, parcel)
-    }
-
-    pub fn run(&self, Errand(ticket, task, parcel): Errand, port: &mut Port) {
-        let answered = if matches!(task, Task::Read { .. }) {
-            self.slow_buffers.with(|buffer| {
-                let answered = self.perform(port, (ticket, task), &[], buffer);
-                buffer.release();
-                answered
-            })
-        } else {
-            let data = parcel.as_deref().unwrap_or_default();
-            self.perform(port, (ticket, task), data, &mut [])
+    /// Packs a request for the blocking queue. A write waits here while too many others do.
+    pub fn defer(self: &Arc<Self>, unique: Ticket, request: Request, payload: &[u8]) -> Deferred {
+        *self.deferred.lock().unpoisoned() += 1;
+        let payload = match request.operation {
+            Operation::Read => Payload::Read(None),
+            Operation::Write => Payload::Write(
+                self.pending_writes
+                    .hold(&payload[..request.length as usize]),
+            ),
+            Operation::Discard => Payload::None,
         };
-        assert!(answered, "a patient port would not wait");
-        *self.errands.lock().unpoisoned() -= 1;
-        self.errand_done.notify_all();
+        Deferred {
+            channel: self.clone(),
+            unique,
+            payload,
+        }
     }
 
-    pub fn await_errands(&self) {
-        let errands = self.errands.lock().unpoisoned();
-        drop(self.errand_done.wait_while(errands, |count| *count > 0));
+    pub fn wait_for_deferred(&self) {
+        let deferred = self.deferred.lock().unpoisoned();
+        drop(self.completed.wait_while(deferred, |count| *count > 0));
+    }
+}
+
+impl Completion for Deferred {
+    fn payload(&mut self) -> &mut [u8] {
+        match &mut self.payload {
+            Payload::Read(buffer) => buffer.get_or_insert_with(|| self.channel.read_buffers.take()),
+            Payload::Write(data) => data.bytes(),
+            Payload::None => &mut [],
+        }
+    }
+
+    fn complete(mut self, request: Request, result: Result<(), Error>) {
+        let channel = self.channel.clone();
+        channel.complete(self.unique, request, self.payload(), result);
+        if let Payload::Read(Some(mut buffer)) = self.payload {
+            buffer.release();
+            channel.read_buffers.put(buffer);
+        }
+        *channel.deferred.lock().unpoisoned() -= 1;
+        channel.completed.notify_all();
     }
 }

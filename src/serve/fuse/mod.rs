@@ -13,17 +13,22 @@ mod wire;
 use std::fs::File;
 use std::io;
 use std::num::NonZero;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{self, JoinHandle};
 
-pub use attach::{attach_loop, detach_loop, is_attached, keep_loop};
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+
+use attach::{attach_loop, detach_loop, is_attached, keep_loop};
 pub use mount::Mount;
 
-use super::{Export, Lane, Pace};
+use super::frontend::Frontend;
+use super::{BlockingQueue, Created, Export, Footprint, Mode, Route, Startup, Teardown, Wanted};
 use crate::sys::loop_device::join_fuse_connection;
-use channel::{Channel, Errand};
+use crate::sys::programs;
+use channel::{Channel, Deferred};
 use reader::Reader;
 
 /// One kernel thread feeds them all, and each has a buffer.
@@ -31,10 +36,76 @@ const MAX_READERS: usize = 6;
 /// The kernel takes no smaller buffer for a request.
 const GREETING_BYTES: usize = 8 << 10;
 
-/// A running server. Dropping it is the same as [`Server::stop`].
-pub struct Server {
+/// One kernel thread feeds the readers, so few are busy at once. The buffers are theirs and those
+/// of the writes that wait.
+pub const FOOTPRINT: Footprint = Footprint {
+    threads: 2,
+    buffer_bytes: 1280 << 10,
+};
+
+/// The name that the loop device knows its file by. No other device ever has the same.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LoopDevice(String);
+
+/// Mounts the file system. The loop device follows once that is served.
+pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
+    programs::load_module("fuse", mount::FUSE_DEVICE);
+    programs::load_module("loop", mount::LOOP_CONTROL);
+    let mount = Mount::new(wanted.size)?;
+    let label = format!("denseram-{}-{:08x}", wanted.name, fastrand::u32(..));
+    Ok(Created {
+        route: Route::Fuse(LoopDevice(label)),
+        fd: mount.connection,
+        address: String::new(),
+        publishing: Some(mount.root),
+        warning: None,
+    })
+}
+
+impl Frontend for LoopDevice {
+    fn name(&self) -> &'static str {
+        "fuse"
+    }
+
+    fn footprint(&self, _: Wanted) -> Footprint {
+        FOOTPRINT
+    }
+
+    fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn super::Server>> {
+        Ok(Box::new(Server::start(
+            startup.export,
+            startup.fd,
+            startup.resumed,
+        )?))
+    }
+
+    fn publish(&self, root: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
+        let root = root.context("the file system's root is missing")?;
+        Ok(Some(
+            attach_loop(root.as_fd(), &self.0)?.display().to_string(),
+        ))
+    }
+
+    fn tear_down(&self, teardown: &Teardown) -> anyhow::Result<()> {
+        let (path, label) = (teardown.address, &self.0);
+        if is_attached(path, label).with_context(|| teardown.doubt())? {
+            (teardown.release)()?;
+            detach_loop(path, label)?;
+            ensure!(
+                !(teardown.has_data && keep_loop(path, label)?),
+                "{} is still open, perhaps in another container; close it there first",
+                teardown.name
+            );
+        }
+        (teardown.end_processes)()
+    }
+}
+
+/// A running server. Dropping it answers every request that it has taken, and the others wait in
+/// the kernel for the next server.
+struct Server {
     channel: Arc<Channel>,
-    lane: Arc<Lane<Errand>>,
+    blocking: Arc<BlockingQueue<Deferred>>,
     readers: Vec<JoinHandle<()>>,
 }
 
@@ -43,7 +114,7 @@ impl Server {
     ///
     /// What that one left unanswered is done again from Linux 6.9 on. On older kernels it
     /// failed when that server died.
-    pub fn start(export: Export, connection: OwnedFd, resumed: bool) -> io::Result<Self> {
+    fn start(export: Export, connection: OwnedFd, resumed: bool) -> io::Result<Self> {
         let size = export.store.size();
         if !resumed {
             greet(&connection, size)?;
@@ -69,39 +140,36 @@ impl Server {
     fn without_readers(export: &Export, device: OwnedFd) -> io::Result<Self> {
         let channel = Arc::new(Channel::new(device, export.store.size())?);
         // Discards do not count as background requests, but go out one at a time.
-        let lane = Lane::start(export, usize::from(wire::MAX_BACKGROUND) + 1, {
-            let channel = channel.clone();
-            move |errand, port| channel.run(errand, port)
-        })?;
+        let blocking = BlockingQueue::start(export, usize::from(wire::MAX_BACKGROUND) + 1)?;
         Ok(Self {
             channel,
-            lane: Arc::new(lane),
+            blocking: Arc::new(blocking),
             readers: Vec::new(),
         })
     }
 
     fn reader(&self, export: &Export) -> io::Result<Reader> {
-        let port = export.port(Pace::Fast)?;
-        Reader::new(self.channel.clone(), self.lane.clone(), port)
+        let port = export.port(Mode::NonBlocking)?;
+        Reader::new(self.channel.clone(), self.blocking.clone(), port)
     }
+}
 
-    /// How many threads take requests, beside the slow lane's.
-    pub fn threads(&self) -> usize {
+impl super::Server for Server {
+    fn threads(&self) -> usize {
         self.readers.len()
     }
 
-    /// Answers every request that it has taken. The others wait in the kernel for the next server.
-    pub fn stop(self) {}
+    fn hand_over(self: Box<Self>, _: BorrowedFd) {}
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
         self.channel.stopping.store(true, SeqCst);
-        self.channel.bell.ring();
+        self.channel.stop.ring();
         for reader in self.readers.drain(..) {
             let _ = reader.join();
         }
-        self.channel.await_errands();
+        self.channel.wait_for_deferred();
     }
 }
 
@@ -110,7 +178,7 @@ fn greet(connection: &OwnedFd, size: u64) -> io::Result<()> {
     rustix::io::ioctl_fionbio(connection, true)?;
     let mut message = [0; GREETING_BYTES];
     let length = rustix::io::read(connection, &mut message)?;
-    wire::interpret(connection.as_fd(), &message[..length], size);
+    wire::parse(connection.as_fd(), &message[..length], size);
     Ok(())
 }
 

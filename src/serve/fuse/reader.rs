@@ -11,10 +11,11 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
-use super::channel::{Channel, Errand};
-use super::wire::{self, BLOCK, MAX_DATA, Task, WRITE_HEAD};
+use super::channel::{Channel, Deferred};
+use super::wire::{self, BLOCK, MAX_DATA, WRITE_HEAD};
 use crate::serve::linger::Linger;
-use crate::serve::{Lane, Port};
+use crate::serve::{BlockingQueue, Port};
+use crate::store::Error;
 use crate::sys::memory::Buffer;
 
 /// Where data lies in the buffer. A message starts just before, so that data is page-aligned.
@@ -22,22 +23,26 @@ const DATA: usize = BLOCK as usize;
 
 pub(super) struct Reader {
     channel: Arc<Channel>,
-    lane: Arc<Lane<Errand>>,
+    blocking: Arc<BlockingQueue<Deferred>>,
     port: Port,
     buffer: Buffer,
     events: OwnedFd,
 }
 
 impl Reader {
-    pub fn new(channel: Arc<Channel>, lane: Arc<Lane<Errand>>, port: Port) -> io::Result<Self> {
+    pub fn new(
+        channel: Arc<Channel>,
+        blocking: Arc<BlockingQueue<Deferred>>,
+        port: Port,
+    ) -> io::Result<Self> {
         let (events, unused) = (epoll::create(CreateFlags::CLOEXEC)?, EventData::new_u64(0));
         // A request wakes only the first reader that is idle, so light load keeps one warm.
         let one_reader = EventFlags::IN | EventFlags::EXCLUSIVE;
         epoll::add(&events, &channel.device, unused, one_reader)?;
-        epoll::add(&events, &channel.bell, unused, EventFlags::IN)?;
+        epoll::add(&events, &channel.stop, unused, EventFlags::IN)?;
         Ok(Self {
             channel,
-            lane,
+            blocking,
             port,
             buffer: Buffer::new(DATA + MAX_DATA)?,
             events,
@@ -90,19 +95,17 @@ impl Reader {
     fn answer(&mut self, length: usize) {
         let channel = &self.channel;
         let message = &self.buffer[DATA - WRITE_HEAD..][..length];
-        let Some(request) = wire::interpret(channel.device.as_fd(), message, channel.size) else {
+        let Some((unique, request)) = wire::parse(channel.device.as_fd(), message, channel.size)
+        else {
             return;
         };
-        let (data, scratch): (&[u8], &mut [u8]) = match request.1 {
-            Task::Write { .. } => (&message[WRITE_HEAD..], &mut []),
-            _ => (&[], &mut self.buffer[DATA..]),
-        };
-        if !channel.perform(&mut self.port, request, data, scratch) {
-            let errand = channel.errand(request, data);
-            match request.1 {
-                Task::Read { .. } => self.lane.read(errand),
-                _ => self.lane.change(errand),
+        let payload = &mut self.buffer[DATA..];
+        match self.port.execute(request, payload, None) {
+            Err(Error::WouldBlock) => {
+                self.blocking
+                    .defer(request, None, channel.defer(unique, request, payload))
             }
+            result => channel.complete(unique, request, payload, result),
         }
     }
 }

@@ -11,8 +11,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FallocateFlags, fallocate};
 
 use super::{Mount, Server, attach_loop, detach_loop, greet, own_device, wire};
-use crate::serve::Export;
 use crate::serve::rig::{SIZE, empty_export, full_export, noise};
+use crate::serve::{Export, Operation};
 use crate::sys::counting::allocations;
 use crate::sys::memory::Buffer;
 
@@ -93,7 +93,7 @@ fn allocations_during(export: &Export, mount: &Mount, script: impl FnOnce(&Disk)
         allocations() - before
     });
     script(&Disk::attach(mount));
-    server.stop();
+    drop(server);
     counter.join().unwrap()
 }
 
@@ -167,8 +167,8 @@ fn swallow_a_write(device: OwnedFd) {
     loop {
         poll(&mut [PollFd::new(&device, PollFlags::IN)], None).unwrap();
         let length = rustix::io::read(&device, &mut message).unwrap();
-        match wire::interpret(device.as_fd(), &message[..length], SIZE) {
-            Some((_, wire::Task::Write { .. })) => return,
+        match wire::parse(device.as_fd(), &message[..length], SIZE) {
+            Some((_, request)) if request.operation == Operation::Write => return,
             Some((ticket, _)) => ticket.reply(device.as_fd(), Err(rustix::io::Errno::IO)),
             None => {}
         }
@@ -183,7 +183,7 @@ fn a_dead_servers_request_is_resent_or_fails_but_never_hangs() {
     let disk = Disk::attach(&mount);
     let can_resend = wire::ask_to_resend(mount.connection.as_fd()).is_ok();
     for resending in [false, can_resend] {
-        server.stop();
+        drop(server);
         let device = match resending {
             true => mount.connection.try_clone(),
             false => own_device(&mount.connection),

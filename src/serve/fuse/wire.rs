@@ -1,11 +1,14 @@
 //! The part of the FUSE protocol that one file of fixed size needs. Layouts follow the kernel's
-//! `fuse.h`.
+//! `fuse.h`, with the fields that we do not use run together.
+#![allow(non_camel_case_types)]
 
 use std::io::IoSlice;
 use std::os::fd::BorrowedFd;
 
 use rustix::io::Errno;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use crate::serve::{Operation, Request};
 
 /// The longest read or write. The kernel cuts longer ones up, which spreads them over threads.
 pub(super) const MAX_DATA: usize = 128 << 10;
@@ -54,7 +57,7 @@ struct InHeader {
     caller: [u32; 4],
 }
 
-/// `fuse_read_in` and `fuse_write_in`.
+/// `fuse_write_in` has the same layout.
 #[derive(FromBytes)]
 #[repr(C)]
 struct Transfer {
@@ -124,24 +127,7 @@ struct StatfsOut {
 const _: () = assert!(WRITE_HEAD == 80 && size_of::<InitOut>() == 64);
 const _: () = assert!(size_of::<Attributes>() == 88 && size_of::<StatfsOut>() == 80);
 
-/// A request for the store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Task {
-    Read {
-        offset: u64,
-        length: usize,
-    },
-    /// Its data is the message from [`WRITE_HEAD`] on.
-    Write {
-        offset: u64,
-    },
-    Discard {
-        offset: u64,
-        length: u64,
-    },
-}
-
-/// A request that awaits its one reply.
+/// The id of a request that awaits its one reply.
 #[derive(Clone, Copy)]
 pub(super) struct Ticket(u64);
 
@@ -176,17 +162,18 @@ fn send(device: BorrowedFd, unique: u64, error: i32, body: [&[u8]; 2]) -> Result
     rustix::io::writev(device, &parts).map(drop)
 }
 
-/// Gives the message's task if it has one for the store, and otherwise answers it.
-pub(super) fn interpret(device: BorrowedFd, message: &[u8], size: u64) -> Option<(Ticket, Task)> {
+/// Gives the message's request if it has one for the store, and otherwise answers it. A write's
+/// data is the message from [`WRITE_HEAD`] on.
+pub(super) fn parse(device: BorrowedFd, message: &[u8], size: u64) -> Option<(Ticket, Request)> {
     let (header, body) = InHeader::read_from_prefix(message).ok()?;
     let ticket = Ticket(header.unique);
     let reply = |first: &[u8], second: &[u8]| ticket.reply_in_parts(device, Ok([first, second]));
     match header.opcode {
-        READ | WRITE | FALLOCATE => match task(header.opcode, body, size) {
-            Ok(task) => return Some((ticket, task)),
+        READ | WRITE | FALLOCATE => match parse_request(header.opcode, body, size) {
+            Ok(request) => return Some((ticket, request)),
             Err(errno) => ticket.reply(device, Err(errno)),
         },
-        INIT => reply(terms(body).as_bytes(), &[]),
+        INIT => reply(init_reply(body).as_bytes(), &[]),
         // Every name is the disk, so whoever opens it chooses what losetup shows.
         LOOKUP => {
             let entry = [DISK_NODE, 0, FOR_GOOD, FOR_GOOD, 0];
@@ -217,29 +204,40 @@ pub(super) fn interpret(device: BorrowedFd, message: &[u8], size: u64) -> Option
     None
 }
 
-fn task(opcode: u32, body: &[u8], size: u64) -> Result<Task, Errno> {
+fn parse_request(opcode: u32, body: &[u8], size: u64) -> Result<Request, Errno> {
     if opcode == FALLOCATE {
         let (request, _) = FallocateIn::read_from_prefix(body).or(Err(Errno::INVAL))?;
         if request.mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) == 0 {
             return Err(Errno::OPNOTSUPP);
         }
         let (offset, length) = (request.offset, request.length);
-        return Ok(Task::Discard { offset, length });
+        return Ok(Request {
+            operation: Operation::Discard,
+            offset,
+            length,
+        });
     }
     let (request, data) = Transfer::read_from_prefix(body).or(Err(Errno::INVAL))?;
-    let (offset, length) = (request.offset, request.size as usize);
+    let (offset, length) = (request.offset, u64::from(request.size));
     match opcode {
-        READ if length <= MAX_DATA => {
+        READ if length <= MAX_DATA as u64 => {
             let offset = offset.min(size);
-            let length = (size - offset).min(length as u64) as usize;
-            Ok(Task::Read { offset, length })
+            Ok(Request {
+                operation: Operation::Read,
+                offset,
+                length: length.min(size - offset),
+            })
         }
-        WRITE if length == data.len() => Ok(Task::Write { offset }),
+        WRITE if length == data.len() as u64 => Ok(Request {
+            operation: Operation::Write,
+            offset,
+            length,
+        }),
         _ => Err(Errno::INVAL),
     }
 }
 
-fn terms(offer: &[u8]) -> InitOut {
+fn init_reply(offer: &[u8]) -> InitOut {
     let offered = <[u32; 4]>::read_from_prefix(offer).map_or(0, |([.., flags], _)| flags);
     InitOut {
         major: 7,

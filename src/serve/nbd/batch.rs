@@ -77,28 +77,16 @@ impl Batch {
         } in &mut self.entries
         {
             let bytes = &mut self.buffer[data.clone()];
-            let result = match piece.task {
-                Task::Read => port.read(piece.offset, bytes),
-                Task::Write | Task::Discard => change(port, fence, piece, bytes),
-                Task::Status { one_extent } => describe(port, piece, bytes, one_extent)
+            let result = match (piece.task, piece.request()) {
+                (Task::Status { one_extent }, _) => describe(port, piece, bytes, one_extent)
                     .map(|length| data.end = data.start + length),
-                Task::LongRead | Task::ReplyOnly => continue,
+                (Task::LongRead, _) | (_, None) => continue,
+                (_, Some(request)) => port.execute(request, bytes, Some(fence)),
             };
             *blocked = result == Err(Error::WouldBlock);
             piece.outcome = result.map_err(Fault::of);
         }
     }
-}
-
-/// Does a write or a discard.
-pub(super) fn change(
-    port: &mut Port,
-    fence: &Fence,
-    piece: &Piece,
-    data: &[u8],
-) -> Result<(), Error> {
-    let data = (piece.task == Task::Write).then_some(data);
-    port.change(fence, piece.offset, piece.length.into(), data)
 }
 
 /// Fills `reply` with block status descriptors, and gives their length.

@@ -8,16 +8,16 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::MAX_CLIENTS;
 use super::batch::WIDE;
-use super::detour::{Errand, READS_AT_ONCE};
+use super::detour::{Deferred, READS_AT_ONCE};
 use super::options::Offer;
 use super::peers::Peers;
 use crate::serve::pool::Pool;
 use crate::serve::spool::{PARCELS, Spool};
-use crate::serve::{Export, Lane, Pace, Port};
+use crate::serve::{BlockingQueue, Export, Mode, Operation, Port, Request};
 use crate::store::Error;
 
 /// How many threads may use all of their buffer: 1.25 MiB together.
-const WIDE_BUFFERS: usize = 10;
+pub(super) const WIDE_BUFFERS: usize = 10;
 const SPOOL_BYTES: usize = 512 << 10;
 /// One socket cannot feed more threads than this.
 const MAX_THREADS_PER_CLIENT: usize = 4;
@@ -28,7 +28,7 @@ pub(super) struct Commons {
     pub peers: Peers,
     /// One for each processor, since each has its own codec memory.
     pub ports: Pool<Port>,
-    pub lane: Lane<Errand>,
+    pub blocking: BlockingQueue<Deferred>,
     pub spool: Arc<Spool>,
     pub threads_per_client: usize,
     patient_port: Pool<Port>,
@@ -38,7 +38,7 @@ pub(super) struct Commons {
 impl Commons {
     pub fn new(export: Export, name: &str) -> io::Result<Self> {
         let processors = std::thread::available_parallelism().map_or(1, NonZero::get);
-        let errands = PARCELS.max(MAX_CLIENTS * READS_AT_ONCE);
+        let most_deferred = PARCELS.max(MAX_CLIENTS * READS_AT_ONCE);
         Ok(Self {
             offer: Offer {
                 name: name.into(),
@@ -46,12 +46,12 @@ impl Commons {
             },
             peers: Peers::default(),
             ports: Pool::new(processors.clamp(2, WIDE_BUFFERS), || {
-                export.port(Pace::Fast)
+                export.port(Mode::NonBlocking)
             })?,
-            lane: Lane::start(&export, errands, Errand::run)?,
+            blocking: BlockingQueue::start(&export, most_deferred)?,
             spool: Spool::new(WIDE, SPOOL_BYTES)?,
             threads_per_client: processors.min(MAX_THREADS_PER_CLIENT),
-            patient_port: Pool::new(1, || export.port(Pace::Patient))?,
+            patient_port: Pool::new(1, || export.port(Mode::Blocking))?,
             wide_buffers: AtomicUsize::new(WIDE_BUFFERS),
             export,
         })
@@ -59,8 +59,14 @@ impl Commons {
 
     /// Reads on the calling thread, from flash if need be.
     pub fn read_patiently(&self, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
-        match self.ports.with(|port| port.read(offset, buffer)) {
-            Err(Error::WouldBlock) => self.patient_port.with(|port| port.read(offset, buffer)),
+        let request = Request {
+            operation: Operation::Read,
+            offset,
+            length: buffer.len() as u64,
+        };
+        let mut read = |port: &mut Port| port.execute(request, buffer, None);
+        match self.ports.with(&mut read) {
+            Err(Error::WouldBlock) => self.patient_port.with(read),
             result => result,
         }
     }

@@ -1,19 +1,20 @@
-//! A connection's pieces on their way through the slow lane.
+//! A connection's pieces on their way through the blocking queue.
 //!
-//! The lane serves every client, so its threads never touch a socket: they bring the result
-//! back, and the connection sends it.
+//! That serves every client, so its threads never touch a socket: they bring the result back, and
+//! the connection sends it.
 
 use std::collections::VecDeque;
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
-use super::batch::{self, WIDE};
+use super::batch::WIDE;
 use super::commons::Commons;
 use super::link::Link;
 use super::request::{Fault, Piece, Task};
-use crate::serve::Port;
 use crate::serve::spool::Parcel;
+use crate::serve::{Completion, Request};
+use crate::store::Error;
 use crate::sys::Unpoisoned;
 use crate::sys::memory::Buffer;
 
@@ -22,38 +23,41 @@ pub(super) const MAX_DEFERRED: usize = 256;
 /// How many reads a connection has on the lane at once.
 pub(super) const READS_AT_ONCE: usize = 2;
 
-/// A job for the slow lane.
-pub(super) struct Errand {
-    detour: Arc<Detour>,
+pub(super) struct Deferred {
+    owner: Arc<Detour>,
     piece: Piece,
-    cargo: Cargo,
+    payload: Payload,
 }
 
-enum Cargo {
-    ToFill(Buffer),
-    ToStore(Parcel),
+enum Payload {
+    Read(Buffer),
+    Change(Parcel),
 }
 
-impl Errand {
-    pub fn run(self, port: &mut Port) {
-        let (detour, mut piece) = (self.detour, self.piece);
-        if detour.link.is_cut() {
-            return;
+impl Completion for Deferred {
+    fn payload(&mut self) -> &mut [u8] {
+        match &mut self.payload {
+            Payload::Read(buffer) => buffer,
+            Payload::Change(data) => data.bytes(),
         }
-        let (result, buffer) = match self.cargo {
-            Cargo::ToFill(mut buffer) => {
-                let result = port.read(piece.offset, &mut buffer[..piece.length as usize]);
-                (result, Some(buffer))
-            }
-            Cargo::ToStore(parcel) => (
-                batch::change(port, &detour.link.fence, &piece, &parcel),
-                None,
-            ),
+    }
+
+    fn complete(self, _: Request, result: Result<(), Error>) {
+        let piece = Piece {
+            outcome: result.map_err(Fault::of),
+            ..self.piece
         };
-        piece.outcome = result.map_err(Fault::of);
-        let mut queues = detour.queues.lock().unpoisoned();
-        queues.finished.push_back((piece, buffer));
-        detour.link.bell.ring();
+        let buffer = match self.payload {
+            Payload::Read(buffer) => Some(buffer),
+            Payload::Change(_) => None,
+        };
+        self.owner
+            .queues
+            .lock()
+            .unpoisoned()
+            .finished
+            .push_back((piece, buffer));
+        self.owner.link.bell.ring();
     }
 }
 
@@ -89,8 +93,7 @@ impl Detour {
             queues.reads.push_back(piece);
             self.start_read(commons, &mut queues);
         } else {
-            let cargo = Cargo::ToStore(commons.spool.hold(data));
-            commons.lane.change(self.errand(piece, cargo));
+            self.submit(commons, piece, Payload::Change(commons.spool.hold(data)));
         }
     }
 
@@ -116,15 +119,21 @@ impl Detour {
             && let Some(buffer) = queues.buffers.pop()
         {
             queues.reads.pop_front();
-            commons.lane.read(self.errand(piece, Cargo::ToFill(buffer)));
+            self.submit(commons, piece, Payload::Read(buffer));
         }
     }
 
-    fn errand(self: &Arc<Self>, piece: Piece, cargo: Cargo) -> Errand {
-        Errand {
-            detour: self.clone(),
+    fn submit(self: &Arc<Self>, commons: &Commons, piece: Piece, payload: Payload) {
+        let request = piece
+            .request()
+            .expect("only the store's requests can block");
+        let deferred = Deferred {
+            owner: self.clone(),
             piece,
-            cargo,
-        }
+            payload,
+        };
+        commons
+            .blocking
+            .defer(request, Some(self.link.fence.clone()), deferred);
     }
 }

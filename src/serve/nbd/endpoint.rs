@@ -151,7 +151,7 @@ fn listen_unix(path: &Path) -> anyhow::Result<Listening> {
     rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
     let mut bound = net::bind(&socket, &address);
     if bound == Err(Errno::ADDRINUSE) {
-        remove_abandoned(path, &address)?;
+        remove_abandoned(path)?;
         bound = net::bind(&socket, &address);
     }
     match bound {
@@ -168,14 +168,15 @@ fn listen_unix(path: &Path) -> anyhow::Result<Listening> {
     })
 }
 
-fn remove_abandoned(path: &Path, address: &SocketAddrUnix) -> anyhow::Result<()> {
+/// Removes a socket that nobody holds. Fails for anything else.
+pub(super) fn remove_abandoned(path: &Path) -> anyhow::Result<()> {
     if !fs::symlink_metadata(path)?.file_type().is_socket() {
         bail!("it exists and is not a socket; remove it or choose another path");
     }
     // A live stream socket answers a datagram socket with EPROTOTYPE, even before it listens,
     // and its server notices nothing.
     let probe = new_socket(AddressFamily::UNIX, SocketType::DGRAM)?;
-    match net::connect(&probe, address) {
+    match net::connect(&probe, &SocketAddrUnix::new(path)?) {
         Err(Errno::CONNREFUSED) => Ok(fs::remove_file(path)?),
         _ => bail!("the socket is in use; stop its server or choose another path"),
     }

@@ -2,6 +2,7 @@
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -21,7 +22,7 @@ pub(super) struct Link {
     /// Pieces that are the slow lane's business, and not yet answered.
     pub deferred: AtomicUsize,
     /// Every change passes through this.
-    pub fence: Fence,
+    pub fence: Arc<Fence>,
     stopping: AtomicBool,
     cut: AtomicBool,
 }
@@ -41,7 +42,7 @@ impl Link {
             bell: Doorbell::new()?,
             progress: AtomicUsize::new(0),
             deferred: AtomicUsize::new(0),
-            fence: Fence::default(),
+            fence: Arc::default(),
             stopping: AtomicBool::new(false),
             cut: AtomicBool::new(false),
         })
@@ -91,6 +92,7 @@ impl Link {
     /// Drops the client, and frees any thread that waits for it.
     pub fn cut(&self) {
         self.cut.store(true, SeqCst);
+        self.fence.cancel();
         let _ = net::shutdown(&self.socket, Shutdown::Both);
         self.bell.ring();
     }

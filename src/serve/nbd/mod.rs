@@ -9,6 +9,7 @@ mod connection;
 mod detour;
 mod endpoint;
 mod hand;
+mod handover;
 mod handshake;
 mod inbox;
 mod intake;
@@ -22,7 +23,8 @@ mod terms;
 mod tests;
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
@@ -34,7 +36,10 @@ use rustix::net::{SocketFlags, accept_with};
 
 pub use endpoint::Endpoint;
 
-use super::Export;
+use serde::{Deserialize, Serialize};
+
+use super::frontend::Frontend;
+use super::{Created, Export, Footprint, Route, Startup, Teardown, Wanted};
 use crate::sys::Unpoisoned;
 use crate::sys::doorbell::Doorbell;
 use commons::Commons;
@@ -54,6 +59,71 @@ const PATIENCE: Duration = Duration::from_secs(2);
 const SPANS_OF_PATIENCE: usize = 5;
 /// The wait after `accept` has run out of descriptors or memory.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// The file of the listening socket, if it has one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Address(Option<PathBuf>);
+
+/// Listens at a socket path or HOST:PORT.
+pub fn create(address: &str) -> anyhow::Result<Created> {
+    let listening = Endpoint::parse(address)
+        .map_err(anyhow::Error::msg)?
+        .listen()?;
+    Ok(Created {
+        route: Route::Nbd(Address(listening.path)),
+        fd: listening.socket,
+        address: listening.uri,
+        publishing: None,
+        warning: listening.warning,
+    })
+}
+
+impl Frontend for Address {
+    fn name(&self) -> &'static str {
+        "nbd"
+    }
+
+    fn is_block_device(&self) -> bool {
+        false
+    }
+
+    /// One busy client. More threads than this show in the worker's own measurements.
+    fn footprint(&self, _: Wanted) -> Footprint {
+        Footprint {
+            threads: 2,
+            buffer_bytes: (commons::WIDE_BUFFERS * batch::WIDE) as u64,
+        }
+    }
+
+    fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn super::Server>> {
+        let adopted = handover::receive(startup.mailbox);
+        Ok(Box::new(Server::start(
+            startup.export,
+            startup.name,
+            startup.fd,
+            adopted,
+        )?))
+    }
+
+    fn publish(&self, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
+        Ok(None)
+    }
+
+    fn tear_down(&self, teardown: &Teardown) -> anyhow::Result<()> {
+        (teardown.end_processes)()?;
+        // Another server may have taken the path since ours died.
+        self.0
+            .as_deref()
+            .inspect(|path| drop(endpoint::remove_abandoned(path)));
+        Ok(())
+    }
+
+    fn unlink(&self) {
+        self.0
+            .as_ref()
+            .inspect(|path| drop(std::fs::remove_file(path)));
+    }
+}
 
 /// A client between two servers. Nothing of its next message has been read.
 #[derive(Debug)]
@@ -114,16 +184,6 @@ impl Server {
         Ok(server)
     }
 
-    /// How many clients are connected.
-    pub fn clients(&self) -> usize {
-        self.reception.commons.peers.links.lock().unpoisoned().len()
-    }
-
-    /// How many threads accept and serve clients, beside the slow lane's.
-    pub fn threads(&self) -> usize {
-        1 + self.clients() * self.reception.commons.threads_per_client
-    }
-
     /// Answers every request that has been begun, and gives up the clients for another server
     /// to adopt. One that will not finish sending a request, or take its replies, is dropped.
     pub fn stop(mut self) -> Vec<Session> {
@@ -155,6 +215,20 @@ impl Server {
         if let Some(acceptor) = self.acceptor.take() {
             let _ = acceptor.join();
         }
+    }
+}
+
+impl super::Server for Server {
+    fn threads(&self) -> usize {
+        1 + self.clients() * self.reception.commons.threads_per_client
+    }
+
+    fn clients(&self) -> usize {
+        self.reception.commons.peers.links.lock().unpoisoned().len()
+    }
+
+    fn hand_over(self: Box<Self>, mailbox: BorrowedFd) {
+        handover::send(mailbox, &self.stop());
     }
 }
 

@@ -4,6 +4,7 @@ use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
 use super::terms::Terms;
+use crate::serve::{Operation, Request};
 use crate::store::Error;
 
 /// Requests are cut at multiples of this, so that each page is still read or written in one step.
@@ -87,6 +88,21 @@ pub(super) struct Piece {
 }
 
 impl Piece {
+    /// What the store is to do for it, unless that is no read, write or discard.
+    pub fn request(&self) -> Option<Request> {
+        let operation = match self.task {
+            Task::Read | Task::LongRead => Operation::Read,
+            Task::Write => Operation::Write,
+            Task::Discard => Operation::Discard,
+            Task::Status { .. } | Task::ReplyOnly => return None,
+        };
+        Some(Request {
+            operation,
+            offset: self.offset,
+            length: self.length.into(),
+        })
+    }
+
     /// The longest start of this piece that fits `room` and splits no page.
     pub fn fitting(&self, room: usize) -> usize {
         if self.length as usize <= room {

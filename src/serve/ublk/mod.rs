@@ -4,33 +4,29 @@
 //! had taken are sent again, which is harmless.
 
 mod queue;
+mod server;
 
 use std::fs::{self, File};
-use std::io;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
-use std::sync::{Arc, mpsc};
-use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::{Export, Lane};
-use crate::sys::process;
-use crate::sys::ublk::{Command, Control, Description, Queue, claim_queue};
+use super::frontend::Frontend;
+use super::{Created, Footprint, Route, Server, Startup, Teardown, Wanted};
+use crate::sys::ublk::{Control, UBLK_S_DEV_DEAD, ublksrv_ctrl_dev_info};
+use crate::sys::{machine, programs, retry_briefly};
 
 const DRIVER: &str = "/dev/ublk-control";
 /// There once the driver is loaded.
-pub const DRIVER_IN_SYSFS: &str = "/sys/class/misc/ublk-control";
+const DRIVER_IN_SYSFS: &str = "/sys/class/misc/ublk-control";
 const DEPTH: u16 = 32;
 const MOST_QUEUES: u64 = 64;
-const PAUSE: Duration = Duration::from_millis(2);
-/// Before Linux 6.15, a kernel thread allows a recovery to begin and only then cancels the dead
-/// server's commands. With no other processor online, a real-time server would run in between, have
-/// its own commands cancelled, and be restarted again.
-const AFTER_QUIESCE: Duration = Duration::from_millis(10);
+/// A deleted device's number is free once nothing has it open, which is at once unless its
+/// processes died under someone's mount.
+const DELETE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Fails, with the cause and the remedy, unless io_uring works.
 pub fn check_io_uring() -> anyhow::Result<()> {
@@ -65,7 +61,7 @@ pub fn open_driver() -> anyhow::Result<OwnedFd> {
 }
 
 /// How a device's queues are sized.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Geometry {
     queues: u16,
     request_bytes: u32,
@@ -73,21 +69,29 @@ pub struct Geometry {
 
 impl Geometry {
     /// Swap's buffers are locked for good, so they are smaller; and all stay small beside a limit.
-    pub fn new(swap: bool, limit: Option<u64>) -> Self {
-        let processors = std::thread::available_parallelism().map_or(1, |count| count.get() as u64);
+    pub fn new(processors: u64, is_swap: bool, limit: Option<u64>) -> Self {
         let limit = limit.unwrap_or(u64::MAX);
         let queues = processors.min(MOST_QUEUES).min((limit >> 24).max(2));
         let affordable = (limit / 16 / queues / u64::from(DEPTH)).max(1);
-        let request_bytes = (1 << affordable.ilog2()).min(if swap { 32 << 10 } else { 128 << 10 });
+        let request_bytes =
+            (1 << affordable.ilog2()).min(if is_swap { 32 << 10 } else { 128 << 10 });
         Self {
             queues: queues as u16,
             request_bytes: request_bytes.max(rustix::param::page_size() as u64) as u32,
         }
     }
 
-    /// The most RAM that the queues' buffers and ports take.
-    pub fn memory_bytes(self) -> u64 {
-        u64::from(self.queues) * (u64::from(DEPTH) * u64::from(self.request_bytes) + (640 << 10))
+    fn on_this_machine(wanted: Wanted) -> Self {
+        let processors = std::thread::available_parallelism().map_or(1, |count| count.get() as u64);
+        Self::new(processors, wanted.is_swap, wanted.limit)
+    }
+
+    pub fn footprint(self) -> Footprint {
+        let threads = u64::from(self.queues);
+        Footprint {
+            threads,
+            buffer_bytes: threads * u64::from(DEPTH) * u64::from(self.request_bytes),
+        }
     }
 }
 
@@ -95,199 +99,139 @@ impl Geometry {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Device {
     id: u32,
+    /// Kept in `ublksrv_flags`, to tell this device from a later one with the same id.
     token: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    geometry: Option<Geometry>,
+}
+
+/// Adds a device. Its block device appears when the first server starts.
+pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
+    programs::load_module("ublk_drv", DRIVER_IN_SYSFS);
+    let (driver, geometry, token) = (
+        open_driver()?,
+        Geometry::on_this_machine(wanted),
+        fastrand::u64(..),
+    );
+    let info = ublksrv_ctrl_dev_info {
+        nr_hw_queues: geometry.queues,
+        queue_depth: DEPTH,
+        max_io_buf_bytes: geometry.request_bytes,
+        ublksrv_flags: token,
+        ..Default::default()
+    };
+    let added = Control::new(driver.try_clone()?)?.add(wanted.size, info);
+    let id = added.map_err(|error| match Errno::from_io_error(&error) {
+        Some(Errno::PERM) => {
+            anyhow!("adding a ublk device needs root (CAP_SYS_ADMIN); use sudo, or --nbd SOCKET")
+        }
+        Some(Errno::OPNOTSUPP | Errno::NODEV) => {
+            anyhow!("this kernel's ublk driver is too old; it needs Linux 6.4 or later")
+        }
+        _ => anyhow!(error).context("cannot add a ublk device"),
+    })?;
+    Ok(Created {
+        route: Route::Ublk(Device {
+            id,
+            token,
+            geometry: Some(geometry),
+        }),
+        fd: driver,
+        address: format!("/dev/ublkb{id}"),
+        publishing: None,
+        warning: None,
+    })
+}
+
+impl Frontend for Device {
+    fn name(&self) -> &'static str {
+        "ublk"
+    }
+
+    fn footprint(&self, wanted: Wanted) -> Footprint {
+        self.geometry
+            .unwrap_or_else(|| Geometry::on_this_machine(wanted))
+            .footprint()
+    }
+
+    fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn Server>> {
+        Ok(Box::new(server::Server::start(self.id, startup)?))
+    }
+
+    fn publish(&self, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
+        // Before Linux 6.15 the driver notices a dead server through a tag that is not in use,
+        // or else only when a request times out. A live server's requests never do.
+        let requests = (DEPTH - 1).to_string();
+        for (name, value) in [
+            ("scheduler", "none"),
+            ("nr_requests", &requests),
+            ("io_timeout", "1000"),
+        ] {
+            fs::write(format!("/sys/block/ublkb{}/queue/{name}", self.id), value)
+                .context("cannot tune the ublk device's queue")?;
+        }
+        Ok(None)
+    }
+
+    fn tear_down(&self, teardown: &Teardown) -> anyhow::Result<()> {
+        let Some((mut control, info)) = self.find().with_context(|| teardown.doubt())? else {
+            return (teardown.end_processes)();
+        };
+        // Stopping makes all requests fail, those that wait for a server too.
+        let mut stop = || {
+            control
+                .stop_dev(self.id)
+                .context("cannot stop the ublk device")
+        };
+        if !teardown.has_data {
+            // Without a server, unmounting would wait for ever.
+            stop()?;
+        }
+        let mut udev_lock = None;
+        if info.state != UBLK_S_DEV_DEAD || !teardown.has_data {
+            if teardown.has_data {
+                // This driver does not say whether anyone has the device open.
+                check_all_processes_visible().with_context(|| teardown.doubt())?;
+            }
+            (teardown.release)()?;
+            // udev reads a device that was just let go of, and would fill the log with errors if
+            // that ended under it. It leaves a locked one alone.
+            udev_lock = File::open(teardown.address)
+                .ok()
+                .filter(|node| retry_briefly(|| node.try_lock()).is_ok());
+        }
+        (teardown.end_processes)()?;
+        if let Some(_udev_lock) = udev_lock {
+            stop()?;
+        }
+        control
+            .del_dev(self.id, DELETE_TIMEOUT)
+            .context("cannot delete the ublk device")
+    }
 }
 
 impl Device {
-    /// Adds a device. Its block device appears when the first server starts.
-    pub fn add(driver: &OwnedFd, size: u64, geometry: Geometry) -> anyhow::Result<Self> {
-        let token = fastrand::u64(..);
-        let added = Control::new(driver.try_clone()?)?.add(
-            size,
-            geometry.queues,
-            DEPTH,
-            geometry.request_bytes,
-            token,
-        );
-        let id = added.map_err(|error| match Errno::from_io_error(&error) {
-            Some(Errno::PERM) => anyhow!(
-                "adding a ublk device needs root (CAP_SYS_ADMIN); use sudo, or --nbd SOCKET"
-            ),
-            Some(Errno::OPNOTSUPP | Errno::NODEV) => {
-                anyhow!("this kernel's ublk driver is too old; it needs Linux 6.4 or later")
-            }
-            _ => anyhow!(error).context("cannot add a ublk device"),
-        })?;
-        Ok(Self { id, token })
-    }
-
-    pub fn path(self) -> PathBuf {
-        format!("/dev/ublkb{}", self.id).into()
-    }
-
-    /// Tunes the started device's request queue.
-    pub fn tune(self) -> io::Result<()> {
-        let set = |name, value: &str| {
-            fs::write(format!("/sys/block/ublkb{}/queue/{name}", self.id), value)
-        };
-        set("scheduler", "none")?;
-        // Before Linux 6.15 the driver notices a dead server through a tag that is not in use,
-        // or else only when a request times out. A live server's requests never do.
-        set("nr_requests", &(DEPTH - 1).to_string())?;
-        set("io_timeout", "1000")
-    }
-
-    /// Whether its block device has appeared, and not been stopped.
-    pub fn is_started(self) -> anyhow::Result<bool> {
-        let described = self.control()?.map(|mut control| control.describe(self.id));
-        Ok(described
-            .transpose()?
-            .is_some_and(|device| device.state != 0))
-    }
-
-    /// Makes all its requests fail from now on, those that wait for a server too.
-    pub fn stop(self) -> anyhow::Result<()> {
-        let stop = |mut control: Control| control.send(Command::Stop, self.id);
-        self.control()?
-            .map_or(Ok(()), stop)
-            .context("cannot stop the ublk device")
-    }
-
-    /// Deletes it. Its number is free once nothing has it open, which is at once unless its
-    /// processes died under someone's mount.
-    pub fn delete(self) -> anyhow::Result<()> {
-        let delete = |control: Control| control.delete(self.id, Duration::from_secs(5));
-        self.control()?
-            .map_or(Ok(()), delete)
-            .context("cannot delete the ublk device")
-    }
-
-    /// `None` if it is gone, even if the driver has a later device with its number.
-    fn control(self) -> anyhow::Result<Option<Control>> {
+    /// `None` if it is gone, even if the driver has a later device with its id.
+    fn find(self) -> anyhow::Result<Option<(Control, ublksrv_ctrl_dev_info)>> {
         // The module cannot be unloaded while it has a device.
         if fs::exists("/sys/class/misc")? && !fs::exists(DRIVER_IN_SYSFS)? {
             return Ok(None);
         }
         let mut control = Control::new(open_driver()?)?;
-        match control.describe(self.id) {
-            Ok(found) => Ok((found.token == self.token).then_some(control)),
+        match control.get_dev_info(self.id) {
+            Ok(info) => Ok((info.ublksrv_flags == self.token).then_some((control, info))),
             Err(error) if Errno::from_io_error(&error) == Some(Errno::NODEV) => Ok(None),
             Err(error) => Err(error).context("the ublk driver does not answer"),
         }
     }
-
-    fn open_queues(self) -> io::Result<Arc<OwnedFd>> {
-        let open = || {
-            File::options()
-                .read(true)
-                .write(true)
-                .open(format!("/dev/ublkc{}", self.id))
-        };
-        // The kernel closes a dead server's descriptor a moment after its end.
-        retry_while_busy(open).map(|file| Arc::new(file.into()))
-    }
 }
 
-fn retry_while_busy<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    for _ in 0..5000 {
-        match attempt() {
-            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => sleep(PAUSE),
-            result => return result,
-        }
-    }
-    attempt()
-}
-
-/// A running server. It serves until its process ends.
-pub struct Server {
-    queues: usize,
-    /// Dropping it would change the address space, which a swap server must not.
-    _control: Box<Control>,
-}
-
-impl Server {
-    /// Serves `device`. `interrupted` says that the last server may have died while starting.
-    /// `settle` runs when every thread has its memory, just before requests flow.
-    pub fn start(
-        export: &Export,
-        driver: OwnedFd,
-        device: Device,
-        interrupted: bool,
-        settle: impl FnOnce(),
-    ) -> anyhow::Result<Self> {
-        let mut control = Control::new(driver)?;
-        let description = control.describe(device.id)?;
-        let resuming = description.state != 0;
-        if resuming {
-            if interrupted {
-                complete_recovery(device, description)
-                    .context("cannot complete the last recovery")?;
-            }
-            retry_while_busy(|| control.send(Command::BeginRecovery, device.id))
-                .context("cannot take over the ublk device")?;
-            sleep(AFTER_QUIESCE);
-        }
-        let queues = device.open_queues()?;
-        let capacity = usize::from(description.queues) * usize::from(description.depth);
-        let lane = Arc::new(Lane::start(export, capacity, queue::Job::run)?);
-        let (report, reports) = mpsc::sync_channel(description.queues.into());
-        for number in 0..description.queues {
-            let (queues, lane, report, port) = (
-                queues.clone(),
-                lane.clone(),
-                report.clone(),
-                export.port(super::Pace::Fast)?,
-            );
-            let rests = !export.store.frames().has_reserve();
-            let activity = export.activity.clone();
-            export.spawn("ublk-queue", move || {
-                let queue = Queue::open(queues, number, &description);
-                match queue.and_then(|queue| queue::Worker::new(queue, &activity)) {
-                    Ok(worker) => {
-                        let _ = report.send(Ok(()));
-                        worker.serve(port, &lane, &activity, rests)
-                    }
-                    Err(error) => drop(report.send(Err(error))),
-                }
-            })?;
-        }
-        reports
-            .iter()
-            .take(description.queues.into())
-            .collect::<io::Result<()>>()
-            .context("cannot open a ublk queue")?;
-        settle();
-        control
-            .send(
-                if resuming {
-                    Command::EndRecovery
-                } else {
-                    Command::Start
-                },
-                device.id,
-            )
-            .context("cannot start the ublk device")?;
-        Ok(Self {
-            queues: description.queues.into(),
-            _control: Box::new(control),
-        })
-    }
-
-    pub fn threads(&self) -> usize {
-        self.queues
-    }
-}
-
-/// Before Linux 6.15, beginning a recovery crashes the kernel if the last one left some queues
-/// without a thread. So threads that end at once claim them first; a claimed queue refuses.
-fn complete_recovery(device: Device, description: Description) -> anyhow::Result<()> {
-    let queues = device.open_queues()?;
-    for number in 0..description.queues {
-        let queues = queues.clone();
-        let claim = process::start_thread("ublk-claim", move || {
-            claim_queue(&queues, number, &description)
-        })?;
-        claim.join().map_err(|_| anyhow!("a thread panicked"))??;
-    }
-    Ok(())
+fn check_all_processes_visible() -> anyhow::Result<()> {
+    retry_briefly(|| match machine::hidden_process()? {
+        Some(pid) => bail!(
+            "the open files of process {} are hidden; this needs CAP_SYS_PTRACE",
+            pid.display()
+        ),
+        None => Ok(()),
+    })
 }

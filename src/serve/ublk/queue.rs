@@ -1,83 +1,81 @@
 //! One queue's thread. It never waits for anything but the kernel's next request.
 
 use std::io;
-use std::os::fd::AsFd;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::SeqCst};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::serve::{Activity, Lane, Port, REST_AFTER};
+use crate::serve::{Activity, BlockingQueue, Completion, Operation, Port, REST_AFTER, Request};
 use crate::store::Error;
 use crate::sys::doorbell::Doorbell;
-use crate::sys::ublk::{Buffers, Event, Operation, Queue, Request};
+use crate::sys::ublk::{self, Event, Io, Queue, ublksrv_ctrl_dev_info};
 use crate::sys::{Unpoisoned, process};
-
-/// The deepest queue that any release may make, since any later one must be able to serve it.
-const MOST_TAGS: u16 = u64::BITS as u16;
 
 /// A wait in the ring shows as iowait, so a thread that has been idle this long sleeps outside it.
 /// It is longer than a timer tick, so that arming the timeout reprograms no hardware.
 const WAIT_IN_RING: Duration = Duration::from_millis(5);
 
-/// Only a queue's own thread may answer, so the slow lane leaves its results here.
-struct Tray {
-    buffers: Buffers,
-    results: [AtomicI32; MOST_TAGS as usize],
-    /// A bit for each tag with a result.
-    ready: AtomicU64,
-    bell: Doorbell,
+/// Only a queue's own thread may answer, so the blocking queue leaves its results here.
+struct Finished {
+    results: Mutex<Vec<(Io, Result<(), Error>)>>,
+    wake_up: Arc<Doorbell>,
 }
 
-/// A request on the slow lane.
-pub struct Job(Request, Arc<Tray>);
+pub struct Deferred(Io, Arc<Finished>);
 
-impl Job {
-    pub fn run(self, port: &mut Port) {
-        let Self(request, tray) = self;
-        let result = result_code(request, execute(request, &tray.buffers, port));
-        tray.results[usize::from(request.tag)].store(result, SeqCst);
-        tray.ready.fetch_or(1 << request.tag, SeqCst);
-        tray.bell.ring();
+impl Completion for Deferred {
+    fn payload(&mut self) -> &mut [u8] {
+        &mut self.0.buffer
+    }
+
+    fn complete(self, _: Request, result: Result<(), Error>) {
+        let Self(io, finished) = self;
+        finished.results.lock().unpoisoned().push((io, result));
+        finished.wake_up.ring();
     }
 }
 
-fn execute(request: Request, buffers: &Buffers, port: &mut Port) -> Result<(), Error> {
-    let mut buffer = buffers[usize::from(request.tag)].lock().unpoisoned();
-    let data = buffer
-        .get_mut(..request.length as usize)
-        .ok_or(Error::OutOfRange);
-    match request.operation {
-        Operation::Read => port.read(request.offset, data?),
-        Operation::Write => port.write(request.offset, data?),
-        Operation::Clear => port.discard(request.offset, request.length),
-        Operation::Flush => Ok(()),
-        Operation::Unknown => Err(Error::OutOfRange),
-    }
+/// `None` for a flush.
+fn parse(io: &Io) -> Result<Option<Request>, Error> {
+    let operation = match io.op {
+        ublk::UBLK_IO_OP_READ => Operation::Read,
+        ublk::UBLK_IO_OP_WRITE => Operation::Write,
+        ublk::UBLK_IO_OP_DISCARD | ublk::UBLK_IO_OP_WRITE_ZEROES => Operation::Discard,
+        ublk::UBLK_IO_OP_FLUSH => return Ok(None),
+        _ => return Err(Error::OutOfRange),
+    };
+    Ok(Some(Request {
+        operation,
+        offset: io.offset,
+        length: io.length,
+    }))
 }
 
-fn result_code(request: Request, result: Result<(), Error>) -> i32 {
-    result.map_or_else(
-        |error| -error.errno().raw_os_error(),
-        |()| request.length as i32,
-    )
-}
-
-pub struct Worker {
+pub struct QueueThread {
     queue: Queue,
-    tray: Arc<Tray>,
+    finished: Arc<Finished>,
+    /// How many requests are on the blocking queue.
+    deferred: usize,
+    activity: Arc<Activity>,
 }
 
-impl Worker {
-    pub fn new(mut queue: Queue, activity: &Activity) -> io::Result<Self> {
+impl QueueThread {
+    pub fn open(
+        device: Arc<OwnedFd>,
+        q_id: u16,
+        info: &ublksrv_ctrl_dev_info,
+        activity: Arc<Activity>,
+    ) -> io::Result<Self> {
+        let wake_up = Arc::new(Doorbell::new()?);
+        let queue = Queue::open(device, q_id, info, wake_up.clone())?;
         activity.watch(queue.arrivals())?;
-        let tray = Arc::new(Tray {
-            buffers: queue.buffers().clone(),
-            results: std::array::from_fn(|_| 0.into()),
-            ready: 0.into(),
-            bell: Doorbell::new()?,
-        });
-        queue.watch(tray.bell.as_fd());
-        Ok(Self { queue, tray })
+        let results = Mutex::new(Vec::with_capacity(info.queue_depth.into()));
+        Ok(Self {
+            queue,
+            finished: Arc::new(Finished { results, wake_up }),
+            deferred: 0,
+            activity,
+        })
     }
 
     /// Serves until the driver ends the queue or the ring fails. Either ends the process: a device
@@ -85,52 +83,63 @@ impl Worker {
     pub fn serve(
         mut self,
         mut port: Port,
-        lane: &Lane<Job>,
-        activity: &Activity,
-        rests: bool,
+        blocking: &BlockingQueue<Deferred>,
+        is_locked: bool,
     ) -> ! {
-        let Self { queue, tray } = &mut self;
-        let mut on_lane = 0_u64;
-        activity.set_awake(true);
-        while let Ok(busy) = queue.wait(WAIT_IN_RING) {
-            if !busy && on_lane != 0 {
-                let _ = queue.sleep(None);
-            } else if !busy {
-                activity.set_awake(false);
-                if let Ok(false) = queue.sleep(rests.then_some(REST_AFTER)) {
-                    port.rest();
-                    tray.buffers
-                        .iter()
-                        .for_each(|buffer| buffer.lock().unpoisoned().release());
-                    let _ = queue.sleep(None);
-                }
-                activity.set_awake(true);
+        self.activity.set_awake(true);
+        while let Ok(busy) = self.queue.wait(WAIT_IN_RING) {
+            if !busy {
+                self.sleep(&mut port, is_locked);
             }
-            while let Some(event) = queue.next_event(tray.bell.as_fd()) {
+            while let Some(event) = self.queue.next_event() {
                 match event {
-                    Event::Request(request) => match execute(request, &tray.buffers, &mut port) {
-                        Err(Error::WouldBlock) => {
-                            on_lane |= 1 << request.tag;
-                            let job = Job(request, tray.clone());
-                            if request.operation == Operation::Read {
-                                lane.read(job)
-                            } else {
-                                lane.change(job)
-                            }
-                        }
-                        result => queue.answer(request.tag, result_code(request, result)),
-                    },
-                    Event::WakeUp => {
-                        let ready = tray.ready.swap(0, SeqCst);
-                        on_lane &= !ready;
-                        for tag in (0..MOST_TAGS).filter(|tag| ready >> tag & 1 != 0) {
-                            queue.answer(tag, tray.results[usize::from(tag)].load(SeqCst));
-                        }
-                    }
+                    Event::Io(io) => self.handle(io, &mut port, blocking),
+                    Event::WakeUp => self.complete_deferred(),
                     Event::Ended => process::exit(1),
                 }
             }
         }
         process::exit(1)
+    }
+
+    fn handle(&mut self, mut io: Io, port: &mut Port, blocking: &BlockingQueue<Deferred>) {
+        let request = match parse(&io) {
+            Ok(Some(request)) => request,
+            other => return self.complete(io, other.map(drop)),
+        };
+        match port.execute(request, &mut io.buffer, None) {
+            Err(Error::WouldBlock) => {
+                self.deferred += 1;
+                blocking.defer(request, None, Deferred(io, self.finished.clone()));
+            }
+            result => self.complete(io, result),
+        }
+    }
+
+    fn complete(&mut self, io: Io, result: Result<(), Error>) {
+        let code = result.map_or_else(|error| -error.errno().raw_os_error(), |()| io.length as i32);
+        self.queue.commit(io, code);
+    }
+
+    fn complete_deferred(&mut self) {
+        let finished = self.finished.clone();
+        for (io, result) in finished.results.lock().unpoisoned().drain(..) {
+            self.deferred -= 1;
+            self.complete(io, result);
+        }
+    }
+
+    /// An error here shows again in the next wait.
+    fn sleep(&mut self, port: &mut Port, is_locked: bool) {
+        if self.deferred > 0 {
+            return drop(self.queue.sleep(None));
+        }
+        self.activity.set_awake(false);
+        if let Ok(false) = self.queue.sleep((!is_locked).then_some(REST_AFTER)) {
+            port.rest();
+            self.queue.release_buffers();
+            let _ = self.queue.sleep(None);
+        }
+        self.activity.set_awake(true);
     }
 }

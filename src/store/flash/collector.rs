@@ -11,8 +11,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::io::{Operation, SharedBuffer, shared_buffer};
 use super::log::{BATCH_RECORDS, Halt, Log, Session, offset_of};
 use super::{Flash, MAX_RECORD, SEGMENT_BYTES, segment_of};
-use crate::store::codec::Object;
-use crate::store::frames::Claim;
+use crate::codec::Object;
+use crate::store::frames::Purpose;
 use crate::store::region::{Shared, Word};
 use crate::store::slot::{Place, Record, Slot, Tier};
 use crate::store::table::WINDOW;
@@ -112,7 +112,7 @@ impl Collector {
             if self.found.len() >= BATCH_RECORDS {
                 break;
             }
-            let Some(window) = table.next_present(victim.next) else {
+            let Some(window) = table.next_window(victim.next) else {
                 return true;
             };
             victim.next = window + WINDOW;
@@ -178,7 +178,7 @@ impl Collector {
                     log.push(flash, page, object);
                 }
                 Some(object) => {
-                    let member = core.store(Object(object), Tier::Hot, Claim::Maintenance);
+                    let member = core.store(Object(object), Tier::Hot, Purpose::Maintenance);
                     let member = member.or(Err(Halt::Full))?;
                     core.replace(&mut leaf, page, slot.moved_to(Place::Ram(member)));
                 }

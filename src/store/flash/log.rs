@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use super::io::{Operation, SharedBuffer, shared_buffer};
 use super::ledger::Ledger;
 use super::{BLOCK, FIRST_SEGMENT, Flash, MAX_RECORD, SEGMENT_BYTES, TAG_BYTES};
-use crate::store::codec::Object;
+use crate::codec::Object;
 use crate::store::core::Core;
 use crate::store::region::{Shared, Word};
 use crate::store::slot::{Place, Record};
@@ -59,7 +59,7 @@ impl Session<'_> {
         let dead = core.dead.as_ref();
         flash.transfer(operation, offset, length, &|| {
             dead.filter(|dead| dead.is_pending())
-                .inspect(|dead| dead.sweep(core));
+                .inspect(|dead| _ = dead.sweep(core));
         })
     }
 }

@@ -20,9 +20,9 @@ use rustix::io::Errno;
 
 use self::io::{Executor, Operation, Transfer};
 use super::Error;
-use super::codec::MAX_SINGLE;
 use super::region::{Region, Shared, Word};
 use super::slot::{Record, Slot};
+use crate::codec::MAX_SINGLE;
 use crate::sys::memory::{Buffer, Words};
 
 /// The unit of direct I/O.
@@ -37,7 +37,7 @@ pub const MAX_BACKING: u64 = Slot::FLASH_BYTES;
 const TAG_BYTES: usize = 16;
 const MAX_RECORD: usize = (MAX_SINGLE + TAG_BYTES).next_multiple_of(Record::UNIT);
 /// What a read fetches once reads have turned sequential.
-const READ_AHEAD: usize = 64 << 10;
+pub const READ_AHEAD: usize = 64 << 10;
 
 pub struct Flash {
     region: Arc<Region>,
@@ -74,7 +74,7 @@ impl Window {
     }
 }
 
-fn segment_of(record: Record) -> u32 {
+pub fn segment_of(record: Record) -> u32 {
     (record.offset() / SEGMENT_BYTES as u64) as u32
 }
 
@@ -142,6 +142,11 @@ impl Flash {
         segment_of(record) < self.region.shape.segments
             && (2 * TAG_BYTES..=MAX_RECORD).contains(&record.bytes())
             && within + record.bytes() <= SEGMENT_BYTES
+    }
+
+    /// For each segment.
+    pub fn live_bytes(&self) -> impl Iterator<Item = u64> {
+        self.live.iter().map(|bytes| bytes.load(SeqCst))
     }
 
     pub fn count(&self, record: Record, sign: i64) {

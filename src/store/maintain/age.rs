@@ -1,9 +1,11 @@
-//! Ageing. A request sets a page's age to 0, and surveys raise it ever more slowly: a page of age
-//! `a` has been left alone for about 2^(a-2) to 2^(a-1) seconds. So an idle store needs a survey
+//! Ageing. A request sets a page's age to 0, and scans raise it ever more slowly: a page of age
+//! `a` has been left alone for about 2^(a-2) to 2^(a-1) seconds. So an idle store needs a scan
 //! only twenty times in all.
 
 use std::time::Duration;
 
+use super::recompress::{self, Due, Goal};
+use crate::store::Algorithm;
 use crate::store::core::Core;
 use crate::store::slot::{Place, Slot, Tier};
 use crate::store::table::WINDOW;
@@ -16,7 +18,7 @@ pub const COLD: u8 = 8;
 pub const LONG_IDLE: u8 = 17;
 /// Three days or more.
 pub const OLDEST: u8 = 20;
-/// From here on, each birthday costs a page one degree of heat.
+/// From here on, each increment costs a page one degree of heat.
 const COOLING: u8 = 5;
 
 /// The lowest age at which a page has been idle for `idle`, to within a factor of two.
@@ -28,13 +30,13 @@ pub fn after(idle: Duration) -> u8 {
 }
 
 /// The first second after `second` at which pages of `age` grow older.
-pub fn next_birthday(age: u8, second: u64) -> u64 {
+pub fn next_increment(age: u8, second: u64) -> u64 {
     (second + 1).next_multiple_of(1 << age.saturating_sub(1))
 }
 
-/// What a walk over all slots found.
+/// What a scan found.
 #[derive(Clone, Copy, Default)]
-pub struct Survey {
+pub struct Summary {
     /// Pages in RAM of each age.
     in_ram: [u32; OLDEST as usize + 1],
     /// The lowest age that can still rise and matters.
@@ -45,14 +47,14 @@ pub struct Survey {
     pub has_due: bool,
 }
 
-impl Survey {
+impl Summary {
     pub fn at_least(&self, age: u8) -> u32 {
         self.in_ram[age.into()..].iter().sum()
     }
 
-    /// The highest age that a sixteenth of the pages in RAM have reached.
-    pub fn age_of_coldest(&self) -> u8 {
-        let wanted = self.at_least(0).div_ceil(16);
+    /// The highest age that one in `fraction` of the pages in RAM has reached.
+    pub fn age_of_oldest(&self, fraction: u32) -> u8 {
+        let wanted = self.at_least(0).div_ceil(fraction);
         (0..=OLDEST)
             .rev()
             .find(|&age| self.at_least(age) >= wanted)
@@ -60,26 +62,47 @@ impl Survey {
     }
 }
 
-/// Walks all slots, raising by one each age for which `grows` holds. It also retires the
-/// dictionaries that no page needs.
-pub fn survey(core: &Core, grows: impl Fn(u8) -> bool, is_due: impl Fn(&[Slot]) -> bool) -> Survey {
-    let mut survey = Survey::default();
-    let superseded = core.dictionaries.superseded();
-    let mut needed = 0;
-    let last_that_matters = if core.flash.is_some() { OLDEST } else { COLD };
-    let grows: [bool; 32] = std::array::from_fn(|age| (age as u8) < OLDEST && grows(age as u8));
-    core.table.for_each_window(|leaf, first| {
+/// A walk over all slots that ages them, sums them up, and frees the dictionaries that none needs.
+pub struct Scan {
+    next: u32,
+    /// Which ages rise by one.
+    grows: [bool; 32],
+    /// A bit for each dictionary that no page could newly come to need when the scan began.
+    superseded: u8,
+    needed: u8,
+    summary: Summary,
+}
+
+impl Scan {
+    pub fn new(core: &Core, grows: impl Fn(u8) -> bool) -> Self {
+        Self {
+            next: 0,
+            grows: std::array::from_fn(|age| (age as u8) < OLDEST && grows(age as u8)),
+            superseded: core.dictionaries.superseded(),
+            needed: 0,
+            summary: Summary::default(),
+        }
+    }
+
+    /// Does one window. False at the end of the table.
+    pub fn step(&mut self, core: &Core) -> bool {
+        let Some(first) = core.table.next_window(self.next) else {
+            return false;
+        };
+        self.next = first + WINDOW;
+        let last_that_matters = if core.flash.is_some() { OLDEST } else { COLD };
+        let (mut leaf, summary) = (core.table.lock(first), &mut self.summary);
         let mut slots = [Slot::EMPTY; WINDOW as usize];
         for (page, seen) in (first..).zip(&mut slots) {
             let mut slot = leaf.get(page);
-            needed |= 1 << slot.dictionary();
+            self.needed |= 1 << slot.dictionary();
             let place = slot.place();
             let matters = matches!(place, Place::Ram(_))
                 || (matches!(place, Place::Flash(_)) && slot.heat() > 0);
             if !matters {
                 continue;
             }
-            if grows[usize::from(slot.age())] {
+            if self.grows[usize::from(slot.age())] {
                 let cooling = u8::from(slot.age() >= COOLING);
                 slot = slot
                     .with_age(slot.age() + 1)
@@ -87,16 +110,23 @@ pub fn survey(core: &Core, grows: impl Fn(u8) -> bool, is_due: impl Fn(&[Slot]) 
                 leaf.set(page, slot);
             }
             if slot.age() < last_that_matters {
-                survey.youngest = Some(slot.age().min(survey.youngest.unwrap_or(OLDEST)));
+                summary.youngest = Some(slot.age().min(summary.youngest.unwrap_or(OLDEST)));
             }
             if let Place::Ram(member) = place {
-                survey.in_ram[usize::from(slot.age().min(OLDEST))] += 1;
-                survey.unread_raw += u32::from(member.tier == Tier::Raw && slot.heat() == 0);
+                summary.in_ram[usize::from(slot.age().min(OLDEST))] += 1;
+                summary.unread_raw += u32::from(member.tier == Tier::Raw && slot.heat() == 0);
             }
             *seen = slot;
         }
-        survey.has_due = survey.has_due || is_due(&slots);
-    });
-    core.dictionaries.retire(superseded & !needed);
-    survey
+        drop(leaf);
+        summary.has_due = summary.has_due
+            || (core.algorithm() == Algorithm::Auto
+                && Due::among(&slots, Goal::Idle, recompress::outdated_dictionaries(core)).any());
+        true
+    }
+
+    pub fn finish(self, core: &Core) -> Summary {
+        core.dictionaries.retire(self.superseded & !self.needed);
+        self.summary
+    }
 }

@@ -6,11 +6,13 @@
 
 use std::io;
 
-use super::tools::Tools;
-use crate::store::codec::zstd::Effort;
-use crate::store::codec::{MAX_HEADER, Object};
+use super::context::PAGE_WORK;
+use super::scratch::Scratch;
+use crate::codec::zstd::Effort;
+use crate::codec::{MAX_HEADER, Object};
+use crate::store::PAGE;
 use crate::store::core::Core;
-use crate::store::frames::Claim;
+use crate::store::frames::Purpose;
 use crate::store::slot::{Place, Slot, Tier};
 use crate::store::table::WINDOW;
 use crate::store::tally::{Count, Kind};
@@ -19,13 +21,22 @@ use crate::sys::memory::Buffer;
 const ENTRY_BYTES: usize = 8;
 const SMALLEST_INDEX: usize = 256 << 10;
 const LONGEST_PROBE: usize = 64;
+/// The bytes of the index that one step clears.
+const CLEARED_PER_STEP: usize = 64 << 10;
+/// The windows of shared pages that one merge searches for a free one.
+const WINDOWS_SEARCHED: usize = 256;
 
 /// An open-addressed table from a check to the latest page seen with it.
 pub struct Index(Buffer);
 
 impl Index {
-    pub fn new(core: &Core) -> io::Result<Self> {
-        Buffer::new(core.region.shape.user_pages().len().max(SMALLEST_INDEX)).map(Self)
+    /// For a store of `size` bytes.
+    pub fn new(size: u64) -> io::Result<Self> {
+        Buffer::new(Self::bytes_for(size)).map(Self)
+    }
+
+    pub fn bytes_for(size: u64) -> usize {
+        ((size / PAGE as u64) as usize).max(SMALLEST_INDEX)
     }
 
     pub fn release(&mut self) {
@@ -52,6 +63,8 @@ pub struct Search {
     entries: usize,
     shares: u32,
     share: u32,
+    /// The bytes of the index that have been cleared for this share.
+    cleared: usize,
     /// Shared pages are walked first, so that later copies join them.
     in_shared: bool,
     next: u32,
@@ -67,7 +80,7 @@ impl Search {
         // Unless it is locked already, a larger index takes RAM that counts against the limit.
         let affordable = match core.frames.has_reserve() {
             true => u64::MAX,
-            false => SMALLEST_INDEX as u64 + core.frames.room_bytes() / 2,
+            false => SMALLEST_INDEX as u64 + core.frames.room().free_bytes() / 2,
         };
         let entries = wanted.min(affordable.min(index.0.len() as u64) as usize / ENTRY_BYTES);
         let first_shared = core.region.shape.shared_pages().start;
@@ -75,25 +88,34 @@ impl Search {
             entries,
             shares: wanted.div_ceil(entries) as u32,
             share: 0,
+            cleared: 0,
             in_shared: true,
             next: first_shared,
             next_free: first_shared,
         }
     }
 
-    /// Searches one window. Returns the work done, in pages; `None` at the end.
-    pub fn step(&mut self, core: &Core, tools: &mut Tools, index: &mut Index) -> Option<usize> {
+    /// Searches one window. Returns the work done; `None` at the end.
+    pub fn step(&mut self, core: &Core, scratch: &mut Scratch, index: &mut Index) -> Option<usize> {
         let first_shared = core.region.shape.shared_pages().start;
-        if self.in_shared && self.next == first_shared {
-            index.0[..self.entries * ENTRY_BYTES].fill(0);
+        if let Some(stale) = index.0[..self.entries * ENTRY_BYTES]
+            .get_mut(self.cleared..)
+            .filter(|stale| !stale.is_empty())
+        {
+            let bytes = stale.len().min(CLEARED_PER_STEP);
+            stale[..bytes].fill(0);
+            self.cleared += bytes;
+            return Some(PAGE_WORK);
         }
         let window = core
             .table
-            .next_present(self.next)
+            .next_window(self.next)
             .filter(|&window| core.table.is_shared(window) == self.in_shared);
         let Some(first) = window else {
             self.in_shared = !self.in_shared;
-            self.share += u32::from(self.in_shared);
+            if self.in_shared {
+                (self.share, self.cleared) = (self.share + 1, 0);
+            }
             self.next = if self.in_shared { first_shared } else { 0 };
             return (self.share < self.shares).then_some(1);
         };
@@ -110,7 +132,8 @@ impl Search {
         });
         drop(leaf);
 
-        let mut work = 1;
+        // Each header is likely a cache miss.
+        let mut work = PAGE_WORK;
         for (page, check) in (first..).zip(checks) {
             let Some(check) = check else { continue };
             let Some(twin) = index
@@ -119,8 +142,8 @@ impl Search {
             else {
                 continue;
             };
-            work += 2;
-            if let Some(shared) = self.join(core, tools, page, twin) {
+            work += 2 * PAGE_WORK;
+            if let Some(shared) = self.join(core, scratch, page, twin) {
                 index.swap(self.entries, check, shared);
             }
         }
@@ -128,10 +151,10 @@ impl Search {
     }
 
     /// Links `page` to its `twin` if all their bytes are equal. Returns the page that they share.
-    fn join(&mut self, core: &Core, tools: &mut Tools, page: u32, twin: u32) -> Option<u32> {
-        if !(tools.watch(core, page, 0)
-            && tools.watch(core, twin, 1)
-            && matches!(tools.pages(), [one, other, ..] if one == other))
+    fn join(&mut self, core: &Core, scratch: &mut Scratch, page: u32, twin: u32) -> Option<u32> {
+        if !(scratch.watch(core, page, 0)
+            && scratch.watch(core, twin, 1)
+            && matches!(scratch.pages(), [one, other, ..] if one == other))
         {
             return None;
         }
@@ -139,7 +162,7 @@ impl Search {
             return link(core, page, twin).then_some(twin);
         }
         let age = core.table.lock(twin).get(twin).age();
-        let shared = self.share_first_place(core, tools, age)?;
+        let shared = self.share_first_place(core, scratch, age)?;
         // Both are tried: the shared page stays if either has not changed meanwhile.
         if link(core, twin, shared) | link(core, page, shared) {
             return Some(shared);
@@ -148,21 +171,37 @@ impl Search {
         None
     }
 
-    /// Stores the page in the tools' first place as a shared page, watched and with no links.
-    fn share_first_place(&mut self, core: &Core, tools: &mut Tools, age: u8) -> Option<u32> {
+    /// A merge that finds none nearby is left for the next search, and the next one looks further.
+    fn find_free(&mut self, core: &Core) -> Option<u32> {
         let end = core.region.shape.shared_pages().end;
-        let shared =
-            (self.next_free..end).find(|&page| core.table.lock(page).get(page) == Slot::EMPTY)?;
-        self.next_free = shared;
+        for _ in 0..WINDOWS_SEARCHED {
+            let first =
+                Some(self.next_free - self.next_free % WINDOW).filter(|&first| first < end)?;
+            let free = core
+                .table
+                .lock(first)
+                .window(first)
+                .find(|&(_, slot)| slot == Slot::EMPTY);
+            if let Some((page, _)) = free {
+                return Some(page);
+            }
+            self.next_free = first + WINDOW;
+        }
+        None
+    }
+
+    /// Stores the page in the scratch' first place as a shared page, watched and with no links.
+    fn share_first_place(&mut self, core: &Core, scratch: &mut Scratch, age: u8) -> Option<u32> {
+        let shared = self.find_free(core)?;
         let member = core
             .store(
-                tools.encode(core, 1, Effort::Quick),
+                scratch.encode(core, 1, Effort::Quick),
                 Tier::Hot,
-                Claim::Maintenance,
+                Purpose::Maintenance,
             )
             .ok()?;
         let mut leaf = core.table.lock(shared);
-        if leaf.ensure(Claim::Maintenance).is_err() {
+        if leaf.ensure(Purpose::Maintenance).is_err() {
             core.free(member);
             return None;
         }

@@ -2,11 +2,11 @@
 //! packed anew.
 
 use super::age;
-use super::tools::Tools;
-use crate::store::codec::CLUSTER;
-use crate::store::codec::zstd::Effort;
+use super::scratch::Scratch;
+use crate::codec::CLUSTER;
+use crate::codec::zstd::Effort;
 use crate::store::core::Core;
-use crate::store::frames::Claim;
+use crate::store::frames::Purpose;
 use crate::store::slot::{Member, Place, Slot, Tier};
 use crate::store::table::WINDOW;
 
@@ -16,9 +16,9 @@ pub enum Goal {
     /// Those that have been idle long enough, with care.
     Idle,
     /// Those of at least this age, as fast as memory can be won.
-    Squeeze(u8),
+    Fast(u8),
     /// Those whose cluster is at least half dead, quickly.
-    Thinned,
+    HalfDead,
     /// All that could be denser.
     Densest,
     /// Those that are stored raw, in case a weaker codec was the reason.
@@ -59,10 +59,10 @@ impl Due {
                     member.tier < Tier::Cold || outdated || has_dead()
                 }
                 Goal::Idle => age >= age::WARM && has_dead(),
-                Goal::Squeeze(youngest) => {
+                Goal::Fast(youngest) => {
                     age >= youngest && (member.tier < Tier::Packed || has_dead())
                 }
-                Goal::Thinned => member.of > 1 && 2 * alive() <= member.of.into(),
+                Goal::HalfDead => member.of > 1 && 2 * alive() <= member.of.into(),
                 Goal::Densest => member.tier < Tier::Cold || outdated || has_dead(),
                 Goal::Raw => false,
             };
@@ -102,7 +102,7 @@ fn bits(mut set: u64) -> impl Iterator<Item = usize> {
 }
 
 /// Recompresses what is due in the window at `first`. Returns how many pages that was.
-pub fn window(core: &Core, tools: &mut Tools, first: u32, goal: Goal) -> usize {
+pub fn window(core: &Core, scratch: &mut Scratch, first: u32, goal: Goal) -> usize {
     let leaf = core.table.lock(first);
     let slots: [Slot; WINDOW as usize] =
         std::array::from_fn(|number| leaf.get(first + number as u32));
@@ -113,18 +113,18 @@ pub fn window(core: &Core, tools: &mut Tools, first: u32, goal: Goal) -> usize {
             .zip(&slots)
             .filter(|(_, slot)| is_raw(slot))
             .map(|(page, _)| page);
-        pack_all(core, tools, raw.clone(), 1, Tier::Hot);
+        pack_all(core, scratch, raw.clone(), 1, Tier::Hot);
         return raw.count();
     }
     let due = Due::among(&slots, goal, outdated_dictionaries(core));
     let pages = |set| bits(set).map(|number| first + number as u32);
-    let cold = if matches!(goal, Goal::Squeeze(_) | Goal::Thinned) {
+    let cold = if matches!(goal, Goal::Fast(_) | Goal::HalfDead) {
         Tier::Packed
     } else {
         Tier::Cold
     };
-    pack_all(core, tools, pages(due.warm), 1, Tier::Warm);
-    pack_all(core, tools, pages(due.cold), CLUSTER, cold);
+    pack_all(core, scratch, pages(due.warm), 1, Tier::Warm);
+    pack_all(core, scratch, pages(due.cold), CLUSTER, cold);
     (due.warm | due.cold).count_ones() as usize
 }
 
@@ -138,38 +138,38 @@ pub fn outdated_dictionaries(core: &Core) -> u8 {
 
 fn pack_all(
     core: &Core,
-    tools: &mut Tools,
+    scratch: &mut Scratch,
     pages: impl Iterator<Item = u32>,
     most: usize,
     tier: Tier,
 ) {
     let (mut members, mut count) = ([0; CLUSTER], 0);
     for page in pages {
-        if tools.watch(core, page, count) {
+        if scratch.watch(core, page, count) {
             members[count] = page;
             count += 1;
         }
         if count == most {
-            pack(core, tools, &members[..std::mem::take(&mut count)], tier);
+            pack(core, scratch, &members[..std::mem::take(&mut count)], tier);
         }
     }
     if count > 0 {
-        pack(core, tools, &members[..count], tier);
+        pack(core, scratch, &members[..count], tier);
     }
 }
 
-fn pack(core: &Core, tools: &mut Tools, pages: &[u32], tier: Tier) {
+fn pack(core: &Core, scratch: &mut Scratch, pages: &[u32], tier: Tier) {
     let effort = if matches!(tier, Tier::Hot | Tier::Packed) {
         Effort::Quick
     } else {
         Effort::Thorough
     };
-    let object = tools.encode(core, pages.len(), effort);
+    let object = scratch.encode(core, pages.len(), effort);
     if tier == Tier::Hot && object.is_raw() {
         return;
     }
     // Without room the pages stay as they are, for a later pass.
-    let Ok(first) = core.store(object, tier, Claim::Maintenance) else {
+    let Ok(first) = core.store(object, tier, Purpose::Maintenance) else {
         return;
     };
     let mut leaf = core.table.lock(pages[0]);

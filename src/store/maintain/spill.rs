@@ -1,14 +1,21 @@
 //! Choosing pages for flash. Each becomes a record of its own, so that no dead page is ever kept
 //! alive there by its neighbours.
 
-use super::tools::Tools;
-use crate::store::codec::Object;
-use crate::store::codec::zstd::Effort;
+use std::collections::VecDeque;
+use std::io;
+
+use super::scratch::Scratch;
+use crate::codec::Object;
+use crate::codec::zstd::Effort;
 use crate::store::core::Core;
+use crate::store::flash::Flash;
 use crate::store::flash::collector::Collector;
-use crate::store::flash::log::{Halt, Log, Session};
+use crate::store::flash::log::{BATCH_RECORDS, Halt, Log, Session};
 use crate::store::slot::{Slot, Tier};
 use crate::store::table::WINDOW;
+
+/// The windows that one step searches.
+const WINDOWS_PER_STEP: usize = 1024;
 
 /// Which pages to move.
 #[derive(Clone, Copy)]
@@ -25,6 +32,33 @@ impl Choice {
             Self::UnreadRaw => member.tier == Tier::Raw && slot.heat() == 0,
             Self::Aged(age) => slot.age() >= age,
         })
+    }
+}
+
+/// What every spill writes through.
+pub struct FlashWriter {
+    log: Log,
+    collector: Collector,
+    /// Pages that were found, each with the reason, which is checked again when it is written.
+    found: VecDeque<(u32, Choice)>,
+}
+
+impl FlashWriter {
+    pub fn new(flash: &Flash) -> io::Result<Self> {
+        Ok(Self {
+            log: Log::new(flash)?,
+            collector: Collector::new(flash)?,
+            found: VecDeque::with_capacity(BATCH_RECORDS + WINDOW as usize),
+        })
+    }
+
+    pub fn discard_one(&mut self, session: Session) -> bool {
+        self.log.discard_one(session)
+    }
+
+    pub fn release(&mut self) {
+        self.log.release();
+        self.collector.release();
     }
 }
 
@@ -45,61 +79,84 @@ impl Spill {
         }
     }
 
-    /// Writes one batch, or collects garbage to make room for it. False at the end of the walk.
+    /// Searches a part of the table. Once it has found enough, it also writes one batch, or
+    /// collects garbage to make room for that. False at the end of the walk.
     pub fn step(
         &mut self,
-        (log, collector): &mut (Log, Collector),
+        writer: &mut FlashWriter,
         session: Session,
-        tools: &mut Tools,
+        scratch: &mut Scratch,
     ) -> Result<bool, Halt> {
-        let Session { core, flash, .. } = session;
-        if !self.seek(core) {
-            return Ok(false);
+        let (
+            Session { core, flash, .. },
+            FlashWriter {
+                log,
+                collector,
+                found,
+            },
+        ) = (session, writer);
+        let at_end = self.search(core, found);
+        if !at_end && found.len() < BATCH_RECORDS {
+            return Ok(true);
+        }
+        let still_applies =
+            |&(page, choice): &(u32, Choice)| choice.takes(core.table.lock(page).get(page));
+        while found.pop_front_if(|first| !still_applies(first)).is_some() {}
+        if found.is_empty() {
+            return Ok(!at_end);
         }
         if Collector::is_needed(log, flash) {
             return collector.step(log, session).map(|()| true);
         }
         log.begin(session)?;
-        while log.has_room() && self.seek(core) {
-            if let Some(object) = single(core, tools, self.next) {
-                log.push(flash, self.next, object);
+        while log.has_room()
+            && let Some(next) = found.pop_front()
+        {
+            if still_applies(&next)
+                && let Some(object) = single(core, scratch, next.0)
+            {
+                log.push(flash, next.0, object);
                 self.sent += 1;
             }
-            self.next += 1;
         }
         log.commit(session).map(|_| true)
     }
 
-    /// Moves on to a page that the choice takes.
-    fn seek(&mut self, core: &Core) -> bool {
-        while let Some(page) = core.table.next_present(self.next) {
-            let (leaf, end) = (core.table.lock(page), (page + 1).next_multiple_of(WINDOW));
-            self.next = (page..end)
-                .find(|&page| self.choice.takes(leaf.get(page)))
-                .unwrap_or(end);
-            if self.next < end {
-                return true;
+    /// True at the end of the table.
+    fn search(&mut self, core: &Core, found: &mut VecDeque<(u32, Choice)>) -> bool {
+        for _ in 0..WINDOWS_PER_STEP {
+            if found.len() >= BATCH_RECORDS {
+                break;
             }
+            let Some(first) = core.table.next_window(self.next) else {
+                return true;
+            };
+            self.next = first + WINDOW;
+            let leaf = core.table.lock(first);
+            let chosen = leaf
+                .window(first)
+                .filter(|&(_, slot)| self.choice.takes(slot));
+            found.extend(chosen.map(|(page, _)| (page, self.choice)));
         }
         false
     }
 }
 
 /// Watches a page, and returns it as an object of its own.
-fn single<'a>(core: &Core, tools: &'a mut Tools, page: u32) -> Option<&'a [u8]> {
+fn single<'a>(core: &Core, scratch: &'a mut Scratch, page: u32) -> Option<&'a [u8]> {
     let mut leaf = core.table.lock(page);
     let slot = leaf.get(page);
     let member = slot.member()?;
     if member.of > 1 {
         drop(leaf);
-        return tools
+        return scratch
             .watch(core, page, 0)
-            .then(|| tools.encode(core, 1, Effort::Quick).0);
+            .then(|| scratch.encode(core, 1, Effort::Quick).0);
     }
     leaf.set(page, slot.watched());
-    let length = core.slabs.load(member.address, &mut tools.bytes);
+    let length = core.slabs.load(member.address, &mut scratch.bytes);
     // An object whose header is damaged stays in RAM, where it harms nothing else.
-    let object = Object(&tools.bytes[..length]);
+    let object = Object(&scratch.bytes[..length]);
     object
         .trimmed()
         .filter(|_| object.dictionary() == member.dictionary)

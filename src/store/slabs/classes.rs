@@ -51,7 +51,7 @@ pub fn capacity_of(class: usize, frame_bytes: usize) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::codec::MAX_OBJECT;
+    use crate::codec::MAX_OBJECT;
 
     #[test]
     fn sizes_and_capacities_are_those_of_format_1() {

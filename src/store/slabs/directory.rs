@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
 use super::record::{RECORD_BYTES, Slab};
-use crate::store::frames::{Claim, Frames};
+use crate::store::frames::{Frames, Purpose};
 use crate::store::pool::Pool;
 use crate::store::region::{Region, Shared};
 use crate::store::slot::Slot;
@@ -73,7 +73,7 @@ impl Directory {
         (1..end).filter_map(|id| self.find(id))
     }
 
-    pub fn create(&self, class: usize, claim: Claim) -> Option<Slab<'_>> {
+    pub fn create(&self, class: usize, purpose: Purpose) -> Option<Slab<'_>> {
         let mut highest = self.highest.lock().unpoisoned();
         let id = self.free.take(0).or_else(|| {
             (*highest < self.region.shape.frames.min(Slot::MAX_SLAB)).then(|| {
@@ -82,7 +82,7 @@ impl Directory {
             })
         })?;
         if self.entry(id).get() == 0 {
-            let Some(frame) = self.frames.take_zeroed(claim) else {
+            let Some(frame) = self.frames.take_zeroed(purpose) else {
                 self.free.put(id);
                 return None;
             };

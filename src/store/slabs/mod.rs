@@ -5,17 +5,19 @@ mod classes;
 mod compaction;
 mod directory;
 mod record;
+mod verify;
 
 use std::io;
 use std::ops::{Range, RangeInclusive};
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use self::classes::{CLASSES, capacity_of, class_of, size_of_class, stride_of};
+pub use self::classes::CLASSES;
+use self::classes::{capacity_of, class_of, size_of_class, stride_of};
 use self::directory::Directory;
 pub use self::record::RECORD_BYTES;
 use self::record::{HEADERS_OFFSET, Slab, State};
-use super::frames::{Claim, Frames};
+use super::frames::{Frames, Purpose};
 use super::region::{Region, Shared};
 use super::slot::Address;
 use crate::sys::Unpoisoned;
@@ -25,6 +27,8 @@ use crate::sys::Unpoisoned;
 struct Lists {
     with_room: u32,
     closed: u32,
+    /// The slab of `with_room` at which compaction's selection goes on.
+    cursor: Option<u32>,
 }
 
 impl Lists {
@@ -73,8 +77,8 @@ impl Slabs {
     }
 
     /// Copies `object` into a slab, and returns its address and the bytes it takes there.
-    pub fn store(&self, object: &[u8], claim: Claim) -> Option<(Address, usize)> {
-        let address = self.allocate(class_of(object.len()), claim)?;
+    pub fn store(&self, object: &[u8], purpose: Purpose) -> Option<(Address, usize)> {
+        let address = self.allocate(class_of(object.len()), purpose)?;
         Some(self.fill(address, object))
     }
 
@@ -82,8 +86,7 @@ impl Slabs {
     pub fn load(&self, address: Address, out: &mut [u8]) -> usize {
         let length = self.size_at(address).min(out.len());
         self.for_each_piece(address, length, |offset, piece| {
-            let bytes = self.region.bytes(offset..offset + piece.len());
-            out[piece].copy_from_slice(bytes);
+            self.region.read(offset, &mut out[piece]);
         });
         length
     }
@@ -141,17 +144,17 @@ impl Slabs {
         }
     }
 
-    fn allocate(&self, number: usize, claim: Claim) -> Option<Address> {
+    fn allocate(&self, number: usize, purpose: Purpose) -> Option<Address> {
         let class = &self.classes[number];
         let mut lists = class.lists.lock().unpoisoned();
         if lists.with_room == 0 {
-            self.link(&mut lists, self.directory.create(number, claim)?);
+            self.link(&mut lists, self.directory.create(number, purpose)?);
         }
         let slab = self.directory.get(lists.with_room);
         let index = slab.first_free();
         for entry in &slab.frames()[self.span(class, index)] {
             if entry.get() == 0 {
-                let Some(frame) = self.frames.take(claim) else {
+                let Some(frame) = self.frames.take(purpose) else {
                     self.tidy(&mut lists, slab, index);
                     return None;
                 };
@@ -243,6 +246,9 @@ impl Slabs {
 
     fn unlink(&self, lists: &mut Lists, slab: Slab) {
         let (next, previous) = (slab.next().load(Relaxed), slab.previous().load(Relaxed));
+        if lists.cursor == Some(slab.id) {
+            lists.cursor = Some(next);
+        }
         match previous {
             0 => *lists.head_for(slab) = next,
             _ => self.directory.get(previous).next().store(next, Relaxed),

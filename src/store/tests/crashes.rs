@@ -50,12 +50,12 @@ fn crash_everywhere(
 }
 
 /// A small store with pages in every state: filled, hot, clustered, raw, linked and on flash.
-fn varied() -> (Rig, Vec<u8>) {
+pub fn varied() -> (Rig, Vec<u8>) {
     let mut random = Rng::with_seed(1);
     let mut rig = Rig::with_flash(Options::new(4 * MIB as u64), 8 * MIB);
     let mut model = assorted(&mut random, 36);
     rig.write(0, &model[..10 * PAGE]).unwrap();
-    rig.order(Order::WriteBack(Duration::ZERO)).unwrap();
+    rig.order(Job::WriteBack(Duration::ZERO)).unwrap();
     rig.write(10 * PAGE, &model[10 * PAGE..28 * PAGE]).unwrap();
     rig.maintainer.compact();
     model.copy_within(11 * PAGE..14 * PAGE, 30 * PAGE);
@@ -106,7 +106,7 @@ fn in_ageing_and_promotion() {
 #[test]
 fn in_write_back() {
     crash_everywhere(varied, <[u8]>::to_vec, |rig, _| {
-        rig.order(Order::WriteBack(Duration::ZERO)).unwrap()
+        rig.order(Job::WriteBack(Duration::ZERO)).unwrap()
     });
 }
 
@@ -120,11 +120,14 @@ fn in_squeezing_for_a_machine_that_is_short() {
     };
     crash_everywhere(hot, <[u8]>::to_vec, |rig, _| {
         rig.wait(5);
-        let short = Surroundings {
-            until_short: Some(-(MIB as i64)),
-            ..Surroundings::default()
-        };
-        rig.store.frames().set_bounds(64 * MIB as u64, short);
+        let machine = Some(Machine {
+            total: 1 << 30,
+            ..Machine::default()
+        });
+        rig.store.set_environment(Environment {
+            overhead: 0,
+            machine,
+        });
         rig.wait(0);
         assert_eq!(rig.pages(Kind::Hot), 0);
     });
@@ -172,13 +175,13 @@ fn in_collection() {
         for (number, pair) in model.chunks(2 * PAGE).enumerate() {
             rig.write(number * 2 * PAGE, pair).unwrap();
             if number < 12 {
-                rig.order(Order::WriteBack(Duration::ZERO)).unwrap();
+                rig.order(Job::WriteBack(Duration::ZERO)).unwrap();
                 rig = rig.reopen();
             }
         }
         (rig, model)
     };
-    let write_back = |rig: &mut Rig, _: &[u8]| rig.order(Order::WriteBack(Duration::ZERO)).unwrap();
+    let write_back = |rig: &mut Rig, _: &[u8]| rig.order(Job::WriteBack(Duration::ZERO)).unwrap();
     let (mut rig, _) = sparse();
     let before = rig.store.flash_figures(0).collected;
     write_back(&mut rig, &[]);
@@ -216,20 +219,27 @@ fn in_sweeping_dead_slots() {
 }
 
 #[test]
-fn in_repacking_thinned_clusters() {
-    let thinned = || {
-        let mut rig = Rig::new(Options::new(MIB as u64));
+fn in_repacking_half_dead_clusters() {
+    // Enough is freed for repacking to start by itself, and most of it leaves nothing to repack.
+    let half_dead = || {
+        let mut rig = Rig::new(Options::new(2 * MIB as u64));
         let mut model = heap(&mut Rng::with_seed(9), 0, 32);
         rig.write(0, &model).unwrap();
         rig.maintainer.compact();
         rig.keep_one_in(3, &mut model);
         (rig, model)
     };
-    let (mut rig, _) = thinned();
+    let repack = |rig: &mut Rig, _: &[u8]| {
+        rig.write(MIB, &[1; MIB]).unwrap();
+        rig.wait(0);
+        rig.handle.discard(MIB as u64, MIB as u64).unwrap();
+        rig.wait(0);
+    };
+    let (mut rig, _) = half_dead();
     let before = rig.store.holdings(Kind::Cold).1;
-    rig.maintainer.compact();
+    repack(&mut rig, &[]);
     assert!(rig.store.holdings(Kind::Cold).1 < before / 2);
-    crash_everywhere(thinned, <[u8]>::to_vec, |rig, _| rig.maintainer.compact());
+    crash_everywhere(half_dead, <[u8]>::to_vec, repack);
 }
 
 #[test]

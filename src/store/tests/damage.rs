@@ -3,8 +3,9 @@
 use super::*;
 
 fn flip(rig: &Rig, offset: usize, bit: u8) {
-    let byte = rig.vault.0.bytes(offset..offset + 1)[0];
-    rig.vault.0.write(offset, &[byte ^ 1 << bit]);
+    let mut mask = [0; 8];
+    mask[offset % 8] = 1 << bit;
+    rig.vault.0.all_words()[offset / 8].fetch_xor(u64::from_ne_bytes(mask), SeqCst);
 }
 
 /// The pages that fail to read. All others must be right.
@@ -61,9 +62,15 @@ fn in_objects_of_every_kind() {
             "seed {seed}"
         );
         noticed += usize::from(!damaged.is_empty());
+        let report = rig.store.trainer().unwrap().read_all(|_| {});
+        let first = damaged.first().map(|page| (page * PAGE) as u64);
+        assert_eq!(
+            (report.pages, report.unreadable, report.first_unreadable),
+            (20, damaged.len() as u64, first)
+        );
         let mut rig = rig.reopen();
         rig.maintainer.compact();
-        rig.order(Order::WriteBack(Duration::ZERO)).unwrap();
+        rig.order(Job::WriteBack(Duration::ZERO)).unwrap();
         assert_eq!(damaged_pages(&mut rig, &model), damaged, "seed {seed}");
         rig.write(0, &model).unwrap();
         rig.expect(&model);
@@ -80,7 +87,7 @@ fn in_a_dictionary() {
     rig.write(0, &model).unwrap();
     rig.maintainer.compact();
     let current = rig.store.0.core.dictionaries.current();
-    let start = rig.vault.0.dictionary_room(current.id).start;
+    let start = rig.vault.0.dictionary_area(current.id).start;
     (0..200).for_each(|_| flip(&rig, start + random.usize(..current.length()), 0));
     let mut rig = rig.reopen();
     assert!(!damaged_pages(&mut rig, &model).is_empty());

@@ -6,7 +6,7 @@ use super::damage::damaged_pages;
 use super::*;
 
 const TODAY: u64 = 20_000;
-const ALL: Order = Order::WriteBack(Duration::ZERO);
+const ALL: Job = Job::WriteBack(Duration::ZERO);
 
 fn limited(flash_bytes: usize) -> Rig {
     Rig::with_flash(

@@ -13,7 +13,7 @@ use crate::store::flash::{FIRST_SEGMENT, SEGMENT_BYTES};
 
 const BACKING_BYTES: usize = 8 * MIB;
 const SEGMENTS: usize = (BACKING_BYTES - FIRST_SEGMENT as usize) / SEGMENT_BYTES;
-const ALL: Order = Order::WriteBack(Duration::ZERO);
+const ALL: Job = Job::WriteBack(Duration::ZERO);
 
 /// A disk that fails a share of its transfers. A failed write is done in part.
 struct Faulty(Mutex<(Rng, f64)>);

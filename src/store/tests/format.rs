@@ -66,7 +66,7 @@ impl Fixture {
         let dictionary = codec::zstd::train(&heap(random, 0, 16)).unwrap();
         rig.store.0.core.dictionaries.install(&dictionary).unwrap();
         rig.write(0, &assorted(random, 24)).unwrap();
-        rig.order(Order::WriteBack(Duration::ZERO)).unwrap();
+        rig.order(Job::WriteBack(Duration::ZERO)).unwrap();
         rig.write(24 * PAGE, &assorted(random, 48)).unwrap();
         rig.maintainer.compact();
         rig.write(80 * PAGE, &heap(random, 0, 8)).unwrap();
@@ -86,7 +86,13 @@ impl Fixture {
             .read_exact_at(&mut backing, 0)
             .unwrap();
         Self {
-            region: rig.vault.0.bytes(0..rig.vault.segment().length()).to_vec(),
+            region: Vec::from_iter(
+                rig.vault
+                    .0
+                    .all_words()
+                    .iter()
+                    .flat_map(|word| word.load(SeqCst).to_ne_bytes()),
+            ),
             checksum: xxh3_64(&rig.read(0, PAGES * PAGE)),
             backing,
         }

@@ -67,9 +67,7 @@ fn scattered_writes_are_all_squeezed_before_one_is_refused() {
     // Writers outrun maintenance, and take each frame that it wins.
     let fit = order.iter().take_while(|(number, page)| {
         while rig.handle.write((number * PAGE) as u64, page).is_err() {
-            let plea = rig.store.signals().plead();
-            rig.maintainer.maintain(rig.now, 64);
-            if rig.store.signals().is_refused(plea) {
+            if !rig.wait_for_room(|rig| _ = rig.maintainer.maintain(rig.now, 64)) {
                 return false;
             }
         }
@@ -92,13 +90,26 @@ fn freed_pages_of_young_clusters_go_back_at_once() {
     let mut rig = Rig::new(Options::new(16 * MIB as u64));
     let mut model = heap(&mut Rng::with_seed(7), 0, 4096);
     rig.write(0, &model).unwrap();
+    // The first scan ages the pages by one, and no time passes after it.
+    rig.wait(0);
     rig.maintainer.compact();
     rig.wait(0);
-    let full = rig.store.frames().used_bytes();
+    let sizes = |rig: &Rig| {
+        [
+            rig.store.holdings(Kind::Cold).1,
+            rig.store.frames().used_bytes(),
+        ]
+    };
+    let full = sizes(&rig);
+    // Every cluster keeps a page, so the discards alone free nothing.
     rig.keep_one_in(8, &mut model);
+    assert_eq!(sizes(&rig), full);
     rig.wait(0);
-    let left = rig.store.frames().used_bytes();
-    assert!(left < full / 4, "{left} of {full} bytes");
+    let left = sizes(&rig);
+    assert!(
+        left[0] < full[0] / 4 && left[1] < full[1] / 4,
+        "{left:?} of {full:?} bytes"
+    );
     rig.expect(&model);
 }
 
@@ -150,6 +161,7 @@ fn requests_and_maintenance_allocate_nothing() {
         while maintainer.maintain(now + Duration::from_secs(round as u64 / 8), 64) == Next::Now {}
     }
     maintainer.compact();
+    store.verify().unwrap();
     assert_eq!(allocations(), before);
     assert!(
         store.flash_figures(0).collected > 0,
@@ -170,13 +182,13 @@ fn with_a_reserve_writes_never_fault_and_never_wait() {
     );
     let data = noise(&mut Rng::with_seed(4), 1024);
     assert_eq!(rig.handle.write(0, &data), Err(Error::NoSpace));
-    while rig.store.frames().restock() {}
+    while rig.store.frames().refill() {}
     let stocked = resident(&rig);
     assert_eq!(rig.handle.write(0, &data), Err(Error::NoSpace));
     assert_eq!(resident(&rig), stocked);
-    assert!(rig.pages(Kind::Raw) > 256 && !rig.store.frames().is_full());
+    assert!(rig.pages(Kind::Raw) > 256 && !rig.store.frames().room().is_full());
     while rig.handle.write(0, &data).is_err() {
-        while rig.store.frames().restock() {}
+        while rig.store.frames().refill() {}
     }
     rig.expect(&data);
 }
@@ -217,9 +229,9 @@ fn zeroing_parts_of_duplicates_stays_within_the_limit() {
             Err(error) => refused += u32::from(error == Error::NoSpace),
         }
         // The daemon's own memory varies, and each measurement sets the bounds anew.
-        rig.store.set_surroundings(Surroundings {
+        rig.store.set_environment(Environment {
             overhead: (offset / PAGE % 2 * PAGE) as u64,
-            ..Surroundings::default()
+            ..Environment::default()
         });
         assert!(rig.store.stats().memory_bytes <= LIMIT, "at {offset}");
     }

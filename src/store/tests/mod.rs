@@ -1,5 +1,6 @@
 //! Tests of the store through the faces that its users and the daemon see.
 
+mod bounded_steps;
 mod crashes;
 mod damage;
 mod flash;
@@ -8,6 +9,7 @@ mod format;
 mod memory;
 mod model;
 mod tiers;
+mod verify;
 
 use std::cell::Cell;
 use std::fs::File;
@@ -17,6 +19,8 @@ use std::time::{Duration, SystemTime};
 use fastrand::Rng;
 
 use super::*;
+use crate::codec;
+use crate::pressure::{Decision, Machine};
 
 pub const MIB: usize = 1 << 20;
 
@@ -159,6 +163,7 @@ impl Rig {
 
     pub fn hosted(vault: Vault, backing: Option<File>, hosting: Hosting) -> Self {
         let store = Store::open(&vault, hosting).unwrap();
+        store.verify().unwrap();
         let now = SystemTime::UNIX_EPOCH + Duration::from_secs(20_000 * 86_400);
         Self {
             handle: store.handle().unwrap(),
@@ -202,14 +207,24 @@ impl Rig {
     pub fn write(&mut self, offset: usize, data: &[u8]) -> Result<(), Error> {
         for (number, page) in data.chunks(PAGE).enumerate() {
             while let Err(error) = self.handle.write((offset + number * PAGE) as u64, page) {
-                let plea = self.store.signals().plead();
-                self.wait(0);
-                if error != Error::NoSpace || self.store.signals().is_refused(plea) {
+                if error != Error::NoSpace || !self.wait_for_room(|rig| _ = rig.wait(0)) {
                     return Err(error);
                 }
             }
         }
         Ok(())
+    }
+
+    /// Asks the policy, and runs `maintain` whenever that says to wait. False for a refusal.
+    pub fn wait_for_room(&mut self, mut maintain: impl FnMut(&mut Self)) -> bool {
+        loop {
+            match self.store.decide(self.now, Machine::default()) {
+                Decision::Retry => return true,
+                Decision::Refuse => return false,
+                Decision::Wait | Decision::Reclaim => maintain(self),
+                Decision::Kill(_) => panic!("this store kills nothing"),
+            }
+        }
     }
 
     /// Gives `count` pages other noise, in `model` too.
@@ -233,7 +248,7 @@ impl Rig {
         }
     }
 
-    pub fn order(&mut self, order: Order) -> Result<(), Halt> {
+    pub fn order(&mut self, order: Job) -> Result<(), Halt> {
         self.maintainer.begin(order);
         self.wait(0);
         match self.maintainer.progress() {
@@ -256,6 +271,7 @@ impl Rig {
             .zip(model.chunks(PAGE))
             .position(|(got, wanted)| got != wanted);
         assert_eq!(wrong, None, "a page is wrong");
+        self.store.verify().unwrap();
     }
 
     pub fn pages(&self, kind: Kind) -> usize {
@@ -269,5 +285,6 @@ impl Rig {
         assert_eq!(self.store.frames().used_bytes(), 0);
         assert_eq!(Kind::ALL.map(|kind| self.store.holdings(kind)), [(0, 0); 6]);
         assert_eq!(self.store.stats().data_bytes, 0);
+        self.store.verify().unwrap();
     }
 }

@@ -56,6 +56,7 @@ fn every_algorithm_and_frame_size_agrees_with_a_byte_array() {
         for round in 0..8 {
             (0..150)
                 .for_each(|_| random_request(&mut random, &mut rig.handle, 0, &mut model, &source));
+            rig.store.verify().unwrap();
             rig.wait(random.u64(..100));
             if round % 3 == 2 {
                 rig.maintainer.compact();
@@ -81,7 +82,7 @@ fn threads_agree_with_their_arrays_while_everything_moves() {
                 while !done.load(SeqCst) {
                     rig.wait(40);
                     rig.maintainer.compact();
-                    let _ = rig.order(Order::WriteBack(Duration::from_secs(2)));
+                    let _ = rig.order(Job::WriteBack(Duration::from_secs(2)));
                 }
             });
             let users: Vec<_> = (model.chunks_mut(SHARE).enumerate())
@@ -95,9 +96,15 @@ fn threads_agree_with_their_arrays_while_everything_moves() {
                     })
                 })
                 .collect();
+            let mut verdict = Ok(());
+            while verdict.is_ok() && !users.iter().all(|user| user.is_finished()) {
+                verdict = store.verify();
+                thread::sleep(Duration::from_millis(2));
+            }
             let outcomes: Vec<_> = users.into_iter().map(|user| user.join()).collect();
             done.store(true, SeqCst);
             mover.join().unwrap();
+            verdict.unwrap();
             assert!(outcomes.iter().all(Result::is_ok), "seed {seed}");
         });
         rig.expect(&model);

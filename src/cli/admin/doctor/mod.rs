@@ -8,7 +8,7 @@ use std::process::{Command, ExitCode};
 use super::selection::{ConfigFile, Kind};
 use super::{Reading, print, survey};
 use crate::config::{Device, printable};
-use crate::daemon;
+use crate::device;
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit status is 1 if a check says FAIL; a warning leaves it at 0.")]
@@ -129,17 +129,17 @@ fn kernel_features(started: &[&Device]) -> [Finding; 4] {
             Grade::Warning
         }
     };
-    let ublk = or_loadable(daemon::check_ublk(), &["ublk_drv"]);
-    let fuse = or_loadable(daemon::check_fuse(), &["fuse", "loop"]);
+    let ublk = or_loadable(device::check_ublk(), &["ublk_drv"]);
+    let fuse = or_loadable(device::check_fuse(), &["fuse", "loop"]);
     let for_swap = grade(wanted(Kind::Swap));
     let for_mounts = grade(wanted(Kind::Mounts) && ublk.is_err());
     [
-        Finding::of("io_uring", daemon::check_io_uring(), "ublk", for_swap),
+        Finding::of("io_uring", device::check_io_uring(), "ublk", for_swap),
         Finding::of("ublk", ublk, "swap and the fastest disks", for_swap),
         Finding::of("FUSE", fuse, "disks without ublk", for_mounts),
         Finding::of(
             "free-slot probe",
-            daemon::check_probe(),
+            device::check_probe(),
             "freeing swap promptly",
             Grade::Warning,
         ),

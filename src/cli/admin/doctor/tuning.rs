@@ -6,7 +6,7 @@ use std::path::Path;
 use super::{Finding, Grade};
 use crate::cli::admin::hibernation;
 use crate::cli::admin::tables::{self, Swap};
-use crate::daemon::{DEFAULT_PRIORITY, Status};
+use crate::device::{DEFAULT_PRIORITY, Status};
 use crate::size;
 use crate::sys::machine::Gauges;
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use crate::cli::admin::Reading;
-use crate::daemon::Status;
+use crate::device::Status;
 use crate::serve::Traffic;
 
 /// Five minutes at the usual interval.

@@ -15,7 +15,7 @@ use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
 use super::{Reading, flag_signals, survey};
-use crate::daemon;
+use crate::device;
 use history::Watch;
 
 /// How long a key, a reading or a signal may wait to be noticed.
@@ -26,7 +26,7 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(3600);
 #[command(after_help = "Keys: Tab or the arrows choose a device; q leaves.")]
 pub struct Args {
     /// The device to show first
-    #[arg(value_parser = daemon::parse_name)]
+    #[arg(value_parser = device::parse_name)]
     name: Option<String>,
     /// The time between readings, from 100ms to 1h
     #[arg(short = 'd', long, value_name = "DURATION", default_value = "1s")]
@@ -43,7 +43,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         );
     }
     if let Some(name) = &args.name {
-        daemon::status(name)?;
+        device::status(name)?;
     }
     let signalled = flag_signals()?;
     let mut terminal = ratatui::try_init().context("cannot take over the terminal")?;

@@ -14,7 +14,7 @@ use ratatui::widgets::{
 use super::history::{History, Point, Watch, traffic};
 use crate::cli::admin::{hint_at_sudo, terse_size};
 use crate::config::printable;
-use crate::daemon::{Status, TIERS};
+use crate::device::{Status, TIERS};
 use crate::size::{self, MIB};
 
 const LEAST_COLUMNS: u16 = 74;
@@ -277,7 +277,7 @@ mod tests {
     use ratatui::backend::TestBackend;
 
     use super::*;
-    use crate::daemon::TierStatus;
+    use crate::device::TierStatus;
     use crate::size::GIB;
 
     fn screen(columns: u16, rows: u16) -> String {

@@ -2,6 +2,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use super::client::*;
+use crate::serve::Server;
 use crate::serve::nbd::link::Link;
 use crate::serve::nbd::options::Offer;
 use crate::serve::nbd::terms::Terms;

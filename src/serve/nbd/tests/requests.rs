@@ -9,7 +9,7 @@ use crate::serve::nbd::hand::Hand;
 use crate::serve::nbd::link::Link;
 use crate::serve::nbd::terms::Terms;
 use crate::serve::rig::{SIZE, empty_export, full_export, noise};
-use crate::serve::{Export, Pace};
+use crate::serve::{Export, Server};
 use crate::sys::counting::allocations;
 
 const EINVAL: u32 = 22;
@@ -188,7 +188,7 @@ fn the_slow_lane_allocates_nothing() {
 #[test]
 fn a_page_is_written_in_one_step_however_its_bytes_arrive() {
     let export = empty_export();
-    let mut port = export.port(Pace::Fast).unwrap();
+    let mut handle = export.store.handle().unwrap();
     let site = Site::new(export);
     let _server = site.serve(Vec::new());
     let mut client = site.connect(true);
@@ -197,7 +197,7 @@ fn a_page_is_written_in_one_step_however_its_bytes_arrive() {
     client.socket.shutdown(std::net::Shutdown::Write).unwrap();
     assert_eq!(client.await_hang_up(), b"");
     let mut pages = [9; 8192];
-    port.read(0, &mut pages).unwrap();
+    handle.read(0, &mut pages).unwrap();
     assert!(pages == [[1; 4096], [0; 4096]].as_flattened());
 }
 

@@ -1,0 +1,224 @@
+//! What a device costs besides its data, line by line. `create`'s refusals, the limit and `status`
+//! all read it.
+//!
+//! Swap locks its memory, so its lines are what it holds from the start. Any other device touches
+//! memory only as it works and gives it back when idle, so its lines are allowances for a busy one.
+
+use anyhow::ensure;
+use serde::{Deserialize, Serialize};
+
+use crate::serve::{self, FLASH_READERS};
+use crate::size::{self, KIB, MIB};
+use crate::store;
+use crate::sys::process::STACK_BYTES;
+
+/// The least that a limit must leave: maintenance's margin, the dictionaries, and some data.
+const LEAST_ROOM: u64 = 3 * MIB;
+/// Tables up to this size come out of that room.
+const SMALL_TABLES: u64 = 256 * KIB;
+
+/// The reserve is this fraction of RAM, within these bounds, and at most this fraction of a limit.
+const RESERVE_OF_RAM: u64 = 64;
+const RESERVE_BYTES: (u64, u64) = (4 * MIB, 32 * MIB);
+const RESERVE_OF_LIMIT: u64 = 8;
+/// Ballast beyond a worker's own memory: the kernel's for its threads and rings, and freed pages
+/// that stay on a processor's list.
+const BALLAST_MARGIN: u64 = 2 * MIB;
+/// One byte of page table maps this many.
+const MAPPED_PER_TABLE_BYTE: u64 = 512;
+
+/// Maintenance, refill, helper, canary and watchdog. Flash I/O and the front end add theirs.
+const SWAP_THREADS: u64 = 5;
+/// A locked process's first stack.
+const MAIN_STACK: u64 = 132 * KIB;
+/// The heap and the libraries' data, in the locked worker and in its keeper.
+const WORKER_HEAP: u64 = 800 * KIB;
+const KEEPER_HEAP: u64 = 250 * KIB;
+/// The page tables of either process for all but the store.
+const OWN_PAGE_TABLES: u64 = 84 * KIB;
+
+/// Allowances for what a device that is not locked touches. They hold at zstd's usual levels.
+const TOUCHED_HEAP: u64 = 512 * KIB;
+const TOUCHED_STACK: u64 = 32 * KIB;
+const TOUCHED_SHARED_STACKS: u64 = 256 * KIB;
+const TOUCHED_CONTEXT: u64 = 608 * KIB;
+const TOUCHED_SHARED_CONTEXTS: u64 = 3 * MIB / 2;
+const TOUCHED_INDEX: u64 = 256 * KIB;
+/// The log's two segments, and as much again for the threads that read flash.
+const TOUCHED_FLASH: u64 = MIB;
+
+/// What a plan depends on.
+#[derive(Clone, Copy)]
+pub struct Inputs {
+    pub ram: u64,
+    pub size: u64,
+    pub limit: Option<u64>,
+    pub is_swap: bool,
+    /// 0 for no backing store.
+    pub backing_bytes: u64,
+    /// The route's needs on this many processors.
+    pub frontend: serve::Footprint,
+    pub program_bytes: u64,
+}
+
+/// Bytes of RAM. This is a part of `status --json`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MemoryPlan {
+    /// The store's fixed tables.
+    pub tables: u64,
+    /// Swap: frames that are kept ready for swap-outs. They are a part of the room for data.
+    pub reserve: u64,
+    /// Swap: what the keeper holds for the next worker to start in.
+    pub ballast: u64,
+    /// For requests, flash and the search for duplicates.
+    pub buffers: u64,
+    pub codec_contexts: u64,
+    pub stacks: u64,
+    /// Both processes' heaps, libraries' data and own page tables.
+    pub heap: u64,
+    /// The program and its libraries, which swap locks. They are page cache that every denseram
+    /// shares, so neither `memory_bytes` nor the limit counts them.
+    pub program_text: u64,
+}
+
+impl MemoryPlan {
+    pub fn new(inputs: Inputs) -> Self {
+        let store = store::Footprint::of(inputs.size, inputs.backing_bytes);
+        if inputs.is_swap {
+            Self::locked(inputs, &store)
+        } else {
+            Self::on_demand(inputs, &store)
+        }
+    }
+
+    /// The ballast for a worker that took `worker_bytes` to start, and must map the store again.
+    pub fn ballast_for(worker_bytes: u64, size: u64, limit: Option<u64>, ram: u64) -> u64 {
+        let mapped = size.min(limit.unwrap_or(u64::MAX)).min(ram);
+        worker_bytes + mapped / MAPPED_PER_TABLE_BYTE + BALLAST_MARGIN
+    }
+
+    /// All that counts against the limit outside the store.
+    pub fn process_bytes(&self) -> u64 {
+        self.ballast + self.buffers + self.codec_contexts + self.stacks + self.heap
+    }
+
+    /// The smallest limit that leaves room for data.
+    pub fn least_limit(&self) -> u64 {
+        let tables = self.tables - self.tables % SMALL_TABLES;
+        (self.process_bytes() + tables + LEAST_ROOM).next_multiple_of(MIB)
+    }
+
+    pub fn check_limit(&self, limit: Option<u64>) -> anyhow::Result<()> {
+        let (limit, least) = (limit.unwrap_or(u64::MAX), self.least_limit());
+        ensure!(
+            limit >= least,
+            "a limit of {} leaves no room for data; this device needs at least {}",
+            size::format(limit),
+            size::format(least)
+        );
+        Ok(())
+    }
+
+    fn locked(inputs: Inputs, store: &store::Footprint) -> Self {
+        let Inputs {
+            ram,
+            size,
+            limit,
+            frontend,
+            ..
+        } = inputs;
+        let has_flash = u64::from(inputs.backing_bytes > 0);
+        let blocking_threads = 1 + has_flash * FLASH_READERS as u64;
+        let threads = SWAP_THREADS + has_flash + blocking_threads + frontend.threads;
+        let buffers = frontend.buffer_bytes + store.buffers + store.flash_buffers;
+        let codec_contexts = frontend.threads * store.handle
+            + blocking_threads * store.flash_handle
+            + store.shared_contexts;
+        let worker_stacks = threads * STACK_BYTES as u64 + MAIN_STACK;
+        let worker = buffers + codec_contexts + worker_stacks + WORKER_HEAP + store.growing_tables;
+        let reserve = (ram / RESERVE_OF_RAM).clamp(RESERVE_BYTES.0, RESERVE_BYTES.1);
+        Self {
+            tables: store.tables + store.growing_tables,
+            reserve: reserve.min(limit.map_or(u64::MAX, |limit| limit / RESERVE_OF_LIMIT)),
+            ballast: Self::ballast_for(worker, size, limit, ram),
+            buffers,
+            codec_contexts,
+            stacks: worker_stacks + MAIN_STACK,
+            heap: WORKER_HEAP + KEEPER_HEAP + 2 * OWN_PAGE_TABLES,
+            program_text: inputs.program_bytes,
+        }
+    }
+
+    fn on_demand(inputs: Inputs, store: &store::Footprint) -> Self {
+        let (frontend, flash) = (
+            inputs.frontend,
+            u64::from(inputs.backing_bytes > 0) * TOUCHED_FLASH,
+        );
+        Self {
+            tables: store.tables,
+            reserve: 0,
+            ballast: 0,
+            buffers: frontend.buffer_bytes + TOUCHED_INDEX + flash,
+            codec_contexts: frontend.threads * TOUCHED_CONTEXT + TOUCHED_SHARED_CONTEXTS + flash,
+            stacks: frontend.threads * TOUCHED_STACK + TOUCHED_SHARED_STACKS,
+            heap: TOUCHED_HEAP,
+            program_text: inputs.program_bytes,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::serve::ublk::Geometry;
+    use crate::size::GIB;
+
+    fn plan(
+        is_swap: bool,
+        ram: u64,
+        processors: u64,
+        limit: Option<u64>,
+        backing_bytes: u64,
+    ) -> MemoryPlan {
+        let frontend = Geometry::new(processors, is_swap, limit).footprint();
+        MemoryPlan::new(Inputs {
+            ram,
+            size: 2 * ram,
+            limit,
+            is_swap,
+            backing_bytes,
+            frontend,
+            program_bytes: 0,
+        })
+    }
+
+    #[test]
+    fn a_disk_needs_the_limits_that_the_reference_gives() {
+        let least = |backing_bytes| plan(false, GIB, 2, Some(8 * MIB), backing_bytes).least_limit();
+        assert_eq!([least(0), least(GIB)], [8 * MIB, 10 * MIB]);
+    }
+
+    #[test]
+    fn swaps_lines_follow_ram_processors_and_limit() {
+        let reserves = [
+            (256 * MIB, None),
+            (GIB, None),
+            (64 * GIB, None),
+            (GIB, Some(40 * MIB)),
+        ];
+        assert_eq!(
+            reserves.map(|(ram, limit)| plan(true, ram, 1, limit, 0).reserve / MIB),
+            [4, 16, 32, 5]
+        );
+        let [one, four] = [1, 4].map(|processors| plan(true, GIB, processors, None, 0));
+        assert_eq!(four.buffers - one.buffers, 3 * MIB);
+        // Whatever the worker holds, the ballast holds again.
+        assert_eq!(
+            2 * (four.ballast - one.ballast),
+            four.process_bytes() - one.process_bytes()
+        );
+        assert!(one.check_limit(Some(one.least_limit())).is_ok());
+        assert!(one.check_limit(Some(one.least_limit() - 1)).is_err());
+    }
+}

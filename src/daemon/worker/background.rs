@@ -1,0 +1,101 @@
+//! The maintenance and refill threads. Each sleeps until it is woken, so an idle device does not
+//! run at all.
+
+use std::sync::{Arc, Barrier};
+use std::thread::sleep;
+use std::time::{Duration, Instant, SystemTime};
+
+use super::{Device, SUPPORTING};
+use crate::pressure::Machine;
+use crate::pressure::tuning::MEASURE_EVERY;
+use crate::store::{Maintainer, Next};
+use crate::sys::machine;
+
+/// Pages for one step of maintenance: a few milliseconds' worth.
+const STEP_PAGES: usize = 64;
+/// Work on idle pages pauses for this many times as long as it has run. A low scheduling priority
+/// would do harm instead, since maintenance holds locks that requests need.
+const PAUSE_PER_WORK: u32 = 4;
+/// A step can seem long because the machine was suspended.
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+/// Threads that wait for their start.
+pub struct Background(Arc<Barrier>);
+
+impl Background {
+    pub fn begin(self) {
+        self.0.wait();
+    }
+}
+
+pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<Background> {
+    let barrier = Arc::new(Barrier::new(3));
+    let (maintainer, begun) = (
+        Box::new(device.store.maintainer_with(None)?),
+        barrier.clone(),
+    );
+    device.spawn("maintenance", move |device| {
+        begun.wait();
+        maintain(device, maintainer);
+    })?;
+    let (min_free, begun) = (machine::least_free_ram(), barrier.clone());
+    device.spawn("refill", move |device| {
+        begun.wait();
+        refill(device, min_free);
+    })?;
+    Ok(Background(barrier))
+}
+
+fn maintain(device: &Device, mut maintainer: Box<Maintainer>) {
+    let (frames, waker) = (device.store.frames(), &device.store.signals().maintenance);
+    let spills_swap = device.record.is_swap() && device.store.has_flash();
+    let (mut measured, mut pause_ends, mut real_time) = (Instant::now(), Instant::now(), false);
+    device.scheduler.set_priority(0);
+    loop {
+        let began = Instant::now();
+        if began - measured >= frames.room().measure_interval() {
+            device.monitor.update(device);
+            device.helper.wake();
+            measured = began;
+        }
+        // Swap-outs wait for the spill, so programs must not keep it from the processor.
+        if spills_swap && real_time != frames.room().is_low() {
+            real_time = !real_time;
+            device
+                .scheduler
+                .set_priority(if real_time { SUPPORTING } else { 0 });
+        }
+        device.jobs.deliver(&mut maintainer);
+        maintainer.throttled = began < pause_ends;
+        let next = maintainer.maintain(SystemTime::now(), STEP_PAGES);
+        device.jobs.follow(&maintainer);
+        match next {
+            Next::Now => {}
+            Next::Soon if maintainer.throttled => {
+                waker.wait(Some((pause_ends - began).min(MEASURE_EVERY)))
+            }
+            Next::Soon => {
+                pause_ends = Instant::now() + (began.elapsed() * PAUSE_PER_WORK).min(LONGEST_PAUSE)
+            }
+            Next::After(pause) => waker.wait(Some(pause)),
+            Next::Idle => waker.wait(None),
+        }
+    }
+}
+
+/// Keeps the reserve full, and gives the kernel what is beyond it.
+fn refill(device: &Device, min_free: u64) {
+    let frames = device.store.frames();
+    device.scheduler.set_priority(SUPPORTING);
+    loop {
+        while frames.room().can_refill() {
+            if !Machine::allows_refill(machine::free_ram(), min_free) || !frames.refill() {
+                sleep(frames.room().refill_retry());
+            }
+        }
+        frames.note_refilled();
+        if !frames.release_surplus() {
+            device.store.signals().stock.wait(None);
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! The helper thread, for whatever may wait in the kernel's reclaim or for flash: training
+//! dictionaries, `check`, logging a kill, and starting the process that relieves a stuck cgroup.
+//! No request depends on it.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use super::{Device, SUPPORTING};
+use crate::daemon::{PROGRAM, log};
+use crate::pressure::Scope;
+use crate::store::{TRAINING_BYTES, Trainer};
+use crate::sys::bell::Bell;
+use crate::sys::process::Spawner;
+
+/// The other threads' way to it.
+#[derive(Default)]
+pub struct Helper {
+    waker: Bell,
+    killed_in_machine: AtomicBool,
+    cgroup_is_stuck: AtomicBool,
+}
+
+impl Helper {
+    /// Has it look for a job, and at whether training is due.
+    pub fn wake(&self) {
+        self.waker.ring();
+    }
+
+    pub fn note_kill(&self, scope: Scope) {
+        match scope {
+            Scope::Machine => self.killed_in_machine.store(true, SeqCst),
+            Scope::Cgroup => self.cgroup_is_stuck.store(true, SeqCst),
+        }
+        self.wake();
+    }
+}
+
+struct Thread {
+    trainer: Trainer,
+    /// For programs that end with the worker, and for those that must outlive it.
+    spawner: Spawner,
+    detached_spawner: Spawner,
+    program: File,
+}
+
+pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<()> {
+    let mut thread = Thread {
+        trainer: device.store.trainer()?,
+        spawner: Spawner::for_dependants()?,
+        detached_spawner: Spawner::new()?,
+        program: File::open("/proc/self/exe")?,
+    };
+    device.spawn("helper", move |device| thread.run(device))
+}
+
+impl Thread {
+    fn run(&mut self, device: &Device) {
+        let (helper, name) = (&device.helper, &device.record.name);
+        device.scheduler.set_priority(SUPPORTING);
+        loop {
+            helper.waker.wait(None);
+            if helper.killed_in_machine.swap(false, SeqCst) {
+                log(
+                    name,
+                    format_args!(
+                        "swap is full and nothing more can be compressed or spilled; starting the OOM killer"
+                    ),
+                );
+            }
+            if helper.cgroup_is_stuck.swap(false, SeqCst) {
+                let standard = [
+                    rustix::stdio::stdin(),
+                    rustix::stdio::stderr(),
+                    rustix::stdio::stderr(),
+                ];
+                // Should this fail, the next refusals ask again.
+                let _ = self.detached_spawner.spawn(
+                    self.program.as_fd(),
+                    &[PROGRAM, "relieve-cgroup", name],
+                    standard,
+                    &[],
+                );
+            }
+            if device.jobs.wants_check() {
+                self.check(device);
+            }
+            self.train_if_wanted(device);
+        }
+    }
+
+    fn check(&mut self, device: &Device) {
+        // Writes wait for the first part. The second is long, and must not keep programs waiting.
+        let violation = device.store.violation();
+        device.scheduler.set_priority(0);
+        // Reading through broken tables could end the worker.
+        let report = violation.is_none().then(|| {
+            self.trainer
+                .read_all(|done| device.jobs.note_checking(done))
+        });
+        device.scheduler.set_priority(SUPPORTING);
+        device
+            .jobs
+            .note_checked(violation, report.unwrap_or_default());
+    }
+
+    fn train_if_wanted(&mut self, device: &Device) {
+        let for_job = device.jobs.wants_training();
+        let wanted = if for_job {
+            self.trainer.is_worth_a_try()
+        } else {
+            self.trainer.is_due()
+        };
+        // The trainer's memory counts against the limit too.
+        if wanted && device.store.frames().room().free_bytes() >= TRAINING_BYTES {
+            device.monitor.set_aside(device, TRAINING_BYTES);
+            self.train();
+            device.monitor.set_aside(device, 0);
+        }
+        if for_job {
+            device.jobs.note_trained();
+            device.store.signals().maintenance.ring();
+        }
+    }
+
+    /// zstd's trainer allocates, so it runs in a short-lived process.
+    fn train(&mut self) {
+        let Self {
+            trainer,
+            spawner,
+            program,
+            ..
+        } = self;
+        trainer.train(|sample, result| {
+            let (mut ours, theirs) = UnixStream::pair()?;
+            let standard = [theirs.as_fd(), theirs.as_fd(), rustix::stdio::stderr()];
+            spawner.spawn(program.as_fd(), &[PROGRAM, "train"], standard, &[])?;
+            drop(theirs);
+            io::copy(sample, &mut ours)?;
+            ours.shutdown(Shutdown::Write)?;
+            // The length comes first, so that a trainer's death is not taken for its end.
+            let mut length = [0; 4];
+            ours.read_exact(&mut length)?;
+            let result = result
+                .get_mut(..u32::from_le_bytes(length) as usize)
+                .ok_or(io::ErrorKind::InvalidData)?;
+            ours.read_exact(result).map(|()| result.len())
+        });
+    }
+}

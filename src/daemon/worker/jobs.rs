@@ -1,0 +1,175 @@
+//! A user's job on its way from the control thread, through the helper thread, to maintenance.
+
+use std::sync::{Mutex, MutexGuard};
+
+use crate::daemon::protocol::{CheckReport, Reply};
+use crate::store::{Halt, Job, Maintainer, Progress, ReadReport};
+use crate::sys::Unpoisoned;
+
+/// The next order may be placed before the last one's client has asked how that ended.
+const REMEMBERED: usize = 32;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Stage {
+    #[default]
+    None,
+    /// `compact` first tries for a better dictionary.
+    Training,
+    Posted(Job),
+    Underway(u32),
+    Ended(Result<(), Halt>),
+    /// `check` runs on the helper thread, which may wait for flash.
+    Checking(u32),
+    Checked(Option<&'static str>, ReadReport),
+}
+
+#[derive(Default)]
+struct State {
+    stage: Stage,
+    ticket: u64,
+    /// The last stages of earlier orders, by their tickets.
+    earlier: [(u64, Stage); REMEMBERED],
+}
+
+/// One order at a time.
+#[derive(Default)]
+pub struct Orders(Mutex<State>);
+
+impl Orders {
+    pub fn submit(&self, job: Job) -> Reply {
+        self.start(if job == Job::Compact {
+            Stage::Training
+        } else {
+            Stage::Posted(job)
+        })
+    }
+
+    pub fn submit_check(&self) -> Reply {
+        self.start(Stage::Checking(0))
+    }
+
+    fn start(&self, first: Stage) -> Reply {
+        let mut state = self.state();
+        if !matches!(
+            state.stage,
+            Stage::None | Stage::Ended(_) | Stage::Checked(..)
+        ) {
+            return Reply::AskAgain;
+        }
+        let last = (state.ticket, state.stage);
+        state.earlier[last.0 as usize % REMEMBERED] = last;
+        // Tickets of different workers differ, so none is mistaken for another's after a crash.
+        state.ticket = (state.ticket + 1).max(u64::from(std::process::id()) << 24);
+        state.stage = first;
+        Reply::Underway {
+            ticket: state.ticket,
+            thousandths: 0,
+        }
+    }
+
+    pub fn progress(&self, ticket: u64) -> Reply {
+        let state = self.state();
+        let mut known = state
+            .earlier
+            .into_iter()
+            .chain([(state.ticket, state.stage)]);
+        let stage = known
+            .rfind(|&(known, _)| known == ticket)
+            .map_or(Stage::None, |(_, stage)| stage);
+        match stage {
+            Stage::None => Reply::AskAgain,
+            Stage::Training | Stage::Posted(_) => Reply::Underway {
+                ticket,
+                thousandths: 0,
+            },
+            Stage::Checked(violation, report) => Reply::Checked(CheckReport {
+                violation: violation.map(Into::into),
+                pages: report.pages,
+                unreadable_pages: report.unreadable,
+                first_unreadable_offset: report.first_unreadable,
+            }),
+            Stage::Underway(thousandths) | Stage::Checking(thousandths) => Reply::Underway {
+                ticket,
+                thousandths,
+            },
+            Stage::Ended(Ok(())) => Reply::Done,
+            Stage::Ended(Err(halt)) => Reply::Failed(format!(
+                "the rest stays in RAM: {}",
+                match halt {
+                    Halt::Budget =>
+                        "today's write budget is spent; `denseram set --write-budget` raises it",
+                    Halt::Full => "the backing store is full",
+                    Halt::Failing =>
+                        "the backing store gives errors; `denseram status` shows which",
+                }
+            )),
+        }
+    }
+
+    pub fn wants_training(&self) -> bool {
+        self.state().stage == Stage::Training
+    }
+
+    pub fn note_trained(&self) {
+        self.state().stage = Stage::Posted(Job::Compact);
+    }
+
+    pub fn wants_check(&self) -> bool {
+        matches!(self.state().stage, Stage::Checking(_))
+    }
+
+    pub fn note_checking(&self, thousandths: u32) {
+        self.state().stage = Stage::Checking(thousandths);
+    }
+
+    pub fn note_checked(&self, violation: Option<&'static str>, report: ReadReport) {
+        self.state().stage = Stage::Checked(violation, report);
+    }
+
+    /// Hands a posted order to the maintainer.
+    pub fn deliver(&self, maintainer: &mut Maintainer) {
+        let mut state = self.state();
+        if let Stage::Posted(order) = state.stage {
+            maintainer.begin(order);
+            state.stage = Stage::Underway(0);
+        }
+    }
+
+    /// Takes note of how the maintainer is getting on.
+    pub fn follow(&self, maintainer: &Maintainer) {
+        let mut state = self.state();
+        if let Stage::Underway(_) = state.stage {
+            state.stage = match maintainer.progress() {
+                Progress::Thousandths(done) => Stage::Underway(done),
+                Progress::Ended(outcome) => Stage::Ended(outcome),
+            };
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unpoisoned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_order_keeps_its_outcome_when_the_next_is_placed_first() {
+        let orders = Orders::default();
+        let place = || match orders.submit(Job::Compact) {
+            Reply::Underway { ticket, .. } => ticket,
+            other => panic!("{other:?}"),
+        };
+        let first = place();
+        assert!(matches!(orders.submit(Job::Compact), Reply::AskAgain));
+        orders.state().stage = Stage::Ended(Ok(()));
+        let second = place();
+        orders.state().stage = Stage::Ended(Err(Halt::Full));
+        place();
+        assert!(matches!(orders.progress(first), Reply::Done));
+        assert!(matches!(orders.progress(second), Reply::Failed(_)));
+        assert!(matches!(orders.progress(first - 1), Reply::AskAgain));
+    }
+}

@@ -1,0 +1,83 @@
+//! Measuring the worker and the machine, for the policy and for `status`.
+
+use std::io;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+use super::Device;
+use crate::daemon::shared_state::Note;
+use crate::pressure::Machine;
+use crate::pressure::tuning::MEASURE_EVERY;
+use crate::store::Environment;
+use crate::sys::Unpoisoned;
+use crate::sys::machine::Gauges;
+
+pub struct Monitor {
+    meminfo: Gauges,
+    process: Gauges,
+    latest: Mutex<Option<(Instant, Machine)>>,
+    /// RAM outside both processes that counts against the limit for the moment.
+    set_aside: AtomicU64,
+}
+
+impl Monitor {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            meminfo: Gauges::open("/proc/meminfo")?,
+            process: Gauges::open("/proc/self/status")?,
+            latest: Mutex::default(),
+            set_aside: 0.into(),
+        })
+    }
+
+    pub fn anonymous_bytes(&self) -> u64 {
+        self.process.read(["RssAnon"])[0]
+    }
+
+    /// A recent reading, which is taken now if maintenance has been too busy to.
+    pub fn machine(&self) -> Machine {
+        let latest = *self.latest.lock().unpoisoned();
+        let recent = latest.filter(|(taken, _)| taken.elapsed() < MEASURE_EVERY);
+        recent.map_or_else(|| self.read_machine(), |(_, machine)| machine)
+    }
+
+    pub(super) fn set_aside(&self, device: &Device, bytes: u64) {
+        self.set_aside.store(bytes, Relaxed);
+        self.update(device);
+    }
+
+    /// Measures, has the store set its watermarks, and returns all the RAM that the device costs.
+    pub(super) fn update(&self, device: &Device) -> u64 {
+        device.limit.follow_ram(device);
+        let [anonymous, page_tables] = self.process.read(["RssAnon", "VmPTE"]);
+        let processes = anonymous + page_tables + device.board.get(Note::KeeperBytes);
+        let memory_bytes = processes + device.store.stats().memory_bytes;
+        device.board.raise(Note::PeakBytes, memory_bytes);
+        // Buffers and ballast come and go, so the limit always leaves room for the whole plan.
+        let planned = device.plan.process_bytes() + page_tables;
+        device.store.set_environment(Environment {
+            overhead: processes.max(planned) + self.set_aside.load(Relaxed),
+            machine: Some(self.read_machine()).filter(|machine| machine.total > 0),
+        });
+        memory_bytes
+    }
+
+    fn read_machine(&self) -> Machine {
+        let [total, available, active, inactive, free_swap] = self.meminfo.read([
+            "MemTotal",
+            "MemAvailable",
+            "Active(anon)",
+            "Inactive(anon)",
+            "SwapFree",
+        ]);
+        let machine = Machine {
+            total,
+            available,
+            anonymous: active + inactive,
+            free_swap,
+        };
+        *self.latest.lock().unpoisoned() = Some((Instant::now(), machine));
+        machine
+    }
+}

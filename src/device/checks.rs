@@ -1,0 +1,90 @@
+//! What can be checked before anything is created.
+
+use anyhow::{Context, ensure};
+use rustix::process::geteuid;
+
+use super::{Spec, Usage, usage};
+use crate::daemon::memory_plan::{Inputs, MemoryPlan};
+use crate::serve::{fuse, nbd, ublk};
+use crate::size::{self, MIB};
+use crate::store::{MAX_BACKING, MAX_SIZE, MIN_BACKING, PAGE};
+
+const MIN_SIZE: u64 = MIB;
+
+/// Fails, with the cause and the remedy, unless ublk devices can be made.
+pub fn check_ublk() -> anyhow::Result<()> {
+    ublk::open_driver().map(drop)
+}
+
+/// Fails, with the cause and the remedy, unless FUSE and loop devices can be made.
+pub fn check_fuse() -> anyhow::Result<()> {
+    fuse::Mount::new(PAGE as u64).map(drop)
+}
+
+/// Accepts a device's size.
+pub fn check_size(bytes: u64) -> Result<u64, String> {
+    if (MIN_SIZE..=MAX_SIZE).contains(&bytes) {
+        return Ok(bytes);
+    }
+    let [least, most, given] = [MIN_SIZE, MAX_SIZE, bytes].map(size::format);
+    Err(format!(
+        "a device's size is from {least} to {most}, not {given}; a number with no unit is bytes"
+    ))
+}
+
+/// Accepts a limit that some device could have, or 0 for none.
+pub fn check_any_limit(bytes: u64) -> Result<u64, String> {
+    let limit = Some(bytes).filter(|&bytes| bytes > 0);
+    let smallest = MemoryPlan::new(Inputs {
+        ram: size::total_ram(),
+        size: MIN_SIZE,
+        limit,
+        is_swap: false,
+        backing_bytes: 0,
+        frontend: fuse::FOOTPRINT,
+        program_bytes: 0,
+    });
+    let checked = smallest.check_limit(limit);
+    checked.map(|()| bytes).map_err(|error| error.to_string())
+}
+
+/// Accepts a backing store's size.
+pub fn check_backing_size(bytes: u64) -> Result<u64, String> {
+    if (MIN_BACKING..=MAX_BACKING).contains(&bytes) {
+        return Ok(bytes);
+    }
+    let [least, most, given] = [MIN_BACKING, MAX_BACKING, bytes].map(size::format);
+    Err(format!(
+        "a backing store is from {least} to {most}, not {given}"
+    ))
+}
+
+/// Accepts the form of an NBD address.
+pub fn check_address(text: &str) -> Result<String, String> {
+    nbd::Endpoint::parse(text).map(|_| text.into())
+}
+
+pub fn check_rights(spec: &Spec) -> anyhow::Result<()> {
+    ensure!(
+        matches!(spec.usage, Usage::Nbd(_)) || geteuid().is_root(),
+        "a block device needs root; use sudo, or --nbd SOCKET, which needs no privileges"
+    );
+    Ok(())
+}
+
+/// The spec with its size in whole pages and its mount point absolute.
+pub fn checked(spec: &Spec) -> anyhow::Result<Spec> {
+    check_size(spec.size).map_err(anyhow::Error::msg)?;
+    let mut spec = Spec {
+        size: spec
+            .size
+            .next_multiple_of(rustix::param::page_size() as u64),
+        ..spec.clone()
+    };
+    if let Usage::Mount(directory) = &mut spec.usage {
+        *directory = std::path::absolute(&directory).context("the mount point has no name")?;
+        usage::check_mount_point(directory)?;
+        usage::mkfs()?;
+    }
+    Ok(spec)
+}

@@ -1,0 +1,409 @@
+//! Creating a device. The work is done by a child that no signal from the terminal reaches, and
+//! that undoes everything unless its parent is still there to hear of success.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail};
+use rustix::process::{WaitOptions, waitpid};
+
+use super::{Attach, Spec, Usage, backing, cgroup, checks, remove, usage};
+use crate::daemon::record::{FORMAT, Fds, Record};
+use crate::daemon::registry::Entry;
+use crate::daemon::shared_state::Board;
+use crate::daemon::{SERVING, keeper, probe};
+use crate::serve::{Created, Wanted, fuse, nbd, ublk};
+use crate::size::{self, MIB};
+use crate::store::{Options, Vault};
+use crate::sys::process::{self, Spawner};
+
+const ENDING_SIGNALS: [i32; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP];
+
+/// Without the probe dead slots stay, so the whole swap area must fit in RAM at this density.
+const DENSITY_WITHOUT_PROBE: u64 = 2;
+const NO_REAL_TIME: &str = "real-time scheduling is refused, so swap runs at the best nice value \
+    and can stall when memory runs out; grant CAP_SYS_NICE, or on a kernel with \
+    CONFIG_RT_GROUP_SCHED boot with rt_group_sched=0 or cgroup_disable=cpu";
+
+/// Creates a device, and returns its path or URI once I/O works. Warnings go to standard error.
+/// It forks, so no other thread may be running.
+pub fn create(spec: &Spec) -> anyhow::Result<String> {
+    checks::check_rights(spec)?;
+    // Both processes hold it, and whichever outlives the other clears it.
+    let mut command = Some(Entry::new(&spec.name)?.lock_commands()?);
+    let (parent, child) = UnixStream::pair()?;
+    let build = || {
+        let _ = rustix::process::setsid();
+        process::ignore_signals(&ENDING_SIGNALS);
+        build_for(spec, child);
+        drop(command.take());
+    };
+    #[allow(unsafe_code)]
+    // SAFETY: the verbs that create devices start no thread before they have done so.
+    let (builder, mut parent) = unsafe { process::fork(parent, build) }?;
+
+    let interrupted = Arc::new(AtomicBool::new(false));
+    let hooks =
+        ENDING_SIGNALS.map(|signal| signal_hook::flag::register(signal, interrupted.clone()));
+    parent.set_read_timeout(Some(Duration::from_millis(20)))?;
+    let mut answer = Vec::new();
+    while !answer.ends_with(b"\0")
+        && !interrupted.load(SeqCst)
+        && parent.read_to_end(&mut answer).is_err()
+    {}
+    let outcome = match serde_json::from_slice::<Result<String, String>>(
+        answer.strip_suffix(b"\0").unwrap_or_default(),
+    ) {
+        _ if interrupted.load(SeqCst) => Err(anyhow!("interrupted; nothing was created")),
+        Ok(Ok(device)) => parent.write_all(b"y").map(|()| device).map_err(Into::into),
+        Ok(Err(why)) => Err(anyhow!(why)),
+        Err(_) => Err(anyhow!(
+            "the creation was killed; `denseram remove {}` clears what it left",
+            spec.name
+        )),
+    };
+    drop(parent);
+    while matches!(
+        waitpid(Some(builder), WaitOptions::empty()),
+        Err(rustix::io::Errno::INTR)
+    ) {}
+    for hook in hooks.into_iter().flatten() {
+        signal_hook::low_level::unregister(hook);
+    }
+    outcome
+}
+
+fn build_for(spec: &Spec, mut parent: UnixStream) {
+    let mut site = Site::default();
+    let outcome = site.build(spec).map_err(|error| format!("{error:#}"));
+    let told = serde_json::to_writer(&parent, &outcome).is_ok()
+        && parent.write_all(b"\0").is_ok()
+        && parent.shutdown(std::net::Shutdown::Write).is_ok();
+    if outcome.is_err() || !told || parent.read_exact(&mut [0]).is_err() {
+        site.undo();
+    }
+}
+
+/// What exists so far.
+#[derive(Default)]
+struct Site {
+    name: Option<(Entry, File)>,
+    cgroup: Option<PathBuf>,
+    new_backing: Option<PathBuf>,
+    record: Option<Record>,
+    /// What the keeper will inherit.
+    held: Vec<OwnedFd>,
+}
+
+impl Site {
+    fn build(&mut self, spec: &Spec) -> anyhow::Result<String> {
+        let spec = &checks::checked(spec)?;
+        let swap = matches!(spec.usage, Usage::Swap { .. });
+        let lock = self.take_name(&spec.name)?;
+        let entry = Entry::new(&spec.name)?;
+        // Before the queues are counted: the creator's cgroup may allow fewer processors.
+        let placement = cgroup::enter(spec, &entry);
+        self.cgroup = placement.cgroup.clone();
+        let mut warnings = Vec::from_iter(placement.warning);
+
+        let backing = spec
+            .backing
+            .as_ref()
+            .map(|backing| backing::open(backing, spec))
+            .transpose()?;
+        self.new_backing = backing
+            .as_ref()
+            .filter(|backing| backing.created)
+            .map(|backing| backing.path.clone());
+        // Examined before anything is locked, since it takes a few mebibytes for a moment.
+        let kernel = swap.then(probe::Kernel::examine);
+        if swap && !may_use_real_time() {
+            warnings.push(NO_REAL_TIME.into());
+        }
+
+        let (mailbox_in, mailbox_out) = UnixDatagram::pair()?;
+        self.hold(lock);
+        let mut fds = Fds {
+            control: self.hold(entry.listen()?),
+            mailbox: [self.hold(mailbox_in), self.hold(mailbox_out)],
+            ..Fds::default()
+        };
+        let Created {
+            route,
+            fd,
+            address: device,
+            publishing,
+            warning,
+        } = create_route(spec)?;
+        fds.front = self.hold(fd);
+        warnings.extend(warning);
+        let mut record = Record {
+            format: FORMAT,
+            name: spec.name.clone(),
+            usage: spec.usage.clone(),
+            directory: entry.directory.clone(),
+            backing: backing.as_ref().map(|backing| backing.path.clone()),
+            made_directories: match &spec.usage {
+                Usage::Mount(directory) => usage::missing_directories(directory),
+                _ => 0,
+            },
+            region: -1,
+            device,
+            route,
+            reserve_bytes: 0,
+            overhead_bytes: 0,
+            warnings,
+            cgroup: placement.cgroup,
+            ends_at_shutdown: placement.ends_at_shutdown,
+            fds,
+        };
+        let finished = self.finish(spec, &entry, &mut record, backing, kernel, publishing);
+        let device = record.device.clone();
+        self.record = Some(record);
+        finished.map(|()| device)
+    }
+
+    /// The steps after which there is a record to undo.
+    fn finish(
+        &mut self,
+        spec: &Spec,
+        entry: &Entry,
+        record: &mut Record,
+        backing: Option<backing::Opened>,
+        kernel: Option<anyhow::Result<probe::Kernel>>,
+        publishing: Option<OwnedFd>,
+    ) -> anyhow::Result<()> {
+        let plan = record.plan_for(
+            spec.size,
+            spec.limit,
+            backing.as_ref().map_or(0, |backing| backing.bytes),
+        );
+        plan.check_limit(spec.limit)?;
+        (record.reserve_bytes, record.overhead_bytes) = (plan.reserve, plan.process_bytes());
+        if let (Usage::Mount(directory), 1..) = (&spec.usage, record.made_directories) {
+            usage::make_mount_point(directory)?;
+        }
+        let vault = make_vault(spec, backing.as_ref())?;
+        Board(vault.clone()).set_limit_formula(
+            spec.limit.and(spec.limit_formula.as_deref()),
+            size::total_ram(),
+        );
+        record.region = vault.segment().id();
+        if let Some(backing) = backing {
+            record.warnings.extend(backing.warning);
+            record.fds.backing = Some(self.hold(backing.file));
+        }
+        let mut swap_bytes = spec.size;
+        if let Some(kernel) = kernel {
+            swap_bytes = self.prepare_swap(spec, record, kernel)?;
+        }
+        record.fds.all = self.held.iter().map(AsRawFd::as_raw_fd).collect();
+        entry.save(record)?;
+
+        let log = if record.is_swap() {
+            File::options().write(true).open("/dev/kmsg")
+        } else {
+            entry.create("log")
+        };
+        let log = log.or_else(|_| entry.create("log"))?;
+        keeper::start(
+            &mut Spawner::new()?,
+            File::open("/proc/self/exe")?.as_fd(),
+            record,
+            keeper::Role::First,
+            log.as_fd(),
+        )?;
+        let array = record
+            .fds
+            .probe
+            .and_then(|[array, _]| self.held.iter().find(|fd| fd.as_raw_fd() == array));
+        if let Some(array) = array {
+            probe::aim(array.as_fd(), fs::metadata(&record.device)?.rdev())?;
+        }
+        // Only the name stays ours: should the daemons die, nothing may wait on our copies.
+        self.held.clear();
+
+        if let Some(address) = record.route.frontend().publish(publishing)? {
+            record.device = address;
+            entry.save(record)?;
+        }
+        match &spec.usage {
+            Usage::Swap { priority, .. } => {
+                usage::swap_on(Path::new(&record.device), &spec.name, swap_bytes, *priority)?
+            }
+            Usage::Mount(directory) => usage::mount(Path::new(&record.device), directory)?,
+            Usage::Bare | Usage::Nbd(_) => {}
+        }
+        for warning in &record.warnings {
+            let _ = writeln!(std::io::stderr(), "denseram: warning: {warning}");
+        }
+        Ok(())
+    }
+
+    /// Opens what only a swap device needs. Returns how much of the device to offer the kernel.
+    fn prepare_swap(
+        &mut self,
+        spec: &Spec,
+        record: &mut Record,
+        kernel: anyhow::Result<probe::Kernel>,
+    ) -> anyhow::Result<u64> {
+        match process::forbid_hibernation() {
+            Ok(guard) => _ = self.hold(guard),
+            Err(_) if can_hibernate() => record.warnings.push(
+                "hibernating would lose what is in this swap, and the kernel cannot be kept from it; boot with nohibernate".into(),
+            ),
+            Err(_) => {}
+        }
+        if let Usage::Swap { oom_kill: true, .. } = spec.usage {
+            match File::options().write(true).open("/proc/sysrq-trigger") {
+                Ok(trigger) => record.fds.sysrq = Some(self.hold(trigger)),
+                Err(error) => record.warnings.push(format!(
+                    "the OOM killer cannot be started (/proc/sysrq-trigger: {error}), so running out of memory can stall the machine; use a kernel with CONFIG_MAGIC_SYSRQ"
+                )),
+            }
+        }
+        match kernel.and_then(|kernel| kernel.attach(spec.size)) {
+            Ok([array, ring, attached]) => {
+                record.fds.probe = Some([self.hold(array), self.hold(ring)]);
+                self.hold(attached);
+                Ok(spec.size)
+            }
+            Err(why) => {
+                let bytes = swap_without_probe(spec);
+                record.warnings.push(format!(
+                    "freed swap slots are noticed only in whole clusters, so more RAM stays in use and the swap area is {}: {why:#}",
+                    size::format(bytes)
+                ));
+                Ok(bytes)
+            }
+        }
+    }
+
+    fn take_name(&mut self, name: &str) -> anyhow::Result<File> {
+        let entry = Entry::new(name)?;
+        // The socket counts too, in case a cleaner has deleted the lock's file.
+        let Some(lock) = entry.lock()?.filter(|_| entry.has_ended()) else {
+            bail!(
+                "the name {name} is taken; choose another, or run `denseram remove {name}`, which deletes its data"
+            )
+        };
+        if entry.is_damaged_remnant() {
+            fs::remove_file(entry.path("json"))?;
+        } else if let Some(stale) = entry.load()? {
+            remove::dismantle(&entry, &stale, 0)
+                .with_context(|| format!("an earlier {name} has ended, but cannot be cleared"))?;
+            fs::remove_file(entry.path("json"))?;
+        }
+        let copy = lock.try_clone()?;
+        self.name = Some((entry, lock));
+        Ok(copy)
+    }
+
+    fn hold(&mut self, fd: impl Into<OwnedFd>) -> RawFd {
+        let fd = fd.into();
+        let number = fd.as_raw_fd();
+        self.held.push(fd);
+        number
+    }
+
+    fn undo(mut self) {
+        self.held.clear();
+        let Some((entry, _lock)) = &self.name else {
+            return;
+        };
+        if let Some(Err(error)) = self
+            .record
+            .as_ref()
+            .map(|record| remove::dismantle(entry, record, 0))
+        {
+            let _ = writeln!(
+                std::io::stderr(),
+                "denseram: {} stays: {error:#}",
+                entry.name
+            );
+            return;
+        }
+        self.cgroup
+            .as_deref()
+            .inspect(|directory| remove::remove_cgroup(directory));
+        self.new_backing
+            .iter()
+            .for_each(|path| drop(fs::remove_file(path)));
+        entry.erase();
+    }
+}
+
+/// The one place that chooses among the routes.
+fn create_route(spec: &Spec) -> anyhow::Result<Created> {
+    let is_swap = matches!(spec.usage, Usage::Swap { .. });
+    let wanted = Wanted {
+        name: &spec.name,
+        size: spec.size,
+        limit: spec.limit,
+        is_swap,
+    };
+    match (&spec.usage, spec.attach) {
+        (Usage::Nbd(address), _) => nbd::create(address),
+        (_, Attach::Fuse) if is_swap => {
+            bail!("swap on FUSE would deadlock; it needs ublk, so leave out --attach fuse")
+        }
+        _ if is_swap => ublk::create(wanted).context("swap needs ublk"),
+        (_, Attach::Ublk) => ublk::create(wanted),
+        (_, Attach::Fuse) => fuse::create(wanted),
+        (_, Attach::Auto) => ublk::create(wanted).or_else(|why| {
+            fuse::create(wanted).with_context(|| format!("{why:#}. Nor does FUSE work"))
+        }),
+    }
+}
+
+/// How much swap to offer when dead slots go unnoticed.
+fn swap_without_probe(spec: &Spec) -> u64 {
+    let ram = spec.limit.unwrap_or(u64::MAX).min(size::total_ram());
+    let flash = spec
+        .backing
+        .as_ref()
+        .and_then(|backing| backing.size)
+        .unwrap_or(0);
+    spec.size
+        .min((ram + flash) * DENSITY_WITHOUT_PROBE / MIB * MIB)
+}
+
+fn make_vault(spec: &Spec, backing: Option<&backing::Opened>) -> anyhow::Result<Vault> {
+    let options = Options::new(spec.size).algorithm(spec.algorithm);
+    let options = spec
+        .limit
+        .map_or(options.clone(), |limit| options.limit(limit));
+    backing.map(backing::Opened::claim).transpose()?;
+    let vault = Vault::create(&options, backing.map(|backing| (&backing.file, backing.bytes))).context(
+        "cannot make the store (it needs System V shared memory, kernel.shmmax and kernel.shmall at their \
+         defaults, and vm.overcommit_memory below 2)",
+    )?;
+    vault.set_write_budget(
+        spec.backing
+            .as_ref()
+            .and_then(|backing| backing.write_budget),
+    );
+    // Any device is better off unswapped, but only swap cannot do without.
+    match vault.segment().pin() {
+        Err(error) if matches!(spec.usage, Usage::Swap { .. }) => {
+            Err(error).context("cannot lock the store in RAM; swap needs CAP_IPC_LOCK")
+        }
+        _ => Ok(vault),
+    }
+}
+
+fn can_hibernate() -> bool {
+    fs::read_to_string("/sys/power/state").is_ok_and(|states| states.contains("disk"))
+}
+
+fn may_use_real_time() -> bool {
+    let thread = rustix::thread::gettid();
+    process::set_policy(thread, SERVING) && process::set_policy(thread, 0)
+}

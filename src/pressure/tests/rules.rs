@@ -1,0 +1,484 @@
+//! Each rule of the policy, with its figure.
+
+use super::*;
+
+const EXHAUSTED: Machine = Machine {
+    total: 1 << 30,
+    available: 0,
+    anonymous: 0,
+    free_swap: 0,
+};
+const ROOMY: Machine = Machine {
+    available: 1 << 29,
+    ..EXHAUSTED
+};
+const ALLOWED: u32 = 16_640;
+
+fn with_used(room: Room, used: u32) -> Room {
+    Room { used, ..room }
+}
+
+fn full(reserve: u32) -> Room {
+    with_used(room(reserve, ALLOWED), 16_384)
+}
+
+/// One write after another that finds `room`, with maintenance that has no remedy if it `answers`.
+struct Writes {
+    policy: Policy,
+    now: Duration,
+    answers: bool,
+}
+
+impl Writes {
+    fn new(kills: bool, has_flash: bool) -> Self {
+        Self {
+            policy: Policy::new(kills, has_flash),
+            now: Duration::ZERO,
+            answers: true,
+        }
+    }
+
+    /// The milliseconds until `wanted` is decided; `None` if not within a minute.
+    fn until(&mut self, wanted: Decision, room: Room, machine: Machine) -> Option<u32> {
+        (0..60_000).find(|_| {
+            if self.policy.decide(self.now, room, machine) == wanted {
+                return true;
+            }
+            if self.answers {
+                assert_eq!(
+                    self.policy.next_remedy(self.now, room, Contents::default()),
+                    None
+                );
+            }
+            self.now += MS;
+            false
+        })
+    }
+}
+
+#[test]
+fn watermarks_follow_the_limit() {
+    let marks = |allowed| {
+        let Watermarks {
+            reclaim,
+            write,
+            discard,
+            maintenance,
+        } = room(0, allowed).marks;
+        [reclaim, write, discard, maintenance]
+    };
+    assert_eq!(marks(ALLOWED), [15_360, 16_384, 16_512, ALLOWED]);
+    assert_eq!(marks(2304), [1792, 2048, 2176, 2304]);
+    assert_eq!(marks(512), [192, 256, 384, 512]);
+    assert_eq!(marks(100), [0, 0, 100, 100]);
+    let large_frames = Room {
+        frame_bytes: 64 << 10,
+        ..room(0, 0)
+    };
+    assert_eq!(large_frames.watermarks(1000, None).write, 872);
+    assert_eq!(
+        [0, MIB / 4, 4 * MIB].map(|bytes| Room::reserve_for(bytes, FRAME)),
+        [0, 128, 1024]
+    );
+}
+
+#[test]
+fn past_a_lowered_limit_maintenance_gets_one_margin_and_no_more() {
+    let mut room = with_used(room(0, ALLOWED), 9000);
+    for (used, maintenance) in [(9000, 9256), (9200, 9256), (5000, 5256), (4000, 4000)] {
+        room.used = used;
+        room.marks = room.watermarks(4000, None);
+        assert_eq!(room.marks.maintenance, maintenance);
+    }
+}
+
+#[test]
+fn watermarks_follow_the_machine() {
+    let marks = |reserve, total_mib: u64, free_swap_mib: u64| {
+        let [total, available, anonymous, free_swap] =
+            [total_mib, 100, 300, free_swap_mib].map(|mib| mib * MIB);
+        let room = Room {
+            spare: reserve + 256,
+            ..with_used(room(reserve, 0), 2560)
+        };
+        let marks = room.watermarks(
+            1 << 30,
+            Some(Machine {
+                total,
+                available,
+                anonymous,
+                free_swap,
+            }),
+        );
+        [marks.reclaim, marks.write].map(|frames| frames / 256)
+    };
+    // The store has 11 MiB, and programs 400 MiB to run in.
+    assert_eq!(marks(1024, 1024, 0), [11 + 400 - 256, 11 + 400 - 32]);
+    assert_eq!(marks(1024, 200, 0)[1], 11 + 400 - 10);
+    assert_eq!(marks(0, 1000, 50), [11 + 150 - 100, (1 << 22) - 1]);
+    assert_eq!(marks(0, 8000, 0)[0], 0);
+    let exhausted = [49, 50].map(|available| {
+        Machine {
+            total: 1000,
+            available,
+            ..EXHAUSTED
+        }
+        .is_exhausted()
+    });
+    assert_eq!(exhausted, [true, false]);
+    assert_eq!(
+        [749, 750].map(|free| Machine::allows_refill(free, 1000)),
+        [false, true]
+    );
+}
+
+#[test]
+fn each_state_of_the_room_begins_at_its_mark() {
+    let first_used = |holds: fn(&Room) -> bool| {
+        (0..20_000).find(|&used| holds(&with_used(room(1024, ALLOWED), used)))
+    };
+    assert_eq!(first_used(Room::is_low), Some(15_361));
+    assert_eq!(
+        first_used(|room| !room.allows_promotion_from_flash()),
+        Some(15_872)
+    );
+    assert_eq!(first_used(Room::is_full), Some(16_369));
+    assert_eq!(first_used(|room| !room.has_room()), Some(16_369));
+    assert_eq!(first_used(Room::is_deep_in_margin), Some(16_513));
+    assert_eq!(
+        first_used(|room| room.surplus(32) > 0),
+        Some(ALLOWED + 32 - 1024 + 1)
+    );
+    assert_eq!(
+        first_used(|room| !Room { spare: 40, ..*room }.can_refill()),
+        Some(ALLOWED - 40)
+    );
+
+    let first_spare = |holds: fn(&Room) -> bool| {
+        (0..2000).find(|&spare| {
+            holds(&Room {
+                spare,
+                ..room(1024, ALLOWED)
+            })
+        })
+    };
+    assert_eq!(first_spare(|room| !room.maintenance_lacks_room()), Some(32));
+    assert_eq!(first_spare(Room::has_room), Some(80));
+    assert_eq!(first_spare(|room| !room.needs_refill()), Some(768));
+    assert_eq!(first_spare(|room| !room.can_refill()), Some(1024));
+    assert_eq!(first_spare(|room| room.surplus(32) > 0), Some(1089));
+    assert_eq!(first_spare(Room::needs_release), Some(1153));
+
+    let refused = Room {
+        kernel_refused: true,
+        ..room(0, ALLOWED)
+    };
+    assert!(refused.is_full() && !refused.has_room() && room(0, ALLOWED).has_room());
+    let [calm, low] = [0, 16_000].map(|used| with_used(room(0, ALLOWED), used));
+    let timers = |room: Room| {
+        [
+            room.sweep_delay(),
+            room.measure_interval(),
+            room.refill_retry(),
+        ]
+        .map(|time| time.as_millis())
+    };
+    assert_eq!(
+        [calm, low, full(0)].map(timers),
+        [[200, 100, 1], [25, 100, 1], [0, 10, 20]]
+    );
+    assert_eq!(
+        (low.used_bytes(), low.free_bytes()),
+        (16_000 * FRAME, 384 * FRAME)
+    );
+}
+
+#[test]
+fn a_write_is_refused_as_soon_as_reclaim_has_no_remedy_and_that_holds_on_swap() {
+    for (reserve, next_refusal) in [(0, 1), (1024, 0)] {
+        let mut writes = Writes::new(false, false);
+        assert_eq!(
+            writes.until(Decision::Refuse, full(reserve), ROOMY),
+            Some(1)
+        );
+        writes.now += 49 * MS;
+        assert_eq!(
+            writes.until(Decision::Refuse, full(reserve), ROOMY),
+            Some(next_refusal)
+        );
+        writes.now += MS;
+        assert_eq!(
+            writes.until(Decision::Refuse, full(reserve), ROOMY),
+            Some(1)
+        );
+        assert_eq!(
+            writes.until(Decision::Retry, room(reserve, ALLOWED), ROOMY),
+            Some(1)
+        );
+    }
+}
+
+#[test]
+fn an_empty_reserve_is_waited_for_and_then_counts_as_a_full_store() {
+    let empty = Room {
+        spare: 0,
+        ..room(1024, ALLOWED)
+    };
+    let mut writes = Writes::new(false, false);
+    assert_eq!(writes.until(Decision::Reclaim, empty, ROOMY), Some(200));
+    assert_eq!(writes.until(Decision::Refuse, empty, ROOMY), Some(800));
+    assert_eq!(writes.until(Decision::Refuse, empty, ROOMY), Some(5));
+    assert_eq!(
+        writes.until(Decision::Retry, room(1024, ALLOWED), ROOMY),
+        Some(1)
+    );
+    assert_eq!(writes.until(Decision::Refuse, empty, ROOMY), Some(1000));
+}
+
+#[test]
+fn a_write_outwaits_maintenance_only_while_that_makes_progress() {
+    let mut writes = Writes {
+        answers: false,
+        ..Writes::new(false, false)
+    };
+    let compacting = Contents {
+        is_compacting: true,
+        ..Contents::default()
+    };
+    for _ in 0..30_000 {
+        assert_eq!(
+            writes.policy.decide(writes.now, full(0), ROOMY),
+            Decision::Reclaim
+        );
+        let remedy = writes
+            .policy
+            .next_remedy(writes.now, full(0), compacting)
+            .unwrap();
+        writes.policy.report(remedy, Outcome::Progress);
+        writes.now += MS;
+    }
+    // A suspend counts for 20 ms.
+    writes.now += Duration::from_secs(3600);
+    assert_eq!(
+        writes.until(Decision::Refuse, full(0), ROOMY),
+        Some(10_000 - 20)
+    );
+}
+
+#[test]
+fn kills_wait_for_lasting_refusals_and_for_the_last_victim() {
+    let kill = Decision::Kill(Scope::Machine);
+    for (has_flash, first) in [(false, 1000), (true, 3000)] {
+        let mut writes = Writes::new(true, has_flash);
+        assert!((first..first + 60).contains(&writes.until(kill, full(1024), EXHAUSTED).unwrap()));
+        assert!((10_000..10_060).contains(&writes.until(kill, full(1024), EXHAUSTED).unwrap()));
+    }
+    assert_eq!(
+        Writes::new(false, false).until(kill, full(1024), EXHAUSTED),
+        None
+    );
+
+    let mut writes = Writes::new(true, false);
+    for _ in 0..5 {
+        assert_eq!(
+            writes.until(Decision::Refuse, full(1024), EXHAUSTED),
+            Some(1)
+        );
+        writes.now += 2999 * MS;
+    }
+    assert_eq!(writes.policy.killed_at, None);
+}
+
+#[test]
+fn with_ram_to_spare_the_victim_is_sought_in_a_cgroup() {
+    let mut writes = Writes::new(true, false);
+    for _ in 0..2 {
+        assert!(
+            (1000..1060).contains(
+                &writes
+                    .until(Decision::Kill(Scope::Cgroup), full(1024), ROOMY)
+                    .unwrap()
+            )
+        );
+    }
+    assert_eq!(
+        writes.until(Decision::Kill(Scope::Machine), full(1024), ROOMY),
+        None
+    );
+}
+
+#[test]
+fn writes_that_only_trickle_lead_to_a_kill_unless_the_reserve_fills_up() {
+    for fills_up in [false, true] {
+        let (mut writes, mut refills) = (Writes::new(true, false), 0);
+        let killed_at = (0..20_000).find(|tick| {
+            refills += u32::from(fills_up && tick % 2000 == 0);
+            let spare = if tick % 100 == 99 { 80 } else { 0 };
+            let room = Room {
+                spare,
+                refills,
+                ..room(1024, ALLOWED)
+            };
+            writes.now += MS;
+            writes
+                .policy
+                .next_remedy(writes.now, room, Contents::default());
+            let decision = writes.policy.decide(writes.now, room, EXHAUSTED);
+            assert_ne!(decision, Decision::Refuse);
+            decision == Decision::Kill(Scope::Machine)
+        });
+        assert_eq!(killed_at.map(|tick| tick / 100), (!fills_up).then_some(40));
+    }
+}
+
+/// The remedies in the order that they are picked, if each has one step's worth to give.
+fn remedies(policy: &mut Policy, now: Duration, room: Room, mut contents: Contents) -> Vec<Remedy> {
+    let mut picked = Vec::new();
+    while let Some(remedy) = policy.next_remedy(now, room, contents) {
+        match remedy {
+            Remedy::CompactSlabs => (contents.slab_waste, contents.is_compacting) = (0, false),
+            Remedy::RetryRaw => contents.has_untried_raw_pages = false,
+            Remedy::MergeDuplicates => contents.can_merge = false,
+            Remedy::Spill { .. } | Remedy::Recompress { .. } => {}
+        }
+        policy.report(remedy, Outcome::Exhausted);
+        picked.push(remedy);
+        assert!(picked.len() < 10);
+    }
+    picked
+}
+
+const EVERYTHING: Contents = Contents {
+    write_failed: true,
+    changes: 1000,
+    compressed_pages: 12_800,
+    slab_waste: 0,
+    is_compacting: false,
+    can_recompress: true,
+    has_untried_raw_pages: true,
+    can_merge: true,
+    flash: Flash::Ready,
+    step_pages: 64,
+};
+
+#[test]
+fn remedies_go_from_the_cheapest_and_the_last_are_kept_for_a_waiting_write() {
+    use Remedy::*;
+    let order = |room, contents| remedies(&mut Policy::default(), Duration::ZERO, room, contents);
+    let (low, spent) = (
+        with_used(full(0), 16_000),
+        Contents {
+            flash: Flash::BudgetSpent,
+            slab_waste: 100 << 10,
+            ..EVERYTHING
+        },
+    );
+    assert_eq!(order(room(0, ALLOWED), EVERYTHING), []);
+    assert_eq!(
+        order(low, EVERYTHING),
+        [
+            Spill { over_budget: false },
+            Recompress { youngest: 2 },
+            RetryRaw
+        ]
+    );
+    assert_eq!(order(low, spent), [Recompress { youngest: 2 }, RetryRaw]);
+    assert_eq!(
+        order(full(0), spent),
+        [
+            Recompress { youngest: 0 },
+            RetryRaw,
+            CompactSlabs,
+            MergeDuplicates,
+            Spill { over_budget: true }
+        ]
+    );
+}
+
+#[test]
+fn the_waste_that_is_worth_compacting_falls_as_room_does() {
+    let least = |room, contents| {
+        let compacts = |kib: &u64| {
+            let contents = Contents {
+                slab_waste: kib << 10,
+                ..contents
+            };
+            Policy::default().next_remedy(Duration::ZERO, room, contents)
+                == Some(Remedy::CompactSlabs)
+        };
+        (0..9000).find(compacts)
+    };
+    let nothing_else = Contents {
+        write_failed: true,
+        ..Contents::default()
+    };
+    assert_eq!(least(with_used(full(0), 16_000), EVERYTHING), Some(2001));
+    assert_eq!(least(full(0), EVERYTHING), Some(513));
+    assert_eq!(least(with_used(full(0), 16_600), EVERYTHING), Some(33));
+    assert_eq!(least(full(0), nothing_else), Some(33));
+    assert_eq!(
+        least(with_used(full(1024), 16_400), nothing_else),
+        Some(513)
+    );
+}
+
+#[test]
+fn a_remedy_that_found_nothing_waits_for_changes() {
+    let only_recompression = Contents {
+        flash: Flash::Unavailable,
+        has_untried_raw_pages: false,
+        can_merge: false,
+        ..EVERYTHING
+    };
+    let changes_until_retry = |first: Room, then: Room| {
+        let mut policy = Policy::default();
+        assert_eq!(
+            remedies(&mut policy, Duration::ZERO, first, only_recompression).len(),
+            1
+        );
+        (0..999).find(|more| {
+            let contents = Contents {
+                changes: 1000 + more,
+                ..only_recompression
+            };
+            policy.next_remedy(Duration::ZERO, then, contents).is_some()
+        })
+    };
+    let low = with_used(full(0), 16_000);
+    assert_eq!(changes_until_retry(low, low), Some(256));
+    assert_eq!(changes_until_retry(low, full(0)), Some(0));
+    assert_eq!(changes_until_retry(full(0), full(0)), Some(1));
+    assert_eq!(changes_until_retry(full(1024), full(1024)), Some(101));
+}
+
+#[test]
+fn the_write_budget_yields_to_endless_recompression_and_holds_again_after_the_shortage() {
+    let (mut policy, spent) = (
+        Policy::default(),
+        Contents {
+            flash: Flash::BudgetSpent,
+            ..EVERYTHING
+        },
+    );
+    let exceed = Some(Remedy::Spill { over_budget: true });
+    let steps = (0..9000).find(|_| policy.next_remedy(Duration::ZERO, full(0), spent) == exceed);
+    assert_eq!(steps, Some((2 * 12_800 + 4096) / 64));
+
+    // It keeps a 32nd of the store free, and leaves the rest alone.
+    let at = |milliseconds: u32, used, policy: &mut Policy| {
+        policy.next_remedy(milliseconds * MS, with_used(full(0), used), spent)
+    };
+    assert_eq!(at(5000, 15_888, &mut policy), exceed);
+    assert_eq!(at(10_000, 15_887, &mut policy), None);
+    assert!(matches!(
+        at(10_001, 16_000, &mut policy),
+        Some(Remedy::Recompress { .. })
+    ));
+}
+
+#[test]
+fn the_clock_never_goes_back() {
+    let mut clock = Clock::default();
+    let elapsed = [5000, 4990, 5010, 1000, 1020].map(|wall| clock.advance(wall * MS).as_millis());
+    assert_eq!(elapsed, [5000, 5000, 5010, 5010, 5030]);
+}

@@ -1,0 +1,153 @@
+//! A request, and what a serving thread executes it on.
+
+use std::io;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use super::Activity;
+use super::fence::Fence;
+use super::meter::{Meter, Tap};
+use crate::store::{Error, Extent, Handle, Store};
+use crate::sys::process;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Read,
+    Write,
+    /// Makes the range read as zeros and frees its memory: both a discard and a write of zeros.
+    Discard,
+}
+
+/// What every route's wire format comes to. A flush needs nothing of RAM, and is never one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    pub operation: Operation,
+    pub offset: u64,
+    pub length: u64,
+}
+
+/// What the process around the front ends does for them.
+pub trait Host: Send + Sync {
+    /// Runs first on every thread that serves requests.
+    fn prepare_thread(&self);
+
+    /// Waits while room is being made for a refused write. False means that none is coming.
+    fn wait_for_room(&self) -> bool;
+
+    /// Whether the limit allows for `bytes` more outside the store.
+    fn can_afford(&self, bytes: u64) -> bool;
+}
+
+/// Whether a context may keep its thread waiting.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// Answers [`Error::WouldBlock`] instead of waiting for flash or for room. The request then
+    /// belongs on a [`BlockingQueue`](super::BlockingQueue).
+    NonBlocking,
+    /// Waits, and never answers [`Error::WouldBlock`].
+    Blocking,
+}
+
+/// A store, ready to be served.
+#[derive(Clone)]
+pub struct Export {
+    /// The data.
+    pub store: Store,
+    /// Counts the requests of every port.
+    pub meter: Arc<Meter>,
+    /// The policy around the store.
+    pub host: Arc<dyn Host>,
+    /// Front ends that can serve swap keep this up to date.
+    pub activity: Arc<Activity>,
+}
+
+impl Export {
+    /// Makes a port for one thread. Its memory costs RAM only once used.
+    pub fn port(&self, mode: Mode) -> io::Result<Port> {
+        let mut handle = self.store.handle()?;
+        if mode == Mode::NonBlocking {
+            handle.keep_off_flash();
+        }
+        Ok(Port {
+            handle,
+            mode,
+            tap: Tap::new(self.meter.clone()),
+            host: self.host.clone(),
+        })
+    }
+
+    /// Starts a thread that serves requests.
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        name: &str,
+        serve: impl FnOnce() -> T + Send + 'static,
+    ) -> io::Result<JoinHandle<T>> {
+        let host = self.host.clone();
+        process::start_thread(name, move || {
+            host.prepare_thread();
+            serve()
+        })
+    }
+}
+
+/// One thread's access to an export. No method allocates, and each checks its range.
+pub struct Port {
+    handle: Handle,
+    mode: Mode,
+    tap: Tap,
+    host: Arc<dyn Host>,
+}
+
+impl Port {
+    /// Reads into the start of `payload`, or writes from there. A `fence` can stop a change.
+    pub(super) fn execute(
+        &mut self,
+        request: Request,
+        payload: &mut [u8],
+        fence: Option<&Fence>,
+    ) -> Result<(), Error> {
+        let Request {
+            operation,
+            offset,
+            length,
+        } = request;
+        let mut attempt = |handle: &mut Handle| {
+            let data = payload.get_mut(..length as usize).ok_or(Error::OutOfRange);
+            match operation {
+                Operation::Read => handle.read(offset, data?),
+                Operation::Write => handle.write(offset, data?),
+                Operation::Discard => handle.discard(offset, length),
+            }
+        };
+        let (fence, started) = (
+            fence.filter(|_| operation != Operation::Read),
+            self.tap.start(),
+        );
+        let result = loop {
+            let result = match fence {
+                Some(fence) => fence.pass(|| attempt(&mut self.handle)),
+                None => attempt(&mut self.handle),
+            };
+            match result {
+                Err(Error::NoSpace) if self.mode == Mode::NonBlocking => {
+                    return Err(Error::WouldBlock);
+                }
+                Err(Error::WouldBlock) => return Err(Error::WouldBlock),
+                Err(Error::NoSpace) if self.host.wait_for_room() => {}
+                result => break result,
+            }
+        };
+        self.tap.finish(request, started, result);
+        result
+    }
+
+    /// Describes the run of data or of holes that starts at `offset`, up to `length` bytes.
+    pub fn extent(&mut self, offset: u64, length: u64) -> Result<Extent, Error> {
+        self.handle.extent(offset, length)
+    }
+
+    /// Gives scratch memory back to the kernel, for a thread that has gone idle.
+    pub fn rest(&mut self) {
+        self.handle.rest();
+    }
+}

@@ -1,0 +1,128 @@
+//! What the rest of the program knows of a route.
+//!
+//! A new one is a folder with a `create` function and a [`Frontend`], a variant of [`Route`], and
+//! a line where `device::create` chooses.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Export, fuse, nbd, ublk};
+
+/// What a device's record keeps of its route.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Route {
+    Ublk(ublk::Device),
+    Fuse(fuse::LoopDevice),
+    Nbd(nbd::Address),
+}
+
+impl Route {
+    pub fn frontend(&self) -> &dyn Frontend {
+        match self {
+            Self::Ublk(device) => device,
+            Self::Fuse(device) => device,
+            Self::Nbd(address) => address,
+        }
+    }
+}
+
+/// A route through a device's whole life. It outlasts any one [`Server`].
+pub trait Frontend {
+    /// Its name in `status`.
+    fn name(&self) -> &'static str;
+
+    /// If not, its users are clients of the server, and SIGTERM ends it.
+    fn is_block_device(&self) -> bool {
+        true
+    }
+
+    fn footprint(&self, wanted: Wanted) -> Footprint;
+
+    /// In a worker: starts serving, and takes over from the last server.
+    fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn Server>>;
+
+    /// In `create`, once the first server runs: makes the device ready for its users. It gets
+    /// [`Created::publishing`], and returns the device's address if that was not known before.
+    fn publish(&self, publishing: Option<OwnedFd>) -> anyhow::Result<Option<String>>;
+
+    /// In `remove`: ends the device, unless it is in use or that cannot be told.
+    fn tear_down(&self, teardown: &Teardown) -> anyhow::Result<()>;
+
+    /// In a keeper that ends at SIGTERM: removes the name by which clients find it.
+    fn unlink(&self) {}
+}
+
+/// The threads of one worker that serve a route.
+pub trait Server {
+    /// How many take requests, beside the blocking queue's.
+    fn threads(&self) -> usize;
+
+    fn clients(&self) -> usize {
+        0
+    }
+
+    /// Does what must come before this process's end for no user to see an error. What it sends to
+    /// `mailbox` reaches the next server.
+    fn hand_over(self: Box<Self>, mailbox: BorrowedFd);
+}
+
+/// The device that a route is for.
+#[derive(Clone, Copy)]
+pub struct Wanted<'a> {
+    pub name: &'a str,
+    pub size: u64,
+    pub limit: Option<u64>,
+    pub is_swap: bool,
+}
+
+/// A route that is ready for its first server.
+pub struct Created {
+    pub route: Route,
+    /// What the keeper holds, and each server gets.
+    pub fd: OwnedFd,
+    /// The block device's path or the URI; empty if only publishing will tell.
+    pub address: String,
+    pub publishing: Option<OwnedFd>,
+    pub warning: Option<String>,
+}
+
+/// What a route adds to the memory plan.
+#[derive(Clone, Copy)]
+pub struct Footprint {
+    /// The threads that are busy at once, each with a stack and codec contexts.
+    pub threads: u64,
+    pub buffer_bytes: u64,
+}
+
+pub struct Startup<'a> {
+    pub export: Export,
+    pub name: &'a str,
+    pub fd: OwnedFd,
+    pub mailbox: BorrowedFd<'a>,
+    /// Whether a server has served before, and whether the last may have died while starting.
+    pub resumed: bool,
+    pub interrupted: bool,
+    /// A route that can carry swap calls this when every thread has its memory, just before
+    /// requests flow.
+    pub before_serving: &'a dyn Fn(),
+}
+
+pub struct Teardown<'a> {
+    pub name: &'a str,
+    pub address: &'a Path,
+    /// False if its processes have ended. Then there is nothing left to protect.
+    pub has_data: bool,
+    /// Takes our swap or mount off the block device. Fails if anyone else is seen to use it.
+    pub release: &'a dyn Fn() -> anyhow::Result<()>,
+    pub end_processes: &'a dyn Fn() -> anyhow::Result<()>,
+}
+
+impl Teardown<'_> {
+    /// The context for a check that could not be made.
+    pub fn doubt(&self) -> String {
+        format!("cannot tell whether {} is in use, so it stays", self.name)
+    }
+}

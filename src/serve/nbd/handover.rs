@@ -1,0 +1,61 @@
+//! Passing clients to the next server, through a socket pair that the keeper holds.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+
+use super::{MAX_CLIENTS, Session};
+
+const ROOM: usize = rustix::cmsg_space!(ScmRights(MAX_CLIENTS));
+
+/// One message has all the sockets, and eight bytes of state for each.
+pub(super) fn send(mailbox: BorrowedFd, sessions: &[Session]) {
+    let states: Vec<u8> = sessions
+        .iter()
+        .flat_map(|session| session.state.to_le_bytes())
+        .collect();
+    let sockets: Vec<_> = sessions
+        .iter()
+        .map(|session| session.socket.as_fd())
+        .collect();
+    let mut room = [MaybeUninit::uninit(); ROOM];
+    let mut enclosed = SendAncillaryBuffer::new(&mut room);
+    if !sessions.is_empty() && enclosed.push(SendAncillaryMessage::ScmRights(&sockets)) {
+        // Should this fail, the clients see a closed connection, as after a crash.
+        let _ = sendmsg(
+            mailbox,
+            &[IoSlice::new(&states)],
+            &mut enclosed,
+            SendFlags::DONTWAIT,
+        );
+    }
+}
+
+pub(super) fn receive(mailbox: BorrowedFd) -> Vec<Session> {
+    let (mut states, mut room) = ([[0; 8]; MAX_CLIENTS], [MaybeUninit::uninit(); ROOM]);
+    let mut enclosed = RecvAncillaryBuffer::new(&mut room);
+    let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    let received = recvmsg(
+        mailbox,
+        &mut [IoSliceMut::new(states.as_flattened_mut())],
+        &mut enclosed,
+        flags,
+    );
+    let (Ok(_), Some(RecvAncillaryMessage::ScmRights(sockets))) =
+        (received, enclosed.drain().next())
+    else {
+        return Vec::new();
+    };
+    sockets
+        .zip(states)
+        .map(|(socket, state)| Session {
+            socket,
+            state: u64::from_le_bytes(state),
+        })
+        .collect()
+}

@@ -1,0 +1,127 @@
+//! Starting a ublk device's queues, for the first time or after another server.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::{Arc, mpsc};
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+
+use super::queue::QueueThread;
+use crate::serve::{self, BlockingQueue, Mode, Startup};
+use crate::sys::process;
+use crate::sys::ublk::{Control, UBLK_S_DEV_DEAD, claim_queue, ublksrv_ctrl_dev_info};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(2);
+/// Before Linux 6.15, a kernel thread allows a recovery to begin and only then cancels the dead
+/// server's commands. With no other processor online, a real-time server would run in between, have
+/// its own commands cancelled, and be restarted again.
+const AFTER_QUIESCE: Duration = Duration::from_millis(10);
+
+/// It serves until its process ends.
+pub struct Server {
+    queues: usize,
+    /// Dropping it would change the address space, which a swap server must not.
+    _control: Control,
+}
+
+impl Server {
+    pub fn start(id: u32, startup: Startup) -> anyhow::Result<Self> {
+        let (export, mut control) = (&startup.export, Control::new(startup.fd)?);
+        let info = control.get_dev_info(id)?;
+        let (queues, resuming) = (
+            usize::from(info.nr_hw_queues),
+            info.state != UBLK_S_DEV_DEAD,
+        );
+        if resuming {
+            if startup.interrupted {
+                complete_recovery(info).context("cannot complete the last recovery")?;
+            }
+            retry_while_busy(|| control.start_user_recovery(id))
+                .context("cannot take over the ublk device")?;
+            sleep(AFTER_QUIESCE);
+        }
+        let device = open_char_device(id)?;
+        let blocking = Arc::new(BlockingQueue::start(
+            export,
+            queues * usize::from(info.queue_depth),
+        )?);
+        let (report, reports) = mpsc::sync_channel(queues);
+        for q_id in 0..info.nr_hw_queues {
+            let (device, blocking, report) = (device.clone(), blocking.clone(), report.clone());
+            let (port, activity) = (export.port(Mode::NonBlocking)?, export.activity.clone());
+            let is_locked = export.store.frames().has_reserve();
+            export.spawn("ublk-queue", move || {
+                match QueueThread::open(device, q_id, &info, activity) {
+                    Ok(thread) => {
+                        let _ = report.send(Ok(()));
+                        thread.serve(port, &blocking, is_locked)
+                    }
+                    Err(error) => drop(report.send(Err(error))),
+                }
+            })?;
+        }
+        reports
+            .iter()
+            .take(queues)
+            .collect::<io::Result<()>>()
+            .context("cannot open a ublk queue")?;
+        (startup.before_serving)();
+        let started = if resuming {
+            control.end_user_recovery(id)
+        } else {
+            control.start_dev(id)
+        };
+        started.context("cannot start the ublk device")?;
+        Ok(Self {
+            queues,
+            _control: control,
+        })
+    }
+}
+
+impl serve::Server for Server {
+    fn threads(&self) -> usize {
+        self.queues
+    }
+
+    /// The driver sends the next server whatever this one leaves unanswered.
+    fn hand_over(self: Box<Self>, _: BorrowedFd) {
+        std::mem::forget(self);
+    }
+}
+
+fn open_char_device(id: u32) -> io::Result<Arc<OwnedFd>> {
+    let open = || {
+        File::options()
+            .read(true)
+            .write(true)
+            .open(format!("/dev/ublkc{id}"))
+    };
+    // The kernel closes a dead server's descriptor a moment after its end.
+    retry_while_busy(open).map(|file| Arc::new(file.into()))
+}
+
+fn retry_while_busy<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    for _ in 0..5000 {
+        match attempt() {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => sleep(RETRY_PAUSE),
+            result => return result,
+        }
+    }
+    attempt()
+}
+
+/// Before Linux 6.15, beginning a recovery crashes the kernel if the last one left some queues
+/// without a thread. So threads that end at once claim them first; a claimed queue refuses.
+fn complete_recovery(info: ublksrv_ctrl_dev_info) -> anyhow::Result<()> {
+    let device = open_char_device(info.dev_id)?;
+    for q_id in 0..info.nr_hw_queues {
+        let device = device.clone();
+        let claim = process::start_thread("ublk-claim", move || claim_queue(&device, q_id, &info))?;
+        claim.join().map_err(|_| anyhow!("a thread panicked"))??;
+    }
+    Ok(())
+}

@@ -1,0 +1,115 @@
+//! Slab compaction: the objects of the emptiest slabs move into the holes of the others. Objects
+//! have no pointer back to their slots, so it walks the slot table.
+
+use super::scratch::Scratch;
+use crate::store::core::Core;
+use crate::store::region::Word;
+use crate::store::slabs::CLASSES;
+use crate::store::slot::{Member, Place};
+use crate::store::table::WINDOW;
+use crate::store::tally::{Count, Kind};
+
+/// Another round follows one that lacked room, if that freed at least this fraction of the waste.
+const WORTH_ANOTHER_ROUND: u64 = 64;
+
+enum Stage {
+    /// Closes the slabs that are to be emptied, class by class.
+    Select(usize),
+    /// Moves their objects, from this page on.
+    Move(u32),
+    /// Opens those that could not be emptied, class by class.
+    Reopen(usize),
+}
+
+pub struct Compaction {
+    stage: Stage,
+    moved_all: bool,
+    waste_before: u64,
+}
+
+impl Compaction {
+    pub fn new(core: &Core) -> Self {
+        Self {
+            stage: Stage::Select(0),
+            moved_all: true,
+            waste_before: core.slabs.waste(),
+        }
+    }
+
+    /// Returns the work done; `None` at the end.
+    pub fn step(&mut self, core: &Core, scratch: &mut Scratch) -> Option<usize> {
+        let mut work = 1;
+        self.stage = match self.stage {
+            Stage::Select(CLASSES) => Stage::Move(0),
+            Stage::Select(class) => {
+                let (slabs, at_end) = core.slabs.select_for_draining(class);
+                work += slabs / 4;
+                Stage::Select(class + usize::from(at_end))
+            }
+            Stage::Move(next) => match core.table.next_window(next) {
+                Some(first) => {
+                    work += 2 * self.move_objects(core, scratch, first);
+                    Stage::Move(first + WINDOW)
+                }
+                None => Stage::Reopen(0),
+            },
+            Stage::Reopen(CLASSES) => {
+                // The frames that one round frees let the next move what had no room.
+                let waste = core.slabs.waste();
+                if self.moved_all || waste + waste / WORTH_ANOTHER_ROUND >= self.waste_before {
+                    return None;
+                }
+                *self = Self::new(core);
+                return Some(work);
+            }
+            Stage::Reopen(class) => {
+                let (slabs, at_end) = core.slabs.reopen(class);
+                work += slabs / 4;
+                Stage::Reopen(class + usize::from(at_end))
+            }
+        };
+        Some(work)
+    }
+
+    /// Returns how many objects of the window were to move.
+    fn move_objects(&mut self, core: &Core, scratch: &mut Scratch, first: u32) -> usize {
+        let (mut leaf, mut tried, mut moved) = (core.table.lock(first), 0, 0);
+        for page in first..first + WINDOW {
+            let Some(old) = leaf
+                .get(page)
+                .member()
+                .filter(|old| core.slabs.is_draining(old.address))
+            else {
+                continue;
+            };
+            tried += 1;
+            let length = core.slabs.load(old.address, &mut scratch.bytes);
+            let Some((address, bytes)) = core.slabs.store_moved(&scratch.bytes[..length]) else {
+                self.moved_all = false;
+                continue;
+            };
+            core.tally
+                .add(Count::Bytes(Kind::of_tier(old.tier)), bytes as i64);
+            let users = if old.of == 1 {
+                page..page + 1
+            } else {
+                first..first + WINDOW
+            };
+            for page in users {
+                let slot = leaf.get(page);
+                if let Some(member) = slot.member().filter(|member| member.address == old.address) {
+                    core.replace(
+                        &mut leaf,
+                        page,
+                        slot.moved_to(Place::Ram(Member { address, ..member })),
+                    );
+                }
+            }
+            moved += 1;
+        }
+        if moved > 0 {
+            core.region.add(Word::Moved, moved);
+        }
+        tried
+    }
+}

@@ -1,0 +1,326 @@
+//! What all of maintenance shares, and the passes that it runs over the table.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use super::age::{self, Scan, Summary};
+use super::compaction::Compaction;
+use super::fast_recompression::FastRecompression;
+use super::merge::{Index, Search};
+use super::recompress::{self, Goal};
+use super::scratch::Scratch;
+use super::spill::{FlashWriter, Spill};
+use crate::pressure::{self, tuning::PAUSE_AFTER_FLASH_ERROR};
+use crate::store::Algorithm;
+use crate::store::core::Core;
+use crate::store::flash::ledger::DAY;
+use crate::store::flash::log::{Halt, Session};
+use crate::store::table::WINDOW;
+use crate::store::tally::Count;
+
+/// Work is counted in visits to one window of the table. Recompressing a page is worth this many.
+pub const PAGE_WORK: usize = 16;
+/// Seconds between scans grow by one for each of this many pages.
+const PAGES_PER_SCAN_SECOND: u64 = 1 << 20;
+
+/// A walk over the table that can stop after any step.
+pub enum Pass {
+    Recompress {
+        goal: Goal,
+        next: u32,
+    },
+    FastRecompress(FastRecompression),
+    Merge(Search),
+    Spill(Spill),
+    /// Waits for a scan that begins after it. With `ages_newest`, age 0 then means "used since".
+    Scan {
+        ages_newest: bool,
+        ends_at: Option<u64>,
+    },
+    /// Waits for the slab compaction that is under way.
+    Compaction,
+}
+
+impl Pass {
+    pub fn recompress(goal: Goal) -> Self {
+        Self::Recompress { goal, next: 0 }
+    }
+
+    pub fn scan(ages_newest: bool) -> Self {
+        Self::Scan {
+            ages_newest,
+            ends_at: None,
+        }
+    }
+}
+
+pub struct Context {
+    pub core: Arc<Core>,
+    /// The time of this step, since 1970.
+    pub now: Duration,
+    /// What the last scan found, and how many have ended.
+    pub summary: Summary,
+    pub scans: u64,
+    scratch: Scratch,
+    index: Index,
+    flash_writer: Option<FlashWriter>,
+    /// There is at most one of each, whoever asked for it.
+    scan: Option<Scan>,
+    compaction: Option<Compaction>,
+    raw_retry: Option<Pass>,
+    /// The second at which pages were last aged.
+    aged_at: u64,
+    /// The least that slabs have wasted since they were last compacted.
+    waste_floor: u64,
+    /// The count of changes at which the last search for duplicates began.
+    merged_at: u64,
+    flash_failed_at: Option<Duration>,
+    /// Whether the scratch memory has been touched since it was given back.
+    has_worked: bool,
+}
+
+impl Context {
+    pub fn new(core: Arc<Core>) -> io::Result<Self> {
+        Ok(Self {
+            now: Duration::ZERO,
+            summary: Summary::default(),
+            scans: 0,
+            scratch: Scratch::new()?,
+            index: Index::new(core.region.shape.size)?,
+            flash_writer: core.flash.as_ref().map(FlashWriter::new).transpose()?,
+            scan: None,
+            compaction: None,
+            raw_retry: None,
+            aged_at: 0,
+            waste_floor: 0,
+            merged_at: 0,
+            flash_failed_at: None,
+            has_worked: false,
+            core,
+        })
+    }
+
+    pub fn changes(&self) -> u64 {
+        self.core.tally.get(Count::Changes)
+    }
+
+    pub fn recompresses(&self) -> bool {
+        self.core.algorithm() == Algorithm::Auto
+    }
+
+    /// Takes `pass` further by about `pages`, or by one batch for flash. False at its end.
+    pub fn advance(
+        &mut self,
+        pass: &mut Pass,
+        pages: usize,
+        over_budget: bool,
+    ) -> Result<bool, Halt> {
+        self.has_worked |= !matches!(pass, Pass::Scan { .. });
+        let mut left = pages.max(1).saturating_mul(PAGE_WORK);
+        while left > 0 {
+            let core = &*self.core;
+            let work = match pass {
+                Pass::Recompress { .. } | Pass::FastRecompress(_) if !self.recompresses() => None,
+                Pass::Recompress { goal, next } => core.table.next_window(*next).map(|first| {
+                    *next = first + WINDOW;
+                    1 + PAGE_WORK * recompress::window(core, &mut self.scratch, first, *goal)
+                }),
+                Pass::FastRecompress(walk) => walk.step(core, &mut self.scratch),
+                Pass::Merge(search) => search.step(core, &mut self.scratch, &mut self.index),
+                Pass::Spill(spill) => return self.spill(spill, over_budget),
+                Pass::Scan {
+                    ages_newest,
+                    ends_at,
+                } => {
+                    if ends_at.is_none() && self.scan.is_none() {
+                        self.scan = Some(Scan::new(core, |age| *ages_newest && age == 0));
+                        *ends_at = Some(self.scans + 1);
+                    }
+                    ends_at
+                        .is_none_or(|scans| self.scans < scans)
+                        .then(|| self.step_scan())
+                }
+                Pass::Compaction => self.step_compaction(),
+            };
+            let Some(work) = work else { return Ok(false) };
+            left = left.saturating_sub(work);
+        }
+        Ok(true)
+    }
+
+    /// Advances the pass in `slot`, and empties that at its end. False if it was empty.
+    pub fn run(&mut self, slot: &mut Option<Pass>, pages: usize) -> bool {
+        let Some(pass) = slot else { return false };
+        if self.advance(pass, pages, false) != Ok(true) {
+            *slot = None;
+        }
+        true
+    }
+
+    /// The second at which pages next grow older, if any will.
+    pub fn next_scan(&self) -> Option<u64> {
+        let active = self.core.signals.active.load(SeqCst);
+        let youngest = if active { 0 } else { self.summary.youngest? };
+        let pause = self.core.tally.get(Count::Data) / PAGES_PER_SCAN_SECOND;
+        Some(age::next_increment(youngest, self.aged_at + pause))
+    }
+
+    /// Starts the scan that ages pages if it is due, and takes any scan further. False if none is
+    /// under way afterwards.
+    pub fn age_pages(&mut self, pages: usize) -> bool {
+        let second = self.now.as_secs();
+        // A clock that was set back must not stop the ageing until it has caught up.
+        self.aged_at = self.aged_at.min(second);
+        if self.scan.is_none() && self.next_scan().is_some_and(|due| due <= second) {
+            self.core.signals.active.store(false, SeqCst);
+            let last = std::mem::replace(&mut self.aged_at, second);
+            self.scan = Some(Scan::new(&self.core, |age| {
+                age::next_increment(age, last) <= second
+            }));
+        }
+        let ends_at = self.scan.is_some().then_some(self.scans + 1);
+        ends_at.is_some()
+            && self.advance(
+                &mut Pass::Scan {
+                    ages_newest: false,
+                    ends_at,
+                },
+                pages,
+                false,
+            ) == Ok(true)
+    }
+
+    fn step_scan(&mut self) -> usize {
+        let core = &self.core;
+        if let Some(ended) = self.scan.take_if(|scan| !scan.step(core)) {
+            // Our own use of an old dictionary would keep it from being freed.
+            self.scratch.drop_old_dictionary(core);
+            self.summary = ended.finish(core);
+            self.scans += 1;
+        }
+        1
+    }
+
+    /// The bytes that slabs waste beyond what the last compaction could not help.
+    pub fn avoidable_waste(&mut self) -> u64 {
+        let waste = self.core.slabs.waste();
+        self.waste_floor = self.waste_floor.min(waste);
+        waste - self.waste_floor
+    }
+
+    pub fn is_compacting(&self) -> bool {
+        self.compaction.is_some()
+    }
+
+    /// Starts to compact the slabs. That goes on to its end, whether or not the pass is advanced.
+    pub fn start_compaction(&mut self) -> Pass {
+        self.compaction
+            .get_or_insert_with(|| Compaction::new(&self.core));
+        Pass::Compaction
+    }
+
+    /// The same for a store that is not short of memory, if it is worth a walk.
+    pub fn start_compaction_if_sparse(&mut self) -> Option<Pass> {
+        let worthwhile = (self.core.frames.used_bytes() / 16).max(256 << 10);
+        (self.avoidable_waste() > worthwhile).then(|| self.start_compaction())
+    }
+
+    /// False if no compaction is under way.
+    pub fn continue_compaction(&mut self, pages: usize) -> bool {
+        self.is_compacting() && self.run(&mut Some(Pass::Compaction), pages)
+    }
+
+    fn step_compaction(&mut self) -> Option<usize> {
+        let work = self
+            .compaction
+            .as_mut()?
+            .step(&self.core, &mut self.scratch);
+        if work.is_none() {
+            (self.compaction, self.waste_floor) = (None, self.core.slabs.waste());
+        }
+        work
+    }
+
+    /// Whether a change of algorithm has left raw pages to try again.
+    pub fn has_untried_raw_pages(&mut self) -> bool {
+        if self.core.signals.algorithm_changed.swap(false, SeqCst) {
+            self.raw_retry = Some(Pass::recompress(Goal::Raw));
+        }
+        self.raw_retry.is_some()
+    }
+
+    /// Takes the walk over those further. False if none is due.
+    pub fn retry_raw(&mut self, pages: usize) -> bool {
+        let mut pass = self
+            .has_untried_raw_pages()
+            .then(|| self.raw_retry.take())
+            .flatten();
+        let ran = self.run(&mut pass, pages);
+        self.raw_retry = pass;
+        ran
+    }
+
+    /// Whether enough has changed since the last search for duplicates to pay for another.
+    pub fn is_search_due(&self) -> bool {
+        self.changes() >= self.merged_at + (self.core.tally.get(Count::Data) / 8).max(256)
+    }
+
+    pub fn start_search(&mut self) -> Pass {
+        self.merged_at = self.changes();
+        Pass::Merge(Search::new(&self.core, &self.index))
+    }
+
+    pub fn flash_state(&self) -> pressure::Flash {
+        let session = self.session(&self.core, false);
+        match session.and_then(Session::allowance) {
+            Ok(_) => pressure::Flash::Ready,
+            Err(Halt::Budget) => pressure::Flash::BudgetSpent,
+            Err(Halt::Full | Halt::Failing) => pressure::Flash::Unavailable,
+        }
+    }
+
+    /// Discards one emptied flash segment. False if there is none.
+    pub fn discard_segment(&mut self) -> bool {
+        match (self.session(&self.core, false), &mut self.flash_writer) {
+            (Ok(session), Some(writer)) => writer.discard_one(session),
+            _ => false,
+        }
+    }
+
+    fn spill(&mut self, spill: &mut Spill, over_budget: bool) -> Result<bool, Halt> {
+        let session = self.session(&self.core, over_budget)?;
+        let writer = self.flash_writer.as_mut().ok_or(Halt::Full)?;
+        let outcome = spill.step(writer, session, &mut self.scratch);
+        if outcome == Err(Halt::Failing) {
+            self.flash_failed_at = Some(self.now);
+        }
+        outcome
+    }
+
+    fn session<'a>(&self, core: &'a Core, over_budget: bool) -> Result<Session<'a>, Halt> {
+        let flash = core.flash.as_ref().ok_or(Halt::Full)?;
+        if self
+            .flash_failed_at
+            .is_some_and(|then| self.now.abs_diff(then) < PAUSE_AFTER_FLASH_ERROR)
+        {
+            return Err(Halt::Failing);
+        }
+        Ok(Session {
+            core,
+            flash,
+            day: self.now.as_secs() / DAY,
+            over_budget,
+        })
+    }
+
+    /// Gives scratch memory back, once there is nothing to do.
+    pub fn release(&mut self) {
+        if std::mem::take(&mut self.has_worked) {
+            self.scratch.release();
+            self.index.release();
+            self.flash_writer.iter_mut().for_each(FlashWriter::release);
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Tidying what has gone idle, whenever a scan finds some.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::recompress::Goal;
+use super::spill::{Choice, Spill};
+use super::{Context, Pass, age};
+use crate::store::flash::ledger::DAY;
+use crate::store::flash::log::Halt;
+
+/// Idle pages go to flash a mebibyte or more at a time.
+const FEWEST_FOR_FLASH: u32 = 256;
+const RETRY_FLASH_SECONDS: u64 = 3600;
+
+/// What follows each scan, in order.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Stage {
+    Merge,
+    Recompress,
+    WriteBack,
+    CompactSlabs,
+    Discard,
+    #[default]
+    Done,
+}
+
+#[derive(Default)]
+pub struct Idle {
+    next: Stage,
+    pass: Option<Pass>,
+    /// The count of scans that it has acted on.
+    scans: u64,
+    /// The second at which flash may take idle pages again.
+    retry_at: Option<u64>,
+}
+
+impl Idle {
+    /// The second at which it wants to be called, whether or not the store is used.
+    pub fn timer(&self) -> Option<u64> {
+        self.retry_at
+    }
+
+    /// False if nothing is left to do.
+    pub fn step(&mut self, context: &mut Context, pages: usize) -> bool {
+        let second = context.now.as_secs();
+        let retry = self.retry_at.take_if(|&mut due| due <= second).is_some();
+        if retry || (self.next == Stage::Done && self.scans != context.scans) {
+            (self.next, self.scans) = (Stage::Merge, context.scans);
+        }
+        while self.pass.is_none() {
+            let summary = context.summary;
+            (self.next, self.pass) = match self.next {
+                Stage::Merge => {
+                    let due = summary.at_least(age::WARM) > 0 && context.is_search_due();
+                    (Stage::Recompress, due.then(|| context.start_search()))
+                }
+                Stage::Recompress => (
+                    Stage::WriteBack,
+                    summary.has_due.then_some(Pass::recompress(Goal::Idle)),
+                ),
+                Stage::WriteBack => {
+                    let due = context.core.flash.is_some()
+                        && summary.at_least(age::LONG_IDLE) >= FEWEST_FOR_FLASH;
+                    (
+                        Stage::CompactSlabs,
+                        due.then(|| Pass::Spill(Spill::new(Choice::Aged(age::LONG_IDLE)))),
+                    )
+                }
+                Stage::CompactSlabs => (Stage::Discard, context.start_compaction_if_sparse()),
+                Stage::Discard
+                    if !context.core.signals.active.load(SeqCst) && context.discard_segment() =>
+                {
+                    return true;
+                }
+                Stage::Discard => (Stage::Done, None),
+                Stage::Done => return false,
+            };
+        }
+        self.advance(context, pages);
+        true
+    }
+
+    fn advance(&mut self, context: &mut Context, pages: usize) {
+        let (Some(pass), second) = (&mut self.pass, context.now.as_secs()) else {
+            return;
+        };
+        match context.advance(pass, pages, false) {
+            Ok(true) => return,
+            Ok(false) | Err(Halt::Full) => {}
+            Err(Halt::Budget) => self.retry_at = Some((second + 1).next_multiple_of(DAY)),
+            Err(Halt::Failing) => self.retry_at = Some(second + RETRY_FLASH_SECONDS),
+        }
+        match self.pass.take() {
+            Some(Pass::Scan { .. }) => self.scans = context.scans,
+            Some(Pass::Compaction) => {}
+            // The pass may have left a dictionary unused.
+            _ => self.pass = Some(Pass::scan(false)),
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! What a user can ask of maintenance.
+
+use std::time::Duration;
+
+use super::recompress::Goal;
+use super::spill::{Choice, Spill};
+use super::{Context, Pass, age};
+use crate::store::flash::log::Halt;
+use crate::store::tally::{Count, Kind};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Job {
+    /// Make everything as dense as it gets.
+    Compact,
+    /// Move the pages that have been idle this long to flash.
+    WriteBack(Duration),
+}
+
+/// How a job is going.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    Thousandths(u32),
+    Ended(Result<(), Halt>),
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Merge,
+    RetryRaw,
+    /// Compacts the slabs if the next recompression would lack room.
+    MakeRoom,
+    Recompress,
+    /// The same, for pages that found no room or none to cluster with.
+    RecompressRest,
+    Spill,
+    CompactSlabs,
+    /// Counts the pages, and frees the dictionaries that none needs.
+    Scan,
+}
+
+impl Job {
+    fn stages(self) -> &'static [Stage] {
+        use Stage::*;
+        match self {
+            Self::Compact => &[
+                Merge,
+                RetryRaw,
+                MakeRoom,
+                Recompress,
+                MakeRoom,
+                RecompressRest,
+                MakeRoom,
+                RecompressRest,
+                CompactSlabs,
+                Scan,
+            ],
+            Self::WriteBack(_) => &[Scan, Spill, CompactSlabs, Scan],
+        }
+    }
+}
+
+pub struct RunningJob {
+    job: Job,
+    stages: &'static [Stage],
+    pass: Option<Pass>,
+    /// The pages to go through, and how many are behind.
+    total: u64,
+    done: u64,
+    outcome: Result<(), Halt>,
+    has_ended: bool,
+}
+
+impl RunningJob {
+    pub fn new(job: Job) -> Self {
+        Self {
+            job,
+            stages: job.stages(),
+            pass: None,
+            total: 1,
+            done: 0,
+            outcome: Ok(()),
+            has_ended: false,
+        }
+    }
+
+    pub fn progress(&self) -> Progress {
+        match self.has_ended {
+            true => Progress::Ended(self.outcome),
+            false => Progress::Thousandths((self.done * 1000 / self.total.max(1)).min(999) as u32),
+        }
+    }
+
+    /// False once it has ended.
+    pub fn step(&mut self, context: &mut Context, pages: usize) -> bool {
+        while self.pass.is_none() {
+            let Some(&stage) = self.stages.split_off_first() else {
+                if !std::mem::replace(&mut self.has_ended, true) {
+                    context.release();
+                }
+                return false;
+            };
+            self.pass = self.start(stage, context);
+        }
+        let Some(pass) = &mut self.pass else {
+            return true;
+        };
+        let advanced = context.advance(pass, pages, false);
+        match pass {
+            Pass::Spill(spill) => self.done = spill.sent,
+            Pass::Recompress {
+                goal: Goal::Densest,
+                ..
+            } => {
+                self.done = self.done.saturating_add(pages as u64).min(self.total);
+            }
+            _ => {}
+        }
+        if advanced != Ok(true) {
+            (self.pass, self.outcome) = (None, self.outcome.and(advanced.map(drop)));
+        }
+        true
+    }
+
+    fn start(&mut self, stage: Stage, context: &mut Context) -> Option<Pass> {
+        let core = &context.core;
+        let has_loose_pages = [Kind::Hot, Kind::Warm]
+            .iter()
+            .any(|&kind| core.tally.get(Count::Pages(kind)) > 0);
+        Some(match (stage, self.job) {
+            (Stage::Merge, _) => context.start_search(),
+            (Stage::RetryRaw, _) => Pass::recompress(Goal::Raw),
+            (Stage::MakeRoom, _) if !core.frames.room().is_low() => return None,
+            (Stage::MakeRoom | Stage::CompactSlabs, _) => context.start_compaction(),
+            (Stage::RecompressRest, _) if !has_loose_pages => return None,
+            (Stage::Recompress | Stage::RecompressRest, _) => {
+                self.total = core.tally.compressed_pages();
+                Pass::recompress(Goal::Densest)
+            }
+            (Stage::Spill, Job::WriteBack(idle)) => {
+                self.total = context.summary.at_least(age::after(idle)).into();
+                Pass::Spill(Spill::new(Choice::Aged(age::after(idle))))
+            }
+            (Stage::Spill, Job::Compact) => return None,
+            (Stage::Scan, _) => Pass::scan(false),
+        })
+    }
+}

@@ -1,0 +1,101 @@
+//! Winning memory: readings go to the policy, and this carries out the remedy that it picks.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::fast_recompression::FastRecompression;
+use super::spill::{Choice, Spill};
+use super::{Context, Pass};
+use crate::pressure::tuning::{FEWEST_RAW_TO_SPILL, SPILLED_AT_ONCE};
+use crate::pressure::{Contents, Outcome, Remedy};
+use crate::store::flash::log::Halt;
+
+/// Each remedy's pass is kept while others run, and resumed where it stopped.
+#[derive(Default)]
+pub struct Reclaim {
+    spill: Option<Pass>,
+    recompression: Option<Pass>,
+    merge: Option<Pass>,
+}
+
+impl Reclaim {
+    /// False if there is no need, or no remedy.
+    pub fn step(&mut self, context: &mut Context, pages: usize) -> bool {
+        let contents = Contents {
+            write_failed: context.core.signals.write_failed.swap(false, SeqCst),
+            changes: context.changes(),
+            compressed_pages: context.core.tally.compressed_pages(),
+            slab_waste: context.avoidable_waste(),
+            is_compacting: context.is_compacting(),
+            can_recompress: context.recompresses(),
+            has_untried_raw_pages: context.has_untried_raw_pages(),
+            can_merge: self.merge.is_some() || context.is_search_due(),
+            flash: context.flash_state(),
+            step_pages: pages as u64,
+        };
+        let room = context.core.frames.room();
+        let Some(remedy) = context
+            .core
+            .policy()
+            .next_remedy(context.now, room, contents)
+        else {
+            return false;
+        };
+        let outcome = match remedy {
+            Remedy::CompactSlabs => run(&mut None, Context::start_compaction, context, pages),
+            Remedy::Spill { over_budget } => self.spill(context, pages, over_budget),
+            Remedy::Recompress { youngest } => {
+                let start = |_: &mut _| Pass::FastRecompress(FastRecompression::new(youngest));
+                run(&mut self.recompression, start, context, pages)
+            }
+            Remedy::RetryRaw => {
+                context.retry_raw(pages);
+                Outcome::Progress
+            }
+            Remedy::MergeDuplicates => run(&mut self.merge, Context::start_search, context, pages),
+        };
+        context.core.policy().report(remedy, outcome);
+        true
+    }
+
+    /// A spill begins with a scan, to find the pages that RAM will miss least.
+    fn spill(&mut self, context: &mut Context, pages: usize, over_budget: bool) -> Outcome {
+        let pass = self.spill.get_or_insert(Pass::scan(false));
+        match context.advance(pass, pages, over_budget) {
+            Ok(true) => return Outcome::Progress,
+            Ok(false) => {}
+            Err(Halt::Full) => return Outcome::Exhausted,
+            // The next reading says so.
+            Err(Halt::Budget | Halt::Failing) => return Outcome::Finished,
+        }
+        let (summary, ended) = (&context.summary, self.spill.take());
+        let oldest = summary.age_of_oldest(SPILLED_AT_ONCE);
+        self.spill = Some(match ended {
+            Some(Pass::Spill(Spill { sent: 0, .. })) => return Outcome::Exhausted,
+            Some(Pass::Spill(_)) => return Outcome::Finished,
+            _ if summary.unread_raw >= FEWEST_RAW_TO_SPILL => {
+                Pass::Spill(Spill::new(Choice::UnreadRaw))
+            }
+            // Memory turns over faster than seconds do.
+            Some(Pass::Scan {
+                ages_newest: false, ..
+            }) if oldest == 0 => Pass::scan(true),
+            _ => Pass::Spill(Spill::new(Choice::Aged(oldest))),
+        });
+        Outcome::Progress
+    }
+}
+
+fn run(
+    slot: &mut Option<Pass>,
+    start: impl FnOnce(&mut Context) -> Pass,
+    context: &mut Context,
+    pages: usize,
+) -> Outcome {
+    slot.get_or_insert_with(|| start(context));
+    context.run(slot, pages);
+    if slot.is_some() {
+        Outcome::Progress
+    } else {
+        Outcome::Finished
+    }
+}

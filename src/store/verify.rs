@@ -1,0 +1,247 @@
+//! Checking a store: the invariants between its parts, and then each page.
+//!
+//! Sets are compared by a sum of hashes, so nothing is allocated and a swap device can be checked
+//! while it is in use.
+
+use std::sync::atomic::AtomicU64;
+
+use super::core::Core;
+use super::reader::{Reader, Trace};
+use super::region::{Shared, Word};
+use super::slot::{Address, Member, Place, Slot};
+use super::table::{Leaf, WINDOW};
+use super::tally::{Count, Kind, Tally};
+use super::{PAGE, flash};
+use crate::sys::Unpoisoned;
+
+/// The invariant that does not hold.
+pub type Violation = &'static str;
+
+pub fn require(holds: bool, otherwise: Violation) -> Result<(), Violation> {
+    if holds { Ok(()) } else { Err(otherwise) }
+}
+
+/// A multiset of numbers. Two that differ are equal with a chance of 2^-64.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Fingerprint {
+    count: u64,
+    sum: u64,
+}
+
+impl Fingerprint {
+    pub fn add(&mut self, number: impl Into<u64>, times: u64) {
+        let hash = xxhash_rust::xxh3::xxh3_64(&number.into().to_le_bytes());
+        self.count += times;
+        self.sum = self.sum.wrapping_add(hash.wrapping_mul(times));
+    }
+
+    pub fn add_object(&mut self, address: Address) {
+        self.add(u64::from(address.slab) << 8 | u64::from(address.index), 1);
+    }
+}
+
+/// What the slots say.
+#[derive(Default)]
+struct Census {
+    counts: Tally,
+    objects: Fingerprint,
+    /// Shared pages, once for each link that points at them, and once for each that they count.
+    links: Fingerprint,
+    link_counts: Fingerprint,
+    /// Flash segments, once for each live byte.
+    segments: Fingerprint,
+}
+
+/// Checks every invariant between slots, slabs, frames, links and counts. Changes wait meanwhile.
+pub fn invariants(core: &Core) -> Result<(), Violation> {
+    // In this order: the first two may be waiting for memory that only swap-outs can free.
+    let _maintenance = core.maintenance_gate.lock().unpoisoned();
+    let _refill = core.frames.pause();
+    let _requests = core
+        .request_gates
+        .each_ref()
+        .map(|gate| gate.0.write().unpoisoned());
+
+    // The slabs come first, since the checks of the slots rely on their records.
+    let mut frames = Fingerprint::default();
+    let live_objects = core.slabs.verify(&mut frames)?;
+    for frame in core
+        .region
+        .leaves()
+        .iter()
+        .map(Shared::get)
+        .filter(|&frame| frame != 0)
+    {
+        frames.add(frame, 1);
+        require(
+            u64::from(frame) <= core.region.get(Word::TopFrame),
+            "a leaf is outside the arena",
+        )?;
+        let slots = core.region.table::<AtomicU64>(frame);
+        require(
+            slots.iter().any(|slot| slot.get() != 0),
+            "an empty leaf was not freed",
+        )?;
+    }
+    require(
+        frames.count == u64::from(core.frames.room().used),
+        "the count of used frames is wrong",
+    )?;
+    core.frames
+        .free_frames()
+        .for_each(|frame| frames.add(frame, 1));
+    let mut all_frames = Fingerprint::default();
+    (1..=core.region.get(Word::TopFrame)).for_each(|frame| all_frames.add(frame, 1));
+    require(frames == all_frames, "a frame is lost, or has two owners")?;
+
+    let (mut census, mut next) = (Census::default(), 0);
+    while let Some(first) = core.table.next_window(next) {
+        let leaf = core.table.lock(first);
+        leaf.window(first)
+            .try_for_each(|(page, slot)| census.add(core, &leaf, page, slot))?;
+        next = first + WINDOW;
+    }
+    require(
+        census.objects == live_objects,
+        "an object has no slot, or slots in two windows",
+    )?;
+    require(
+        census.links == census.link_counts,
+        "a shared page's count of links is wrong",
+    )?;
+    let mut segments = Fingerprint::default();
+    for (segment, bytes) in (0_u32..).zip(core.flash.iter().flat_map(flash::Flash::live_bytes)) {
+        segments.add(segment, bytes);
+    }
+    require(
+        census.segments == segments,
+        "a flash segment's count of live bytes is wrong",
+    )?;
+    let counts = Kind::ALL
+        .iter()
+        .flat_map(|&kind| [Count::Pages(kind), Count::Bytes(kind)]);
+    let agree = counts
+        .chain([Count::Data])
+        .all(|count| census.counts.get(count) == core.tally.get(count));
+    require(agree, "a count of pages or bytes is wrong")
+}
+
+impl Census {
+    fn add(&mut self, core: &Core, leaf: &Leaf, page: u32, slot: Slot) -> Result<(), Violation> {
+        if slot == Slot::EMPTY {
+            return Ok(());
+        }
+        let (is_shared, shape) = (core.table.is_shared(page), core.region.shape);
+        require(
+            is_shared || shape.user_pages().contains(&page),
+            "a page is past the end",
+        )?;
+        require(
+            is_shared == (slot.links() > 0),
+            "a shared page has no link, or a user page has some",
+        )?;
+        require(
+            core.dictionaries.has(slot.dictionary()),
+            "a page needs a dictionary that is gone",
+        )?;
+        self.link_counts.add(page, slot.links().into());
+        self.counts.add(Count::Data, (!is_shared).into());
+        Kind::of(slot.place()).inspect(|&kind| _ = self.counts.add(Count::Pages(kind), 1));
+        match slot.place() {
+            Place::Empty => return Err("an empty slot has other bits set"),
+            Place::Filled(_) | Place::Lost => {}
+            Place::Ram(member) => self.add_member(core, leaf, page, member)?,
+            Place::Flash(record) => {
+                let fits = core.flash.as_ref().is_some_and(|flash| flash.holds(record));
+                require(fits, "a record is outside the backing store")?;
+                self.segments
+                    .add(flash::segment_of(record), record.bytes() as u64);
+                self.counts
+                    .add(Count::Bytes(Kind::Flash), record.bytes() as i64);
+            }
+            Place::Link(shared) => {
+                require(!is_shared, "a shared page is itself a link")?;
+                self.links.add(shared, 1);
+            }
+        }
+        Ok(())
+    }
+
+    fn add_member(
+        &mut self,
+        core: &Core,
+        leaf: &Leaf,
+        page: u32,
+        member: Member,
+    ) -> Result<(), Violation> {
+        require(
+            member.number < member.of,
+            "a page is past the end of its cluster",
+        )?;
+        let earlier = leaf
+            .window(page)
+            .take_while(|&(other, _)| member.of > 1 && other < page);
+        let mut is_first = true;
+        for other in earlier
+            .filter_map(|(_, slot)| slot.member())
+            .filter(|other| other.address == member.address)
+        {
+            let agrees = Member {
+                number: member.number,
+                ..other
+            } == member;
+            require(
+                agrees && other.number != member.number,
+                "the slots of one cluster disagree",
+            )?;
+            is_first = false;
+        }
+        if is_first {
+            let bytes = core
+                .slabs
+                .size_if_live(member.address)
+                .ok_or("a slot points at no object")?;
+            self.counts
+                .add(Count::Bytes(Kind::of_tier(member.tier)), bytes as i64);
+            self.objects.add_object(member.address);
+        }
+        Ok(())
+    }
+}
+
+/// What reading every page found.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ReadReport {
+    pub pages: u64,
+    pub unreadable: u64,
+    /// The first of those, in bytes.
+    pub first_unreadable: Option<u64>,
+}
+
+/// Reads every page that holds data, and leaves its age and its place alone. `progress` is called
+/// with thousandths.
+pub fn read_all(core: &Core, reader: &mut Reader, mut progress: impl FnMut(u32)) -> ReadReport {
+    let (mut report, mut next, mut page_bytes) = (ReadReport::default(), 0, [0; PAGE]);
+    let total = core.tally.get(Count::Data).max(1);
+    while let Some(first) = core
+        .table
+        .next_window(next)
+        .filter(|&first| !core.table.is_shared(first))
+    {
+        next = first + WINDOW;
+        for page in (first..next).filter(|&page| core.table.lock(page).get(page) != Slot::EMPTY) {
+            report.pages += 1;
+            if reader
+                .read(core, page, Trace::None, &mut page_bytes)
+                .is_err()
+            {
+                report.unreadable += 1;
+                report
+                    .first_unreadable
+                    .get_or_insert(u64::from(page) * PAGE as u64);
+            }
+        }
+        progress((report.pages * 1000 / total).min(999) as u32);
+    }
+    report
+}
