@@ -10,7 +10,7 @@ use std::io;
 
 use lz4_flex::block::{CompressTable, compress_into_with_table, decompress_into};
 
-use self::zstd::{Compressor, DDict, Decompressor, Input, Recipe};
+use self::zstd::{Compressor, DDict, Decompressor, Input, Parameters};
 use crate::sys::memory::Buffer;
 
 /// The unit of compression and of atomicity.
@@ -97,7 +97,7 @@ impl<'a> Object<'a> {
 #[derive(Clone, Copy)]
 pub enum Method<'a> {
     Lz4,
-    Zstd(Recipe<'a>),
+    Zstd(Parameters<'a>),
 }
 
 pub struct Encoder {
@@ -134,13 +134,13 @@ impl Encoder {
     }
 
     /// Encodes pages with pointer delta where that helps, which leaves them changed.
-    pub fn cluster(&mut self, pages: &mut [Page], recipe: Recipe) -> Object<'_> {
+    pub fn cluster(&mut self, pages: &mut [Page], how: Parameters) -> Object<'_> {
         let mut deltas = 0;
         for (number, page) in pages.iter_mut().enumerate() {
             self.out[header_length(number)..][..4].copy_from_slice(&check(page).to_le_bytes());
             deltas |= u8::from(delta::apply_if_useful(page)) << number;
         }
-        self.pack(pages.as_flattened(), deltas, Method::Zstd(recipe))
+        self.pack(pages.as_flattened(), deltas, Method::Zstd(how))
     }
 
     pub fn release(&mut self) {
@@ -155,13 +155,13 @@ impl Encoder {
             Method::Lz4 => compress_into_with_table(input, payload, &mut self.lz4)
                 .ok()
                 .map(|length| (LZ4, length)),
-            Method::Zstd(recipe) => {
-                let dictionary = if let Recipe::Dictionary(id, _) = recipe {
+            Method::Zstd(how) => {
+                let dictionary = if let Parameters::Dictionary(id, _) = how {
                     id
                 } else {
                     0
                 };
-                let length = self.zstd.compress(input, payload, recipe);
+                let length = self.zstd.compress(input, payload, how);
                 length.map(|length| (ZSTD | dictionary << 2, length))
             }
         };
@@ -189,7 +189,7 @@ impl Decoder {
     pub fn unpack(
         &mut self,
         object: Object,
-        key: Option<&DDict>,
+        ddict: Option<&DDict>,
         out: &mut [u8],
     ) -> Result<(), Damaged> {
         let payload = &object.trimmed().ok_or(Damaged)?[header_length(object.pages())..];
@@ -199,7 +199,7 @@ impl Decoder {
                 Some(payload.len())
             }
             LZ4 => decompress_into(payload, out).ok(),
-            ZSTD => self.0.decompress(payload, out, key),
+            ZSTD => self.0.decompress(payload, out, ddict),
             _ => None,
         };
         if length == Some(out.len()) {

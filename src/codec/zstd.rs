@@ -29,7 +29,7 @@ pub enum Effort {
     Fast,
     /// For maintenance, while writers wait.
     Quick,
-    /// For maintenance at leisure.
+    /// For maintenance on idle pages.
     Thorough,
 }
 
@@ -189,7 +189,7 @@ impl DDict {
 
 /// What to compress with.
 #[derive(Clone, Copy)]
-pub enum Recipe<'a> {
+pub enum Parameters<'a> {
     Level(u8),
     /// With the number that objects know it by.
     Dictionary(u8, &'a CDict),
@@ -228,10 +228,10 @@ impl Compressor {
     }
 
     /// The compressed length, or `None` if it does not fit.
-    pub fn compress(&mut self, input: &[u8], out: &mut [u8], recipe: Recipe) -> Option<usize> {
-        let (level, digest) = match recipe {
-            Recipe::Level(level) => (level, ptr::null_mut()),
-            Recipe::Dictionary(_, digest) => (0, digest.0.object),
+    pub fn compress(&mut self, input: &[u8], out: &mut [u8], how: Parameters) -> Option<usize> {
+        let (level, cdict) = match how {
+            Parameters::Level(level) => (level, ptr::null_mut()),
+            Parameters::Dictionary(_, cdict) => (0, cdict.0.object),
         };
         let context = self.context();
         // SAFETY: the context and slices are valid, and the dictionary is borrowed for the call.
@@ -239,7 +239,7 @@ impl Compressor {
         succeeded(unsafe {
             ZSTD_CCtx_reset(context, ZSTD_ResetDirective::ZSTD_reset_session_only);
             ZSTD_CCtx_setParameter(context, Parameter::ZSTD_c_compressionLevel, level.into());
-            ZSTD_CCtx_refCDict(context, digest);
+            ZSTD_CCtx_refCDict(context, cdict);
             ZSTD_compress2(
                 context,
                 out.as_mut_ptr().cast(),
@@ -293,7 +293,7 @@ impl Decompressor {
         &mut self,
         input: &[u8],
         out: &mut [u8],
-        key: Option<&DDict>,
+        ddict: Option<&DDict>,
     ) -> Option<usize> {
         if self.0.object.is_null() {
             let (room, bytes) = self.0.room();
@@ -308,7 +308,7 @@ impl Decompressor {
                 );
             }
         }
-        let key = key.map_or(ptr::null_mut(), |key| key.0.object);
+        let ddict = ddict.map_or(ptr::null_mut(), |ddict| ddict.0.object);
         // SAFETY: the context and slices are valid, and zstd is safe against any input.
         succeeded(unsafe {
             ZSTD_decompress_usingDDict(
@@ -317,7 +317,7 @@ impl Decompressor {
                 out.len(),
                 input.as_ptr().cast(),
                 input.len(),
-                key,
+                ddict,
             )
         })
     }
@@ -355,7 +355,7 @@ pub fn total_size(pages: &[u8], dictionary: &[u8]) -> usize {
     // SAFETY: the lengths are the buffers' own, and what is made is checked and then freed.
     unsafe {
         let context = ZSTD_createCCtx();
-        let digest = ZSTD_createCDict_advanced(
+        let cdict = ZSTD_createCDict_advanced(
             dictionary.as_ptr().cast(),
             dictionary.len(),
             ZSTD_dlm_byRef,
@@ -374,12 +374,12 @@ pub fn total_size(pages: &[u8], dictionary: &[u8]) -> usize {
                 room,
                 page.as_ptr().cast(),
                 page.len(),
-                digest,
+                cdict,
             );
             succeeded(code).unwrap_or(PAGE)
         };
         let total = pages.chunks(PAGE).map(size).sum();
-        ZSTD_freeCDict(digest);
+        ZSTD_freeCDict(cdict);
         ZSTD_freeCCtx(context);
         total
     }

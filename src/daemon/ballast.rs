@@ -13,7 +13,7 @@ use crate::sys::{machine, process};
 const PIECE: usize = 256 << 10;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(1);
 /// Free memory may lie in a zone that the worker cannot use, so a piece goes this often anyway.
-const TRICKLE: Duration = Duration::from_millis(250);
+const RELEASE_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Ballast {
     pieces: Vec<Buffer>,
@@ -32,7 +32,7 @@ impl Ballast {
     }
 
     /// Grows to `bytes`, unless it is told to `stop` first.
-    pub fn take_on(&mut self, bytes: u64, stop: impl Fn() -> bool) {
+    pub fn grow(&mut self, bytes: u64, stop: impl Fn() -> bool) {
         // Real-time threads get memory down to half of the least.
         let (protected, least) = (machine::protected_ram(), machine::least_free_ram());
         self.low_bytes = protected + least * 7 / 8;
@@ -59,7 +59,7 @@ impl Ballast {
     }
 
     /// Keeps a worker supplied until `has_started`, which may wait for the time that it is given.
-    pub fn feed_until(&mut self, has_started: impl Fn(Duration) -> bool) {
+    pub fn release_until(&mut self, has_started: impl Fn(Duration) -> bool) {
         if self.pieces.is_empty() {
             return;
         }
@@ -68,7 +68,7 @@ impl Ballast {
         let mut trickled = Instant::now();
         while !self.pieces.is_empty() && !has_started(BETWEEN_LOOKS) {
             self.drop_as_needed();
-            if trickled.elapsed() >= TRICKLE {
+            if trickled.elapsed() >= RELEASE_INTERVAL {
                 self.pieces.pop();
                 trickled = Instant::now();
             }

@@ -19,12 +19,12 @@ use super::ballast::Ballast;
 use super::memory_plan::MemoryPlan;
 use super::record::{Record, SHUTDOWN_SIGNAL};
 use super::registry::Entry;
-use super::shared_state::{Board, Note};
+use super::shared_state::{Field, SharedState};
 use super::{PROGRAM, log, worker};
-use crate::store::Vault;
-use crate::sys::machine::Gauges;
+use crate::store::SharedRegion;
+use crate::sys::machine::ProcFile;
 use crate::sys::process::{self, Spawner};
-use crate::sys::{cgroup, memory, pace};
+use crate::sys::{cgroup, memory, throttle};
 
 /// What a keeper or a worker writes to whoever started it; anything else is why it failed.
 pub const READY: &str = "ready";
@@ -32,7 +32,7 @@ pub const READY: &str = "ready";
 const PROMPT_TRIES: u32 = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// A new release's keeper or worker that takes longer to start is killed, and the old goes on.
-const UPGRADE_PATIENCE: Duration = Duration::from_secs(60);
+const UPGRADE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Why a keeper is started. The descriptor is a pidfd of the worker that starts it.
 #[derive(Clone, Copy)]
@@ -74,7 +74,7 @@ pub fn start(
         )
         .context("cannot start the keeper")?;
     drop(writer);
-    if matches!(role, Role::Succeed(_)) && !is_readable(&report, Some(UPGRADE_PATIENCE)) {
+    if matches!(role, Role::Succeed(_)) && !is_readable(&report, Some(UPGRADE_TIMEOUT)) {
         let _ = rustix::process::kill_process(pid, Signal::KILL);
     }
     hear(report).map(|()| pid)
@@ -95,7 +95,7 @@ fn hear(report: impl Read) -> anyhow::Result<()> {
 /// A keeper's whole life.
 pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
     let record = Record::parse(record)?;
-    let board = Board(Vault::attach(record.region)?);
+    let state = SharedState(SharedRegion::attach(record.region)?);
     let starter = role
         .get(1)
         .map(|fd| fd.parse())
@@ -111,31 +111,31 @@ pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
         libc::SIGCHLD,
         SHUTDOWN_SIGNAL,
     ]);
-    memory::settle_heap(0);
+    memory::fix_heap_size(0);
     // Killing a device's processes frees nothing. Only swap cannot do without this protection.
-    let shielded = process::set_oom_score(-1000).and(process::set_io_flusher(true));
+    let protected = process::set_oom_score(-1000).and(process::set_io_flusher(true));
     if record.is_swap() {
-        shielded
+        protected
             .context("swap needs CAP_SYS_RESOURCE, to be safe from reclaim and the OOM killer")?;
-        memory::lock_process(board.0.segment())
+        memory::lock_process(state.0.segment())
             .context("cannot lock the keeper in RAM; swap needs CAP_IPC_LOCK")?;
         process::set_real_time(worker::SUPPORTING);
     }
-    let mut keeper = Keeper::new(record, board)?;
+    let mut keeper = Keeper::new(record, state)?;
     let own_pid = getpid().as_raw_pid() as u64;
     let (worker, predecessor) = match role {
         ["first", ..] => {
-            keeper.board.set(Note::KeeperPid, own_pid);
+            keeper.state.set(Field::KeeperPid, own_pid);
             (keeper.fork_worker(None)?, None)
         }
         ["replace", ..] => {
-            keeper.board.set(Note::KeeperPid, own_pid);
+            keeper.state.set(Field::KeeperPid, own_pid);
             (starter()?, None)
         }
-        ["succeed", ..] => (starter()?, keeper.watch(Note::KeeperPid)),
+        ["succeed", ..] => (starter()?, keeper.watch(Field::KeeperPid)),
         _ => bail!("this denseram does not know the role {role:?}"),
     };
-    keeper.take_on_ballast(&worker);
+    keeper.grow_ballast(&worker);
     // If nobody hears this, the worker that started us has died, and it is for us to replace.
     let _ = rustix::io::write(rustix::stdio::stdout(), READY.as_bytes());
     rustix::stdio::dup2_stdout(rustix::stdio::stdin())?;
@@ -145,9 +145,9 @@ pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
 
 struct Keeper {
     record: Record,
-    board: Board,
+    state: SharedState,
     own_pidfd: OwnedFd,
-    own_memory: [Option<Gauges>; 2],
+    own_memory: [Option<ProcFile>; 2],
     ballast: Ballast,
     /// Readable after SIGTERM, which ends an NBD export. A block device needs `remove`.
     terminated: Option<UnixStream>,
@@ -156,7 +156,7 @@ struct Keeper {
 }
 
 impl Keeper {
-    fn new(record: Record, board: Board) -> anyhow::Result<Self> {
+    fn new(record: Record, state: SharedState) -> anyhow::Result<Self> {
         let catch = |wanted: bool, signal| -> std::io::Result<_> {
             if !wanted {
                 return Ok(None);
@@ -169,29 +169,29 @@ impl Keeper {
             own_pidfd: pidfd_open(getpid(), PidfdFlags::empty())
                 .context("denseram needs Linux 5.10 or later")?,
             own_memory: ["/proc/self/smaps_rollup", "/proc/self/status"]
-                .map(|path| Gauges::open(path).ok()),
+                .map(|path| ProcFile::open(path).ok()),
             ballast: Ballast::new(),
             terminated: catch(!record.route.frontend().is_block_device(), libc::SIGTERM)?,
             shutting_down: catch(record.ends_at_shutdown, SHUTDOWN_SIGNAL)?,
             record,
-            board,
+            state,
         })
     }
 
     fn keep(&mut self, mut worker: OwnedFd, mut predecessor: Option<OwnedFd>, own_pid: u64) {
         loop {
-            if !self.outlive(&worker) {
+            if !self.wait_for_worker(&worker) {
                 return self.end(&worker);
             }
-            if self.board.get(Note::KeeperPid) != own_pid
+            if self.state.get(Field::KeeperPid) != own_pid
                 && (predecessor.is_some() || !self.stand_by())
             {
                 return;
             }
-            self.board.set(Note::KeeperPid, own_pid);
+            self.state.set(Field::KeeperPid, own_pid);
             let (began, mut tries) = (Instant::now(), 0);
             worker = loop {
-                match self.fork_worker(predecessor.as_ref().map(|_| UPGRADE_PATIENCE)) {
+                match self.fork_worker(predecessor.as_ref().map(|_| UPGRADE_TIMEOUT)) {
                     Ok(worker) => break worker,
                     Err(error) => log(
                         &self.record.name,
@@ -217,16 +217,16 @@ impl Keeper {
                 &self.record.name,
                 format_args!(
                     "worker {} has taken over after {} ms",
-                    self.board.get(Note::WorkerPid),
+                    self.state.get(Field::WorkerPid),
                     began.elapsed().as_millis()
                 ),
             );
-            self.take_on_ballast(&worker);
+            self.grow_ballast(&worker);
         }
     }
 
     /// Waits for the worker's end. False if this keeper is told to end first.
-    fn outlive(&mut self, worker: &OwnedFd) -> bool {
+    fn wait_for_worker(&mut self, worker: &OwnedFd) -> bool {
         loop {
             let signals = [&self.terminated, &self.shutting_down];
             let [terminated, shutting_down] =
@@ -262,14 +262,14 @@ impl Keeper {
     /// Waits while an upgrade's keeper tries its worker; if that starts, this process is killed.
     /// True if the device is left with neither.
     fn stand_by(&self) -> bool {
-        self.watch(Note::KeeperPid).inspect(wait_for_end);
-        self.watch(Note::WorkerPid)
+        self.watch(Field::KeeperPid).inspect(wait_for_end);
+        self.watch(Field::WorkerPid)
             .is_none_or(|worker| is_readable(&worker, Some(Duration::ZERO)))
     }
 
-    fn watch(&self, process: Note) -> Option<OwnedFd> {
+    fn watch(&self, process: Field) -> Option<OwnedFd> {
         pidfd_open(
-            Pid::from_raw(self.board.get(process) as i32)?,
+            Pid::from_raw(self.state.get(process) as i32)?,
             PidfdFlags::empty(),
         )
         .ok()
@@ -291,39 +291,39 @@ impl Keeper {
 
     /// Returns once the worker serves, or has ended.
     ///
-    /// Two workers must never have the region open at once. So the child waits for a word that
+    /// Two workers must never have the region open at once. So the child waits for a byte that
     /// is sent only when this keeper, and any other, can wait for its end.
-    fn fork_worker(&mut self, patience: Option<Duration>) -> anyhow::Result<OwnedFd> {
-        let (line, child_line) = UnixStream::pair()?;
-        let number = self.board.count(Note::WorkersStarted);
+    fn fork_worker(&mut self, timeout: Option<Duration>) -> anyhow::Result<OwnedFd> {
+        let (channel, child_channel) = UnixStream::pair()?;
+        let number = self.state.count(Field::WorkersStarted);
         self.ballast.drop_as_needed();
         let floor = self.ballast.floor();
-        let (record, board, keeper) = (&self.record, &self.board, self.own_pidfd.try_clone()?);
+        let (record, state, keeper) = (&self.record, &self.state, self.own_pidfd.try_clone()?);
         let child = move || {
-            pace::begin(floor);
+            throttle::begin(floor);
             process::ignore_signals(&[libc::SIGTERM, SHUTDOWN_SIGNAL]);
             let _ = rustix::stdio::dup2_stdout(rustix::stdio::stdin());
-            work(record, board, keeper, number, child_line)
+            work(record, state, keeper, number, child_channel)
         };
         #[allow(unsafe_code)]
         // SAFETY: a keeper starts no thread, and the child does not borrow the ballast.
-        let (pid, mut line) = unsafe { process::fork(line, child) }?;
+        let (pid, mut channel) = unsafe { process::fork(channel, child) }?;
         let worker = pidfd_open(pid, PidfdFlags::empty())?;
-        self.board.set(Note::WorkerPid, pid.as_raw_pid() as u64);
-        let _ = line.write_all(&[1]);
+        self.state.set(Field::WorkerPid, pid.as_raw_pid() as u64);
+        let _ = channel.write_all(&[1]);
         self.ballast
-            .feed_until(|pause| is_readable(&line, Some(pause)));
-        if !is_readable(&line, patience) {
+            .release_until(|pause| is_readable(&channel, Some(pause)));
+        if !is_readable(&channel, timeout) {
             let _ = pidfd_send_signal(&worker, Signal::KILL);
         }
-        hear(line).inspect_err(|_| wait_for_end(&worker))?;
+        hear(channel).inspect_err(|_| wait_for_end(&worker))?;
         Ok(worker)
     }
 
     /// Takes as much memory as the next worker will need to start, unless this one dies first.
-    fn take_on_ballast(&mut self, worker: &OwnedFd) {
+    fn grow_ballast(&mut self, worker: &OwnedFd) {
         if self.record.is_swap() {
-            let (region, worker_bytes) = (&self.board.0, self.board.get(Note::WorkerBytes));
+            let (region, worker_bytes) = (&self.state.0, self.state.get(Field::WorkerBytes));
             let bytes = MemoryPlan::ballast_for(
                 worker_bytes,
                 region.size(),
@@ -331,31 +331,37 @@ impl Keeper {
                 crate::size::total_ram(),
             );
             self.ballast
-                .take_on(bytes, || is_readable(worker, Some(Duration::ZERO)));
+                .grow(bytes, || is_readable(worker, Some(Duration::ZERO)));
         }
         if let [Some(mappings), Some(status)] = &self.own_memory {
             let ([unshared], [anonymous, tables]) = (
                 mappings.read(["Private_Dirty"]),
                 status.read(["RssAnon", "VmPTE"]),
             );
-            self.board
-                .set(Note::KeeperBytes, unshared.min(anonymous) + tables);
+            self.state
+                .set(Field::KeeperBytes, unshared.min(anonymous) + tables);
         }
     }
 }
 
-/// A worker's whole life. `line` leads to the keeper.
-fn work(record: &Record, board: &Board, keeper: OwnedFd, number: u64, mut line: UnixStream) {
-    if line.read_exact(&mut [0]).is_err() {
+/// A worker's whole life. `channel` leads to the keeper.
+fn work(
+    record: &Record,
+    state: &SharedState,
+    keeper: OwnedFd,
+    number: u64,
+    mut channel: UnixStream,
+) {
+    if channel.read_exact(&mut [0]).is_err() {
         return;
     }
-    match worker::start(record, board, keeper, number) {
+    match worker::start(record, state, keeper, number) {
         Ok(worker) => {
-            let _ = line.write_all(READY.as_bytes());
-            drop(line);
+            let _ = channel.write_all(READY.as_bytes());
+            drop(channel);
             worker.run()
         }
-        Err(error) => drop(write!(line, "{error:#}")),
+        Err(error) => drop(write!(channel, "{error:#}")),
     }
 }
 

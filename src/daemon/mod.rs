@@ -68,7 +68,7 @@ fn train() -> anyhow::Result<()> {
     let _ = process::set_io_flusher(false);
     let _ = process::set_oom_score(0);
     let (mut result, mut out) = (Vec::new(), std::io::stdout().lock());
-    let _ = crate::store::learn(std::io::stdin().lock(), &mut result);
+    let _ = crate::store::train_dictionary(std::io::stdin().lock(), &mut result);
     // The worker may have ended meanwhile, and then nobody needs to know.
     let _ = out
         .write_all(&[&(result.len() as u32).to_le_bytes()[..], &result].concat())

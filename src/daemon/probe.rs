@@ -86,7 +86,7 @@ impl Kernel {
         })
     }
 
-    /// Attaches a probe for a device of `bytes`, which marks nothing until it is [`aim`]ed.
+    /// Attaches a probe for a device of `bytes`, which marks nothing before [`set_device`].
     /// Returns the array, the ring, and the descriptor that keeps it attached.
     pub fn attach(&self, bytes: u64) -> anyhow::Result<[OwnedFd; 3]> {
         let (array, ring) = (bpf::word_array(words_for(bytes) as u32)?, bpf::ring()?);
@@ -182,7 +182,7 @@ fn address_of_data(name: &str) -> Option<u64> {
 }
 
 /// Tells the probe which block device is ours.
-pub fn aim(array: BorrowedFd, device: u64) -> io::Result<()> {
+pub fn set_device(array: BorrowedFd, device: u64) -> io::Result<()> {
     let as_the_kernel_has_it = rustix::fs::major(device) << 20 | rustix::fs::minor(device);
     KernelWords::map(array, 0, BITS, true)?[DEVICE].store(as_the_kernel_has_it.into(), SeqCst);
     Ok(())

@@ -44,7 +44,7 @@ pub enum Request {
         idle_seconds: u64,
     },
     Check,
-    /// How the order with this ticket is going.
+    /// How the job with this ticket is going.
     Progress {
         ticket: u64,
     },
@@ -63,7 +63,7 @@ pub enum Reply {
         ticket: u64,
         thousandths: u32,
     },
-    /// Another order is under way, or this one was lost with its worker.
+    /// Another job is under way, or this one was lost with its worker.
     AskAgain,
 }
 

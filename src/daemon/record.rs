@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use super::memory_plan::{Inputs, MemoryPlan};
 use crate::serve::{Route, Wanted};
-use crate::store::Vault;
+use crate::store::SharedRegion;
 use crate::sys::machine;
 
-/// The version of the record, the board and the keeper's arguments.
+/// The version of the record, the shared state and the keeper's arguments.
 pub const FORMAT: u32 = 1;
 
 /// Asks for the device to be removed as soon as nothing uses it.
@@ -133,7 +133,7 @@ impl Record {
     }
 
     /// The plan for the live device, which keeps the reserve that it was created with.
-    pub fn plan(&self, region: &Vault) -> MemoryPlan {
+    pub fn plan(&self, region: &SharedRegion) -> MemoryPlan {
         let plan = self.plan_for(region.size(), region.limit(), region.backing_bytes());
         MemoryPlan {
             reserve: self.reserve_bytes,

@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use crate::store::Vault;
+use crate::store::SharedRegion;
 
 #[derive(Clone, Copy)]
-pub enum Note {
+pub enum Field {
     /// The keeper in charge.
     KeeperPid = 0,
     WorkerPid = 1,
@@ -31,30 +31,30 @@ const FORMULA: Range<usize> = 32..64;
 const MAX_FORMULA_BYTES: usize = (FORMULA.end - FORMULA.start) * size_of::<u64>();
 
 #[derive(Clone)]
-pub struct Board(pub Vault);
+pub struct SharedState(pub SharedRegion);
 
-impl Board {
-    pub fn get(&self, note: Note) -> u64 {
-        self.word(note).load(SeqCst)
+impl SharedState {
+    pub fn get(&self, field: Field) -> u64 {
+        self.word(field).load(SeqCst)
     }
 
-    pub fn set(&self, note: Note, value: u64) {
-        self.word(note).store(value, SeqCst);
+    pub fn set(&self, field: Field, value: u64) {
+        self.word(field).store(value, SeqCst);
     }
 
     /// Adds one, and returns the new count.
-    pub fn count(&self, note: Note) -> u64 {
-        self.word(note).fetch_add(1, SeqCst) + 1
+    pub fn count(&self, field: Field) -> u64 {
+        self.word(field).fetch_add(1, SeqCst) + 1
     }
 
     /// Raises it to at least `value`, and returns what it then is.
-    pub fn raise(&self, note: Note, value: u64) -> u64 {
-        self.word(note).fetch_max(value, SeqCst).max(value)
+    pub fn raise(&self, field: Field, value: u64) -> u64 {
+        self.word(field).fetch_max(value, SeqCst).max(value)
     }
 
     /// Makes the limit follow the machine's RAM by `formula`, or stay as it is.
     pub fn set_limit_formula(&self, formula: Option<&str>, ram: u64) {
-        self.set(Note::LimitRam, 0);
+        self.set(Field::LimitRam, 0);
         let Some(formula) = formula.filter(|text| text.len() <= MAX_FORMULA_BYTES) else {
             return;
         };
@@ -66,7 +66,7 @@ impl Board {
         {
             word.store(u64::from_ne_bytes(bytes), SeqCst);
         }
-        self.set(Note::LimitRam, ram);
+        self.set(Field::LimitRam, ram);
     }
 
     pub fn limit_formula(&self) -> Option<String> {
@@ -74,11 +74,11 @@ impl Board {
         let bytes = words
             .flat_map(|word| word.load(SeqCst).to_ne_bytes())
             .take_while(|&byte| byte != 0);
-        (self.get(Note::LimitRam) != 0)
+        (self.get(Field::LimitRam) != 0)
             .then(|| String::from_utf8_lossy(&Vec::from_iter(bytes)).into())
     }
 
-    fn word(&self, note: Note) -> &AtomicU64 {
-        &self.0.owner_words()[note as usize]
+    fn word(&self, field: Field) -> &AtomicU64 {
+        &self.0.owner_words()[field as usize]
     }
 }

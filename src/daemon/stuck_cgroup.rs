@@ -18,7 +18,7 @@ use crate::sys::cgroup;
 
 const SAMPLE: Duration = Duration::from_millis(300);
 /// Reclaim is stuck if it frees less than one page in this many that it scans.
-const FUTILE: u64 = 16;
+const MAX_SCANS_PER_PAGE: u64 = 16;
 /// Swap stays off for the cgroup until it is under its limit, or for this many samples.
 const LONGEST_HOLD: u32 = 30;
 
@@ -63,7 +63,8 @@ fn find_stuck() -> Option<PathBuf> {
         .zip(before)
         .filter(|(directory, [scanned, freed])| {
             let [scanned_now, freed_now] = reclaim(directory);
-            scanned_now.saturating_sub(*scanned) > FUTILE * freed_now.saturating_sub(*freed)
+            scanned_now.saturating_sub(*scanned)
+                > MAX_SCANS_PER_PAGE * freed_now.saturating_sub(*freed)
         });
     let stuck = stuck.map(|(directory, _)| directory);
     stuck.max_by_key(|directory| cgroup::read_number(directory, "memory.swap.current"))

@@ -15,7 +15,7 @@ use crate::sys::{cgroup, swap};
 
 /// A worker that is being replaced answers well within this.
 /// Longer than a keeper waits for a new program, so that the client hears how an upgrade ended.
-const PATIENCE: Duration = Duration::from_secs(150);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(150);
 const POLL: Duration = Duration::from_millis(50);
 
 /// The devices that are not known to have ended, in order.
@@ -68,7 +68,7 @@ fn ask(entry: &Entry, request: &Request) -> anyhow::Result<Reply> {
             ErrorKind::ConnectionRefused | ErrorKind::NotFound => ended(name),
             _ => anyhow!(error).context(format!("cannot reach {name}")),
         })?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
         tries += 1;
         match protocol::send(&stream, request).and_then(|()| protocol::receive(&stream, MAX_REPLY))
         {
@@ -152,9 +152,9 @@ pub fn write_back(name: &str, idle: Duration, progress: impl Fn(u32)) -> anyhow:
     .map(drop)
 }
 
-/// The worker does one order at a time. Other commands may come between the requests.
-fn follow(name: &str, order: &Request, progress: impl Fn(u32)) -> anyhow::Result<Reply> {
-    let (mut request, region) = (order.clone(), load(&Entry::new(name)?)?.region);
+/// The worker does one job at a time. Other commands may come between the requests.
+fn follow(name: &str, job: &Request, progress: impl Fn(u32)) -> anyhow::Result<Reply> {
+    let (mut request, region) = (job.clone(), load(&Entry::new(name)?)?.region);
     loop {
         let (entry, command) = lock(name)?;
         ensure!(
@@ -171,7 +171,7 @@ fn follow(name: &str, order: &Request, progress: impl Fn(u32)) -> anyhow::Result
                 progress(thousandths);
                 Request::Progress { ticket }
             }
-            Reply::AskAgain => order.clone(),
+            Reply::AskAgain => job.clone(),
             last => return Ok(last),
         };
         sleep(POLL);

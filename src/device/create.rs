@@ -17,11 +17,11 @@ use rustix::process::{WaitOptions, waitpid};
 use super::{Attach, Spec, Usage, backing, cgroup, checks, remove, usage};
 use crate::daemon::record::{FORMAT, Fds, Record};
 use crate::daemon::registry::Entry;
-use crate::daemon::shared_state::Board;
+use crate::daemon::shared_state::SharedState;
 use crate::daemon::{SERVING, keeper, probe};
 use crate::serve::{Created, Wanted, fuse, nbd, ublk};
 use crate::size::{self, MIB};
-use crate::store::{Options, Vault};
+use crate::store::{Options, SharedRegion};
 use crate::sys::process::{self, Spawner};
 
 const ENDING_SIGNALS: [i32; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP];
@@ -81,7 +81,7 @@ pub fn create(spec: &Spec) -> anyhow::Result<String> {
 }
 
 fn build_for(spec: &Spec, mut parent: UnixStream) {
-    let mut site = Site::default();
+    let mut site = Builder::default();
     let outcome = site.build(spec).map_err(|error| format!("{error:#}"));
     let told = serde_json::to_writer(&parent, &outcome).is_ok()
         && parent.write_all(b"\0").is_ok()
@@ -93,7 +93,7 @@ fn build_for(spec: &Spec, mut parent: UnixStream) {
 
 /// What exists so far.
 #[derive(Default)]
-struct Site {
+struct Builder {
     name: Option<(Entry, File)>,
     cgroup: Option<PathBuf>,
     new_backing: Option<PathBuf>,
@@ -102,7 +102,7 @@ struct Site {
     held: Vec<OwnedFd>,
 }
 
-impl Site {
+impl Builder {
     fn build(&mut self, spec: &Spec) -> anyhow::Result<String> {
         let spec = &checks::checked(spec)?;
         let swap = matches!(spec.usage, Usage::Swap { .. });
@@ -190,12 +190,12 @@ impl Site {
         if let (Usage::Mount(directory), 1..) = (&spec.usage, record.made_directories) {
             usage::make_mount_point(directory)?;
         }
-        let vault = make_vault(spec, backing.as_ref())?;
-        Board(vault.clone()).set_limit_formula(
+        let shared_region = make_region(spec, backing.as_ref())?;
+        SharedState(shared_region.clone()).set_limit_formula(
             spec.limit.and(spec.limit_formula.as_deref()),
             size::total_ram(),
         );
-        record.region = vault.segment().id();
+        record.region = shared_region.segment().id();
         if let Some(backing) = backing {
             record.warnings.extend(backing.warning);
             record.fds.backing = Some(self.hold(backing.file));
@@ -225,7 +225,7 @@ impl Site {
             .probe
             .and_then(|[array, _]| self.held.iter().find(|fd| fd.as_raw_fd() == array));
         if let Some(array) = array {
-            probe::aim(array.as_fd(), fs::metadata(&record.device)?.rdev())?;
+            probe::set_device(array.as_fd(), fs::metadata(&record.device)?.rdev())?;
         }
         // Only the name stays ours: should the daemons die, nothing may wait on our copies.
         self.held.clear();
@@ -297,7 +297,7 @@ impl Site {
         if entry.is_damaged_remnant() {
             fs::remove_file(entry.path("json"))?;
         } else if let Some(stale) = entry.load()? {
-            remove::dismantle(&entry, &stale, 0)
+            remove::tear_down(&entry, &stale, 0)
                 .with_context(|| format!("an earlier {name} has ended, but cannot be cleared"))?;
             fs::remove_file(entry.path("json"))?;
         }
@@ -321,7 +321,7 @@ impl Site {
         if let Some(Err(error)) = self
             .record
             .as_ref()
-            .map(|record| remove::dismantle(entry, record, 0))
+            .map(|record| remove::tear_down(entry, record, 0))
         {
             let _ = writeln!(
                 std::io::stderr(),
@@ -375,27 +375,27 @@ fn swap_without_probe(spec: &Spec) -> u64 {
         .min((ram + flash) * DENSITY_WITHOUT_PROBE / MIB * MIB)
 }
 
-fn make_vault(spec: &Spec, backing: Option<&backing::Opened>) -> anyhow::Result<Vault> {
+fn make_region(spec: &Spec, backing: Option<&backing::Opened>) -> anyhow::Result<SharedRegion> {
     let options = Options::new(spec.size).algorithm(spec.algorithm);
     let options = spec
         .limit
         .map_or(options.clone(), |limit| options.limit(limit));
     backing.map(backing::Opened::claim).transpose()?;
-    let vault = Vault::create(&options, backing.map(|backing| (&backing.file, backing.bytes))).context(
+    let shared_region = SharedRegion::create(&options, backing.map(|backing| (&backing.file, backing.bytes))).context(
         "cannot make the store (it needs System V shared memory, kernel.shmmax and kernel.shmall at their \
          defaults, and vm.overcommit_memory below 2)",
     )?;
-    vault.set_write_budget(
+    shared_region.set_write_budget(
         spec.backing
             .as_ref()
             .and_then(|backing| backing.write_budget),
     );
     // Any device is better off unswapped, but only swap cannot do without.
-    match vault.segment().pin() {
+    match shared_region.segment().pin() {
         Err(error) if matches!(spec.usage, Usage::Swap { .. }) => {
             Err(error).context("cannot lock the store in RAM; swap needs CAP_IPC_LOCK")
         }
-        _ => Ok(vault),
+        _ => Ok(shared_region),
     }
 }
 

@@ -67,7 +67,7 @@ fn remove_after(
             .is_swap()
             .then(|| client::ask_status(&entry).ok())
             .flatten();
-        dismantle(
+        tear_down(
             &entry,
             &record,
             status.map_or(0, |status| status.memory_bytes),
@@ -112,7 +112,7 @@ fn wait_for_no_clients(entry: &Entry) -> anyhow::Result<()> {
 }
 
 /// Takes down everything in `record` but the runtime files.
-pub(super) fn dismantle(entry: &Entry, record: &Record, held_bytes: u64) -> anyhow::Result<()> {
+pub(super) fn tear_down(entry: &Entry, record: &Record, held_bytes: u64) -> anyhow::Result<()> {
     let (device, name) = (Path::new(&record.device), &record.name);
     let has_data = !entry.has_ended();
     // Stopping a ublk device takes its node away.
@@ -122,7 +122,7 @@ pub(super) fn dismantle(entry: &Entry, record: &Record, held_bytes: u64) -> anyh
         address: device,
         has_data,
         release: &|| match &node {
-            Ok(facts) => usage::vacate(record, facts, held_bytes, has_data),
+            Ok(facts) => usage::release(record, facts, held_bytes, has_data),
             Err(_) if !has_data => Ok(()),
             Err(error) => bail!(
                 "cannot tell whether {name} is in use, so it stays: {}: {error}",

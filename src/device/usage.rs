@@ -13,7 +13,7 @@ use rustix::mount::{MountFlags, UnmountFlags};
 use super::Usage;
 use crate::daemon::record::Record;
 use crate::size;
-use crate::sys::machine::{self, Gauges};
+use crate::sys::machine::{self, ProcFile};
 use crate::sys::retry_briefly;
 use crate::sys::{programs, swap};
 
@@ -110,7 +110,7 @@ pub fn swap_on(device: &Path, name: &str, bytes: u64, priority: i16) -> anyhow::
 /// Undoes what `create` put on the block device. Fails, with nothing lost, if anyone else uses it.
 /// `facts` are of its node, and `held_bytes` is the RAM that the device's end will free.
 /// Unless it still `has_data`, a check that cannot be made is passed over.
-pub fn vacate(
+pub fn release(
     record: &Record,
     facts: &fs::Metadata,
     held_bytes: u64,
@@ -147,7 +147,7 @@ pub fn vacate(
             record.device
         );
         let [available, free_swap] =
-            Gauges::open("/proc/meminfo")?.read(["MemAvailable", "SwapFree"]);
+            ProcFile::open("/proc/meminfo")?.read(["MemAvailable", "SwapFree"]);
         let room = available + held_bytes + free_swap.saturating_sub(size - used);
         ensure!(
             used <= room,

@@ -4,11 +4,11 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-use crate::sys::edges::Edges;
+use crate::sys::epoll::EdgePoll;
 
 /// The kernel itself reports a request's arrival, so this works even if no serving thread can run.
 pub struct Activity {
-    arrivals: Edges,
+    arrivals: EdgePoll,
     /// Serving threads that have requests in hand, or had some a moment ago.
     awake: AtomicU32,
 }
@@ -16,7 +16,7 @@ pub struct Activity {
 impl Activity {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
-            arrivals: Edges::new()?,
+            arrivals: EdgePoll::new()?,
             awake: AtomicU32::new(0),
         })
     }

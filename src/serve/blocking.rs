@@ -6,11 +6,11 @@ use std::io;
 use std::sync::{Arc, Condvar, Mutex};
 
 use super::fence::Fence;
-use super::{Export, Mode, Operation, Port, REST_AFTER, Request};
+use super::{Export, IoContext, Mode, Operation, RELEASE_AFTER, Request};
 use crate::store::Error;
 use crate::sys::Unpoisoned;
 
-/// Enough to keep a flash device's queue from running dry.
+/// Enough to keep a flash device's queue from emptying.
 pub const FLASH_READERS: usize = 2;
 
 /// A front end's half of a deferred request.
@@ -29,16 +29,16 @@ struct Deferred<C> {
 }
 
 struct State<J> {
-    /// `None` once the lane is dropped.
+    /// `None` once the blocking queue is dropped.
     jobs: Option<VecDeque<J>>,
-    /// The threads that wait, and that no job has called yet.
+    /// The threads that wait, and that no job has woken yet.
     idle: [bool; FLASH_READERS],
 }
 
-/// A job calls the first idle thread, so one stream of reads stays with one read-ahead window.
+/// A job wakes the first idle thread, so one stream of reads stays with one read-ahead window.
 struct Queue<J> {
     state: Mutex<State<J>>,
-    calls: [Condvar; FLASH_READERS],
+    wake_ups: [Condvar; FLASH_READERS],
 }
 
 impl<J> Queue<J> {
@@ -49,24 +49,24 @@ impl<J> Queue<J> {
                 jobs,
                 idle: Default::default(),
             }),
-            calls: Default::default(),
+            wake_ups: Default::default(),
         })
     }
 
-    /// Waits for a job. Should that take long, `port` rests meanwhile.
-    fn pop(&self, thread: usize, port: &mut Port) -> Option<J> {
+    /// Waits for a job. Should that take long, `context` releases its buffers meanwhile.
+    fn pop(&self, thread: usize, context: &mut IoContext) -> Option<J> {
         let is_idle = |state: &mut State<J>| {
             state.idle[thread] = state.jobs.as_ref().is_some_and(VecDeque::is_empty);
             state.idle[thread]
         };
-        let (call, state) = (&self.calls[thread], self.state.lock().unpoisoned());
-        let (mut state, wait) = call
-            .wait_timeout_while(state, REST_AFTER, is_idle)
+        let (wake_up, state) = (&self.wake_ups[thread], self.state.lock().unpoisoned());
+        let (mut state, wait) = wake_up
+            .wait_timeout_while(state, RELEASE_AFTER, is_idle)
             .unpoisoned();
         if wait.timed_out() {
             drop(state);
-            port.rest();
-            state = call
+            context.release_buffers();
+            state = wake_up
                 .wait_while(self.state.lock().unpoisoned(), is_idle)
                 .unpoisoned();
         }
@@ -80,13 +80,13 @@ impl<J> Queue<J> {
         if let Some(thread) = state.idle.iter().position(|&idle| idle) {
             state.idle[thread] = false;
             drop(state);
-            self.calls[thread].notify_one();
+            self.wake_ups[thread].notify_one();
         }
     }
 
     fn close(&self) {
         self.state.lock().unpoisoned().jobs = None;
-        self.calls.iter().for_each(Condvar::notify_one);
+        self.wake_ups.iter().for_each(Condvar::notify_one);
     }
 }
 
@@ -112,15 +112,15 @@ impl<C: Completion> BlockingQueue<C> {
         };
         let readers = (0..readers).map(|thread| (thread, &this.reads));
         for (thread, queue) in readers.chain([(0, &this.changes)]) {
-            let (queue, mut port) = (queue.clone(), export.port(Mode::Blocking)?);
+            let (queue, mut context) = (queue.clone(), export.context(Mode::Blocking)?);
             export.spawn("blocking-io", move || {
                 while let Some(Deferred {
                     request,
                     fence,
                     mut completion,
-                }) = queue.pop(thread, &mut port)
+                }) = queue.pop(thread, &mut context)
                 {
-                    let result = port.execute(request, completion.payload(), fence.as_deref());
+                    let result = context.execute(request, completion.payload(), fence.as_deref());
                     completion.complete(request, result);
                 }
             })?;

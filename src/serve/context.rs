@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 
 use super::Activity;
 use super::fence::Fence;
-use super::meter::{Meter, Tap};
+use super::io_stats::{IoStats, Recorder};
 use crate::store::{Error, Extent, Handle, Store};
 use crate::sys::process;
 
@@ -27,7 +27,7 @@ pub struct Request {
 }
 
 /// What the process around the front ends does for them.
-pub trait Host: Send + Sync {
+pub trait Runtime: Send + Sync {
     /// Runs first on every thread that serves requests.
     fn prepare_thread(&self);
 
@@ -35,7 +35,7 @@ pub trait Host: Send + Sync {
     fn wait_for_room(&self) -> bool;
 
     /// Whether the limit allows for `bytes` more outside the store.
-    fn can_afford(&self, bytes: u64) -> bool;
+    fn has_room_for(&self, bytes: u64) -> bool;
 }
 
 /// Whether a context may keep its thread waiting.
@@ -53,26 +53,26 @@ pub enum Mode {
 pub struct Export {
     /// The data.
     pub store: Store,
-    /// Counts the requests of every port.
-    pub meter: Arc<Meter>,
+    /// Counts the requests of every context.
+    pub io_stats: Arc<IoStats>,
     /// The policy around the store.
-    pub host: Arc<dyn Host>,
+    pub runtime: Arc<dyn Runtime>,
     /// Front ends that can serve swap keep this up to date.
     pub activity: Arc<Activity>,
 }
 
 impl Export {
-    /// Makes a port for one thread. Its memory costs RAM only once used.
-    pub fn port(&self, mode: Mode) -> io::Result<Port> {
+    /// Makes a context for one thread. Its memory costs RAM only once used.
+    pub fn context(&self, mode: Mode) -> io::Result<IoContext> {
         let mut handle = self.store.handle()?;
         if mode == Mode::NonBlocking {
             handle.keep_off_flash();
         }
-        Ok(Port {
+        Ok(IoContext {
             handle,
             mode,
-            tap: Tap::new(self.meter.clone()),
-            host: self.host.clone(),
+            recorder: Recorder::new(self.io_stats.clone()),
+            runtime: self.runtime.clone(),
         })
     }
 
@@ -82,23 +82,23 @@ impl Export {
         name: &str,
         serve: impl FnOnce() -> T + Send + 'static,
     ) -> io::Result<JoinHandle<T>> {
-        let host = self.host.clone();
+        let runtime = self.runtime.clone();
         process::start_thread(name, move || {
-            host.prepare_thread();
+            runtime.prepare_thread();
             serve()
         })
     }
 }
 
 /// One thread's access to an export. No method allocates, and each checks its range.
-pub struct Port {
+pub struct IoContext {
     handle: Handle,
     mode: Mode,
-    tap: Tap,
-    host: Arc<dyn Host>,
+    recorder: Recorder,
+    runtime: Arc<dyn Runtime>,
 }
 
-impl Port {
+impl IoContext {
     /// Reads into the start of `payload`, or writes from there. A `fence` can stop a change.
     pub(super) fn execute(
         &mut self,
@@ -121,7 +121,7 @@ impl Port {
         };
         let (fence, started) = (
             fence.filter(|_| operation != Operation::Read),
-            self.tap.start(),
+            self.recorder.start(),
         );
         let result = loop {
             let result = match fence {
@@ -133,11 +133,11 @@ impl Port {
                     return Err(Error::WouldBlock);
                 }
                 Err(Error::WouldBlock) => return Err(Error::WouldBlock),
-                Err(Error::NoSpace) if self.host.wait_for_room() => {}
+                Err(Error::NoSpace) if self.runtime.wait_for_room() => {}
                 result => break result,
             }
         };
-        self.tap.finish(request, started, result);
+        self.recorder.finish(request, started, result);
         result
     }
 
@@ -147,7 +147,7 @@ impl Port {
     }
 
     /// Gives scratch memory back to the kernel, for a thread that has gone idle.
-    pub fn rest(&mut self) {
-        self.handle.rest();
+    pub fn release_buffers(&mut self) {
+        self.handle.release_buffers();
     }
 }

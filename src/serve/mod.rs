@@ -2,20 +2,20 @@
 //!
 //! Each is a [`Frontend`](frontend::Frontend), and none uses another. All serve a request in the
 //! same three steps: *parse* the wire format into a [`Request`], *execute* it on the thread's
-//! [`Port`], and *complete* it. One that would block goes to a [`BlockingQueue`] between the first
+//! [`IoContext`], and *complete* it. One that would block goes to a [`BlockingQueue`] between the first
 //! two.
 
 mod activity;
 mod blocking;
+mod busy_poll;
 mod context;
 mod fence;
 mod frontend;
-mod linger;
-mod meter;
+mod io_stats;
+mod pending_writes;
 mod pool;
 #[cfg(test)]
-mod rig;
-mod spool;
+mod test_export;
 
 pub mod fuse;
 pub mod nbd;
@@ -24,10 +24,10 @@ pub mod ublk;
 pub use activity::Activity;
 pub use blocking::FLASH_READERS;
 use blocking::{BlockingQueue, Completion};
-pub use context::{Export, Host};
-use context::{Mode, Operation, Port, Request};
+pub use context::{Export, Runtime};
+use context::{IoContext, Mode, Operation, Request};
 pub use frontend::{Created, Footprint, Route, Server, Startup, Teardown, Wanted};
-pub use meter::{Meter, Traffic};
+pub use io_stats::{IoStats, Traffic};
 
 /// A thread that has been idle for this long gives its buffers back.
-const REST_AFTER: std::time::Duration = std::time::Duration::from_secs(1);
+const RELEASE_AFTER: std::time::Duration = std::time::Duration::from_secs(1);

@@ -4,7 +4,7 @@ use std::sync::{Condvar, Mutex};
 
 use crate::sys::Unpoisoned;
 
-struct Shelf<T> {
+struct State<T> {
     free: Vec<T>,
     /// Counted because waking nobody still costs a system call.
     waiting: usize,
@@ -12,7 +12,7 @@ struct Shelf<T> {
 
 /// Lends the item that came back last, so that the others stay untouched and cost no RAM.
 pub(super) struct Pool<T> {
-    shelf: Mutex<Shelf<T>>,
+    state: Mutex<State<T>>,
     returned: Condvar,
 }
 
@@ -21,7 +21,7 @@ impl<T> Pool<T> {
         let items = std::iter::repeat_with(make).take(count);
         let free = items.collect::<Result<_, _>>()?;
         Ok(Self {
-            shelf: Mutex::new(Shelf { free, waiting: 0 }),
+            state: Mutex::new(State { free, waiting: 0 }),
             returned: Condvar::new(),
         })
     }
@@ -36,32 +36,32 @@ impl<T> Pool<T> {
 
     /// Gives back what [`take`](Self::take) gave.
     pub fn put(&self, item: T) {
-        let mut shelf = self.shelf.lock().unpoisoned();
-        shelf.free.push(item);
-        if shelf.waiting > 0 {
+        let mut state = self.state.lock().unpoisoned();
+        state.free.push(item);
+        if state.waiting > 0 {
             self.returned.notify_one();
         }
     }
 
     pub fn free(&self) -> usize {
-        self.shelf.lock().unpoisoned().free.len()
+        self.state.lock().unpoisoned().free.len()
     }
 
     pub fn for_each_free(&self, work: impl FnMut(&mut T)) {
-        let mut shelf = self.shelf.lock().unpoisoned();
-        shelf.free.iter_mut().for_each(work);
+        let mut state = self.state.lock().unpoisoned();
+        state.free.iter_mut().for_each(work);
     }
 
     /// Waits until an item is free.
     pub fn take(&self) -> T {
-        let mut shelf = self.shelf.lock().unpoisoned();
+        let mut state = self.state.lock().unpoisoned();
         loop {
-            if let Some(item) = shelf.free.pop() {
+            if let Some(item) = state.free.pop() {
                 return item;
             }
-            shelf.waiting += 1;
-            shelf = self.returned.wait(shelf).unpoisoned();
-            shelf.waiting -= 1;
+            state.waiting += 1;
+            state = self.returned.wait(state).unpoisoned();
+            state.waiting -= 1;
         }
     }
 }

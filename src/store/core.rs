@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 use crate::pressure::Policy;
 use crate::sys::Unpoisoned;
 
+use super::counters::{Count, Counters, Kind};
 use super::dead::DeadSlots;
 use super::dictionaries::Dictionaries;
 use super::flash::Flash;
@@ -15,12 +16,11 @@ use super::signals::Signals;
 use super::slabs::Slabs;
 use super::slot::{Member, Place, Slot, Tier};
 use super::table::{Leaf, Table};
-use super::tally::{Count, Kind, Tally};
 use super::{Algorithm, Error};
 use crate::codec::Object;
 
 /// Maintenance hears of changes once a mebibyte.
-const CHANGES_PER_RING: i64 = 256;
+const CHANGES_PER_WAKE_UP: i64 = 256;
 
 /// Handles are spread over this many gates, so that threads do not share one.
 pub const GATES: usize = 16;
@@ -37,7 +37,7 @@ pub struct Core {
     pub table: Table,
     pub slabs: Slabs,
     pub dictionaries: Dictionaries,
-    pub tally: Tally,
+    pub counters: Counters,
     pub flash: Option<Flash>,
     pub dead: Option<DeadSlots>,
     pub policy: Mutex<Policy>,
@@ -66,7 +66,7 @@ impl Core {
             return Err(Error::NoSpace);
         }
         let (address, bytes) = self.slabs.store(object.0, purpose).ok_or(Error::NoSpace)?;
-        self.tally
+        self.counters
             .add(Count::Bytes(Kind::of_tier(tier)), bytes as i64);
         Ok(Member {
             address,
@@ -80,7 +80,7 @@ impl Core {
     /// Frees an object that no slot points at.
     pub fn free(&self, member: Member) {
         let bytes = self.slabs.free(member.address);
-        self.tally
+        self.counters
             .add(Count::Bytes(Kind::of_tier(member.tier)), -(bytes as i64));
     }
 
@@ -88,8 +88,8 @@ impl Core {
     pub fn change(&self, leaf: &mut Leaf, page: u32, slot: Slot) {
         leaf.note_change(page);
         self.replace(leaf, page, slot);
-        if self.tally.add(Count::Changes, 1) % CHANGES_PER_RING == 0 {
-            self.signals.maintenance.ring();
+        if self.counters.add(Count::Changes, 1) % CHANGES_PER_WAKE_UP == 0 {
+            self.signals.maintenance.wake();
         }
     }
 
@@ -132,14 +132,14 @@ impl Core {
             return;
         }
         if !self.table.is_shared(page) {
-            self.tally.add(Count::Data, sign);
+            self.counters.add(Count::Data, sign);
         }
         if let Some(kind) = Kind::of(slot.place()) {
-            self.tally.add(Count::Pages(kind), sign);
+            self.counters.add(Count::Pages(kind), sign);
         }
         if let (Place::Flash(record), Some(flash)) = (slot.place(), &self.flash) {
             flash.count(record, sign);
-            self.tally
+            self.counters
                 .add(Count::Bytes(Kind::Flash), sign * record.bytes() as i64);
         }
     }

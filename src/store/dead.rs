@@ -65,7 +65,7 @@ impl DeadSlots {
         let (mut next, mut marked) = (start, 0);
         while next < words.len().min(start + WORDS_PER_STEP) && marked < MARKED_WORDS_PER_STEP {
             let first = next as u32 * 64 * self.pages_each;
-            if words[next].load(SeqCst) != 0 && core.region.shape.user_pages().contains(&first) {
+            if words[next].load(SeqCst) != 0 && core.region.geometry.user_pages().contains(&first) {
                 self.sweep_word(core, first);
                 marked += 1;
             }

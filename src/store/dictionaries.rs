@@ -5,31 +5,31 @@ use std::io;
 use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
 
 use super::region::{DICTIONARIES, DictionaryArea, Region, Shared, Word};
-use crate::codec::zstd::{CDict, DDict, DICTIONARY_BYTES, Effort, Recipe};
+use crate::codec::zstd::{CDict, DDict, DICTIONARY_BYTES, Effort, Parameters};
 use crate::sys::Unpoisoned;
 
 /// A dictionary's number and the word that describes it. A number is used again; this is not.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Edition {
+pub struct DictionaryVersion {
     pub id: u8,
     word: u64,
 }
 
-impl Edition {
+impl DictionaryVersion {
     pub fn length(self) -> usize {
         self.word as u32 as usize
     }
 }
 
 /// The current dictionary, prepared for compressing with one effort.
-pub struct Prepared {
+pub struct CurrentCDict {
     cdict: CDict,
     /// `None` until it has loaded.
-    of: Option<(Edition, Effort)>,
+    of: Option<(DictionaryVersion, Effort)>,
     effort: Effort,
 }
 
-impl Prepared {
+impl CurrentCDict {
     pub fn new(most: Effort) -> io::Result<Self> {
         Ok(Self {
             cdict: CDict::new(most)?,
@@ -39,26 +39,26 @@ impl Prepared {
     }
 
     pub fn prepare(&mut self, dictionaries: &Dictionaries, effort: Effort) {
-        let edition = dictionaries.current();
+        let version = dictionaries.current();
         self.effort = effort;
-        if self.of != Some((edition, effort)) {
+        if self.of != Some((version, effort)) {
             let content = dictionaries
-                .entry(edition.id)
+                .entry(version.id)
                 .map(|entry| entry.content.clone());
             let loaded = content.is_some_and(|content| self.cdict.load(content, effort));
-            self.of = loaded.then_some((edition, effort));
+            self.of = loaded.then_some((version, effort));
         }
     }
 
     pub fn is_outdated(&self, dictionaries: &Dictionaries) -> bool {
         self.of
-            .is_some_and(|(edition, _)| edition != dictionaries.current())
+            .is_some_and(|(version, _)| version != dictionaries.current())
     }
 
-    pub fn recipe(&self) -> Recipe<'_> {
+    pub fn how(&self) -> Parameters<'_> {
         match self.of {
-            Some((edition, _)) => Recipe::Dictionary(edition.id, &self.cdict),
-            None => Recipe::Level(self.effort.level()),
+            Some((version, _)) => Parameters::Dictionary(version.id, &self.cdict),
+            None => Parameters::Level(self.effort.level()),
         }
     }
 
@@ -87,24 +87,24 @@ pub struct Dictionaries {
     /// A reader locks its entry before it unlocks the leaf, so one in use cannot be retired.
     entries: Box<[RwLock<Entry>]>,
     /// A writer holds this until it has published, so no new page appears with an old dictionary.
-    for_writes: RwLock<Prepared>,
+    for_writes: RwLock<CurrentCDict>,
     installing: Mutex<()>,
 }
 
 impl Dictionaries {
     pub fn open(region: Arc<Region>) -> io::Result<Self> {
         let open_entry = |id| {
-            let edition = edition_of(&region, id);
+            let version = version_of(&region, id);
             #[allow(unsafe_code)]
             // SAFETY: a region is open once at a time. The keeper starts a worker only when the last
             // has ended, and the library cannot reach a region twice.
             let content =
-                Arc::new(unsafe { DictionaryArea::new(region.clone(), id, edition.length()) });
+                Arc::new(unsafe { DictionaryArea::new(region.clone(), id, version.length()) });
             let mut ddict = DDict::new()?;
             // With a damaged dictionary, the pages that touch the damage fail their checks.
-            let is_sound = edition.word != 0
+            let is_sound = version.word != 0
                 && ddict.load(content.clone())
-                && describe((*content).as_ref()) == edition.word;
+                && describe((*content).as_ref()) == version.word;
             if !is_sound && u64::from(id) == region.get(Word::CurrentDictionary) {
                 region.set(Word::CurrentDictionary, 0);
             }
@@ -114,7 +114,7 @@ impl Dictionaries {
             entries: (1..=DICTIONARIES)
                 .map(open_entry)
                 .collect::<io::Result<_>>()?,
-            for_writes: RwLock::new(Prepared::new(Effort::Fast)?),
+            for_writes: RwLock::new(CurrentCDict::new(Effort::Fast)?),
             installing: Mutex::default(),
             region,
         };
@@ -132,8 +132,8 @@ impl Dictionaries {
     }
 
     /// Its number is 0 if there is none.
-    pub fn current(&self) -> Edition {
-        edition_of(&self.region, self.region.get(Word::CurrentDictionary) as u8)
+    pub fn current(&self) -> DictionaryVersion {
+        version_of(&self.region, self.region.get(Word::CurrentDictionary) as u8)
     }
 
     pub fn current_content(&self) -> Option<Arc<DictionaryArea>> {
@@ -143,13 +143,13 @@ impl Dictionaries {
 
     /// Whether a page that names dictionary `id` can be read.
     pub fn has(&self, id: u8) -> bool {
-        id == 0 || edition_of(&self.region, id).word != 0
+        id == 0 || version_of(&self.region, id).word != 0
     }
 
-    pub fn installed(&self) -> impl Iterator<Item = Edition> {
+    pub fn installed(&self) -> impl Iterator<Item = DictionaryVersion> {
         (1..=DICTIONARIES)
-            .map(|id| edition_of(&self.region, id))
-            .filter(|edition| edition.word != 0)
+            .map(|id| version_of(&self.region, id))
+            .filter(|version| version.word != 0)
     }
 
     pub fn has_room(&self, limit: Option<u64>) -> bool {
@@ -157,9 +157,9 @@ impl Dictionaries {
     }
 
     pub fn resident_bytes(&self) -> u64 {
-        let frame_bytes = self.region.shape.frame_bytes;
+        let frame_bytes = self.region.geometry.frame_bytes;
         self.installed()
-            .map(|edition| edition.length().next_multiple_of(frame_bytes) as u64)
+            .map(|version| version.length().next_multiple_of(frame_bytes) as u64)
             .sum()
     }
 
@@ -168,7 +168,7 @@ impl Dictionaries {
     }
 
     /// `None` for the moment in which the dictionary changes: a write never waits for that.
-    pub fn for_writes(&self) -> Option<RwLockReadGuard<'_, Prepared>> {
+    pub fn for_writes(&self) -> Option<RwLockReadGuard<'_, CurrentCDict>> {
         self.for_writes.try_read().ok()
     }
 
@@ -203,8 +203,8 @@ impl Dictionaries {
         };
         let old = self
             .installed()
-            .filter(|&edition| edition != self.current());
-        old.fold(0, |bits, edition| bits | 1 << edition.id)
+            .filter(|&version| version != self.current());
+        old.fold(0, |bits, version| bits | 1 << version.id)
     }
 
     /// Frees the superseded dictionaries in `unused`, which no slot names. One that something still
@@ -228,8 +228,8 @@ impl Dictionaries {
     }
 }
 
-fn edition_of(region: &Region, id: u8) -> Edition {
-    Edition {
+fn version_of(region: &Region, id: u8) -> DictionaryVersion {
+    DictionaryVersion {
         id,
         word: region.words(Word::Dictionaries)[usize::from(id)].get(),
     }

@@ -3,7 +3,7 @@
 use super::flash::SEGMENT_BYTES;
 use super::maintain::Index;
 use super::reader::Reader;
-use super::region::{DICTIONARIES, Shape};
+use super::region::{DICTIONARIES, Geometry};
 use super::{Options, PAGE};
 use crate::codec::zstd::{CDict, DDict, DICTIONARY_BYTES, Effort, Input};
 use crate::codec::{CLUSTER, Encoder};
@@ -27,19 +27,19 @@ pub struct Footprint {
 
 impl Footprint {
     pub fn of(size: u64, backing_bytes: u64) -> Self {
-        let shape = Options::new(size).shape(backing_bytes);
-        let Shape {
+        let geometry = Options::new(size).geometry(backing_bytes);
+        let Geometry {
             frames, segments, ..
-        } = shape;
+        } = geometry;
         let has_flash = segments > 0;
         let maintainer = Reader::bytes(false)
             + Encoder::bytes(Input::Cluster)
             + CDict::bytes(Effort::Thorough)
             + (CLUSTER + 1) * PAGE;
         let dictionaries = CDict::bytes(Effort::Fast) + usize::from(DICTIONARIES) * DDict::bytes();
-        let [_, _, slab_frames, _] = shape.fixed_tables();
+        let [_, _, slab_frames, _] = geometry.fixed_tables();
         Self {
-            tables: shape.table_bytes(),
+            tables: geometry.table_bytes(),
             growing_tables: slab_frames.len() as u64 + 3 * u64::from(frames) / 8,
             handle: (Reader::bytes(false) + Encoder::bytes(Input::Page)) as u64,
             flash_handle: (Reader::bytes(has_flash) + Encoder::bytes(Input::Page)) as u64,

@@ -47,9 +47,9 @@ pub struct Frames {
 impl Frames {
     pub fn new(region: Arc<Region>, signals: Arc<Signals>, reserve_bytes: u64) -> io::Result<Self> {
         let frames = Self {
-            spare: Pool::new(region.shape.frames)?,
-            released: Pool::new(region.shape.frames)?,
-            reserve: Room::reserve_for(reserve_bytes, region.shape.frame_bytes as u64),
+            spare: Pool::new(region.geometry.frames)?,
+            released: Pool::new(region.geometry.frames)?,
+            reserve: Room::reserve_for(reserve_bytes, region.geometry.frame_bytes as u64),
             region,
             signals,
             used: AtomicU32::new(0),
@@ -66,7 +66,7 @@ impl Frames {
     pub fn adopt(&self, in_use: &Pool) -> io::Result<()> {
         const CHUNK: u32 = 256;
         let (region, top) = (&self.region, self.region.get(Word::TopFrame) as u32);
-        let pages_each = region.shape.frame_bytes / rustix::param::page_size();
+        let pages_each = region.geometry.frame_bytes / rustix::param::page_size();
         let mut residency = vec![0; CHUNK as usize * pages_each];
         let mut mapper = Runs::new(|run| region.segment().map_resident(region.frames(run)));
         for first in (1..=top).step_by(CHUNK as usize) {
@@ -102,7 +102,7 @@ impl Frames {
         let [reclaim, write, discard, maintenance] =
             self.marks.each_ref().map(|mark| mark.load(Relaxed));
         Room {
-            frame_bytes: self.region.shape.frame_bytes as u64,
+            frame_bytes: self.region.geometry.frame_bytes as u64,
             reserve: self.reserve,
             used: self.used.load(Relaxed),
             spare: self.spare.len(),
@@ -129,12 +129,12 @@ impl Frames {
     /// Sets the watermarks for a limit that leaves `allowed_bytes` to frames.
     pub fn set_limits(&self, allowed_bytes: u64, machine: Option<Machine>) {
         let before = self.room();
-        let allowed = (allowed_bytes / before.frame_bytes).min(self.region.shape.frames.into());
+        let allowed = (allowed_bytes / before.frame_bytes).min(self.region.geometry.frames.into());
         self.set_marks(before.watermarks(allowed as u32, machine));
         let room = self.room();
         let raised = before.marks.maintenance < room.marks.maintenance;
         if (raised && room.can_refill()) || room.surplus(BATCH) > 0 {
-            self.signals.stock.ring();
+            self.signals.refill.wake();
         }
     }
 
@@ -158,7 +158,7 @@ impl Frames {
             self.used.fetch_sub(1, Relaxed);
         }
         if self.room().needs_refill() {
-            self.signals.stock.ring();
+            self.signals.refill.wake();
         }
         frame
     }
@@ -177,7 +177,7 @@ impl Frames {
         self.spare.put(frame);
         self.used.fetch_sub(1, Relaxed);
         if self.room().needs_release() {
-            self.signals.stock.ring();
+            self.signals.refill.wake();
         }
     }
 
@@ -245,7 +245,7 @@ impl Frames {
             Ok(())
         });
         let untouched = || {
-            let raise = |top| (top < region.shape.frames.into()).then_some(top + 1);
+            let raise = |top| (top < region.geometry.frames.into()).then_some(top + 1);
             let top = region.words(Word::TopFrame)[0].fetch_update(AcqRel, Acquire, raise);
             top.ok().map(|top| top as u32 + 1)
         };

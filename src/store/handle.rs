@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::core::{Core, GATES};
+use super::counters::Count;
 use super::frames::Purpose;
-use super::reader::{Reader, Seen, Trace};
+use super::reader::{Access, Found, Reader};
 use super::slot::{Place, Slot, Tier};
 use super::table::Leaf;
-use super::tally::Count;
 use super::{Algorithm, Error, PAGE, Page};
-use crate::codec::zstd::{Effort, Input, Recipe};
+use crate::codec::zstd::{Effort, Input, Parameters};
 use crate::codec::{self, CLUSTER, Encoder, Method};
 use crate::sys::Unpoisoned;
 
@@ -76,10 +76,10 @@ impl Handle {
     /// Fills `buffer` from `offset`. What was never written reads as zeros.
     pub fn read(&mut self, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
         self.admit(offset, buffer.len() as u64)?;
-        let trace = if buffer.len() >= CLUSTER * PAGE {
-            Trace::Streamed
+        let access = if buffer.len() >= CLUSTER * PAGE {
+            Access::Sequential
         } else {
-            Trace::Picked
+            Access::Random
         };
         for Piece {
             page,
@@ -89,10 +89,10 @@ impl Handle {
         {
             let out = &mut buffer[bytes];
             if let Ok(whole) = out.try_into() {
-                self.read_page(page, trace, whole)?;
+                self.read_page(page, access, whole)?;
             } else {
                 let mut whole = [0; PAGE];
-                self.read_page(page, trace, &mut whole)?;
+                self.read_page(page, access, &mut whole)?;
                 out.copy_from_slice(&whole[within]);
             }
         }
@@ -128,7 +128,7 @@ impl Handle {
         self.admit(offset, length)?;
         let page_bytes = PAGE as u64;
         let end = match offset + length {
-            end if end == self.core.region.shape.size && length > 0 => {
+            end if end == self.core.region.geometry.size && length > 0 => {
                 end.next_multiple_of(page_bytes)
             }
             end => end,
@@ -181,14 +181,14 @@ impl Handle {
     }
 
     /// Gives scratch memory back to the kernel until the next request.
-    pub(crate) fn rest(&mut self) {
+    pub(crate) fn release_buffers(&mut self) {
         self.reader.release();
         self.encoder.release();
     }
 
     fn check(&self, offset: u64, length: u64) -> Result<(), Error> {
         match offset.checked_add(length) {
-            Some(end) if end <= self.core.region.shape.size => Ok(()),
+            Some(end) if end <= self.core.region.geometry.size => Ok(()),
             _ => Err(Error::OutOfRange),
         }
     }
@@ -211,16 +211,16 @@ impl Handle {
         }
     }
 
-    fn read_page(&mut self, page: u32, trace: Trace, out: &mut Page) -> Result<(), Error> {
-        let Seen {
+    fn read_page(&mut self, page: u32, access: Access, out: &mut Page) -> Result<(), Error> {
+        let Found {
             holder,
             slot,
             holder_version,
             ..
-        } = self.reader.read(&self.core, page, trace, out)?;
+        } = self.reader.read(&self.core, page, access, out)?;
         let slow = match slot.place() {
             Place::Ram(member) => {
-                member.of > 1 && trace == Trace::Picked && !self.core.frames.room().is_low()
+                member.of > 1 && access == Access::Random && !self.core.frames.room().is_low()
             }
             Place::Flash(_) => self.core.frames.room().allows_promotion_from_flash(),
             _ => false,
@@ -245,7 +245,7 @@ impl Handle {
         loop {
             let version = self
                 .reader
-                .read(&self.core, page, Trace::None, &mut whole)?
+                .read(&self.core, page, Access::None, &mut whole)?
                 .version;
             edit(&mut whole);
             let unchanged = |leaf: &Leaf| (leaf.version(page) == version).then_some(Slot::EMPTY);
@@ -272,9 +272,9 @@ impl Handle {
             .flatten();
         let method = match (algorithm, &dictionary) {
             (Algorithm::Lz4, _) => Method::Lz4,
-            (Algorithm::Zstd(level), _) => Method::Zstd(Recipe::Level(level)),
-            (Algorithm::Auto, Some(dictionary)) => Method::Zstd(dictionary.recipe()),
-            (Algorithm::Auto, None) => Method::Zstd(Recipe::Level(Effort::Fast.level())),
+            (Algorithm::Zstd(level), _) => Method::Zstd(Parameters::Level(level)),
+            (Algorithm::Auto, Some(dictionary)) => Method::Zstd(dictionary.how()),
+            (Algorithm::Auto, None) => Method::Zstd(Parameters::Level(Effort::Fast.level())),
         };
         let no_space = |error| {
             if core.frames.room().is_full() {
@@ -288,8 +288,9 @@ impl Handle {
                 let object = self.encoder.page(data, method);
                 let member = core.store(object, Tier::Hot, purpose).map_err(no_space)?;
                 if member.tier == Tier::Hot {
-                    core.tally.add(Count::Compressed, 1);
-                    core.tally.add(Count::CompressedTo, object.0.len() as i64);
+                    core.counters.add(Count::Compressed, 1);
+                    core.counters
+                        .add(Count::CompressedTo, object.0.len() as i64);
                 }
                 Place::Ram(member)
             }

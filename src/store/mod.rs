@@ -2,6 +2,7 @@
 
 mod algorithm;
 mod core;
+mod counters;
 mod dead;
 mod dictionaries;
 mod error;
@@ -9,17 +10,16 @@ mod flash;
 mod footprint;
 mod frames;
 mod handle;
-mod hosting;
 mod maintain;
 mod pool;
 mod reader;
 mod recover;
 mod region;
+mod shared_region;
 mod signals;
 mod slabs;
 mod slot;
 mod table;
-mod tally;
 #[cfg(test)]
 mod tests;
 mod training;
@@ -36,22 +36,22 @@ pub use self::error::Error;
 pub(crate) use self::flash::io::{Executor, Transfer};
 pub(crate) use self::flash::ledger::DAY;
 pub(crate) use self::flash::ledger::{HEADER_BYTES, is_ours};
-pub(crate) use self::flash::log::Halt;
+pub(crate) use self::flash::log::FlashStop;
 pub(crate) use self::flash::{MAX_BACKING, MIN_BACKING};
 pub(crate) use self::footprint::Footprint;
 pub use self::handle::{Extent, Handle};
-pub(crate) use self::hosting::{Environment, Hosting, Vault};
 pub(crate) use self::maintain::{Job, Progress};
 pub use self::maintain::{Maintainer, Next};
+pub(crate) use self::shared_region::{Environment, OpenOptions, SharedRegion};
 pub(crate) use self::verify::ReadReport;
 pub(crate) use crate::codec::PAGE;
 use crate::codec::Page;
 
-use self::tally::Count;
-pub(crate) use self::tally::Kind;
+use self::counters::Count;
+pub(crate) use self::counters::Kind;
 #[cfg(test)]
 use self::tests::crash_point;
-pub(crate) use self::training::{TRAINING_BYTES, Trainer, learn};
+pub(crate) use self::training::{TRAINING_BYTES, Trainer, train_dictionary};
 
 /// The largest store.
 pub(crate) const MAX_SIZE: u64 = 4 << 40;
@@ -125,12 +125,15 @@ struct Parts {
 impl Store {
     /// Makes an empty store. Until data arrives, it costs a few KiB of RAM for each GiB of size.
     pub fn new(options: Options) -> io::Result<Self> {
-        Self::open(&Vault::create(&options, None)?, Hosting::default())
+        Self::open(
+            &SharedRegion::create(&options, None)?,
+            OpenOptions::default(),
+        )
     }
 
     /// Its size in bytes.
     pub fn size(&self) -> u64 {
-        self.0.core.region.shape.size
+        self.0.core.region.geometry.size
     }
 
     /// Makes a handle. Each thread needs its own.
@@ -149,8 +152,10 @@ impl Store {
         let core = &self.0.core;
         let in_ram = Kind::ALL.iter().filter(|&&kind| kind != Kind::Flash);
         Stats {
-            data_bytes: core.tally.get(Count::Data) * PAGE as u64,
-            compressed_bytes: in_ram.map(|&kind| core.tally.get(Count::Bytes(kind))).sum(),
+            data_bytes: core.counters.get(Count::Data) * PAGE as u64,
+            compressed_bytes: in_ram
+                .map(|&kind| core.counters.get(Count::Bytes(kind)))
+                .sum(),
             memory_bytes: core.frames.resident_bytes() + self.bytes_outside_frames(),
         }
     }

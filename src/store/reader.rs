@@ -4,7 +4,7 @@ use std::io;
 
 use super::core::Core;
 use super::flash::READ_AHEAD;
-use super::flash::Window;
+use super::flash::ReadAhead;
 use super::region::Word;
 use super::slot::{Member, Place, Slot};
 use super::table::Leaf;
@@ -13,21 +13,21 @@ use crate::codec::zstd::{DDict, Decompressor};
 use crate::codec::{self, CLUSTER, Decoder, MAX_OBJECT, Object};
 use crate::sys::memory::Buffer;
 
-/// What a read leaves in the slot.
+/// Why a page is read, which decides what the read notes in its slot.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Trace {
+pub enum Access {
     None,
     /// A user read it, in a request so large that a cluster costs nothing extra.
-    Streamed,
+    Sequential,
     /// A user read it.
-    Picked,
+    Random,
     /// Maintenance means to replace it; see [`Slot::is_watched`].
     Watched,
 }
 
 /// What a read found.
 #[derive(Clone, Copy)]
-pub struct Seen {
+pub struct Found {
     /// The version of the page that was asked for.
     pub version: u32,
     /// The page that holds the bytes (another one for a duplicate), its slot and its version.
@@ -49,7 +49,7 @@ pub struct Reader {
     /// The latest first.
     clusters: [Cached; 2],
     /// `None` if this reader must not wait for flash.
-    flash: Option<Window>,
+    flash: Option<ReadAhead>,
 }
 
 impl Reader {
@@ -65,7 +65,7 @@ impl Reader {
             decoder: Decoder::new()?,
             object: Buffer::new(MAX_OBJECT)?,
             clusters: [cached()?, cached()?],
-            flash: with_flash.then(Window::new).transpose()?,
+            flash: with_flash.then(ReadAhead::new).transpose()?,
         })
     }
 
@@ -87,22 +87,24 @@ impl Reader {
             cached.object.release();
             cached.pages.release();
         }
-        self.flash.iter_mut().for_each(Window::release);
+        self.flash.iter_mut().for_each(ReadAhead::release);
     }
 
     pub fn read(
         &mut self,
         core: &Core,
         page: u32,
-        trace: Trace,
+        access: Access,
         out: &mut Page,
-    ) -> Result<Seen, Error> {
+    ) -> Result<Found, Error> {
         loop {
-            match self.attempt(core, page, trace, out) {
+            match self.attempt(core, page, access, out) {
                 Ok(Some(seen)) => return Ok(seen),
                 Ok(None) => {}
                 Err(error) => {
-                    if error == Error::Damaged && matches!(trace, Trace::Streamed | Trace::Picked) {
+                    if error == Error::Damaged
+                        && matches!(access, Access::Sequential | Access::Random)
+                    {
                         core.region.add(Word::Damaged, 1);
                     }
                     return Err(error);
@@ -116,9 +118,9 @@ impl Reader {
         &mut self,
         core: &Core,
         page: u32,
-        trace: Trace,
+        access: Access,
         out: &mut Page,
-    ) -> Result<Option<Seen>, Error> {
+    ) -> Result<Option<Found>, Error> {
         let mut leaf = core.table.lock(page);
         let (version, mut holder) = (leaf.version(page), page);
         if let Place::Link(shared) = leaf.get(page).place() {
@@ -128,22 +130,22 @@ impl Reader {
         if matches!(place, Place::Flash(_)) && self.flash.is_none() {
             return Err(Error::WouldBlock);
         }
-        let slot = leave_trace(&mut leaf, holder, trace);
-        let seen = Seen {
+        let slot = leave_trace(&mut leaf, holder, access);
+        let seen = Found {
             version,
             holder,
             slot,
             holder_version: leaf.version(holder),
         };
         let entry = core.dictionaries.entry(slot.dictionary());
-        let key = entry.as_ref().map(|entry| &entry.ddict);
+        let ddict = entry.as_ref().map(|entry| &entry.ddict);
         match (place, &core.flash, &mut self.flash) {
             (Place::Empty, ..) => out.fill(0),
             (Place::Filled(pattern), ..) => codec::fill(out, pattern),
             (Place::Ram(member), ..) => {
                 let length = core.slabs.load(member.address, &mut self.object);
                 drop(leaf);
-                self.decode(length, member, key, out)?;
+                self.decode(length, member, ddict, out)?;
             }
             (Place::Flash(record), Some(flash), Some(window)) => {
                 let generation = flash.generation(record);
@@ -157,7 +159,7 @@ impl Reader {
                     return Ok(None);
                 }
                 let object = Object(&self.object[..opened?]);
-                self.decoder.unpack(object, key, out)?;
+                self.decoder.unpack(object, ddict, out)?;
                 object.finish(0, out)?;
             }
             _ => return Err(Error::Damaged),
@@ -169,12 +171,12 @@ impl Reader {
         &mut self,
         length: usize,
         member: Member,
-        key: Option<&DDict>,
+        ddict: Option<&DDict>,
         out: &mut Page,
     ) -> Result<(), Error> {
         let object = Object(&self.object[..length]);
         if member.of == 1 {
-            self.decoder.unpack(object, key, out)?;
+            self.decoder.unpack(object, ddict, out)?;
             return Ok(object.finish(0, out)?);
         }
         let holds = |cached: &Cached| cached.object[..cached.length] == *object.0;
@@ -185,7 +187,7 @@ impl Reader {
                 cached.length = 0;
                 self.decoder.unpack(
                     object,
-                    key,
+                    ddict,
                     &mut cached.pages[..usize::from(member.of) * PAGE],
                 )?;
                 cached.object[..length].copy_from_slice(object.0);
@@ -197,17 +199,16 @@ impl Reader {
     }
 }
 
-fn leave_trace(leaf: &mut Leaf, page: u32, trace: Trace) -> Slot {
+fn leave_trace(leaf: &mut Leaf, page: u32, access: Access) -> Slot {
     let slot = leaf.get(page);
     let heated = slot
         .with_age(0)
         .with_heat((slot.heat() + 1).min(Slot::MAX_HEAT));
-    let traced = match (slot.place(), trace) {
-        (Place::Ram(_) | Place::Flash(_), Trace::Watched) => slot.watched(),
-        (Place::Ram(_), Trace::Streamed) => slot.with_age(0),
-        (Place::Ram(_), Trace::Picked) | (Place::Flash(_), Trace::Picked | Trace::Streamed) => {
-            heated
-        }
+    let traced = match (slot.place(), access) {
+        (Place::Ram(_) | Place::Flash(_), Access::Watched) => slot.watched(),
+        (Place::Ram(_), Access::Sequential) => slot.with_age(0),
+        (Place::Ram(_), Access::Random)
+        | (Place::Flash(_), Access::Random | Access::Sequential) => heated,
         _ => slot,
     };
     if traced != slot {

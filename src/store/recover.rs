@@ -4,11 +4,11 @@
 use std::io;
 
 use super::core::Core;
+use super::counters::{Count, Kind};
 use super::pool::Pool;
 use super::region::{Shared, Word};
 use super::slot::{Place, Slot};
 use super::table::{Leaf, WINDOW};
-use super::tally::{Count, Kind};
 
 pub fn recover(core: &Core) -> io::Result<()> {
     let (region, table) = (&core.region, &core.table);
@@ -25,7 +25,7 @@ pub fn recover(core: &Core) -> io::Result<()> {
         Ok(())
     };
 
-    let mut next = region.shape.shared_pages().start;
+    let mut next = region.geometry.shared_pages().start;
     while let Some(window) = table.next_window(next) {
         let mut leaf = table.lock(window);
         for page in window..window + WINDOW {
@@ -75,7 +75,7 @@ fn adopt(core: &Core, leaf: &mut Leaf, page: u32) {
             .slabs
             .adopt_object(member.address)
             .is_some_and(|bytes| {
-                core.tally
+                core.counters
                     .add(Count::Bytes(Kind::of_tier(member.tier)), bytes as i64);
                 true
             }),
@@ -91,7 +91,7 @@ fn adopt(core: &Core, leaf: &mut Leaf, page: u32) {
 }
 
 fn count_link(core: &Core, shared: u32) -> bool {
-    if !core.region.shape.shared_pages().contains(&shared) {
+    if !core.region.geometry.shared_pages().contains(&shared) {
         return false;
     }
     let mut leaf = core.table.lock(shared);

@@ -61,7 +61,7 @@ pub enum Word {
 
 /// The figures from which every offset follows.
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct Geometry {
     pub size: u64,
     /// The unit in which memory is taken from the kernel and given back.
     pub frame_bytes: usize,
@@ -70,7 +70,7 @@ pub struct Shape {
     pub segments: u32,
 }
 
-impl Shape {
+impl Geometry {
     pub fn slots_per_leaf(&self) -> u32 {
         (self.frame_bytes / size_of::<u64>()) as u32
     }
@@ -119,7 +119,7 @@ struct Layout {
 }
 
 impl Layout {
-    fn of(shape: &Shape) -> Self {
+    fn of(geometry: &Geometry) -> Self {
         let mut end = HEADER_WORDS * size_of::<u64>();
         let mut area = |count: u32, each: usize| {
             let start = end.next_multiple_of(ALIGN);
@@ -127,11 +127,11 @@ impl Layout {
             start..end
         };
         Self {
-            leaves: area(shape.shared_pages().end / shape.slots_per_leaf(), 4),
-            slab_frames: area(shape.frames / shape.records_per_frame() + 1, 4),
-            generations: area(shape.segments, 8),
+            leaves: area(geometry.shared_pages().end / geometry.slots_per_leaf(), 4),
+            slab_frames: area(geometry.frames / geometry.records_per_frame() + 1, 4),
+            generations: area(geometry.segments, 8),
             dictionaries: area(DICTIONARIES.into(), DICTIONARY_ROOM),
-            arena: area(shape.frames + 1, shape.frame_bytes),
+            arena: area(geometry.frames + 1, geometry.frame_bytes),
         }
     }
 }
@@ -141,23 +141,23 @@ impl Layout {
 pub struct Region {
     segment: Segment,
     layout: Layout,
-    pub shape: Shape,
+    pub geometry: Geometry,
 }
 
 impl Region {
-    pub fn create(shape: Shape) -> io::Result<Self> {
-        let layout = Layout::of(&shape);
+    pub fn create(geometry: Geometry) -> io::Result<Self> {
+        let layout = Layout::of(&geometry);
         let segment = Segment::create(layout.arena.end)?;
         let region = Self {
             segment,
             layout,
-            shape,
+            geometry,
         };
         region.set(Word::Version, FORMAT_VERSION);
-        region.set(Word::Size, shape.size);
-        region.set(Word::FrameBytes, shape.frame_bytes as u64);
-        region.set(Word::Frames, shape.frames.into());
-        region.set(Word::Segments, shape.segments.into());
+        region.set(Word::Size, geometry.size);
+        region.set(Word::FrameBytes, geometry.frame_bytes as u64);
+        region.set(Word::Frames, geometry.frames.into());
+        region.set(Word::Segments, geometry.segments.into());
         region.set(Word::WriteBudget, u64::MAX);
         region.set(Word::Magic, MAGIC);
         Ok(region)
@@ -177,19 +177,19 @@ impl Region {
                 word(Word::Version)
             )));
         }
-        let shape = Shape {
+        let geometry = Geometry {
             size: word(Word::Size),
             frame_bytes: word(Word::FrameBytes) as usize,
             frames: word(Word::Frames) as u32,
             segments: word(Word::Segments) as u32,
         };
         let plausible =
-            shape.size <= super::MAX_SIZE && (PAGE..=ALIGN).contains(&shape.frame_bytes);
-        match plausible.then(|| Layout::of(&shape)) {
+            geometry.size <= super::MAX_SIZE && (PAGE..=ALIGN).contains(&geometry.frame_bytes);
+        match plausible.then(|| Layout::of(&geometry)) {
             Some(layout) if layout.arena.end == segment.length() => Ok(Self {
                 segment,
                 layout,
-                shape,
+                geometry,
             }),
             _ => Err(invalid("the store's header is damaged".into())),
         }
@@ -241,7 +241,7 @@ impl Region {
         let (all, top) = (self.slab_frames(), self.get(Word::TopFrame) as u32);
         &all[..all
             .len()
-            .min((top / self.shape.records_per_frame()) as usize + USED_SLACK)]
+            .min((top / self.geometry.records_per_frame()) as usize + USED_SLACK)]
     }
 
     /// The generation of each flash segment.
@@ -262,7 +262,7 @@ impl Region {
 
     /// The bytes of a run of frames.
     pub fn frames(&self, frames: Range<u32>) -> Range<usize> {
-        let offset = |frame| self.layout.arena.start + frame as usize * self.shape.frame_bytes;
+        let offset = |frame| self.layout.arena.start + frame as usize * self.geometry.frame_bytes;
         offset(frames.start)..offset(frames.end)
     }
 
@@ -344,7 +344,7 @@ impl DictionaryArea {
     pub fn fill(&mut self, content: &[u8]) -> io::Result<()> {
         assert!(content.len() <= self.area.len());
         let range = self.area.start..self.area.start + content.len();
-        let frames = range.start..range.end.next_multiple_of(self.region.shape.frame_bytes);
+        let frames = range.start..range.end.next_multiple_of(self.region.geometry.frame_bytes);
         self.region.segment.populate(frames)?;
         crash_point();
         // SAFETY: `at` checks the range, and `&mut self` is the only way to it.

@@ -2,14 +2,14 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use crate::sys::bell::Bell;
+use crate::sys::waker::Waker;
 
 #[derive(Default)]
 pub struct Signals {
     /// Woken when [`Maintainer::maintain`](super::Maintainer::maintain) has something to do.
-    pub maintenance: Bell,
+    pub maintenance: Waker,
     /// Woken when spare frames are too few or too many.
-    pub stock: Bell,
+    pub refill: Waker,
     /// Whether a request came since maintenance last aged the pages.
     pub(super) active: AtomicBool,
     /// Set when pages that are stored raw might now compress.
@@ -22,12 +22,12 @@ impl Signals {
     pub(super) fn note_activity(&self) {
         if !self.active.load(SeqCst) {
             self.active.store(true, SeqCst);
-            self.maintenance.ring();
+            self.maintenance.wake();
         }
     }
 
     pub(super) fn note_failed_write(&self) {
         self.write_failed.store(true, SeqCst);
-        self.maintenance.ring();
+        self.maintenance.wake();
     }
 }

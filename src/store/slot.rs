@@ -5,11 +5,11 @@
 pub enum Tier {
     /// One page, as written.
     Hot = 0,
-    /// One page, compressed with care.
+    /// One page, compressed for density.
     Warm = 1,
-    /// A cluster, made in a hurry.
+    /// A cluster, made for speed.
     Packed = 2,
-    /// A cluster, compressed with care.
+    /// A cluster, compressed for density.
     Cold = 3,
     /// One page that does not compress.
     Raw = 4,

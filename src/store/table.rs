@@ -46,8 +46,8 @@ impl Table {
             stripes: (0..USER_STRIPES + SHARED_STRIPES)
                 .map(|_| Stripe::default())
                 .collect(),
-            leaf_shift: region.shape.slots_per_leaf().ilog2(),
-            first_shared: region.shape.shared_pages().start,
+            leaf_shift: region.geometry.slots_per_leaf().ilog2(),
+            first_shared: region.geometry.shared_pages().start,
             region,
             frames,
         }
@@ -74,12 +74,17 @@ impl Table {
     }
 
     /// The windows of all leaves that exist.
-pub fn count_windows(&self) -> u64 {
-    let leaves = self.region.leaves().iter().filter(|frame| frame.get() != 0).count();
-    ((leaves as u64) << self.leaf_shift) / u64::from(WINDOW)
-}
+    pub fn count_windows(&self) -> u64 {
+        let leaves = self
+            .region
+            .leaves()
+            .iter()
+            .filter(|frame| frame.get() != 0)
+            .count();
+        ((leaves as u64) << self.leaf_shift) / u64::from(WINDOW)
+    }
 
-/// Locks the leaf of `page`.
+    /// Locks the leaf of `page`.
     pub fn lock(&self, page: u32) -> Leaf<'_> {
         let number = (page >> self.leaf_shift) as usize;
         let stripe = if self.is_shared(page) {

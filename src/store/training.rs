@@ -1,17 +1,17 @@
 //! Training dictionaries on the store's own pages.
 //!
-//! A *lesson* is a stream of bytes: the current dictionary's length (four bytes), that dictionary,
-//! then sampled pages. [`learn`] needs nothing else, so it can run in another process, where its
+//! A *sample* is a stream of bytes: the current dictionary's length (four bytes), that dictionary,
+//! then sampled pages. [`train_dictionary`] needs nothing else, so it can run in another process, where its
 //! allocations cannot stall a swap device.
 
 use std::io::{self, Read, Write};
 use std::sync::Arc;
 
 use super::core::Core;
-use super::reader::{Reader, Trace};
+use super::counters::{Count, Kind};
+use super::reader::{Access, Reader};
 use super::slot::{Slot, Tier};
 use super::table::WINDOW;
-use super::tally::{Count, Kind};
 use super::verify::{self, ReadReport};
 use super::{Algorithm, PAGE, Page};
 use crate::codec::delta;
@@ -22,56 +22,56 @@ use crate::sys::memory::Buffer;
 const FEWEST_PAGES: u64 = 512;
 /// More gain under half a percent.
 const MOST_PAGES: u64 = 1152;
-/// One sampled page in this many is kept back to judge the result.
-const JUDGED: usize = 9;
+/// One sampled page in this many is held out to test the result.
+const HELD_OUT: usize = 9;
 /// A new dictionary makes all cold pages worth recompressing, so it must gain this many percent.
 const LEAST_GAIN: usize = 2;
-/// Compression is judged over this many pages, and has drifted if it changes by an eighth.
+/// Compression is measured over this many pages, and has drifted if it changes by an eighth.
 const DRIFT_PAGES: u64 = 4096;
 /// A sample of a larger store is drawn from about this many of its windows, evenly spread.
 const SAMPLED_WINDOWS: u64 = 32_768;
 /// The most that training takes from the machine for a moment.
 pub const TRAINING_BYTES: u64 = 8 << 20;
 
-/// Reads a lesson, and writes a better dictionary if it finds one.
-pub fn learn(mut lesson: impl Read, mut result: impl Write) -> io::Result<()> {
+/// Reads a sample, and writes a better dictionary if it finds one.
+pub fn train_dictionary(mut sample: impl Read, mut result: impl Write) -> io::Result<()> {
     let mut length = [0; 4];
-    lesson.read_exact(&mut length)?;
+    sample.read_exact(&mut length)?;
     let mut current = vec![0; (u32::from_le_bytes(length) as usize).min(DICTIONARY_BYTES)];
-    lesson.read_exact(&mut current)?;
+    sample.read_exact(&mut current)?;
 
     // Mapped apart from the heap, so that all of it goes back to the kernel.
     let mut room = Buffer::new(MOST_PAGES as usize * PAGE)?;
-    let (judged, taught) = room
+    let (held_out, training) = room
         .as_chunks_mut::<PAGE>()
         .0
-        .split_at_mut(MOST_PAGES as usize / JUDGED);
+        .split_at_mut(MOST_PAGES as usize / HELD_OUT);
     let mut counts = [0, 0];
     for number in 0..MOST_PAGES as usize {
-        let is_judged = number % JUDGED == 0;
-        let count = &mut counts[usize::from(is_judged)];
-        let page = if is_judged {
-            &mut judged[*count]
+        let is_held_out = number % HELD_OUT == 0;
+        let count = &mut counts[usize::from(is_held_out)];
+        let page = if is_held_out {
+            &mut held_out[*count]
         } else {
-            &mut taught[*count]
+            &mut training[*count]
         };
-        match lesson.read_exact(page) {
+        match sample.read_exact(page) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => break,
             result => result?,
         }
         // The dictionary serves hot pages as they are, and colder ones after pointer delta.
-        if !is_judged && *count % 2 == 0 {
+        if !is_held_out && *count % 2 == 0 {
             delta::apply_if_useful(page);
         }
         *count += 1;
     }
-    let judged = judged[..counts[1]].as_flattened();
+    let held_out = held_out[..counts[1]].as_flattened();
     // The trainer favours the pages that come first.
-    fastrand::Rng::with_seed(0).shuffle(&mut taught[..counts[0]]);
-    match zstd::train(taught[..counts[0]].as_flattened()) {
+    fastrand::Rng::with_seed(0).shuffle(&mut training[..counts[0]]);
+    match zstd::train(training[..counts[0]].as_flattened()) {
         Some(new)
-            if zstd::total_size(judged, &new) * 100
-                <= zstd::total_size(judged, &current) * (100 - LEAST_GAIN) =>
+            if zstd::total_size(held_out, &new) * 100
+                <= zstd::total_size(held_out, &current) * (100 - LEAST_GAIN) =>
         {
             result.write_all(&new)
         }
@@ -81,24 +81,24 @@ pub fn learn(mut lesson: impl Read, mut result: impl Write) -> io::Result<()> {
 
 /// Counts of compressed writes at some moment.
 #[derive(Clone, Copy, Default)]
-struct Mark {
+struct WriteCounts {
     pages: u64,
     bytes: u64,
 }
 
-/// Decides when to train, and gives the lessons.
+/// Decides when to train, and gives the samples.
 pub struct Trainer {
     core: Arc<Core>,
     reader: Reader,
     result: Buffer,
     random: fastrand::Rng,
     /// The writes, and the pages held, when it last tried.
-    tried: Mark,
+    tried: WriteCounts,
     held: u64,
     /// Tries in a row that found nothing better.
     misses: u32,
     /// The start of the span being watched for drift, and the mean size in the first such span.
-    span: Mark,
+    span: WriteCounts,
     usual_size: Option<u64>,
     drifted: bool,
 }
@@ -110,14 +110,14 @@ impl Trainer {
             reader: Reader::new(core.flash.is_some())?,
             result: Buffer::new(DICTIONARY_BYTES)?,
             random: fastrand::Rng::with_seed(0),
-            tried: Mark::default(),
+            tried: WriteCounts::default(),
             held: if trained {
-                core.tally.compressed_pages()
+                core.counters.compressed_pages()
             } else {
                 0
             },
             misses: 0,
-            span: Mark::default(),
+            span: WriteCounts::default(),
             usual_size: None,
             drifted: false,
             core,
@@ -128,7 +128,7 @@ impl Trainer {
     pub fn is_worth_a_try(&self) -> bool {
         self.core.algorithm() == Algorithm::Auto
             && self.core.dictionaries.has_room(self.core.region.limit())
-            && self.core.tally.compressed_pages() >= FEWEST_PAGES
+            && self.core.counters.compressed_pages() >= FEWEST_PAGES
             && (self.held == 0 || self.mark().pages > self.tried.pages)
     }
 
@@ -149,13 +149,13 @@ impl Trainer {
         self.is_worth_a_try() && now.pages - self.tried.pages >= enough << self.misses.min(6)
     }
 
-    /// Gives a lesson to `teach`, which answers as [`learn`] does, with the result's length.
-    pub fn train(&mut self, teach: impl FnOnce(&mut dyn Read, &mut [u8]) -> io::Result<usize>) {
-        (self.tried, self.held) = (self.mark(), self.core.tally.compressed_pages());
+    /// Gives a sample to `trainer`, which answers as [`train_dictionary`] does, with the result's length.
+    pub fn train(&mut self, trainer: impl FnOnce(&mut dyn Read, &mut [u8]) -> io::Result<usize>) {
+        (self.tried, self.held) = (self.mark(), self.core.counters.compressed_pages());
         let current = self.core.dictionaries.current_content();
         let current = current.as_deref().map_or(&[][..], AsRef::as_ref);
-        let mut lesson = Lesson::new(&self.core, current, &mut self.reader, &mut self.random);
-        let installed = match teach(&mut lesson, &mut self.result) {
+        let mut sample = Sample::new(&self.core, current, &mut self.reader, &mut self.random);
+        let installed = match trainer(&mut sample, &mut self.result) {
             Ok(length @ 1..) => self
                 .core
                 .dictionaries
@@ -178,23 +178,23 @@ impl Trainer {
     }
 
     pub(super) fn train_here(&mut self) {
-        self.train(|lesson, result| {
+        self.train(|sample, result| {
             let mut cursor = io::Cursor::new(result);
-            learn(lesson, &mut cursor).map(|()| cursor.position() as usize)
+            train_dictionary(sample, &mut cursor).map(|()| cursor.position() as usize)
         });
     }
 
-    fn mark(&self) -> Mark {
-        Mark {
-            pages: self.core.tally.get(Count::Compressed),
-            bytes: self.core.tally.get(Count::CompressedTo),
+    fn mark(&self) -> WriteCounts {
+        WriteCounts {
+            pages: self.core.counters.get(Count::Compressed),
+            bytes: self.core.counters.get(Count::CompressedTo),
         }
     }
 }
 
-/// A lesson, made as it is read. Hot pages show what is being written now, so they make up half
+/// A sample, made as it is read. Hot pages show what is being written now, so they make up half
 /// of the sample even where they are few.
-struct Lesson<'a> {
+struct Sample<'a> {
     core: &'a Core,
     reader: &'a mut Reader,
     random: &'a mut fastrand::Rng,
@@ -209,7 +209,7 @@ struct Lesson<'a> {
     unread: usize,
 }
 
-impl<'a> Lesson<'a> {
+impl<'a> Sample<'a> {
     fn new(
         core: &'a Core,
         current: &'a [u8],
@@ -217,11 +217,11 @@ impl<'a> Lesson<'a> {
         random: &'a mut fastrand::Rng,
     ) -> Self {
         let (all, hot) = (
-            core.tally.compressed_pages(),
-            core.tally.get(Count::Pages(Kind::Hot)),
+            core.counters.compressed_pages(),
+            core.counters.get(Count::Pages(Kind::Hot)),
         );
         // Odd, so that it does not meet every leaf at the same window.
-let stride = (core.table.count_windows() / SAMPLED_WINDOWS) | 1;
+        let stride = (core.table.count_windows() / SAMPLED_WINDOWS) | 1;
         let share = |pages: u64| (stride * MOST_PAGES / 2) as f64 / pages.max(1) as f64;
         Self {
             stride: stride as u32,
@@ -264,7 +264,7 @@ let stride = (core.table.count_windows() / SAMPLED_WINDOWS) | 1;
             }
             if taken.is_some_and(|page| {
                 self.reader
-                    .read(self.core, page, Trace::None, &mut self.page)
+                    .read(self.core, page, Access::None, &mut self.page)
                     .is_ok()
             }) {
                 return Some(());
@@ -273,7 +273,7 @@ let stride = (core.table.count_windows() / SAMPLED_WINDOWS) | 1;
     }
 }
 
-impl Read for Lesson<'_> {
+impl Read for Sample<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         if let count @ 1.. = self.head.read(out)? {
             return Ok(count);

@@ -6,11 +6,11 @@
 use std::sync::atomic::AtomicU64;
 
 use super::core::Core;
-use super::reader::{Reader, Trace};
+use super::counters::{Count, Counters, Kind};
+use super::reader::{Access, Reader};
 use super::region::{Shared, Word};
 use super::slot::{Address, Member, Place, Slot};
 use super::table::{Leaf, WINDOW};
-use super::tally::{Count, Kind, Tally};
 use super::{PAGE, flash};
 use crate::sys::Unpoisoned;
 
@@ -42,8 +42,8 @@ impl Fingerprint {
 
 /// What the slots say.
 #[derive(Default)]
-struct Census {
-    counts: Tally,
+struct SlotTotals {
+    counts: Counters,
     objects: Fingerprint,
     /// Shared pages, once for each link that points at them, and once for each that they count.
     links: Fingerprint,
@@ -94,19 +94,19 @@ pub fn invariants(core: &Core) -> Result<(), Violation> {
     (1..=core.region.get(Word::TopFrame)).for_each(|frame| all_frames.add(frame, 1));
     require(frames == all_frames, "a frame is lost, or has two owners")?;
 
-    let (mut census, mut next) = (Census::default(), 0);
+    let (mut totals, mut next) = (SlotTotals::default(), 0);
     while let Some(first) = core.table.next_window(next) {
         let leaf = core.table.lock(first);
         leaf.window(first)
-            .try_for_each(|(page, slot)| census.add(core, &leaf, page, slot))?;
+            .try_for_each(|(page, slot)| totals.add(core, &leaf, page, slot))?;
         next = first + WINDOW;
     }
     require(
-        census.objects == live_objects,
+        totals.objects == live_objects,
         "an object has no slot, or slots in two windows",
     )?;
     require(
-        census.links == census.link_counts,
+        totals.links == totals.link_counts,
         "a shared page's count of links is wrong",
     )?;
     let mut segments = Fingerprint::default();
@@ -114,7 +114,7 @@ pub fn invariants(core: &Core) -> Result<(), Violation> {
         segments.add(segment, bytes);
     }
     require(
-        census.segments == segments,
+        totals.segments == segments,
         "a flash segment's count of live bytes is wrong",
     )?;
     let counts = Kind::ALL
@@ -122,18 +122,18 @@ pub fn invariants(core: &Core) -> Result<(), Violation> {
         .flat_map(|&kind| [Count::Pages(kind), Count::Bytes(kind)]);
     let agree = counts
         .chain([Count::Data])
-        .all(|count| census.counts.get(count) == core.tally.get(count));
+        .all(|count| totals.counts.get(count) == core.counters.get(count));
     require(agree, "a count of pages or bytes is wrong")
 }
 
-impl Census {
+impl SlotTotals {
     fn add(&mut self, core: &Core, leaf: &Leaf, page: u32, slot: Slot) -> Result<(), Violation> {
         if slot == Slot::EMPTY {
             return Ok(());
         }
-        let (is_shared, shape) = (core.table.is_shared(page), core.region.shape);
+        let (is_shared, geometry) = (core.table.is_shared(page), core.region.geometry);
         require(
-            is_shared || shape.user_pages().contains(&page),
+            is_shared || geometry.user_pages().contains(&page),
             "a page is past the end",
         )?;
         require(
@@ -222,7 +222,7 @@ pub struct ReadReport {
 /// with thousandths.
 pub fn read_all(core: &Core, reader: &mut Reader, mut progress: impl FnMut(u32)) -> ReadReport {
     let (mut report, mut next, mut page_bytes) = (ReadReport::default(), 0, [0; PAGE]);
-    let total = core.tally.get(Count::Data).max(1);
+    let total = core.counters.get(Count::Data).max(1);
     while let Some(first) = core
         .table
         .next_window(next)
@@ -232,7 +232,7 @@ pub fn read_all(core: &Core, reader: &mut Reader, mut progress: impl FnMut(u32))
         for page in (first..next).filter(|&page| core.table.lock(page).get(page) != Slot::EMPTY) {
             report.pages += 1;
             if reader
-                .read(core, page, Trace::None, &mut page_bytes)
+                .read(core, page, Access::None, &mut page_bytes)
                 .is_err()
             {
                 report.unreadable += 1;

@@ -14,9 +14,10 @@ const LO_FLAGS_AUTOCLEAR: u32 = 4;
 const LO_FLAGS_DIRECT_IO: u32 = 16;
 const FUSE_DEV_IOC_CLONE: libc::Ioctl = libc::_IOR::<u32>(229, 0);
 
-/// `struct loop_config`, with the fields that stay zero run together.
+/// The fields that stay zero are run together.
+#[allow(non_camel_case_types)]
 #[repr(C)]
-struct Config {
+struct loop_config {
     file: i32,
     block_size: u32,
     before_flags: [u32; 13],
@@ -24,7 +25,7 @@ struct Config {
     after_flags: [u64; 30],
 }
 
-const _: () = assert!(size_of::<Config>() == 304);
+const _: () = assert!(size_of::<loop_config>() == 304);
 
 /// The number of a loop device that is free just now, made if need be.
 pub fn find_free(control: BorrowedFd) -> io::Result<i32> {
@@ -34,14 +35,14 @@ pub fn find_free(control: BorrowedFd) -> io::Result<i32> {
 
 /// Binds `device` to `file`, with direct I/O.
 pub fn bind(device: BorrowedFd, file: BorrowedFd, block_size: u32) -> io::Result<()> {
-    let config = Config {
+    let config = loop_config {
         file: file.as_raw_fd(),
         block_size,
         before_flags: [0; 13],
         flags: LO_FLAGS_DIRECT_IO,
         after_flags: [0; 30],
     };
-    // SAFETY: the kernel reads one `struct loop_config`, whose layout `Config` has.
+    // SAFETY: the kernel reads one `struct loop_config`.
     checked(unsafe { libc::ioctl(device.as_raw_fd(), LOOP_CONFIGURE, &config) }).map(drop)
 }
 

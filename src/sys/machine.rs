@@ -8,9 +8,9 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 /// A file of `Name: 123 kB` lines. It is kept open, so that neither side allocates to read it.
-pub struct Gauges(File);
+pub struct ProcFile(File);
 
-impl Gauges {
+impl ProcFile {
     pub fn open(path: impl AsRef<std::path::Path>) -> io::Result<Self> {
         let gauges = Self(File::open(path)?);
         gauges.read([]);

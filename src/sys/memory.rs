@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MlockAllFlags, MprotectFlags, ProtFlags};
 use rustix::param::page_size;
 
-use super::{checked, pace};
+use super::{checked, throttle};
 
 /// Private, zeroed, page-aligned bytes.
 pub struct Buffer {
@@ -27,7 +27,7 @@ unsafe impl Sync for Buffer {}
 impl Buffer {
     /// Maps `length` bytes, at least one.
     pub fn new(length: usize) -> io::Result<Self> {
-        let paced = pace::is_on();
+        let paced = throttle::is_on();
         let access = if paced {
             ProtFlags::empty()
         } else {
@@ -41,16 +41,16 @@ impl Buffer {
         let start = NonNull::new(start.cast()).ok_or(Errno::NOMEM)?;
         let buffer = Self { start, length };
         if paced {
-            buffer.open_in_strides()?;
+            buffer.populate_in_strides()?;
         }
         Ok(buffer)
     }
 
     /// Locked memory gets its pages as it becomes writable.
-    fn open_in_strides(&self) -> io::Result<()> {
-        let stride = pace::STRIDE.next_multiple_of(page_size());
+    fn populate_in_strides(&self) -> io::Result<()> {
+        let stride = throttle::STRIDE.next_multiple_of(page_size());
         for offset in (0..self.length).step_by(stride) {
-            pace::wait();
+            throttle::wait();
             let (length, access) = (
                 stride.min(self.length - offset),
                 MprotectFlags::READ | MprotectFlags::WRITE,
@@ -315,7 +315,7 @@ impl Drop for KernelWords {
 
 /// Gives the allocator one heap with `bytes` to spare. With any to spare, the heap never shrinks,
 /// so allocations that fit them never change the address space.
-pub fn settle_heap(bytes: usize) {
+pub fn fix_heap_size(bytes: usize) {
     #[cfg(target_env = "gnu")]
     // SAFETY: only tunes the allocator.
     unsafe {

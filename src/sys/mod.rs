@@ -4,7 +4,6 @@
 use std::io;
 use std::sync::{LockResult, PoisonError};
 
-pub mod bell;
 pub mod bench;
 pub mod block;
 pub mod bpf;
@@ -12,19 +11,20 @@ pub mod btf;
 pub mod cgroup;
 #[cfg(test)]
 pub mod counting;
-pub mod doorbell;
-pub mod edges;
+pub mod epoll;
+pub mod event_fd;
 pub mod files;
 pub mod loop_device;
 pub mod machine;
 pub mod memory;
-pub mod pace;
 pub mod process;
 pub mod programs;
 pub mod swap;
 pub mod systemd;
+pub mod throttle;
 #[cfg(feature = "cli")]
 pub mod ublk;
+pub mod waker;
 
 /// Turns the -1 of a C call into its error.
 fn checked<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {

@@ -41,7 +41,7 @@ pub fn start_thread<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
-    super::pace::wait();
+    super::throttle::wait();
     let (started, has_started) = std::sync::mpsc::sync_channel(1);
     let builder = std::thread::Builder::new().name(name.into());
     let thread = builder.stack_size(STACK_BYTES).spawn(move || {
@@ -110,7 +110,7 @@ impl Spawner {
 
     /// Its programs end with this process. Until its exec, a child would keep a dead parent's
     /// mappings alive.
-    pub fn for_dependants() -> io::Result<Self> {
+    pub fn for_dependent_programs() -> io::Result<Self> {
         Ok(Self {
             orphan_signal: libc::SIGKILL,
             ..Self::new()?

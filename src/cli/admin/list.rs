@@ -6,7 +6,7 @@ use anyhow::{Context, bail};
 use clap::ValueEnum;
 use unicode_width::UnicodeWidthStr;
 
-use super::{each, print, survey_once, tables, terse_size};
+use super::{each, print, read_all_once, tables, terse_size};
 use crate::config::printable;
 use crate::device::Status;
 
@@ -85,7 +85,7 @@ const USUAL: [Column; 8] = [
 ];
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let mut readings = survey_once()?;
+    let mut readings = read_all_once()?;
     if let Some(wanted) = &args.device {
         readings.retain(|(name, status)| {
             name == wanted || status.as_ref().is_ok_and(|status| status.device == *wanted)

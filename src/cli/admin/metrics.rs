@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::process::ExitCode;
 
-use super::{Reading, print, survey_once, tell};
+use super::{Reading, print, read_all_once, tell};
 use crate::device::{Status, TIERS, TierStatus};
 use crate::serve::Traffic;
 
@@ -61,7 +61,7 @@ const OF_OPERATION: &[Metric<Traffic, u64>] = &[
 
 /// A device that does not answer is itself a figure, so it does not fail the command.
 pub fn run() -> anyhow::Result<ExitCode> {
-    let readings = survey_once()?;
+    let readings = read_all_once()?;
     for (name, status) in &readings {
         if let Err(error) = status {
             tell(format!("{name}: {error:#}"));

@@ -71,7 +71,7 @@ impl Verb {
 type Reading = (String, anyhow::Result<Status>);
 
 /// Asks every device, so that one that does not answer hides no other.
-fn survey() -> anyhow::Result<Vec<Reading>> {
+fn read_all() -> anyhow::Result<Vec<Reading>> {
     let read = |name: String| {
         let status = device::status(&name);
         (name, status)
@@ -79,9 +79,9 @@ fn survey() -> anyhow::Result<Vec<Reading>> {
     Ok(device::recorded_names()?.into_iter().map(read).collect())
 }
 
-/// [`survey`], for a verb that prints once.
-fn survey_once() -> anyhow::Result<Vec<Reading>> {
-    let readings = survey()?;
+/// [`read_all`], for a verb that prints once.
+fn read_all_once() -> anyhow::Result<Vec<Reading>> {
+    let readings = read_all()?;
     if let (true, Some(hint)) = (readings.is_empty(), hint_at_sudo()) {
         tell(hint);
     }

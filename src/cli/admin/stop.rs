@@ -46,7 +46,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 }
 
 /// At shutdown systemd turns the same swap off, and the device is busy until it has finished.
-fn remove(name: &str, patience: Duration) -> anyhow::Result<()> {
+fn remove(name: &str, timeout: Duration) -> anyhow::Result<()> {
     let began = Instant::now();
     loop {
         match device::remove(name) {
@@ -57,7 +57,7 @@ fn remove(name: &str, patience: Duration) -> anyhow::Result<()> {
             {
                 return Ok(());
             }
-            Err(_) if began.elapsed() < patience => thread::sleep(RETRY_EVERY),
+            Err(_) if began.elapsed() < timeout => thread::sleep(RETRY_EVERY),
             outcome => return outcome,
         }
     }

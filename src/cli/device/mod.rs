@@ -1,7 +1,7 @@
 //! The verbs that make, change and end one device.
 
 mod create;
-mod order;
+mod job;
 mod set;
 mod status;
 
@@ -33,9 +33,9 @@ pub enum Verb {
     /// Check a device's tables, and read every page
     ///
     /// It changes nothing, and the device stays in use. The exit status is 1 if anything is wrong.
-    Check(order::Check),
+    Check(job::Check),
     /// Move data from RAM to the backing store
-    Writeback(order::WriteBack),
+    Writeback(job::WriteBack),
     /// Hand a live device to this program
     Upgrade(Named),
 }
@@ -58,9 +58,9 @@ impl Verb {
             Self::Remove { device, .. } => remove(&device.name),
             Self::Status(arguments) => status::run(&arguments),
             Self::Set(arguments) => set::run(&arguments),
-            Self::Compact(Named { name }) => order::compact(&name),
-            Self::Check(arguments) => order::check(&arguments),
-            Self::Writeback(arguments) => order::write_back(&arguments),
+            Self::Compact(Named { name }) => job::compact(&name),
+            Self::Check(arguments) => job::check(&arguments),
+            Self::Writeback(arguments) => job::write_back(&arguments),
             Self::Upgrade(Named { name }) => device::upgrade(&name),
         }
         .map(|()| ExitCode::SUCCESS)

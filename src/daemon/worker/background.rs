@@ -95,7 +95,7 @@ fn refill(device: &Device, min_free: u64) {
         }
         frames.note_refilled();
         if !frames.release_surplus() {
-            device.store.signals().stock.wait(None);
+            device.store.signals().refill.wait(None);
         }
     }
 }

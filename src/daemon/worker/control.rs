@@ -19,20 +19,20 @@ use crate::daemon::keeper::{self, Role};
 use crate::daemon::log;
 use crate::daemon::probe::Ring;
 use crate::daemon::protocol::{self, MAX_REQUEST, Reply, Request, UNBOUNDED};
-use crate::daemon::shared_state::Note;
+use crate::daemon::shared_state::Field;
 use crate::serve::Server;
 use crate::store::{Algorithm, Job};
 use crate::sys::process::{self, Spawner};
 
 /// A client has this long to send its request, and again to take the reply.
-const CLIENT_PATIENCE: Duration = Duration::from_secs(2);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(2);
 const KEEPER_RETRY: Duration = Duration::from_millis(200);
 /// The wait after a call has run out of descriptors or memory, while its cause is still ready.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const NO_BACKING: &str = "it has no backing store; create it with --backing PATH";
 
 /// All that the thread needs, made before requests flow.
-pub struct Desk {
+pub struct ControlServer {
     listener: UnixListener,
     /// Closed to make room for a client when descriptors have run out.
     spare_fd: Option<OwnedFd>,
@@ -47,12 +47,12 @@ pub struct Desk {
 
 /// A worker that serves.
 pub struct Worker {
-    desk: Desk,
+    control_server: ControlServer,
     device: Arc<Device>,
     server: Box<dyn Server>,
 }
 
-impl Desk {
+impl ControlServer {
     pub(super) fn new(device: &Device, keeper: OwnedFd) -> anyhow::Result<Self> {
         let fds = &device.record.fds;
         // Swap hears of a shortage through its writes. Without this file, so do other devices.
@@ -81,7 +81,7 @@ impl Desk {
 
     pub(super) fn open(self, device: Arc<Device>, server: Box<dyn Server>) -> Worker {
         Worker {
-            desk: self,
+            control_server: self,
             device,
             server,
         }
@@ -126,19 +126,19 @@ impl Worker {
     /// Ends the process once the device is handed to a successor.
     pub fn run(mut self) -> ! {
         loop {
-            if self.desk.spare_fd.is_none() {
-                self.desk.spare_fd = self.desk.own_pidfd.try_clone().ok();
+            if self.control_server.spare_fd.is_none() {
+                self.control_server.spare_fd = self.control_server.own_pidfd.try_clone().ok();
             }
-            let desk = &self.desk;
+            let control_server = &self.control_server;
             let (control, keeper) = (
-                (desk.listener.as_fd(), PollFlags::IN),
-                (desk.keeper.as_fd(), PollFlags::IN),
+                (control_server.listener.as_fd(), PollFlags::IN),
+                (control_server.keeper.as_fd(), PollFlags::IN),
             );
-            let marks = desk
+            let marks = control_server
                 .marks
                 .as_ref()
                 .map_or(keeper, |ring| (ring.fd, PollFlags::IN));
-            let shortage = desk
+            let shortage = control_server
                 .shortage
                 .as_ref()
                 .map_or(keeper, |file| (file.as_fd(), PollFlags::PRI));
@@ -150,14 +150,14 @@ impl Worker {
             let [asked, orphaned, marked, short] =
                 watched.map(|watched| !watched.revents().is_empty());
             if marked || short {
-                desk.marks.iter().for_each(Ring::drain);
-                self.device.store.signals().maintenance.ring();
+                control_server.marks.iter().for_each(Ring::drain);
+                self.device.store.signals().maintenance.wake();
             }
             if orphaned {
                 self.replace_keeper();
             }
             if asked
-                && let Some(client) = self.desk.accept()
+                && let Some(client) = self.control_server.accept()
                 && self.answer(&client)
             {
                 if let Ok(mailbox) = process::inherited(self.device.record.fds.mailbox[0]) {
@@ -170,11 +170,13 @@ impl Worker {
     }
 
     fn replace_keeper(&mut self) {
-        let started = self.desk.start_keeper(&self.device, None, Role::Replace);
+        let started = self
+            .control_server
+            .start_keeper(&self.device, None, Role::Replace);
         let name = &self.device.record.name;
         match started.and_then(|pid| Ok((pid, pidfd_open(pid, PidfdFlags::empty())?))) {
             Ok((pid, keeper)) => {
-                self.desk.keeper = keeper;
+                self.control_server.keeper = keeper;
                 log(name, format_args!("keeper {pid} has taken over"));
             }
             Err(error) => {
@@ -195,7 +197,7 @@ impl Worker {
                     "only its owner and root may control it"
                 );
                 let request = protocol::receive(
-                    Hurried(client, Instant::now() + CLIENT_PATIENCE),
+                    WithDeadline(client, Instant::now() + CLIENT_TIMEOUT),
                     MAX_REQUEST,
                 );
                 let request = request
@@ -204,7 +206,7 @@ impl Worker {
                 succeeded = request == Request::Upgrade;
                 Ok(reply)
             });
-        let _ = client.set_write_timeout(Some(CLIENT_PATIENCE));
+        let _ = client.set_write_timeout(Some(CLIENT_TIMEOUT));
         let _ = protocol::send(
             client,
             &reply.unwrap_or_else(|error| Reply::Failed(format!("{error:#}"))),
@@ -216,7 +218,7 @@ impl Worker {
         let device = &*self.device;
         let submitted = |reply| {
             device.helper.wake();
-            device.store.signals().maintenance.ring();
+            device.store.signals().maintenance.wake();
             reply
         };
         Ok(match *request {
@@ -247,13 +249,13 @@ impl Worker {
                 let program = File::open(format!("/proc/{peer}/exe"))
                     .context("cannot open the new program")?;
                 let successor =
-                    self.desk
+                    self.control_server
                         .start_keeper(device, Some(program.as_fd()), Role::Succeed);
                 let successor =
                     successor.context("the upgrade is refused, and the old denseram goes on")?;
                 device
-                    .board
-                    .set(Note::KeeperPid, successor.as_raw_pid() as u64);
+                    .state
+                    .set(Field::KeeperPid, successor.as_raw_pid() as u64);
                 Reply::Done
             }
         })
@@ -285,9 +287,9 @@ fn set(
 }
 
 /// A stream with one deadline for all its reads.
-struct Hurried<'a>(&'a UnixStream, Instant);
+struct WithDeadline<'a>(&'a UnixStream, Instant);
 
-impl std::io::Read for Hurried<'_> {
+impl std::io::Read for WithDeadline<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
         let left = self.1.saturating_duration_since(Instant::now());
         self.0

@@ -14,13 +14,13 @@ use super::{Device, SUPPORTING};
 use crate::daemon::{PROGRAM, log};
 use crate::pressure::Scope;
 use crate::store::{TRAINING_BYTES, Trainer};
-use crate::sys::bell::Bell;
 use crate::sys::process::Spawner;
+use crate::sys::waker::Waker;
 
 /// The other threads' way to it.
 #[derive(Default)]
 pub struct Helper {
-    waker: Bell,
+    waker: Waker,
     killed_in_machine: AtomicBool,
     cgroup_is_stuck: AtomicBool,
 }
@@ -28,7 +28,7 @@ pub struct Helper {
 impl Helper {
     /// Has it look for a job, and at whether training is due.
     pub fn wake(&self) {
-        self.waker.ring();
+        self.waker.wake();
     }
 
     pub fn note_kill(&self, scope: Scope) {
@@ -51,7 +51,7 @@ struct Thread {
 pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<()> {
     let mut thread = Thread {
         trainer: device.store.trainer()?,
-        spawner: Spawner::for_dependants()?,
+        spawner: Spawner::for_dependent_programs()?,
         detached_spawner: Spawner::new()?,
         program: File::open("/proc/self/exe")?,
     };
@@ -123,7 +123,7 @@ impl Thread {
         }
         if for_job {
             device.jobs.note_trained();
-            device.store.signals().maintenance.ring();
+            device.store.signals().maintenance.wake();
         }
     }
 

@@ -3,10 +3,10 @@
 use std::sync::{Mutex, MutexGuard};
 
 use crate::daemon::protocol::{CheckReport, Reply};
-use crate::store::{Halt, Job, Maintainer, Progress, ReadReport};
+use crate::store::{FlashStop, Job, Maintainer, Progress, ReadReport};
 use crate::sys::Unpoisoned;
 
-/// The next order may be placed before the last one's client has asked how that ended.
+/// The next job may be submitted before the last one's client has asked how that ended.
 const REMEMBERED: usize = 32;
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -15,9 +15,9 @@ enum Stage {
     None,
     /// `compact` first tries for a better dictionary.
     Training,
-    Posted(Job),
+    Queued(Job),
     Underway(u32),
-    Ended(Result<(), Halt>),
+    Ended(Result<(), FlashStop>),
     /// `check` runs on the helper thread, which may wait for flash.
     Checking(u32),
     Checked(Option<&'static str>, ReadReport),
@@ -27,20 +27,20 @@ enum Stage {
 struct State {
     stage: Stage,
     ticket: u64,
-    /// The last stages of earlier orders, by their tickets.
+    /// The last stages of earlier jobs, by their tickets.
     earlier: [(u64, Stage); REMEMBERED],
 }
 
-/// One order at a time.
+/// One job at a time.
 #[derive(Default)]
-pub struct Orders(Mutex<State>);
+pub struct Jobs(Mutex<State>);
 
-impl Orders {
+impl Jobs {
     pub fn submit(&self, job: Job) -> Reply {
         self.start(if job == Job::Compact {
             Stage::Training
         } else {
-            Stage::Posted(job)
+            Stage::Queued(job)
         })
     }
 
@@ -78,7 +78,7 @@ impl Orders {
             .map_or(Stage::None, |(_, stage)| stage);
         match stage {
             Stage::None => Reply::AskAgain,
-            Stage::Training | Stage::Posted(_) => Reply::Underway {
+            Stage::Training | Stage::Queued(_) => Reply::Underway {
                 ticket,
                 thousandths: 0,
             },
@@ -93,13 +93,13 @@ impl Orders {
                 thousandths,
             },
             Stage::Ended(Ok(())) => Reply::Done,
-            Stage::Ended(Err(halt)) => Reply::Failed(format!(
+            Stage::Ended(Err(stop)) => Reply::Failed(format!(
                 "the rest stays in RAM: {}",
-                match halt {
-                    Halt::Budget =>
+                match stop {
+                    FlashStop::Budget =>
                         "today's write budget is spent; `denseram set --write-budget` raises it",
-                    Halt::Full => "the backing store is full",
-                    Halt::Failing =>
+                    FlashStop::Full => "the backing store is full",
+                    FlashStop::Failing =>
                         "the backing store gives errors; `denseram status` shows which",
                 }
             )),
@@ -111,7 +111,7 @@ impl Orders {
     }
 
     pub fn note_trained(&self) {
-        self.state().stage = Stage::Posted(Job::Compact);
+        self.state().stage = Stage::Queued(Job::Compact);
     }
 
     pub fn wants_check(&self) -> bool {
@@ -126,11 +126,11 @@ impl Orders {
         self.state().stage = Stage::Checked(violation, report);
     }
 
-    /// Hands a posted order to the maintainer.
+    /// Hands a queued job to the maintainer.
     pub fn deliver(&self, maintainer: &mut Maintainer) {
         let mut state = self.state();
-        if let Stage::Posted(order) = state.stage {
-            maintainer.begin(order);
+        if let Stage::Queued(job) = state.stage {
+            maintainer.begin(job);
             state.stage = Stage::Underway(0);
         }
     }
@@ -156,20 +156,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_order_keeps_its_outcome_when_the_next_is_placed_first() {
-        let orders = Orders::default();
-        let place = || match orders.submit(Job::Compact) {
+    fn a_job_keeps_its_outcome_when_the_next_is_submitted_first() {
+        let jobs = Jobs::default();
+        let submit = || match jobs.submit(Job::Compact) {
             Reply::Underway { ticket, .. } => ticket,
             other => panic!("{other:?}"),
         };
-        let first = place();
-        assert!(matches!(orders.submit(Job::Compact), Reply::AskAgain));
-        orders.state().stage = Stage::Ended(Ok(()));
-        let second = place();
-        orders.state().stage = Stage::Ended(Err(Halt::Full));
-        place();
-        assert!(matches!(orders.progress(first), Reply::Done));
-        assert!(matches!(orders.progress(second), Reply::Failed(_)));
-        assert!(matches!(orders.progress(first - 1), Reply::AskAgain));
+        let first = submit();
+        assert!(matches!(jobs.submit(Job::Compact), Reply::AskAgain));
+        jobs.state().stage = Stage::Ended(Ok(()));
+        let second = submit();
+        jobs.state().stage = Stage::Ended(Err(FlashStop::Full));
+        submit();
+        assert!(matches!(jobs.progress(first), Reply::Done));
+        assert!(matches!(jobs.progress(second), Reply::Failed(_)));
+        assert!(matches!(jobs.progress(first - 1), Reply::AskAgain));
     }
 }

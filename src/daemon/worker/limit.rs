@@ -6,7 +6,7 @@ use anyhow::ensure;
 
 use super::Device;
 use crate::daemon::log;
-use crate::daemon::shared_state::Note;
+use crate::daemon::shared_state::Field;
 use crate::sys::Unpoisoned;
 use crate::{amount, size};
 
@@ -31,7 +31,7 @@ impl Limit {
     pub(super) fn set(&self, device: &Device, limit: Option<u64>, formula: Option<&str>) {
         let _changing = self.0.lock().unpoisoned();
         device
-            .board
+            .state
             .set_limit_formula(limit.and(formula), size::total_ram());
         device.store.set_limit(limit);
     }
@@ -42,11 +42,11 @@ impl Limit {
         let Ok(_changing) = self.0.try_lock() else {
             return;
         };
-        let (board, ram) = (&device.board, size::total_ram());
-        if [0, ram].contains(&board.get(Note::LimitRam)) {
+        let (state, ram) = (&device.state, size::total_ram());
+        if [0, ram].contains(&state.get(Field::LimitRam)) {
             return;
         }
-        match board
+        match state
             .limit_formula()
             .map(|formula| amount::parse(&formula, ram))
         {
@@ -59,6 +59,6 @@ impl Limit {
             ),
             None => {}
         }
-        board.set(Note::LimitRam, ram);
+        state.set(Field::LimitRam, ram);
     }
 }

@@ -25,7 +25,7 @@ use anyhow::Context;
 pub use self::control::Worker;
 use self::flash_io::FlashIo;
 use self::helper::Helper;
-use self::jobs::Orders;
+use self::jobs::Jobs;
 use self::limit::Limit;
 use self::monitor::Monitor;
 use self::scheduling::Scheduler;
@@ -33,10 +33,10 @@ pub use self::scheduling::{SERVING, SUPPORTING};
 use super::memory_plan::MemoryPlan;
 use super::probe::Bitmap;
 use super::record::Record;
-use super::shared_state::{Board, Note};
-use crate::serve::{Activity, Export, Meter, Startup};
-use crate::store::{Hosting, Marks, Store};
-use crate::sys::{memory, pace, process};
+use super::shared_state::{Field, SharedState};
+use crate::serve::{Activity, Export, IoStats, Startup};
+use crate::store::{Marks, OpenOptions, Store};
+use crate::sys::{memory, process, throttle};
 
 /// Room for the control thread's messages and for starting processes.
 const HEAP_BYTES: usize = 192 << 10;
@@ -44,15 +44,15 @@ const HEAP_BYTES: usize = 192 << 10;
 /// What the worker's threads share.
 struct Device {
     record: Record,
-    board: Board,
+    state: SharedState,
     store: Store,
-    meter: Arc<Meter>,
+    io_stats: Arc<IoStats>,
     activity: Arc<Activity>,
     scheduler: Scheduler,
     limit: Limit,
     plan: MemoryPlan,
     monitor: Monitor,
-    jobs: Orders,
+    jobs: Jobs,
     helper: Helper,
     /// Writes that were refused for lack of room.
     refusals: AtomicU64,
@@ -73,30 +73,30 @@ impl Device {
 /// Starts serving, as worker `number`. `keeper` is a pidfd.
 pub fn start(
     record: &Record,
-    board: &Board,
+    state: &SharedState,
     keeper: OwnedFd,
     number: u64,
 ) -> anyhow::Result<Worker> {
     if record.is_swap() {
-        pace::wait();
-        memory::lock_process(board.0.segment()).context("cannot lock the worker in RAM")?;
-        pace::wait();
-        memory::settle_heap(2 * HEAP_BYTES);
+        throttle::wait();
+        memory::lock_process(state.0.segment()).context("cannot lock the worker in RAM")?;
+        throttle::wait();
+        memory::fix_heap_size(2 * HEAP_BYTES);
     }
     let flash_io = FlashIo::new();
-    let store = open_store(record, board, &flash_io).context("cannot open the store")?;
+    let store = open_store(record, state, &flash_io).context("cannot open the store")?;
     let device = Arc::new(Device {
         activity: Arc::new(Activity::new()?),
         scheduler: Scheduler::new(record.is_swap()),
         limit: Limit::default(),
-        plan: record.plan(&board.0),
+        plan: record.plan(&state.0),
         monitor: Monitor::new()?,
-        jobs: Orders::default(),
+        jobs: Jobs::default(),
         helper: Helper::default(),
         refusals: 0.into(),
-        meter: Arc::default(),
+        io_stats: Arc::default(),
         record: record.clone(),
-        board: board.clone(),
+        state: state.clone(),
         store,
     });
     device.monitor.update(&device);
@@ -111,12 +111,12 @@ pub fn start(
     }
     let background = background::start(&device)?;
     helper::start(&device)?;
-    let desk = control::Desk::new(&device, keeper)?;
+    let control_server = control::ControlServer::new(&device, keeper)?;
 
     let export = Export {
         store: device.store.clone(),
-        meter: device.meter.clone(),
-        host: device.clone(),
+        io_stats: device.io_stats.clone(),
+        runtime: device.clone(),
         activity: device.activity.clone(),
     };
     let server = record.route.frontend().start(Startup {
@@ -124,24 +124,28 @@ pub fn start(
         name: &record.name,
         fd: process::inherited(record.fds.front)?.try_clone_to_owned()?,
         mailbox: process::inherited(record.fds.mailbox[1])?,
-        resumed: board.get(Note::WorkersServed) > 0,
-        interrupted: board.get(Note::LastServed) + 1 != number,
+        resumed: state.get(Field::WorkersServed) > 0,
+        interrupted: state.get(Field::LastServed) + 1 != number,
         before_serving: &|| {
             if record.is_swap() {
-                pace::end();
-                memory::settle_heap(HEAP_BYTES);
-                board.set(Note::WorkerBytes, device.monitor.anonymous_bytes());
+                throttle::end();
+                memory::fix_heap_size(HEAP_BYTES);
+                state.set(Field::WorkerBytes, device.monitor.anonymous_bytes());
             }
         },
     })?;
-    board.set(Note::LastServed, number);
-    board.count(Note::WorkersServed);
+    state.set(Field::LastServed, number);
+    state.count(Field::WorkersServed);
     // Until now the keeper's ballast was for this start, not for the reserve.
     background.begin();
-    Ok(desk.open(device, server))
+    Ok(control_server.open(device, server))
 }
 
-fn open_store(record: &Record, board: &Board, flash_io: &Arc<FlashIo>) -> std::io::Result<Store> {
+fn open_store(
+    record: &Record,
+    state: &SharedState,
+    flash_io: &Arc<FlashIo>,
+) -> std::io::Result<Store> {
     let backing = record
         .fds
         .backing
@@ -149,13 +153,13 @@ fn open_store(record: &Record, board: &Board, flash_io: &Arc<FlashIo>) -> std::i
     let marks = record
         .fds
         .probe
-        .map(|[array, _]| Bitmap::map(process::inherited(array)?, board.0.size()));
+        .map(|[array, _]| Bitmap::map(process::inherited(array)?, state.0.size()));
     let marks = marks
         .transpose()?
         .map(|bitmap| Box::new(bitmap) as Box<dyn Marks>);
     Store::open(
-        &board.0,
-        Hosting {
+        &state.0,
+        OpenOptions {
             reserve: record.reserve_bytes,
             backing: backing.transpose()?,
             executor: Some(flash_io.clone()),

@@ -6,16 +6,16 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use super::Device;
-use crate::daemon::shared_state::Note;
+use crate::daemon::shared_state::Field;
 use crate::pressure::Machine;
 use crate::pressure::tuning::MEASURE_EVERY;
 use crate::store::Environment;
 use crate::sys::Unpoisoned;
-use crate::sys::machine::Gauges;
+use crate::sys::machine::ProcFile;
 
 pub struct Monitor {
-    meminfo: Gauges,
-    process: Gauges,
+    meminfo: ProcFile,
+    process: ProcFile,
     latest: Mutex<Option<(Instant, Machine)>>,
     /// RAM outside both processes that counts against the limit for the moment.
     set_aside: AtomicU64,
@@ -24,8 +24,8 @@ pub struct Monitor {
 impl Monitor {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
-            meminfo: Gauges::open("/proc/meminfo")?,
-            process: Gauges::open("/proc/self/status")?,
+            meminfo: ProcFile::open("/proc/meminfo")?,
+            process: ProcFile::open("/proc/self/status")?,
             latest: Mutex::default(),
             set_aside: 0.into(),
         })
@@ -51,9 +51,9 @@ impl Monitor {
     pub(super) fn update(&self, device: &Device) -> u64 {
         device.limit.follow_ram(device);
         let [anonymous, page_tables] = self.process.read(["RssAnon", "VmPTE"]);
-        let processes = anonymous + page_tables + device.board.get(Note::KeeperBytes);
+        let processes = anonymous + page_tables + device.state.get(Field::KeeperBytes);
         let memory_bytes = processes + device.store.stats().memory_bytes;
-        device.board.raise(Note::PeakBytes, memory_bytes);
+        device.state.raise(Field::PeakBytes, memory_bytes);
         // Buffers and ballast come and go, so the limit always leaves room for the whole plan.
         let planned = device.plan.process_bytes() + page_tables;
         device.store.set_environment(Environment {

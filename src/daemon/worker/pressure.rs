@@ -5,13 +5,13 @@ use std::thread::sleep;
 use std::time::SystemTime;
 
 use super::{Device, SERVING};
-use crate::daemon::shared_state::Note;
+use crate::daemon::shared_state::Field;
 use crate::pressure::tuning::POLL_INTERVAL;
 use crate::pressure::{Decision, Scope};
-use crate::serve::Host;
+use crate::serve::Runtime;
 use crate::sys::process;
 
-impl Host for Device {
+impl Runtime for Device {
     fn prepare_thread(&self) {
         self.scheduler.set_priority(SERVING);
     }
@@ -30,7 +30,7 @@ impl Host for Device {
         }
     }
 
-    fn can_afford(&self, bytes: u64) -> bool {
+    fn has_room_for(&self, bytes: u64) -> bool {
         self.monitor.update(self);
         self.store.frames().room().free_bytes() >= bytes
     }
@@ -44,7 +44,7 @@ impl Device {
                 return;
             };
             let _ = rustix::io::write(trigger, b"f");
-            self.board.count(Note::OomKills);
+            self.state.count(Field::OomKills);
         }
         self.helper.note_kill(scope);
     }

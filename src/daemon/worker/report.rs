@@ -8,7 +8,7 @@ use rustix::fs::{AtFlags, StatxFlags, statx};
 
 use super::Device;
 use crate::daemon::record::Usage;
-use crate::daemon::shared_state::Note;
+use crate::daemon::shared_state::Field;
 use crate::daemon::status::{Status, TierStatus};
 use crate::serve::Server;
 use crate::size;
@@ -17,14 +17,14 @@ use crate::store::{DAY, Kind, PAGE};
 pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
     let Device {
         record,
-        board,
+        state,
         store,
         ..
     } = device;
     let memory_bytes = device.monitor.update(device);
     let (stats, flash) = (store.stats(), store.flash_figures(today()));
     let refusals = device.refusals.load(SeqCst);
-    let [reads, writes, discards] = device.meter.totals();
+    let [reads, writes, discards] = device.io_stats.totals();
     let (usage, mount_point) = match &record.usage {
         Usage::Bare => ("bare", None),
         Usage::Swap { .. } => ("swap", None),
@@ -44,9 +44,9 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
         data_bytes: stats.data_bytes,
         compressed_bytes: stats.compressed_bytes,
         memory_bytes,
-        peak_memory_bytes: board.get(Note::PeakBytes),
-        limit_bytes: board.0.limit(),
-        limit_formula: board.limit_formula(),
+        peak_memory_bytes: state.get(Field::PeakBytes),
+        limit_bytes: state.0.limit(),
+        limit_formula: state.limit_formula(),
         cgroup: None,
         tiers: tiers(device, stats.data_bytes).collect(),
         dictionaries: store.dictionaries(),
@@ -56,8 +56,8 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
             .backing
             .as_ref()
             .map(|path| path.display().to_string()),
-        backing_size_bytes: board.0.backing_bytes(),
-        backing_bytes: store.holdings(Kind::Flash).1,
+        backing_size_bytes: state.0.backing_bytes(),
+        backing_bytes: store.usage_of(Kind::Flash).1,
         backing_written_bytes: flash.written,
         backing_collected_bytes: flash.collected,
         backing_written_today_bytes: flash.written_today,
@@ -72,12 +72,12 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
             }
             .into()
         }),
-        oom_kills: board.get(Note::OomKills),
+        oom_kills: state.get(Field::OomKills),
         threads: server.threads() as u64,
         clients: server.clients() as u64,
         worker_pid: std::process::id(),
-        keeper_pid: board.get(Note::KeeperPid) as u32,
-        restarts: board.get(Note::WorkersServed).saturating_sub(1),
+        keeper_pid: state.get(Field::KeeperPid) as u32,
+        restarts: state.get(Field::WorkersServed).saturating_sub(1),
         reads,
         writes,
         discards,
@@ -117,7 +117,7 @@ fn today() -> u64 {
 
 fn tiers(device: &Device, data_bytes: u64) -> impl Iterator<Item = (String, TierStatus)> {
     let stored = Kind::ALL.map(|kind| {
-        let (pages, bytes) = device.store.holdings(kind);
+        let (pages, bytes) = device.store.usage_of(kind);
         let name = match kind {
             Kind::Same => "same",
             Kind::Hot => "hot",

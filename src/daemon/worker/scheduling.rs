@@ -14,8 +14,8 @@ use rustix::process::Pid;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::Device;
-use crate::sys::bell::Bell;
 use crate::sys::process;
+use crate::sys::waker::Waker;
 
 /// Requests come first, since all else waits for them.
 pub const SERVING: u8 = 2;
@@ -34,7 +34,7 @@ pub struct Scheduler {
     threads: [(AtomicI32, AtomicU8); MAX_THREADS],
     count: AtomicUsize,
     demoted: AtomicBool,
-    canary: Bell,
+    canary: Waker,
     canary_is_due: AtomicBool,
 }
 
@@ -45,7 +45,7 @@ impl Scheduler {
             threads: std::array::from_fn(|_| Default::default()),
             count: 0.into(),
             demoted: false.into(),
-            canary: Bell::default(),
+            canary: Waker::default(),
             canary_is_due: false.into(),
         }
     }
@@ -79,7 +79,7 @@ impl Scheduler {
 
     fn canary_runs(&self) -> bool {
         self.canary_is_due.store(true, SeqCst);
-        self.canary.ring();
+        self.canary.wake();
         let began = Instant::now();
         while self.canary_is_due.load(SeqCst) && began.elapsed() < CANARY_TIMEOUT {
             yield_now();
@@ -129,7 +129,7 @@ fn watch(
         if !is_busy && !scheduler.canary_runs() {
             scheduler.apply(false);
             scheduler.demoted.store(true, SeqCst);
-            scheduler.canary.ring();
+            scheduler.canary.wake();
         }
     };
     loop {

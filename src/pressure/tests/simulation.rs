@@ -219,7 +219,8 @@ impl World {
             self.tick();
             assert!(
                 self.now - self.stalled_since <= longest_stall,
-                "seed {seed}: it hangs at {:?}", self.room
+                "seed {seed}: it hangs at {:?}",
+                self.room
             );
             assert!(
                 self.room.used <= self.allowed,

@@ -5,13 +5,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Condvar, Mutex};
 
-use super::wire::{MAX_DATA, Ticket};
+use super::wire::{MAX_DATA, Unique};
+use crate::serve::pending_writes::{PendingWrite, PendingWrites};
 use crate::serve::pool::Pool;
-use crate::serve::spool::{Parcel, Spool};
 use crate::serve::{Completion, FLASH_READERS, Operation, Request};
 use crate::store::Error;
 use crate::sys::Unpoisoned;
-use crate::sys::doorbell::Doorbell;
+use crate::sys::event_fd::EventFd;
 use crate::sys::memory::Buffer;
 
 const PENDING_WRITE_BYTES: usize = 1 << 20;
@@ -21,8 +21,8 @@ pub(super) struct Channel {
     pub size: u64,
     pub stopping: AtomicBool,
     /// Signalled once, to stop.
-    pub stop: Doorbell,
-    pending_writes: Arc<Spool>,
+    pub stop: EventFd,
+    pending_writes: Arc<PendingWrites>,
     read_buffers: Pool<Buffer>,
     /// How many requests are on the blocking queue.
     deferred: Mutex<usize>,
@@ -31,14 +31,14 @@ pub(super) struct Channel {
 
 pub(super) struct Deferred {
     channel: Arc<Channel>,
-    unique: Ticket,
+    unique: Unique,
     payload: Payload,
 }
 
 enum Payload {
     /// A read takes its buffer only once a thread is free for it.
     Read(Option<Buffer>),
-    Write(Parcel),
+    Write(PendingWrite),
     None,
 }
 
@@ -49,8 +49,8 @@ impl Channel {
             device,
             size,
             stopping: AtomicBool::new(false),
-            stop: Doorbell::new()?,
-            pending_writes: Spool::new(MAX_DATA, PENDING_WRITE_BYTES)?,
+            stop: EventFd::new()?,
+            pending_writes: PendingWrites::new(MAX_DATA, PENDING_WRITE_BYTES)?,
             read_buffers: Pool::new(FLASH_READERS, || Buffer::new(MAX_DATA))?,
             deferred: Mutex::new(0),
             completed: Condvar::new(),
@@ -60,7 +60,7 @@ impl Channel {
     /// Answers a request that was executed on `payload`.
     pub fn complete(
         &self,
-        unique: Ticket,
+        unique: Unique,
         request: Request,
         payload: &[u8],
         result: Result<(), Error>,
@@ -75,7 +75,7 @@ impl Channel {
     }
 
     /// Packs a request for the blocking queue. A write waits here while too many others do.
-    pub fn defer(self: &Arc<Self>, unique: Ticket, request: Request, payload: &[u8]) -> Deferred {
+    pub fn defer(self: &Arc<Self>, unique: Unique, request: Request, payload: &[u8]) -> Deferred {
         *self.deferred.lock().unpoisoned() += 1;
         let payload = match request.operation {
             Operation::Read => Payload::Read(None),

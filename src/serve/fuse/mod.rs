@@ -34,7 +34,7 @@ use reader::Reader;
 /// One kernel thread feeds them all, and each has a buffer.
 const MAX_READERS: usize = 6;
 /// The kernel takes no smaller buffer for a request.
-const GREETING_BYTES: usize = 8 << 10;
+const MIN_READ_BUFFER: usize = 8 << 10;
 
 /// One kernel thread feeds the readers, so few are busy at once. The buffers are theirs and those
 /// of the writes that wait.
@@ -117,7 +117,7 @@ impl Server {
     fn start(export: Export, connection: OwnedFd, resumed: bool) -> io::Result<Self> {
         let size = export.store.size();
         if !resumed {
-            greet(&connection, size)?;
+            answer_init(&connection, size)?;
         }
         let device = match wire::ask_to_resend(connection.as_fd()) {
             Ok(()) => connection,
@@ -149,8 +149,8 @@ impl Server {
     }
 
     fn reader(&self, export: &Export) -> io::Result<Reader> {
-        let port = export.port(Mode::NonBlocking)?;
-        Reader::new(self.channel.clone(), self.blocking.clone(), port)
+        let context = export.context(Mode::NonBlocking)?;
+        Reader::new(self.channel.clone(), self.blocking.clone(), context)
     }
 }
 
@@ -165,7 +165,7 @@ impl super::Server for Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.channel.stopping.store(true, SeqCst);
-        self.channel.stop.ring();
+        self.channel.stop.wake();
         for reader in self.readers.drain(..) {
             let _ = reader.join();
         }
@@ -174,9 +174,9 @@ impl Drop for Server {
 }
 
 /// Answers INIT, which mounting has queued. Until then the kernel may refuse to talk of resending.
-fn greet(connection: &OwnedFd, size: u64) -> io::Result<()> {
+fn answer_init(connection: &OwnedFd, size: u64) -> io::Result<()> {
     rustix::io::ioctl_fionbio(connection, true)?;
-    let mut message = [0; GREETING_BYTES];
+    let mut message = [0; MIN_READ_BUFFER];
     let length = rustix::io::read(connection, &mut message)?;
     wire::parse(connection.as_fd(), &message[..length], size);
     Ok(())

@@ -13,8 +13,8 @@ use rustix::io::Errno;
 
 use super::channel::{Channel, Deferred};
 use super::wire::{self, BLOCK, MAX_DATA, WRITE_HEAD};
-use crate::serve::linger::Linger;
-use crate::serve::{BlockingQueue, Port};
+use crate::serve::busy_poll::BusyPoll;
+use crate::serve::{BlockingQueue, IoContext};
 use crate::store::Error;
 use crate::sys::memory::Buffer;
 
@@ -24,7 +24,7 @@ const DATA: usize = BLOCK as usize;
 pub(super) struct Reader {
     channel: Arc<Channel>,
     blocking: Arc<BlockingQueue<Deferred>>,
-    port: Port,
+    context: IoContext,
     buffer: Buffer,
     events: OwnedFd,
 }
@@ -33,7 +33,7 @@ impl Reader {
     pub fn new(
         channel: Arc<Channel>,
         blocking: Arc<BlockingQueue<Deferred>>,
-        port: Port,
+        context: IoContext,
     ) -> io::Result<Self> {
         let (events, unused) = (epoll::create(CreateFlags::CLOEXEC)?, EventData::new_u64(0));
         // A request wakes only the first reader that is idle, so light load keeps one warm.
@@ -43,7 +43,7 @@ impl Reader {
         Ok(Self {
             channel,
             blocking,
-            port,
+            context,
             buffer: Buffer::new(DATA + MAX_DATA)?,
             events,
         })
@@ -51,7 +51,7 @@ impl Reader {
 
     /// Serves until the server stops or the file system ends.
     pub fn serve(&mut self) {
-        let mut linger = Linger::default();
+        let mut busy_poll = BusyPoll::default();
         loop {
             self.wait(None);
             // The kernel fails a request if we are killed while it faults in our buffer.
@@ -60,12 +60,12 @@ impl Reader {
                 if !self.drain() {
                     return;
                 }
-                if !linger.wait(|limit| self.wait(Some(limit))) {
+                if !busy_poll.wait(|limit| self.wait(Some(limit))) {
                     break;
                 }
             }
             self.buffer.release();
-            self.port.rest();
+            self.context.release_buffers();
         }
     }
 
@@ -100,7 +100,7 @@ impl Reader {
             return;
         };
         let payload = &mut self.buffer[DATA..];
-        match self.port.execute(request, payload, None) {
+        match self.context.execute(request, payload, None) {
             Err(Error::WouldBlock) => {
                 self.blocking
                     .defer(request, None, channel.defer(unique, request, payload))

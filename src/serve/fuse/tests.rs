@@ -10,8 +10,8 @@ use std::thread;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::{Mount, Server, attach_loop, detach_loop, greet, own_device, wire};
-use crate::serve::rig::{SIZE, empty_export, full_export, noise};
+use super::{Mount, Server, answer_init, attach_loop, detach_loop, own_device, wire};
+use crate::serve::test_export::{SIZE, empty_export, full_export, noise};
 use crate::serve::{Export, Operation};
 use crate::sys::counting::allocations;
 use crate::sys::memory::Buffer;
@@ -84,7 +84,7 @@ impl Drop for Disk {
 
 /// What the one reader allocates while it serves `script`.
 fn allocations_during(export: &Export, mount: &Mount, script: impl FnOnce(&Disk)) -> u64 {
-    greet(&mount.connection, SIZE).unwrap();
+    answer_init(&mount.connection, SIZE).unwrap();
     let server = Server::without_readers(export, mount.connection.try_clone().unwrap()).unwrap();
     let mut reader = server.reader(export).unwrap();
     let counter = thread::spawn(move || {
@@ -142,7 +142,7 @@ fn a_write_that_waits_for_room_delays_no_read_and_allocates_nothing() {
         });
     });
     assert_eq!(count, 0);
-    gate.assert_lane_never_allocated();
+    gate.assert_blocking_queue_never_allocated();
 }
 
 #[test]
@@ -169,7 +169,7 @@ fn swallow_a_write(device: OwnedFd) {
         let length = rustix::io::read(&device, &mut message).unwrap();
         match wire::parse(device.as_fd(), &message[..length], SIZE) {
             Some((_, request)) if request.operation == Operation::Write => return,
-            Some((ticket, _)) => ticket.reply(device.as_fd(), Err(rustix::io::Errno::IO)),
+            Some((unique, _)) => unique.reply(device.as_fd(), Err(rustix::io::Errno::IO)),
             None => {}
         }
     }

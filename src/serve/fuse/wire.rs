@@ -13,7 +13,7 @@ use crate::serve::{Operation, Request};
 /// The longest read or write. The kernel cuts longer ones up, which spreads them over threads.
 pub(super) const MAX_DATA: usize = 128 << 10;
 /// What precedes a write's data.
-pub(super) const WRITE_HEAD: usize = size_of::<InHeader>() + size_of::<Transfer>();
+pub(super) const WRITE_HEAD: usize = size_of::<fuse_in_header>() + size_of::<fuse_read_in>();
 /// The most reads and writes that the kernel lets out at once.
 pub(super) const MAX_BACKGROUND: u16 = 256;
 pub(super) const BLOCK: u32 = 4096;
@@ -21,27 +21,27 @@ pub(super) const BLOCK: u32 = 4096;
 const ROOT_NODE: u64 = 1;
 const DISK_NODE: u64 = 2;
 /// Seconds for which the kernel may trust what never changes.
-const FOR_GOOD: u64 = 1 << 31;
+const VALID_FOR_EVER: u64 = 1 << 31;
 
-const LOOKUP: u32 = 1;
-const FORGET: u32 = 2;
-const GETATTR: u32 = 3;
-const OPEN: u32 = 14;
-const READ: u32 = 15;
-const WRITE: u32 = 16;
-const STATFS: u32 = 17;
-const RELEASE: u32 = 18;
-const INIT: u32 = 26;
-const INTERRUPT: u32 = 36;
-const BATCH_FORGET: u32 = 42;
-const FALLOCATE: u32 = 43;
+const FUSE_LOOKUP: u32 = 1;
+const FUSE_FORGET: u32 = 2;
+const FUSE_GETATTR: u32 = 3;
+const FUSE_OPEN: u32 = 14;
+const FUSE_READ: u32 = 15;
+const FUSE_WRITE: u32 = 16;
+const FUSE_STATFS: u32 = 17;
+const FUSE_RELEASE: u32 = 18;
+const FUSE_INIT: u32 = 26;
+const FUSE_INTERRUPT: u32 = 36;
+const FUSE_BATCH_FORGET: u32 = 42;
+const FUSE_FALLOCATE: u32 = 43;
 
-const NOTIFY_RESEND: i32 = 7;
+const FUSE_NOTIFY_RESEND: i32 = 7;
 
-const ASYNC_READ: u32 = 1;
-const BIG_WRITES: u32 = 1 << 5;
-const ASYNC_DIO: u32 = 1 << 15;
-const MAX_PAGES: u32 = 1 << 22;
+const FUSE_ASYNC_READ: u32 = 1;
+const FUSE_BIG_WRITES: u32 = 1 << 5;
+const FUSE_ASYNC_DIO: u32 = 1 << 15;
+const FUSE_MAX_PAGES: u32 = 1 << 22;
 
 const FOPEN_DIRECT_IO: u32 = 1;
 const FOPEN_NOFLUSH: u32 = 1 << 5;
@@ -49,19 +49,19 @@ const FOPEN_PARALLEL_DIRECT_WRITES: u32 = 1 << 6;
 
 #[derive(FromBytes)]
 #[repr(C)]
-struct InHeader {
-    length: u32,
+struct fuse_in_header {
+    len: u32,
     opcode: u32,
     unique: u64,
-    node: u64,
+    nodeid: u64,
     caller: [u32; 4],
 }
 
 /// `fuse_write_in` has the same layout.
 #[derive(FromBytes)]
 #[repr(C)]
-struct Transfer {
-    handle: u64,
+struct fuse_read_in {
+    fh: u64,
     offset: u64,
     size: u32,
     flags_and_owner: [u32; 5],
@@ -69,8 +69,8 @@ struct Transfer {
 
 #[derive(FromBytes)]
 #[repr(C)]
-struct FallocateIn {
-    handle: u64,
+struct fuse_fallocate_in {
+    fh: u64,
     offset: u64,
     length: u64,
     mode: i32,
@@ -79,15 +79,15 @@ struct FallocateIn {
 
 #[derive(IntoBytes, Immutable)]
 #[repr(C)]
-struct OutHeader {
-    length: u32,
+struct fuse_out_header {
+    len: u32,
     error: i32,
     unique: u64,
 }
 
 #[derive(FromZeros, IntoBytes, Immutable)]
 #[repr(C)]
-struct InitOut {
+struct fuse_init_out {
     major: u32,
     minor: u32,
     max_readahead: u32,
@@ -95,43 +95,43 @@ struct InitOut {
     max_background: u16,
     congestion_threshold: u16,
     max_write: u32,
-    time_granularity: u32,
+    time_gran: u32,
     max_pages: u16,
     unused: [u16; 17],
 }
 
 #[derive(FromZeros, IntoBytes, Immutable)]
 #[repr(C)]
-struct Attributes {
-    inode: u64,
+struct fuse_attr {
+    ino: u64,
     size: u64,
     blocks: u64,
     times: [u32; 9],
     mode: u32,
-    links: u32,
+    nlink: u32,
     owner_and_device: [u32; 3],
-    block_size: u32,
+    blksize: u32,
     flags: u32,
 }
 
 #[derive(FromZeros, IntoBytes, Immutable)]
 #[repr(C)]
-struct StatfsOut {
+struct fuse_statfs_out {
     counts: [u64; 5],
-    block_size: u32,
-    name_length: u32,
-    fragment_size: u32,
+    bsize: u32,
+    namelen: u32,
+    frsize: u32,
     unused: [u32; 7],
 }
 
-const _: () = assert!(WRITE_HEAD == 80 && size_of::<InitOut>() == 64);
-const _: () = assert!(size_of::<Attributes>() == 88 && size_of::<StatfsOut>() == 80);
+const _: () = assert!(WRITE_HEAD == 80 && size_of::<fuse_init_out>() == 64);
+const _: () = assert!(size_of::<fuse_attr>() == 88 && size_of::<fuse_statfs_out>() == 80);
 
 /// The id of a request that awaits its one reply.
 #[derive(Clone, Copy)]
-pub(super) struct Ticket(u64);
+pub(super) struct Unique(u64);
 
-impl Ticket {
+impl Unique {
     pub fn reply(self, device: BorrowedFd, outcome: Result<&[u8], Errno>) {
         self.reply_in_parts(device, outcome.map(|body| [body, &[]]));
     }
@@ -149,12 +149,12 @@ impl Ticket {
 
 /// Asks for every request again that was read and never answered. Linux knows how from 6.9 on.
 pub(super) fn ask_to_resend(device: BorrowedFd) -> Result<(), Errno> {
-    send(device, 0, NOTIFY_RESEND, [&[], &[]])
+    send(device, 0, FUSE_NOTIFY_RESEND, [&[], &[]])
 }
 
 fn send(device: BorrowedFd, unique: u64, error: i32, body: [&[u8]; 2]) -> Result<(), Errno> {
-    let header = OutHeader {
-        length: (size_of::<OutHeader>() + body[0].len() + body[1].len()) as u32,
+    let header = fuse_out_header {
+        len: (size_of::<fuse_out_header>() + body[0].len() + body[1].len()) as u32,
         error,
         unique,
     };
@@ -164,49 +164,49 @@ fn send(device: BorrowedFd, unique: u64, error: i32, body: [&[u8]; 2]) -> Result
 
 /// Gives the message's request if it has one for the store, and otherwise answers it. A write's
 /// data is the message from [`WRITE_HEAD`] on.
-pub(super) fn parse(device: BorrowedFd, message: &[u8], size: u64) -> Option<(Ticket, Request)> {
-    let (header, body) = InHeader::read_from_prefix(message).ok()?;
-    let ticket = Ticket(header.unique);
-    let reply = |first: &[u8], second: &[u8]| ticket.reply_in_parts(device, Ok([first, second]));
+pub(super) fn parse(device: BorrowedFd, message: &[u8], size: u64) -> Option<(Unique, Request)> {
+    let (header, body) = fuse_in_header::read_from_prefix(message).ok()?;
+    let unique = Unique(header.unique);
+    let reply = |first: &[u8], second: &[u8]| unique.reply_in_parts(device, Ok([first, second]));
     match header.opcode {
-        READ | WRITE | FALLOCATE => match parse_request(header.opcode, body, size) {
-            Ok(request) => return Some((ticket, request)),
-            Err(errno) => ticket.reply(device, Err(errno)),
+        FUSE_READ | FUSE_WRITE | FUSE_FALLOCATE => match parse_request(header.opcode, body, size) {
+            Ok(request) => return Some((unique, request)),
+            Err(errno) => unique.reply(device, Err(errno)),
         },
-        INIT => reply(init_reply(body).as_bytes(), &[]),
+        FUSE_INIT => reply(init_reply(body).as_bytes(), &[]),
         // Every name is the disk, so whoever opens it chooses what losetup shows.
-        LOOKUP => {
-            let entry = [DISK_NODE, 0, FOR_GOOD, FOR_GOOD, 0];
+        FUSE_LOOKUP => {
+            let entry = [DISK_NODE, 0, VALID_FOR_EVER, VALID_FOR_EVER, 0];
             reply(entry.as_bytes(), attributes(DISK_NODE, size).as_bytes());
         }
-        GETATTR => {
-            let validity = [FOR_GOOD, 0];
+        FUSE_GETATTR => {
+            let validity = [VALID_FOR_EVER, 0];
             reply(
                 validity.as_bytes(),
-                attributes(header.node, size).as_bytes(),
+                attributes(header.nodeid, size).as_bytes(),
             );
         }
-        OPEN => {
+        FUSE_OPEN => {
             let flags = FOPEN_DIRECT_IO | FOPEN_NOFLUSH | FOPEN_PARALLEL_DIRECT_WRITES;
             reply(0u64.as_bytes(), [flags, 0].as_bytes());
         }
         // The loop driver offers discard only if this works, and in units of this block size.
-        STATFS => {
-            let mut facts = StatfsOut::new_zeroed();
-            (facts.block_size, facts.fragment_size, facts.name_length) = (BLOCK, BLOCK, 255);
+        FUSE_STATFS => {
+            let mut facts = fuse_statfs_out::new_zeroed();
+            (facts.bsize, facts.frsize, facts.namelen) = (BLOCK, BLOCK, 255);
             reply(facts.as_bytes(), &[]);
         }
-        RELEASE => reply(&[], &[]),
-        FORGET | BATCH_FORGET | INTERRUPT => {}
+        FUSE_RELEASE => reply(&[], &[]),
+        FUSE_FORGET | FUSE_BATCH_FORGET | FUSE_INTERRUPT => {}
         // To fsync and flush this means "done, and never ask again".
-        _ => ticket.reply(device, Err(Errno::NOSYS)),
+        _ => unique.reply(device, Err(Errno::NOSYS)),
     }
     None
 }
 
 fn parse_request(opcode: u32, body: &[u8], size: u64) -> Result<Request, Errno> {
-    if opcode == FALLOCATE {
-        let (request, _) = FallocateIn::read_from_prefix(body).or(Err(Errno::INVAL))?;
+    if opcode == FUSE_FALLOCATE {
+        let (request, _) = fuse_fallocate_in::read_from_prefix(body).or(Err(Errno::INVAL))?;
         if request.mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) == 0 {
             return Err(Errno::OPNOTSUPP);
         }
@@ -217,10 +217,10 @@ fn parse_request(opcode: u32, body: &[u8], size: u64) -> Result<Request, Errno> 
             length,
         });
     }
-    let (request, data) = Transfer::read_from_prefix(body).or(Err(Errno::INVAL))?;
+    let (request, data) = fuse_read_in::read_from_prefix(body).or(Err(Errno::INVAL))?;
     let (offset, length) = (request.offset, u64::from(request.size));
     match opcode {
-        READ if length <= MAX_DATA as u64 => {
+        FUSE_READ if length <= MAX_DATA as u64 => {
             let offset = offset.min(size);
             Ok(Request {
                 operation: Operation::Read,
@@ -228,7 +228,7 @@ fn parse_request(opcode: u32, body: &[u8], size: u64) -> Result<Request, Errno> 
                 length: length.min(size - offset),
             })
         }
-        WRITE if length == data.len() as u64 => Ok(Request {
+        FUSE_WRITE if length == data.len() as u64 => Ok(Request {
             operation: Operation::Write,
             offset,
             length,
@@ -237,32 +237,32 @@ fn parse_request(opcode: u32, body: &[u8], size: u64) -> Result<Request, Errno> 
     }
 }
 
-fn init_reply(offer: &[u8]) -> InitOut {
+fn init_reply(offer: &[u8]) -> fuse_init_out {
     let offered = <[u32; 4]>::read_from_prefix(offer).map_or(0, |([.., flags], _)| flags);
-    InitOut {
+    fuse_init_out {
         major: 7,
         minor: 31,
-        flags: offered & (ASYNC_READ | BIG_WRITES | ASYNC_DIO | MAX_PAGES),
+        flags: offered & (FUSE_ASYNC_READ | FUSE_BIG_WRITES | FUSE_ASYNC_DIO | FUSE_MAX_PAGES),
         max_background: MAX_BACKGROUND,
         congestion_threshold: MAX_BACKGROUND,
         max_write: MAX_DATA as u32,
         // Room for the most data even if its memory is scattered in sectors.
         max_pages: (MAX_DATA / 512) as u16,
-        ..InitOut::new_zeroed()
+        ..fuse_init_out::new_zeroed()
     }
 }
 
-fn attributes(node: u64, size: u64) -> Attributes {
+fn attributes(node: u64, size: u64) -> fuse_attr {
     let (mode, size) = match node {
         ROOT_NODE => (libc::S_IFDIR | 0o700, 0),
         _ => (libc::S_IFREG | 0o600, size),
     };
-    Attributes {
-        inode: node,
+    fuse_attr {
+        ino: node,
         size,
         mode,
-        links: 1,
-        block_size: BLOCK,
-        ..Attributes::new_zeroed()
+        nlink: 1,
+        blksize: BLOCK,
+        ..fuse_attr::new_zeroed()
     }
 }

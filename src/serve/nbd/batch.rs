@@ -3,8 +3,8 @@
 use std::io;
 use std::ops::Range;
 
-use super::request::{Fault, PAGE, Piece, Task};
-use crate::serve::Port;
+use super::request::{ErrorReply, PAGE, Piece, Task};
+use crate::serve::IoContext;
 use crate::serve::fence::Fence;
 use crate::store::Error;
 use crate::sys::memory::Buffer;
@@ -13,9 +13,9 @@ use crate::sys::memory::Buffer;
 /// has replies to work on while we do the next batch.
 pub(super) const MAX_PIECES: usize = 16;
 /// The most data in a batch.
-pub(super) const WIDE: usize = 128 << 10;
-/// The same, while other connections use up the server's budget.
-pub(super) const NARROW: usize = 4 * PAGE;
+pub(super) const LARGE_BUFFER: usize = 128 << 10;
+/// The same, while other connections have all the large ones.
+pub(super) const SMALL_BUFFER: usize = 4 * PAGE;
 /// The room for one block status reply. A client asks again for what did not fit.
 pub(super) const STATUS_BYTES: usize = PAGE;
 
@@ -34,7 +34,7 @@ pub(super) struct Batch {
     pub entries: Vec<Entry>,
     pub buffer: Buffer,
     /// How much of the buffer may be touched.
-    pub width: usize,
+    pub capacity: usize,
     used: usize,
 }
 
@@ -42,8 +42,8 @@ impl Batch {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             entries: Vec::with_capacity(MAX_PIECES),
-            buffer: Buffer::new(WIDE)?,
-            width: NARROW,
+            buffer: Buffer::new(LARGE_BUFFER)?,
+            capacity: SMALL_BUFFER,
             used: 0,
         })
     }
@@ -55,7 +55,7 @@ impl Batch {
 
     /// The unused part of the buffer.
     pub fn room(&mut self) -> &mut [u8] {
-        &mut self.buffer[self.used..self.width]
+        &mut self.buffer[self.used..self.capacity]
     }
 
     /// Adds a piece, whose data is the next `bytes` of the room.
@@ -69,7 +69,7 @@ impl Batch {
         });
     }
 
-    pub fn execute(&mut self, port: &mut Port, fence: &Fence) {
+    pub fn execute(&mut self, context: &mut IoContext, fence: &Fence) {
         for Entry {
             piece,
             data,
@@ -78,22 +78,27 @@ impl Batch {
         {
             let bytes = &mut self.buffer[data.clone()];
             let result = match (piece.task, piece.request()) {
-                (Task::Status { one_extent }, _) => describe(port, piece, bytes, one_extent)
+                (Task::Status { one_extent }, _) => describe(context, piece, bytes, one_extent)
                     .map(|length| data.end = data.start + length),
                 (Task::LongRead, _) | (_, None) => continue,
-                (_, Some(request)) => port.execute(request, bytes, Some(fence)),
+                (_, Some(request)) => context.execute(request, bytes, Some(fence)),
             };
             *blocked = result == Err(Error::WouldBlock);
-            piece.outcome = result.map_err(Fault::of);
+            piece.outcome = result.map_err(ErrorReply::of);
         }
     }
 }
 
 /// Fills `reply` with block status descriptors, and gives their length.
-fn describe(port: &mut Port, piece: &Piece, reply: &mut [u8], one: bool) -> Result<usize, Error> {
+fn describe(
+    context: &mut IoContext,
+    piece: &Piece,
+    reply: &mut [u8],
+    one: bool,
+) -> Result<usize, Error> {
     let (mut done, mut filled) = (0, 0);
     for descriptor in reply.chunks_exact_mut(8) {
-        let extent = port.extent(piece.offset + done, u64::from(piece.length) - done)?;
+        let extent = context.extent(piece.offset + done, u64::from(piece.length) - done)?;
         let state = if extent.has_data { 0 } else { READS_AS_ZEROS };
         descriptor[..4].copy_from_slice(&(extent.length as u32).to_be_bytes());
         descriptor[4..].copy_from_slice(&state.to_be_bytes());

@@ -10,156 +10,162 @@ use std::thread::JoinHandle;
 use rustix::event::PollFlags;
 
 use super::batch::MAX_PIECES;
-use super::commons::Commons;
-use super::detour::{Detour, MAX_DEFERRED};
-use super::hand::Hand;
-use super::intake::{Intake, Pause};
-use super::link::Link;
-use super::outlet::Outlet;
-use super::terms::Terms;
-use crate::serve::REST_AFTER;
-use crate::serve::linger::Linger;
+use super::deferred::{DeferredPieces, MAX_DEFERRED};
+use super::negotiated::Negotiated;
+use super::reader::{BatchEnd, RequestReader};
+use super::shared::Shared;
+use super::socket::Socket;
+use super::worker::ConnectionWorker;
+use super::writer::ReplyWriter;
+use crate::serve::RELEASE_AFTER;
+use crate::serve::busy_poll::BusyPoll;
 use crate::sys::Unpoisoned;
 
 #[derive(Default)]
 struct Helpers {
     asleep: usize,
-    called: bool,
-    dismissed: bool,
+    woken: bool,
+    ended: bool,
 }
 
 pub(super) struct Connection {
-    pub link: Arc<Link>,
-    pub commons: Arc<Commons>,
-    pub intake: Mutex<Intake>,
-    pub outlet: Mutex<Outlet>,
-    pub detour: Arc<Detour>,
+    pub socket: Arc<Socket>,
+    pub shared: Arc<Shared>,
+    pub reader: Mutex<RequestReader>,
+    pub writer: Mutex<ReplyWriter>,
+    pub deferred: Arc<DeferredPieces>,
     first_is_asleep: AtomicBool,
     helpers: Mutex<Helpers>,
-    call: Condvar,
+    helper_wake_up: Condvar,
 }
 
 impl Connection {
-    pub fn new(link: Arc<Link>, commons: Arc<Commons>, terms: Terms) -> io::Result<Arc<Self>> {
-        let most_pieces = MAX_DEFERRED + commons.threads_per_client * MAX_PIECES;
+    pub fn new(
+        socket: Arc<Socket>,
+        shared: Arc<Shared>,
+        negotiated: Negotiated,
+    ) -> io::Result<Arc<Self>> {
+        let most_pieces = MAX_DEFERRED + shared.threads_per_client * MAX_PIECES;
         Ok(Arc::new(Self {
-            intake: Mutex::new(Intake::new(terms, commons.offer.size)?),
-            outlet: Mutex::new(Outlet::new(terms.structured, most_pieces + 1)),
-            detour: Detour::new(link.clone(), most_pieces)?,
+            reader: Mutex::new(RequestReader::new(negotiated, shared.export_info.size)?),
+            writer: Mutex::new(ReplyWriter::new(negotiated.structured, most_pieces + 1)),
+            deferred: DeferredPieces::new(socket.clone(), most_pieces)?,
             first_is_asleep: AtomicBool::new(false),
             helpers: Mutex::default(),
-            call: Condvar::new(),
-            link,
-            commons,
+            helper_wake_up: Condvar::new(),
+            socket,
+            shared,
         }))
     }
 
     /// Serves until every request that was begun is answered. True if the server is stopping
     /// and another can take over the socket.
     pub fn serve(self: &Arc<Self>) -> io::Result<bool> {
-        let mut hand = Hand::new()?;
+        let mut worker = ConnectionWorker::new()?;
         // A helper that cannot start only costs speed.
-        let helpers = (1..self.commons.threads_per_client).flat_map(|_| self.start_helper());
+        let helpers = (1..self.shared.threads_per_client).flat_map(|_| self.start_helper());
         let helpers: Vec<_> = helpers.collect();
-        let pause = self.lead(&mut hand);
+        let end = self.lead(&mut worker);
 
-        self.helpers.lock().unpoisoned().dismissed = true;
-        self.call.notify_all();
+        self.helpers.lock().unpoisoned().ended = true;
+        self.helper_wake_up.notify_all();
         for helper in helpers {
             let _ = helper.join();
         }
-        hand.rest(self);
-        while self.answer_deferred() && !self.link.is_cut() {
-            self.link.wait(None, None);
+        worker.release_buffers(self);
+        while self.answer_deferred() && !self.socket.is_disconnected() {
+            self.socket.wait(None, None);
         }
-        Ok(pause == Pause::Parked && !self.link.is_cut())
+        Ok(end == BatchEnd::Stopping && !self.socket.is_disconnected())
     }
 
     /// The first thread's work, until no more requests are to be taken.
-    pub fn lead(&self, hand: &mut Hand) -> Pause {
-        let mut linger = Linger::default();
-        while !self.link.is_cut() {
+    pub fn lead(&self, worker: &mut ConnectionWorker) -> BatchEnd {
+        let mut busy_poll = BusyPoll::default();
+        while !self.socket.is_disconnected() {
             self.answer_deferred();
-            hand.widen(self);
-            let awaited = match hand.turn(self) {
-                Some(Pause::Full) => continue,
-                Some(Pause::Starved) => Some(PollFlags::IN),
+            worker.grow_buffer(self);
+            let awaited = match worker.serve_batch(self) {
+                Some(BatchEnd::Full) => continue,
+                Some(BatchEnd::NeedsInput) => Some(PollFlags::IN),
                 Some(last) => return last,
                 None => None,
             };
             self.first_is_asleep.store(true, SeqCst);
-            if !linger.wait(|limit| self.link.wait(awaited, Some(limit))) {
-                hand.rest(self);
-                self.intake.lock().unpoisoned().inbox.rest();
-                self.link.wait(awaited, None);
+            if !busy_poll.wait(|limit| self.socket.wait(awaited, Some(limit))) {
+                worker.release_buffers(self);
+                self.reader.lock().unpoisoned().buffer.release_buffers();
+                self.socket.wait(awaited, None);
             }
             self.first_is_asleep.store(false, SeqCst);
         }
-        Pause::Ended
+        BatchEnd::Ended
     }
 
     /// Wakes one more thread, if a processor is free for it. The caller goes on regardless, so
-    /// a call that nobody hears loses nothing.
-    pub fn call_for_help(&self) {
+    /// a wake-up that is missed loses nothing.
+    pub fn wake_helper(&self) {
         if self.first_is_asleep.swap(false, SeqCst) {
-            return self.link.bell.ring();
+            return self.socket.wake_up.wake();
         }
         let mut helpers = self.helpers.lock().unpoisoned();
-        // The caller is about to take a port itself.
-        if helpers.asleep > 0 && !helpers.called && self.commons.ports.free() > 1 {
-            helpers.called = true;
+        // The caller is about to take a context itself.
+        if helpers.asleep > 0 && !helpers.woken && self.shared.contexts.free() > 1 {
+            helpers.woken = true;
             drop(helpers);
-            self.call.notify_one();
+            self.helper_wake_up.notify_one();
         }
     }
 
-    /// Sends what the slow lane has finished. True if it has more to do.
+    /// Sends what the blocking queue has finished. True if it has more to do.
     fn answer_deferred(&self) -> bool {
-        let any = || self.link.deferred.load(SeqCst) > 0;
+        let any = || self.socket.deferred.load(SeqCst) > 0;
         if any() {
-            self.detour.collect(&self.commons, |piece, data| {
-                let mut outlet = self.outlet.lock().unpoisoned();
-                outlet.send(&self.link, iter::once((piece, data)));
+            self.deferred.collect(&self.shared, |piece, data| {
+                let mut writer = self.writer.lock().unpoisoned();
+                writer.send(&self.socket, iter::once((piece, data)));
             });
         }
         any()
     }
 
     fn start_helper(self: &Arc<Self>) -> io::Result<JoinHandle<()>> {
-        let (connection, mut hand) = (self.clone(), Hand::new()?);
-        self.commons.export.spawn("nbd-helper", move || {
-            while connection.await_call(&mut hand) {
-                connection.help(&mut hand);
+        let (connection, mut worker) = (self.clone(), ConnectionWorker::new()?);
+        self.shared.export.spawn("nbd-helper", move || {
+            while connection.await_wake_up(&mut worker) {
+                connection.help(&mut worker);
             }
-            hand.rest(&connection);
+            worker.release_buffers(&connection);
         })
     }
 
-    fn help(&self, hand: &mut Hand) {
-        while hand.widen(self) && !self.link.is_cut() {
-            match hand.turn(self) {
-                Some(Pause::Full) => {}
-                Some(Pause::Starved) | None => return,
-                Some(Pause::Parked | Pause::Ended) => return self.link.bell.ring(),
+    fn help(&self, worker: &mut ConnectionWorker) {
+        while worker.grow_buffer(self) && !self.socket.is_disconnected() {
+            match worker.serve_batch(self) {
+                Some(BatchEnd::Full) => {}
+                Some(BatchEnd::NeedsInput) | None => return,
+                Some(BatchEnd::Stopping | BatchEnd::Ended) => return self.socket.wake_up.wake(),
             }
         }
     }
 
-    /// False once the helpers are dismissed.
-    fn await_call(&self, hand: &mut Hand) -> bool {
-        let idle = |helpers: &mut Helpers| !helpers.called && !helpers.dismissed;
+    /// False once the helpers are to end.
+    fn await_wake_up(&self, worker: &mut ConnectionWorker) -> bool {
+        let idle = |helpers: &mut Helpers| !helpers.woken && !helpers.ended;
         let mut helpers = self.helpers.lock().unpoisoned();
         helpers.asleep += 1;
-        if hand.warm {
-            let waited = self.call.wait_timeout_while(helpers, REST_AFTER, idle);
+        if worker.holds_memory {
+            let waited = self
+                .helper_wake_up
+                .wait_timeout_while(helpers, RELEASE_AFTER, idle);
             helpers = waited.unpoisoned().0;
             if idle(&mut helpers) {
-                hand.rest(self);
+                worker.release_buffers(self);
             }
         }
-        helpers = self.call.wait_while(helpers, idle).unpoisoned();
+        helpers = self.helper_wake_up.wait_while(helpers, idle).unpoisoned();
         helpers.asleep -= 1;
-        helpers.called = false;
-        !helpers.dismissed
+        helpers.woken = false;
+        !helpers.ended
     }
 }

@@ -6,9 +6,9 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
 
-use super::link::{Gone, Link};
-use super::options::{Answer, Offer};
-use super::terms::{Phase, Terms};
+use super::negotiated::{Negotiated, Phase};
+use super::options::{Answer, ExportInfo};
+use super::socket::{Disconnected, Socket};
 
 /// A client that says nothing must not keep its place for ever.
 pub(super) const TIME_LIMIT: Duration = Duration::from_secs(10);
@@ -20,78 +20,91 @@ const NO_ZEROES: u32 = 2;
 /// Both magic numbers, then both of those flags.
 const GREETING: &[u8] = b"NBDMAGICIHAVEOPT\0\x03";
 
-/// Goes on from `terms` until requests come next, or the server stops.
+/// Goes on from `negotiated` until requests come next, or the server stops.
 pub(super) fn negotiate(
-    link: &Link,
-    offer: &Offer,
-    mut terms: Terms,
+    socket: &Socket,
+    export_info: &ExportInfo,
+    mut negotiated: Negotiated,
     limit: Duration,
-) -> Result<Terms, Gone> {
+) -> Result<Negotiated, Disconnected> {
     let deadline = Instant::now() + limit;
-    let talk = Talk { link, deadline };
-    while !link.is_stopping() {
-        match terms.phase {
+    let handshake = Handshake { socket, deadline };
+    while !socket.is_stopping() {
+        match negotiated.phase {
             Phase::Requests => break,
             Phase::New => {
-                talk.send(GREETING)?;
-                terms.phase = Phase::Greeted;
+                handshake.send(GREETING)?;
+                negotiated.phase = Phase::Greeted;
             }
-            _ if !talk.next_message()? => break,
-            Phase::Greeted => talk.flags(&mut terms)?,
-            Phase::Options => talk.option(offer, &mut terms)?,
+            _ if !handshake.next_message()? => break,
+            Phase::Greeted => handshake.flags(&mut negotiated)?,
+            Phase::Options => handshake.option(export_info, &mut negotiated)?,
         }
     }
-    Ok(terms)
+    Ok(negotiated)
 }
 
-struct Talk<'a> {
-    link: &'a Link,
+struct Handshake<'a> {
+    socket: &'a Socket,
     deadline: Instant,
 }
 
-impl Talk<'_> {
+impl Handshake<'_> {
     /// Waits until a message begins. False if the server stops first.
-    fn next_message(&self) -> Result<bool, Gone> {
-        while !self.link.is_stopping() {
+    fn next_message(&self) -> Result<bool, Disconnected> {
+        while !self.socket.is_stopping() {
             self.wait(PollFlags::IN)?;
             let peek = net::RecvFlags::PEEK | net::RecvFlags::DONTWAIT;
-            if net::recv(&self.link.socket, &mut [0], peek) != Err(Errno::AGAIN) {
+            if net::recv(&self.socket.fd, &mut [0], peek) != Err(Errno::AGAIN) {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    fn flags(&self, terms: &mut Terms) -> Result<(), Gone> {
+    fn flags(&self, negotiated: &mut Negotiated) -> Result<(), Disconnected> {
         let flags = self.word()?;
         if flags & !(FIXED_NEWSTYLE | NO_ZEROES) != 0 {
-            return Err(Gone);
+            return Err(Disconnected);
         }
-        terms.no_zeroes = flags & NO_ZEROES != 0;
-        terms.phase = Phase::Options;
+        negotiated.no_zeroes = flags & NO_ZEROES != 0;
+        negotiated.phase = Phase::Options;
         Ok(())
     }
 
-    fn option(&self, offer: &Offer, terms: &mut Terms) -> Result<(), Gone> {
+    fn option(
+        &self,
+        export_info: &ExportInfo,
+        negotiated: &mut Negotiated,
+    ) -> Result<(), Disconnected> {
         if self.receive(OPTION_MAGIC.len())? != OPTION_MAGIC {
-            return Err(Gone);
+            return Err(Disconnected);
         }
         let (option, length) = (self.word()?, self.word()? as usize);
         let data = (length <= MAX_OPTION_BYTES).then(|| self.receive(length));
-        let answer = Answer::new(offer, terms, option, data.transpose()?.as_deref());
+        let answer = Answer::new(
+            export_info,
+            negotiated,
+            option,
+            data.transpose()?.as_deref(),
+        );
         self.send(&answer.bytes)?;
-        if answer.hang_up { Err(Gone) } else { Ok(()) }
+        if answer.hang_up {
+            Err(Disconnected)
+        } else {
+            Ok(())
+        }
     }
 
-    fn word(&self) -> Result<u32, Gone> {
-        let bytes = self.receive(4)?.try_into().or(Err(Gone))?;
+    fn word(&self) -> Result<u32, Disconnected> {
+        let bytes = self.receive(4)?.try_into().or(Err(Disconnected))?;
         Ok(u32::from_be_bytes(bytes))
     }
 
-    fn receive(&self, length: usize) -> Result<Vec<u8>, Gone> {
+    fn receive(&self, length: usize) -> Result<Vec<u8>, Disconnected> {
         let (mut bytes, mut filled) = (vec![0; length], 0);
         while filled < length {
-            match self.link.receive(&mut bytes[filled..])? {
+            match self.socket.receive(&mut bytes[filled..])? {
                 0 => self.wait(PollFlags::IN)?,
                 count => filled += count,
             }
@@ -99,21 +112,22 @@ impl Talk<'_> {
         Ok(bytes)
     }
 
-    fn send(&self, mut bytes: &[u8]) -> Result<(), Gone> {
+    fn send(&self, mut bytes: &[u8]) -> Result<(), Disconnected> {
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
         while !bytes.is_empty() {
-            match net::send(&self.link.socket, bytes, flags) {
+            match net::send(&self.socket.fd, bytes, flags) {
                 Ok(count) => bytes = &bytes[count..],
                 Err(Errno::AGAIN | Errno::INTR) => self.wait(PollFlags::OUT)?,
-                Err(_) => return Err(Gone),
+                Err(_) => return Err(Disconnected),
             }
         }
         Ok(())
     }
 
-    fn wait(&self, events: PollFlags) -> Result<(), Gone> {
+    fn wait(&self, events: PollFlags) -> Result<(), Disconnected> {
         let left = self.deadline.checked_duration_since(Instant::now());
-        self.link.wait(Some(events), Some(left.ok_or(Gone)?));
+        self.socket
+            .wait(Some(events), Some(left.ok_or(Disconnected)?));
         Ok(())
     }
 }

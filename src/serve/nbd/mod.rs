@@ -4,23 +4,23 @@
 //! Requests of any length pass through those buffers in pieces, several threads at a time.
 
 mod batch;
-mod commons;
 mod connection;
-mod detour;
+mod deferred;
 mod endpoint;
-mod hand;
 mod handover;
 mod handshake;
-mod inbox;
-mod intake;
-mod link;
+mod negotiated;
 mod options;
-mod outlet;
 mod peers;
+mod read_buffer;
+mod reader;
 mod request;
-mod terms;
+mod shared;
+mod socket;
 #[cfg(test)]
 mod tests;
+mod worker;
+mod writer;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -41,22 +41,22 @@ use serde::{Deserialize, Serialize};
 use super::frontend::Frontend;
 use super::{Created, Export, Footprint, Route, Startup, Teardown, Wanted};
 use crate::sys::Unpoisoned;
-use crate::sys::doorbell::Doorbell;
-use commons::Commons;
+use crate::sys::event_fd::EventFd;
 use connection::Connection;
-use link::Link;
-use terms::{Phase, Terms};
+use negotiated::{Negotiated, Phase};
+use shared::Shared;
+use socket::Socket;
 
 /// One more is hung up on.
 pub const MAX_CLIENTS: usize = 64;
 /// These are always admitted, so that someone can trim a full device. More need room in the limit.
 const ASSURED_CLIENTS: usize = 8;
-/// The most that a client's threads and buffers take, beside the wide buffers that all share.
+/// The most that a client's threads and buffers take, beside the large buffers that all share.
 const CLIENT_BYTES: u64 = 128 << 10;
 /// While the server stops, a client that moves no byte for this long is dropped.
-const PATIENCE: Duration = Duration::from_secs(2);
-/// After this many such spans, every client is.
-const SPANS_OF_PATIENCE: usize = 5;
+const STALL_TIMEOUT: Duration = Duration::from_secs(2);
+/// After this many such timeouts, every client is.
+const MAX_TIMEOUTS: usize = 5;
 /// The wait after `accept` has run out of descriptors or memory.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -91,7 +91,7 @@ impl Frontend for Address {
     fn footprint(&self, _: Wanted) -> Footprint {
         Footprint {
             threads: 2,
-            buffer_bytes: (commons::WIDE_BUFFERS * batch::WIDE) as u64,
+            buffer_bytes: (shared::LARGE_BUFFERS * batch::LARGE_BUFFER) as u64,
         }
     }
 
@@ -142,18 +142,18 @@ pub struct Session {
     pub state: u64,
 }
 
-struct Reception {
-    commons: Arc<Commons>,
+struct Acceptor {
+    shared: Arc<Shared>,
     /// The clients that have stopped, for the next server.
-    parked: Mutex<Vec<Session>>,
+    stopped: Mutex<Vec<Session>>,
     closing: AtomicBool,
-    bell: Doorbell,
+    wake_up: EventFd,
 }
 
 /// A running server. Dropping it hangs up on its clients.
 pub struct Server {
-    reception: Arc<Reception>,
-    acceptor: Option<JoinHandle<()>>,
+    acceptor: Arc<Acceptor>,
+    thread: Option<JoinHandle<()>>,
 }
 
 impl Server {
@@ -165,22 +165,22 @@ impl Server {
         adopted: Vec<Session>,
     ) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&listener, true)?;
-        let reception = Arc::new(Reception {
-            commons: Arc::new(Commons::new(export.clone(), name)?),
-            parked: Mutex::default(),
+        let acceptor = Arc::new(Acceptor {
+            shared: Arc::new(Shared::new(export.clone(), name)?),
+            stopped: Mutex::default(),
             closing: AtomicBool::new(false),
-            bell: Doorbell::new()?,
+            wake_up: EventFd::new()?,
         });
         let mut server = Self {
-            reception: reception.clone(),
-            acceptor: None,
+            acceptor: acceptor.clone(),
+            thread: None,
         };
         // First, so that no newcomer takes the place of one of them.
         for session in adopted {
-            reception.admit(session);
+            acceptor.admit(session);
         }
-        let accept_all = move || reception.accept_all(&listener);
-        server.acceptor = Some(export.spawn("nbd-accept", accept_all)?);
+        let accept_all = move || acceptor.accept_all(&listener);
+        server.thread = Some(export.spawn("nbd-accept", accept_all)?);
         Ok(server)
     }
 
@@ -188,43 +188,43 @@ impl Server {
     /// to adopt. One that will not finish sending a request, or take its replies, is dropped.
     pub fn stop(mut self) -> Vec<Session> {
         self.stop_accepting();
-        let peers::Peers { links, left } = &self.reception.commons.peers;
+        let peers::Peers { sockets, left } = &self.acceptor.shared.peers;
         let any_active = |clients: &mut Vec<_>| !clients.is_empty();
-        let mut clients = links.lock().unpoisoned();
-        clients.iter().for_each(|link| link.stop());
-        for span in 1..=SPANS_OF_PATIENCE {
-            for link in clients.iter() {
-                link.progress.store(0, SeqCst);
+        let mut clients = sockets.lock().unpoisoned();
+        clients.iter().for_each(|socket| socket.stop());
+        for span in 1..=MAX_TIMEOUTS {
+            for socket in clients.iter() {
+                socket.progress.store(0, SeqCst);
             }
-            let waited = left.wait_timeout_while(clients, PATIENCE, any_active);
+            let waited = left.wait_timeout_while(clients, STALL_TIMEOUT, any_active);
             clients = waited.unpoisoned().0;
-            for link in clients.iter() {
-                let stuck = link.progress.load(SeqCst) == 0 && link.deferred.load(SeqCst) == 0;
-                if stuck || span == SPANS_OF_PATIENCE {
-                    link.cut();
+            for socket in clients.iter() {
+                let stuck = socket.progress.load(SeqCst) == 0 && socket.deferred.load(SeqCst) == 0;
+                if stuck || span == MAX_TIMEOUTS {
+                    socket.disconnect();
                 }
             }
         }
-        drop(left.wait_timeout_while(clients, PATIENCE, any_active));
-        std::mem::take(&mut self.reception.parked.lock().unpoisoned())
+        drop(left.wait_timeout_while(clients, STALL_TIMEOUT, any_active));
+        std::mem::take(&mut self.acceptor.stopped.lock().unpoisoned())
     }
 
     fn stop_accepting(&mut self) {
-        self.reception.closing.store(true, SeqCst);
-        self.reception.bell.ring();
-        if let Some(acceptor) = self.acceptor.take() {
-            let _ = acceptor.join();
+        self.acceptor.closing.store(true, SeqCst);
+        self.acceptor.wake_up.wake();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
         }
     }
 }
 
 impl super::Server for Server {
     fn threads(&self) -> usize {
-        1 + self.clients() * self.reception.commons.threads_per_client
+        1 + self.clients() * self.acceptor.shared.threads_per_client
     }
 
     fn clients(&self) -> usize {
-        self.reception.commons.peers.links.lock().unpoisoned().len()
+        self.acceptor.shared.peers.sockets.lock().unpoisoned().len()
     }
 
     fn hand_over(self: Box<Self>, mailbox: BorrowedFd) {
@@ -235,80 +235,89 @@ impl super::Server for Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.stop_accepting();
-        let clients = self.reception.commons.peers.links.lock().unpoisoned();
-        clients.iter().for_each(|link| link.cut());
+        let clients = self.acceptor.shared.peers.sockets.lock().unpoisoned();
+        clients.iter().for_each(|socket| socket.disconnect());
     }
 }
 
-impl Reception {
+impl Acceptor {
     fn accept_all(self: &Arc<Self>, listener: &OwnedFd) {
         while !self.closing.load(SeqCst) {
             match accept_with(listener, SocketFlags::CLOEXEC) {
-                Ok(socket) if self.can_afford_client() => self.admit(Session { socket, state: 0 }),
+                Ok(socket) if self.has_room_for_client() => {
+                    self.admit(Session { socket, state: 0 })
+                }
                 Ok(_) => {}
                 Err(Errno::AGAIN) => {
                     let readable = (listener.as_fd(), PollFlags::IN);
-                    self.bell.wait(Some(readable), None);
+                    self.wake_up.wait(Some(readable), None);
                 }
                 Err(Errno::INTR | Errno::CONNABORTED) => {}
-                Err(_) => drop(self.bell.wait(None, Some(ACCEPT_PAUSE))),
+                Err(_) => drop(self.wake_up.wait(None, Some(ACCEPT_PAUSE))),
             }
         }
     }
 
     /// Those that are connected may not have touched their buffers yet, so they count too.
-    fn can_afford_client(&self) -> bool {
-        let clients = self.commons.peers.links.lock().unpoisoned().len() + 1;
+    fn has_room_for_client(&self) -> bool {
+        let clients = self.shared.peers.sockets.lock().unpoisoned().len() + 1;
         let extra = clients.saturating_sub(ASSURED_CLIENTS) as u64;
-        extra == 0 || self.commons.export.host.can_afford(extra * CLIENT_BYTES)
+        extra == 0
+            || self
+                .shared
+                .export
+                .runtime
+                .has_room_for(extra * CLIENT_BYTES)
     }
 
     /// Gives a client its thread, or hangs up.
     fn admit(self: &Arc<Self>, session: Session) {
-        let Ok(link) = Link::new(session.socket).map(Arc::new) else {
+        let Ok(socket) = Socket::new(session.socket).map(Arc::new) else {
             return;
         };
-        let mut clients = self.commons.peers.links.lock().unpoisoned();
+        let mut clients = self.shared.peers.sockets.lock().unpoisoned();
         let has_room = clients.len() < MAX_CLIENTS;
-        let Some(terms) = Terms::from_state(session.state).filter(|_| has_room) else {
-            return link.cut();
+        let Some(negotiated) = Negotiated::from_state(session.state).filter(|_| has_room) else {
+            return socket.disconnect();
         };
-        let (reception, own_link) = (self.clone(), link.clone());
-        let attend = move || reception.attend(&own_link, terms);
-        match self.commons.export.spawn("nbd-client", attend) {
-            Ok(_) => clients.push(link),
-            Err(_) => link.cut(),
+        let (acceptor, own_socket) = (self.clone(), socket.clone());
+        let run_client = move || acceptor.run_client(&own_socket, negotiated);
+        match self.shared.export.spawn("nbd-client", run_client) {
+            Ok(_) => clients.push(socket),
+            Err(_) => socket.disconnect(),
         }
     }
 
-    fn attend(&self, link: &Arc<Link>, terms: Terms) {
-        let session = self.converse(link, terms);
+    fn run_client(&self, socket: &Arc<Socket>, negotiated: Negotiated) {
+        let session = self.serve_client(socket, negotiated);
         if session.is_none() {
-            link.cut();
-            // What it has left on the slow lane must not outlive its place among the peers.
-            link.fence.close();
+            socket.disconnect();
+            // What it has left on the blocking queue must not outlive its place among the peers.
+            socket.fence.close();
         }
-        self.parked.lock().unpoisoned().extend(session);
-        let peers = &self.commons.peers;
+        self.stopped.lock().unpoisoned().extend(session);
+        let peers = &self.shared.peers;
         peers
-            .links
+            .sockets
             .lock()
             .unpoisoned()
-            .retain(|other| !Arc::ptr_eq(other, link));
+            .retain(|other| !Arc::ptr_eq(other, socket));
         peers.left.notify_all();
     }
 
     /// Serves a client until it leaves, or until it can be handed over.
-    fn converse(&self, link: &Arc<Link>, terms: Terms) -> Option<Session> {
-        let offer = &self.commons.offer;
-        let terms = handshake::negotiate(link, offer, terms, handshake::TIME_LIMIT).ok()?;
-        if terms.phase == Phase::Requests {
-            let connection = Connection::new(link.clone(), self.commons.clone(), terms).ok()?;
-            connection.serve().ok().filter(|&parked| parked)?;
+    fn serve_client(&self, socket: &Arc<Socket>, negotiated: Negotiated) -> Option<Session> {
+        let export_info = &self.shared.export_info;
+        let negotiated =
+            handshake::negotiate(socket, export_info, negotiated, handshake::TIME_LIMIT).ok()?;
+        if negotiated.phase == Phase::Requests {
+            let connection =
+                Connection::new(socket.clone(), self.shared.clone(), negotiated).ok()?;
+            connection.serve().ok().filter(|&stopped| stopped)?;
         }
         Some(Session {
-            socket: link.socket.try_clone().ok()?,
-            state: terms.to_state(),
+            socket: socket.fd.try_clone().ok()?,
+            state: negotiated.to_state(),
         })
     }
 }

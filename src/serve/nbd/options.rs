@@ -1,7 +1,7 @@
 //! The answers to the options of the handshake. No I/O happens here.
 
+use super::negotiated::{Negotiated, Phase};
 use super::request::{ALLOCATION_CONTEXT, MAX_PAYLOAD, PAGE, TRANSMISSION_FLAGS};
-use super::terms::{Phase, Terms};
 
 const REPLY_MAGIC: u64 = 0x0003_e889_0455_65a9;
 
@@ -26,16 +26,16 @@ const INFO_BLOCK_SIZE: u16 = 3;
 const ALLOCATION: &[u8] = b"base:allocation";
 
 /// An error reply's type and message.
-type Denial = (u32, &'static str);
+type OptionError = (u32, &'static str);
 
-const UNSUPPORTED: Denial = (1 << 31 | 1, "this option is not supported");
-const MALFORMED: Denial = (1 << 31 | 3, "the option's data is malformed");
-const TOO_EARLY: Denial = (1 << 31 | 3, "ask for structured replies first");
-const UNKNOWN: Denial = (1 << 31 | 6, "no such export; leave the name empty");
-const TOO_BIG: Denial = (1 << 31 | 9, "the option is too long");
+const UNSUPPORTED: OptionError = (1 << 31 | 1, "this option is not supported");
+const MALFORMED: OptionError = (1 << 31 | 3, "the option's data is malformed");
+const TOO_EARLY: OptionError = (1 << 31 | 3, "ask for structured replies first");
+const UNKNOWN: OptionError = (1 << 31 | 6, "no such export; leave the name empty");
+const TOO_BIG: OptionError = (1 << 31 | 9, "the option is too long");
 
 /// The one export.
-pub(super) struct Offer {
+pub(super) struct ExportInfo {
     pub name: String,
     pub size: u64,
 }
@@ -48,20 +48,25 @@ pub(super) struct Answer {
 }
 
 impl Answer {
-    /// Answers `option`, and notes in `terms` what it settles. `data` is `None` if it was too
+    /// Answers `option`, and notes in `negotiated` what it settles. `data` is `None` if it was too
     /// long to read.
-    pub fn new(offer: &Offer, terms: &mut Terms, option: u32, data: Option<&[u8]>) -> Self {
+    pub fn new(
+        export_info: &ExportInfo,
+        negotiated: &mut Negotiated,
+        option: u32,
+        data: Option<&[u8]>,
+    ) -> Self {
         let mut answer = Self {
             option,
             bytes: Vec::new(),
             hang_up: data.is_none() || option == OPT_ABORT,
         };
         if option == OPT_EXPORT_NAME {
-            answer.export_name(offer, terms, data);
+            answer.export_name(export_info, negotiated, data);
             return answer;
         }
         let outcome = data.ok_or(TOO_BIG);
-        match outcome.and_then(|data| answer.consider(offer, terms, Fields(data))) {
+        match outcome.and_then(|data| answer.consider(export_info, negotiated, Fields(data))) {
             Ok(()) => answer.reply(REP_ACK, &[]),
             Err((kind, message)) => answer.reply(kind, &[message.as_bytes()]),
         }
@@ -69,59 +74,69 @@ impl Answer {
     }
 
     /// The oldest option has a reply of its own form, and no way to say no.
-    fn export_name(&mut self, offer: &Offer, terms: &mut Terms, name: Option<&[u8]>) {
-        if name.is_none_or(|name| offer.check(name).is_err()) {
+    fn export_name(
+        &mut self,
+        export_info: &ExportInfo,
+        negotiated: &mut Negotiated,
+        name: Option<&[u8]>,
+    ) {
+        if name.is_none_or(|name| export_info.check(name).is_err()) {
             self.hang_up = true;
             return;
         }
-        self.bytes = offer.size_and_flags();
-        if !terms.no_zeroes {
+        self.bytes = export_info.size_and_flags();
+        if !negotiated.no_zeroes {
             self.bytes.extend([0; 124]);
         }
-        terms.phase = Phase::Requests;
+        negotiated.phase = Phase::Requests;
     }
 
-    fn consider(&mut self, offer: &Offer, terms: &mut Terms, data: Fields) -> Result<(), Denial> {
+    fn consider(
+        &mut self,
+        export_info: &ExportInfo,
+        negotiated: &mut Negotiated,
+        data: Fields,
+    ) -> Result<(), OptionError> {
         match self.option {
             OPT_ABORT => {}
             OPT_LIST => {
                 data.end()?;
-                let length = (offer.name.len() as u32).to_be_bytes();
-                self.reply(REP_SERVER, &[&length, offer.name.as_bytes()]);
+                let length = (export_info.name.len() as u32).to_be_bytes();
+                self.reply(REP_SERVER, &[&length, export_info.name.as_bytes()]);
             }
-            OPT_INFO => self.describe(offer, data)?,
+            OPT_INFO => self.describe(export_info, data)?,
             OPT_GO => {
-                self.describe(offer, data)?;
-                terms.phase = Phase::Requests;
+                self.describe(export_info, data)?;
+                negotiated.phase = Phase::Requests;
             }
             OPT_STRUCTURED_REPLY => {
                 data.end()?;
-                terms.structured = true;
+                negotiated.structured = true;
             }
-            OPT_LIST_META_CONTEXT => drop(self.contexts(offer, data)?),
-            OPT_SET_META_CONTEXT if !terms.structured => return Err(TOO_EARLY),
+            OPT_LIST_META_CONTEXT => drop(self.contexts(export_info, data)?),
+            OPT_SET_META_CONTEXT if !negotiated.structured => return Err(TOO_EARLY),
             OPT_SET_META_CONTEXT => {
                 // Even a failed attempt undoes the last selection.
-                terms.allocation = false;
-                terms.allocation = self.contexts(offer, data)?;
+                negotiated.allocation = false;
+                negotiated.allocation = self.contexts(export_info, data)?;
             }
             _ => return Err(UNSUPPORTED),
         }
         Ok(())
     }
 
-    fn describe(&mut self, offer: &Offer, mut data: Fields) -> Result<(), Denial> {
+    fn describe(&mut self, export_info: &ExportInfo, mut data: Fields) -> Result<(), OptionError> {
         let name = data.string()?;
         let count = u16::from_be_bytes(data.array()?);
         let (wanted, _) = data.bytes(2 * usize::from(count))?.as_chunks();
         data.end()?;
-        offer.check(name)?;
+        export_info.check(name)?;
         let mut inform = |kind: u16, facts: &[u8]| {
             self.reply(REP_INFO, &[&kind.to_be_bytes(), facts]);
         };
-        inform(INFO_EXPORT, &offer.size_and_flags());
+        inform(INFO_EXPORT, &export_info.size_and_flags());
         if wanted.contains(&INFO_NAME.to_be_bytes()) {
-            inform(INFO_NAME, offer.name.as_bytes());
+            inform(INFO_NAME, export_info.name.as_bytes());
         }
         let sizes = [1, PAGE as u32, MAX_PAYLOAD].map(u32::to_be_bytes);
         inform(INFO_BLOCK_SIZE, sizes.as_flattened());
@@ -129,7 +144,11 @@ impl Answer {
     }
 
     /// Names the one context if the queries match it, and says whether they did.
-    fn contexts(&mut self, offer: &Offer, mut data: Fields) -> Result<bool, Denial> {
+    fn contexts(
+        &mut self,
+        export_info: &ExportInfo,
+        mut data: Fields,
+    ) -> Result<bool, OptionError> {
         let listing = self.option == OPT_LIST_META_CONTEXT;
         let name = data.string()?;
         let count = u32::from_be_bytes(data.array()?);
@@ -139,7 +158,7 @@ impl Answer {
             matched |= query == ALLOCATION || listing && query == b"base:";
         }
         data.end()?;
-        offer.check(name)?;
+        export_info.check(name)?;
         if matched {
             let id = if listing { 0 } else { ALLOCATION_CONTEXT };
             self.reply(REP_META_CONTEXT, &[&id.to_be_bytes(), ALLOCATION]);
@@ -157,8 +176,8 @@ impl Answer {
     }
 }
 
-impl Offer {
-    fn check(&self, name: &[u8]) -> Result<(), Denial> {
+impl ExportInfo {
+    fn check(&self, name: &[u8]) -> Result<(), OptionError> {
         let known = name.is_empty() || name == self.name.as_bytes();
         known.then_some(()).ok_or(UNKNOWN)
     }
@@ -176,20 +195,20 @@ impl Offer {
 struct Fields<'a>(&'a [u8]);
 
 impl<'a> Fields<'a> {
-    fn bytes(&mut self, count: usize) -> Result<&'a [u8], Denial> {
+    fn bytes(&mut self, count: usize) -> Result<&'a [u8], OptionError> {
         self.0.split_off(..count).ok_or(MALFORMED)
     }
 
-    fn array<const N: usize>(&mut self) -> Result<[u8; N], Denial> {
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], OptionError> {
         self.bytes(N)?.try_into().or(Err(MALFORMED))
     }
 
-    fn string(&mut self) -> Result<&'a [u8], Denial> {
+    fn string(&mut self) -> Result<&'a [u8], OptionError> {
         let length = u32::from_be_bytes(self.array()?);
         self.bytes(length as usize)
     }
 
-    fn end(self) -> Result<(), Denial> {
+    fn end(self) -> Result<(), OptionError> {
         self.0.is_empty().then_some(()).ok_or(MALFORMED)
     }
 }

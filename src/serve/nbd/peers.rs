@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::MAX_CLIENTS;
-use super::link::Link;
+use super::socket::Socket;
 use crate::sys::Unpoisoned;
 
 /// A client may send requests and `NBD_CMD_DISC`, and leave. Those have this long to be done.
@@ -18,44 +18,45 @@ const GRACE: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(super) struct Peers {
     /// Oldest first.
-    pub links: Mutex<Vec<Arc<Link>>>,
+    pub sockets: Mutex<Vec<Arc<Socket>>>,
     pub left: Condvar,
 }
 
 impl Peers {
     /// Returns once no connection that has hung up can change the store. `own` calls it between
     /// receiving requests and doing them.
-    pub fn outwait_dead(&self, own: &Link) {
+    pub fn wait_for_dead(&self, own: &Socket) {
         while let Some(dead) = self.find_dead(own) {
-            let is_listed =
-                |links: &mut Vec<Arc<Link>>| links.iter().any(|link| Arc::ptr_eq(link, &dead));
+            let is_listed = |sockets: &mut Vec<Arc<Socket>>| {
+                sockets.iter().any(|socket| Arc::ptr_eq(socket, &dead))
+            };
             drop(
                 self.left
-                    .wait_timeout_while(self.links.lock().unpoisoned(), GRACE, is_listed),
+                    .wait_timeout_while(self.sockets.lock().unpoisoned(), GRACE, is_listed),
             );
             dead.fence.close();
         }
     }
 
-    fn find_dead(&self, own: &Link) -> Option<Arc<Link>> {
-        let links = self.links.lock().unpoisoned();
-        if links.len() < 2 {
+    fn find_dead(&self, own: &Socket) -> Option<Arc<Socket>> {
+        let sockets = self.sockets.lock().unpoisoned();
+        if sockets.len() < 2 {
             return None;
         }
         let watch =
-            |index: usize| PollFd::new(&links[index.min(links.len() - 1)].socket, PollFlags::RDHUP);
-        let mut sockets: [_; MAX_CLIENTS] = std::array::from_fn(watch);
-        let sockets = &mut sockets[..links.len()];
-        while poll(sockets, Some(&Timespec::default())) == Err(rustix::io::Errno::INTR) {}
-        let hung_up = links
+            |index: usize| PollFd::new(&sockets[index.min(sockets.len() - 1)].fd, PollFlags::RDHUP);
+        let mut fds: [_; MAX_CLIENTS] = std::array::from_fn(watch);
+        let fds = &mut fds[..sockets.len()];
+        while poll(fds, Some(&Timespec::default())) == Err(rustix::io::Errno::INTR) {}
+        let hung_up = sockets
             .iter()
-            .zip(sockets)
-            .filter(|(_, socket)| !socket.revents().is_empty());
+            .zip(fds)
+            .filter(|(_, fd)| !fd.revents().is_empty());
         // One that is dead itself waits only for older ones, so two never wait for each other.
         hung_up
-            .map(|(link, _)| link)
-            .take_while(|link| !std::ptr::eq(link.as_ref(), own))
-            .find(|link| !link.fence.is_closed())
+            .map(|(socket, _)| socket)
+            .take_while(|socket| !std::ptr::eq(socket.as_ref(), own))
+            .find(|socket| !socket.fence.is_closed())
             .cloned()
     }
 }

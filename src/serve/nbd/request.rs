@@ -3,7 +3,7 @@
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
-use super::terms::Terms;
+use super::negotiated::Negotiated;
 use crate::serve::{Operation, Request};
 use crate::store::Error;
 
@@ -38,13 +38,13 @@ const ENOSPC: u32 = 28;
 
 /// An error's number, and a message for clients that can take one.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Fault(pub u32, pub &'static str);
+pub(super) struct ErrorReply(pub u32, pub &'static str);
 
-pub(super) type Outcome = Result<(), &'static Fault>;
+pub(super) type Outcome = Result<(), &'static ErrorReply>;
 
 const PAST_THE_END: &str = "the range ends past the end of the export";
 
-impl Fault {
+impl ErrorReply {
     pub fn of(error: Error) -> &'static Self {
         match error {
             Error::OutOfRange => &Self(EINVAL, PAST_THE_END),
@@ -79,7 +79,7 @@ pub(super) struct Piece {
     pub task: Task,
     pub cookie: u64,
     /// Tells requests apart, since a client may give two the same cookie.
-    pub ticket: u32,
+    pub id: u32,
     pub offset: u64,
     pub length: u32,
     /// The length of the whole request.
@@ -146,12 +146,12 @@ impl Header {
         if writes { self.length.get() } else { 0 }
     }
 
-    pub fn to_piece(&self, ticket: u32, terms: Terms, size: u64) -> Piece {
-        let task = self.check(terms, size);
+    pub fn to_piece(&self, id: u32, negotiated: Negotiated, size: u64) -> Piece {
+        let task = self.check(negotiated, size);
         Piece {
             task: task.unwrap_or(Task::ReplyOnly),
             cookie: self.cookie.get(),
-            ticket,
+            id,
             offset: self.offset.get(),
             length: self.length.get(),
             whole: self.length.get(),
@@ -159,7 +159,7 @@ impl Header {
         }
     }
 
-    fn check(&self, terms: Terms, size: u64) -> Result<Task, &'static Fault> {
+    fn check(&self, negotiated: Negotiated, size: u64) -> Result<Task, &'static ErrorReply> {
         let (command, flags) = (self.command.get(), self.flags.get());
         let (offset, length) = (self.offset.get(), self.length.get());
         let one_extent = flags & FLAG_REQ_ONE != 0;
@@ -169,23 +169,27 @@ impl Header {
             CMD_FLUSH => (Task::ReplyOnly, 0),
             CMD_TRIM => (Task::Discard, 0),
             CMD_WRITE_ZEROES => (Task::Discard, FLAG_NO_HOLE | FLAG_FAST_ZERO),
-            CMD_BLOCK_STATUS if terms.allocation => (Task::Status { one_extent }, FLAG_REQ_ONE),
-            CMD_BLOCK_STATUS => return Err(&Fault(EINVAL, "base:allocation was not selected")),
-            _ => return Err(&Fault(EINVAL, "this command is not supported")),
+            CMD_BLOCK_STATUS if negotiated.allocation => {
+                (Task::Status { one_extent }, FLAG_REQ_ONE)
+            }
+            CMD_BLOCK_STATUS => {
+                return Err(&ErrorReply(EINVAL, "base:allocation was not selected"));
+            }
+            _ => return Err(&ErrorReply(EINVAL, "this command is not supported")),
         };
         let outside = offset > size || u64::from(length) > size - offset;
         Err(match command {
             _ if flags & !(own_flags | FLAG_FUA) != 0 => {
-                &Fault(EINVAL, "a flag does not go with this command")
+                &ErrorReply(EINVAL, "a flag does not go with this command")
             }
             CMD_FLUSH if offset == 0 && length == 0 => return Ok(task),
-            CMD_FLUSH => &Fault(EINVAL, "a flush takes no range"),
+            CMD_FLUSH => &ErrorReply(EINVAL, "a flush takes no range"),
             CMD_READ | CMD_WRITE if length > MAX_PAYLOAD => {
-                &Fault(EINVAL, "the request is longer than the maximum block size")
+                &ErrorReply(EINVAL, "the request is longer than the maximum block size")
             }
-            CMD_WRITE | CMD_WRITE_ZEROES if outside => &Fault(ENOSPC, PAST_THE_END),
-            _ if outside => &Fault(EINVAL, PAST_THE_END),
-            _ if length == 0 => &Fault(EINVAL, "the range is empty"),
+            CMD_WRITE | CMD_WRITE_ZEROES if outside => &ErrorReply(ENOSPC, PAST_THE_END),
+            _ if outside => &ErrorReply(EINVAL, PAST_THE_END),
+            _ if length == 0 => &ErrorReply(EINVAL, "the range is empty"),
             _ => return Ok(task),
         })
     }

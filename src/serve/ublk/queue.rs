@@ -5,9 +5,11 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::serve::{Activity, BlockingQueue, Completion, Operation, Port, REST_AFTER, Request};
+use crate::serve::{
+    Activity, BlockingQueue, Completion, IoContext, Operation, RELEASE_AFTER, Request,
+};
 use crate::store::Error;
-use crate::sys::doorbell::Doorbell;
+use crate::sys::event_fd::EventFd;
 use crate::sys::ublk::{self, Event, Io, Queue, ublksrv_ctrl_dev_info};
 use crate::sys::{Unpoisoned, process};
 
@@ -18,7 +20,7 @@ const WAIT_IN_RING: Duration = Duration::from_millis(5);
 /// Only a queue's own thread may answer, so the blocking queue leaves its results here.
 struct Finished {
     results: Mutex<Vec<(Io, Result<(), Error>)>>,
-    wake_up: Arc<Doorbell>,
+    wake_up: Arc<EventFd>,
 }
 
 pub struct Deferred(Io, Arc<Finished>);
@@ -31,7 +33,7 @@ impl Completion for Deferred {
     fn complete(self, _: Request, result: Result<(), Error>) {
         let Self(io, finished) = self;
         finished.results.lock().unpoisoned().push((io, result));
-        finished.wake_up.ring();
+        finished.wake_up.wake();
     }
 }
 
@@ -66,7 +68,7 @@ impl QueueThread {
         info: &ublksrv_ctrl_dev_info,
         activity: Arc<Activity>,
     ) -> io::Result<Self> {
-        let wake_up = Arc::new(Doorbell::new()?);
+        let wake_up = Arc::new(EventFd::new()?);
         let queue = Queue::open(device, q_id, info, wake_up.clone())?;
         activity.watch(queue.arrivals())?;
         let results = Mutex::new(Vec::with_capacity(info.queue_depth.into()));
@@ -82,18 +84,18 @@ impl QueueThread {
     /// with one dead queue would hang, while a dead worker is replaced.
     pub fn serve(
         mut self,
-        mut port: Port,
+        mut context: IoContext,
         blocking: &BlockingQueue<Deferred>,
         is_locked: bool,
     ) -> ! {
         self.activity.set_awake(true);
         while let Ok(busy) = self.queue.wait(WAIT_IN_RING) {
             if !busy {
-                self.sleep(&mut port, is_locked);
+                self.sleep(&mut context, is_locked);
             }
             while let Some(event) = self.queue.next_event() {
                 match event {
-                    Event::Io(io) => self.handle(io, &mut port, blocking),
+                    Event::Io(io) => self.handle(io, &mut context, blocking),
                     Event::WakeUp => self.complete_deferred(),
                     Event::Ended => process::exit(1),
                 }
@@ -102,12 +104,12 @@ impl QueueThread {
         process::exit(1)
     }
 
-    fn handle(&mut self, mut io: Io, port: &mut Port, blocking: &BlockingQueue<Deferred>) {
+    fn handle(&mut self, mut io: Io, context: &mut IoContext, blocking: &BlockingQueue<Deferred>) {
         let request = match parse(&io) {
             Ok(Some(request)) => request,
             other => return self.complete(io, other.map(drop)),
         };
-        match port.execute(request, &mut io.buffer, None) {
+        match context.execute(request, &mut io.buffer, None) {
             Err(Error::WouldBlock) => {
                 self.deferred += 1;
                 blocking.defer(request, None, Deferred(io, self.finished.clone()));
@@ -130,13 +132,13 @@ impl QueueThread {
     }
 
     /// An error here shows again in the next wait.
-    fn sleep(&mut self, port: &mut Port, is_locked: bool) {
+    fn sleep(&mut self, context: &mut IoContext, is_locked: bool) {
         if self.deferred > 0 {
             return drop(self.queue.sleep(None));
         }
         self.activity.set_awake(false);
-        if let Ok(false) = self.queue.sleep((!is_locked).then_some(REST_AFTER)) {
-            port.rest();
+        if let Ok(false) = self.queue.sleep((!is_locked).then_some(RELEASE_AFTER)) {
+            context.release_buffers();
             self.queue.release_buffers();
             let _ = self.queue.sleep(None);
         }

@@ -51,13 +51,13 @@ impl Server {
         let (report, reports) = mpsc::sync_channel(queues);
         for q_id in 0..info.nr_hw_queues {
             let (device, blocking, report) = (device.clone(), blocking.clone(), report.clone());
-            let (port, activity) = (export.port(Mode::NonBlocking)?, export.activity.clone());
+            let (context, activity) = (export.context(Mode::NonBlocking)?, export.activity.clone());
             let is_locked = export.store.frames().has_reserve();
             export.spawn("ublk-queue", move || {
                 match QueueThread::open(device, q_id, &info, activity) {
                     Ok(thread) => {
                         let _ = report.send(Ok(()));
-                        thread.serve(port, &blocking, is_locked)
+                        thread.serve(context, &blocking, is_locked)
                     }
                     Err(error) => drop(report.send(Err(error))),
                 }

@@ -9,7 +9,7 @@ use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::io::{Operation, SharedBuffer, shared_buffer};
-use super::log::{BATCH_RECORDS, Halt, Log, Session, offset_of};
+use super::log::{BATCH_RECORDS, FlashStop, Log, WriteContext, offset_of};
 use super::{Flash, MAX_RECORD, SEGMENT_BYTES, segment_of};
 use crate::codec::Object;
 use crate::store::frames::Purpose;
@@ -51,7 +51,7 @@ impl Collector {
             found: Vec::with_capacity(BATCH_RECORDS + WINDOW as usize),
             found_bytes: 0,
             contents: shared_buffer(SEGMENT_BYTES)?,
-            misreads: vec![0; flash.region.shape.segments as usize],
+            misreads: vec![0; flash.region.geometry.segments as usize],
         })
     }
 
@@ -68,31 +68,31 @@ impl Collector {
     }
 
     /// Searches a part of the table, and moves the records found once they make a batch.
-    pub fn step(&mut self, log: &mut Log, session: Session) -> Result<(), Halt> {
-        let flash = session.flash;
-        session.allowance()?;
+    pub fn step(&mut self, log: &mut Log, io: WriteContext) -> Result<(), FlashStop> {
+        let flash = io.flash;
+        io.allowance()?;
         let resumed = self.victim.take().filter(|victim| victim.is_live(flash));
         let mut victim = match resumed {
             Some(victim) => victim,
             None => self.choose(log, flash)?,
         };
-        let at_end = self.search(&mut victim, session);
+        let at_end = self.search(&mut victim, io);
         let has_all = self.found_bytes >= victim.live_bytes(flash);
         if at_end || has_all || self.found.len() >= BATCH_RECORDS {
-            self.relocate(&victim, log, session)?;
+            self.relocate(&victim, log, io)?;
             self.forget_found();
         }
         self.victim = (!at_end).then_some(victim);
         Ok(())
     }
 
-    fn choose(&mut self, log: &Log, flash: &Flash) -> Result<Victim, Halt> {
+    fn choose(&mut self, log: &Log, flash: &Flash) -> Result<Victim, FlashStop> {
         self.forget_found();
         let (segment, _) = log
             .closed_segments(flash)
             .filter(|(_, live)| (1..=WORTH_COLLECTING).contains(live))
             .min_by_key(|&(segment, live)| (self.misreads[segment as usize], live))
-            .ok_or(Halt::Full)?;
+            .ok_or(FlashStop::Full)?;
         Ok(Victim {
             segment,
             generation: flash.region.generations()[segment as usize].get(),
@@ -106,8 +106,8 @@ impl Collector {
     }
 
     /// True at the end of the table.
-    fn search(&mut self, victim: &mut Victim, session: Session) -> bool {
-        let table = &session.core.table;
+    fn search(&mut self, victim: &mut Victim, io: WriteContext) -> bool {
+        let table = &io.core.table;
         for _ in 0..WINDOWS_PER_STEP {
             if self.found.len() >= BATCH_RECORDS {
                 break;
@@ -127,22 +127,27 @@ impl Collector {
     }
 
     /// Moves the found pages that are still in the victim.
-    fn relocate(&mut self, victim: &Victim, log: &mut Log, session: Session) -> Result<(), Halt> {
-        let Session { core, flash, .. } = session;
+    fn relocate(
+        &mut self,
+        victim: &Victim,
+        log: &mut Log,
+        io: WriteContext,
+    ) -> Result<(), FlashStop> {
+        let WriteContext { core, flash, .. } = io;
         let read = Operation::Read(self.contents.clone());
-        let read = flash.noted(session.transfer(read, offset_of(victim.segment), SEGMENT_BYTES));
+        let read = flash.noted(io.transfer(read, offset_of(victim.segment), SEGMENT_BYTES));
         // The pages stay where they are, since the error may pass. Other segments go first.
         let misreads = &mut self.misreads[victim.segment as usize];
         *misreads = read.as_ref().map_or(misreads.saturating_add(1), |()| 0);
-        read.or(Err(Halt::Failing))?;
+        read.or(Err(FlashStop::Failing))?;
 
         let commit = |log: &mut Log| {
-            let written = log.commit(session)?;
+            let written = log.commit(io)?;
             core.region.add(Word::FlashCollected, written);
             Ok(())
         };
-        let begin = |log: &mut Log| match log.begin(session) {
-            Err(Halt::Full) => Ok(false),
+        let begin = |log: &mut Log| match log.begin(io) {
+            Err(FlashStop::Full) => Ok(false),
             begun => begun.map(|()| true),
         };
         let contents = self.contents.lock().unpoisoned();
@@ -179,7 +184,7 @@ impl Collector {
                 }
                 Some(object) => {
                     let member = core.store(Object(object), Tier::Hot, Purpose::Maintenance);
-                    let member = member.or(Err(Halt::Full))?;
+                    let member = member.or(Err(FlashStop::Full))?;
                     core.replace(&mut leaf, page, slot.moved_to(Place::Ram(member)));
                 }
             }

@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::BLOCK;
 use super::io::{Operation, SharedBuffer, shared_buffer};
-use super::log::Session;
+use super::log::WriteContext;
 use crate::store::region::{Region, Word};
 use crate::sys::Unpoisoned;
 use crate::sys::memory::Buffer;
@@ -60,7 +60,7 @@ pub fn is_ours(header: &[u8]) -> bool {
 }
 
 /// Copies the stored count into a new region, or starts one.
-pub fn take_up(region: &Region, file: &File) -> io::Result<()> {
+pub fn load(region: &Region, file: &File) -> io::Result<()> {
     let mut header = Buffer::new(HEADER_BYTES)?;
     file.read_exact_at(&mut header, 0)?;
     let latest = entries(&header)
@@ -137,8 +137,8 @@ impl Ledger {
     }
 
     /// Counts `bytes` that are about to be written.
-    pub fn charge(&mut self, session: Session, mut bytes: u64) -> io::Result<()> {
-        let Session { flash, day, .. } = session;
+    pub fn charge(&mut self, io: WriteContext, mut bytes: u64) -> io::Result<()> {
+        let WriteContext { flash, day, .. } = io;
         let region = &flash.region;
         if day > region.get(Word::LedgerDay) {
             region.set(Word::LedgerToday, 0);
@@ -153,7 +153,7 @@ impl Ledger {
             let covered =
                 today + bytes + left.map_or(ADVANCE, |left| ADVANCE.min(budget / 32).min(left));
             let offset = next_entry(region, &mut self.block.lock().unpoisoned(), covered);
-            flash.noted(session.transfer(Operation::Write(self.block.clone()), offset, BLOCK))?;
+            flash.noted(io.transfer(Operation::Write(self.block.clone()), offset, BLOCK))?;
             region.add(Word::LedgerSequence, 1);
             self.covered = covered;
         }

@@ -22,7 +22,7 @@ const SMALLEST_BATCH: usize = 4 * BLOCK;
 
 /// Why nothing more can be written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Halt {
+pub enum FlashStop {
     /// Today's write budget is spent.
     Budget,
     /// The backing store has no room.
@@ -33,7 +33,7 @@ pub enum Halt {
 
 /// What a write to flash needs besides its data.
 #[derive(Clone, Copy)]
-pub struct Session<'a> {
+pub struct WriteContext<'a> {
     pub core: &'a Core,
     pub flash: &'a Flash,
     /// Days since 1970, for the ledger.
@@ -42,13 +42,13 @@ pub struct Session<'a> {
     pub over_budget: bool,
 }
 
-impl Session<'_> {
+impl WriteContext<'_> {
     /// The bytes that may be written now, if they make a batch.
-    pub fn allowance(self) -> Result<u64, Halt> {
+    pub fn allowance(self) -> Result<u64, FlashStop> {
         match Ledger::allowance(&self.flash.region, self.day) {
-            _ if self.flash.is_stalled() => Err(Halt::Failing),
+            _ if self.flash.is_stalled() => Err(FlashStop::Failing),
             _ if self.over_budget => Ok(u64::MAX),
-            bytes if bytes < SMALLEST_BATCH as u64 => Err(Halt::Budget),
+            bytes if bytes < SMALLEST_BATCH as u64 => Err(FlashStop::Budget),
             bytes => Ok(bytes),
         }
     }
@@ -103,10 +103,10 @@ impl Log {
     }
 
     /// Starts a batch, in the open segment or else in any free one.
-    pub fn begin(&mut self, session: Session) -> Result<(), Halt> {
-        let (flash, allowance) = (session.flash, session.allowance()?);
+    pub fn begin(&mut self, io: WriteContext) -> Result<(), FlashStop> {
+        let (flash, allowance) = (io.flash, io.allowance()?);
         if self.is_closed() {
-            self.segment = self.free_segments(flash).next().ok_or(Halt::Full)?;
+            self.segment = self.free_segments(flash).next().ok_or(FlashStop::Full)?;
             flash.region.generations()[self.segment as usize]
                 .publish(flash.region.add(Word::Generation, 1));
             self.start = 0;
@@ -137,8 +137,8 @@ impl Log {
     }
 
     /// Writes the batch, and moves the pages that are still watched. Returns the bytes written.
-    pub fn commit(&mut self, session: Session) -> Result<u64, Halt> {
-        let Session { core, flash, .. } = session;
+    pub fn commit(&mut self, io: WriteContext) -> Result<u64, FlashStop> {
+        let WriteContext { core, flash, .. } = io;
         let length = std::mem::take(&mut self.length);
         let padded = length.next_multiple_of(BLOCK);
         if padded == 0 {
@@ -146,14 +146,14 @@ impl Log {
         }
         self.batch.lock().unpoisoned()[length..padded].fill(0);
         let offset = offset_of(self.segment) + self.start as u64;
-        let written = self.ledger.charge(session, padded as u64).and_then(|()| {
-            flash.noted(session.transfer(Operation::Write(self.batch.clone()), offset, padded))
+        let written = self.ledger.charge(io, padded as u64).and_then(|()| {
+            flash.noted(io.transfer(Operation::Write(self.batch.clone()), offset, padded))
         });
         if written.is_err() {
             // The batch's nonces are spent, and the segment may be a bad one.
             self.start = SEGMENT_BYTES;
             self.pending.clear();
-            return Err(Halt::Failing);
+            return Err(FlashStop::Failing);
         }
         flash.last_error.store(0, Relaxed);
         self.start += padded;
@@ -168,8 +168,8 @@ impl Log {
     }
 
     /// Tells the backing store of one segment that has emptied. False if there is none.
-    pub fn discard_one(&mut self, session: Session) -> bool {
-        let flash = session.flash;
+    pub fn discard_one(&mut self, io: WriteContext) -> bool {
+        let flash = io.flash;
         let generation = |segment: u32| flash.region.generations()[segment as usize].get() as u32;
         let emptied = self
             .free_segments(flash)
@@ -179,7 +179,7 @@ impl Log {
         };
         self.discarded[segment as usize] = generation(segment);
         // Only a hint, which some devices and file systems do not take.
-        let _ = session.transfer(Operation::Discard, offset_of(segment), SEGMENT_BYTES);
+        let _ = io.transfer(Operation::Discard, offset_of(segment), SEGMENT_BYTES);
         true
     }
 
@@ -193,7 +193,7 @@ impl Log {
         &self,
         flash: &'a Flash,
     ) -> impl Iterator<Item = (u32, u64)> + use<'a> {
-        let after = self.segment + 1..flash.region.shape.segments;
+        let after = self.segment + 1..flash.region.geometry.segments;
         let before = 0..self.segment + u32::from(self.is_closed());
         after
             .chain(before)

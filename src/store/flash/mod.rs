@@ -50,7 +50,7 @@ pub struct Flash {
 }
 
 /// The blocks that one reader fetched last.
-pub struct Window {
+pub struct ReadAhead {
     blocks: Buffer,
     offsets: Range<u64>,
     generation: u64,
@@ -58,7 +58,7 @@ pub struct Window {
     streak: u32,
 }
 
-impl Window {
+impl ReadAhead {
     pub fn new() -> std::io::Result<Self> {
         Ok(Self {
             blocks: Buffer::new(READ_AHEAD)?,
@@ -98,7 +98,7 @@ impl Flash {
             rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
             word.publish(u64::from_le_bytes(random));
         }
-        ledger::take_up(region, file)
+        ledger::load(region, file)
     }
 
     pub fn open(
@@ -117,7 +117,7 @@ impl Flash {
         }
         Ok(Self {
             cipher: ChaCha20Poly1305::new(&key.into()),
-            live: Words::new(region.shape.segments as usize)?,
+            live: Words::new(region.geometry.segments as usize)?,
             last_error: AtomicI32::new(0),
             file: Arc::new(file),
             executor,
@@ -139,7 +139,7 @@ impl Flash {
     /// Whether a record could be where a slot says.
     pub fn holds(&self, record: Record) -> bool {
         let within = record.offset() as usize % SEGMENT_BYTES;
-        segment_of(record) < self.region.shape.segments
+        segment_of(record) < self.region.geometry.segments
             && (2 * TAG_BYTES..=MAX_RECORD).contains(&record.bytes())
             && within + record.bytes() <= SEGMENT_BYTES
     }
@@ -162,61 +162,62 @@ impl Flash {
     /// Reads and opens the record of `page` into `out`, and returns the object's padded length.
     pub fn read(
         &self,
-        window: &mut Window,
+        read_ahead: &mut ReadAhead,
         page: u32,
         record: Record,
         generation: u64,
         out: &mut [u8],
     ) -> Result<usize, Error> {
         let wanted = record.offset()..record.offset() + record.bytes() as u64;
-        let held = window.generation == generation
-            && window.offsets.start <= wanted.start
-            && wanted.end <= window.offsets.end;
+        let held = read_ahead.generation == generation
+            && read_ahead.offsets.start <= wanted.start
+            && wanted.end <= read_ahead.offsets.end;
         self.region.add(Word::FlashReads, 1);
-        // A window may show the unwritten end of an open segment, so a failure there is retried.
-        if held && let Ok(length) = self.open_from(window, page, record, out) {
+        // The read-ahead may show the unwritten end of an open segment, so a failure there is retried.
+        if held && let Ok(length) = self.open_from(read_ahead, page, record, out) {
             return Ok(length);
         }
         let start = wanted.start - wanted.start % BLOCK as u64;
-        let follows = (window.offsets.start..=window.offsets.end + BLOCK as u64).contains(&start);
-        window.streak = if follows { window.streak + 1 } else { 0 };
+        let follows =
+            (read_ahead.offsets.start..=read_ahead.offsets.end + BLOCK as u64).contains(&start);
+        read_ahead.streak = if follows { read_ahead.streak + 1 } else { 0 };
         let needed = wanted.end.next_multiple_of(BLOCK as u64);
-        let ahead = ((2 * BLOCK as u64) << window.streak.min(3)).min(READ_AHEAD as u64);
+        let ahead = ((2 * BLOCK as u64) << read_ahead.streak.min(3)).min(READ_AHEAD as u64);
         let far = (start + ahead)
             .min(wanted.end.next_multiple_of(SEGMENT_BYTES as u64))
             .max(needed);
-        window.generation = generation;
+        read_ahead.generation = generation;
         // A bad block further on must not fail this page.
-        if window.streak == 0 || self.fetch(window, start..far).is_err() {
-            self.fetch(window, start..needed)
+        if read_ahead.streak == 0 || self.fetch(read_ahead, start..far).is_err() {
+            self.fetch(read_ahead, start..needed)
                 .map_err(|_| Error::Backing)?;
         }
-        self.open_from(window, page, record, out)
+        self.open_from(read_ahead, page, record, out)
     }
 
-    fn fetch(&self, window: &mut Window, offsets: Range<u64>) -> std::io::Result<()> {
-        window.offsets = 0..0;
+    fn fetch(&self, read_ahead: &mut ReadAhead, offsets: Range<u64>) -> std::io::Result<()> {
+        read_ahead.offsets = 0..0;
         self.read_at(
-            &mut window.blocks[..(offsets.end - offsets.start) as usize],
+            &mut read_ahead.blocks[..(offsets.end - offsets.start) as usize],
             offsets.start,
         )?;
-        window.offsets = offsets;
+        read_ahead.offsets = offsets;
         Ok(())
     }
 
     fn open_from(
         &self,
-        window: &Window,
+        read_ahead: &ReadAhead,
         page: u32,
         record: Record,
         out: &mut [u8],
     ) -> Result<usize, Error> {
-        let start = (record.offset() - window.offsets.start) as usize;
+        let start = (record.offset() - read_ahead.offsets.start) as usize;
         self.unseal(
-            &window.blocks[start..][..record.bytes()],
+            &read_ahead.blocks[start..][..record.bytes()],
             page,
             record,
-            window.generation,
+            read_ahead.generation,
             out,
         )
     }

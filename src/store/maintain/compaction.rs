@@ -3,11 +3,11 @@
 
 use super::scratch::Scratch;
 use crate::store::core::Core;
+use crate::store::counters::{Count, Kind};
 use crate::store::region::Word;
 use crate::store::slabs::CLASSES;
 use crate::store::slot::{Member, Place};
 use crate::store::table::WINDOW;
-use crate::store::tally::{Count, Kind};
 
 /// Another round follows one that lacked room, if that freed at least this fraction of the waste.
 const WORTH_ANOTHER_ROUND: u64 = 64;
@@ -88,7 +88,7 @@ impl Compaction {
                 self.moved_all = false;
                 continue;
             };
-            core.tally
+            core.counters
                 .add(Count::Bytes(Kind::of_tier(old.tier)), bytes as i64);
             let users = if old.of == 1 {
                 page..page + 1

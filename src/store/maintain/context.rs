@@ -15,10 +15,10 @@ use super::spill::{FlashWriter, Spill};
 use crate::pressure::{self, tuning::PAUSE_AFTER_FLASH_ERROR};
 use crate::store::Algorithm;
 use crate::store::core::Core;
+use crate::store::counters::Count;
 use crate::store::flash::ledger::DAY;
-use crate::store::flash::log::{Halt, Session};
+use crate::store::flash::log::{FlashStop, WriteContext};
 use crate::store::table::WINDOW;
-use crate::store::tally::Count;
 
 /// Work is counted in visits to one window of the table. Recompressing a page is worth this many.
 pub const PAGE_WORK: usize = 16;
@@ -88,7 +88,7 @@ impl Context {
             summary: Summary::default(),
             scans: 0,
             scratch: Scratch::new()?,
-            index: Index::new(core.region.shape.size)?,
+            index: Index::new(core.region.geometry.size)?,
             flash_writer: core.flash.as_ref().map(FlashWriter::new).transpose()?,
             scan: None,
             compaction: None,
@@ -103,7 +103,7 @@ impl Context {
     }
 
     pub fn changes(&self) -> u64 {
-        self.core.tally.get(Count::Changes)
+        self.core.counters.get(Count::Changes)
     }
 
     pub fn recompresses(&self) -> bool {
@@ -116,7 +116,7 @@ impl Context {
         pass: &mut Pass,
         pages: usize,
         over_budget: bool,
-    ) -> Result<bool, Halt> {
+    ) -> Result<bool, FlashStop> {
         self.has_worked |= !matches!(pass, Pass::Scan { .. });
         let mut left = pages.max(1).saturating_mul(PAGE_WORK);
         while left > 0 {
@@ -163,7 +163,7 @@ impl Context {
     pub fn next_scan(&self) -> Option<u64> {
         let active = self.core.signals.active.load(SeqCst);
         let youngest = if active { 0 } else { self.summary.youngest? };
-        let pause = self.core.tally.get(Count::Data) / PAGES_PER_SCAN_SECOND;
+        let pause = self.core.counters.get(Count::Data) / PAGES_PER_SCAN_SECOND;
         Some(age::next_increment(youngest, self.aged_at + pause))
     }
 
@@ -264,7 +264,7 @@ impl Context {
 
     /// Whether enough has changed since the last search for duplicates to pay for another.
     pub fn is_search_due(&self) -> bool {
-        self.changes() >= self.merged_at + (self.core.tally.get(Count::Data) / 8).max(256)
+        self.changes() >= self.merged_at + (self.core.counters.get(Count::Data) / 8).max(256)
     }
 
     pub fn start_search(&mut self) -> Pass {
@@ -273,41 +273,41 @@ impl Context {
     }
 
     pub fn flash_state(&self) -> pressure::Flash {
-        let session = self.session(&self.core, false);
-        match session.and_then(Session::allowance) {
+        let io = self.io(&self.core, false);
+        match io.and_then(WriteContext::allowance) {
             Ok(_) => pressure::Flash::Ready,
-            Err(Halt::Budget) => pressure::Flash::BudgetSpent,
-            Err(Halt::Full | Halt::Failing) => pressure::Flash::Unavailable,
+            Err(FlashStop::Budget) => pressure::Flash::BudgetSpent,
+            Err(FlashStop::Full | FlashStop::Failing) => pressure::Flash::Unavailable,
         }
     }
 
     /// Discards one emptied flash segment. False if there is none.
     pub fn discard_segment(&mut self) -> bool {
-        match (self.session(&self.core, false), &mut self.flash_writer) {
-            (Ok(session), Some(writer)) => writer.discard_one(session),
+        match (self.io(&self.core, false), &mut self.flash_writer) {
+            (Ok(io), Some(writer)) => writer.discard_one(io),
             _ => false,
         }
     }
 
-    fn spill(&mut self, spill: &mut Spill, over_budget: bool) -> Result<bool, Halt> {
-        let session = self.session(&self.core, over_budget)?;
-        let writer = self.flash_writer.as_mut().ok_or(Halt::Full)?;
-        let outcome = spill.step(writer, session, &mut self.scratch);
-        if outcome == Err(Halt::Failing) {
+    fn spill(&mut self, spill: &mut Spill, over_budget: bool) -> Result<bool, FlashStop> {
+        let io = self.io(&self.core, over_budget)?;
+        let writer = self.flash_writer.as_mut().ok_or(FlashStop::Full)?;
+        let outcome = spill.step(writer, io, &mut self.scratch);
+        if outcome == Err(FlashStop::Failing) {
             self.flash_failed_at = Some(self.now);
         }
         outcome
     }
 
-    fn session<'a>(&self, core: &'a Core, over_budget: bool) -> Result<Session<'a>, Halt> {
-        let flash = core.flash.as_ref().ok_or(Halt::Full)?;
+    fn io<'a>(&self, core: &'a Core, over_budget: bool) -> Result<WriteContext<'a>, FlashStop> {
+        let flash = core.flash.as_ref().ok_or(FlashStop::Full)?;
         if self
             .flash_failed_at
             .is_some_and(|then| self.now.abs_diff(then) < PAUSE_AFTER_FLASH_ERROR)
         {
-            return Err(Halt::Failing);
+            return Err(FlashStop::Failing);
         }
-        Ok(Session {
+        Ok(WriteContext {
             core,
             flash,
             day: self.now.as_secs() / DAY,

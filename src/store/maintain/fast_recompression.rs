@@ -1,7 +1,7 @@
-//! Recompression in a hurry, to win memory.
+//! Fast recompression, to free memory.
 //!
 //! On swap, programs stand still meanwhile. So where pages hardly shrink, ever more of them are
-//! passed over: a kill now is better than the same kill after minutes of crawling.
+//! passed over: a kill now is better than the same kill after minutes of near standstill.
 
 use super::context::PAGE_WORK;
 use super::recompress::{self, Goal};
@@ -40,14 +40,17 @@ impl FastRecompression {
             self.skip -= 1;
             return Some(1);
         }
-        // Only swap skips windows, and weighing one costs as much as many visits.
-        let before = core.frames.has_reserve().then(|| Weight::of(core, first));
+        // Only swap skips windows, and measuring one costs as much as many visits.
+        let before = core
+            .frames
+            .has_reserve()
+            .then(|| WindowBytes::of(core, first));
         let pages = recompress::window(core, scratch, first, Goal::Fast(self.youngest));
         // A few pages say little about their neighbours.
         if let (Some(before), CLUSTER..) = (&before, pages) {
-            let after = Weight::of(core, first);
+            let after = WindowBytes::of(core, first);
             let won = before.all.saturating_sub(after.all);
-            if won * WORTH_RECOMPRESSING < before.loose.saturating_sub(after.loose) {
+            if won * WORTH_RECOMPRESSING < before.unpacked.saturating_sub(after.unpacked) {
                 self.skip = self.backoff;
                 self.backoff = (2 * self.backoff + 1).min(MOST_SKIPPED_WINDOWS);
             } else {
@@ -60,13 +63,13 @@ impl FastRecompression {
 
 /// The bytes of a window's objects.
 #[derive(Default)]
-struct Weight {
+struct WindowBytes {
     all: usize,
     /// Those that are not packed yet.
-    loose: usize,
+    unpacked: usize,
 }
 
-impl Weight {
+impl WindowBytes {
     fn of(core: &Core, first: u32) -> Self {
         let (leaf, mut weight) = (core.table.lock(first), Self::default());
         for (page, slot) in leaf.window(first) {
@@ -76,7 +79,7 @@ impl Weight {
             if !(first..page).any(|earlier| leaf.get(earlier).is_in(member.address)) {
                 let bytes = core.slabs.size_at(member.address);
                 weight.all += bytes;
-                weight.loose += if member.tier < Tier::Packed { bytes } else { 0 };
+                weight.unpacked += if member.tier < Tier::Packed { bytes } else { 0 };
             }
         }
         weight

@@ -6,7 +6,7 @@ use super::recompress::Goal;
 use super::spill::{Choice, Spill};
 use super::{Context, Pass, age};
 use crate::store::flash::ledger::DAY;
-use crate::store::flash::log::Halt;
+use crate::store::flash::log::FlashStop;
 
 /// Idle pages go to flash a mebibyte or more at a time.
 const FEWEST_FOR_FLASH: u32 = 256;
@@ -86,9 +86,9 @@ impl Idle {
         };
         match context.advance(pass, pages, false) {
             Ok(true) => return,
-            Ok(false) | Err(Halt::Full) => {}
-            Err(Halt::Budget) => self.retry_at = Some((second + 1).next_multiple_of(DAY)),
-            Err(Halt::Failing) => self.retry_at = Some(second + RETRY_FLASH_SECONDS),
+            Ok(false) | Err(FlashStop::Full) => {}
+            Err(FlashStop::Budget) => self.retry_at = Some((second + 1).next_multiple_of(DAY)),
+            Err(FlashStop::Failing) => self.retry_at = Some(second + RETRY_FLASH_SECONDS),
         }
         match self.pass.take() {
             Some(Pass::Scan { .. }) => self.scans = context.scans,

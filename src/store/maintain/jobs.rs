@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::recompress::Goal;
 use super::spill::{Choice, Spill};
 use super::{Context, Pass, age};
-use crate::store::flash::log::Halt;
-use crate::store::tally::{Count, Kind};
+use crate::store::counters::{Count, Kind};
+use crate::store::flash::log::FlashStop;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Job {
@@ -20,7 +20,7 @@ pub enum Job {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
     Thousandths(u32),
-    Ended(Result<(), Halt>),
+    Ended(Result<(), FlashStop>),
 }
 
 #[derive(Clone, Copy)]
@@ -66,7 +66,7 @@ pub struct RunningJob {
     /// The pages to go through, and how many are behind.
     total: u64,
     done: u64,
-    outcome: Result<(), Halt>,
+    outcome: Result<(), FlashStop>,
     has_ended: bool,
 }
 
@@ -125,7 +125,7 @@ impl RunningJob {
         let core = &context.core;
         let has_loose_pages = [Kind::Hot, Kind::Warm]
             .iter()
-            .any(|&kind| core.tally.get(Count::Pages(kind)) > 0);
+            .any(|&kind| core.counters.get(Count::Pages(kind)) > 0);
         Some(match (stage, self.job) {
             (Stage::Merge, _) => context.start_search(),
             (Stage::RetryRaw, _) => Pass::recompress(Goal::Raw),
@@ -133,7 +133,7 @@ impl RunningJob {
             (Stage::MakeRoom | Stage::CompactSlabs, _) => context.start_compaction(),
             (Stage::RecompressRest, _) if !has_loose_pages => return None,
             (Stage::Recompress | Stage::RecompressRest, _) => {
-                self.total = core.tally.compressed_pages();
+                self.total = core.counters.compressed_pages();
                 Pass::recompress(Goal::Densest)
             }
             (Stage::Spill, Job::WriteBack(idle)) => {

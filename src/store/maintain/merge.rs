@@ -12,10 +12,10 @@ use crate::codec::zstd::Effort;
 use crate::codec::{MAX_HEADER, Object};
 use crate::store::PAGE;
 use crate::store::core::Core;
+use crate::store::counters::{Count, Kind};
 use crate::store::frames::Purpose;
 use crate::store::slot::{Place, Slot, Tier};
 use crate::store::table::WINDOW;
-use crate::store::tally::{Count, Kind};
 use crate::sys::memory::Buffer;
 
 const ENTRY_BYTES: usize = 8;
@@ -74,8 +74,8 @@ pub struct Search {
 
 impl Search {
     pub fn new(core: &Core, index: &Index) -> Self {
-        let pages =
-            (core.tally.compressed_pages() + core.tally.get(Count::Pages(Kind::Raw))) as usize;
+        let pages = (core.counters.compressed_pages() + core.counters.get(Count::Pages(Kind::Raw)))
+            as usize;
         let wanted = (pages * 3 / 2).max(LONGEST_PROBE);
         // Unless it is locked already, a larger index takes RAM that counts against the limit.
         let affordable = match core.frames.has_reserve() {
@@ -83,7 +83,7 @@ impl Search {
             false => SMALLEST_INDEX as u64 + core.frames.room().free_bytes() / 2,
         };
         let entries = wanted.min(affordable.min(index.0.len() as u64) as usize / ENTRY_BYTES);
-        let first_shared = core.region.shape.shared_pages().start;
+        let first_shared = core.region.geometry.shared_pages().start;
         Self {
             entries,
             shares: wanted.div_ceil(entries) as u32,
@@ -97,7 +97,7 @@ impl Search {
 
     /// Searches one window. Returns the work done; `None` at the end.
     pub fn step(&mut self, core: &Core, scratch: &mut Scratch, index: &mut Index) -> Option<usize> {
-        let first_shared = core.region.shape.shared_pages().start;
+        let first_shared = core.region.geometry.shared_pages().start;
         if let Some(stale) = index.0[..self.entries * ENTRY_BYTES]
             .get_mut(self.cleared..)
             .filter(|stale| !stale.is_empty())
@@ -173,7 +173,7 @@ impl Search {
 
     /// A merge that finds none nearby is left for the next search, and the next one looks further.
     fn find_free(&mut self, core: &Core) -> Option<u32> {
-        let end = core.region.shape.shared_pages().end;
+        let end = core.region.geometry.shared_pages().end;
         for _ in 0..WINDOWS_SEARCHED {
             let first =
                 Some(self.next_free - self.next_free % WINDOW).filter(|&first| first < end)?;

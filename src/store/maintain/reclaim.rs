@@ -7,7 +7,7 @@ use super::spill::{Choice, Spill};
 use super::{Context, Pass};
 use crate::pressure::tuning::{FEWEST_RAW_TO_SPILL, SPILLED_AT_ONCE};
 use crate::pressure::{Contents, Outcome, Remedy};
-use crate::store::flash::log::Halt;
+use crate::store::flash::log::FlashStop;
 
 /// Each remedy's pass is kept while others run, and resumed where it stopped.
 #[derive(Default)]
@@ -23,7 +23,7 @@ impl Reclaim {
         let contents = Contents {
             write_failed: context.core.signals.write_failed.swap(false, SeqCst),
             changes: context.changes(),
-            compressed_pages: context.core.tally.compressed_pages(),
+            compressed_pages: context.core.counters.compressed_pages(),
             slab_waste: context.avoidable_waste(),
             is_compacting: context.is_compacting(),
             can_recompress: context.recompresses(),
@@ -63,9 +63,9 @@ impl Reclaim {
         match context.advance(pass, pages, over_budget) {
             Ok(true) => return Outcome::Progress,
             Ok(false) => {}
-            Err(Halt::Full) => return Outcome::Exhausted,
+            Err(FlashStop::Full) => return Outcome::Exhausted,
             // The next reading says so.
-            Err(Halt::Budget | Halt::Failing) => return Outcome::Finished,
+            Err(FlashStop::Budget | FlashStop::Failing) => return Outcome::Finished,
         }
         let (summary, ended) = (&context.summary, self.spill.take());
         let oldest = summary.age_of_oldest(SPILLED_AT_ONCE);

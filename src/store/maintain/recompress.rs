@@ -13,7 +13,7 @@ use crate::store::table::WINDOW;
 /// Which pages to recompress.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Goal {
-    /// Those that have been idle long enough, with care.
+    /// Those that have been idle long enough, for density.
     Idle,
     /// Those of at least this age, as fast as memory can be won.
     Fast(u8),
@@ -40,7 +40,7 @@ impl Due {
     /// `superseded` has a bit for each dictionary that should fall out of use.
     pub fn among(slots: &[Slot], goal: Goal, superseded: u8) -> Self {
         let mut due = Self::default();
-        let mut loose = 0;
+        let mut unpacked = 0;
         for (number, slot) in slots.iter().enumerate() {
             let Some(member) = slot.member().filter(|member| member.tier != Tier::Raw) else {
                 continue;
@@ -71,12 +71,12 @@ impl Due {
             } else if goal == Goal::Idle && member.tier == Tier::Hot && age >= age::WARM {
                 due.warm |= bit;
             } else if member.tier >= Tier::Packed && usize::from(member.of) < CLUSTER {
-                loose |= bit;
+                unpacked |= bit;
             }
         }
         // Small clusters join the new ones, and a cluster is never left with half its pages.
         if due.cold != 0 {
-            due.cold |= loose;
+            due.cold |= unpacked;
             for number in bits(due.cold) {
                 let Some(Member {
                     address, of: 2.., ..

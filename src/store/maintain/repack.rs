@@ -3,7 +3,7 @@
 
 use super::recompress::Goal;
 use super::{Context, Pass};
-use crate::store::tally::Count;
+use crate::store::counters::Count;
 
 /// A walk of the table is paid for once the store has lost one page in this many.
 const LOSS: u64 = 8;
@@ -19,7 +19,7 @@ pub struct Repack {
 impl Repack {
     /// False if nothing is to be done.
     pub fn step(&mut self, context: &mut Context, pages: usize) -> bool {
-        let held = context.core.tally.get(Count::Data);
+        let held = context.core.counters.get(Count::Data);
         self.peak = self.peak.max(held);
         if self.pass.is_none() && self.peak - held >= (self.peak / LOSS).max(FEWEST_PAGES) {
             self.peak = held;

@@ -5,15 +5,15 @@ use std::io;
 use crate::codec::zstd::{Effort, Input};
 use crate::codec::{CLUSTER, Encoder, Object};
 use crate::store::core::Core;
-use crate::store::dictionaries::Prepared;
-use crate::store::reader::{Reader, Trace};
+use crate::store::dictionaries::CurrentCDict;
+use crate::store::reader::{Access, Reader};
 use crate::store::{PAGE, Page};
 use crate::sys::memory::Buffer;
 
 pub struct Scratch {
     reader: Reader,
     encoder: Encoder,
-    dictionary: Prepared,
+    dictionary: CurrentCDict,
     /// Room for the pages of a cluster, or for any object.
     pub bytes: Buffer,
 }
@@ -23,7 +23,7 @@ impl Scratch {
         Ok(Self {
             reader: Reader::new(false)?,
             encoder: Encoder::new(Input::Cluster)?,
-            dictionary: Prepared::new(Effort::Thorough)?,
+            dictionary: CurrentCDict::new(Effort::Thorough)?,
             bytes: Buffer::new((CLUSTER + 1) * PAGE)?,
         })
     }
@@ -35,7 +35,7 @@ impl Scratch {
     /// Reads a page that is itself in RAM into place `number`, and watches it.
     pub fn watch(&mut self, core: &Core, page: u32, number: usize) -> bool {
         let out = &mut self.bytes.as_chunks_mut().0[number];
-        let seen = self.reader.read(core, page, Trace::Watched, out);
+        let seen = self.reader.read(core, page, Access::Watched, out);
         seen.is_ok_and(|seen| seen.holder == page && seen.slot.is_watched())
     }
 
@@ -44,7 +44,7 @@ impl Scratch {
         self.dictionary.prepare(&core.dictionaries, effort);
         self.encoder.cluster(
             &mut self.bytes.as_chunks_mut().0[..count],
-            self.dictionary.recipe(),
+            self.dictionary.how(),
         )
     }
 

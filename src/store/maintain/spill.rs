@@ -10,7 +10,7 @@ use crate::codec::zstd::Effort;
 use crate::store::core::Core;
 use crate::store::flash::Flash;
 use crate::store::flash::collector::Collector;
-use crate::store::flash::log::{BATCH_RECORDS, Halt, Log, Session};
+use crate::store::flash::log::{BATCH_RECORDS, FlashStop, Log, WriteContext};
 use crate::store::slot::{Slot, Tier};
 use crate::store::table::WINDOW;
 
@@ -52,8 +52,8 @@ impl FlashWriter {
         })
     }
 
-    pub fn discard_one(&mut self, session: Session) -> bool {
-        self.log.discard_one(session)
+    pub fn discard_one(&mut self, io: WriteContext) -> bool {
+        self.log.discard_one(io)
     }
 
     pub fn release(&mut self) {
@@ -84,17 +84,17 @@ impl Spill {
     pub fn step(
         &mut self,
         writer: &mut FlashWriter,
-        session: Session,
+        io: WriteContext,
         scratch: &mut Scratch,
-    ) -> Result<bool, Halt> {
+    ) -> Result<bool, FlashStop> {
         let (
-            Session { core, flash, .. },
+            WriteContext { core, flash, .. },
             FlashWriter {
                 log,
                 collector,
                 found,
             },
-        ) = (session, writer);
+        ) = (io, writer);
         let at_end = self.search(core, found);
         if !at_end && found.len() < BATCH_RECORDS {
             return Ok(true);
@@ -106,9 +106,9 @@ impl Spill {
             return Ok(!at_end);
         }
         if Collector::is_needed(log, flash) {
-            return collector.step(log, session).map(|()| true);
+            return collector.step(log, io).map(|()| true);
         }
-        log.begin(session)?;
+        log.begin(io)?;
         while log.has_room()
             && let Some(next) = found.pop_front()
         {
@@ -119,7 +119,7 @@ impl Spill {
                 self.sent += 1;
             }
         }
-        log.commit(session).map(|_| true)
+        log.commit(io).map(|_| true)
     }
 
     /// True at the end of the table.

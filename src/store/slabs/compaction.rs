@@ -76,7 +76,7 @@ impl Slabs {
             let is_hole = |&index: &usize| !slab.is_live(index) && self.has_frames_at(slab, index);
             match (0..class.capacity).find(is_hole) {
                 Some(index) => return Some(self.occupy(&mut lists, slab, index)),
-                None => self.relink(&mut lists, slab, State::Aside),
+                None => self.relink(&mut lists, slab, State::Closed),
             }
         }
         None

@@ -23,9 +23,9 @@ pub struct Directory {
 
 impl Directory {
     pub fn new(region: Arc<Region>, frames: Arc<Frames>) -> io::Result<Self> {
-        let per_frame = region.shape.records_per_frame();
+        let per_frame = region.geometry.records_per_frame();
         Ok(Self {
-            free: Pool::new(region.shape.frames + per_frame)?,
+            free: Pool::new(region.geometry.frames + per_frame)?,
             highest: Mutex::new(0),
             per_frame,
             region,
@@ -76,7 +76,7 @@ impl Directory {
     pub fn create(&self, class: usize, purpose: Purpose) -> Option<Slab<'_>> {
         let mut highest = self.highest.lock().unpoisoned();
         let id = self.free.take(0).or_else(|| {
-            (*highest < self.region.shape.frames.min(Slot::MAX_SLAB)).then(|| {
+            (*highest < self.region.geometry.frames.min(Slot::MAX_SLAB)).then(|| {
                 *highest += 1;
                 *highest
             })

@@ -35,7 +35,7 @@ impl Lists {
     fn head_for(&mut self, slab: Slab) -> &mut u32 {
         match slab.state() {
             State::Open => &mut self.with_room,
-            State::Draining | State::Aside => &mut self.closed,
+            State::Draining | State::Closed => &mut self.closed,
         }
     }
 }
@@ -63,14 +63,14 @@ impl Slabs {
         let class = |class| Class {
             size: size_of_class(class),
             stride: stride_of(class),
-            capacity: capacity_of(class, region.shape.frame_bytes),
+            capacity: capacity_of(class, region.geometry.frame_bytes),
             lists: Mutex::default(),
             waste: AtomicI64::new(0),
         };
         Ok(Self {
             classes: (0..CLASSES).map(class).collect(),
             directory: Directory::new(region.clone(), frames.clone())?,
-            frame_shift: region.shape.frame_bytes.ilog2(),
+            frame_shift: region.geometry.frame_bytes.ilog2(),
             region,
             frames,
         })
@@ -101,7 +101,7 @@ impl Slabs {
         }
         slab.set_live(address.index.into(), false);
         class.waste.fetch_add(class.stride as i64, Relaxed);
-        self.tidy(&mut lists, slab, address.index.into());
+        self.free_unneeded(&mut lists, slab, address.index.into());
         class.size
     }
 
@@ -134,8 +134,8 @@ impl Slabs {
         while done < length {
             let position = index * class.stride + done - in_record;
             let frame = slab.frames()[position >> self.frame_shift].get();
-            let within = position & (self.region.shape.frame_bytes - 1);
-            let end = length.min(done + self.region.shape.frame_bytes - within);
+            let within = position & (self.region.geometry.frame_bytes - 1);
+            let end = length.min(done + self.region.geometry.frame_bytes - within);
             visit(
                 self.region.frames(frame..frame + 1).start + within,
                 done..end,
@@ -155,7 +155,7 @@ impl Slabs {
         for entry in &slab.frames()[self.span(class, index)] {
             if entry.get() == 0 {
                 let Some(frame) = self.frames.take(purpose) else {
-                    self.tidy(&mut lists, slab, index);
+                    self.free_unneeded(&mut lists, slab, index);
                     return None;
                 };
                 entry.publish(frame);
@@ -192,7 +192,7 @@ impl Slabs {
     }
 
     /// Frees the frames that only the object at `index` needed, and the slab if it is empty.
-    fn tidy(&self, lists: &mut Lists, slab: Slab, index: usize) {
+    fn free_unneeded(&self, lists: &mut Lists, slab: Slab, index: usize) {
         let class = self.class(slab);
         for position in self.span(class, index) {
             let entry = &slab.frames()[position];

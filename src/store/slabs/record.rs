@@ -30,7 +30,7 @@ pub enum State {
     /// It takes no objects, and its own are moved out.
     Draining = 1,
     /// It takes no objects, since each would need a new frame.
-    Aside = 2,
+    Closed = 2,
 }
 
 /// All but the class and the frames of a live object needs the class's lock.
@@ -62,7 +62,7 @@ impl<'a> Slab<'a> {
     }
 
     pub fn state(self) -> State {
-        [State::Open, State::Draining, State::Aside][self.words[STATE].load(Relaxed) as usize]
+        [State::Open, State::Draining, State::Closed][self.words[STATE].load(Relaxed) as usize]
     }
 
     pub fn set_state(self, state: State) {

@@ -7,16 +7,16 @@ use crate::store::table::LOCKS;
 /// and reclaim. The data is spread thinly, so that the table is large and the test is quick.
 fn most_locks_in_a_step(gibibytes: usize) -> u64 {
     let mut random = Rng::with_seed(1);
-    let mut rig = Rig::with_flash(Options::new((gibibytes as u64) << 30), 8 * MIB);
+    let mut fixture = TestStore::with_flash(Options::new((gibibytes as u64) << 30), 8 * MIB);
     let places = Vec::from_iter((0..gibibytes << 30).step_by(2 * MIB));
     let source = heap(&mut random, 0, 400);
     let mut most = 0;
-    let mut run = |rig: &mut Rig, seconds: u64| {
+    let mut run = |fixture: &mut TestStore, seconds: u64| {
         for _ in 0..=seconds {
-            rig.now += Duration::from_secs(4);
+            fixture.now += Duration::from_secs(4);
             loop {
                 let before = LOCKS.get();
-                let next = rig.maintainer.maintain(rig.now, 16);
+                let next = fixture.maintainer.maintain(fixture.now, 16);
                 most = most.max(LOCKS.get() - before);
                 if !matches!(next, Next::Now | Next::Soon) {
                     break;
@@ -25,37 +25,39 @@ fn most_locks_in_a_step(gibibytes: usize) -> u64 {
         }
     };
     for &place in &places {
-        rig.handle.write(place as u64, &[1; PAGE]).unwrap();
+        fixture.handle.write(place as u64, &[1; PAGE]).unwrap();
     }
     for round in 0..16 {
         for page in source.chunks(PAGE) {
             let mut page = page.to_vec();
             random.fill(&mut page[..round % 2 * 2000]);
-            rig.handle
+            fixture
+                .handle
                 .write((places[random.usize(..places.len())] + PAGE) as u64, &page)
                 .unwrap();
         }
-        rig.maintainer
+        fixture
+            .maintainer
             .begin([Job::Compact, Job::WriteBack(Duration::ZERO)][round % 2]);
-        run(&mut rig, 0);
+        run(&mut fixture, 0);
     }
     let machine = Some(Machine {
         total: 1 << 30,
         ..Machine::default()
     });
-    rig.store.set_environment(Environment {
+    fixture.store.set_environment(Environment {
         overhead: 0,
         machine,
     });
-    rig.handle.discard(0, rig.store.size() / 2).unwrap();
-    run(&mut rig, 10);
-    rig.store.verify().unwrap();
+    fixture.handle.discard(0, fixture.store.size() / 2).unwrap();
+    run(&mut fixture, 10);
+    fixture.store.verify().unwrap();
     most
 }
 
 #[test]
 fn no_step_walks_the_whole_table() {
-// A walk locks 262,144 times. Sampling for a dictionary locks most, and a batch for flash next.
-let most = most_locks_in_a_step(64);
-assert!(most < 70_000, "{most} locks");
+    // A walk locks 262,144 times. Sampling for a dictionary locks most, and a batch for flash next.
+    let most = most_locks_in_a_step(64);
+    assert!(most < 70_000, "{most} locks");
 }

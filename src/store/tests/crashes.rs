@@ -9,15 +9,15 @@ pub struct Crash;
 /// Runs `mutate` on a fresh `prepare`d store once for each of its steps, crashing there. Each
 /// page must then be as before or as in `after`, and nothing may have leaked.
 fn crash_everywhere(
-    prepare: impl Fn() -> (Rig, Vec<u8>),
+    prepare: impl Fn() -> (TestStore, Vec<u8>),
     after: impl Fn(&[u8]) -> Vec<u8>,
-    mutate: impl Fn(&mut Rig, &[u8]),
+    mutate: impl Fn(&mut TestStore, &[u8]),
 ) {
     for countdown in 1.. {
-        let (mut rig, before) = prepare();
+        let (mut fixture, before) = prepare();
         let after = after(&before);
         COUNTDOWN.set(countdown);
-        let outcome = catch_unwind(AssertUnwindSafe(|| mutate(&mut rig, &after)));
+        let outcome = catch_unwind(AssertUnwindSafe(|| mutate(&mut fixture, &after)));
         COUNTDOWN.set(0);
         let finished = match outcome {
             Err(panic) if !panic.is::<Crash>() => std::panic::resume_unwind(panic),
@@ -26,12 +26,17 @@ fn crash_everywhere(
 
         // Recovery is a mutation too.
         COUNTDOWN.set(1 + countdown % 5);
-        let backing = rig.backing.as_ref().map(|file| file.try_clone().unwrap());
-        let _ = catch_unwind(AssertUnwindSafe(|| Rig::open(rig.vault.clone(), backing)));
+        let backing = fixture
+            .backing
+            .as_ref()
+            .map(|file| file.try_clone().unwrap());
+        let _ = catch_unwind(AssertUnwindSafe(|| {
+            TestStore::open(fixture.shared_region.clone(), backing)
+        }));
         COUNTDOWN.set(0);
 
-        let mut rig = rig.reopen();
-        let found = rig.read(0, before.len());
+        let mut fixture = fixture.reopen();
+        let found = fixture.read(0, before.len());
         for (number, page) in found.chunks(PAGE).enumerate() {
             let is = |model: &[u8]| page == &model[number * PAGE..][..PAGE];
             assert!(
@@ -39,9 +44,9 @@ fn crash_everywhere(
                 "page {number} after step {countdown}"
             );
         }
-        mutate(&mut rig, &after);
-        rig.expect(&after);
-        rig.expect_no_leak();
+        mutate(&mut fixture, &after);
+        fixture.expect(&after);
+        fixture.expect_no_leak();
         if finished {
             assert!(countdown > 3, "the mutation did nothing");
             return;
@@ -50,119 +55,126 @@ fn crash_everywhere(
 }
 
 /// A small store with pages in every state: filled, hot, clustered, raw, linked and on flash.
-pub fn varied() -> (Rig, Vec<u8>) {
+pub fn varied() -> (TestStore, Vec<u8>) {
     let mut random = Rng::with_seed(1);
-    let mut rig = Rig::with_flash(Options::new(4 * MIB as u64), 8 * MIB);
+    let mut fixture = TestStore::with_flash(Options::new(4 * MIB as u64), 8 * MIB);
     let mut model = assorted(&mut random, 36);
-    rig.write(0, &model[..10 * PAGE]).unwrap();
-    rig.order(Job::WriteBack(Duration::ZERO)).unwrap();
-    rig.write(10 * PAGE, &model[10 * PAGE..28 * PAGE]).unwrap();
-    rig.maintainer.compact();
+    fixture.write(0, &model[..10 * PAGE]).unwrap();
+    fixture.run_job(Job::WriteBack(Duration::ZERO)).unwrap();
+    fixture
+        .write(10 * PAGE, &model[10 * PAGE..28 * PAGE])
+        .unwrap();
+    fixture.maintainer.compact();
     model.copy_within(11 * PAGE..14 * PAGE, 30 * PAGE);
-    rig.write(28 * PAGE, &model[28 * PAGE..]).unwrap();
-    (rig, model)
+    fixture.write(28 * PAGE, &model[28 * PAGE..]).unwrap();
+    (fixture, model)
 }
 
 #[test]
 fn in_writes() {
     let other =
         |before: &[u8]| [&before[..100], &assorted(&mut Rng::with_seed(2), 36)[100..]].concat();
-    crash_everywhere(varied, other, |rig, after| {
-        rig.handle.write(100, &after[100..]).unwrap()
+    crash_everywhere(varied, other, |fixture, after| {
+        fixture.handle.write(100, &after[100..]).unwrap()
     });
 }
 
 #[test]
 fn in_the_first_write() {
-    let empty = || (Rig::new(Options::new(MIB as u64)), vec![0; 3 * PAGE]);
+    let empty = || (TestStore::new(Options::new(MIB as u64)), vec![0; 3 * PAGE]);
     crash_everywhere(
         empty,
         |_| heap(&mut Rng::with_seed(3), 0, 3),
-        |rig, after| rig.handle.write(0, after).unwrap(),
+        |fixture, after| fixture.handle.write(0, after).unwrap(),
     );
 }
 
 #[test]
 fn in_discards() {
     let zeros = |before: &[u8]| vec![0; before.len()];
-    crash_everywhere(varied, zeros, |rig, after| {
-        rig.handle.discard(0, after.len() as u64).unwrap()
+    crash_everywhere(varied, zeros, |fixture, after| {
+        fixture.handle.discard(0, after.len() as u64).unwrap()
     });
 }
 
 #[test]
 fn in_merging_and_clustering() {
-    crash_everywhere(varied, <[u8]>::to_vec, |rig, _| rig.maintainer.compact());
+    crash_everywhere(varied, <[u8]>::to_vec, |fixture, _| {
+        fixture.maintainer.compact()
+    });
 }
 
 #[test]
 fn in_ageing_and_promotion() {
-    crash_everywhere(varied, <[u8]>::to_vec, |rig, _| {
-        (0..3 * 14).for_each(|number| drop(rig.read(number % 14 * PAGE, PAGE)));
-        rig.wait(32);
+    crash_everywhere(varied, <[u8]>::to_vec, |fixture, _| {
+        (0..3 * 14).for_each(|number| drop(fixture.read(number % 14 * PAGE, PAGE)));
+        fixture.wait(32);
     });
 }
 
 #[test]
 fn in_write_back() {
-    crash_everywhere(varied, <[u8]>::to_vec, |rig, _| {
-        rig.order(Job::WriteBack(Duration::ZERO)).unwrap()
+    crash_everywhere(varied, <[u8]>::to_vec, |fixture, _| {
+        fixture.run_job(Job::WriteBack(Duration::ZERO)).unwrap()
     });
 }
 
 #[test]
-fn in_squeezing_for_a_machine_that_is_short() {
+fn in_recompressing_for_a_machine_that_is_short() {
     let hot = || {
-        let mut rig = Rig::new(Options::new(MIB as u64));
+        let mut fixture = TestStore::new(Options::new(MIB as u64));
         let model = heap(&mut Rng::with_seed(10), 0, 24);
-        rig.write(0, &model).unwrap();
-        (rig, model)
+        fixture.write(0, &model).unwrap();
+        (fixture, model)
     };
-    crash_everywhere(hot, <[u8]>::to_vec, |rig, _| {
-        rig.wait(5);
+    crash_everywhere(hot, <[u8]>::to_vec, |fixture, _| {
+        fixture.wait(5);
         let machine = Some(Machine {
             total: 1 << 30,
             ..Machine::default()
         });
-        rig.store.set_environment(Environment {
+        fixture.store.set_environment(Environment {
             overhead: 0,
             machine,
         });
-        rig.wait(0);
-        assert_eq!(rig.pages(Kind::Hot), 0);
+        fixture.wait(0);
+        assert_eq!(fixture.pages(Kind::Hot), 0);
     });
 }
 
 /// A store whose slabs are three quarters empty.
-fn holey() -> (Rig, Vec<u8>) {
-    let mut rig = Rig::new(Options::new(MIB as u64));
+fn holey() -> (TestStore, Vec<u8>) {
+    let mut fixture = TestStore::new(Options::new(MIB as u64));
     let mut model = noise(&mut Rng::with_seed(4), 96);
     // Raw pages would share no frame.
     model.chunks_mut(PAGE).for_each(|page| page[..1000].fill(0));
-    rig.write(0, &model).unwrap();
-    rig.keep_one_in(4, &mut model);
-    (rig, model)
+    fixture.write(0, &model).unwrap();
+    fixture.keep_one_in(4, &mut model);
+    (fixture, model)
 }
 
 #[test]
 fn in_slab_compaction_without_a_free_frame() {
     let full = holey().0.store.frames().used_bytes();
-    crash_everywhere(holey, <[u8]>::to_vec, |rig, _| {
-        let never_stocked = Hosting {
+    crash_everywhere(holey, <[u8]>::to_vec, |fixture, _| {
+        let never_stocked = OpenOptions {
             reserve: 2 * MIB as u64,
-            ..Hosting::default()
+            ..OpenOptions::default()
         };
-        *rig = Rig::hosted(rig.vault.clone(), None, never_stocked);
-        rig.maintainer.compact();
-        assert!(rig.store.frames().used_bytes() < full);
+        *fixture = TestStore::hosted(fixture.shared_region.clone(), None, never_stocked);
+        fixture.maintainer.compact();
+        assert!(fixture.store.frames().used_bytes() < full);
     });
 }
 
 #[test]
 fn in_slab_compaction() {
-    crash_everywhere(holey, <[u8]>::to_vec, |rig, _| {
-        rig.maintainer.compact();
-        assert!(rig.store.frames().used_bytes() <= 28 * rig.vault.0.shape.frame_bytes as u64);
+    crash_everywhere(holey, <[u8]>::to_vec, |fixture, _| {
+        fixture.maintainer.compact();
+        assert!(
+            fixture.store.frames().used_bytes()
+                <= 28 * fixture.shared_region.0.geometry.frame_bytes as u64
+        );
     });
 }
 
@@ -170,22 +182,24 @@ fn in_slab_compaction() {
 fn in_collection() {
     // Twelve of the fourteen segments are in use, each for a few records.
     let sparse = || {
-        let mut rig = Rig::with_flash(Options::new(MIB as u64), 8 * MIB);
+        let mut fixture = TestStore::with_flash(Options::new(MIB as u64), 8 * MIB);
         let model = heap(&mut Rng::with_seed(5), 0, 26);
         for (number, pair) in model.chunks(2 * PAGE).enumerate() {
-            rig.write(number * 2 * PAGE, pair).unwrap();
+            fixture.write(number * 2 * PAGE, pair).unwrap();
             if number < 12 {
-                rig.order(Job::WriteBack(Duration::ZERO)).unwrap();
-                rig = rig.reopen();
+                fixture.run_job(Job::WriteBack(Duration::ZERO)).unwrap();
+                fixture = fixture.reopen();
             }
         }
-        (rig, model)
+        (fixture, model)
     };
-    let write_back = |rig: &mut Rig, _: &[u8]| rig.order(Job::WriteBack(Duration::ZERO)).unwrap();
-    let (mut rig, _) = sparse();
-    let before = rig.store.flash_figures(0).collected;
-    write_back(&mut rig, &[]);
-    assert!(rig.store.flash_figures(0).collected > before);
+    let write_back = |fixture: &mut TestStore, _: &[u8]| {
+        fixture.run_job(Job::WriteBack(Duration::ZERO)).unwrap()
+    };
+    let (mut fixture, _) = sparse();
+    let before = fixture.store.flash_figures(0).collected;
+    write_back(&mut fixture, &[]);
+    assert!(fixture.store.flash_figures(0).collected > before);
     crash_everywhere(sparse, <[u8]>::to_vec, write_back);
 }
 
@@ -203,18 +217,18 @@ fn in_sweeping_dead_slots() {
         after
     };
     let prepare = || {
-        let mut rig = Rig::new(Options::new(MIB as u64));
+        let mut fixture = TestStore::new(Options::new(MIB as u64));
         let model = assorted(&mut Rng::with_seed(8), 40);
-        rig.write(0, &model[..24 * PAGE]).unwrap();
-        rig.maintainer.compact();
-        rig.write(24 * PAGE, &model[24 * PAGE..]).unwrap();
-        (rig, model)
+        fixture.write(0, &model[..24 * PAGE]).unwrap();
+        fixture.maintainer.compact();
+        fixture.write(24 * PAGE, &model[24 * PAGE..]).unwrap();
+        (fixture, model)
     };
-    crash_everywhere(prepare, swept, |rig, _| {
+    crash_everywhere(prepare, swept, |fixture, _| {
         let bitmap = Arc::new(Bitmap::default());
-        *rig = Rig::marked(rig.vault.clone(), &bitmap);
+        *fixture = TestStore::marked(fixture.shared_region.clone(), &bitmap);
         bitmap.mark(FREED);
-        rig.wait(0);
+        fixture.wait(0);
     });
 }
 
@@ -222,23 +236,23 @@ fn in_sweeping_dead_slots() {
 fn in_repacking_half_dead_clusters() {
     // Enough is freed for repacking to start by itself, and most of it leaves nothing to repack.
     let half_dead = || {
-        let mut rig = Rig::new(Options::new(2 * MIB as u64));
+        let mut fixture = TestStore::new(Options::new(2 * MIB as u64));
         let mut model = heap(&mut Rng::with_seed(9), 0, 32);
-        rig.write(0, &model).unwrap();
-        rig.maintainer.compact();
-        rig.keep_one_in(3, &mut model);
-        (rig, model)
+        fixture.write(0, &model).unwrap();
+        fixture.maintainer.compact();
+        fixture.keep_one_in(3, &mut model);
+        (fixture, model)
     };
-    let repack = |rig: &mut Rig, _: &[u8]| {
-        rig.write(MIB, &[1; MIB]).unwrap();
-        rig.wait(0);
-        rig.handle.discard(MIB as u64, MIB as u64).unwrap();
-        rig.wait(0);
+    let repack = |fixture: &mut TestStore, _: &[u8]| {
+        fixture.write(MIB, &[1; MIB]).unwrap();
+        fixture.wait(0);
+        fixture.handle.discard(MIB as u64, MIB as u64).unwrap();
+        fixture.wait(0);
     };
-    let (mut rig, _) = half_dead();
-    let before = rig.store.holdings(Kind::Cold).1;
-    repack(&mut rig, &[]);
-    assert!(rig.store.holdings(Kind::Cold).1 < before / 2);
+    let (mut fixture, _) = half_dead();
+    let before = fixture.store.usage_of(Kind::Cold).1;
+    repack(&mut fixture, &[]);
+    assert!(fixture.store.usage_of(Kind::Cold).1 < before / 2);
     crash_everywhere(half_dead, <[u8]>::to_vec, repack);
 }
 
@@ -248,37 +262,40 @@ fn in_changing_dictionaries() {
     let dictionaries =
         [0, 1].map(|dialect| codec::zstd::train(&heap(&mut random, dialect, 100)).unwrap());
     let prepare = || {
-        let mut rig = Rig::new(Options::new(MIB as u64));
-        rig.store
+        let mut fixture = TestStore::new(Options::new(MIB as u64));
+        fixture
+            .store
             .0
             .core
             .dictionaries
             .install(&dictionaries[0])
             .unwrap();
         let model = heap(&mut Rng::with_seed(7), 1, 9);
-        rig.write(0, &model).unwrap();
-        (rig, model)
+        fixture.write(0, &model).unwrap();
+        (fixture, model)
     };
-    crash_everywhere(prepare, <[u8]>::to_vec, |rig, _| {
-        rig.store
+    crash_everywhere(prepare, <[u8]>::to_vec, |fixture, _| {
+        fixture
+            .store
             .0
             .core
             .dictionaries
             .install(&dictionaries[1])
             .unwrap();
-        rig.maintainer.compact();
-        assert_eq!(rig.store.dictionaries(), 1);
+        fixture.maintainer.compact();
+        assert_eq!(fixture.store.dictionaries(), 1);
     });
 }
 
 #[test]
 fn a_region_of_another_format_is_refused() {
-    let rig = Rig::new(Options::new(MIB as u64));
-    assert!(Vault::attach(rig.vault.segment().id()).is_ok());
-    rig.vault
+    let fixture = TestStore::new(Options::new(MIB as u64));
+    assert!(SharedRegion::attach(fixture.shared_region.segment().id()).is_ok());
+    fixture
+        .shared_region
         .0
         .set(region::Word::Version, region::FORMAT_VERSION + 1);
-    let refusal = Vault::attach(rig.vault.segment().id())
+    let refusal = SharedRegion::attach(fixture.shared_region.segment().id())
         .err()
         .unwrap()
         .to_string();

@@ -2,15 +2,15 @@
 
 use super::*;
 
-fn flip(rig: &Rig, offset: usize, bit: u8) {
+fn flip(fixture: &TestStore, offset: usize, bit: u8) {
     let mut mask = [0; 8];
     mask[offset % 8] = 1 << bit;
-    rig.vault.0.all_words()[offset / 8].fetch_xor(u64::from_ne_bytes(mask), SeqCst);
+    fixture.shared_region.0.all_words()[offset / 8].fetch_xor(u64::from_ne_bytes(mask), SeqCst);
 }
 
 /// The pages that fail to read. All others must be right.
-pub fn damaged_pages(rig: &mut Rig, model: &[u8]) -> Vec<usize> {
-    let mut handle = rig.store.handle().unwrap();
+pub fn damaged_pages(fixture: &mut TestStore, model: &[u8]) -> Vec<usize> {
+    let mut handle = fixture.store.handle().unwrap();
     let mut page = [0; PAGE];
     let mut is_damaged = |number: &usize| match handle.read((number * PAGE) as u64, &mut page) {
         Ok(()) => {
@@ -36,13 +36,14 @@ fn in_objects_of_every_kind() {
     for seed in 0..400 {
         let mut random = Rng::with_seed(seed);
         let algorithm = [Algorithm::Auto, Algorithm::Auto, Algorithm::Lz4][seed as usize % 3];
-        let mut rig = Rig::with_flash(Options::new(MIB as u64).algorithm(algorithm), 8 * MIB);
+        let mut fixture =
+            TestStore::with_flash(Options::new(MIB as u64).algorithm(algorithm), 8 * MIB);
         let model = [heap(&mut random, 0, 16), noise(&mut random, 4)].concat();
-        rig.write(0, &model).unwrap();
+        fixture.write(0, &model).unwrap();
         if seed % 3 == 1 {
-            rig.maintainer.compact();
+            fixture.maintainer.compact();
         }
-        let (core, victim) = (rig.store.0.core.clone(), random.u32(..20));
+        let (core, victim) = (fixture.store.0.core.clone(), random.u32(..20));
         let slot = |page| core.table.lock(page).get(page);
         let address = slot(victim).member().unwrap().address;
         let neighbours: Vec<_> = (0..20)
@@ -52,29 +53,29 @@ fn in_objects_of_every_kind() {
         let position = random.usize(..if seed % 2 == 0 { 8 } else { length });
         core.slabs.for_each_piece(address, length, |offset, piece| {
             if piece.contains(&position) {
-                flip(&rig, offset + position - piece.start, random.u8(..8));
+                flip(&fixture, offset + position - piece.start, random.u8(..8));
             }
         });
 
-        let damaged = damaged_pages(&mut rig, &model);
+        let damaged = damaged_pages(&mut fixture, &model);
         assert!(
             damaged.iter().all(|page| neighbours.contains(page)),
             "seed {seed}"
         );
         noticed += usize::from(!damaged.is_empty());
-        let report = rig.store.trainer().unwrap().read_all(|_| {});
+        let report = fixture.store.trainer().unwrap().read_all(|_| {});
         let first = damaged.first().map(|page| (page * PAGE) as u64);
         assert_eq!(
             (report.pages, report.unreadable, report.first_unreadable),
             (20, damaged.len() as u64, first)
         );
-        let mut rig = rig.reopen();
-        rig.maintainer.compact();
-        rig.order(Job::WriteBack(Duration::ZERO)).unwrap();
-        assert_eq!(damaged_pages(&mut rig, &model), damaged, "seed {seed}");
-        rig.write(0, &model).unwrap();
-        rig.expect(&model);
-        rig.expect_no_leak();
+        let mut fixture = fixture.reopen();
+        fixture.maintainer.compact();
+        fixture.run_job(Job::WriteBack(Duration::ZERO)).unwrap();
+        assert_eq!(damaged_pages(&mut fixture, &model), damaged, "seed {seed}");
+        fixture.write(0, &model).unwrap();
+        fixture.expect(&model);
+        fixture.expect_no_leak();
     }
     assert!(noticed > 320, "{noticed}");
 }
@@ -82,15 +83,15 @@ fn in_objects_of_every_kind() {
 #[test]
 fn in_a_dictionary() {
     let mut random = Rng::with_seed(1);
-    let mut rig = Rig::new(Options::new(4 * MIB as u64));
+    let mut fixture = TestStore::new(Options::new(4 * MIB as u64));
     let model = heap(&mut random, 0, 1024);
-    rig.write(0, &model).unwrap();
-    rig.maintainer.compact();
-    let current = rig.store.0.core.dictionaries.current();
-    let start = rig.vault.0.dictionary_area(current.id).start;
-    (0..200).for_each(|_| flip(&rig, start + random.usize(..current.length()), 0));
-    let mut rig = rig.reopen();
-    assert!(!damaged_pages(&mut rig, &model).is_empty());
-    rig.write(0, &model).unwrap();
-    rig.expect(&model);
+    fixture.write(0, &model).unwrap();
+    fixture.maintainer.compact();
+    let current = fixture.store.0.core.dictionaries.current();
+    let start = fixture.shared_region.0.dictionary_area(current.id).start;
+    (0..200).for_each(|_| flip(&fixture, start + random.usize(..current.length()), 0));
+    let mut fixture = fixture.reopen();
+    assert!(!damaged_pages(&mut fixture, &model).is_empty());
+    fixture.write(0, &model).unwrap();
+    fixture.expect(&model);
 }

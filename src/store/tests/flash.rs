@@ -8,8 +8,8 @@ use super::*;
 const TODAY: u64 = 20_000;
 const ALL: Job = Job::WriteBack(Duration::ZERO);
 
-fn limited(flash_bytes: usize) -> Rig {
-    Rig::with_flash(
+fn limited(flash_bytes: usize) -> TestStore {
+    TestStore::with_flash(
         Options::new(256 * MIB as u64).limit(6 * MIB as u64),
         flash_bytes,
     )
@@ -18,17 +18,18 @@ fn limited(flash_bytes: usize) -> Rig {
 #[test]
 fn incompressible_pages_go_first_and_nothing_is_legible() {
     let mut random = Rng::with_seed(1);
-    let mut rig = limited(32 * MIB);
+    let mut fixture = limited(32 * MIB);
     let model = [heap(&mut random, 0, 1024), noise(&mut random, 4096)].concat();
-    rig.write(0, &model[..4 * MIB]).unwrap();
-    rig.wait(10);
-    rig.write(4 * MIB, &model[4 * MIB..]).unwrap();
-    assert_eq!(rig.pages(Kind::Hot), 1024);
-    assert!(rig.store.stats().memory_bytes <= 6 * MIB as u64);
-    rig.expect(&model);
+    fixture.write(0, &model[..4 * MIB]).unwrap();
+    fixture.wait(10);
+    fixture.write(4 * MIB, &model[4 * MIB..]).unwrap();
+    assert_eq!(fixture.pages(Kind::Hot), 1024);
+    assert!(fixture.store.stats().memory_bytes <= 6 * MIB as u64);
+    fixture.expect(&model);
 
     let mut stored = vec![0; 32 * MIB];
-    rig.backing
+    fixture
+        .backing
         .as_ref()
         .unwrap()
         .read_exact_at(&mut stored, 0)
@@ -40,17 +41,17 @@ fn incompressible_pages_go_first_and_nothing_is_legible() {
 #[test]
 fn a_hot_set_settles_in_ram() {
     let mut random = Rng::with_seed(2);
-    let mut rig = limited(64 * MIB);
-    rig.write(0, &heap(&mut random, 0, 20_000)).unwrap();
+    let mut fixture = limited(64 * MIB);
+    fixture.write(0, &heap(&mut random, 0, 20_000)).unwrap();
     let mut reads = Vec::new();
     for _ in 0..10 {
-        let before = rig.store.flash_figures(TODAY).pages_read;
+        let before = fixture.store.flash_figures(TODAY).pages_read;
         for _ in 0..20 {
-            (0..200).for_each(|_| drop(rig.read(random.usize(..2000) * 10 * PAGE, PAGE)));
-            rig.wait(0);
+            (0..200).for_each(|_| drop(fixture.read(random.usize(..2000) * 10 * PAGE, PAGE)));
+            fixture.wait(0);
         }
-        rig.wait(1);
-        reads.push(rig.store.flash_figures(TODAY).pages_read - before);
+        fixture.wait(1);
+        reads.push(fixture.store.flash_figures(TODAY).pages_read - before);
     }
     assert!(reads[0] > 2000 && reads[9] < 40, "{reads:?}");
 }
@@ -58,23 +59,24 @@ fn a_hot_set_settles_in_ram() {
 #[test]
 fn collection_keeps_a_nearly_full_log_going() {
     let mut random = Rng::with_seed(3);
-    let mut rig = limited(24 * MIB);
+    let mut fixture = limited(24 * MIB);
     let mut model = noise(&mut random, 5000);
-    rig.write(0, &model).unwrap();
-    rig.overwrite_at_random(&mut random, 20_000, &mut model);
-    assert!(rig.store.flash_figures(TODAY).collected > 0);
-    rig.expect(&model);
+    fixture.write(0, &model).unwrap();
+    fixture.overwrite_at_random(&mut random, 20_000, &mut model);
+    assert!(fixture.store.flash_figures(TODAY).collected > 0);
+    fixture.expect(&model);
 
     // Once both are full, writes are refused and nothing is lost.
     assert_eq!(
-        rig.write(128 * MIB, &noise(&mut random, 4096)),
+        fixture.write(128 * MIB, &noise(&mut random, 4096)),
         Err(Error::NoSpace)
     );
-    rig.expect(&model);
-    rig.expect_no_leak();
-    rig.wait(5);
+    fixture.expect(&model);
+    fixture.expect_no_leak();
+    fixture.wait(5);
     let mut segments = vec![1; 23 * MIB];
-    rig.backing
+    fixture
+        .backing
         .as_ref()
         .unwrap()
         .read_exact_at(&mut segments, MIB as u64)
@@ -87,33 +89,33 @@ fn collection_keeps_a_nearly_full_log_going() {
 
 #[test]
 fn idle_data_goes_by_itself_within_each_days_budget() {
-    let mut rig = Rig::with_flash(Options::new(64 * MIB as u64), 32 * MIB);
-    rig.vault.set_write_budget(Some(3 * MIB as u64));
+    let mut fixture = TestStore::with_flash(Options::new(64 * MIB as u64), 32 * MIB);
+    fixture.shared_region.set_write_budget(Some(3 * MIB as u64));
     let model = noise(&mut Rng::with_seed(4), 2048);
-    rig.write(0, &model).unwrap();
-    rig.wait(8 * 3600);
-    assert_eq!(rig.pages(Kind::Flash), 0);
-    rig.wait(15 * 3600);
-    assert!((2 * MIB..=3 * MIB).contains(&(rig.store.flash_figures(TODAY).written as usize)));
-    assert_eq!(rig.order(ALL), Err(Halt::Budget));
-    assert!(rig.wait(3 * 86_400) < 20);
-    assert_eq!(rig.pages(Kind::Flash), 2048);
-    rig.expect(&model);
+    fixture.write(0, &model).unwrap();
+    fixture.wait(8 * 3600);
+    assert_eq!(fixture.pages(Kind::Flash), 0);
+    fixture.wait(15 * 3600);
+    assert!((2 * MIB..=3 * MIB).contains(&(fixture.store.flash_figures(TODAY).written as usize)));
+    assert_eq!(fixture.run_job(ALL), Err(FlashStop::Budget));
+    assert!(fixture.wait(3 * 86_400) < 20);
+    assert_eq!(fixture.pages(Kind::Flash), 2048);
+    fixture.expect(&model);
 }
 
 #[test]
 fn the_budget_yields_only_to_a_full_ram_and_outlives_the_device() {
-    let mut rig = limited(32 * MIB);
-    rig.vault.set_write_budget(Some(MIB as u64));
+    let mut fixture = limited(32 * MIB);
+    fixture.shared_region.set_write_budget(Some(MIB as u64));
     let model = noise(&mut Rng::with_seed(5), 3000);
-    rig.write(0, &model).unwrap();
-    rig.expect(&model);
-    let written = rig.store.flash_figures(TODAY).written_today;
+    fixture.write(0, &model).unwrap();
+    fixture.expect(&model);
+    let written = fixture.store.flash_figures(TODAY).written_today;
     assert!(written > 6 * MIB as u64);
 
-    let file = rig.backing.take().unwrap();
-    let next = Rig::on_backing(Options::new(MIB as u64), file.try_clone().unwrap());
-    let today = |rig: &Rig, day| rig.store.flash_figures(day).written_today;
+    let file = fixture.backing.take().unwrap();
+    let next = TestStore::on_backing(Options::new(MIB as u64), file.try_clone().unwrap());
+    let today = |fixture: &TestStore, day| fixture.store.flash_figures(day).written_today;
     assert!((written..=written + 4 * MIB as u64).contains(&today(&next, TODAY)));
     assert_eq!(
         (today(&next, TODAY - 9), today(&next, TODAY + 1)),
@@ -126,7 +128,7 @@ fn the_budget_yields_only_to_a_full_ram_and_outlives_the_device() {
         file.write_all_at(&[0xff; 30], torn + 30).unwrap();
         assert!(
             today(
-                &Rig::on_backing(Options::new(MIB as u64), file.try_clone().unwrap()),
+                &TestStore::on_backing(Options::new(MIB as u64), file.try_clone().unwrap()),
                 TODAY
             ) > MIB as u64
         );
@@ -136,33 +138,36 @@ fn the_budget_yields_only_to_a_full_ram_and_outlives_the_device() {
 
 #[test]
 fn a_failed_write_leaves_the_data_in_ram() {
-    let mut rig = limited(8 * MIB);
+    let mut fixture = limited(8 * MIB);
     let model = heap(&mut Rng::with_seed(6), 0, 500);
-    rig.write(0, &model).unwrap();
+    fixture.write(0, &model).unwrap();
     let path = format!(
         "/proc/self/fd/{}",
-        std::os::fd::AsRawFd::as_raw_fd(rig.backing.as_ref().unwrap())
+        std::os::fd::AsRawFd::as_raw_fd(fixture.backing.as_ref().unwrap())
     );
-    let mut rig = Rig::open(rig.vault.clone(), Some(File::open(path).unwrap()));
-    assert_eq!(rig.order(ALL), Err(Halt::Failing));
-    let figures = rig.store.flash_figures(TODAY);
+    let mut fixture = TestStore::open(
+        fixture.shared_region.clone(),
+        Some(File::open(path).unwrap()),
+    );
+    assert_eq!(fixture.run_job(ALL), Err(FlashStop::Failing));
+    let figures = fixture.store.flash_figures(TODAY);
     assert!(figures.errors > 0 && figures.last_error.is_some());
-    assert_eq!(rig.pages(Kind::Flash), 0);
-    rig.expect(&model);
+    assert_eq!(fixture.pages(Kind::Flash), 0);
+    fixture.expect(&model);
 }
 
 #[test]
 fn flipped_bits_torn_writes_and_a_shrunken_file_fail_only_their_pages() {
     let mut random = Rng::with_seed(7);
-    let mut rig = Rig::with_flash(Options::new(16 * MIB as u64), 8 * MIB);
+    let mut fixture = TestStore::with_flash(Options::new(16 * MIB as u64), 8 * MIB);
     let mut model = noise(&mut random, 1024);
-    rig.write(0, &model).unwrap();
-    rig.order(ALL).unwrap();
-    let file = rig.backing.as_ref().unwrap().try_clone().unwrap();
+    fixture.write(0, &model).unwrap();
+    fixture.run_job(ALL).unwrap();
+    let file = fixture.backing.as_ref().unwrap().try_clone().unwrap();
     file.write_all_at(b"x", (2 * MIB + 77) as u64).unwrap();
     file.write_all_at(&[0; 8192], (3 * MIB + 8192) as u64)
         .unwrap();
-    let damaged = damaged_pages(&mut rig, &model);
+    let damaged = damaged_pages(&mut fixture, &model);
     assert!((3..=5).contains(&damaged.len()), "{damaged:?}");
 
     // Collection moves their neighbours, and they stay damaged.
@@ -172,39 +177,40 @@ fn flipped_bits_torn_writes_and_a_shrunken_file_fail_only_their_pages() {
             .collect::<Vec<_>>()
         {
             random.fill(&mut model[page * PAGE..][..PAGE]);
-            rig.write(page * PAGE, &model[page * PAGE..][..PAGE])
+            fixture
+                .write(page * PAGE, &model[page * PAGE..][..PAGE])
                 .unwrap();
         }
-        rig.order(ALL).unwrap();
+        fixture.run_job(ALL).unwrap();
     }
-    assert_eq!(damaged_pages(&mut rig, &model), damaged);
+    assert_eq!(damaged_pages(&mut fixture, &model), damaged);
 
-    rig.write(0, &model[..100 * PAGE]).unwrap();
+    fixture.write(0, &model[..100 * PAGE]).unwrap();
     file.set_len(MIB as u64).unwrap();
     assert_eq!(
-        damaged_pages(&mut rig, &model).len(),
-        rig.pages(Kind::Flash)
+        damaged_pages(&mut fixture, &model).len(),
+        fixture.pages(Kind::Flash)
     );
-    rig.expect_no_leak();
+    fixture.expect_no_leak();
 }
 
 #[test]
 fn collection_that_the_budget_keeps_stopping_never_uses_up_the_free_segments() {
     for budget in [300 << 10, 600 << 10, 900 << 10] {
         let mut random = Rng::with_seed(budget);
-        let mut rig = Rig::with_flash(Options::new(8 * MIB as u64), 8 * MIB);
+        let mut fixture = TestStore::with_flash(Options::new(8 * MIB as u64), 8 * MIB);
         let mut model = noise(&mut random, 1060);
-        rig.write(0, &model).unwrap();
-        rig.order(ALL).unwrap();
-        rig.vault.set_write_budget(Some(budget));
+        fixture.write(0, &model).unwrap();
+        fixture.run_job(ALL).unwrap();
+        fixture.shared_region.set_write_budget(Some(budget));
         for _ in 0..60 {
-            rig.now += Duration::from_secs(DAY);
-            rig.overwrite_at_random(&mut random, 120, &mut model);
-            let _ = rig.order(ALL);
+            fixture.now += Duration::from_secs(DAY);
+            fixture.overwrite_at_random(&mut random, 120, &mut model);
+            let _ = fixture.run_job(ALL);
         }
-        rig.vault.set_write_budget(None);
-        assert_eq!(rig.order(ALL), Ok(()), "a budget of {budget}");
-        rig.expect(&model);
+        fixture.shared_region.set_write_budget(None);
+        assert_eq!(fixture.run_job(ALL), Ok(()), "a budget of {budget}");
+        fixture.expect(&model);
     }
 }
 
@@ -212,15 +218,15 @@ fn collection_that_the_budget_keeps_stopping_never_uses_up_the_free_segments() {
 fn a_spent_budget_does_not_make_writers_wait_for_recompression() {
     let steps_with = |budget| {
         let mut random = Rng::with_seed(8);
-        let mut rig = limited(64 * MIB);
-        rig.vault.set_write_budget(budget);
+        let mut fixture = limited(64 * MIB);
+        fixture.shared_region.set_write_budget(budget);
         let data = heap(&mut random, 0, 24_000);
         let (filling, measured) = data.split_at(12_000 * PAGE);
-        rig.write(0, filling).unwrap();
-        rig.steps = 0;
-        rig.write(filling.len(), measured).unwrap();
-        rig.expect(&data);
-        rig.steps
+        fixture.write(0, filling).unwrap();
+        fixture.steps = 0;
+        fixture.write(filling.len(), measured).unwrap();
+        fixture.expect(&data);
+        fixture.steps
     };
     let (unbounded, spent) = (steps_with(None), steps_with(Some(0)));
     assert!(spent <= 3 * unbounded, "{spent} steps against {unbounded}");

@@ -33,7 +33,7 @@ impl Executor for Faulty {
 }
 
 struct Simulation {
-    rig: Rig,
+    fixture: TestStore,
     disk: Arc<Faulty>,
     random: Rng,
     model: Vec<u8>,
@@ -49,60 +49,60 @@ impl Simulation {
         );
         let options = Options::new(model.len() as u64).algorithm(Algorithm::Lz4);
         let mut simulation = Self {
-            rig: Rig::with_flash(options, BACKING_BYTES),
+            fixture: TestStore::with_flash(options, BACKING_BYTES),
             disk: Arc::new(Faulty(Mutex::new((random.fork(), 0.0)))),
             random,
             model,
             kills: 0,
         };
         simulation.restart();
-        simulation.rig.write(0, &simulation.model).unwrap();
+        simulation.fixture.write(0, &simulation.model).unwrap();
         simulation
     }
 
     fn restart(&mut self) {
-        let backing = self.rig.backing.take();
-        let hosting = Hosting {
+        let backing = self.fixture.backing.take();
+        let options = OpenOptions {
             backing: backing.as_ref().map(|file| file.try_clone().unwrap()),
             executor: Some(self.disk.clone()),
-            ..Hosting::default()
+            ..OpenOptions::default()
         };
-        let now = self.rig.now;
-        self.rig = Rig::hosted(self.rig.vault.clone(), backing, hosting);
-        self.rig.now = now;
+        let now = self.fixture.now;
+        self.fixture = TestStore::hosted(self.fixture.shared_region.clone(), backing, options);
+        self.fixture.now = now;
     }
 
     /// Some days with one write budget and one rate of faults.
     fn trouble(&mut self, days: u32) {
         let budget = self.random.u64(16 << 10..1200 << 10);
-        self.rig.vault.set_write_budget(Some(budget));
+        self.fixture.shared_region.set_write_budget(Some(budget));
         self.disk.0.lock().unwrap().1 = [0.0, 0.0, 0.1, 0.5][self.random.usize(..4)];
         let kill_odds = [0.0, 0.2, 1.0][self.random.usize(..3)];
         for _ in 0..days {
-            self.rig.now += Duration::from_secs(DAY);
+            self.fixture.now += Duration::from_secs(DAY);
             let overwrites = self.random.usize(..200);
-            self.rig
+            self.fixture
                 .overwrite_at_random(&mut self.random, overwrites, &mut self.model);
             for _ in 0..3 {
                 let kill = self.random.f64() < kill_odds;
                 self.write_back(kill);
             }
             let day = self
-                .rig
+                .fixture
                 .now
                 .duration_since(SystemTime::UNIX_EPOCH)
                 .unwrap()
                 .as_secs()
                 / DAY;
-            assert!(self.rig.store.flash_figures(day).written_today <= budget);
+            assert!(self.fixture.store.flash_figures(day).written_today <= budget);
         }
     }
 
     fn write_back(&mut self, kill: bool) {
-        self.rig.now += Duration::from_secs(10);
+        self.fixture.now += Duration::from_secs(10);
         let countdown = self.random.u64(1..400);
         COUNTDOWN.set(if kill { countdown } else { 0 });
-        let outcome = catch_unwind(AssertUnwindSafe(|| self.rig.order(ALL)));
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.fixture.run_job(ALL)));
         COUNTDOWN.set(0);
         match outcome {
             Ok(_) => {}
@@ -116,23 +116,26 @@ impl Simulation {
 
     /// With no budget and no fault, every page goes to flash, or flash is truly full.
     fn expect_recovery(&mut self) {
-        self.rig.vault.set_write_budget(None);
+        self.fixture.shared_region.set_write_budget(None);
         self.disk.0.lock().unwrap().1 = 0.0;
-        self.rig.now += Duration::from_secs(DAY);
+        self.fixture.now += Duration::from_secs(DAY);
         // The first walk may leave behind it what collection moved to RAM.
-        let outcome = self.rig.order(ALL).and_then(|()| self.rig.order(ALL));
-        let (pages, bytes) = self.rig.store.holdings(Kind::Flash);
+        let outcome = self
+            .fixture
+            .run_job(ALL)
+            .and_then(|()| self.fixture.run_job(ALL));
+        let (pages, bytes) = self.fixture.store.usage_of(Kind::Flash);
         match outcome {
             Ok(()) => assert_eq!(pages as usize * PAGE, self.model.len()),
-            Err(halt) => {
+            Err(stop) => {
                 let full = (SEGMENTS - RESERVED_SEGMENTS - 1) as u64 * WORTH_COLLECTING;
                 assert!(
-                    halt == Halt::Full && bytes >= full,
-                    "{halt:?} with {bytes} bytes"
+                    stop == FlashStop::Full && bytes >= full,
+                    "{stop:?} with {bytes} bytes"
                 );
             }
         }
-        self.rig.expect(&self.model);
+        self.fixture.expect(&self.model);
     }
 }
 
@@ -147,7 +150,7 @@ fn collection_can_always_finish() {
             simulation.expect_recovery();
         }
         kills += simulation.kills;
-        errors += simulation.rig.store.flash_figures(0).errors;
+        errors += simulation.fixture.store.flash_figures(0).errors;
     }
     assert!(
         kills > 500 && errors > 500,

@@ -13,14 +13,14 @@ use crate::sys::memory::Segment;
 const PAGES: usize = 192;
 const TODAY: u64 = 20_000;
 
-struct Fixture {
+struct Saved {
     region: Vec<u8>,
     backing: Vec<u8>,
     /// Of all the data.
     checksum: u64,
 }
 
-impl Fixture {
+impl Saved {
     fn path(version: u64) -> PathBuf {
         format!(
             "{}/tests/fixtures/formats/store-{version}",
@@ -62,38 +62,48 @@ impl Fixture {
     /// A store with every kind of slot and object in it.
     fn make() -> Self {
         let random = &mut Rng::with_seed(1);
-        let mut rig = Rig::with_flash(Options::new((PAGES * PAGE) as u64), MIN_BACKING as usize);
+        let mut fixture =
+            TestStore::with_flash(Options::new((PAGES * PAGE) as u64), MIN_BACKING as usize);
         let dictionary = codec::zstd::train(&heap(random, 0, 16)).unwrap();
-        rig.store.0.core.dictionaries.install(&dictionary).unwrap();
-        rig.write(0, &assorted(random, 24)).unwrap();
-        rig.order(Job::WriteBack(Duration::ZERO)).unwrap();
-        rig.write(24 * PAGE, &assorted(random, 48)).unwrap();
-        rig.maintainer.compact();
-        rig.write(80 * PAGE, &heap(random, 0, 8)).unwrap();
-        rig.wait(40);
+        fixture
+            .store
+            .0
+            .core
+            .dictionaries
+            .install(&dictionary)
+            .unwrap();
+        fixture.write(0, &assorted(random, 24)).unwrap();
+        fixture.run_job(Job::WriteBack(Duration::ZERO)).unwrap();
+        fixture.write(24 * PAGE, &assorted(random, 48)).unwrap();
+        fixture.maintainer.compact();
+        fixture.write(80 * PAGE, &heap(random, 0, 8)).unwrap();
+        fixture.wait(40);
         for (number, algorithm) in [Algorithm::Lz4, Algorithm::Zstd(3), Algorithm::Auto]
             .into_iter()
             .enumerate()
         {
-            rig.store.set_algorithm(algorithm);
-            rig.write((128 + 16 * number) * PAGE, &assorted(random, 8))
+            fixture.store.set_algorithm(algorithm);
+            fixture
+                .write((128 + 16 * number) * PAGE, &assorted(random, 8))
                 .unwrap();
         }
         let mut backing = vec![0; MIN_BACKING as usize];
-        rig.backing
+        fixture
+            .backing
             .as_ref()
             .unwrap()
             .read_exact_at(&mut backing, 0)
             .unwrap();
         Self {
             region: Vec::from_iter(
-                rig.vault
+                fixture
+                    .shared_region
                     .0
                     .all_words()
                     .iter()
                     .flat_map(|word| word.load(SeqCst).to_ne_bytes()),
             ),
-            checksum: xxh3_64(&rig.read(0, PAGES * PAGE)),
+            checksum: xxh3_64(&fixture.read(0, PAGES * PAGE)),
             backing,
         }
     }
@@ -104,11 +114,11 @@ impl Fixture {
         file
     }
 
-    fn open(&self) -> Rig {
+    fn open(&self) -> TestStore {
         let segment = Segment::create(self.region.len()).unwrap();
         Region::restore(&segment, &self.region);
-        Rig::open(
-            Vault::attach(segment.id()).unwrap(),
+        TestStore::open(
+            SharedRegion::attach(segment.id()).unwrap(),
             Some(self.backing_file()),
         )
     }
@@ -116,24 +126,25 @@ impl Fixture {
 
 #[test]
 fn a_store_of_every_released_format_opens_whole() {
-    if !Fixture::path(FORMAT_VERSION).exists() {
-        Fixture::make().save(FORMAT_VERSION);
-        panic!("format {FORMAT_VERSION} had no fixture; commit the new one");
+    if !Saved::path(FORMAT_VERSION).exists() {
+        Saved::make().save(FORMAT_VERSION);
+        panic!("format {FORMAT_VERSION} had no saved; commit the new one");
     }
     for version in 1..=FORMAT_VERSION {
-        let fixture = Fixture::load(version);
-        let mut rig = fixture.open();
-        let kinds = Kind::ALL.map(|kind| rig.pages(kind));
-        let duplicates = rig.store.stats().data_bytes as usize / PAGE - kinds.iter().sum::<usize>();
+        let saved = Saved::load(version);
+        let mut fixture = saved.open();
+        let kinds = Kind::ALL.map(|kind| fixture.pages(kind));
+        let duplicates =
+            fixture.store.stats().data_bytes as usize / PAGE - kinds.iter().sum::<usize>();
         assert!(!kinds.contains(&0) && duplicates > 0, "{kinds:?}");
         for _ in 0..2 {
-            assert_eq!(xxh3_64(&rig.read(0, PAGES * PAGE)), fixture.checksum);
-            rig.maintainer.compact();
+            assert_eq!(xxh3_64(&fixture.read(0, PAGES * PAGE)), saved.checksum);
+            fixture.maintainer.compact();
         }
-        rig.expect_no_leak();
+        fixture.expect_no_leak();
 
-        let next = Rig::on_backing(Options::new(MIB as u64), fixture.backing_file());
-        assert_eq!(next.vault.0.get(Word::LedgerDay), TODAY);
+        let next = TestStore::on_backing(Options::new(MIB as u64), saved.backing_file());
+        assert_eq!(next.shared_region.0.get(Word::LedgerDay), TODAY);
         assert!(next.store.flash_figures(TODAY).written_today > 0);
     }
 }

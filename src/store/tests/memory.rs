@@ -4,8 +4,8 @@ use super::*;
 use crate::sys::counting::allocations;
 
 /// The region's bytes in RAM, as the kernel counts them.
-fn resident(rig: &Rig) -> usize {
-    let (segment, page) = (rig.vault.segment(), rustix::param::page_size());
+fn resident(fixture: &TestStore) -> usize {
+    let (segment, page) = (fixture.shared_region.segment(), rustix::param::page_size());
     let mut pages = vec![0; segment.length() / page];
     segment.residency(0, &mut pages).unwrap();
     pages.iter().filter(|&&page| page & 1 != 0).count() * page
@@ -13,61 +13,65 @@ fn resident(rig: &Rig) -> usize {
 
 #[test]
 fn tables_cost_only_where_data_is_and_freed_memory_goes_back() {
-    let mut rig = Rig::new(Options::new(64 << 30));
+    let mut fixture = TestStore::new(Options::new(64 << 30));
     let data = noise(&mut Rng::with_seed(1), 4096);
-    rig.write(50 << 30, &data).unwrap();
-    assert!((16 * MIB..18 * MIB).contains(&resident(&rig)));
-    assert!(resident(&rig).abs_diff(rig.store.stats().memory_bytes as usize) < MIB / 4);
-    rig.expect_no_leak();
-    rig.wait(5);
-    assert!(resident(&rig) < MIB, "{}", resident(&rig));
+    fixture.write(50 << 30, &data).unwrap();
+    assert!((16 * MIB..18 * MIB).contains(&resident(&fixture)));
+    assert!(resident(&fixture).abs_diff(fixture.store.stats().memory_bytes as usize) < MIB / 4);
+    fixture.expect_no_leak();
+    fixture.wait(5);
+    assert!(resident(&fixture) < MIB, "{}", resident(&fixture));
 }
 
 #[test]
 fn the_limit_holds_and_writing_resumes_after_scattered_discards() {
     let mut random = Rng::with_seed(2);
-    let mut rig = Rig::new(Options::new(64 * MIB as u64).limit(8 * MIB as u64));
+    let mut fixture = TestStore::new(Options::new(64 * MIB as u64).limit(8 * MIB as u64));
     let mut model = heap(&mut random, 0, 16_384);
     let mut pages = 0;
-    while rig
+    while fixture
         .write(pages * PAGE, &model[pages * PAGE..][..PAGE])
         .is_ok()
     {
         pages += 1;
-        assert!(rig.store.stats().memory_bytes <= 8 * MIB as u64);
+        assert!(fixture.store.stats().memory_bytes <= 8 * MIB as u64);
     }
     assert_eq!(
-        rig.pages(Kind::Hot),
+        fixture.pages(Kind::Hot),
         0,
-        "refused before everything was squeezed"
+        "refused before everything was recompressed"
     );
-    assert!(resident(&rig) <= 8 * MIB);
-    assert_eq!(rig.write(0, &noise(&mut random, 64)), Err(Error::NoSpace));
-    rig.handle.discard(0, 64 * PAGE as u64).unwrap();
+    assert!(resident(&fixture) <= 8 * MIB);
+    assert_eq!(
+        fixture.write(0, &noise(&mut random, 64)),
+        Err(Error::NoSpace)
+    );
+    fixture.handle.discard(0, 64 * PAGE as u64).unwrap();
     model[..64 * PAGE].fill(0);
-    rig.expect(&model[..pages * PAGE]);
+    fixture.expect(&model[..pages * PAGE]);
 
     for page in (0..pages).step_by(3) {
-        rig.handle
+        fixture
+            .handle
             .discard((page * PAGE) as u64, PAGE as u64)
             .unwrap();
         model[page * PAGE..][..PAGE].fill(0);
     }
-    rig.write(60 * MIB, &noise(&mut random, 256)).unwrap();
-    rig.expect(&model[..pages * PAGE]);
+    fixture.write(60 * MIB, &noise(&mut random, 256)).unwrap();
+    fixture.expect(&model[..pages * PAGE]);
 }
 
 #[test]
-fn scattered_writes_are_all_squeezed_before_one_is_refused() {
+fn scattered_writes_are_all_recompressed_before_one_is_refused() {
     let mut random = Rng::with_seed(6);
-    let mut rig = Rig::new(Options::new(256 * MIB as u64).limit(32 * MIB as u64));
+    let mut fixture = TestStore::new(Options::new(256 * MIB as u64).limit(32 * MIB as u64));
     let data = heap(&mut random, 0, 65_536);
     let mut order: Vec<_> = data.chunks(PAGE).enumerate().collect();
     random.shuffle(&mut order);
     // Writers outrun maintenance, and take each frame that it wins.
     let fit = order.iter().take_while(|(number, page)| {
-        while rig.handle.write((number * PAGE) as u64, page).is_err() {
-            if !rig.wait_for_room(|rig| _ = rig.maintainer.maintain(rig.now, 64)) {
+        while fixture.handle.write((number * PAGE) as u64, page).is_err() {
+            if !fixture.wait_for_room(|fixture| _ = fixture.maintainer.maintain(fixture.now, 64)) {
                 return false;
             }
         }
@@ -76,60 +80,60 @@ fn scattered_writes_are_all_squeezed_before_one_is_refused() {
     let fit = fit.count();
     assert!(fit < order.len(), "the test did not reach the limit");
     assert!(
-        rig.pages(Kind::Hot) < fit / 100,
+        fixture.pages(Kind::Hot) < fit / 100,
         "{} of {fit} pages are hot",
-        rig.pages(Kind::Hot)
+        fixture.pages(Kind::Hot)
     );
     for (number, page) in &order[..fit] {
-        assert_eq!(&rig.read(number * PAGE, PAGE), page);
+        assert_eq!(&fixture.read(number * PAGE, PAGE), page);
     }
 }
 
 #[test]
 fn freed_pages_of_young_clusters_go_back_at_once() {
-    let mut rig = Rig::new(Options::new(16 * MIB as u64));
+    let mut fixture = TestStore::new(Options::new(16 * MIB as u64));
     let mut model = heap(&mut Rng::with_seed(7), 0, 4096);
-    rig.write(0, &model).unwrap();
+    fixture.write(0, &model).unwrap();
     // The first scan ages the pages by one, and no time passes after it.
-    rig.wait(0);
-    rig.maintainer.compact();
-    rig.wait(0);
-    let sizes = |rig: &Rig| {
+    fixture.wait(0);
+    fixture.maintainer.compact();
+    fixture.wait(0);
+    let sizes = |fixture: &TestStore| {
         [
-            rig.store.holdings(Kind::Cold).1,
-            rig.store.frames().used_bytes(),
+            fixture.store.usage_of(Kind::Cold).1,
+            fixture.store.frames().used_bytes(),
         ]
     };
-    let full = sizes(&rig);
+    let full = sizes(&fixture);
     // Every cluster keeps a page, so the discards alone free nothing.
-    rig.keep_one_in(8, &mut model);
-    assert_eq!(sizes(&rig), full);
-    rig.wait(0);
-    let left = sizes(&rig);
+    fixture.keep_one_in(8, &mut model);
+    assert_eq!(sizes(&fixture), full);
+    fixture.wait(0);
+    let left = sizes(&fixture);
     assert!(
         left[0] < full[0] / 4 && left[1] < full[1] / 4,
         "{left:?} of {full:?} bytes"
     );
-    rig.expect(&model);
+    fixture.expect(&model);
 }
 
 #[test]
 fn requests_and_maintenance_allocate_nothing() {
     let mut random = Rng::with_seed(3);
-    let Rig {
-        vault,
+    let TestStore {
+        shared_region,
         backing,
         now,
         ..
-    } = Rig::with_flash(
+    } = TestStore::with_flash(
         Options::new(32 * MIB as u64).limit(4 * MIB as u64),
         16 * MIB,
     );
     let store = Store::open(
-        &vault,
-        Hosting {
+        &shared_region,
+        OpenOptions {
             backing,
-            ..Hosting::default()
+            ..OpenOptions::default()
         },
     )
     .unwrap();
@@ -171,26 +175,26 @@ fn requests_and_maintenance_allocate_nothing() {
 
 #[test]
 fn with_a_reserve_writes_never_fault_and_never_wait() {
-    let vault = Vault::create(&Options::new(64 * MIB as u64), None).unwrap();
-    let mut rig = Rig::hosted(
-        vault,
+    let shared_region = SharedRegion::create(&Options::new(64 * MIB as u64), None).unwrap();
+    let mut fixture = TestStore::hosted(
+        shared_region,
         None,
-        Hosting {
+        OpenOptions {
             reserve: 2 * MIB as u64,
-            ..Hosting::default()
+            ..OpenOptions::default()
         },
     );
     let data = noise(&mut Rng::with_seed(4), 1024);
-    assert_eq!(rig.handle.write(0, &data), Err(Error::NoSpace));
-    while rig.store.frames().refill() {}
-    let stocked = resident(&rig);
-    assert_eq!(rig.handle.write(0, &data), Err(Error::NoSpace));
-    assert_eq!(resident(&rig), stocked);
-    assert!(rig.pages(Kind::Raw) > 256 && !rig.store.frames().room().is_full());
-    while rig.handle.write(0, &data).is_err() {
-        while rig.store.frames().refill() {}
+    assert_eq!(fixture.handle.write(0, &data), Err(Error::NoSpace));
+    while fixture.store.frames().refill() {}
+    let refilled = resident(&fixture);
+    assert_eq!(fixture.handle.write(0, &data), Err(Error::NoSpace));
+    assert_eq!(resident(&fixture), refilled);
+    assert!(fixture.pages(Kind::Raw) > 256 && !fixture.store.frames().room().is_full());
+    while fixture.handle.write(0, &data).is_err() {
+        while fixture.store.frames().refill() {}
     }
-    rig.expect(&data);
+    fixture.expect(&data);
 }
 
 #[test]
@@ -199,64 +203,69 @@ fn a_sweep_drops_marked_slots_unless_they_were_written_since() {
     let mut options = Options::new(MIB as u64);
     options.frame_bytes = slot_bytes;
     let bitmap = Arc::new(Bitmap::default());
-    let mut rig = Rig::marked(Vault::create(&options, None).unwrap(), &bitmap);
+    let mut fixture = TestStore::marked(SharedRegion::create(&options, None).unwrap(), &bitmap);
     let mut model = heap(&mut Rng::with_seed(5), 0, 256);
-    rig.write(0, &model).unwrap();
+    fixture.write(0, &model).unwrap();
     bitmap.mark(0b1110);
-    rig.write(2 * slot_bytes, &model[2 * slot_bytes..3 * slot_bytes])
+    fixture
+        .write(2 * slot_bytes, &model[2 * slot_bytes..3 * slot_bytes])
         .unwrap();
-    rig.wait(1);
+    fixture.wait(1);
     model[slot_bytes..2 * slot_bytes].fill(0);
     model[3 * slot_bytes..4 * slot_bytes].fill(0);
-    rig.expect(&model);
-    assert_eq!(rig.store.stats().data_bytes as usize, MIB - 2 * slot_bytes);
+    fixture.expect(&model);
+    assert_eq!(
+        fixture.store.stats().data_bytes as usize,
+        MIB - 2 * slot_bytes
+    );
 }
 
 #[test]
 fn zeroing_parts_of_duplicates_stays_within_the_limit() {
     const LIMIT: u64 = 6 * MIB as u64;
-    let mut rig = Rig::new(Options::new(64 * MIB as u64).limit(LIMIT));
+    let mut fixture = TestStore::new(Options::new(64 * MIB as u64).limit(LIMIT));
     let original = noise(&mut Rng::with_seed(8), 256);
     for copy in 0..16 {
-        rig.write(copy * MIB, &original).unwrap();
-        rig.maintainer.compact();
+        fixture.write(copy * MIB, &original).unwrap();
+        fixture.maintainer.compact();
     }
     let mut model = original.repeat(16);
     let mut refused = 0;
     for offset in (100..model.len()).step_by(PAGE) {
-        match rig.handle.discard(offset as u64, 8) {
+        match fixture.handle.discard(offset as u64, 8) {
             Ok(()) => model[offset..][..8].fill(0),
             Err(error) => refused += u32::from(error == Error::NoSpace),
         }
         // The daemon's own memory varies, and each measurement sets the bounds anew.
-        rig.store.set_environment(Environment {
+        fixture.store.set_environment(Environment {
             overhead: (offset / PAGE % 2 * PAGE) as u64,
             ..Environment::default()
         });
-        assert!(rig.store.stats().memory_bytes <= LIMIT, "at {offset}");
+        assert!(fixture.store.stats().memory_bytes <= LIMIT, "at {offset}");
     }
     assert!(refused > 0, "the test did not reach the limit");
-    rig.expect(&model);
-    rig.expect_no_leak();
+    fixture.expect(&model);
+    fixture.expect_no_leak();
 }
 
 #[test]
 fn dictionaries_stay_within_the_limit() {
     const LIMIT: u64 = 3 * MIB as u64;
     let mut random = Rng::with_seed(9);
-    let mut rig = Rig::new(Options::new(64 * MIB as u64).limit(LIMIT));
-    // Without a survey, no dictionary is retired.
-    let mut trainer = rig.store.trainer().unwrap();
+    let mut fixture = TestStore::new(Options::new(64 * MIB as u64).limit(LIMIT));
+    // Without a scan, no dictionary is retired.
+    let mut trainer = fixture.store.trainer().unwrap();
     for dialect in 0..7 {
-        rig.handle
+        fixture
+            .handle
             .write(0, &heap(&mut random, 2 * dialect, 600))
             .unwrap();
         if trainer.is_worth_a_try() {
             trainer.train_here();
         }
     }
-    assert!(rig.store.dictionaries() > 1);
-    assert!(rig.store.0.core.dictionaries.resident_bytes() <= LIMIT / 8);
+    assert!(fixture.store.dictionaries() > 1);
+    assert!(fixture.store.0.core.dictionaries.resident_bytes() <= LIMIT / 8);
 }
 
 #[test]

@@ -111,8 +111,8 @@ impl Marks for Arc<Bitmap> {
 }
 
 /// A store with a simulated clock, and everything needed to open it again.
-pub struct Rig {
-    pub vault: Vault,
+pub struct TestStore {
+    pub shared_region: SharedRegion,
     pub backing: Option<File>,
     pub store: Store,
     pub handle: Handle,
@@ -122,9 +122,9 @@ pub struct Rig {
     pub steps: u64,
 }
 
-impl Rig {
+impl TestStore {
     pub fn new(options: Options) -> Self {
-        Self::open(Vault::create(&options, None).unwrap(), None)
+        Self::open(SharedRegion::create(&options, None).unwrap(), None)
     }
 
     pub fn with_flash(options: Options, bytes: usize) -> Self {
@@ -136,39 +136,43 @@ impl Rig {
     pub fn on_backing(options: Options, file: File) -> Self {
         let bytes = file.metadata().unwrap().len();
         Self::open(
-            Vault::create(&options, Some((&file, bytes))).unwrap(),
+            SharedRegion::create(&options, Some((&file, bytes))).unwrap(),
             Some(file),
         )
     }
 
-    pub fn open(vault: Vault, backing: Option<File>) -> Self {
+    pub fn open(shared_region: SharedRegion, backing: Option<File>) -> Self {
         let file = backing.as_ref().map(|file| file.try_clone().unwrap());
         Self::hosted(
-            vault,
+            shared_region,
             backing,
-            Hosting {
+            OpenOptions {
                 backing: file,
-                ..Hosting::default()
+                ..OpenOptions::default()
             },
         )
     }
 
-    pub fn marked(vault: Vault, bitmap: &Arc<Bitmap>) -> Self {
-        let hosting = Hosting {
+    pub fn marked(shared_region: SharedRegion, bitmap: &Arc<Bitmap>) -> Self {
+        let options = OpenOptions {
             marks: Some(Box::new(bitmap.clone())),
-            ..Hosting::default()
+            ..OpenOptions::default()
         };
-        Self::hosted(vault, None, hosting)
+        Self::hosted(shared_region, None, options)
     }
 
-    pub fn hosted(vault: Vault, backing: Option<File>, hosting: Hosting) -> Self {
-        let store = Store::open(&vault, hosting).unwrap();
+    pub fn hosted(
+        shared_region: SharedRegion,
+        backing: Option<File>,
+        options: OpenOptions,
+    ) -> Self {
+        let store = Store::open(&shared_region, options).unwrap();
         store.verify().unwrap();
         let now = SystemTime::UNIX_EPOCH + Duration::from_secs(20_000 * 86_400);
         Self {
             handle: store.handle().unwrap(),
             maintainer: store.maintainer().unwrap(),
-            vault,
+            shared_region,
             backing,
             store,
             now,
@@ -180,7 +184,7 @@ impl Rig {
     pub fn reopen(self) -> Self {
         Self {
             now: self.now,
-            ..Self::open(self.vault, self.backing)
+            ..Self::open(self.shared_region, self.backing)
         }
     }
 
@@ -207,7 +211,7 @@ impl Rig {
     pub fn write(&mut self, offset: usize, data: &[u8]) -> Result<(), Error> {
         for (number, page) in data.chunks(PAGE).enumerate() {
             while let Err(error) = self.handle.write((offset + number * PAGE) as u64, page) {
-                if error != Error::NoSpace || !self.wait_for_room(|rig| _ = rig.wait(0)) {
+                if error != Error::NoSpace || !self.wait_for_room(|fixture| _ = fixture.wait(0)) {
                     return Err(error);
                 }
             }
@@ -248,8 +252,8 @@ impl Rig {
         }
     }
 
-    pub fn order(&mut self, order: Job) -> Result<(), Halt> {
-        self.maintainer.begin(order);
+    pub fn run_job(&mut self, job: Job) -> Result<(), FlashStop> {
+        self.maintainer.begin(job);
         self.wait(0);
         match self.maintainer.progress() {
             Progress::Ended(outcome) => outcome,
@@ -275,7 +279,7 @@ impl Rig {
     }
 
     pub fn pages(&self, kind: Kind) -> usize {
-        self.store.holdings(kind).0 as usize
+        self.store.usage_of(kind).0 as usize
     }
 
     /// Discards everything, after which no frame or count may be left.
@@ -283,7 +287,7 @@ impl Rig {
     pub fn expect_no_leak(&mut self) {
         self.handle.discard(0, self.store.size()).unwrap();
         assert_eq!(self.store.frames().used_bytes(), 0);
-        assert_eq!(Kind::ALL.map(|kind| self.store.holdings(kind)), [(0, 0); 6]);
+        assert_eq!(Kind::ALL.map(|kind| self.store.usage_of(kind)), [(0, 0); 6]);
         assert_eq!(self.store.stats().data_bytes, 0);
         self.store.verify().unwrap();
     }

@@ -52,19 +52,20 @@ fn every_algorithm_and_frame_size_agrees_with_a_byte_array() {
         let mut model = vec![0; 3 * MIB + 1234];
         let mut options = Options::new(model.len() as u64).algorithm(algorithm);
         options.frame_bytes = options.frame_bytes.max(PAGE << (seed / 4 * 2));
-        let (mut rig, source) = (Rig::new(options), assorted(&mut random, 2000));
+        let (mut fixture, source) = (TestStore::new(options), assorted(&mut random, 2000));
         for round in 0..8 {
-            (0..150)
-                .for_each(|_| random_request(&mut random, &mut rig.handle, 0, &mut model, &source));
-            rig.store.verify().unwrap();
-            rig.wait(random.u64(..100));
+            (0..150).for_each(|_| {
+                random_request(&mut random, &mut fixture.handle, 0, &mut model, &source)
+            });
+            fixture.store.verify().unwrap();
+            fixture.wait(random.u64(..100));
             if round % 3 == 2 {
-                rig.maintainer.compact();
-                rig = rig.reopen();
+                fixture.maintainer.compact();
+                fixture = fixture.reopen();
             }
         }
-        rig.expect(&model);
-        rig.expect_no_leak();
+        fixture.expect(&model);
+        fixture.expect_no_leak();
     }
 }
 
@@ -73,16 +74,16 @@ fn threads_agree_with_their_arrays_while_everything_moves() {
     // Shares are not whole pages, so neighbours patch the same page.
     const SHARE: usize = MIB + 1000;
     for seed in 0..3 {
-        let mut rig = Rig::with_flash(Options::new(4 * SHARE as u64), 8 * MIB);
+        let mut fixture = TestStore::with_flash(Options::new(4 * SHARE as u64), 8 * MIB);
         let source = assorted(&mut Rng::with_seed(seed), 1500);
         let mut model = vec![0; 4 * SHARE];
-        let (store, done) = (rig.store.clone(), AtomicBool::new(false));
+        let (store, done) = (fixture.store.clone(), AtomicBool::new(false));
         thread::scope(|scope| {
             let mover = scope.spawn(|| {
                 while !done.load(SeqCst) {
-                    rig.wait(40);
-                    rig.maintainer.compact();
-                    let _ = rig.order(Job::WriteBack(Duration::from_secs(2)));
+                    fixture.wait(40);
+                    fixture.maintainer.compact();
+                    let _ = fixture.run_job(Job::WriteBack(Duration::from_secs(2)));
                 }
             });
             let users: Vec<_> = (model.chunks_mut(SHARE).enumerate())
@@ -107,8 +108,8 @@ fn threads_agree_with_their_arrays_while_everything_moves() {
             verdict.unwrap();
             assert!(outcomes.iter().all(Result::is_ok), "seed {seed}");
         });
-        rig.expect(&model);
-        rig.expect_no_leak();
+        fixture.expect(&model);
+        fixture.expect_no_leak();
     }
 }
 
@@ -134,14 +135,17 @@ fn patches_to_one_page_never_undo_each_other() {
 
 #[test]
 fn ranges_are_checked_and_extents_follow_the_data() {
-    let mut rig = Rig::new(Options::new(64 * MIB as u64));
-    let size = rig.store.size();
-    assert_eq!(rig.handle.write(size - 1, &[1, 2]), Err(Error::OutOfRange));
-    assert_eq!(rig.handle.discard(u64::MAX, 2), Err(Error::OutOfRange));
-    assert_eq!(rig.handle.read(size, &mut []), Ok(()));
-    rig.write(9 * MIB, &[7; 3 * PAGE]).unwrap();
+    let mut fixture = TestStore::new(Options::new(64 * MIB as u64));
+    let size = fixture.store.size();
+    assert_eq!(
+        fixture.handle.write(size - 1, &[1, 2]),
+        Err(Error::OutOfRange)
+    );
+    assert_eq!(fixture.handle.discard(u64::MAX, 2), Err(Error::OutOfRange));
+    assert_eq!(fixture.handle.read(size, &mut []), Ok(()));
+    fixture.write(9 * MIB, &[7; 3 * PAGE]).unwrap();
     let mut extent = |offset: usize| {
-        let extent = rig
+        let extent = fixture
             .handle
             .extent(offset as u64, size - offset as u64)
             .unwrap();
@@ -153,5 +157,5 @@ fn ranges_are_checked_and_extents_follow_the_data() {
     assert!(
         Store::new(Options::new(0)).is_err() && Store::new(Options::new(MAX_SIZE + 1)).is_err()
     );
-    assert!(rig.store.maintainer().is_err());
+    assert!(fixture.store.maintainer().is_err());
 }

@@ -9,7 +9,7 @@ use crate::store::slot::{Address, Member, Place, Slot, Tier};
 
 /// The first page, shared ones included, whose slot `is_it`.
 fn find(core: &Core, is_it: impl Fn(Slot) -> bool) -> (u32, Slot) {
-    let slots = (0..core.region.shape.shared_pages().end)
+    let slots = (0..core.region.geometry.shared_pages().end)
         .map(|page| (page, core.table.lock(page).get(page)));
     slots.into_iter().find(|&(_, slot)| is_it(slot)).unwrap()
 }
@@ -30,10 +30,10 @@ fn each_broken_invariant_is_named() {
     let on_flash = |slot: Slot| matches!(slot.place(), Place::Flash(_));
     let faults: [(&str, &dyn Fn(&Core)); 15] = [
         ("count of pages or bytes", &|core| {
-            _ = core.tally.add(Count::Data, 1)
+            _ = core.counters.add(Count::Data, 1)
         }),
         ("count of pages or bytes", &|core| {
-            _ = core.tally.add(Count::Bytes(Kind::Hot), 8)
+            _ = core.counters.add(Count::Bytes(Kind::Hot), 8)
         }),
         ("count of used frames", &|core| {
             _ = core.frames.take(Purpose::Write)
@@ -120,10 +120,10 @@ fn each_broken_invariant_is_named() {
         }),
     ];
     for (words, fault) in faults {
-        let (rig, _) = varied();
-        rig.store.verify().unwrap();
-        fault(&rig.store.0.core);
-        let verdict = rig.store.verify().map_err(|error| error.to_string());
+        let (fixture, _) = varied();
+        fixture.store.verify().unwrap();
+        fault(&fixture.store.0.core);
+        let verdict = fixture.store.verify().map_err(|error| error.to_string());
         assert!(
             verdict.as_ref().is_err_and(|said| said.contains(words)),
             "{words}: {verdict:?}"

@@ -12,8 +12,8 @@ use io_uring::{IoUring, cqueue, opcode, squeue};
 use rustix::io::Errno;
 
 use super::abi::*;
-use crate::sys::doorbell::Doorbell;
-use crate::sys::edges::Edges;
+use crate::sys::epoll::EdgePoll;
+use crate::sys::event_fd::EventFd;
 use crate::sys::memory::{Buffer, KernelWords};
 
 /// The `user_data` of the poll on the queue's own event. Any other is a tag.
@@ -84,10 +84,10 @@ pub struct Queue {
     /// The buffers that the kernel has, by tag. They are never freed: it may use them until some
     /// time after the ring has closed.
     buffers: ManuallyDrop<Vec<Option<Buffer>>>,
-    wake_up: Arc<Doorbell>,
+    wake_up: Arc<EventFd>,
     /// Signalled by the ring during [`Queue::sleep`], and never read.
-    arrivals: Doorbell,
-    edges: Edges,
+    arrivals: EventFd,
+    poll: EdgePoll,
 }
 
 impl Queue {
@@ -96,7 +96,7 @@ impl Queue {
         device: Arc<OwnedFd>,
         q_id: u16,
         info: &ublksrv_ctrl_dev_info,
-        wake_up: Arc<Doorbell>,
+        wake_up: Arc<EventFd>,
     ) -> io::Result<Self> {
         let bytes = |tags: usize| {
             (tags * size_of::<ublksrv_io_desc>()).next_multiple_of(rustix::param::page_size())
@@ -109,14 +109,14 @@ impl Queue {
             ring: new_ring(info)?,
             descriptors: KernelWords::map(device.as_fd(), offset, bytes(depth) / 8, false)?,
             buffers: ManuallyDrop::new((0..depth).map(|_| None).collect()),
-            arrivals: Doorbell::new()?,
-            edges: Edges::new()?,
+            arrivals: EventFd::new()?,
+            poll: EdgePoll::new()?,
             device,
             q_id,
             wake_up,
         };
         let arrivals = queue.arrivals.as_fd();
-        queue.edges.add(arrivals)?;
+        queue.poll.add(arrivals)?;
         queue
             .ring
             .submitter()
@@ -167,7 +167,7 @@ impl Queue {
         self.ring.completion().enable_eventfd();
         std::sync::atomic::fence(SeqCst);
         // The ring signals only the first of the events that its thread has yet to collect.
-        let woken = self.wait(Duration::ZERO)? || self.edges.wait(timeout);
+        let woken = self.wait(Duration::ZERO)? || self.poll.wait(timeout);
         self.ring.completion().disable_eventfd();
         Ok(woken)
     }

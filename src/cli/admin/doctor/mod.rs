@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::{Command, ExitCode};
 
 use super::selection::{ConfigFile, Kind};
-use super::{Reading, print, survey};
+use super::{Reading, print, read_all};
 use crate::config::{Device, printable};
 use crate::device;
 
@@ -101,7 +101,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         findings
             .push(Finding::new("permissions", Grade::Warning, text).remedy("sudo denseram doctor"));
     }
-    let readings = survey().unwrap_or_else(|error| vec![("devices".into(), Err(error))]);
+    let readings = read_all().unwrap_or_else(|error| vec![("devices".into(), Err(error))]);
     let statuses = readings
         .iter()
         .filter_map(|(_, status)| status.as_ref().ok());

@@ -8,7 +8,7 @@ use crate::cli::admin::hibernation;
 use crate::cli::admin::tables::{self, Swap};
 use crate::device::{DEFAULT_PRIORITY, Status};
 use crate::size;
-use crate::sys::machine::Gauges;
+use crate::sys::machine::ProcFile;
 
 /// At 100 the kernel takes swap to be as costly as reading a file back; ours is cheaper.
 const LEAST_SWAPPINESS: u32 = 100;
@@ -92,7 +92,7 @@ fn turn_off(root: &Path, paths: &str, zrams: &[Swap], own: &[Swap]) -> Result<St
         .map(|swap| swap.size_bytes.saturating_sub(swap.used_bytes))
         .sum();
     let available =
-        Gauges::open(root.join("proc/meminfo")).map_or(0, |file| file.read(["MemAvailable"])[0]);
+        ProcFile::open(root.join("proc/meminfo")).map_or(0, |file| file.read(["MemAvailable"])[0]);
     Ok(if held <= free.min(available / 2) {
         format!("swapoff {paths}")
     } else {

@@ -10,7 +10,7 @@ use crate::serve::Traffic;
 /// Five minutes at the usual interval.
 const KEPT_POINTS: usize = 300;
 
-/// Every device seen at the last survey, and which is on show.
+/// Every device seen at the last sample, and which is on show.
 pub struct Watch {
     pub devices: BTreeMap<String, History>,
     chosen: Option<String>,

@@ -14,7 +14,7 @@ use anyhow::{Context, bail};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
-use super::{Reading, flag_signals, survey};
+use super::{Reading, flag_signals, read_all};
 use crate::device;
 use history::Watch;
 
@@ -34,7 +34,7 @@ pub struct Args {
     interval: Duration,
 }
 
-type Survey = (Instant, anyhow::Result<Vec<Reading>>);
+type Sample = (Instant, anyhow::Result<Vec<Reading>>);
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     if !io::stdout().is_terminal() {
@@ -51,7 +51,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let outcome = show(
         &mut terminal,
         watch,
-        &keep_surveying(args.interval),
+        &keep_reading(args.interval),
         &signalled,
     );
     ratatui::restore();
@@ -59,10 +59,10 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 }
 
 /// On a thread of its own, so that a stuck device does not freeze the keyboard.
-fn keep_surveying(interval: Duration) -> Receiver<Survey> {
+fn keep_reading(interval: Duration) -> Receiver<Sample> {
     let (sender, receiver) = mpsc::sync_channel(1);
     thread::spawn(move || {
-        while sender.send((Instant::now(), survey())).is_ok() {
+        while sender.send((Instant::now(), read_all())).is_ok() {
             thread::sleep(interval);
         }
     });
@@ -72,11 +72,11 @@ fn keep_surveying(interval: Duration) -> Receiver<Survey> {
 fn show(
     terminal: &mut DefaultTerminal,
     mut watch: Watch,
-    surveys: &Receiver<Survey>,
+    samples: &Receiver<Sample>,
     signalled: &AtomicBool,
 ) -> anyhow::Result<()> {
     while !signalled.load(Relaxed) {
-        if let Ok((time, readings)) = surveys.try_recv() {
+        if let Ok((time, readings)) = samples.try_recv() {
             watch.record(time, readings?);
         } else if !event::poll(TICK)? {
             continue;

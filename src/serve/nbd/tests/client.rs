@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use crate::serve::Export;
 use crate::serve::nbd::endpoint::Listening;
 use crate::serve::nbd::{Endpoint, Server, Session};
-use crate::serve::rig::TOO_LONG;
+use crate::serve::test_export::TOO_LONG;
 
 pub const READ: u16 = 0;
 pub const WRITE: u16 = 1;
@@ -26,13 +26,13 @@ pub const DEFAULT_EXPORT: &[u8] = &[0; 6];
 pub const SELECT_ALLOCATION: &[u8] = b"\0\0\0\0\0\0\0\x01\0\0\0\x0fbase:allocation";
 
 /// A socket that outlives its servers, as the keeper's does.
-pub struct Site {
+pub struct Listener {
     export: Export,
     listening: Listening,
     _directory: TempDir,
 }
 
-impl Site {
+impl Listener {
     pub fn new(export: Export) -> Self {
         let directory = TempDir::new().unwrap();
         let listening = Endpoint::Unix(directory.path().join("s")).listen().unwrap();

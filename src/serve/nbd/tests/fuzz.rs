@@ -8,9 +8,9 @@ use std::thread;
 use fastrand::Rng;
 
 use super::client::*;
-use crate::serve::nbd::options::{Answer, Offer};
-use crate::serve::nbd::terms::{Phase, Terms};
-use crate::serve::rig::{SIZE, empty_export, noise};
+use crate::serve::nbd::negotiated::{Negotiated, Phase};
+use crate::serve::nbd::options::{Answer, ExportInfo};
+use crate::serve::test_export::{SIZE, empty_export, noise};
 
 fn mutate(random: &mut Rng, bytes: &mut Vec<u8>) {
     for _ in 0..random.usize(..4) {
@@ -28,7 +28,7 @@ fn mutate(random: &mut Rng, bytes: &mut Vec<u8>) {
 
 #[test]
 fn any_option_gets_well_formed_replies_of_which_only_the_last_is_final() {
-    let offer = Offer {
+    let export_info = ExportInfo {
         name: "disk".into(),
         size: SIZE,
     };
@@ -42,9 +42,9 @@ fn any_option_gets_well_formed_replies_of_which_only_the_last_is_final() {
         let mut random = Rng::with_seed(seed);
         let mut data = random.choice(samples).unwrap().to_vec();
         mutate(&mut random, &mut data);
-        let mut terms = Terms::from_state(2 | random.u64(..8) << 2).unwrap();
+        let mut negotiated = Negotiated::from_state(2 | random.u64(..8) << 2).unwrap();
         let number = random.u32(2..13);
-        let answer = Answer::new(&offer, &mut terms, number, Some(&data));
+        let answer = Answer::new(&export_info, &mut negotiated, number, Some(&data));
 
         let (mut rest, mut kinds) = (&answer.bytes[..], Vec::new());
         while !rest.is_empty() {
@@ -63,7 +63,7 @@ fn any_option_gets_well_formed_replies_of_which_only_the_last_is_final() {
             "seed {seed}"
         );
         assert_eq!(
-            terms.phase == Phase::Requests,
+            negotiated.phase == Phase::Requests,
             number == 7 && last == ACK,
             "seed {seed}"
         );
@@ -72,9 +72,9 @@ fn any_option_gets_well_formed_replies_of_which_only_the_last_is_final() {
 
 #[test]
 fn mangled_conversations_end_and_harm_no_other_client() {
-    let site = Site::new(empty_export());
-    let server = site.serve(Vec::new());
-    let mut bystander = site.connect(true);
+    let listener = Listener::new(empty_export());
+    let server = listener.serve(Vec::new());
+    let mut bystander = listener.connect(true);
     bystander.write(SIZE - 8, b"standing");
     let script = [
         vec![0, 0, 0, 3],
@@ -91,7 +91,7 @@ fn mangled_conversations_end_and_harm_no_other_client() {
         let mut random = Rng::with_seed(seed);
         let mut messages = script.clone();
         mutate(&mut random, &mut messages[seed as usize % script.len()]);
-        let mut client = site.dial();
+        let mut client = listener.dial();
         // The server may hang up before the end.
         let _ = client.socket.write_all(&messages.concat());
         let _ = client.socket.shutdown(Shutdown::Write);
@@ -103,19 +103,19 @@ fn mangled_conversations_end_and_harm_no_other_client() {
         );
     }
     // A thread that had panicked would still be counted, and be waited for in vain.
-    let reception = server.reception.clone();
+    let acceptor = server.acceptor.clone();
     assert_eq!(server.stop().len(), 1);
-    assert!(reception.commons.peers.links.lock().unwrap().is_empty());
+    assert!(acceptor.shared.peers.sockets.lock().unwrap().is_empty());
 }
 
 #[test]
 fn pipelined_requests_in_any_fragments_agree_with_a_byte_array() {
-    let site = Site::new(empty_export());
-    let _server = site.serve(Vec::new());
+    let listener = Listener::new(empty_export());
+    let _server = listener.serve(Vec::new());
     let mut model = vec![0; 4 << 20];
     for seed in 0..60 {
         let mut random = Rng::with_seed(seed);
-        let mut client = site.connect(seed % 2 == 0);
+        let mut client = listener.connect(seed % 2 == 0);
         let (mut stream, mut expected) = (Vec::new(), HashMap::new());
         // Requests in flight together may run in any order, so they do not overlap.
         let mut offset = random.usize(..5000);
@@ -163,5 +163,5 @@ fn pipelined_requests_in_any_fragments_agree_with_a_byte_array() {
         }
         sender.join().unwrap();
     }
-    assert!(site.connect(true).call(READ, 0, model.len() as u32) == model);
+    assert!(listener.connect(true).call(READ, 0, model.len() as u32) == model);
 }

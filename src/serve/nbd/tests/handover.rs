@@ -2,14 +2,14 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
 use super::client::*;
-use crate::serve::rig::{SIZE, empty_export, full_export, noise};
+use crate::serve::test_export::{SIZE, empty_export, full_export, noise};
 
 #[test]
 fn sessions_keep_their_terms_in_the_documented_bits() {
-    let site = Site::new(empty_export());
-    let server = site.serve(Vec::new());
-    let (mut structured, mut simple) = (site.connect(true), site.connect(false));
-    let (mut greeted, mut haggling) = (site.dial(), site.dial());
+    let listener = Listener::new(empty_export());
+    let server = listener.serve(Vec::new());
+    let (mut structured, mut simple) = (listener.connect(true), listener.connect(false));
+    let (mut greeted, mut haggling) = (listener.dial(), listener.dial());
     greeted.bytes(18);
     haggling.greet();
     haggling.verdict(8, &[]);
@@ -20,7 +20,7 @@ fn sessions_keep_their_terms_in_the_documented_bits() {
     assert_eq!(states, [0b00001, 0b00111, 0b01110, 0b11111]);
 
     let early = simple.ask_to_write(0, b"between");
-    let _server = site.serve(sessions);
+    let _server = listener.serve(sessions);
     simple.success(early);
     greeted.send(&[0, 0, 0, 1]);
     greeted.go(false);
@@ -33,20 +33,20 @@ fn sessions_keep_their_terms_in_the_documented_bits() {
 
 #[test]
 fn a_session_with_unknown_terms_is_hung_up_on() {
-    let site = Site::new(empty_export());
-    let server = site.serve(Vec::new());
-    let mut client = site.connect(true);
+    let listener = Listener::new(empty_export());
+    let server = listener.serve(Vec::new());
+    let mut client = listener.connect(true);
     let mut sessions = server.stop();
     sessions[0].state |= 1 << 5;
-    let _server = site.serve(sessions);
+    let _server = listener.serve(sessions);
     assert_eq!(client.await_hang_up(), b"");
 }
 
 #[test]
 fn busy_clients_notice_nothing() {
-    let site = Site::new(empty_export());
-    let mut server = site.serve(Vec::new());
-    let clients = [site.connect(true), site.connect(false)];
+    let listener = Listener::new(empty_export());
+    let mut server = listener.serve(Vec::new());
+    let clients = [listener.connect(true), listener.connect(false)];
     let done = AtomicBool::new(false);
     let work = |mut client: Client, base: u64| {
         let mut random = fastrand::Rng::with_seed(base);
@@ -71,7 +71,7 @@ fn busy_clients_notice_nothing() {
             thread::sleep(std::time::Duration::from_micros(round * 20));
             let sessions = server.stop();
             handed_over += sessions.len();
-            server = site.serve(sessions);
+            server = listener.serve(sessions);
         }
         done.store(true, SeqCst);
         (handed_over, server)
@@ -81,9 +81,9 @@ fn busy_clients_notice_nothing() {
 
 #[test]
 fn stuck_clients_are_dropped_and_the_others_handed_over() {
-    let site = Site::new(empty_export());
-    let server = site.serve(Vec::new());
-    let [mut silent, mut deaf, mut good] = [true; 3].map(|structured| site.connect(structured));
+    let listener = Listener::new(empty_export());
+    let server = listener.serve(Vec::new());
+    let [mut silent, mut deaf, mut good] = [true; 3].map(|structured| listener.connect(structured));
     silent.ask(WRITE, 0, 8 << 20);
     // More than the socket holds, so the server has begun.
     silent.send(&vec![0; 7 << 20]);
@@ -93,16 +93,16 @@ fn stuck_clients_are_dropped_and_the_others_handed_over() {
     assert_eq!(sessions.len(), 1);
     silent.await_hang_up();
     deaf.await_hang_up();
-    let _server = site.serve(sessions);
+    let _server = listener.serve(sessions);
     assert_eq!(good.call(READ, 0, 1), [0]);
 }
 
 #[test]
 fn a_write_on_the_slow_lane_is_answered_before_the_handover() {
     let (export, gate) = full_export();
-    let site = Site::new(export);
-    let server = site.serve(Vec::new());
-    let mut client = site.connect(true);
+    let listener = Listener::new(export);
+    let server = listener.serve(Vec::new());
+    let mut client = listener.connect(true);
     let cookie = client.ask_to_write(SIZE / 2, &noise(1, 100_000));
     gate.await_write();
     let stopping = thread::spawn(move || server.stop());

@@ -3,19 +3,19 @@ use std::time::Duration;
 
 use super::client::*;
 use crate::serve::Server;
-use crate::serve::nbd::link::Link;
-use crate::serve::nbd::options::Offer;
-use crate::serve::nbd::terms::Terms;
+use crate::serve::nbd::negotiated::Negotiated;
+use crate::serve::nbd::options::ExportInfo;
+use crate::serve::nbd::socket::Socket;
 use crate::serve::nbd::{MAX_CLIENTS, handshake};
-use crate::serve::rig::{SIZE, empty_export};
+use crate::serve::test_export::{SIZE, empty_export};
 
 const ERROR: u32 = 1 << 31;
 
 #[test]
 fn options_are_answered_and_a_refusal_ends_nothing() {
-    let site = Site::new(empty_export());
-    let _server = site.serve(Vec::new());
-    let mut client = site.dial();
+    let listener = Listener::new(empty_export());
+    let _server = listener.serve(Vec::new());
+    let mut client = listener.dial();
     client.greet();
     assert_eq!(client.option(3, &[])[0], (2, b"\0\0\0\x04disk".into()));
     for (number, data, verdict) in [
@@ -38,10 +38,10 @@ fn options_are_answered_and_a_refusal_ends_nothing() {
 
 #[test]
 fn the_oldest_way_to_name_an_export_works() {
-    let site = Site::new(empty_export());
-    let _server = site.serve(Vec::new());
+    let listener = Listener::new(empty_export());
+    let _server = listener.serve(Vec::new());
     for (flags, padding) in [(1, 124), (3, 0)] {
-        let mut client = site.dial();
+        let mut client = listener.dial();
         client.bytes(18);
         client.send(&[&[0, 0, 0, flags], &option(1, b"disk")[..]].concat());
         assert_eq!(client.bytes(10 + padding)[..8], SIZE.to_be_bytes());
@@ -51,15 +51,15 @@ fn the_oldest_way_to_name_an_export_works() {
 
 #[test]
 fn what_cannot_be_answered_ends_the_connection() {
-    let site = Site::new(empty_export());
-    let _server = site.serve(Vec::new());
+    let listener = Listener::new(empty_export());
+    let _server = listener.serve(Vec::new());
     for (bytes, answered) in [
         (option(1, b"other"), false),
         (option(2, b""), true),
         (b"IHAVEOPT\0\0\0\x07\xff\xff\xff\xff".into(), true),
         (b"GET / HTTP/1.1\r\n\r\n".into(), false),
     ] {
-        let mut client = site.dial();
+        let mut client = listener.dial();
         client.greet();
         client.send(&bytes);
         assert_eq!(!client.await_hang_up().is_empty(), answered);
@@ -69,25 +69,27 @@ fn what_cannot_be_answered_ends_the_connection() {
 #[test]
 fn a_silent_client_runs_out_of_time() {
     let (_client, socket) = UnixStream::pair().unwrap();
-    let link = Link::new(socket.into()).unwrap();
-    let offer = Offer {
+    let socket = Socket::new(socket.into()).unwrap();
+    let export_info = ExportInfo {
         name: "disk".into(),
         size: SIZE,
     };
     let limit = Duration::from_millis(20);
-    assert!(handshake::negotiate(&link, &offer, Terms::default(), limit).is_err());
+    assert!(handshake::negotiate(&socket, &export_info, Negotiated::default(), limit).is_err());
 }
 
 #[test]
 fn one_client_too_many_is_turned_away_and_all_others_are_served() {
-    let site = Site::new(empty_export());
-    let server = site.serve(Vec::new());
-    let mut clients: Vec<_> = (0..MAX_CLIENTS).map(|n| site.connect(n % 2 == 0)).collect();
-    assert_eq!(site.dial().await_hang_up(), b"");
+    let listener = Listener::new(empty_export());
+    let server = listener.serve(Vec::new());
+    let mut clients: Vec<_> = (0..MAX_CLIENTS)
+        .map(|n| listener.connect(n % 2 == 0))
+        .collect();
+    assert_eq!(listener.dial().await_hang_up(), b"");
     assert_eq!(server.clients(), MAX_CLIENTS);
-    // Most of them find no wide buffer left.
+    // Most of them find no large buffer left.
     for (number, client) in clients.iter_mut().enumerate() {
-        let data = crate::serve::rig::noise(number as u64, 70_000);
+        let data = crate::serve::test_export::noise(number as u64, 70_000);
         client.write(77, &data);
         assert!(client.call(READ, 77, 70_000) == data);
     }

@@ -3,12 +3,12 @@ use std::sync::Arc;
 use std::thread;
 
 use super::client::*;
-use crate::serve::nbd::commons::Commons;
 use crate::serve::nbd::connection::Connection;
-use crate::serve::nbd::hand::Hand;
-use crate::serve::nbd::link::Link;
-use crate::serve::nbd::terms::Terms;
-use crate::serve::rig::{SIZE, empty_export, full_export, noise};
+use crate::serve::nbd::negotiated::Negotiated;
+use crate::serve::nbd::shared::Shared;
+use crate::serve::nbd::socket::Socket;
+use crate::serve::nbd::worker::ConnectionWorker;
+use crate::serve::test_export::{SIZE, empty_export, full_export, noise};
 use crate::serve::{Export, Server};
 use crate::sys::counting::allocations;
 
@@ -17,10 +17,10 @@ const ENOSPC: u32 = 28;
 
 #[test]
 fn a_bad_request_gets_its_error_and_the_connection_goes_on() {
-    let site = Site::new(empty_export());
-    let _server = site.serve(Vec::new());
+    let listener = Listener::new(empty_export());
+    let _server = listener.serve(Vec::new());
     for structured in [false, true] {
-        let mut client = site.connect(structured);
+        let mut client = listener.connect(structured);
         client.write(SIZE - 4, b"kept");
         for (flags, command, offset, length, error) in [
             (0, READ, SIZE - 1, 2, EINVAL),
@@ -59,9 +59,9 @@ fn a_bad_request_gets_its_error_and_the_connection_goes_on() {
 
 #[test]
 fn block_status_tells_data_from_holes() {
-    let site = Site::new(empty_export());
-    let _server = site.serve(Vec::new());
-    let mut client = site.connect(true);
+    let listener = Listener::new(empty_export());
+    let _server = listener.serve(Vec::new());
+    let mut client = listener.connect(true);
     client.write(8192, &noise(1, 4096));
     let extents = [8192u32, 3, 4096, 0, 100, 3].map(u32::to_be_bytes).concat();
     assert_eq!(client.call(STATUS, 0, 12388), extents);
@@ -69,29 +69,29 @@ fn block_status_tells_data_from_holes() {
     client.send(&only_one);
     assert_eq!(client.success(cookie), extents[..8]);
 
-    let mut plain = site.connect(false);
+    let mut plain = listener.connect(false);
     plain.ask(STATUS, 0, 1);
     assert_eq!(plain.reply().1.error, EINVAL);
 }
 
 #[test]
 fn requests_before_a_disconnect_are_answered() {
-    let site = Site::new(empty_export());
-    let _server = site.serve(Vec::new());
-    let mut client = site.connect(true);
+    let listener = Listener::new(empty_export());
+    let _server = listener.serve(Vec::new());
+    let mut client = listener.connect(true);
     let cookie = client.ask_to_write(5, &noise(1, 1 << 20));
     client.ask(DISCONNECT, 0, 0);
     client.success(cookie);
     assert_eq!(client.await_hang_up(), b"");
-    assert!(site.connect(false).call(READ, 5, 1 << 20) == noise(1, 1 << 20));
+    assert!(listener.connect(false).call(READ, 5, 1 << 20) == noise(1, 1 << 20));
 }
 
 #[test]
 fn clients_that_stall_hold_up_nobody() {
-    let site = Site::new(empty_export());
-    let _server = site.serve(Vec::new());
+    let listener = Listener::new(empty_export());
+    let _server = listener.serve(Vec::new());
     let stall = |number| {
-        let mut client = site.connect(number % 2 == 0);
+        let mut client = listener.connect(number % 2 == 0);
         if number % 3 == 0 {
             client.ask(WRITE, 0, 1 << 20);
             client.send(&[1; 5000]);
@@ -101,7 +101,7 @@ fn clients_that_stall_hold_up_nobody() {
         client
     };
     let _stalled: Vec<_> = (0..24).map(stall).collect();
-    let mut client = site.connect(true);
+    let mut client = listener.connect(true);
     client.write(1 << 20, &noise(1, 1 << 20));
     assert!(client.call(READ, 1 << 20, 1 << 20) == noise(1, 1 << 20));
 }
@@ -109,9 +109,9 @@ fn clients_that_stall_hold_up_nobody() {
 #[test]
 fn a_write_that_waits_for_room_delays_no_read_on_its_connection() {
     let (export, gate) = full_export();
-    let site = Site::new(export);
-    let _server = site.serve(Vec::new());
-    let mut client = site.connect(true);
+    let listener = Listener::new(export);
+    let _server = listener.serve(Vec::new());
+    let mut client = listener.connect(true);
     let write = client.ask_to_write(SIZE / 2, &noise(9, 300_000));
     gate.await_write();
     assert!(client.call(READ, 4096, 4096) == noise(1, 4096));
@@ -125,9 +125,9 @@ fn a_write_that_waits_for_room_delays_no_read_on_its_connection() {
 fn a_write_that_gets_no_room_fails_once() {
     let (export, gate) = full_export();
     gate.open(false);
-    let site = Site::new(export);
-    let _server = site.serve(Vec::new());
-    let mut client = site.connect(false);
+    let listener = Listener::new(export);
+    let _server = listener.serve(Vec::new());
+    let mut client = listener.connect(false);
     let cookie = client.ask_to_write(SIZE / 2, &noise(9, 4 << 20));
     assert_eq!(
         client.reply(),
@@ -145,13 +145,14 @@ fn a_write_that_gets_no_room_fails_once() {
 /// What a connection's thread allocates while it serves `script`. Helpers run the same code.
 fn allocations_during(export: Export, state: u64, script: fn(&mut Client)) -> u64 {
     let (ours, theirs) = UnixStream::pair().unwrap();
-    let link = Arc::new(Link::new(ours.into()).unwrap());
-    let commons = Arc::new(Commons::new(export, "disk").unwrap());
-    let connection = Connection::new(link, commons, Terms::from_state(state).unwrap()).unwrap();
-    let mut hand = Hand::new().unwrap();
+    let socket = Arc::new(Socket::new(ours.into()).unwrap());
+    let shared = Arc::new(Shared::new(export, "disk").unwrap());
+    let connection =
+        Connection::new(socket, shared, Negotiated::from_state(state).unwrap()).unwrap();
+    let mut worker = ConnectionWorker::new().unwrap();
     let client = thread::spawn(move || script(&mut Client::new(theirs)));
     let before = allocations();
-    connection.lead(&mut hand);
+    connection.lead(&mut worker);
     let count = allocations() - before;
     client.join().unwrap();
     count
@@ -182,16 +183,16 @@ fn the_slow_lane_allocates_nothing() {
         assert_eq!(client.reply().1.error, ENOSPC);
     });
     assert_eq!(count, 0);
-    gate.assert_lane_never_allocated();
+    gate.assert_blocking_queue_never_allocated();
 }
 
 #[test]
 fn a_page_is_written_in_one_step_however_its_bytes_arrive() {
     let export = empty_export();
     let mut handle = export.store.handle().unwrap();
-    let site = Site::new(export);
-    let _server = site.serve(Vec::new());
-    let mut client = site.connect(true);
+    let listener = Listener::new(export);
+    let _server = listener.serve(Vec::new());
+    let mut client = listener.connect(true);
     client.ask(WRITE, 0, 8192);
     client.send(&[1; 6000]);
     client.socket.shutdown(std::net::Shutdown::Write).unwrap();
@@ -205,15 +206,15 @@ fn a_page_is_written_in_one_step_however_its_bytes_arrive() {
 fn a_write_of_a_dead_connection_never_lands_after_a_newer_one() {
     for connects_early in [false, true] {
         let (export, gate) = full_export();
-        let site = Site::new(export);
-        let server = site.serve(Vec::new());
-        let early = connects_early.then(|| site.connect(true));
-        let mut dead = site.connect(true);
+        let listener = Listener::new(export);
+        let server = listener.serve(Vec::new());
+        let early = connects_early.then(|| listener.connect(true));
+        let mut dead = listener.connect(true);
         dead.ask_to_write(SIZE / 2, &noise(1, 100_000));
         gate.await_write();
         drop(dead);
 
-        let mut client = early.unwrap_or_else(|| site.connect(true));
+        let mut client = early.unwrap_or_else(|| listener.connect(true));
         client.call(TRIM, 0, SIZE as u32 / 2);
         client.write(SIZE / 2, &noise(2, 100_000));
         gate.open(true);
@@ -226,11 +227,11 @@ fn a_write_of_a_dead_connection_never_lands_after_a_newer_one() {
 
 #[test]
 fn writes_before_a_disconnect_land_even_if_nobody_awaits_them() {
-    let site = Site::new(empty_export());
-    let _server = site.serve(Vec::new());
-    let mut reader = site.connect(true);
+    let listener = Listener::new(empty_export());
+    let _server = listener.serve(Vec::new());
+    let mut reader = listener.connect(true);
     for seed in 0..50 {
-        let mut writer = site.connect(true);
+        let mut writer = listener.connect(true);
         writer.ask_to_write(0, &noise(seed, 100_000));
         writer.ask(DISCONNECT, 0, 0);
         drop(writer);

@@ -8,9 +8,9 @@ use std::time::Duration;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
-pub struct Edges(OwnedFd);
+pub struct EdgePoll(OwnedFd);
 
-impl Edges {
+impl EdgePoll {
     pub fn new() -> io::Result<Self> {
         Ok(Self(epoll::create(CreateFlags::CLOEXEC)?))
     }

@@ -8,11 +8,11 @@ use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
-use super::batch::WIDE;
-use super::commons::Commons;
-use super::link::Link;
-use super::request::{Fault, Piece, Task};
-use crate::serve::spool::Parcel;
+use super::batch::LARGE_BUFFER;
+use super::request::{ErrorReply, Piece, Task};
+use super::shared::Shared;
+use super::socket::Socket;
+use crate::serve::pending_writes::PendingWrite;
 use crate::serve::{Completion, Request};
 use crate::store::Error;
 use crate::sys::Unpoisoned;
@@ -20,18 +20,18 @@ use crate::sys::memory::Buffer;
 
 /// A connection takes no new request while this many of its pieces are deferred.
 pub(super) const MAX_DEFERRED: usize = 256;
-/// How many reads a connection has on the lane at once.
+/// How many reads a connection has on the blocking queue at once.
 pub(super) const READS_AT_ONCE: usize = 2;
 
 pub(super) struct Deferred {
-    owner: Arc<Detour>,
+    owner: Arc<DeferredPieces>,
     piece: Piece,
     payload: Payload,
 }
 
 enum Payload {
     Read(Buffer),
-    Change(Parcel),
+    Change(PendingWrite),
 }
 
 impl Completion for Deferred {
@@ -44,7 +44,7 @@ impl Completion for Deferred {
 
     fn complete(self, _: Request, result: Result<(), Error>) {
         let piece = Piece {
-            outcome: result.map_err(Fault::of),
+            outcome: result.map_err(ErrorReply::of),
             ..self.piece
         };
         let buffer = match self.payload {
@@ -57,7 +57,7 @@ impl Completion for Deferred {
             .unpoisoned()
             .finished
             .push_back((piece, buffer));
-        self.owner.link.bell.ring();
+        self.owner.socket.wake_up.wake();
     }
 }
 
@@ -68,37 +68,41 @@ struct Queues {
     finished: VecDeque<(Piece, Option<Buffer>)>,
 }
 
-pub(super) struct Detour {
-    link: Arc<Link>,
+pub(super) struct DeferredPieces {
+    socket: Arc<Socket>,
     queues: Mutex<Queues>,
 }
 
-impl Detour {
+impl DeferredPieces {
     /// Never allocates while at most `capacity` pieces are deferred.
-    pub fn new(link: Arc<Link>, capacity: usize) -> io::Result<Arc<Self>> {
-        let buffers = (0..READS_AT_ONCE).map(|_| Buffer::new(WIDE));
+    pub fn new(socket: Arc<Socket>, capacity: usize) -> io::Result<Arc<Self>> {
+        let buffers = (0..READS_AT_ONCE).map(|_| Buffer::new(LARGE_BUFFER));
         let queues = Mutex::new(Queues {
             reads: VecDeque::with_capacity(capacity),
             buffers: buffers.collect::<io::Result<_>>()?,
             finished: VecDeque::with_capacity(capacity),
         });
-        Ok(Arc::new(Self { link, queues }))
+        Ok(Arc::new(Self { socket, queues }))
     }
 
-    /// Takes over a blocked piece. A change waits here while the spool is full.
-    pub fn defer(self: &Arc<Self>, commons: &Commons, piece: Piece, data: &[u8]) {
-        self.link.deferred.fetch_add(1, SeqCst);
+    /// Takes over a blocked piece. A change waits here while too many writes are pending.
+    pub fn defer(self: &Arc<Self>, shared: &Shared, piece: Piece, data: &[u8]) {
+        self.socket.deferred.fetch_add(1, SeqCst);
         if piece.task == Task::Read {
             let mut queues = self.queues.lock().unpoisoned();
             queues.reads.push_back(piece);
-            self.start_read(commons, &mut queues);
+            self.start_read(shared, &mut queues);
         } else {
-            self.submit(commons, piece, Payload::Change(commons.spool.hold(data)));
+            self.submit(
+                shared,
+                piece,
+                Payload::Change(shared.pending_writes.hold(data)),
+            );
         }
     }
 
-    /// Hands what the lane has finished to `answer`.
-    pub fn collect(self: &Arc<Self>, commons: &Commons, mut answer: impl FnMut(&Piece, &[u8])) {
+    /// Hands what the blocking queue has finished to `answer`.
+    pub fn collect(self: &Arc<Self>, shared: &Shared, mut answer: impl FnMut(&Piece, &[u8])) {
         let next = || self.queues.lock().unpoisoned().finished.pop_front();
         while let Some((piece, buffer)) = next() {
             if let Some(mut buffer) = buffer {
@@ -106,24 +110,24 @@ impl Detour {
                 buffer.release();
                 let mut queues = self.queues.lock().unpoisoned();
                 queues.buffers.push(buffer);
-                self.start_read(commons, &mut queues);
+                self.start_read(shared, &mut queues);
             } else {
                 answer(&piece, &[]);
             }
-            self.link.deferred.fetch_sub(1, SeqCst);
+            self.socket.deferred.fetch_sub(1, SeqCst);
         }
     }
 
-    fn start_read(self: &Arc<Self>, commons: &Commons, queues: &mut Queues) {
+    fn start_read(self: &Arc<Self>, shared: &Shared, queues: &mut Queues) {
         if let Some(&piece) = queues.reads.front()
             && let Some(buffer) = queues.buffers.pop()
         {
             queues.reads.pop_front();
-            self.submit(commons, piece, Payload::Read(buffer));
+            self.submit(shared, piece, Payload::Read(buffer));
         }
     }
 
-    fn submit(self: &Arc<Self>, commons: &Commons, piece: Piece, payload: Payload) {
+    fn submit(self: &Arc<Self>, shared: &Shared, piece: Piece, payload: Payload) {
         let request = piece
             .request()
             .expect("only the store's requests can block");
@@ -132,8 +136,8 @@ impl Detour {
             piece,
             payload,
         };
-        commons
+        shared
             .blocking
-            .defer(request, Some(self.link.fence.clone()), deferred);
+            .defer(request, Some(self.socket.fence.clone()), deferred);
     }
 }

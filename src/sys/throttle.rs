@@ -13,7 +13,7 @@ pub const STRIDE: usize = 128 << 10;
 const ROUND: Duration = Duration::from_millis(1);
 const ROUNDS: u32 = 100;
 
-/// Zero while there is no pacing.
+/// Zero while there is no throttling.
 static FLOOR: AtomicU64 = AtomicU64::new(0);
 
 /// From now on, buffers and threads are made only while `free_bytes` of RAM are free. Zero is off.
@@ -29,7 +29,7 @@ pub fn is_on() -> bool {
     FLOOR.load(Relaxed) > 0
 }
 
-/// Waits for free RAM. If none comes, nobody is freeing any, and pacing ends.
+/// Waits for free RAM. If none comes, nobody is freeing any, and throttling ends.
 pub fn wait() {
     for _ in 0..ROUNDS {
         if !is_on() || machine::free_ram() >= FLOOR.load(Relaxed) {

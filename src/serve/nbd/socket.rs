@@ -11,48 +11,48 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags, Shutdown};
 
 use crate::serve::fence::Fence;
-use crate::sys::doorbell::Doorbell;
+use crate::sys::event_fd::EventFd;
 
-pub(super) struct Link {
-    pub socket: OwnedFd,
+pub(super) struct Socket {
+    pub fd: OwnedFd,
     /// Wakes the connection's first thread.
-    pub bell: Doorbell,
+    pub wake_up: EventFd,
     /// Rises whenever bytes move, which tells a slow client from a stuck one.
     pub progress: AtomicUsize,
-    /// Pieces that are the slow lane's business, and not yet answered.
+    /// Pieces that are the blocking queue's business, and not yet answered.
     pub deferred: AtomicUsize,
     /// Every change passes through this.
     pub fence: Arc<Fence>,
     stopping: AtomicBool,
-    cut: AtomicBool,
+    disconnected: AtomicBool,
 }
 
 /// The client has gone, or has been dropped.
 #[derive(Debug)]
-pub(super) struct Gone;
+pub(super) struct Disconnected;
 
-impl Link {
-    pub fn new(socket: OwnedFd) -> io::Result<Self> {
-        rustix::io::ioctl_fionbio(&socket, false)?;
+impl Socket {
+    pub fn new(fd: OwnedFd) -> io::Result<Self> {
+        rustix::io::ioctl_fionbio(&fd, false)?;
         // A Unix socket has no use for either.
-        let _ = net::sockopt::set_tcp_nodelay(&socket, true);
-        let _ = net::sockopt::set_socket_keepalive(&socket, true);
+        let _ = net::sockopt::set_tcp_nodelay(&fd, true);
+        let _ = net::sockopt::set_socket_keepalive(&fd, true);
         Ok(Self {
-            socket,
-            bell: Doorbell::new()?,
+            fd,
+            wake_up: EventFd::new()?,
             progress: AtomicUsize::new(0),
             deferred: AtomicUsize::new(0),
             fence: Arc::default(),
             stopping: AtomicBool::new(false),
-            cut: AtomicBool::new(false),
+            disconnected: AtomicBool::new(false),
         })
     }
 
     /// Takes what has arrived, which may be nothing. `buffer` must not be empty.
-    pub fn receive(&self, buffer: &mut [u8]) -> Result<usize, Gone> {
-        match net::recv(&self.socket, buffer, RecvFlags::DONTWAIT) {
+    pub fn receive(&self, buffer: &mut [u8]) -> Result<usize, Disconnected> {
+        match net::recv(&self.fd, buffer, RecvFlags::DONTWAIT) {
             Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-            Ok((0, _)) | Err(_) => Err(Gone),
+            Ok((0, _)) | Err(_) => Err(Disconnected),
             Ok((count, _)) => {
                 self.progress.fetch_add(1, SeqCst);
                 Ok(count)
@@ -60,29 +60,29 @@ impl Link {
         }
     }
 
-    /// Sends everything, however long the client takes, or else cuts the link.
+    /// Sends everything, however long the client takes, or else disconnects.
     pub fn send(&self, mut parts: &mut [IoSlice]) {
         while !parts.is_empty() {
             let nothing = &mut SendAncillaryBuffer::default();
-            match net::sendmsg(&self.socket, parts, nothing, SendFlags::NOSIGNAL) {
+            match net::sendmsg(&self.fd, parts, nothing, SendFlags::NOSIGNAL) {
                 Ok(count) => IoSlice::advance_slices(&mut parts, count),
                 Err(Errno::INTR) => {}
-                Err(_) => return self.cut(),
+                Err(_) => return self.disconnect(),
             }
             self.progress.fetch_add(1, SeqCst);
         }
     }
 
-    /// Waits for the socket or the bell. False means that the time ran out.
+    /// Waits for the socket or a wake-up. False means that the time ran out.
     pub fn wait(&self, events: Option<PollFlags>, limit: Option<Duration>) -> bool {
-        let socket = events.map(|events| (self.socket.as_fd(), events));
-        self.bell.wait(socket, limit)
+        let socket = events.map(|events| (self.fd.as_fd(), events));
+        self.wake_up.wait(socket, limit)
     }
 
     /// Asks the connection to stop at the next boundary between messages.
     pub fn stop(&self) {
         self.stopping.store(true, SeqCst);
-        self.bell.ring();
+        self.wake_up.wake();
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -90,14 +90,14 @@ impl Link {
     }
 
     /// Drops the client, and frees any thread that waits for it.
-    pub fn cut(&self) {
-        self.cut.store(true, SeqCst);
+    pub fn disconnect(&self) {
+        self.disconnected.store(true, SeqCst);
         self.fence.cancel();
-        let _ = net::shutdown(&self.socket, Shutdown::Both);
-        self.bell.ring();
+        let _ = net::shutdown(&self.fd, Shutdown::Both);
+        self.wake_up.wake();
     }
 
-    pub fn is_cut(&self) -> bool {
-        self.cut.load(SeqCst)
+    pub fn is_disconnected(&self) -> bool {
+        self.disconnected.load(SeqCst)
     }
 }

@@ -2,40 +2,40 @@
 
 use std::io;
 
-use super::link::Link;
 use super::request::PAGE;
+use super::socket::Socket;
 use crate::sys::memory::Buffer;
 
 const CAPACITY: usize = 5 * PAGE;
 
 /// Never waits: each method does what it can with the bytes that have arrived.
-pub(super) struct Inbox {
+pub(super) struct ReadBuffer {
     buffer: Buffer,
     start: usize,
     end: usize,
     /// The socket was found empty, so asking again would waste a system call.
-    dry: bool,
+    would_block: bool,
     /// No byte may be taken from the socket before it is needed.
-    frugal: bool,
+    exact: bool,
     /// The client will send no more.
     pub ended: bool,
 }
 
-impl Inbox {
+impl ReadBuffer {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             buffer: Buffer::new(CAPACITY)?,
             start: 0,
             end: 0,
-            dry: false,
-            frugal: false,
+            would_block: false,
+            exact: false,
             ended: false,
         })
     }
 
     /// Lets the socket be asked again.
-    pub fn begin(&mut self, frugal: bool) {
-        (self.dry, self.frugal) = (self.ended, frugal);
+    pub fn begin(&mut self, exact: bool) {
+        (self.would_block, self.exact) = (self.ended, exact);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -44,24 +44,29 @@ impl Inbox {
 
     /// Whether nothing more is known to have arrived.
     pub fn is_drained(&self) -> bool {
-        self.is_empty() && self.dry
+        self.is_empty() && self.would_block
     }
 
     /// Fills as much of `target` as it can, and says how much.
-    pub fn take(&mut self, link: &Link, target: &mut [u8]) -> usize {
+    pub fn take(&mut self, socket: &Socket, target: &mut [u8]) -> usize {
         let mut filled = self.take_held(target);
         let missing = &mut target[filled..];
-        if self.frugal || missing.len() > PAGE {
-            filled += receive(link, missing, &mut self.dry, &mut self.ended);
+        if self.exact || missing.len() > PAGE {
+            filled += receive(socket, missing, &mut self.would_block, &mut self.ended);
         } else if !missing.is_empty() {
             self.start = 0;
-            self.end = receive(link, &mut self.buffer, &mut self.dry, &mut self.ended);
+            self.end = receive(
+                socket,
+                &mut self.buffer,
+                &mut self.would_block,
+                &mut self.ended,
+            );
             filled += self.take_held(missing);
         }
         filled
     }
 
-    /// Undoes the end of a `take` that fell short, and so left the inbox empty. Less than a
+    /// Undoes the end of a `take` that fell short, and so left the buffer empty. Less than a
     /// page can come back.
     pub fn put_back(&mut self, bytes: &[u8]) {
         if !bytes.is_empty() {
@@ -71,7 +76,7 @@ impl Inbox {
         }
     }
 
-    pub fn rest(&mut self) {
+    pub fn release_buffers(&mut self) {
         if self.is_empty() {
             self.buffer.release();
         }
@@ -85,13 +90,13 @@ impl Inbox {
     }
 }
 
-fn receive(link: &Link, target: &mut [u8], dry: &mut bool, ended: &mut bool) -> usize {
-    if *dry || target.is_empty() {
+fn receive(socket: &Socket, target: &mut [u8], would_block: &mut bool, ended: &mut bool) -> usize {
+    if *would_block || target.is_empty() {
         return 0;
     }
-    let received = link.receive(target);
+    let received = socket.receive(target);
     *ended = received.is_err();
     let count = received.unwrap_or(0);
-    *dry = count < target.len();
+    *would_block = count < target.len();
     count
 }

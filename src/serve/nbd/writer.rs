@@ -3,8 +3,8 @@
 use std::io::IoSlice;
 
 use super::batch::MAX_PIECES;
-use super::link::Link;
-use super::request::{ALLOCATION_CONTEXT, Fault, Outcome, Piece, Task};
+use super::request::{ALLOCATION_CONTEXT, ErrorReply, Outcome, Piece, Task};
+use super::socket::Socket;
 
 const SIMPLE_MAGIC: u32 = 0x6744_6698;
 const STRUCTURED_MAGIC: u32 = 0x668e_33ef;
@@ -17,29 +17,33 @@ const TYPE_ERROR: u16 = 1 << 15 | 1;
 const MAX_HEAD_BYTES: usize = 28;
 
 /// A request of which some pieces have finished.
-struct Tally {
-    ticket: u32,
+struct Unfinished {
+    id: u32,
     missing: u32,
     outcome: Outcome,
 }
 
-pub(super) struct Outlet {
+pub(super) struct ReplyWriter {
     structured: bool,
-    tallies: Vec<Tally>,
+    unfinished: Vec<Unfinished>,
 }
 
-impl Outlet {
+impl ReplyWriter {
     /// Never allocates while at most `unfinished` requests have been begun.
     pub fn new(structured: bool, unfinished: usize) -> Self {
         Self {
             structured,
-            tallies: Vec::with_capacity(unfinished),
+            unfinished: Vec::with_capacity(unfinished),
         }
     }
 
     /// Answers up to a batch of finished pieces with one system call.
-    pub fn send<'a>(&mut self, link: &Link, finished: impl Iterator<Item = (&'a Piece, &'a [u8])>) {
-        let mut replies = [(Head::default(), &[][..]); MAX_PIECES];
+    pub fn send<'a>(
+        &mut self,
+        socket: &Socket,
+        finished: impl Iterator<Item = (&'a Piece, &'a [u8])>,
+    ) {
+        let mut replies = [(ReplyHeader::default(), &[][..]); MAX_PIECES];
         for (reply, (piece, data)) in replies.iter_mut().zip(finished) {
             *reply = self.reply(piece, data);
         }
@@ -49,13 +53,13 @@ impl Outlet {
             parts[count] = IoSlice::new(part);
             count += 1;
         }
-        link.send(&mut parts[..count]);
+        socket.send(&mut parts[..count]);
     }
 
-    fn reply<'a>(&mut self, piece: &Piece, data: &'a [u8]) -> (Head, &'a [u8]) {
-        let ending = self.settle(piece);
+    fn reply<'a>(&mut self, piece: &Piece, data: &'a [u8]) -> (ReplyHeader, &'a [u8]) {
+        let ending = self.finish(piece);
         let chunk = |kind, prefix: &[u8], tail: &'a [u8]| {
-            let head = Head::default()
+            let head = ReplyHeader::default()
                 .with(&STRUCTURED_MAGIC.to_be_bytes())
                 .with(&u16::from(ending.is_some()).to_be_bytes())
                 .with(&u16::to_be_bytes(kind))
@@ -64,23 +68,23 @@ impl Outlet {
             (head.with(prefix), tail)
         };
         let simple = |error: u32, tail: &'a [u8]| {
-            let head = Head::default()
+            let head = ReplyHeader::default()
                 .with(&SIMPLE_MAGIC.to_be_bytes())
                 .with(&error.to_be_bytes());
             (head.with(&piece.cookie.to_be_bytes()), tail)
         };
         match (ending, piece.task) {
-            (Some(Err(&Fault(error, message))), _) if self.structured => {
-                let prefix = Head::default()
+            (Some(Err(&ErrorReply(error, message))), _) if self.structured => {
+                let prefix = ReplyHeader::default()
                     .with(&error.to_be_bytes())
                     .with(&(message.len() as u16).to_be_bytes());
                 chunk(TYPE_ERROR, prefix.bytes(), message.as_bytes())
             }
-            (Some(Err(&Fault(error, _))), _) => simple(error, &[]),
+            (Some(Err(&ErrorReply(error, _))), _) => simple(error, &[]),
             (_, Task::Read) if self.structured && piece.outcome.is_ok() => {
                 chunk(TYPE_OFFSET_DATA, &piece.offset.to_be_bytes(), data)
             }
-            (None, _) => (Head::default(), &[]),
+            (None, _) => (ReplyHeader::default(), &[]),
             (_, Task::Read | Task::LongRead) => simple(0, data),
             (_, Task::Status { .. }) => {
                 chunk(TYPE_BLOCK_STATUS, &ALLOCATION_CONTEXT.to_be_bytes(), data)
@@ -90,34 +94,34 @@ impl Outlet {
     }
 
     /// The outcome of the whole request, if this is the last of its pieces.
-    fn settle(&mut self, piece: &Piece) -> Option<Outcome> {
+    fn finish(&mut self, piece: &Piece) -> Option<Outcome> {
         if piece.length == piece.whole {
             return Some(piece.outcome);
         }
-        let known = self.tallies.iter().position(|t| t.ticket == piece.ticket);
+        let known = self.unfinished.iter().position(|t| t.id == piece.id);
         let index = known.unwrap_or_else(|| {
-            self.tallies.push(Tally {
-                ticket: piece.ticket,
+            self.unfinished.push(Unfinished {
+                id: piece.id,
                 missing: piece.whole,
                 outcome: Ok(()),
             });
-            self.tallies.len() - 1
+            self.unfinished.len() - 1
         });
-        let tally = &mut self.tallies[index];
-        tally.missing -= piece.length;
-        tally.outcome = tally.outcome.and(piece.outcome);
-        (tally.missing == 0).then(|| self.tallies.swap_remove(index).outcome)
+        let request = &mut self.unfinished[index];
+        request.missing -= piece.length;
+        request.outcome = request.outcome.and(piece.outcome);
+        (request.missing == 0).then(|| self.unfinished.swap_remove(index).outcome)
     }
 }
 
 /// The start of a reply.
 #[derive(Clone, Copy, Default)]
-struct Head {
+struct ReplyHeader {
     buffer: [u8; MAX_HEAD_BYTES],
     length: usize,
 }
 
-impl Head {
+impl ReplyHeader {
     fn with(mut self, bytes: &[u8]) -> Self {
         self.buffer[self.length..][..bytes.len()].copy_from_slice(bytes);
         self.length += bytes.len();

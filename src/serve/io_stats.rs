@@ -39,14 +39,14 @@ struct Counters {
     timed_nanoseconds: AtomicU64,
 }
 
-/// The counters of all ports, spread so that threads do not share cache lines.
+/// The counters of all contexts, spread so that threads do not share cache lines.
 #[derive(Default)]
-pub struct Meter {
+pub struct IoStats {
     shards: [[Counters; 3]; SHARDS],
-    taps: AtomicUsize,
+    recorders: AtomicUsize,
 }
 
-impl Meter {
+impl IoStats {
     /// Reads, writes and discards.
     pub fn totals(&self) -> [Traffic; 3] {
         let mut totals = [Traffic::default(); 3];
@@ -63,18 +63,18 @@ impl Meter {
     }
 }
 
-/// One port's way into the meter.
-pub(super) struct Tap {
-    meter: Arc<Meter>,
+/// One context's way to the counters.
+pub(super) struct Recorder {
+    io_stats: Arc<IoStats>,
     shard: usize,
     untimed: u32,
 }
 
-impl Tap {
-    pub fn new(meter: Arc<Meter>) -> Self {
-        let shard = meter.taps.fetch_add(1, Relaxed) % SHARDS;
+impl Recorder {
+    pub fn new(io_stats: Arc<IoStats>) -> Self {
+        let shard = io_stats.recorders.fetch_add(1, Relaxed) % SHARDS;
         Self {
-            meter,
+            io_stats,
             shard,
             untimed: 0,
         }
@@ -86,7 +86,7 @@ impl Tap {
     }
 
     pub fn finish(&self, request: Request, started: Option<Instant>, result: Result<(), Error>) {
-        let counters = &self.meter.shards[self.shard][request.operation as usize];
+        let counters = &self.io_stats.shards[self.shard][request.operation as usize];
         if result.is_err() {
             counters.errors.fetch_add(1, Relaxed);
             return;

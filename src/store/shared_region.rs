@@ -8,17 +8,17 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use rustix::io::Errno;
 
 use super::core::Core;
+use super::counters::{Count, Counters, Kind};
 use super::dead::{DeadSlots, Marks};
 use super::dictionaries::Dictionaries;
 use super::flash::io::{Executor, Inline};
 use super::flash::{FIRST_SEGMENT, Flash, SEGMENT_BYTES, ledger};
 use super::frames::Frames;
 use super::recover::recover;
-use super::region::{Region, Shape, Word};
+use super::region::{Geometry, Region, Word};
 use super::signals::Signals;
 use super::slabs::Slabs;
 use super::table::Table;
-use super::tally::{Count, Kind, Tally};
 use super::training::Trainer;
 use super::{Algorithm, MAX_SIZE, MIN_LIMIT, Options, PAGE, Parts, Store};
 use crate::pressure::{Decision, Machine, Policy};
@@ -29,13 +29,13 @@ use std::time::SystemTime;
 
 /// A store's region, kept alive without being opened.
 #[derive(Clone)]
-pub struct Vault(pub(super) Arc<Region>);
+pub struct SharedRegion(pub(super) Arc<Region>);
 
 /// What a process brings to a region that it opens.
 #[derive(Default)]
-pub struct Hosting {
+pub struct OpenOptions {
     /// Memory to keep ready. If not 0, requests never fault, and someone must call
-    /// [`Frames::refill`] whenever [`Signals::stock`] is woken.
+    /// [`Frames::refill`] whenever [`Signals::refill`] is woken.
     pub reserve: u64,
     /// The backing store that the region was made with.
     pub backing: Option<File>,
@@ -68,10 +68,10 @@ pub struct FlashFigures {
 }
 
 impl Options {
-    pub(super) fn shape(&self, backing_bytes: u64) -> Shape {
+    pub(super) fn geometry(&self, backing_bytes: u64) -> Geometry {
         // Addresses cost nothing, so leave ample room for raw pages, tables and holes.
         let arena = (self.size.min(2 * crate::size::total_ram()) * 2).saturating_add(64 * MIB);
-        Shape {
+        Geometry {
             size: self.size,
             frame_bytes: self.frame_bytes,
             frames: (arena / self.frame_bytes as u64).min(1 << 31) as u32,
@@ -80,7 +80,7 @@ impl Options {
     }
 }
 
-impl Vault {
+impl SharedRegion {
     /// Makes an empty region, with a backing store of some size if given.
     pub fn create(options: &Options, backing: Option<(&File, u64)>) -> io::Result<Self> {
         let invalid = |why| Err(io::Error::new(io::ErrorKind::InvalidInput, why));
@@ -93,8 +93,8 @@ impl Vault {
         if !(PAGE..=64 << 10).contains(&options.frame_bytes) {
             return invalid("the system's page size is not from 4 to 64 KiB");
         }
-        let shape = options.shape(backing.map_or(0, |(_, bytes)| bytes));
-        let [_, leaves, ..] = shape.fixed_tables();
+        let geometry = options.geometry(backing.map_or(0, |(_, bytes)| bytes));
+        let [_, leaves, ..] = geometry.fixed_tables();
         // What is left beside the tables must be no less than the smallest store has.
         let least = (leaves.len() as u64 + MIN_LIMIT * 3 / 4 + Dictionaries::share_of(None))
             .next_multiple_of(MIB);
@@ -110,7 +110,7 @@ impl Vault {
                 ),
             ));
         }
-        let region = Region::create(shape)?;
+        let region = Region::create(geometry)?;
         region.set(Word::Algorithm, options.algorithm.to_code());
         region.set(Word::Limit, options.limit.unwrap_or(0));
         if let Some((file, _)) = backing {
@@ -134,7 +134,7 @@ impl Vault {
     }
 
     pub fn size(&self) -> u64 {
-        self.0.shape.size
+        self.0.geometry.size
     }
 
     pub fn limit(&self) -> Option<u64> {
@@ -143,7 +143,7 @@ impl Vault {
 
     /// The part of the backing store that it uses; 0 without one.
     pub fn backing_bytes(&self) -> u64 {
-        match self.0.shape.segments {
+        match self.0.geometry.segments {
             0 => 0,
             segments => FIRST_SEGMENT + u64::from(segments) * SEGMENT_BYTES as u64,
         }
@@ -156,16 +156,16 @@ impl Vault {
 
 impl Store {
     /// Opens a region that no other process has open, and recovers it from any crash.
-    pub(crate) fn open(vault: &Vault, hosting: Hosting) -> io::Result<Self> {
-        let region = vault.0.clone();
-        if hosting.backing.is_some() != (region.shape.segments > 0) {
+    pub(crate) fn open(shared_region: &SharedRegion, options: OpenOptions) -> io::Result<Self> {
+        let region = shared_region.0.clone();
+        if options.backing.is_some() != (region.geometry.segments > 0) {
             return Err(io::Error::other(
                 "the store and its backing store do not belong together",
             ));
         }
-        if hosting.reserve > 0 {
+        if options.reserve > 0 {
             region
-                .shape
+                .geometry
                 .fixed_tables()
                 .into_iter()
                 .try_for_each(|table| region.segment().populate(table))?;
@@ -174,29 +174,29 @@ impl Store {
         let frames = Arc::new(Frames::new(
             region.clone(),
             signals.clone(),
-            hosting.reserve,
+            options.reserve,
         )?);
         let core = Core {
-            policy: Policy::new(hosting.kills, hosting.backing.is_some()).into(),
+            policy: Policy::new(options.kills, options.backing.is_some()).into(),
             request_gates: Default::default(),
             maintenance_gate: Default::default(),
             table: Table::new(region.clone(), frames.clone()),
             slabs: Slabs::new(region.clone(), frames.clone())?,
             dictionaries: Dictionaries::open(region.clone())?,
-            tally: Tally::default(),
-            flash: hosting
+            counters: Counters::default(),
+            flash: options
                 .backing
                 .map(|file| {
                     Flash::open(
                         region.clone(),
                         file,
-                        hosting.executor.unwrap_or(Arc::new(Inline)),
+                        options.executor.unwrap_or(Arc::new(Inline)),
                     )
                 })
                 .transpose()?,
-            dead: hosting
+            dead: options
                 .marks
-                .map(|marks| DeadSlots::new(marks, region.shape.frame_bytes)),
+                .map(|marks| DeadSlots::new(marks, region.geometry.frame_bytes)),
             region,
             signals,
             frames,
@@ -226,7 +226,7 @@ impl Store {
             .policy()
             .decide(now.unwrap_or_default(), core.frames.room(), machine);
         if decision == Decision::Reclaim {
-            core.signals.maintenance.ring();
+            core.signals.maintenance.wake();
         }
         decision
     }
@@ -253,7 +253,7 @@ impl Store {
     }
 
     pub(crate) fn set_write_budget(&self, bytes: Option<u64>) {
-        Vault(self.0.core.region.clone()).set_write_budget(bytes);
+        SharedRegion(self.0.core.region.clone()).set_write_budget(bytes);
         self.signals().note_activity();
     }
 
@@ -261,7 +261,7 @@ impl Store {
         let environment = self.0.environment.lock().unpoisoned();
         self.0.core.region.set(Word::Limit, limit.unwrap_or(0));
         self.apply_bounds(*environment);
-        self.signals().maintenance.ring();
+        self.signals().maintenance.wake();
     }
 
     pub(crate) fn set_environment(&self, new: Environment) {
@@ -271,9 +271,12 @@ impl Store {
     }
 
     /// The pages of one kind, and the bytes that they take.
-    pub(crate) fn holdings(&self, kind: Kind) -> (u64, u64) {
-        let tally = &self.0.core.tally;
-        (tally.get(Count::Pages(kind)), tally.get(Count::Bytes(kind)))
+    pub(crate) fn usage_of(&self, kind: Kind) -> (u64, u64) {
+        let counters = &self.0.core.counters;
+        (
+            counters.get(Count::Pages(kind)),
+            counters.get(Count::Bytes(kind)),
+        )
     }
 
     pub(crate) fn dictionaries(&self) -> u64 {
@@ -321,10 +324,10 @@ impl Store {
     fn table_bytes(&self) -> u64 {
         let region = &self.0.core.region;
         let [header, leaves, mut slabs, generations] =
-            region.shape.fixed_tables().map(|table| table.len());
+            region.geometry.fixed_tables().map(|table| table.len());
         if !self.frames().has_reserve() {
-            slabs =
-                size_of_val(region.used_slab_frames()).next_multiple_of(region.shape.frame_bytes);
+            slabs = size_of_val(region.used_slab_frames())
+                .next_multiple_of(region.geometry.frame_bytes);
         }
         (header + leaves + slabs + generations) as u64
     }

@@ -4,29 +4,29 @@ use std::io;
 use std::ops::ControlFlow::{self, Break, Continue};
 
 use super::batch::{Batch, MAX_PIECES, STATUS_BYTES};
-use super::inbox::Inbox;
-use super::link::Link;
+use super::negotiated::Negotiated;
+use super::read_buffer::ReadBuffer;
 use super::request::{Header, MAX_PAYLOAD, Piece, Task};
-use super::terms::Terms;
+use super::socket::Socket;
 
 /// Why a batch grew no further.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Pause {
+pub(super) enum BatchEnd {
     /// There is work for another batch.
     Full,
     /// The rest has yet to arrive.
-    Starved,
+    NeedsInput,
     /// The server is stopping, and the socket's next byte begins a request.
-    Parked,
+    Stopping,
     /// There will be no more requests.
     Ended,
 }
 
-pub(super) struct Intake {
-    pub inbox: Inbox,
-    terms: Terms,
+pub(super) struct RequestReader {
+    pub buffer: ReadBuffer,
+    negotiated: Negotiated,
     size: u64,
-    tickets: u32,
+    last_id: u32,
     /// What no batch has taken yet of the last request.
     rest: Option<Piece>,
     /// What is still to arrive of a refused write.
@@ -34,13 +34,13 @@ pub(super) struct Intake {
     ended: bool,
 }
 
-impl Intake {
-    pub fn new(terms: Terms, size: u64) -> io::Result<Self> {
+impl RequestReader {
+    pub fn new(negotiated: Negotiated, size: u64) -> io::Result<Self> {
         Ok(Self {
-            inbox: Inbox::new()?,
-            terms,
+            buffer: ReadBuffer::new()?,
+            negotiated,
             size,
-            tickets: 0,
+            last_id: 0,
             rest: None,
             unwanted: 0,
             ended: false,
@@ -48,55 +48,60 @@ impl Intake {
     }
 
     /// Fills an empty batch.
-    pub fn gather(&mut self, link: &Link, batch: &mut Batch) -> Pause {
-        let stopping = link.is_stopping();
-        self.inbox.begin(stopping);
+    pub fn fill(&mut self, socket: &Socket, batch: &mut Batch) -> BatchEnd {
+        let stopping = socket.is_stopping();
+        self.buffer.begin(stopping);
         while !self.ended {
-            match self.advance(link, batch, stopping) {
+            match self.advance(socket, batch, stopping) {
                 Continue(()) => {}
-                Break(Pause::Starved) if self.inbox.ended => self.ended = true,
-                Break(pause) => return pause,
+                Break(BatchEnd::NeedsInput) if self.buffer.ended => self.ended = true,
+                Break(end) => return end,
             }
         }
-        Pause::Ended
+        BatchEnd::Ended
     }
 
-    fn advance(&mut self, link: &Link, batch: &mut Batch, stopping: bool) -> ControlFlow<Pause> {
+    fn advance(
+        &mut self,
+        socket: &Socket,
+        batch: &mut Batch,
+        stopping: bool,
+    ) -> ControlFlow<BatchEnd> {
         if self.rest.is_none() && self.unwanted == 0 {
-            if stopping && self.inbox.is_empty() {
-                return Break(Pause::Parked);
+            if stopping && self.buffer.is_empty() {
+                return Break(BatchEnd::Stopping);
             }
-            if self.inbox.is_drained() {
-                return Break(Pause::Starved);
+            if self.buffer.is_drained() {
+                return Break(BatchEnd::NeedsInput);
             }
         }
         if batch.entries.len() == MAX_PIECES {
-            return Break(Pause::Full);
+            return Break(BatchEnd::Full);
         }
         if self.unwanted > 0 {
-            return self.skip(link, batch.room());
+            return self.skip(socket, batch.room());
         }
         match self.rest {
-            None => self.header(link, batch),
-            Some(piece) if piece.task == Task::Write => self.write(link, batch, piece),
+            None => self.header(socket, batch),
+            Some(piece) if piece.task == Task::Write => self.write(socket, batch, piece),
             Some(piece) => self.other(batch, piece),
         }
     }
 
-    fn header(&mut self, link: &Link, batch: &mut Batch) -> ControlFlow<Pause> {
+    fn header(&mut self, socket: &Socket, batch: &mut Batch) -> ControlFlow<BatchEnd> {
         let mut bytes = [0; size_of::<Header>()];
-        let count = self.inbox.take(link, &mut bytes);
+        let count = self.buffer.take(socket, &mut bytes);
         if count < bytes.len() {
-            self.inbox.put_back(&bytes[..count]);
-            return Break(Pause::Starved);
+            self.buffer.put_back(&bytes[..count]);
+            return Break(BatchEnd::NeedsInput);
         }
         let header: Header = zerocopy::transmute!(bytes);
         if header.is_last() {
             self.ended = true;
             return Continue(());
         }
-        self.tickets = self.tickets.wrapping_add(1);
-        let piece = header.to_piece(self.tickets, self.terms, self.size);
+        self.last_id = self.last_id.wrapping_add(1);
+        let piece = header.to_piece(self.last_id, self.negotiated, self.size);
         if piece.outcome.is_err() {
             self.unwanted = header.payload();
         }
@@ -109,64 +114,64 @@ impl Intake {
         Continue(())
     }
 
-    fn skip(&mut self, link: &Link, scratch: &mut [u8]) -> ControlFlow<Pause> {
+    fn skip(&mut self, socket: &Socket, scratch: &mut [u8]) -> ControlFlow<BatchEnd> {
         let wanted = scratch.len().min(self.unwanted as usize);
-        let count = self.inbox.take(link, &mut scratch[..wanted]);
+        let count = self.buffer.take(socket, &mut scratch[..wanted]);
         self.unwanted -= count as u32;
         match self.unwanted {
             0 => Continue(()),
-            _ if count < wanted => Break(Pause::Starved),
-            _ => Break(Pause::Full),
+            _ if count < wanted => Break(BatchEnd::NeedsInput),
+            _ => Break(BatchEnd::Full),
         }
     }
 
-    fn write(&mut self, link: &Link, batch: &mut Batch, piece: Piece) -> ControlFlow<Pause> {
+    fn write(&mut self, socket: &Socket, batch: &mut Batch, piece: Piece) -> ControlFlow<BatchEnd> {
         let room = batch.room();
         let wanted = piece.fitting(room.len());
         if wanted == 0 {
-            return Break(Pause::Full);
+            return Break(BatchEnd::Full);
         }
-        let count = self.inbox.take(link, &mut room[..wanted]);
+        let count = self.buffer.take(socket, &mut room[..wanted]);
         let usable = piece.fitting(count);
-        self.inbox.put_back(&room[usable..count]);
+        self.buffer.put_back(&room[usable..count]);
         if usable > 0 {
-            self.cut(batch, piece, usable);
+            self.push_first(batch, piece, usable);
         }
         if count < wanted {
-            return Break(Pause::Starved);
+            return Break(BatchEnd::NeedsInput);
         }
         Continue(())
     }
 
-    fn other(&mut self, batch: &mut Batch, mut piece: Piece) -> ControlFlow<Pause> {
+    fn other(&mut self, batch: &mut Batch, mut piece: Piece) -> ControlFlow<BatchEnd> {
         let (room, length) = (batch.room().len(), piece.length as usize);
         let bytes = match piece.task {
-            Task::Read if length <= batch.width => length,
-            Task::Read if self.terms.structured => {
+            Task::Read if length <= batch.capacity => length,
+            Task::Read if self.negotiated.structured => {
                 return match piece.fitting(room) {
-                    0 => Break(Pause::Full),
+                    0 => Break(BatchEnd::Full),
                     fitting => {
-                        self.cut(batch, piece, fitting);
+                        self.push_first(batch, piece, fitting);
                         Continue(())
                     }
                 };
             }
             Task::Read => {
                 piece.task = Task::LongRead;
-                batch.width
+                batch.capacity
             }
             Task::Status { .. } => STATUS_BYTES,
             _ => 0,
         };
         if bytes > room {
-            return Break(Pause::Full);
+            return Break(BatchEnd::Full);
         }
         batch.push(piece, bytes);
         self.rest = None;
         Continue(())
     }
 
-    fn cut(&mut self, batch: &mut Batch, piece: Piece, length: usize) {
+    fn push_first(&mut self, batch: &mut Batch, piece: Piece, length: usize) {
         let (first, rest) = piece.split(length as u32);
         batch.push(first, length);
         self.rest = rest;

@@ -15,7 +15,7 @@ pub(super) enum Phase {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Terms {
+pub(super) struct Negotiated {
     pub phase: Phase,
     pub no_zeroes: bool,
     pub structured: bool,
@@ -23,7 +23,7 @@ pub(super) struct Terms {
     pub allocation: bool,
 }
 
-impl Terms {
+impl Negotiated {
     /// See [`Session::state`](super::Session::state).
     pub fn to_state(self) -> u64 {
         self.phase as u64
@@ -35,12 +35,12 @@ impl Terms {
     /// `None` if a later version agreed to something that this one cannot keep.
     pub fn from_state(state: u64) -> Option<Self> {
         let phases = [Phase::New, Phase::Greeted, Phase::Options, Phase::Requests];
-        let terms = Self {
+        let negotiated = Self {
             phase: phases[(state & 3) as usize],
             no_zeroes: state & 1 << 2 != 0,
             structured: state & 1 << 3 != 0,
             allocation: state & 1 << 4 != 0,
         };
-        (terms.to_state() == state).then_some(terms)
+        (negotiated.to_state() == state).then_some(negotiated)
     }
 }

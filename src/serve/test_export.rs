@@ -1,9 +1,9 @@
-//! An export for the front ends' tests, whose host can keep a write waiting for room.
+//! An export for the front ends' tests, whose runtime can keep a write waiting for room.
 
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use super::{Export, Host};
+use super::{Export, Runtime};
 use crate::store::{Error, Options, Store};
 
 pub(super) const SIZE: u64 = 64 << 20;
@@ -38,18 +38,18 @@ impl Gate {
         self.changed.notify_all();
     }
 
-    /// Checks that the lane's thread allocated nothing from its first visit to its last.
-    pub fn assert_lane_never_allocated(&self) {
+    /// Checks that the blocking queue's thread allocated nothing from its first visit to its last.
+    pub fn assert_blocking_queue_never_allocated(&self) {
         let counts = &self.state.lock().unwrap().allocations;
-        assert!(counts.len() > 1, "the lane was hardly used");
+        assert!(counts.len() > 1, "the blocking queue was hardly used");
         assert_eq!(counts.first(), counts.last());
     }
 }
 
-impl Host for Gate {
+impl Runtime for Gate {
     fn prepare_thread(&self) {}
 
-    fn can_afford(&self, _: u64) -> bool {
+    fn has_room_for(&self, _: u64) -> bool {
         true
     }
 
@@ -78,8 +78,8 @@ fn export_of(options: Options) -> (Export, Arc<Gate>) {
     gate.state.lock().unwrap().allocations.reserve(1024);
     let export = Export {
         store: Store::new(options).unwrap(),
-        meter: Arc::default(),
-        host: gate.clone(),
+        io_stats: Arc::default(),
+        runtime: gate.clone(),
         activity: Arc::new(super::Activity::new().unwrap()),
     };
     (export, gate)

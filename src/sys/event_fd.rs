@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
-/// Readable from the moment it is rung until a wait has heard it.
-pub struct Doorbell(OwnedFd);
+/// Readable from the moment it is woken until a wait has returned.
+pub struct EventFd(OwnedFd);
 
-impl Doorbell {
+impl EventFd {
     /// Makes a silent bell.
     pub fn new() -> io::Result<Self> {
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
@@ -17,12 +17,12 @@ impl Doorbell {
     }
 
     /// Ends the present wait, or else the next.
-    pub fn ring(&self) {
-        // Fails only if the counter is full, and then it is ringing.
+    pub fn wake(&self) {
+        // Fails only if the counter is full, and then it is readable already.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    /// Waits for the bell, or for `other` to be ready. False means that the time ran out; true
+    /// Waits for a wake-up, or for `other` to be ready. False means that the time ran out; true
     /// only that it is worth looking again.
     pub fn wait(&self, other: Option<(BorrowedFd, PollFlags)>, limit: Option<Duration>) -> bool {
         let own = (self.as_fd(), PollFlags::IN);
@@ -37,7 +37,7 @@ impl Doorbell {
     }
 }
 
-impl AsFd for Doorbell {
+impl AsFd for EventFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

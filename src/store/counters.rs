@@ -80,11 +80,11 @@ impl Count {
 struct Shard([AtomicI64; Count::END]);
 
 #[derive(Default)]
-pub struct Tally {
+pub struct Counters {
     shards: [Shard; SHARDS],
 }
 
-impl Tally {
+impl Counters {
     /// Returns this thread's share of the count.
     pub fn add(&self, count: Count, amount: i64) -> i64 {
         static THREADS: AtomicUsize = AtomicUsize::new(0);

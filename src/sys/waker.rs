@@ -5,32 +5,32 @@ use std::time::Duration;
 
 use rustix::thread::futex::{self, Flags};
 
-const QUIET: u32 = 0;
-const RUNG: u32 = 1;
+const IDLE: u32 = 0;
+const WOKEN: u32 = 1;
 const ASLEEP: u32 = 2;
 
-/// Any thread rings; one thread waits. A ring that nobody waits for is kept for the next wait.
+/// Any thread wakes; one thread waits. A wake-up that nobody waits for is kept for the next wait.
 #[derive(Default)]
-pub struct Bell(AtomicU32);
+pub struct Waker(AtomicU32);
 
-impl Bell {
+impl Waker {
     /// Makes a system call only if the waiter sleeps.
-    pub fn ring(&self) {
-        if self.0.load(SeqCst) != RUNG && self.0.swap(RUNG, SeqCst) == ASLEEP {
+    pub fn wake(&self) {
+        if self.0.load(SeqCst) != WOKEN && self.0.swap(WOKEN, SeqCst) == ASLEEP {
             let _ = futex::wake(&self.0, Flags::PRIVATE, 1);
         }
     }
 
-    /// Sleeps until a ring, the timeout or a signal.
+    /// Sleeps until a wake-up, the timeout or a signal.
     pub fn wait(&self, timeout: Option<Duration>) {
         if self
             .0
-            .compare_exchange(QUIET, ASLEEP, SeqCst, SeqCst)
+            .compare_exchange(IDLE, ASLEEP, SeqCst, SeqCst)
             .is_ok()
         {
             let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
             let _ = futex::wait(&self.0, Flags::PRIVATE, ASLEEP, timeout.as_ref());
         }
-        self.0.store(QUIET, SeqCst);
+        self.0.store(IDLE, SeqCst);
     }
 }

@@ -1,0 +1,90 @@
+//! What all connections share. None of it is held while a thread waits for its client, except
+//! the right to a large buffer, which the others can do without.
+
+use std::io;
+use std::num::NonZero;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::MAX_CLIENTS;
+use super::batch::LARGE_BUFFER;
+use super::deferred::{Deferred, READS_AT_ONCE};
+use super::options::ExportInfo;
+use super::peers::Peers;
+use crate::serve::pending_writes::{MAX_PENDING_WRITES, PendingWrites};
+use crate::serve::pool::Pool;
+use crate::serve::{BlockingQueue, Export, IoContext, Mode, Operation, Request};
+use crate::store::Error;
+
+/// How many threads may use all of their buffer: 1.25 MiB together.
+pub(super) const LARGE_BUFFERS: usize = 10;
+const PENDING_WRITE_BYTES: usize = 512 << 10;
+/// One socket cannot feed more threads than this.
+const MAX_THREADS_PER_CLIENT: usize = 4;
+
+pub(super) struct Shared {
+    pub export: Export,
+    pub export_info: ExportInfo,
+    pub peers: Peers,
+    /// One for each processor, since each has its own codec memory.
+    pub contexts: Pool<IoContext>,
+    pub blocking: BlockingQueue<Deferred>,
+    pub pending_writes: Arc<PendingWrites>,
+    pub threads_per_client: usize,
+    blocking_context: Pool<IoContext>,
+    large_buffers: AtomicUsize,
+}
+
+impl Shared {
+    pub fn new(export: Export, name: &str) -> io::Result<Self> {
+        let processors = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let most_deferred = MAX_PENDING_WRITES.max(MAX_CLIENTS * READS_AT_ONCE);
+        Ok(Self {
+            export_info: ExportInfo {
+                name: name.into(),
+                size: export.store.size(),
+            },
+            peers: Peers::default(),
+            contexts: Pool::new(processors.clamp(2, LARGE_BUFFERS), || {
+                export.context(Mode::NonBlocking)
+            })?,
+            blocking: BlockingQueue::start(&export, most_deferred)?,
+            pending_writes: PendingWrites::new(LARGE_BUFFER, PENDING_WRITE_BYTES)?,
+            threads_per_client: processors.min(MAX_THREADS_PER_CLIENT),
+            blocking_context: Pool::new(1, || export.context(Mode::Blocking))?,
+            large_buffers: AtomicUsize::new(LARGE_BUFFERS),
+            export,
+        })
+    }
+
+    /// Reads on the calling thread, from flash if need be.
+    pub fn read_blocking(&self, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
+        let request = Request {
+            operation: Operation::Read,
+            offset,
+            length: buffer.len() as u64,
+        };
+        let mut read = |context: &mut IoContext| context.execute(request, buffer, None);
+        match self.contexts.with(&mut read) {
+            Err(Error::WouldBlock) => self.blocking_context.with(read),
+            result => result,
+        }
+    }
+
+    pub fn claim_large_buffer(&self) -> bool {
+        let one_less = |left: usize| left.checked_sub(1);
+        let claimed = self.large_buffers.fetch_update(Relaxed, Relaxed, one_less);
+        claimed.is_ok()
+    }
+
+    pub fn return_large_buffer(&self) {
+        self.large_buffers.fetch_add(1, Relaxed);
+    }
+
+    /// Gives back the scratch memory of the contexts that nobody is using.
+    pub fn release_buffers(&self) {
+        self.contexts.for_each_free(IoContext::release_buffers);
+        self.blocking_context
+            .for_each_free(IoContext::release_buffers);
+    }
+}

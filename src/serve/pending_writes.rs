@@ -1,0 +1,85 @@
+//! Holds the data of writes while they wait on the blocking queue, within a bound on RAM.
+
+use std::io;
+use std::sync::{Arc, Condvar, Mutex};
+
+use rustix::param::page_size;
+
+use crate::sys::Unpoisoned;
+use crate::sys::memory::Buffer;
+
+/// How many pending writes there can be at once.
+pub(super) const MAX_PENDING_WRITES: usize = 128;
+
+struct Free {
+    buffers: Vec<Buffer>,
+    bytes: usize,
+}
+
+pub(super) struct PendingWrites {
+    free: Mutex<Free>,
+    returned: Condvar,
+}
+
+impl PendingWrites {
+    /// Makes room for `bytes`, in writes of up to `largest`. It costs RAM only in use.
+    pub fn new(largest: usize, bytes: usize) -> io::Result<Arc<Self>> {
+        assert!(cost(largest) <= bytes);
+        let buffers = (0..MAX_PENDING_WRITES).map(|_| Buffer::new(largest));
+        let buffers = buffers.collect::<io::Result<_>>()?;
+        Ok(Arc::new(Self {
+            free: Mutex::new(Free { buffers, bytes }),
+            returned: Condvar::new(),
+        }))
+    }
+
+    /// Copies `data`, after waiting for earlier ones to be dropped if there is no room.
+    pub fn hold(self: &Arc<Self>, data: &[u8]) -> PendingWrite {
+        let length = data.len();
+        let mut free = self.free.lock().unpoisoned();
+        let mut buffer = loop {
+            if free.bytes >= cost(length)
+                && let Some(buffer) = free.buffers.pop()
+            {
+                break buffer;
+            }
+            free = self.returned.wait(free).unpoisoned();
+        };
+        free.bytes -= cost(length);
+        drop(free);
+        buffer[..length].copy_from_slice(data);
+        PendingWrite {
+            pending_writes: self.clone(),
+            buffer: Some(buffer),
+            length,
+        }
+    }
+}
+
+fn cost(length: usize) -> usize {
+    length.next_multiple_of(page_size())
+}
+
+/// One write's data.
+pub(super) struct PendingWrite {
+    pending_writes: Arc<PendingWrites>,
+    /// Taken only by `drop`.
+    buffer: Option<Buffer>,
+    length: usize,
+}
+
+impl PendingWrite {
+    pub fn bytes(&mut self) -> &mut [u8] {
+        &mut self.buffer.as_deref_mut().unwrap_or_default()[..self.length]
+    }
+}
+
+impl Drop for PendingWrite {
+    fn drop(&mut self) {
+        self.buffer.iter_mut().for_each(Buffer::release);
+        let mut free = self.pending_writes.free.lock().unpoisoned();
+        free.buffers.extend(self.buffer.take());
+        free.bytes += cost(self.length);
+        self.pending_writes.returned.notify_all();
+    }
+}
