@@ -1,10 +1,12 @@
-//! The store alone, on the mixed image: threads, ten times the data, and latency by tier.
-//! `cargo bench --bench store -- threads`, `scale` or `tiers` runs one part.
+//! The store alone, on the mixed image: threads, ten times the data, latency by tier, and the
+//! longest step of maintenance. `cargo bench --bench store -- threads`, `scale`, `tiers` or `steps`
+//! runs one part.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
 use denseram::{Maintainer, Next, Options, Store};
+use rustix::time::{ClockId, clock_gettime};
 
 const PAGE: usize = 4096;
 const TURN: Duration = Duration::from_millis(300);
@@ -180,6 +182,55 @@ fn tiers(image: &[Page]) {
     one.print_latency("cold, in order", false);
 }
 
+/// A store whose every page is mapped. One in 256 is from the image, and the others are filled.
+fn mapped(image: &[Page], gibibytes: usize) -> Store {
+    let store = Store::new(Options::new((gibibytes as u64) << 30)).unwrap();
+    let (mut handle, mut mebibyte) = (store.handle().unwrap(), vec![7; 1 << 20]);
+    for number in 0..gibibytes << 10 {
+        mebibyte[..PAGE].copy_from_slice(&image[number * 61 % image.len()]);
+        handle.write((number as u64) << 20, &mebibyte).unwrap();
+    }
+    store
+}
+
+/// Steps of the daemon's size, while a store ages for ten minutes and then loses half its pages.
+fn steps(image: &[Page]) {
+    println!("\n| Mapped, GiB | Steps | Training, ms | Longest other step, ms | Verify, ms |");
+    println!("|--:|--:|--:|--:|--:|");
+    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
+    for gibibytes in [1, 10, 100] {
+        let store = mapped(image, gibibytes);
+        let (mut maintainer, mut times) = (store.maintainer().unwrap(), Vec::new());
+        for second in 0..620 {
+            if second == 600 {
+                store
+                    .handle()
+                    .unwrap()
+                    .discard(0, store.size() / 2)
+                    .unwrap();
+            }
+            let now = SystemTime::UNIX_EPOCH + Duration::from_secs((1 << 30) + second);
+            let mut next = Next::Now;
+            while matches!(next, Next::Now | Next::Soon) {
+                let began = cpu_time();
+                next = maintainer.maintain(now, 64);
+                times.push((cpu_time() - began).as_secs_f64() * 1e3);
+            }
+        }
+        times.sort_by(|one, other| other.total_cmp(one));
+        let store = mapped(image, gibibytes);
+        let began = Instant::now();
+        store.verify().unwrap();
+        let verify = began.elapsed().as_millis();
+        println!(
+            "| {gibibytes} | {} | {:.0} | {:.1} | {verify} |",
+            times.len(),
+            times[0],
+            times[1]
+        );
+    }
+}
+
 fn main() {
     let home = || Some(PathBuf::from(std::env::var_os("HOME")?).join(".cache"));
     let cache = std::env::var_os("XDG_CACHE_HOME")
@@ -196,6 +247,7 @@ fn main() {
         ("threads", threads as fn(_)),
         ("scale", scale),
         ("tiers", tiers),
+        ("steps", steps),
     ] {
         if named.is_empty() || named.iter().any(|word| word == name) {
             part(image);

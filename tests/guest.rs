@@ -60,6 +60,7 @@ in_the_guest! {
     flash: "flash" ["--flash", "emmc"], 1, #[ignore = "slow"] 2;
     flash_file: "flash-file" ["--flash", "fast", "--with", "mkfs.ext4", "--file", "/etc/mke2fs.conf"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     hung_flash: "hung-flash" [], 1, #[ignore = "slow"] 2;
+    memory_plan: "memory-plan" ["--flash", "fast"], 1, #[ignore = "slow"] 2;
     neighbours: "neighbours" ["--with", "setpriv"], 1, #[ignore = "slow"] 2;
     running_out: "running-out" [], 1, #[ignore = "slow"] 2;
     starved_restarts: "starved-restarts" ["--flash", "fast"], #[ignore = "slow"] 1, 2;

@@ -288,9 +288,10 @@ fn names_stay_text() {
 }
 
 #[test]
-#[ignore = "other people's posts are not ours to ship; tools/test runs this where they are present"]
+#[ignore = "other people's posts are not ours to ship; tools/test runs this if BONNIE_SAMPLES names their folder"]
 fn posted_results_read_as_expected() {
-    let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/bonnie/samples");
+    let samples = std::env::var_os("BONNIE_SAMPLES").expect("BONNIE_SAMPLES is not set");
+    let samples = Path::new(&samples);
     let expectations = std::fs::read_to_string(samples.join("expected.tsv")).unwrap();
     for line in expectations.lines().skip(1) {
         let expected: Vec<&str> = line.split('\t').collect();

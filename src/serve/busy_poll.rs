@@ -19,7 +19,7 @@ pub(super) struct BusyPoll {
 }
 
 impl BusyPoll {
-    /// Calls `wait` with time limits until it finds work. False means that it is time to release buffers.
+    /// Calls `wait` with time limits until it finds work. False if none came for a while.
     pub fn wait(&mut self, mut wait: impl FnMut(Duration) -> bool) -> bool {
         if self.skips > 0 {
             self.skips -= 1;

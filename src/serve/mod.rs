@@ -2,8 +2,8 @@
 //!
 //! Each is a [`Frontend`](frontend::Frontend), and none uses another. All serve a request in the
 //! same three steps: *parse* the wire format into a [`Request`], *execute* it on the thread's
-//! [`IoContext`], and *complete* it. One that would block goes to a [`BlockingQueue`] between the first
-//! two.
+//! [`IoContext`], and *complete* it. One that would block goes to a [`BlockingQueue`] between the
+//! first two.
 
 mod activity;
 mod blocking;

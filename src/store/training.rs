@@ -1,8 +1,8 @@
 //! Training dictionaries on the store's own pages.
 //!
 //! A *sample* is a stream of bytes: the current dictionary's length (four bytes), that dictionary,
-//! then sampled pages. [`train_dictionary`] needs nothing else, so it can run in another process, where its
-//! allocations cannot stall a swap device.
+//! then sampled pages. [`train_dictionary`] needs nothing else, so it can run in another process,
+//! where its allocations cannot stall a swap device.
 
 use std::io::{self, Read, Write};
 use std::sync::Arc;
@@ -149,7 +149,7 @@ impl Trainer {
         self.is_worth_a_try() && now.pages - self.tried.pages >= enough << self.misses.min(6)
     }
 
-    /// Gives a sample to `trainer`, which answers as [`train_dictionary`] does, with the result's length.
+    /// Gives a sample to `trainer`, which does as [`train_dictionary`] and returns the length.
     pub fn train(&mut self, trainer: impl FnOnce(&mut dyn Read, &mut [u8]) -> io::Result<usize>) {
         (self.tried, self.held) = (self.mark(), self.core.counters.compressed_pages());
         let current = self.core.dictionaries.current_content();

@@ -247,3 +247,49 @@ fn kills_in_mid_write_back_lose_nothing() {
     assert_eq!(device.pages("flash"), 48 * 256);
     assert_holds(&device, &data);
 }
+
+#[test]
+fn check_reads_every_page_and_names_the_first_that_is_damaged() {
+    if !has_clients() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let backing = sandbox.path("flash");
+    let device = sandbox.export(
+        "d",
+        &[
+            "--size",
+            "16M",
+            "--backing",
+            &backing,
+            "--backing-size",
+            "16M",
+        ],
+    );
+    let data = half_on_flash(&device);
+    assert!(
+        device
+            .run("check", &[])
+            .contains("all 1024 pages read back")
+    );
+    assert_eq!(device.pages("flash"), 512, "checking moved pages");
+
+    let file = File::options().write(true).open(&backing).unwrap();
+    file.write_all_at(&[0x55; 8192], (MIB + 100_000) as u64)
+        .unwrap();
+    file.sync_all().unwrap();
+    let output = sandbox.command(&["check", "d", "--json"]).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    let unreadable = unreadable_pages(&device, &data);
+    let expected = serde_json::json!({
+        "violation": null,
+        "pages": 1024,
+        "unreadable_pages": unreadable.len(),
+        "first_unreadable_offset": unreadable[0] * 4096,
+    });
+    assert_eq!(report, expected);
+
+    libnbd(&device, "h.trim(2 << 20, 0)");
+    assert!(device.run("check", &[]).contains("all 512 pages read back"));
+}

@@ -28,9 +28,11 @@ for program in /tmp/newer /usr/bin/denseram; do
 done
 rm /tmp/newer
 
+denseram check s
 touch /tmp/stop
 wait $heap
-[ "$(pidof denseram | wc -w)" -le 3 ] || fail "processes are left over"
+is_one_pair() { [ "$(daemons)" = 2 ]; }
+eventually is_one_pair
 report_restarts
 no_kills s
 clean_kernel_log

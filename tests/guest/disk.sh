@@ -45,7 +45,7 @@ for _ in $(seq "${CYCLES:-20}"); do
     denseram create c --size 1G >/dev/null
     denseram remove c
 done
-[ "$(ls /dev/ublk*)" = /dev/ublk-control ] && [ -z "$(ls /run/denseram)" ] && ! pidof denseram &&
+[ "$(ls /dev/ublk*)" = /dev/ublk-control ] && [ -z "$(ls /run/denseram)" ] && [ "$(daemons)" = 0 ] &&
     [ "$(wc -l </proc/sysvipc/shm)" = 1 ] && [ $(($(kernel_bytes) - before)) -lt $((1 << 20)) ] || fail "something leaked"
 
 echo "a device whose use cannot be seen"

@@ -9,8 +9,17 @@ fail() {
     exit 1
 }
 
-# figure NAME FIELD: one top-level value of `status --json`.
-figure() { denseram status "$1" --json | sed -n "s/^  \"$2\": \"\{0,1\}\([^\",]*\).*/\1/p"; }
+# figure NAME FIELD: one top-level value of `status --json`. It fails if there is none.
+figure() { denseram status "$1" --json | sed -n "s/^  \"$2\": \"\{0,1\}\([^\",]*\).*/\1/p" | grep .; }
+
+# thread_stat PID NAME...: the lines of /proc/PID/task/*/stat for those threads, which must exist.
+thread_stat() {
+    process=$1 && shift
+    for thread; do grep -h "($thread)" /proc/"$process"/task/*/stat || fail "there is no thread $thread" >&2; done
+}
+
+# How many keepers, workers and helper processes there are.
+daemons() { grep -las '^@denseram' /proc/[0-9]*/cmdline | wc -l; }
 
 # meminfo FIELD...: their sum in bytes.
 meminfo() { awk -v fields=" $* " 'index(fields, " " substr($1, 1, length($1) - 1) " ") { sum += $2 } END { printf "%.0f\n", sum * 1024 }' /proc/meminfo; }
@@ -39,7 +48,7 @@ killed() {
     echo "measured: killed after $((($(centiseconds) - began) / 100)) s: $*"
 }
 
-replaced() { [ "$(figure "$1" "$2")" != "$3" ]; }
+replaced() { successor=$(figure "$1" "$2") && [ "$successor" != "$3" ]; }
 
 # kill_and_wait NAME worker_pid|keeper_pid
 kill_and_wait() {
@@ -66,7 +75,8 @@ freeze_once() {
 
 report_restarts() {
     dmesg | sed -n 's/.*worker [0-9]* has taken over after \([0-9]*\) ms/\1/p' | sort -n |
-        awk '{ ms[NR] = $1 } END { print "measured: " NR " restarts, median " ms[int((NR + 1) / 2)] " ms, longest " ms[NR] " ms" }'
+        awk '{ ms[NR] = $1 } END { print "measured: " NR " restarts, median " ms[int((NR + 1) / 2)] " ms, longest " ms[NR] " ms"; exit !NR }' ||
+        fail "no worker was restarted"
 }
 
 no_kills() {

@@ -8,14 +8,13 @@ io_stall() { sed -n 's/^some.*total=//p' /proc/pressure/io; }
 ticks=$(iowait) stall=$(io_stall)
 sleep 3
 ticks=$(($(iowait) - ticks)) stall=$((($(io_stall) - stall) / 10000))
-echo "measured: in 300 ticks at rest, $ticks of iowait and $stall of I/O pressure"
+echo "measured: in 300 idle ticks, $ticks of iowait and $stall of I/O pressure"
 [ "$ticks" -le 5 ] && [ "$stall" -le 5 ] || fail "an idle device looks like a busy disk"
 denseram remove d
 
 echo "a real-time busy loop on every processor"
 worker=$(figure s worker_pid)
-policies() { awk '/\((ublk-queue|stock)\)/ { print $41 }' /proc/"$worker"/task/*/stat | sort -u | xargs; }
-is_real_time() { [ "$(policies)" = 2 ]; }
+is_real_time() { thread_stat "$worker" ublk-queue refill >/tmp/stat && [ "$(awk '{ print $41 }' /tmp/stat | sort -u)" = 2 ]; }
 is_real_time || fail "the serving threads are not real-time"
 heap text 230 fill say:/tmp/full await:/tmp/go pause:500 check:300 say:/tmp/checked verify &
 heap=$!

@@ -29,10 +29,10 @@ dmesg -c >/dev/null
 # With the policy off, and on a device that is not swap, refusals kill nothing.
 denseram create s --size 1280M --swap --limit 32M --no-oom-kill >/dev/null
 disk=$(denseram create d --size 256M --limit 10M)
-! grep -q oom-policy /proc/"$(figure d worker_pid)"/task/*/comm || fail "a disk has an OOM policy"
 dd if=/dev/urandom of="$disk" bs=1M count=16 oflag=direct 2>/dev/null && fail "a write passed the limit"
 # The hog stalls the machine until its own timer kills it.
 killed heap random 2000 doom:12 fill
 dmesg | grep -q 'Write-error on swap' || fail "the hog did not reach the limit"
 [ "$(figure s oom_kills)$(figure d oom_kills)" = 00 ] || fail "the OOM killer was started"
+! dmesg | grep 'denseram: .*OOM killer' || fail "a kill was logged"
 clean_kernel_log

@@ -52,7 +52,7 @@ for _ in $(seq 10); do
             ;;
         upgrade) inside creator denseram upgrade "$name" ;;
         algorithm) pick auto lz4 zstd:2 && denseram set "$name" --algorithm "$picked" ;;
-        # The order goes on after its client is gone, and so meets the next faults.
+        # The job goes on after its client is gone, and so meets the next faults.
         compact) timeout 1 denseram compact "$name" >/dev/null 2>&1 || true ;;
         writeback) timeout 1 denseram writeback "$name" --all >/dev/null 2>&1 || true ;;
         freeze) freeze_once || true ;;
@@ -75,9 +75,12 @@ for _ in $(seq 10); do
 done
 echo
 
+denseram check d >/dev/null
 touch /tmp/stop
 for load in $loads; do wait "$load" || fail "a load ended with status $?"; done
 [ "$(figure s damaged_reads)$(figure d damaged_reads)" = 00 ] || fail "a page was damaged"
 [ "$(figure d backing_collected_bytes)" -gt 0 ] || fail "the disk never collected garbage"
+[ "$(figure d backing_written_today_bytes)" -gt $((2 << 20)) ] || fail "the disk never spent its budget"
+denseram check s >/dev/null
 no_kills s
 clean_kernel_log

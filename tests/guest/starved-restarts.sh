@@ -4,7 +4,7 @@ denseram create s --size 1G --swap --backing /dev/vdb --force --algorithm lz4 >/
 keeper=$(figure s keeper_pid)
 mkfifo /tmp/silence
 for _ in 1 2; do
-    heap random 220 fill &
+    heap random 220 fill verify &
     # Only built-in commands: starting a program would wait for memory.
     while kill -0 $! 2>/dev/null; do
         # shellcheck disable=SC2169,SC3045
@@ -14,5 +14,6 @@ for _ in 1 2; do
     wait $!
 done
 report_restarts
+denseram check s
 no_kills s
 clean_kernel_log

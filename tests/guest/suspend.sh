@@ -10,6 +10,7 @@ for _ in $(seq 20); do
     sleep 0.1
 done
 echo "measured: $resumed of 20 cycles resumed under load, and the others gave up"
+[ "$resumed" -gt 0 ] || fail "the machine never suspended under load"
 touch /tmp/stop
 wait $!
 sleep 1

@@ -1,5 +1,5 @@
 # shellcheck shell=dash
-# A swap device carries a heap larger than RAM, accounts for its memory, rests, and goes.
+# A swap device carries a heap larger than RAM, accounts for its memory, sleeps, and goes.
 before=$(kernel_bytes)
 device=$(denseram create s --size 448M --swap --priority 7)
 grep -q "^$device .*[[:space:]]7$" /proc/swaps || fail "swap is not on with priority 7"
@@ -11,14 +11,16 @@ worker=$(figure s worker_pid)
 claimed=$(figure s memory_bytes) counted=$(($(kernel_bytes) - before))
 [ $((claimed * 10)) -gt $((counted * 9)) ] && [ $((claimed * 10)) -lt $((counted * 11)) ] ||
     fail "status says $claimed bytes, the kernel $counted"
+[ "$(daemons)" = 2 ] || fail "there is not one keeper and one worker"
 
 # Neither page faults on the I/O threads nor a change of the address space may come of serving.
-faults() { awk '/\((ublk-queue|slow-lane)\)/ { sum += $10 + $12 } END { print sum }' /proc/"$worker"/task/*/stat; }
+faults() { thread_stat "$worker" ublk-queue blocking-io >/tmp/stat && awk '{ sum += $10 + $12 } END { print sum }' /tmp/stat; }
 mappings() { md5sum <"/proc/$worker/maps"; }
 heap text 200 fill
 faults=$(faults) mappings=$(mappings)
 heap /dev/vda 350 fill verify
 no_kills s
+denseram check s
 [ "$(figure s dictionaries)" -gt 0 ] || fail "no dictionary was trained"
 [ "$(mappings)" = "$mappings" ] || fail "the worker's address space changed"
 faults=$(($(faults) - faults))

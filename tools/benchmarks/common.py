@@ -30,7 +30,7 @@ def run(*command: str | Path) -> str:
 
 
 def kernel_bytes() -> int:
-    """The RAM that a server costs is a rise in this, once it has had time to rest."""
+    """The RAM that a server costs is a rise in this, once it has had time to go idle."""
     time.sleep(2)
     fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
     return sum(int(fields[name].split()[0]) for name in ("AnonPages", "Shmem", "PageTables")) << 10
@@ -46,12 +46,12 @@ def denseram(*flags: str | Path, size: int = GIB) -> Iterator[str]:
         run(DENSERAM, "remove", NAME)
 
 
-def order(verb: str, *flags: str) -> str:
+def ask(verb: str, *flags: str) -> str:
     return run(DENSERAM, verb, NAME, *flags)
 
 
 def figure(field: str) -> int:
-    return int(json.loads(order("status", "--json"))[field])
+    return int(json.loads(ask("status", "--json"))[field])
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 from . import common
-from .common import CORPUS, GIB, IMAGE, MIB, PAGE, TOOLS, kernel_bytes, order, run
+from .common import CORPUS, GIB, IMAGE, MIB, PAGE, TOOLS, ask, kernel_bytes, run
 from .results import Chart, Results
 
 IN_THE_IMAGE = ["python", "node", "redis", "java", "cc1plus", "sqlite", "files"]
@@ -20,7 +20,7 @@ def of_denseram(directory: Path, image: Path) -> list[int]:
         costs = [kernel_bytes()]
         run("nbdcopy", image, uri)
         costs.append(kernel_bytes())
-        order("compact")
+        ask("compact")
         return [cost - before for cost in [*costs, kernel_bytes()]]
 
 
@@ -102,7 +102,7 @@ def churn(_directory: Path) -> Results:
                 disk.discard(first, count)
                 sources[first : first + count] = array.array("i", [DISCARDED]) * count
             left -= count
-        order("compact")
+        ask("compact")
         churned = kernel_bytes() - before
         for page, source in enumerate(sources):
             if source != DISCARDED:
@@ -112,7 +112,7 @@ def churn(_directory: Path) -> Results:
         for page, source in enumerate(sources):
             if source != DISCARDED:
                 disk.write(page, 1, source)
-        order("compact")
+        ask("compact")
         fresh = kernel_bytes() - before
     costs = {"A fresh fill": fresh, "The same pages after churn": churned}
     rows = [[name, f"{cost / MIB:.1f}", f"{cost / fresh:.3f}"] for name, cost in costs.items()]

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from . import common
-from .common import IMAGE, MIB, PAGE, figure, kernel_bytes, order, run
+from .common import IMAGE, MIB, PAGE, ask, figure, kernel_bytes, run
 from .results import Chart, Results
 from .swap import denseram_swap, seconds_of
 
@@ -55,7 +55,7 @@ def hot_set(directory: Path) -> list[list[str]]:
             for page in dice.sample(hot, len(hot)):
                 disk.check(page)
         share = (figure("backing_read_pages") - before) / len(hot)
-        order("writeback", "--all")
+        ask("writeback", "--all")
         times = []
         for page in dice.sample(range(disk.pages), 5000):
             began = time.perf_counter()

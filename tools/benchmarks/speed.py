@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -123,6 +124,25 @@ def nbd(directory: Path) -> Results:
     return Results(["", *rounds, "NBD × nbdkit"], rows, chart)
 
 
+def median_ms(work: Callable[[], object], prepare: Callable[[], object] = lambda: None) -> str:
+    times = []
+    for _ in range(5):
+        prepare()
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return f"{statistics.median(times) * 1000:,.0f}"
+
+
+def recovery_ms(uri: str) -> str:
+    def read() -> None:
+        command = ["qemu-io", "-r", "-f", "raw", "-c", "read 0 4k", uri]
+        while subprocess.run(command, capture_output=True, check=False).returncode:
+            pass
+
+    return median_ms(read, prepare=lambda: os.kill(figure("worker_pid"), signal.SIGKILL))
+
+
 def recovery(directory: Path) -> Results:
     """the time from kill -9 of the worker to the next answered read"""
     rows, pages = [], bytearray(IMAGE.read_bytes())
@@ -133,13 +153,23 @@ def recovery(directory: Path) -> Results:
                 for number in range(copies):
                     pages[::PAGE] = bytes([number]) * (len(pages) // PAGE)
                     copy.stdin.write(pages)
-            times = []
-            for _ in range(5):
-                os.kill(figure("worker_pid"), signal.SIGKILL)
-                began = time.perf_counter()
-                read = ["qemu-io", "-r", "-f", "raw", "-c", "read 0 4k", uri]
-                while subprocess.run(read, capture_output=True, check=False).returncode:
-                    pass
-                times.append(time.perf_counter() - began)
-            rows.append([f"{figure('data_bytes') / MIB:,.0f} MiB", f"{statistics.median(times) * 1000:.0f}"])
+            rows.append([f"{figure('data_bytes') / MIB:,.0f} MiB", recovery_ms(uri)])
     return Results(["Data", "Recovery, ms"], rows)
+
+
+def large(directory: Path) -> Results:
+    """status and recovery with 1, 10 and 100 GiB mapped"""
+    rows, image = [], IMAGE.read_bytes()
+    for gibibytes in (1, 10, 100):
+        with denseram("--nbd", directory / "socket", size=gibibytes * GIB) as uri:
+            with subprocess.Popen(["nbdcopy", "-", uri], stdin=subprocess.PIPE) as copy:
+                assert copy.stdin
+                # One page in 256 is real, and the others are filled.
+                mebibyte = bytearray([7]) * MIB
+                for number in range(gibibytes * GIB // MIB):
+                    source = number * 61 * PAGE % len(image)
+                    mebibyte[:PAGE] = image[source : source + PAGE]
+                    copy.stdin.write(mebibyte)
+            status = median_ms(lambda: figure("data_bytes"))
+            rows.append([f"{figure('data_bytes') / GIB:.0f}", status, recovery_ms(uri)])
+    return Results(["Mapped, GiB", "Status, ms", "Recovery, ms"], rows)

@@ -247,7 +247,7 @@ fn a_hog_always_ends_and_only_once_no_room_can_be_made() {
 }
 
 #[test]
-fn a_program_that_fits_is_never_refused_and_maintenance_comes_to_rest() {
+fn a_program_that_fits_is_never_refused_and_maintenance_goes_idle() {
     for seed in 0..200 {
         let mut hog = World::new(&mut Rng::with_seed(seed));
         hog.run(seed, Duration::MAX);
@@ -255,11 +255,11 @@ fn a_program_that_fits_is_never_refused_and_maintenance_comes_to_rest() {
         world.wanted = (u32::MAX - hog.wanted) / 100 * 95;
         world.run(seed, Duration::from_secs(8));
         assert_eq!((world.kill, world.refusals), (None, 0), "seed {seed}");
-        let rests = (0..10_000).any(|_| {
+        let goes_idle = (0..10_000).any(|_| {
             world.now += MS;
             !world.maintain()
         });
-        assert!(rests, "seed {seed}");
+        assert!(goes_idle, "seed {seed}");
     }
 }
 
