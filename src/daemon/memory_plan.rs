@@ -71,7 +71,7 @@ pub struct MemoryPlan {
     pub reserve: u64,
     /// Swap: what the keeper holds for the next worker to start in.
     pub ballast: u64,
-    /// For requests, flash and the search for duplicates.
+    /// For requests, flash, the probe and the search for duplicates.
     pub buffers: u64,
     pub codec_contexts: u64,
     pub stacks: u64,
@@ -96,6 +96,11 @@ impl MemoryPlan {
     pub fn ballast_for(worker_bytes: u64, size: u64, limit: Option<u64>, ram: u64) -> u64 {
         let mapped = size.min(limit.unwrap_or(u64::MAX)).min(ram);
         worker_bytes + mapped / MAPPED_PER_TABLE_BYTE + BALLAST_MARGIN
+    }
+
+    /// The probe's bitmap, which is the kernel's memory: a bit for each swap slot.
+    pub fn probe_bytes(size: u64) -> u64 {
+        size / rustix::param::page_size() as u64 / 8
     }
 
     /// All that counts against the limit outside the store.
@@ -142,7 +147,7 @@ impl MemoryPlan {
             tables: store.tables + store.growing_tables,
             reserve: reserve.min(limit.map_or(u64::MAX, |limit| limit / RESERVE_OF_LIMIT)),
             ballast: Self::ballast_for(worker, size, limit, ram),
-            buffers,
+            buffers: buffers + Self::probe_bytes(size),
             codec_contexts,
             stacks: worker_stacks + MAIN_STACK,
             heap: WORKER_HEAP + KEEPER_HEAP + 2 * OWN_PAGE_TABLES,

@@ -154,16 +154,18 @@ pub(super) fn remove_cgroup(directory: &Path) {
     }
 }
 
-/// Keeper and worker replace each other, so they are killed until none is found.
+/// Keeper and worker replace each other, so all are stopped before any is killed, until none is left.
 fn end_processes(entry: &Entry) -> anyhow::Result<()> {
     let mut clear_rounds = 0;
     for _ in 0..6000 {
         let holders = entry.processes()?;
-        for holder in holders.iter().filter(|holder| holder.program == PROGRAM) {
-            let _ = kill_process(
-                Pid::from_raw(holder.pid).context("a process has no id")?,
-                Signal::KILL,
-            );
+        for signal in [Signal::STOP, Signal::KILL] {
+            for holder in holders.iter().filter(|holder| holder.program == PROGRAM) {
+                let _ = kill_process(
+                    Pid::from_raw(holder.pid).context("a process has no id")?,
+                    signal,
+                );
+            }
         }
         clear_rounds = if holders.is_empty() {
             clear_rounds + 1

@@ -21,6 +21,12 @@ impl Waker {
         }
     }
 
+    /// Takes a wake-up that has come, without waiting for one.
+    #[cfg(test)]
+    pub fn was_woken(&self) -> bool {
+        self.0.swap(IDLE, SeqCst) == WOKEN
+    }
+
     /// Sleeps until a wake-up, the timeout or a signal.
     pub fn wait(&self, timeout: Option<Duration>) {
         if self

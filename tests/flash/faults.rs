@@ -275,8 +275,7 @@ fn check_reads_every_page_and_names_the_first_that_is_damaged() {
     assert_eq!(device.pages("flash"), 512, "checking moved pages");
 
     let file = File::options().write(true).open(&backing).unwrap();
-    file.write_all_at(&[0x55; 8192], (MIB + 100_000) as u64)
-        .unwrap();
+    file.write_all_at(&[0x55; 8192], MIB + 100_000).unwrap();
     file.sync_all().unwrap();
     let output = sandbox.command(&["check", "d", "--json"]).output().unwrap();
     assert_eq!(output.status.code(), Some(1));

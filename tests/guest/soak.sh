@@ -58,16 +58,16 @@ for _ in $(seq 10); do
         freeze) freeze_once || true ;;
         cgroup-kill)
             inside creator heap text 8 fill until:/tmp/never >/dev/null 2>&1 &
-            eventually grep -q . $CGROUPS/creator/cgroup.procs
-            echo 1 >$CGROUPS/creator/cgroup.kill
+            eventually grep -q . "$CGROUPS"/creator/cgroup.procs
+            echo 1 >"$CGROUPS"/creator/cgroup.kill
             wait $! 2>/dev/null || true
             ;;
         cgroup-freeze)
             # The devices go on while their creator, and a program that swaps, stand still.
-            for group in creator guest; do echo 1 >$CGROUPS/$group/cgroup.freeze; done
+            for group in creator guest; do echo 1 >"$CGROUPS/$group"/cgroup.freeze; done
             kill_and_wait "$name" worker_pid
             freeze_once || true
-            for group in creator guest; do echo 0 >$CGROUPS/$group/cgroup.freeze; done
+            for group in creator guest; do echo 0 >"$CGROUPS/$group"/cgroup.freeze; done
             ;;
         budget) pick 0 1M none && denseram set d --write-budget "$picked" ;;
     esac

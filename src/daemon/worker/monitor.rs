@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use super::Device;
+use crate::daemon::memory_plan::MemoryPlan;
 use crate::daemon::shared_state::Field;
 use crate::pressure::Machine;
 use crate::pressure::tuning::MEASURE_EVERY;
@@ -51,7 +52,12 @@ impl Monitor {
     pub(super) fn update(&self, device: &Device) -> u64 {
         device.limit.follow_ram(device);
         let [anonymous, page_tables] = self.process.read(["RssAnon", "VmPTE"]);
-        let processes = anonymous + page_tables + device.state.get(Field::KeeperBytes);
+        let probe = device
+            .record
+            .fds
+            .probe
+            .map_or(0, |_| MemoryPlan::probe_bytes(device.store.size()));
+        let processes = anonymous + page_tables + probe + device.state.get(Field::KeeperBytes);
         let memory_bytes = processes + device.store.stats().memory_bytes;
         device.state.raise(Field::PeakBytes, memory_bytes);
         // Buffers and ballast come and go, so the limit always leaves room for the whole plan.

@@ -477,6 +477,69 @@ fn the_write_budget_yields_to_endless_recompression_and_holds_again_after_the_sh
 }
 
 #[test]
+fn a_full_store_that_nobody_writes_to_gets_no_last_resort() {
+    let contents = Contents {
+        write_failed: false,
+        flash: Flash::BudgetSpent,
+        ..EVERYTHING
+    };
+    let picked = remedies(&mut Policy::default(), Duration::ZERO, full(0), contents);
+    assert_eq!(
+        picked,
+        [Remedy::Recompress { youngest: 2 }, Remedy::RetryRaw]
+    );
+}
+
+#[test]
+fn once_the_budget_has_yielded_spilling_comes_first() {
+    let contents = Contents {
+        flash: Flash::BudgetSpent,
+        ..EVERYTHING
+    };
+    let (mut policy, spill) = (Policy::default(), Remedy::Spill { over_budget: true });
+    assert_eq!(
+        remedies(&mut policy, MS, full(0), contents).last(),
+        Some(&spill)
+    );
+    let changed = Contents {
+        changes: 2000,
+        ..contents
+    };
+    assert_eq!(policy.next_remedy(2 * MS, full(0), changed), Some(spill));
+}
+
+#[test]
+fn walks_that_free_nothing_do_not_keep_a_write_waiting() {
+    let mut policy = Policy::default();
+    let refused_at = (0..20_000).find(|&tick| {
+        policy.report(Remedy::CompactSlabs, Outcome::Finished);
+        policy.decide(tick * MS, full(0), ROOMY) == Decision::Refuse
+    });
+    assert_eq!(refused_at, Some(10_000));
+}
+
+#[test]
+fn writes_that_trickle_kill_nobody_while_a_remedy_makes_progress() {
+    let (mut policy, empty_reserve) = (
+        Policy::new(true, false),
+        Room {
+            spare: 0,
+            ..room(1024, ALLOWED)
+        },
+    );
+    for tick in 0..20_000 {
+        let decision = policy.decide(tick * MS, empty_reserve, EXHAUSTED);
+        assert!(
+            matches!(decision, Decision::Wait | Decision::Reclaim),
+            "{decision:?} at {tick}"
+        );
+        if let Some(remedy) = policy.next_remedy(tick * MS, empty_reserve, EVERYTHING) {
+            policy.report(remedy, Outcome::Progress);
+        }
+    }
+}
+
+#[test]
 fn the_clock_never_goes_back() {
     let mut clock = Clock::default();
     let elapsed = [5000, 4990, 5010, 1000, 1020].map(|wall| clock.advance(wall * MS).as_millis());

@@ -225,9 +225,9 @@ fn in_sweeping_dead_slots() {
         (fixture, model)
     };
     crash_everywhere(prepare, swept, |fixture, _| {
-        let bitmap = Arc::new(Bitmap::default());
+        let bitmap = Bitmap::new(1);
         *fixture = TestStore::marked(fixture.shared_region.clone(), &bitmap);
-        bitmap.mark(FREED);
+        bitmap.mark(0, FREED);
         fixture.wait(0);
     });
 }

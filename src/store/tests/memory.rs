@@ -202,11 +202,11 @@ fn a_sweep_drops_marked_slots_unless_they_were_written_since() {
     let slot_bytes = 4 * PAGE;
     let mut options = Options::new(MIB as u64);
     options.frame_bytes = slot_bytes;
-    let bitmap = Arc::new(Bitmap::default());
+    let bitmap = Bitmap::new(1);
     let mut fixture = TestStore::marked(SharedRegion::create(&options, None).unwrap(), &bitmap);
     let mut model = heap(&mut Rng::with_seed(5), 0, 256);
     fixture.write(0, &model).unwrap();
-    bitmap.mark(0b1110);
+    bitmap.mark(0, 0b1110);
     fixture
         .write(2 * slot_bytes, &model[2 * slot_bytes..3 * slot_bytes])
         .unwrap();
@@ -275,4 +275,41 @@ fn a_limit_that_the_tables_would_use_up_is_refused() {
     let store = Store::new(Options::new(MAX_SIZE).limit(15 * MIB as u64)).unwrap();
     let data = noise(&mut Rng::with_seed(10), 16);
     store.handle().unwrap().write(1 << 41, &data).unwrap();
+}
+
+#[test]
+fn a_sweep_of_many_steps_misses_no_mark_and_then_ends() {
+    const WORDS: usize = 200_000;
+    let (bitmap, mut options) = (Bitmap::new(WORDS), Options::new((WORDS * 64 * PAGE) as u64));
+    options.frame_bytes = PAGE;
+    let mut fixture = TestStore::marked(SharedRegion::create(&options, None).unwrap(), &bitmap);
+    let words = Vec::from_iter((0..3000).chain([70_000, WORDS - 1]));
+    for &word in &words {
+        fixture.write(word * 64 * PAGE, &[1; 2 * PAGE]).unwrap();
+        bitmap.mark(word, 0b10);
+    }
+    fixture.wait(1);
+    assert_eq!(
+        fixture.store.stats().data_bytes as usize,
+        words.len() * PAGE
+    );
+    for &word in &words {
+        assert_eq!(fixture.read(word * 64 * PAGE + PAGE - 1, 2), [1, 0]);
+    }
+    assert!(!fixture.store.0.core.dead.as_ref().unwrap().is_pending());
+}
+
+#[test]
+fn a_stream_of_writes_wakes_maintenance_once_a_mebibyte() {
+    let mut fixture = TestStore::new(Options::new(8 * MIB as u64));
+    fixture.write(0, &[1; PAGE]).unwrap();
+    assert!(fixture.store.signals().maintenance.was_woken());
+    let wake_ups = (1..=1024).filter(|page| {
+        fixture
+            .handle
+            .write((page * PAGE) as u64, &[1; PAGE])
+            .unwrap();
+        fixture.store.signals().maintenance.was_woken()
+    });
+    assert_eq!(wake_ups.count(), 4);
 }

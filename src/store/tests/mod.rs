@@ -86,16 +86,23 @@ pub fn assorted(random: &mut Rng, pages: usize) -> Vec<u8> {
     data
 }
 
-/// What the probe would mark as freed, for the first 64 slots.
-#[derive(Default)]
+/// What the probe would mark as freed.
 pub struct Bitmap {
-    bits: [AtomicU64; 1],
+    bits: Vec<AtomicU64>,
     pending: AtomicU64,
 }
 
 impl Bitmap {
-    pub fn mark(&self, slots: u64) {
-        self.bits[0].fetch_or(slots, SeqCst);
+    pub fn new(words: usize) -> Arc<Self> {
+        let bits = (0..words).map(|_| 0.into()).collect();
+        Arc::new(Self {
+            bits,
+            pending: 0.into(),
+        })
+    }
+
+    pub fn mark(&self, word: usize, slots: u64) {
+        self.bits[word].fetch_or(slots, SeqCst);
         self.pending.store(1, SeqCst);
     }
 }

@@ -28,7 +28,8 @@ fn edit_member(core: &Core, is_it: impl Fn(Member) -> bool, change: impl Fn(Memb
 fn each_broken_invariant_is_named() {
     let is_link = |slot: Slot| matches!(slot.place(), Place::Link(_));
     let on_flash = |slot: Slot| matches!(slot.place(), Place::Flash(_));
-    let faults: [(&str, &dyn Fn(&Core)); 15] = [
+    type Fault<'a> = &'a dyn Fn(&Core);
+    let faults: [(&str, Fault); 15] = [
         ("count of pages or bytes", &|core| {
             _ = core.counters.add(Count::Data, 1)
         }),
