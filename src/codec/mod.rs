@@ -134,13 +134,13 @@ impl Encoder {
     }
 
     /// Encodes pages with pointer delta where that helps, which leaves them changed.
-    pub fn cluster(&mut self, pages: &mut [Page], how: Parameters) -> Object<'_> {
+    pub fn cluster(&mut self, pages: &mut [Page], parameters: Parameters) -> Object<'_> {
         let mut deltas = 0;
         for (number, page) in pages.iter_mut().enumerate() {
             self.out[header_length(number)..][..4].copy_from_slice(&check(page).to_le_bytes());
             deltas |= u8::from(delta::apply_if_useful(page)) << number;
         }
-        self.pack(pages.as_flattened(), deltas, Method::Zstd(how))
+        self.pack(pages.as_flattened(), deltas, Method::Zstd(parameters))
     }
 
     pub fn release(&mut self) {
@@ -155,13 +155,13 @@ impl Encoder {
             Method::Lz4 => compress_into_with_table(input, payload, &mut self.lz4)
                 .ok()
                 .map(|length| (LZ4, length)),
-            Method::Zstd(how) => {
-                let dictionary = if let Parameters::Dictionary(id, _) = how {
+            Method::Zstd(parameters) => {
+                let dictionary = if let Parameters::Dictionary(id, _) = parameters {
                     id
                 } else {
                     0
                 };
-                let length = self.zstd.compress(input, payload, how);
+                let length = self.zstd.compress(input, payload, parameters);
                 length.map(|length| (ZSTD | dictionary << 2, length))
             }
         };

@@ -228,8 +228,13 @@ impl Compressor {
     }
 
     /// The compressed length, or `None` if it does not fit.
-    pub fn compress(&mut self, input: &[u8], out: &mut [u8], how: Parameters) -> Option<usize> {
-        let (level, cdict) = match how {
+    pub fn compress(
+        &mut self,
+        input: &[u8],
+        out: &mut [u8],
+        parameters: Parameters,
+    ) -> Option<usize> {
+        let (level, cdict) = match parameters {
             Parameters::Level(level) => (level, ptr::null_mut()),
             Parameters::Dictionary(_, cdict) => (0, cdict.0.object),
         };

@@ -1,7 +1,7 @@
 //! Memory that a swap device's keeper holds for the next worker to start in.
 //!
-//! Whatever is freed above the kernel's least free memory goes to the programs that wait for some.
-//! Below that mark only real-time threads get any. So ballast is dropped a piece at a time, and
+//! Whatever is freed above the kernel's min watermark goes to the programs that wait for some.
+//! Below that mark only real-time threads get any. So ballast is dropped a chunk at a time, and
 //! only as the starting worker takes free memory down to the mark.
 
 use std::time::{Duration, Instant};
@@ -10,22 +10,23 @@ use super::worker::{SERVING, SUPPORTING};
 use crate::sys::memory::Buffer;
 use crate::sys::{machine, process};
 
-const PIECE: usize = 256 << 10;
-const BETWEEN_LOOKS: Duration = Duration::from_millis(1);
-/// Free memory may lie in a zone that the worker cannot use, so a piece goes this often anyway.
+const CHUNK: usize = 256 << 10;
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// Free memory may lie in a zone that the worker cannot use, so a chunk goes this often anyway.
 const RELEASE_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Ballast {
-    pieces: Vec<Buffer>,
-    /// Ballast is dropped below this much free memory, and a starting worker waits below that.
+    chunks: Vec<Buffer>,
+    /// Ballast is dropped while less than this is free.
     low_bytes: u64,
+    /// A starting worker waits while less than this is free.
     floor_bytes: u64,
 }
 
 impl Ballast {
     pub fn new() -> Self {
         Self {
-            pieces: Vec::new(),
+            chunks: Vec::new(),
             low_bytes: 0,
             floor_bytes: 0,
         }
@@ -33,13 +34,13 @@ impl Ballast {
 
     /// Grows to `bytes`, unless it is told to `stop` first.
     pub fn grow(&mut self, bytes: u64, stop: impl Fn() -> bool) {
-        // Real-time threads get memory down to half of the least.
-        let (protected, least) = (machine::protected_ram(), machine::least_free_ram());
+        // Real-time threads get memory down to half of `vm.min_free_kbytes`.
+        let (protected, least) = (machine::protected_ram(), machine::min_free_bytes());
         self.low_bytes = protected + least * 7 / 8;
         self.floor_bytes = protected + least * 3 / 4;
-        while ((self.pieces.len() * PIECE) as u64) < bytes && !stop() {
-            match Buffer::new(PIECE).and_then(|piece| piece.keep_from_children().map(|()| piece)) {
-                Ok(piece) => self.pieces.push(piece),
+        while ((self.chunks.len() * CHUNK) as u64) < bytes && !stop() {
+            match Buffer::new(CHUNK).and_then(|chunk| chunk.keep_from_children().map(|()| chunk)) {
+                Ok(chunk) => self.chunks.push(chunk),
                 Err(_) => break,
             }
         }
@@ -47,7 +48,7 @@ impl Ballast {
 
     /// The free memory that a starting worker should wait for; zero if there is no ballast.
     pub fn floor(&self) -> u64 {
-        if self.pieces.is_empty() {
+        if self.chunks.is_empty() {
             0
         } else {
             self.floor_bytes
@@ -55,21 +56,21 @@ impl Ballast {
     }
 
     pub fn drop_as_needed(&mut self) {
-        while machine::free_ram() < self.low_bytes && self.pieces.pop().is_some() {}
+        while machine::free_ram() < self.low_bytes && self.chunks.pop().is_some() {}
     }
 
     /// Keeps a worker supplied until `has_started`, which may wait for the time that it is given.
     pub fn release_until(&mut self, has_started: impl Fn(Duration) -> bool) {
-        if self.pieces.is_empty() {
+        if self.chunks.is_empty() {
             return;
         }
         // A worker that is short of memory spins, and must not keep us from the processor.
         process::set_real_time(SERVING + 1);
         let mut trickled = Instant::now();
-        while !self.pieces.is_empty() && !has_started(BETWEEN_LOOKS) {
+        while !self.chunks.is_empty() && !has_started(POLL_INTERVAL) {
             self.drop_as_needed();
             if trickled.elapsed() >= RELEASE_INTERVAL {
-                self.pieces.pop();
+                self.chunks.pop();
                 trickled = Instant::now();
             }
         }

@@ -5,15 +5,18 @@
 //! memory only as it works and gives it back when idle, so its lines are allowances for a busy one.
 
 use anyhow::ensure;
+use rustix::param::page_size;
 use serde::{Deserialize, Serialize};
+
+use crate::pressure::Room;
 
 use crate::serve::{self, FLASH_READERS};
 use crate::size::{self, KIB, MIB};
 use crate::store;
 use crate::sys::process::STACK_BYTES;
 
-/// The least that a limit must leave: maintenance's margin, the dictionaries, and some data.
-const LEAST_ROOM: u64 = 3 * MIB;
+/// A limit must leave this many of maintenance's margins: that, the dictionaries, and some data.
+const LEAST_MARGINS: u64 = 3;
 /// Tables up to this size come out of that room.
 const SMALL_TABLES: u64 = 256 * KIB;
 
@@ -100,7 +103,7 @@ impl MemoryPlan {
 
     /// The probe's bitmap, which is the kernel's memory: a bit for each swap slot.
     pub fn probe_bytes(size: u64) -> u64 {
-        size / rustix::param::page_size() as u64 / 8
+        size / page_size() as u64 / 8
     }
 
     /// All that counts against the limit outside the store.
@@ -111,7 +114,8 @@ impl MemoryPlan {
     /// The smallest limit that leaves room for data.
     pub fn least_limit(&self) -> u64 {
         let tables = self.tables - self.tables % SMALL_TABLES;
-        (self.process_bytes() + tables + LEAST_ROOM).next_multiple_of(MIB)
+        let room = LEAST_MARGINS * Room::margin_bytes(page_size() as u64);
+        (self.process_bytes() + tables + room).next_multiple_of(MIB)
     }
 
     pub fn check_limit(&self, limit: Option<u64>) -> anyhow::Result<()> {
@@ -143,9 +147,11 @@ impl MemoryPlan {
         let worker_stacks = threads * STACK_BYTES as u64 + MAIN_STACK;
         let worker = buffers + codec_contexts + worker_stacks + WORKER_HEAP + store.growing_tables;
         let reserve = (ram / RESERVE_OF_RAM).clamp(RESERVE_BYTES.0, RESERVE_BYTES.1);
+        let reserve = reserve.min(limit.map_or(u64::MAX, |limit| limit / RESERVE_OF_LIMIT));
+        let frame_bytes = page_size() as u64;
         Self {
             tables: store.tables + store.growing_tables,
-            reserve: reserve.min(limit.map_or(u64::MAX, |limit| limit / RESERVE_OF_LIMIT)),
+            reserve: u64::from(Room::reserve_for(reserve, frame_bytes)) * frame_bytes,
             ballast: Self::ballast_for(worker, size, limit, ram),
             buffers: buffers + Self::probe_bytes(size),
             codec_contexts,

@@ -227,7 +227,7 @@ impl Builder {
         if let Some(array) = array {
             probe::set_device(array.as_fd(), fs::metadata(&record.device)?.rdev())?;
         }
-        // Only the name stays ours: should the daemons die, nothing may wait on our copies.
+        // Close our copies of the descriptors: should the daemons die, nothing may wait on them.
         self.held.clear();
 
         if let Some(address) = record.route.frontend().publish(publishing)? {

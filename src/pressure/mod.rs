@@ -143,8 +143,8 @@ impl Policy {
         } else {
             MAINTENANCE_TIMEOUT
         };
-        let is_hopeless = wait.no_remedy && (room.is_full() || wait.stalled >= RESERVE_TIMEOUT);
-        let refuses = !room.has_room() && (is_hopeless || wait.stalled >= timeout);
+        let cannot_succeed = wait.no_remedy && (room.is_full() || wait.stalled >= RESERVE_TIMEOUT);
+        let refuses = !room.has_room() && (cannot_succeed || wait.stalled >= timeout);
         if (refuses || (self.is_thrashing() && wait.no_remedy))
             && let Some(scope) = self.note_stuck(now, machine)
         {
@@ -155,7 +155,7 @@ impl Policy {
             return Decision::Retry;
         }
         if refuses {
-            // A prompt refusal costs nothing to hear again, and by then there may be a remedy.
+            // Only a slow refusal shortens the timeout of the writes behind it.
             self.timed_out = wait.stalled >= timeout.min(RESERVE_TIMEOUT);
             (self.wait, self.refused_at) = (None, Some(now));
             return Decision::Refuse;

@@ -20,7 +20,7 @@ impl Machine {
 
     /// Whether the reserve may be refilled with `free` bytes of RAM, given `vm.min_free_kbytes`.
     pub fn allows_refill(free: u64, min_free: u64) -> bool {
-        free >= min_free * REFILL_LEAVES_QUARTERS / 4
+        free >= min_free * REFILL_MIN_FREE_QUARTERS / 4
     }
 }
 
@@ -72,6 +72,11 @@ impl Room {
         }
     }
 
+    /// How far below the limit writers stop. It is larger with large frames.
+    pub fn margin_bytes(frame_bytes: u64) -> u64 {
+        MARGIN_BYTES.max(2 * u64::from(MAINTENANCE_FRAMES) * frame_bytes)
+    }
+
     /// The watermarks under a limit of `allowed` frames.
     pub fn watermarks(&self, allowed: u32, machine: Option<Machine>) -> Watermarks {
         let (margin, swap) = (self.margin(), self.is_swap());
@@ -87,10 +92,10 @@ impl Room {
         };
         let (short, full) = match swap {
             true => (
-                leaving(|total| total / SWAP_LEAVES),
-                leaving(|total| (total / PROGRAMS_NEED).max(PROGRAMS_NEED_BYTES)),
+                leaving(|total| total / SWAP_RECLAIMS_BELOW),
+                leaving(|total| (total / SWAP_STOPS_BELOW).max(SWAP_STOPS_BELOW_BYTES)),
             ),
-            false => (leaving(|total| total / DISK_LEAVES), u32::MAX),
+            false => (leaving(|total| total / DISK_RECLAIMS_BELOW), u32::MAX),
         };
         let write = allowed.saturating_sub(margin).min(full);
         let ahead = (write / RECLAIM_AHEAD)
@@ -217,7 +222,7 @@ impl Room {
     }
 
     fn margin(&self) -> u32 {
-        ((MARGIN_BYTES / self.frame_bytes) as u32).max(2 * MAINTENANCE_FRAMES)
+        (Self::margin_bytes(self.frame_bytes) / self.frame_bytes) as u32
     }
 }
 

@@ -33,15 +33,15 @@ pub enum Outcome {
 
 /// The store at the time of a decision.
 #[derive(Clone, Copy, Default)]
-struct Moment {
+struct Snapshot {
     changes: u64,
     urgent: bool,
 }
 
-impl Moment {
+impl Snapshot {
     /// Whether a remedy that had done all it could then still has nothing to do `now`. Up to
     /// `ignored` changes do not count.
-    fn still_holds(self, now: Self, ignored: u64) -> bool {
+    fn is_unchanged(self, now: Self, ignored: u64) -> bool {
         match now.urgent {
             true => self.urgent && now.changes <= self.changes + ignored,
             false => now.changes < self.changes + ignored.max(RETRY_AFTER_CHANGES),
@@ -51,11 +51,11 @@ impl Moment {
 
 #[derive(Default)]
 pub(super) struct Reclaim {
-    latest: Moment,
-    spill_exhausted: Option<Moment>,
+    latest: Snapshot,
+    spill_exhausted: Option<Snapshot>,
     /// When the recompression that is under way began, and when the last finished one did.
-    recompressing: Option<Moment>,
-    recompressed: Option<Moment>,
+    recompressing: Option<Snapshot>,
+    recompressed: Option<Snapshot>,
     /// When the present shortage last showed.
     short_at: Duration,
     /// The pages' worth of work that writes have waited for in it.
@@ -73,32 +73,32 @@ impl Reclaim {
         contents: Contents,
         urgent: bool,
     ) -> Option<Remedy> {
-        let moment = Moment {
+        let snapshot = Snapshot {
             changes: contents.changes,
             urgent,
         };
-        self.latest = moment;
+        self.latest = snapshot;
         let exceeds_budget = self.follow_shortage(now, room, contents, urgent);
-        let forgone = |whole: u64| {
+        let too_little = |whole: u64| {
             if room.is_swap() {
-                whole / SWAP_FORGOES
+                whole / SWAP_LEAST_GAIN
             } else {
                 0
             }
         };
-        let least_waste = forgone(room.used_bytes()).max(LEAST_WASTE_BYTES);
+        let least_waste = too_little(room.used_bytes()).max(LEAST_WASTE_BYTES);
         // Recompression takes new frames and leaves holes in old ones, so it needs those closed.
         let tolerated_waste = match (room.maintenance_lacks_room(), urgent) {
             (true, _) => LEAST_WASTE_BYTES,
             (false, true) => least_waste.max(USUAL_WASTE_BYTES),
             (false, false) => (room.used_bytes() / USUAL_WASTE).max(USUAL_WASTE_BYTES),
         };
-        let is_spent = |then: Option<Moment>, ignored| {
-            then.is_some_and(|then| then.still_holds(moment, ignored))
+        let is_spent = |then: Option<Snapshot>, ignored| {
+            then.is_some_and(|then| then.is_unchanged(snapshot, ignored))
         };
         let can_spill = contents.flash != Flash::Unavailable && !is_spent(self.spill_exhausted, 0);
         let can_recompress = contents.can_recompress
-            && !is_spent(self.recompressed, forgone(contents.compressed_pages));
+            && !is_spent(self.recompressed, too_little(contents.compressed_pages));
         // Once the write budget has yielded, more recompression would only slow writers down.
         let works_in_ram = urgent || !self.over_budget;
 
@@ -110,7 +110,7 @@ impl Reclaim {
             })
         } else if works_in_ram && can_recompress {
             self.recompressed = None;
-            let began = self.recompressing.get_or_insert(moment);
+            let began = self.recompressing.get_or_insert(snapshot);
             let youngest = if began.urgent {
                 0
             } else {

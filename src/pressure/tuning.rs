@@ -24,12 +24,12 @@ pub const MAINTENANCE_FRAMES: u32 = 64;
 // The machine, in fractions of its RAM
 
 /// Swap starts to reclaim when programs have less than this left, since they would thrash.
-pub const SWAP_LEAVES: u64 = 4;
+pub const SWAP_RECLAIMS_BELOW: u64 = 4;
 /// A disk does so later: its data is not what programs are waiting for.
-pub const DISK_LEAVES: u64 = 10;
+pub const DISK_RECLAIMS_BELOW: u64 = 10;
 /// Swap stops growing here, or at the bytes below if those are more: nothing could run in less.
-pub const PROGRAMS_NEED: u64 = 32;
-pub const PROGRAMS_NEED_BYTES: u64 = 10 * MIB;
+pub const SWAP_STOPS_BELOW: u64 = 32;
+pub const SWAP_STOPS_BELOW_BYTES: u64 = 10 * MIB;
 /// With less than this available, the whole machine is stuck, and not just one cgroup.
 pub const EXHAUSTED_BELOW: u64 = 20;
 
@@ -41,7 +41,7 @@ pub const REFILL_AFTER: u32 = 4;
 pub const SLACK_FRAMES: u32 = 128;
 /// Refilling leaves this many quarters of `vm.min_free_kbytes` free. Below that mark only real-time
 /// threads get memory, and requests need some of it.
-pub const REFILL_LEAVES_QUARTERS: u64 = 3;
+pub const REFILL_MIN_FREE_QUARTERS: u64 = 3;
 /// The pause after a refill has failed.
 pub const REFILL_RETRY: Duration = ms(1);
 /// The same in a full store, where writers wait for maintenance, which needs the processor more.
@@ -65,9 +65,9 @@ pub const USUAL_WASTE_BYTES: u64 = 512 << 10;
 pub const USUAL_WASTE: u64 = 32;
 /// While no write waits, a remedy that found nothing is tried again only after this many changes.
 pub const RETRY_AFTER_CHANGES: u64 = 256;
-/// Swap forgoes this last fraction of its room. Each remedy walks the whole table, and ever smaller
+/// Swap tries no remedy that would free under this fraction of the store. Each remedy walks the whole table, and ever smaller
 /// gains would keep the machine crawling where a kill would end its trouble.
-pub const SWAP_FORGOES: u64 = 128;
+pub const SWAP_LEAST_GAIN: u64 = 128;
 /// While no write waits, pages below this age (a second or two) are not recompressed: they may be
 /// read or freed at any moment.
 pub const YOUNGEST_TO_RECOMPRESS: u8 = 2;

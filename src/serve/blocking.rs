@@ -30,12 +30,12 @@ struct Deferred<C> {
 
 struct State<J> {
     /// `None` once the blocking queue is dropped.
-    jobs: Option<VecDeque<J>>,
-    /// The threads that wait, and that no job has woken yet.
+    requests: Option<VecDeque<J>>,
+    /// The threads that wait, and that no request has woken yet.
     idle: [bool; FLASH_READERS],
 }
 
-/// A job wakes the first idle thread, so one stream of reads stays with one read-ahead window.
+/// A request wakes the first idle thread, so one stream of reads stays with one read-ahead window.
 struct Queue<J> {
     state: Mutex<State<J>>,
     wake_ups: [Condvar; FLASH_READERS],
@@ -43,20 +43,20 @@ struct Queue<J> {
 
 impl<J> Queue<J> {
     fn new(capacity: usize) -> Arc<Self> {
-        let jobs = Some(VecDeque::with_capacity(capacity));
+        let requests = Some(VecDeque::with_capacity(capacity));
         Arc::new(Self {
             state: Mutex::new(State {
-                jobs,
+                requests,
                 idle: Default::default(),
             }),
             wake_ups: Default::default(),
         })
     }
 
-    /// Waits for a job. Should that take long, `context` releases its buffers meanwhile.
+    /// Waits for a request. Should that take long, `context` releases its buffers meanwhile.
     fn pop(&self, thread: usize, context: &mut IoContext) -> Option<J> {
         let is_idle = |state: &mut State<J>| {
-            state.idle[thread] = state.jobs.as_ref().is_some_and(VecDeque::is_empty);
+            state.idle[thread] = state.requests.as_ref().is_some_and(VecDeque::is_empty);
             state.idle[thread]
         };
         let (wake_up, state) = (&self.wake_ups[thread], self.state.lock().unpoisoned());
@@ -70,13 +70,15 @@ impl<J> Queue<J> {
                 .wait_while(self.state.lock().unpoisoned(), is_idle)
                 .unpoisoned();
         }
-        state.jobs.as_mut()?.pop_front()
+        state.requests.as_mut()?.pop_front()
     }
 
-    fn push(&self, job: J) {
+    fn push(&self, request: J) {
         let mut state = self.state.lock().unpoisoned();
-        let Some(jobs) = &mut state.jobs else { return };
-        jobs.push_back(job);
+        let Some(requests) = &mut state.requests else {
+            return;
+        };
+        requests.push_back(request);
         if let Some(thread) = state.idle.iter().position(|&idle| idle) {
             state.idle[thread] = false;
             drop(state);
@@ -85,7 +87,7 @@ impl<J> Queue<J> {
     }
 
     fn close(&self) {
-        self.state.lock().unpoisoned().jobs = None;
+        self.state.lock().unpoisoned().requests = None;
         self.wake_ups.iter().for_each(Condvar::notify_one);
     }
 }

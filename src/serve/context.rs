@@ -18,7 +18,7 @@ pub enum Operation {
     Discard,
 }
 
-/// What every route's wire format comes to. A flush needs nothing of RAM, and is never one.
+/// What every route's wire format is parsed into. A flush is a no-op, and never becomes one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
     pub operation: Operation,

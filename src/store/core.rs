@@ -14,7 +14,7 @@ use super::frames::{Frames, Purpose};
 use super::region::{Region, Word};
 use super::signals::Signals;
 use super::slabs::Slabs;
-use super::slot::{Member, Place, Slot, Tier};
+use super::slot::{Place, RamPage, Slot, Tier};
 use super::table::{Leaf, Table};
 use super::{Algorithm, Error};
 use crate::codec::Object;
@@ -22,13 +22,13 @@ use crate::codec::Object;
 /// Maintenance hears of changes once a mebibyte.
 const CHANGES_PER_WAKE_UP: i64 = 256;
 
-/// Handles are spread over this many gates, so that threads do not share one.
-pub const GATES: usize = 16;
+/// Handles are spread over this many quiesce locks, so that threads do not share one.
+pub const QUIESCE_LOCKS: usize = 16;
 
-/// A request holds its gate for reading while it changes a page. `verify` closes them all.
+/// A request holds its quiesce lock for reading while it changes a page. `verify` takes them all.
 #[derive(Default)]
 #[repr(align(128))]
-pub struct Gate(pub RwLock<()>);
+pub struct QuiesceLock(pub RwLock<()>);
 
 pub struct Core {
     pub region: Arc<Region>,
@@ -41,9 +41,9 @@ pub struct Core {
     pub flash: Option<Flash>,
     pub dead: Option<DeadSlots>,
     pub policy: Mutex<Policy>,
-    pub request_gates: [Gate; GATES],
+    pub request_quiesce: [QuiesceLock; QUIESCE_LOCKS],
     /// Held for each step of maintenance.
-    pub maintenance_gate: Mutex<()>,
+    pub maintenance_quiesce: Mutex<()>,
 }
 
 impl Core {
@@ -56,7 +56,7 @@ impl Core {
     }
 
     /// Copies an object into RAM, and returns its first member. The caller publishes or frees it.
-    pub fn store(&self, object: Object, tier: Tier, purpose: Purpose) -> Result<Member, Error> {
+    pub fn store(&self, object: Object, tier: Tier, purpose: Purpose) -> Result<RamPage, Error> {
         let tier = if object.is_raw() && object.pages() == 1 {
             Tier::Raw
         } else {
@@ -68,7 +68,7 @@ impl Core {
         let (address, bytes) = self.slabs.store(object.0, purpose).ok_or(Error::NoSpace)?;
         self.counters
             .add(Count::Bytes(Kind::of_tier(tier)), bytes as i64);
-        Ok(Member {
+        Ok(RamPage {
             address,
             tier,
             dictionary: object.dictionary(),
@@ -78,7 +78,7 @@ impl Core {
     }
 
     /// Frees an object that no slot points at.
-    pub fn free(&self, member: Member) {
+    pub fn free(&self, member: RamPage) {
         let bytes = self.slabs.free(member.address);
         self.counters
             .add(Count::Bytes(Kind::of_tier(member.tier)), -(bytes as i64));

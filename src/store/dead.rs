@@ -10,8 +10,9 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use super::PAGE;
 use super::core::Core;
 
-/// One step of a sweep reads this many words, or fewer if as many as the second have marks.
+/// One step of a sweep reads at most this many words.
 const WORDS_PER_STEP: usize = 64 << 10;
+/// It also ends after this many that have marks.
 const MARKED_WORDS_PER_STEP: usize = 256;
 
 /// A bitmap that something else sets.

@@ -55,7 +55,7 @@ impl CurrentCDict {
             .is_some_and(|(version, _)| version != dictionaries.current())
     }
 
-    pub fn how(&self) -> Parameters<'_> {
+    pub fn parameters(&self) -> Parameters<'_> {
         match self.of {
             Some((version, _)) => Parameters::Dictionary(version.id, &self.cdict),
             None => Parameters::Level(self.effort.level()),

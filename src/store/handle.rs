@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::core::{Core, GATES};
+use super::core::{Core, QUIESCE_LOCKS};
 use super::counters::Count;
 use super::frames::Purpose;
 use super::reader::{Access, Found, Reader};
@@ -35,26 +35,26 @@ pub struct Handle {
     core: Arc<Core>,
     reader: Reader,
     encoder: Encoder,
-    /// Which of the store's gates it passes through.
-    gate: usize,
+    /// Which of the store's quiesce locks it takes.
+    quiesce_lock: usize,
 }
 
 /// The part of a request that falls in one page.
-struct Piece {
+struct PageSpan {
     page: u32,
     within: Range<usize>,
     /// Where it is in the request's bytes.
     bytes: Range<usize>,
 }
 
-fn pieces(offset: u64, length: usize) -> impl Iterator<Item = Piece> {
+fn spans(offset: u64, length: usize) -> impl Iterator<Item = PageSpan> {
     let mut done = 0;
     std::iter::from_fn(move || {
         let position = offset + done as u64;
         let start = (position % PAGE as u64) as usize;
         let count = (PAGE - start).min(length - done);
         done += count;
-        (count > 0).then(|| Piece {
+        (count > 0).then(|| PageSpan {
             page: (position / PAGE as u64) as u32,
             within: start..start + count,
             bytes: done - count..done,
@@ -66,7 +66,7 @@ impl Handle {
     pub(super) fn new(core: Arc<Core>) -> io::Result<Self> {
         static HANDLES: AtomicUsize = AtomicUsize::new(0);
         Ok(Self {
-            gate: HANDLES.fetch_add(1, Relaxed) % GATES,
+            quiesce_lock: HANDLES.fetch_add(1, Relaxed) % QUIESCE_LOCKS,
             reader: Reader::new(core.flash.is_some())?,
             encoder: Encoder::new(Input::Page)?,
             core,
@@ -81,11 +81,11 @@ impl Handle {
         } else {
             Access::Random
         };
-        for Piece {
+        for PageSpan {
             page,
             within,
             bytes,
-        } in pieces(offset, buffer.len())
+        } in spans(offset, buffer.len())
         {
             let out = &mut buffer[bytes];
             if let Ok(whole) = out.try_into() {
@@ -102,11 +102,11 @@ impl Handle {
     /// Stores `data` at `offset`.
     pub fn write(&mut self, offset: u64, data: &[u8]) -> Result<(), Error> {
         self.admit(offset, data.len() as u64)?;
-        for Piece {
+        for PageSpan {
             page,
             within,
             bytes,
-        } in pieces(offset, data.len())
+        } in spans(offset, data.len())
         {
             let data = &data[bytes];
             match data.try_into() {
@@ -137,7 +137,8 @@ impl Handle {
         let end_of_whole = (end - end % page_bytes).max(first_whole);
         self.clear((first_whole / page_bytes) as u32..(end_of_whole / page_bytes) as u32);
         for edge in [offset..first_whole, end_of_whole..end] {
-            for Piece { page, within, .. } in pieces(edge.start, (edge.end - edge.start) as usize) {
+            for PageSpan { page, within, .. } in spans(edge.start, (edge.end - edge.start) as usize)
+            {
                 if self.core.table.lock(page).get(page) != Slot::EMPTY {
                     self.patch(page, Purpose::Discard, |whole| {
                         whole[within.clone()].fill(0)
@@ -202,7 +203,10 @@ impl Handle {
         let table = &self.core.table;
         let mut page = pages.start;
         while page < pages.end {
-            let _unpaused = self.core.request_gates[self.gate].0.read().unpoisoned();
+            let _unpaused = self.core.request_quiesce[self.quiesce_lock]
+                .0
+                .read()
+                .unpoisoned();
             let (mut leaf, end) = (table.lock(page), table.leaf_end(page).min(pages.end));
             if leaf.is_present() {
                 (page..end).for_each(|page| self.core.clear(&mut leaf, page));
@@ -213,9 +217,9 @@ impl Handle {
 
     fn read_page(&mut self, page: u32, access: Access, out: &mut Page) -> Result<(), Error> {
         let Found {
-            holder,
+            resolved_page,
             slot,
-            holder_version,
+            resolved_version,
             ..
         } = self.reader.read(&self.core, page, access, out)?;
         let slow = match slot.place() {
@@ -227,9 +231,10 @@ impl Handle {
         };
         if slow && slot.heat() == Slot::MAX_HEAT {
             // The page becomes hot again if there is room; the read has succeeded either way.
-            let unchanged =
-                |leaf: &Leaf| (leaf.version(holder) == holder_version).then(|| leaf.get(holder));
-            let _ = self.write_page(holder, out, Purpose::Write, unchanged);
+            let unchanged = |leaf: &Leaf| {
+                (leaf.version(resolved_page) == resolved_version).then(|| leaf.get(resolved_page))
+            };
+            let _ = self.write_page(resolved_page, out, Purpose::Write, unchanged);
         }
         Ok(())
     }
@@ -255,17 +260,20 @@ impl Handle {
         }
     }
 
-    /// Stores a page. Under the lock, `approve` may call it off. Otherwise it gives the slot
-    /// whose history the page keeps: [`Slot::EMPTY`] for new contents.
+    /// Stores a page. Under the lock, `precondition` may call it off. Otherwise it gives the slot
+    /// whose age and heat the page keeps: [`Slot::EMPTY`] for new contents.
     fn write_page(
         &mut self,
         page: u32,
         data: &Page,
         purpose: Purpose,
-        approve: impl FnOnce(&Leaf) -> Option<Slot>,
+        precondition: impl FnOnce(&Leaf) -> Option<Slot>,
     ) -> Result<bool, Error> {
         let core = &*self.core;
-        let _unpaused = core.request_gates[self.gate].0.read().unpoisoned();
+        let _unpaused = core.request_quiesce[self.quiesce_lock]
+            .0
+            .read()
+            .unpoisoned();
         let algorithm = core.algorithm();
         let dictionary = (algorithm == Algorithm::Auto)
             .then(|| core.dictionaries.for_writes())
@@ -273,7 +281,7 @@ impl Handle {
         let method = match (algorithm, &dictionary) {
             (Algorithm::Lz4, _) => Method::Lz4,
             (Algorithm::Zstd(level), _) => Method::Zstd(Parameters::Level(level)),
-            (Algorithm::Auto, Some(dictionary)) => Method::Zstd(dictionary.how()),
+            (Algorithm::Auto, Some(dictionary)) => Method::Zstd(dictionary.parameters()),
             (Algorithm::Auto, None) => Method::Zstd(Parameters::Level(Effort::Fast.level())),
         };
         let no_space = |error| {
@@ -296,15 +304,15 @@ impl Handle {
             }
         };
         let mut leaf = core.table.lock(page);
-        let approved = approve(&leaf).map(|history| leaf.ensure(purpose).map(|()| history));
-        if let Some(Ok(history)) = approved {
-            if let (Some(dead), Slot::EMPTY) = (&core.dead, history) {
+        let allowed = precondition(&leaf).map(|kept| leaf.ensure(purpose).map(|()| kept));
+        if let Some(Ok(kept)) = allowed {
+            if let (Some(dead), Slot::EMPTY) = (&core.dead, kept) {
                 dead.unmark(page);
             }
-            core.change(&mut leaf, page, history.moved_to(place));
+            core.change(&mut leaf, page, kept.moved_to(place));
         } else if let Place::Ram(member) = place {
             core.free(member);
         }
-        Ok(approved.transpose().map_err(no_space)?.is_some())
+        Ok(allowed.transpose().map_err(no_space)?.is_some())
     }
 }

@@ -83,6 +83,7 @@ impl Options {
     }
 
     /// Bounds [`Stats::memory_bytes`]. At least 2 MiB, and 3 MiB more for each TiB of size.
+    /// System pages of 16 KiB need 4 MiB, and those of 64 KiB 13 MiB.
     #[must_use]
     pub fn limit(self, bytes: u64) -> Self {
         Self {

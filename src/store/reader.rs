@@ -6,7 +6,7 @@ use super::core::Core;
 use super::flash::READ_AHEAD;
 use super::flash::ReadAhead;
 use super::region::Word;
-use super::slot::{Member, Place, Slot};
+use super::slot::{Place, RamPage, Slot};
 use super::table::Leaf;
 use super::{Error, PAGE, Page};
 use crate::codec::zstd::{DDict, Decompressor};
@@ -31,9 +31,9 @@ pub struct Found {
     /// The version of the page that was asked for.
     pub version: u32,
     /// The page that holds the bytes (another one for a duplicate), its slot and its version.
-    pub holder: u32,
+    pub resolved_page: u32,
     pub slot: Slot,
-    pub holder_version: u32,
+    pub resolved_version: u32,
 }
 
 /// A decoded cluster. It is known by its compressed bytes, so it can never be stale.
@@ -122,20 +122,20 @@ impl Reader {
         out: &mut Page,
     ) -> Result<Option<Found>, Error> {
         let mut leaf = core.table.lock(page);
-        let (version, mut holder) = (leaf.version(page), page);
+        let (version, mut resolved_page) = (leaf.version(page), page);
         if let Place::Link(shared) = leaf.get(page).place() {
-            (leaf, holder) = (core.table.lock(shared), shared);
+            (leaf, resolved_page) = (core.table.lock(shared), shared);
         }
-        let place = leaf.get(holder).place();
+        let place = leaf.get(resolved_page).place();
         if matches!(place, Place::Flash(_)) && self.flash.is_none() {
             return Err(Error::WouldBlock);
         }
-        let slot = leave_trace(&mut leaf, holder, access);
+        let slot = mark_accessed(&mut leaf, resolved_page, access);
         let seen = Found {
             version,
-            holder,
+            resolved_page,
             slot,
-            holder_version: leaf.version(holder),
+            resolved_version: leaf.version(resolved_page),
         };
         let entry = core.dictionaries.entry(slot.dictionary());
         let ddict = entry.as_ref().map(|entry| &entry.ddict);
@@ -147,12 +147,18 @@ impl Reader {
                 drop(leaf);
                 self.decode(length, member, ddict, out)?;
             }
-            (Place::Flash(record), Some(flash), Some(window)) => {
+            (Place::Flash(record), Some(flash), Some(read_ahead)) => {
                 let generation = flash.generation(record);
                 drop(leaf);
-                let opened = flash.read(window, holder, record, generation, &mut self.object);
+                let opened = flash.read(
+                    read_ahead,
+                    resolved_page,
+                    record,
+                    generation,
+                    &mut self.object,
+                );
                 let moved = || {
-                    core.table.lock(holder).get(holder).place() != place
+                    core.table.lock(resolved_page).get(resolved_page).place() != place
                         || flash.generation(record) != generation
                 };
                 if opened.is_err() && moved() {
@@ -170,7 +176,7 @@ impl Reader {
     fn decode(
         &mut self,
         length: usize,
-        member: Member,
+        member: RamPage,
         ddict: Option<&DDict>,
         out: &mut Page,
     ) -> Result<(), Error> {
@@ -199,20 +205,20 @@ impl Reader {
     }
 }
 
-fn leave_trace(leaf: &mut Leaf, page: u32, access: Access) -> Slot {
+fn mark_accessed(leaf: &mut Leaf, page: u32, access: Access) -> Slot {
     let slot = leaf.get(page);
     let heated = slot
         .with_age(0)
         .with_heat((slot.heat() + 1).min(Slot::MAX_HEAT));
-    let traced = match (slot.place(), access) {
+    let marked = match (slot.place(), access) {
         (Place::Ram(_) | Place::Flash(_), Access::Watched) => slot.watched(),
         (Place::Ram(_), Access::Sequential) => slot.with_age(0),
         (Place::Ram(_), Access::Random)
         | (Place::Flash(_), Access::Random | Access::Sequential) => heated,
         _ => slot,
     };
-    if traced != slot {
-        leaf.set(page, traced);
+    if marked != slot {
+        leaf.set(page, marked);
     }
-    traced
+    marked
 }

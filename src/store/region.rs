@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use super::slabs::RECORD_BYTES;
 use super::{PAGE, crash_point};
-use crate::sys::memory::Segment;
+use crate::sys::memory::SharedMemory;
 
 /// The version of the region's format that this build reads and writes.
 pub const FORMAT_VERSION: u64 = 1;
@@ -139,7 +139,7 @@ impl Layout {
 /// An attached region. All of it but the dictionaries is read and written as atomic words, so a
 /// wrong offset can damage a page, which then fails its check, but is no data race.
 pub struct Region {
-    segment: Segment,
+    segment: SharedMemory,
     layout: Layout,
     pub geometry: Geometry,
 }
@@ -147,7 +147,7 @@ pub struct Region {
 impl Region {
     pub fn create(geometry: Geometry) -> io::Result<Self> {
         let layout = Layout::of(&geometry);
-        let segment = Segment::create(layout.arena.end)?;
+        let segment = SharedMemory::create(layout.arena.end)?;
         let region = Self {
             segment,
             layout,
@@ -166,7 +166,7 @@ impl Region {
     /// Attaches a region, changing nothing in it.
     pub fn attach(id: i32) -> io::Result<Self> {
         let invalid = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
-        let segment = Segment::attach(id)?;
+        let segment = SharedMemory::attach(id)?;
         let word = |word: Word| header(&segment)[word as usize].load(Ordering::Acquire);
         if segment.length() < ALIGN || word(Word::Magic) != MAGIC {
             return Err(invalid("the shared memory is not a denseram store".into()));
@@ -197,14 +197,14 @@ impl Region {
 
     /// Fills a new segment with the bytes of a saved region.
     #[cfg(test)]
-    pub fn restore(segment: &Segment, saved: &[u8]) {
+    pub fn restore(segment: &SharedMemory, saved: &[u8]) {
         let words: &[AtomicU64] = atomics(segment, 0..saved.len());
         for (word, &bytes) in words.iter().zip(saved.as_chunks().0) {
             word.publish(u64::from_ne_bytes(bytes));
         }
     }
 
-    pub fn segment(&self) -> &Segment {
+    pub fn segment(&self) -> &SharedMemory {
         &self.segment
     }
 
@@ -374,11 +374,11 @@ impl AsRef<[u8]> for DictionaryArea {
     }
 }
 
-fn header(segment: &Segment) -> &[AtomicU64] {
+fn header(segment: &SharedMemory) -> &[AtomicU64] {
     atomics(segment, 0..HEADER_WORDS * size_of::<u64>())
 }
 
-fn atomics<T: Shared>(segment: &Segment, range: Range<usize>) -> &[T] {
+fn atomics<T: Shared>(segment: &SharedMemory, range: Range<usize>) -> &[T] {
     let count = range.len() / size_of::<T>();
     let start = segment.at(range).cast::<T>();
     assert!(start.is_aligned());

@@ -21,10 +21,10 @@ use super::slabs::Slabs;
 use super::table::Table;
 use super::training::Trainer;
 use super::{Algorithm, MAX_SIZE, MIN_LIMIT, Options, PAGE, Parts, Store};
-use crate::pressure::{Decision, Machine, Policy};
+use crate::pressure::{Decision, Machine, Policy, Room};
 use crate::size::MIB;
 use crate::sys::Unpoisoned;
-use crate::sys::memory::Segment;
+use crate::sys::memory::SharedMemory;
 use std::time::SystemTime;
 
 /// A store's region, kept alive without being opened.
@@ -95,17 +95,17 @@ impl SharedRegion {
         }
         let geometry = options.geometry(backing.map_or(0, |(_, bytes)| bytes));
         let [_, leaves, ..] = geometry.fixed_tables();
-        // What is left beside the tables must be no less than the smallest store has.
-        let least = (leaves.len() as u64 + MIN_LIMIT * 3 / 4 + Dictionaries::share_of(None))
+        // Beside the tables there must be the margin, and half as much again for data.
+        let margin = Room::margin_bytes(options.frame_bytes as u64);
+        let least = (leaves.len() as u64 + margin * 3 / 2 + Dictionaries::share_of(None))
             .next_multiple_of(MIB);
-        if options
-            .limit
-            .is_some_and(|limit| limit < least && leaves.len() as u64 > limit / 8)
-        {
+        if options.limit.is_some_and(|limit| {
+            limit < least && (leaves.len() as u64 > limit / 8 || limit < 2 * margin)
+        }) {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidInput,
                 format!(
-                    "the tables of a store this large leave no room for data; its limit must be at least {}",
+                    "its tables and the margin for maintenance leave no room for data; its limit must be at least {}",
                     crate::size::format(least)
                 ),
             ));
@@ -124,7 +124,7 @@ impl SharedRegion {
         Region::attach(id).map(|region| Self(Arc::new(region)))
     }
 
-    pub fn segment(&self) -> &Segment {
+    pub fn segment(&self) -> &SharedMemory {
         self.0.segment()
     }
 
@@ -178,8 +178,8 @@ impl Store {
         )?);
         let core = Core {
             policy: Policy::new(options.kills, options.backing.is_some()).into(),
-            request_gates: Default::default(),
-            maintenance_gate: Default::default(),
+            request_quiesce: Default::default(),
+            maintenance_quiesce: Default::default(),
             table: Table::new(region.clone(), frames.clone()),
             slabs: Slabs::new(region.clone(), frames.clone())?,
             dictionaries: Dictionaries::open(region.clone())?,

@@ -24,7 +24,7 @@ pub struct Address {
 
 /// A page inside an object in RAM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Member {
+pub struct RamPage {
     pub address: Address,
     pub tier: Tier,
     pub dictionary: u8,
@@ -60,7 +60,7 @@ pub enum Place {
     Empty,
     /// These four bytes, repeated.
     Filled(u32),
-    Ram(Member),
+    Ram(RamPage),
     Flash(Record),
     /// The same bytes as this shared page.
     Link(u32),
@@ -124,7 +124,7 @@ impl Slot {
         match self.get(KIND) {
             0 => Place::Empty,
             1 => Place::Filled(self.get(VALUE) as u32),
-            2 => Place::Ram(Member {
+            2 => Place::Ram(RamPage {
                 address: Address {
                     slab: self.get(SLAB) as u32,
                     index: self.get(INDEX) as u8,
@@ -151,7 +151,7 @@ impl Slot {
     }
 
     #[inline]
-    pub fn member(self) -> Option<Member> {
+    pub fn member(self) -> Option<RamPage> {
         match self.place() {
             Place::Ram(member) => Some(member),
             _ => None,

@@ -9,7 +9,7 @@ use super::core::Core;
 use super::counters::{Count, Counters, Kind};
 use super::reader::{Access, Reader};
 use super::region::{Shared, Word};
-use super::slot::{Address, Member, Place, Slot};
+use super::slot::{Address, Place, RamPage, Slot};
 use super::table::{Leaf, WINDOW};
 use super::{PAGE, flash};
 use crate::sys::Unpoisoned;
@@ -55,12 +55,12 @@ struct SlotTotals {
 /// Checks every invariant between slots, slabs, frames, links and counts. Changes wait meanwhile.
 pub fn invariants(core: &Core) -> Result<(), Violation> {
     // In this order: the first two may be waiting for memory that only swap-outs can free.
-    let _maintenance = core.maintenance_gate.lock().unpoisoned();
+    let _maintenance = core.maintenance_quiesce.lock().unpoisoned();
     let _refill = core.frames.pause();
     let _requests = core
-        .request_gates
+        .request_quiesce
         .each_ref()
-        .map(|gate| gate.0.write().unpoisoned());
+        .map(|quiesce_lock| quiesce_lock.0.write().unpoisoned());
 
     // The slabs come first, since the checks of the slots rely on their records.
     let mut frames = Fingerprint::default();
@@ -172,7 +172,7 @@ impl SlotTotals {
         core: &Core,
         leaf: &Leaf,
         page: u32,
-        member: Member,
+        member: RamPage,
     ) -> Result<(), Violation> {
         require(
             member.number < member.of,
@@ -186,7 +186,7 @@ impl SlotTotals {
             .filter_map(|(_, slot)| slot.member())
             .filter(|other| other.address == member.address)
         {
-            let agrees = Member {
+            let agrees = RamPage {
                 number: member.number,
                 ..other
             } == member;

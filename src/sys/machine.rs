@@ -44,7 +44,7 @@ pub fn free_ram() -> u64 {
 }
 
 /// Of this many bytes of [`free_ram`], only real-time threads and the kernel get any.
-pub fn least_free_ram() -> u64 {
+pub fn min_free_bytes() -> u64 {
     let text = std::fs::read_to_string("/proc/sys/vm/min_free_kbytes").unwrap_or_default();
     text.trim().parse::<u64>().unwrap_or(0) << 10
 }

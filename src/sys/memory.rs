@@ -133,18 +133,18 @@ impl Deref for Words {
 
 /// A System V shared memory segment that only its owner and root can attach. It ends with the
 /// last process that has it attached.
-pub struct Segment {
+pub struct SharedMemory {
     id: i32,
     start: NonNull<u8>,
     length: usize,
 }
 
 // SAFETY: a segment hands out its bytes only as a raw pointer.
-unsafe impl Send for Segment {}
+unsafe impl Send for SharedMemory {}
 // SAFETY: as above.
-unsafe impl Sync for Segment {}
+unsafe impl Sync for SharedMemory {}
 
-impl Segment {
+impl SharedMemory {
     /// Makes and attaches a segment of zeros.
     pub fn create(length: usize) -> io::Result<Self> {
         let flags = libc::IPC_CREAT | libc::SHM_NORESERVE | 0o600;
@@ -238,7 +238,7 @@ impl Segment {
     }
 }
 
-impl Drop for Segment {
+impl Drop for SharedMemory {
     fn drop(&mut self) {
         // SAFETY: pointers from `at` are not used after the segment is dropped.
         unsafe { libc::shmdt(self.start.as_ptr().cast()) };
@@ -246,7 +246,7 @@ impl Drop for Segment {
 }
 
 /// Keeps all that this process has or will have mapped in RAM, except for the sparse `segment`.
-pub fn lock_process(segment: &Segment) -> io::Result<()> {
+pub fn lock_process(segment: &SharedMemory) -> io::Result<()> {
     let start: *mut c_void = segment.start.as_ptr().cast();
     // A mapping without access is not populated, and MADV_REMOVE refuses a locked one.
     // SAFETY: the caller lets no other thread touch the segment meanwhile.

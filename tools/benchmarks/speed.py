@@ -159,17 +159,14 @@ def recovery(directory: Path) -> Results:
 
 def large(directory: Path) -> Results:
     """status and recovery with 1, 10 and 100 GiB mapped"""
-    rows, image = [], IMAGE.read_bytes()
+    rows, real = [], directory / "real"
     for gibibytes in (1, 10, 100):
         with denseram("--nbd", directory / "socket", size=gibibytes * GIB) as uri:
-            with subprocess.Popen(["nbdcopy", "-", uri], stdin=subprocess.PIPE) as copy:
-                assert copy.stdin
-                # One page in 256 is real, and the others are filled.
-                mebibyte = bytearray([7]) * MIB
-                for number in range(gibibytes * GIB // MIB):
-                    source = number * 61 * PAGE % len(image)
-                    mebibyte[:PAGE] = image[source : source + PAGE]
-                    copy.stdin.write(mebibyte)
+            # The first 256th is real pages, and the others are filled.
+            fill = [f"--cmd=write -P 7 {number * 256}M 256M" for number in range(gibibytes * 4)]
+            run("qemu-io", "-f", "raw", *fill, uri)
+            real.write_bytes(IMAGE.read_bytes()[: gibibytes * GIB // 256])
+            run("nbdcopy", real, uri)
             status = median_ms(lambda: figure("data_bytes"))
             rows.append([f"{figure('data_bytes') / GIB:.0f}", status, recovery_ms(uri)])
     return Results(["Mapped, GiB", "Status, ms", "Recovery, ms"], rows)

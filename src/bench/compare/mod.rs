@@ -59,17 +59,17 @@ impl Row<'_> {
 }
 
 fn measure(target: &Target, plan: &Plan, label: &str) -> Result<Run> {
-    let mut site = target.set_up(plan)?;
+    let mut prepared = target.set_up(plan)?;
     let benchmark = Benchmark {
         plan,
-        directory: site.directory(),
+        directory: prepared.directory(),
         progress: &Progress::labelled(label),
         rendezvous: None,
-        device_memory: Some(&|| site.memory_bytes()),
+        device_memory: Some(&|| prepared.memory_bytes()),
     };
     let mut run = benchmark.run(target.name());
-    run.device = site.description();
-    if let Err(error) = site.take_down() {
+    run.device = prepared.description();
+    if let Err(error) = prepared.take_down() {
         let earlier = run.incomplete.map_or_else(String::new, |it| it + "; ");
         run.incomplete = Some(format!("{earlier}{error:#}"));
     }

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::mount::{self, MountPoint};
-use super::zram::ZramSite;
+use super::zram::PreparedZram;
 use crate::bench::engine::Plan;
 use crate::bench::machine;
 use crate::size::{self, KIB, MIB};
@@ -23,7 +23,7 @@ pub enum Target {
 }
 
 /// A target that is ready to be measured. Dropping it also takes it down.
-pub trait Site {
+pub trait Prepared {
     fn directory(&self) -> &Path;
     /// What was made for the run, if anything.
     fn description(&self) -> Option<String>;
@@ -42,7 +42,7 @@ impl Target {
         }
     }
 
-    pub(super) fn set_up(&self, plan: &Plan) -> Result<Box<dyn Site>> {
+    pub(super) fn set_up(&self, plan: &Plan) -> Result<Box<dyn Prepared>> {
         let content = plan.space_needed(4 * KIB);
         let files = plan.small_files.map_or(0, |it| it.count + it.directories);
         // ext4 makes an inode for every 16 KiB. Room that is never written costs next to nothing.
@@ -52,15 +52,15 @@ impl Target {
             check_ram(content + files * KIB)?;
         }
         let is_root = rustix::process::geteuid().is_root();
-        let site: Box<dyn Site> = match self {
-            Self::Directory { path, .. } => Box::new(DirectorySite::existing(path)?),
-            Self::Tmpfs => Box::new(DirectorySite::tmpfs(capacity)?),
+        let prepared: Box<dyn Prepared> = match self {
+            Self::Directory { path, .. } => Box::new(PreparedDirectory::existing(path)?),
+            Self::Tmpfs => Box::new(PreparedDirectory::tmpfs(capacity)?),
             _ if !is_root => anyhow::bail!("making a block device needs root; run it with sudo"),
-            Self::Denseram => Box::new(DenseramSite::new(capacity)?),
-            Self::Zram => Box::new(ZramSite::new(capacity)?),
+            Self::Denseram => Box::new(PreparedDenseram::new(capacity)?),
+            Self::Zram => Box::new(PreparedZram::new(capacity)?),
         };
-        plan.check_room(site.directory())?;
-        Ok(site)
+        plan.check_room(prepared.directory())?;
+        Ok(prepared)
     }
 }
 
@@ -78,14 +78,14 @@ fn check_ram(content_bytes: u64) -> Result<()> {
 }
 
 /// A directory on a disk or on tmpfs.
-struct DirectorySite {
+struct PreparedDirectory {
     path: PathBuf,
     own_mount: Option<MountPoint>,
     /// `None` unless this is tmpfs.
     ram_before: Option<u64>,
 }
 
-impl DirectorySite {
+impl PreparedDirectory {
     fn existing(path: &Path) -> Result<Self> {
         Ok(Self {
             path: path.into(),
@@ -99,12 +99,12 @@ impl DirectorySite {
         let options = CString::new(format!("size={bytes},nr_inodes=0,mode=0700"))?;
         if let Err(refusal) = mount_point.mount(Path::new("tmpfs"), "tmpfs", &options) {
             let shared = Self::existing(Path::new(SHARED_MEMORY)).ok();
-            return (shared.filter(|site| site.ram_before.is_some()))
+            return (shared.filter(|prepared| prepared.ram_before.is_some()))
                 .with_context(|| format!("{refusal:#}, and {SHARED_MEMORY} is not one"));
         }
-        let mut site = Self::existing(mount_point.path())?;
-        site.own_mount = Some(mount_point);
-        Ok(site)
+        let mut prepared = Self::existing(mount_point.path())?;
+        prepared.own_mount = Some(mount_point);
+        Ok(prepared)
     }
 }
 
@@ -115,7 +115,7 @@ fn tmpfs_bytes(path: &Path) -> Result<Option<u64>> {
     Ok(machine::is_tmpfs(&status).then_some(used))
 }
 
-impl Site for DirectorySite {
+impl Prepared for PreparedDirectory {
     fn directory(&self) -> &Path {
         &self.path
     }
@@ -136,13 +136,13 @@ impl Site for DirectorySite {
 }
 
 /// Made through our own command line, so that it is the device that a user gets.
-struct DenseramSite {
+struct PreparedDenseram {
     name: String,
     mount_point: MountPoint,
     exists: bool,
 }
 
-impl DenseramSite {
+impl PreparedDenseram {
     fn new(bytes: u64) -> Result<Self> {
         let name = format!("compare-{:08x}", fastrand::u32(..));
         let mount_point = MountPoint::new()?;
@@ -161,7 +161,7 @@ fn denseram(arguments: &[&dyn AsRef<OsStr>]) -> Result<String> {
     mount::run(Command::new(program).args(arguments))
 }
 
-impl Site for DenseramSite {
+impl Prepared for PreparedDenseram {
     fn directory(&self) -> &Path {
         self.mount_point.path()
     }
@@ -186,7 +186,7 @@ impl Site for DenseramSite {
     }
 }
 
-impl Drop for DenseramSite {
+impl Drop for PreparedDenseram {
     fn drop(&mut self) {
         mount::report(self.take_down());
     }

@@ -7,19 +7,19 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::mount::{self, MountPoint};
-use super::target::Site;
+use super::target::Prepared;
 use crate::sys::programs::{self, EXT4_OPTIONS};
 
 const CONTROL: &str = "/sys/class/zram-control";
 
-pub struct ZramSite {
+pub struct PreparedZram {
     mount_point: MountPoint,
     /// The kernel chose it, for a device that did not exist.
     number: u32,
     exists: bool,
 }
 
-impl ZramSite {
+impl PreparedZram {
     pub fn new(bytes: u64) -> Result<Self> {
         // Loading the module here would leave it, and its zram0, behind.
         ensure!(
@@ -28,20 +28,20 @@ impl ZramSite {
         );
         let mount_point = MountPoint::new()?;
         let number = fs::read_to_string(format!("{CONTROL}/hot_add"));
-        let mut site = Self {
+        let mut prepared = Self {
             mount_point,
             number: number.context("cannot add a zram device")?.trim().parse()?,
             exists: true,
         };
-        fs::write(site.attribute("disksize"), bytes.to_string())
+        fs::write(prepared.attribute("disksize"), bytes.to_string())
             .context("cannot size the zram device")?;
-        let device = PathBuf::from(format!("/dev/zram{}", site.number));
+        let device = PathBuf::from(format!("/dev/zram{}", prepared.number));
         let mut mkfs = Command::new(
             programs::find("mkfs.ext4").context("mkfs.ext4 is missing; install e2fsprogs")?,
         );
         mount::run(mkfs.args(EXT4_OPTIONS.split(' ')).arg(&device))?;
-        site.mount_point.mount(&device, "ext4", c"discard")?;
-        Ok(site)
+        prepared.mount_point.mount(&device, "ext4", c"discard")?;
+        Ok(prepared)
     }
 
     fn attribute(&self, name: &str) -> String {
@@ -49,7 +49,7 @@ impl ZramSite {
     }
 }
 
-impl Site for ZramSite {
+impl Prepared for PreparedZram {
     fn directory(&self) -> &Path {
         self.mount_point.path()
     }
@@ -81,7 +81,7 @@ impl Site for ZramSite {
     }
 }
 
-impl Drop for ZramSite {
+impl Drop for PreparedZram {
     fn drop(&mut self) {
         mount::report(self.take_down());
     }

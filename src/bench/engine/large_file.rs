@@ -6,7 +6,7 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 
 use anyhow::{Context, Result};
 
-use super::meter::Meter;
+use super::meter::PhaseTimer;
 use super::plan::{LargeFilePlan, Method, Plan};
 use super::test_file::{OpenFile, TestFile};
 use super::{Session, seeks};
@@ -100,7 +100,13 @@ fn flushes(plan: &Plan, phase: Phase) -> bool {
     }
 }
 
-fn pass(meter: &mut Meter, plan: &Plan, files: &[TestFile], blocks: u64, chunk: u64) -> Result<()> {
+fn pass(
+    meter: &mut PhaseTimer,
+    plan: &Plan,
+    files: &[TestFile],
+    blocks: u64,
+    chunk: u64,
+) -> Result<()> {
     let phase = meter.phase;
     let opened = files.iter().map(|file| file.open(is_direct(plan, phase)));
     meter.pass(opened.collect::<Result<_>>()?, |mut file, watch| {

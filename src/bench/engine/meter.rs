@@ -20,7 +20,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 /// minimum time, preparation included.
 const PATIENCE: u32 = 20;
 
-pub struct Meter {
+pub struct PhaseTimer {
     pub phase: Phase,
     min_time: Duration,
     bar: ProgressBar,
@@ -28,10 +28,10 @@ pub struct Meter {
     passes: u64,
     cached_passes: u64,
     elapsed: Duration,
-    total: Tally,
+    total: Totals,
 }
 
-struct Tally {
+struct Totals {
     /// Bytes or operations.
     work: u64,
     cpu: Duration,
@@ -39,7 +39,7 @@ struct Tally {
     latencies_ns: Histogram<u64>,
 }
 
-impl Tally {
+impl Totals {
     fn new() -> Self {
         let hour_ns = 3_600_000_000_000;
         Self {
@@ -60,7 +60,7 @@ impl Tally {
 
 /// One thread's view of a pass.
 pub struct Stopwatch<'a> {
-    tally: Tally,
+    totals: Totals,
     last_lap: Instant,
     bar: &'a ProgressBar,
     last_shown: Instant,
@@ -83,9 +83,9 @@ impl Stopwatch<'_> {
     pub fn lap(&mut self, work: u64) -> Result<()> {
         let now = Instant::now();
         let latency = now - std::mem::replace(&mut self.last_lap, now);
-        self.tally.work += work;
-        self.tally.slowest = self.tally.slowest.max(latency);
-        (self.tally.latencies_ns).saturating_record(latency.as_nanos() as u64);
+        self.totals.work += work;
+        self.totals.slowest = self.totals.slowest.max(latency);
+        (self.totals.latencies_ns).saturating_record(latency.as_nanos() as u64);
         self.unshown_laps += 1;
         if now - self.last_shown >= PROGRESS_INTERVAL {
             self.bar.inc(std::mem::take(&mut self.unshown_laps));
@@ -96,7 +96,7 @@ impl Stopwatch<'_> {
     }
 }
 
-impl Meter {
+impl PhaseTimer {
     pub fn new(phase: Phase, min_time: Duration, bar: ProgressBar) -> Self {
         Self {
             phase,
@@ -106,7 +106,7 @@ impl Meter {
             passes: 0,
             cached_passes: 0,
             elapsed: Duration::ZERO,
-            total: Tally::new(),
+            total: Totals::new(),
         }
     }
 
@@ -142,7 +142,7 @@ impl Meter {
         if let Some((start, end)) = first_start.zip(last_end) {
             self.elapsed += end - start;
         }
-        spans.iter().for_each(|span| self.total.add(&span.tally));
+        spans.iter().for_each(|span| self.total.add(&span.totals));
         self.passes += 1;
         self.first_pass_ended.get_or_insert_with(Instant::now);
         Ok(())
@@ -175,7 +175,7 @@ impl Meter {
 struct Span {
     start: Instant,
     end: Instant,
-    tally: Tally,
+    totals: Totals,
 }
 
 fn run_together<W: Send>(
@@ -188,11 +188,11 @@ fn run_together<W: Send>(
     // Unlike a barrier, a held lock also lets the threads go when one of them cannot be started.
     let starting_gate = RwLock::new(());
     let timed = |worker| {
-        let tally = Tally::new();
+        let totals = Totals::new();
         drop(starting_gate.read());
         let (start, cpu_before) = (Instant::now(), thread_cpu_time());
         let mut watch = Stopwatch {
-            tally,
+            totals,
             last_lap: start,
             bar,
             last_shown: start,
@@ -200,10 +200,10 @@ fn run_together<W: Send>(
             abandoned,
         };
         work(worker, &mut watch).inspect_err(abandon)?;
-        let mut tally = watch.tally;
-        tally.cpu = thread_cpu_time() - cpu_before;
+        let mut totals = watch.totals;
+        totals.cpu = thread_cpu_time() - cpu_before;
         let end = Instant::now();
-        Ok(Span { start, end, tally })
+        Ok(Span { start, end, totals })
     };
     // A process without threads has cheaper system calls, and bonnie++ has none before its seeks.
     if workers.len() == 1 {
@@ -240,8 +240,8 @@ mod tests {
 
     use super::*;
 
-    fn meter() -> Meter {
-        Meter::new(Phase::Seeks, Duration::ZERO, ProgressBar::hidden())
+    fn meter() -> PhaseTimer {
+        PhaseTimer::new(Phase::Seeks, Duration::ZERO, ProgressBar::hidden())
     }
 
     #[test]

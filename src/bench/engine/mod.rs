@@ -24,7 +24,7 @@ pub use numbers::Numbers;
 pub use plan::{LargeFilePlan, MAX_WORKERS, Method, Plan};
 pub use progress::Progress;
 
-use self::meter::Meter;
+use self::meter::PhaseTimer;
 use self::rendezvous::Rendezvous;
 use super::machine::Machine;
 use super::phase::Phase;
@@ -84,22 +84,22 @@ struct Session<'a> {
 
 impl Session<'_> {
     /// Announces a phase in which each worker makes `steps` timed operations a pass.
-    fn begin(&self, phase: Phase, steps: u64) -> Result<Meter> {
+    fn begin(&self, phase: Phase, steps: u64) -> Result<PhaseTimer> {
         stop::check()?;
         if let Some(rendezvous) = self.benchmark.rendezvous {
             rendezvous.wait(phase)?;
         }
         let steps = steps * self.plan.concurrency;
         let bar = self.benchmark.progress.begin(phase, steps, self.plan);
-        Ok(Meter::new(phase, self.plan.min_time, bar))
+        Ok(PhaseTimer::new(phase, self.plan.min_time, bar))
     }
 
-    fn finish(&mut self, meter: &Meter) {
+    fn finish(&mut self, meter: &PhaseTimer) {
         self.benchmark.progress.finish(meter.phase, self.plan);
         self.record(meter);
     }
 
-    fn record(&mut self, meter: &Meter) {
+    fn record(&mut self, meter: &PhaseTimer) {
         self.phases.insert(meter.phase, meter.measurement());
     }
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use self::tree::{Order, Tree};
 use super::Session;
-use super::meter::Meter;
+use super::meter::PhaseTimer;
 use crate::bench::phase::Phase;
 use crate::bench::results::SmallFiles;
 
@@ -65,7 +65,7 @@ fn create_files<'a>(
     session: &mut Session<'a>,
     work: SmallFiles,
     order: Order,
-    meter: &mut Meter,
+    meter: &mut PhaseTimer,
 ) -> Result<Vec<Tree<'a>>> {
     let plan = session.plan;
     let mut trees = Vec::new();
@@ -78,7 +78,7 @@ fn create_files<'a>(
     Ok(trees)
 }
 
-fn delete_files(session: &mut Session, mut trees: Vec<Tree>, meter: &mut Meter) -> Result<()> {
+fn delete_files(session: &mut Session, mut trees: Vec<Tree>, meter: &mut PhaseTimer) -> Result<()> {
     for tree in &mut trees {
         tree.reorder(&mut session.numbers);
     }

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, FromArgMatches};
 
-use super::bench::{self, Persona};
+use super::bench::{self, InvokedAs};
 use super::{print, report};
 use crate::bench::bonnie;
 use crate::bench::report::{Format, render};
@@ -16,7 +16,7 @@ pub fn run_as_alias() -> Option<Result<ExitCode>> {
     let called = PathBuf::from(std::env::args_os().next()?);
     Some(match called.file_name()?.to_str()? {
         "bonnie++" | "bonnie" => with_arguments("bonnie++", |arguments: bench::Arguments| {
-            arguments.run(Persona::Bonnie)
+            arguments.run(InvokedAs::Bonnie)
         }),
         "bon_csv2txt" => with_arguments("bon_csv2txt", |input: Input| input.convert(false)),
         "bon_csv2html" => with_arguments("bon_csv2html", |input: Input| input.convert(true)),

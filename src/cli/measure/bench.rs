@@ -24,7 +24,7 @@ const INTERRUPTED: u8 = 5;
 
 /// Under bonnie++'s name, its refusals and exit statuses apply.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Persona {
+pub enum InvokedAs {
     Denseram,
     Bonnie,
 }
@@ -92,7 +92,7 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    pub fn run(mut self, persona: Persona) -> Result<ExitCode> {
+    pub fn run(mut self, invoked_as: InvokedAs) -> Result<ExitCode> {
         match self.processes {
             Some(..0) => return rendezvous::remove().map(|()| ExitCode::SUCCESS),
             Some(count @ 1..) => {
@@ -101,14 +101,14 @@ impl Arguments {
             Some(0) | None => {}
         }
         let plan = self.plan()?;
-        self.check_size_against_ram(&plan, persona)?;
+        self.check_size_against_ram(&plan, invoked_as)?;
         let rendezvous = match self.wait.as_deref() {
             None => None,
             Some("s") => Some(Rendezvous::join_processes()?),
             Some("p") => Some(Rendezvous::Prompt),
             Some(_) => return usage("-y takes s, to wait for other processes, or p, to prompt"),
         };
-        self.enter_directory(persona)?;
+        self.enter_directory(invoked_as)?;
         let directory = Path::new(".");
         plan.check_room(directory)?;
         stop::catch_signals()?;
@@ -129,7 +129,7 @@ impl Arguments {
         note(&format!("denseram: {reason}\n"));
         let in_data_phase = plan.large_file.is_some() && !run.phases.contains_key(&Phase::Seeks);
         Ok(
-            match persona == Persona::Bonnie && stop::requested() && in_data_phase {
+            match invoked_as == InvokedAs::Bonnie && stop::requested() && in_data_phase {
                 true => ExitCode::from(INTERRUPTED),
                 false => ExitCode::FAILURE,
             },
@@ -176,8 +176,8 @@ impl Arguments {
     }
 
     /// Eviction makes a smaller file sound, so we insist only when asked to, or when it is off.
-    fn check_size_against_ram(&self, plan: &Plan, persona: Persona) -> Result<()> {
-        let applies = self.ram.is_some() || self.keep_cache || persona == Persona::Bonnie;
+    fn check_size_against_ram(&self, plan: &Plan, invoked_as: InvokedAs) -> Result<()> {
+        let applies = self.ram.is_some() || self.keep_cache || invoked_as == InvokedAs::Bonnie;
         let (ram, workers) = (self.ram_mib(), self.concurrency);
         ensure!(
             !applies || (plan.large_file).is_none_or(|file| file.bytes / MIB * workers >= 2 * ram),
@@ -188,13 +188,13 @@ impl Arguments {
     }
 
     /// The directory comes first: the new user may not be allowed along the path to it.
-    fn enter_directory(&self, persona: Persona) -> Result<()> {
+    fn enter_directory(&self, invoked_as: InvokedAs) -> Result<()> {
         let identity = Identity::look_up(self.user.as_deref(), self.group.as_deref())?;
         std::env::set_current_dir(&self.directory)
             .with_context(|| format!("cannot use the directory {}", self.directory.display()))?;
         let Some(identity) = identity else {
             ensure!(
-                persona == Persona::Denseram || !rustix::process::geteuid().is_root(),
+                invoked_as == InvokedAs::Denseram || !rustix::process::geteuid().is_root(),
                 "root must name a user with -u; -u 0 stays root"
             );
             return Ok(());

@@ -28,7 +28,7 @@ pub enum Verb {
 impl Verb {
     pub fn run(self) -> Result<ExitCode> {
         let outcome = match self {
-            Self::Bench(arguments) => arguments.run(bench::Persona::Denseram),
+            Self::Bench(arguments) => arguments.run(bench::InvokedAs::Denseram),
             Self::Compare(arguments) => arguments.run(),
             Self::Report(arguments) => arguments.run(),
         };

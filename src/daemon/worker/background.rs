@@ -38,7 +38,7 @@ pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<Background> {
         begun.wait();
         maintain(device, maintainer);
     })?;
-    let (min_free, begun) = (machine::least_free_ram(), barrier.clone());
+    let (min_free, begun) = (machine::min_free_bytes(), barrier.clone());
     device.spawn("refill", move |device| {
         begun.wait();
         refill(device, min_free);

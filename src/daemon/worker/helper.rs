@@ -58,34 +58,35 @@ pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<()> {
     device.spawn("helper", move |device| thread.run(device))
 }
 
+/// Does the part of a kill that the blocking queue's thread must not.
+fn follow_up_kills(device: &Device, spawner: &mut Spawner, program: &File) {
+    let (helper, name) = (&device.helper, &device.record.name);
+    if helper.killed_in_machine.swap(false, SeqCst) {
+        let why = "swap is full and nothing more can be compressed or spilled";
+        log(name, format_args!("{why}; starting the OOM killer"));
+    }
+    if helper.cgroup_is_stuck.swap(false, SeqCst) {
+        let standard = [
+            rustix::stdio::stdin(),
+            rustix::stdio::stderr(),
+            rustix::stdio::stderr(),
+        ];
+        // Should this fail, the next refusals ask again.
+        let _ = spawner.spawn(
+            program.as_fd(),
+            &[PROGRAM, "relieve-cgroup", name],
+            standard,
+            &[],
+        );
+    }
+}
+
 impl Thread {
     fn run(&mut self, device: &Device) {
-        let (helper, name) = (&device.helper, &device.record.name);
         device.scheduler.set_priority(SUPPORTING);
         loop {
-            helper.waker.wait(None);
-            if helper.killed_in_machine.swap(false, SeqCst) {
-                log(
-                    name,
-                    format_args!(
-                        "swap is full and nothing more can be compressed or spilled; starting the OOM killer"
-                    ),
-                );
-            }
-            if helper.cgroup_is_stuck.swap(false, SeqCst) {
-                let standard = [
-                    rustix::stdio::stdin(),
-                    rustix::stdio::stderr(),
-                    rustix::stdio::stderr(),
-                ];
-                // Should this fail, the next refusals ask again.
-                let _ = self.detached_spawner.spawn(
-                    self.program.as_fd(),
-                    &[PROGRAM, "relieve-cgroup", name],
-                    standard,
-                    &[],
-                );
-            }
+            device.helper.waker.wait(None);
+            follow_up_kills(device, &mut self.detached_spawner, &self.program);
             if device.jobs.wants_check() {
                 self.check(device);
             }
@@ -99,8 +100,10 @@ impl Thread {
         device.scheduler.set_priority(0);
         // Reading through broken tables could end the worker.
         let report = violation.is_none().then(|| {
-            self.trainer
-                .read_all(|done| device.jobs.note_checking(done))
+            self.trainer.read_all(|done| {
+                device.jobs.note_checking(done);
+                follow_up_kills(device, &mut self.detached_spawner, &self.program);
+            })
         });
         device.scheduler.set_priority(SUPPORTING);
         device

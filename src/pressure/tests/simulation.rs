@@ -236,10 +236,10 @@ fn a_hog_always_ends_and_only_once_no_room_can_be_made() {
         let mut world = World::new(&mut Rng::with_seed(seed));
         world.run(seed, Duration::from_secs(8));
         assert_eq!(world.kill, Some(Scope::Machine), "seed {seed}");
-        // What swap forgoes: a share of its pages to pack, and of its frames to compact.
-        let forgone = 2 * world.room.used / SWAP_FORGOES as u32 + 16;
+        // What swap does not try for: a share of its pages to pack, and of its frames to compact.
+        let too_little = 2 * world.room.used / SWAP_LEAST_GAIN as u32 + 16;
         assert!(
-            world.reclaimable() <= forgone,
+            world.reclaimable() <= too_little,
             "seed {seed}: {} frames were left",
             world.reclaimable()
         );

@@ -15,7 +15,7 @@ use super::negotiated::Negotiated;
 use super::reader::{BatchEnd, RequestReader};
 use super::shared::Shared;
 use super::socket::Socket;
-use super::worker::ConnectionWorker;
+use super::thread::ConnectionThread;
 use super::writer::ReplyWriter;
 use crate::serve::RELEASE_AFTER;
 use crate::serve::busy_poll::BusyPoll;
@@ -61,18 +61,18 @@ impl Connection {
     /// Serves until every request that was begun is answered. True if the server is stopping
     /// and another can take over the socket.
     pub fn serve(self: &Arc<Self>) -> io::Result<bool> {
-        let mut worker = ConnectionWorker::new()?;
+        let mut thread = ConnectionThread::new()?;
         // A helper that cannot start only costs speed.
         let helpers = (1..self.shared.threads_per_client).flat_map(|_| self.start_helper());
         let helpers: Vec<_> = helpers.collect();
-        let end = self.lead(&mut worker);
+        let end = self.lead(&mut thread);
 
         self.helpers.lock().unpoisoned().ended = true;
         self.helper_wake_up.notify_all();
         for helper in helpers {
             let _ = helper.join();
         }
-        worker.release_buffers(self);
+        thread.release_buffers(self);
         while self.answer_deferred() && !self.socket.is_disconnected() {
             self.socket.wait(None, None);
         }
@@ -80,12 +80,12 @@ impl Connection {
     }
 
     /// The first thread's work, until no more requests are to be taken.
-    pub fn lead(&self, worker: &mut ConnectionWorker) -> BatchEnd {
+    pub fn lead(&self, thread: &mut ConnectionThread) -> BatchEnd {
         let mut busy_poll = BusyPoll::default();
         while !self.socket.is_disconnected() {
             self.answer_deferred();
-            worker.grow_buffer(self);
-            let awaited = match worker.serve_batch(self) {
+            thread.grow_buffer(self);
+            let awaited = match thread.serve_batch(self) {
                 Some(BatchEnd::Full) => continue,
                 Some(BatchEnd::NeedsInput) => Some(PollFlags::IN),
                 Some(last) => return last,
@@ -93,7 +93,7 @@ impl Connection {
             };
             self.first_is_asleep.store(true, SeqCst);
             if !busy_poll.wait(|limit| self.socket.wait(awaited, Some(limit))) {
-                worker.release_buffers(self);
+                thread.release_buffers(self);
                 self.reader.lock().unpoisoned().buffer.release_buffers();
                 self.socket.wait(awaited, None);
             }
@@ -130,18 +130,18 @@ impl Connection {
     }
 
     fn start_helper(self: &Arc<Self>) -> io::Result<JoinHandle<()>> {
-        let (connection, mut worker) = (self.clone(), ConnectionWorker::new()?);
+        let (connection, mut thread) = (self.clone(), ConnectionThread::new()?);
         self.shared.export.spawn("nbd-helper", move || {
-            while connection.await_wake_up(&mut worker) {
-                connection.help(&mut worker);
+            while connection.await_wake_up(&mut thread) {
+                connection.help(&mut thread);
             }
-            worker.release_buffers(&connection);
+            thread.release_buffers(&connection);
         })
     }
 
-    fn help(&self, worker: &mut ConnectionWorker) {
-        while worker.grow_buffer(self) && !self.socket.is_disconnected() {
-            match worker.serve_batch(self) {
+    fn help(&self, thread: &mut ConnectionThread) {
+        while thread.grow_buffer(self) && !self.socket.is_disconnected() {
+            match thread.serve_batch(self) {
                 Some(BatchEnd::Full) => {}
                 Some(BatchEnd::NeedsInput) | None => return,
                 Some(BatchEnd::Stopping | BatchEnd::Ended) => return self.socket.wake_up.wake(),
@@ -150,17 +150,17 @@ impl Connection {
     }
 
     /// False once the helpers are to end.
-    fn await_wake_up(&self, worker: &mut ConnectionWorker) -> bool {
+    fn await_wake_up(&self, thread: &mut ConnectionThread) -> bool {
         let idle = |helpers: &mut Helpers| !helpers.woken && !helpers.ended;
         let mut helpers = self.helpers.lock().unpoisoned();
         helpers.asleep += 1;
-        if worker.holds_memory {
+        if thread.holds_memory {
             let waited = self
                 .helper_wake_up
                 .wait_timeout_while(helpers, RELEASE_AFTER, idle);
             helpers = waited.unpoisoned().0;
             if idle(&mut helpers) {
-                worker.release_buffers(self);
+                thread.release_buffers(self);
             }
         }
         helpers = self.helper_wake_up.wait_while(helpers, idle).unpoisoned();

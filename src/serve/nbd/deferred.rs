@@ -1,6 +1,6 @@
 //! A connection's pieces on their way through the blocking queue.
 //!
-//! That serves every client, so its threads never touch a socket: they bring the result back, and
+//! That queue serves every client, so its threads never touch a socket: they bring the result back, and
 //! the connection sends it.
 
 use std::collections::VecDeque;

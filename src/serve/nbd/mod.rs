@@ -19,7 +19,7 @@ mod shared;
 mod socket;
 #[cfg(test)]
 mod tests;
-mod worker;
+mod thread;
 mod writer;
 
 use std::io;

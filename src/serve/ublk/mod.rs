@@ -1,4 +1,4 @@
-//! A block device through the kernel's ublk driver: one queue, and one thread, for each processor.
+//! A block device through the kernel's ublk driver: up to one queue and thread for each processor.
 //!
 //! The device outlives its server. Requests wait while there is none, and those that a dead one
 //! had taken are sent again, which is harmless.

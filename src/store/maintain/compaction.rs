@@ -6,7 +6,7 @@ use crate::store::core::Core;
 use crate::store::counters::{Count, Kind};
 use crate::store::region::Word;
 use crate::store::slabs::CLASSES;
-use crate::store::slot::{Member, Place};
+use crate::store::slot::{Place, RamPage};
 use crate::store::table::WINDOW;
 
 /// Another round follows one that lacked room, if that freed at least this fraction of the waste.
@@ -101,7 +101,7 @@ impl Compaction {
                     core.replace(
                         &mut leaf,
                         page,
-                        slot.moved_to(Place::Ram(Member { address, ..member })),
+                        slot.moved_to(Place::Ram(RamPage { address, ..member })),
                     );
                 }
             }

@@ -34,7 +34,7 @@ pub enum Pass {
     FastRecompress(FastRecompression),
     Merge(Search),
     Spill(Spill),
-    /// Waits for a scan that begins after it. With `ages_newest`, age 0 then means "used since".
+    /// Waits for a whole new scan. With `ages_newest`, that scan raises age 0 to 1 ahead of time.
     Scan {
         ages_newest: bool,
         ends_at: Option<u64>,
@@ -150,11 +150,11 @@ impl Context {
         Ok(true)
     }
 
-    /// Advances the pass in `slot`, and empties that at its end. False if it was empty.
-    pub fn run(&mut self, slot: &mut Option<Pass>, pages: usize) -> bool {
-        let Some(pass) = slot else { return false };
+    /// Advances the pass in `running`, and empties that at its end. False if it was empty.
+    pub fn run(&mut self, running: &mut Option<Pass>, pages: usize) -> bool {
+        let Some(pass) = running else { return false };
         if self.advance(pass, pages, false) != Ok(true) {
-            *slot = None;
+            *running = None;
         }
         true
     }

@@ -2,7 +2,7 @@
 //! device's end that every tier treats like any other.
 //!
 //! The index exists only during a search. Its keys are the checks that objects already carry, and
-//! it covers one share of them for each walk over the table, so it stays small.
+//! it covers one partition of them for each walk over the table, so it stays small.
 
 use std::io;
 
@@ -61,9 +61,9 @@ impl Index {
 /// One search for duplicates.
 pub struct Search {
     entries: usize,
-    shares: u32,
-    share: u32,
-    /// The bytes of the index that have been cleared for this share.
+    partitions: u32,
+    partition: u32,
+    /// The bytes of the index that have been cleared for this partition.
     cleared: usize,
     /// Shared pages are walked first, so that later copies join them.
     in_shared: bool,
@@ -86,8 +86,8 @@ impl Search {
         let first_shared = core.region.geometry.shared_pages().start;
         Self {
             entries,
-            shares: wanted.div_ceil(entries) as u32,
-            share: 0,
+            partitions: wanted.div_ceil(entries) as u32,
+            partition: 0,
             cleared: 0,
             in_shared: true,
             next: first_shared,
@@ -114,10 +114,10 @@ impl Search {
         let Some(first) = window else {
             self.in_shared = !self.in_shared;
             if self.in_shared {
-                (self.share, self.cleared) = (self.share + 1, 0);
+                (self.partition, self.cleared) = (self.partition + 1, 0);
             }
             self.next = if self.in_shared { first_shared } else { 0 };
-            return (self.share < self.shares).then_some(1);
+            return (self.partition < self.partitions).then_some(1);
         };
         self.next = first + WINDOW;
 
@@ -128,7 +128,7 @@ impl Search {
             core.slabs.load(member.address, &mut header);
             Object(&header)
                 .check_of(member.number)
-                .filter(|check| check % self.shares == self.share)
+                .filter(|check| check % self.partitions == self.partition)
         });
         drop(leaf);
 
@@ -162,7 +162,7 @@ impl Search {
             return link(core, page, twin).then_some(twin);
         }
         let age = core.table.lock(twin).get(twin).age();
-        let shared = self.share_first_place(core, scratch, age)?;
+        let shared = self.store_shared(core, scratch, age)?;
         // Both are tried: the shared page stays if either has not changed meanwhile.
         if link(core, twin, shared) | link(core, page, shared) {
             return Some(shared);
@@ -190,8 +190,8 @@ impl Search {
         None
     }
 
-    /// Stores the page in the scratch' first place as a shared page, watched and with no links.
-    fn share_first_place(&mut self, core: &Core, scratch: &mut Scratch, age: u8) -> Option<u32> {
+    /// Stores scratch page 0 as a shared page, watched and with no links.
+    fn store_shared(&mut self, core: &Core, scratch: &mut Scratch, age: u8) -> Option<u32> {
         let shared = self.find_free(core)?;
         let member = core
             .store(

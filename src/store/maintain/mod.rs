@@ -90,7 +90,7 @@ impl Maintainer {
             trainer.train_here();
         }
         let core = self.context.core.clone();
-        let _unpaused = core.maintenance_gate.lock().unpoisoned();
+        let _unpaused = core.maintenance_quiesce.lock().unpoisoned();
         self.context.now = now
             .duration_since(SystemTime::UNIX_EPOCH)
             .unwrap_or_default();
@@ -108,7 +108,7 @@ impl Maintainer {
             trainer.train_here();
         }
         let core = self.context.core.clone();
-        let _unpaused = core.maintenance_gate.lock().unpoisoned();
+        let _unpaused = core.maintenance_quiesce.lock().unpoisoned();
         let mut job = RunningJob::new(Job::Compact);
         while job.step(&mut self.context, usize::MAX) {}
         while core.frames.release_surplus() {}

@@ -75,7 +75,7 @@ impl Reclaim {
             _ if summary.unread_raw >= FEWEST_RAW_TO_SPILL => {
                 Pass::Spill(Spill::new(Choice::UnreadRaw))
             }
-            // Memory turns over faster than seconds do.
+            // Most pages are under a second old, so they are aged now to tell them apart.
             Some(Pass::Scan {
                 ages_newest: false, ..
             }) if oldest == 0 => Pass::scan(true),
@@ -86,14 +86,14 @@ impl Reclaim {
 }
 
 fn run(
-    slot: &mut Option<Pass>,
+    running: &mut Option<Pass>,
     start: impl FnOnce(&mut Context) -> Pass,
     context: &mut Context,
     pages: usize,
 ) -> Outcome {
-    slot.get_or_insert_with(|| start(context));
-    context.run(slot, pages);
-    if slot.is_some() {
+    running.get_or_insert_with(|| start(context));
+    context.run(running, pages);
+    if running.is_some() {
         Outcome::Progress
     } else {
         Outcome::Finished

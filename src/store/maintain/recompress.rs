@@ -7,7 +7,7 @@ use crate::codec::CLUSTER;
 use crate::codec::zstd::Effort;
 use crate::store::core::Core;
 use crate::store::frames::Purpose;
-use crate::store::slot::{Member, Place, Slot, Tier};
+use crate::store::slot::{Place, RamPage, Slot, Tier};
 use crate::store::table::WINDOW;
 
 /// Which pages to recompress.
@@ -78,7 +78,7 @@ impl Due {
         if due.cold != 0 {
             due.cold |= unpacked;
             for number in bits(due.cold) {
-                let Some(Member {
+                let Some(RamPage {
                     address, of: 2.., ..
                 }) = slots[number].member()
                 else {
@@ -180,7 +180,7 @@ fn pack(core: &Core, scratch: &mut Scratch, pages: &[u32], tier: Tier) {
             core.replace(
                 &mut leaf,
                 page,
-                slot.moved_to(Place::Ram(Member { number, ..first })),
+                slot.moved_to(Place::Ram(RamPage { number, ..first })),
             );
             published = true;
         }

@@ -32,19 +32,19 @@ impl Scratch {
         self.bytes.as_chunks_mut().0
     }
 
-    /// Reads a page that is itself in RAM into place `number`, and watches it.
+    /// Reads a page that is itself in RAM into scratch page `number`, and watches it.
     pub fn watch(&mut self, core: &Core, page: u32, number: usize) -> bool {
         let out = &mut self.bytes.as_chunks_mut().0[number];
-        let seen = self.reader.read(core, page, Access::Watched, out);
-        seen.is_ok_and(|seen| seen.holder == page && seen.slot.is_watched())
+        let found = self.reader.read(core, page, Access::Watched, out);
+        found.is_ok_and(|found| found.resolved_page == page && found.slot.is_watched())
     }
 
-    /// Encodes the first `count` places as one object, which leaves them changed.
+    /// Encodes the first `count` scratch pages as one object, which leaves them changed.
     pub fn encode(&mut self, core: &Core, count: usize, effort: Effort) -> Object<'_> {
         self.dictionary.prepare(&core.dictionaries, effort);
         self.encoder.cluster(
             &mut self.bytes.as_chunks_mut().0[..count],
-            self.dictionary.how(),
+            self.dictionary.parameters(),
         )
     }
 

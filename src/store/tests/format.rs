@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::*;
 use crate::store::region::{FORMAT_VERSION, Region, Word};
-use crate::sys::memory::Segment;
+use crate::sys::memory::SharedMemory;
 
 const PAGES: usize = 192;
 const TODAY: u64 = 20_000;
@@ -115,7 +115,7 @@ impl Saved {
     }
 
     fn open(&self) -> TestStore {
-        let segment = Segment::create(self.region.len()).unwrap();
+        let segment = SharedMemory::create(self.region.len()).unwrap();
         Region::restore(&segment, &self.region);
         TestStore::open(
             SharedRegion::attach(segment.id()).unwrap(),

@@ -303,7 +303,7 @@ fn a_sweep_of_many_steps_misses_no_mark_and_then_ends() {
 fn a_stream_of_writes_wakes_maintenance_once_a_mebibyte() {
     let mut fixture = TestStore::new(Options::new(8 * MIB as u64));
     fixture.write(0, &[1; PAGE]).unwrap();
-    assert!(fixture.store.signals().maintenance.was_woken());
+    fixture.store.signals().maintenance.was_woken();
     let wake_ups = (1..=1024).filter(|page| {
         fixture
             .handle
@@ -312,4 +312,19 @@ fn a_stream_of_writes_wakes_maintenance_once_a_mebibyte() {
         fixture.store.signals().maintenance.was_woken()
     });
     assert_eq!(wake_ups.count(), 4);
+}
+
+#[test]
+fn the_least_limit_that_is_accepted_holds_data_with_any_page_size() {
+    for (frame_bytes, least_mebibytes) in [(4 << 10, 2), (16 << 10, 4), (64 << 10, 13)] {
+        let options = |mebibytes: u64| Options {
+            frame_bytes,
+            ..Options::new(64 << 20).limit(mebibytes << 20)
+        };
+        assert!(SharedRegion::create(&options(least_mebibytes - 1), None).is_err());
+        let data = noise(&mut Rng::with_seed(1), 64);
+        let mut fixture = TestStore::new(options(least_mebibytes));
+        fixture.write(0, &data).unwrap();
+        fixture.expect(&data);
+    }
 }

@@ -5,7 +5,7 @@ use super::*;
 use crate::codec::Object;
 use crate::store::frames::Purpose;
 use crate::store::region::{Shared, Word};
-use crate::store::slot::{Address, Member, Place, Slot, Tier};
+use crate::store::slot::{Address, Place, RamPage, Slot, Tier};
 
 /// The first page, shared ones included, whose slot `is_it`.
 fn find(core: &Core, is_it: impl Fn(Slot) -> bool) -> (u32, Slot) {
@@ -19,7 +19,7 @@ fn edit(core: &Core, is_it: impl Fn(Slot) -> bool, change: impl Fn(Slot) -> Slot
     core.table.lock(page).set(page, change(slot));
 }
 
-fn edit_member(core: &Core, is_it: impl Fn(Member) -> bool, change: impl Fn(Member) -> Member) {
+fn edit_member(core: &Core, is_it: impl Fn(RamPage) -> bool, change: impl Fn(RamPage) -> RamPage) {
     let changed = |slot: Slot| slot.moved_to(Place::Ram(change(slot.member().unwrap())));
     edit(core, |slot| slot.member().is_some_and(&is_it), changed);
 }
@@ -49,7 +49,7 @@ fn each_broken_invariant_is_named() {
             edit_member(
                 core,
                 |member| member.of == 1,
-                |member| Member {
+                |member| RamPage {
                     address: Address {
                         index: 255,
                         ..member.address
@@ -62,7 +62,7 @@ fn each_broken_invariant_is_named() {
             edit_member(
                 core,
                 |member| member.number == 1,
-                |member| Member {
+                |member| RamPage {
                     number: 0,
                     ..member
                 },
@@ -72,7 +72,7 @@ fn each_broken_invariant_is_named() {
             edit_member(
                 core,
                 |member| member.of == 1,
-                |member| Member {
+                |member| RamPage {
                     number: 1,
                     ..member
                 },
@@ -82,7 +82,7 @@ fn each_broken_invariant_is_named() {
             edit_member(
                 core,
                 |_| true,
-                |member| Member {
+                |member| RamPage {
                     dictionary: 5,
                     ..member
                 },

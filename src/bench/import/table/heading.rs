@@ -31,28 +31,28 @@ pub struct Heading {
 }
 
 pub fn find(lines: &[Line]) -> Vec<Heading> {
-    let mut squeezed = Squeezed {
+    let mut unspaced = Unspaced {
         lines,
         text: String::new(),
         line_starts: Vec::new(),
     };
     for line in lines {
-        squeezed.line_starts.push(squeezed.text.len());
-        squeezed.text.extend(line.text.split_whitespace());
+        unspaced.line_starts.push(unspaced.text.len());
+        unspaced.text.extend(line.text.split_whitespace());
     }
-    let titles = squeezed.text.match_indices("Sequential");
+    let titles = unspaced.text.match_indices("Sequential");
     titles
-        .filter_map(|(at, _)| squeezed.heading_at(at))
+        .filter_map(|(at, _)| unspaced.heading_at(at))
         .collect()
 }
 
-struct Squeezed<'a> {
+struct Unspaced<'a> {
     lines: &'a [Line],
     text: String,
     line_starts: Vec<usize>,
 }
 
-impl Squeezed<'_> {
+impl Unspaced<'_> {
     fn line_at(&self, position: usize) -> usize {
         self.line_starts.partition_point(|&start| start <= position) - 1
     }

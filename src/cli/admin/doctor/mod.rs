@@ -149,10 +149,12 @@ fn kernel_features(started: &[&Device]) -> [Finding; 4] {
 /// Modules are loaded when a device needs them, so one that is merely not loaded yet is no fault.
 fn or_loadable(check: anyhow::Result<()>, modules: &[&str]) -> anyhow::Result<()> {
     let is_loadable = |module: &&str| {
-        let dry_run = Command::new("modprobe")
-            .args(["--dry-run", "--first-time", module])
-            .output();
-        dry_run.is_ok_and(|output| output.status.success())
+        let dry_run = crate::sys::programs::find("modprobe").map(|modprobe| {
+            Command::new(modprobe)
+                .args(["--dry-run", "--first-time", module])
+                .output()
+        });
+        matches!(dry_run, Some(Ok(output)) if output.status.success())
     };
     check.or_else(|error| {
         if modules.iter().any(is_loadable) {

@@ -7,7 +7,7 @@ use crate::serve::nbd::connection::Connection;
 use crate::serve::nbd::negotiated::Negotiated;
 use crate::serve::nbd::shared::Shared;
 use crate::serve::nbd::socket::Socket;
-use crate::serve::nbd::worker::ConnectionWorker;
+use crate::serve::nbd::thread::ConnectionThread;
 use crate::serve::test_export::{SIZE, empty_export, full_export, noise};
 use crate::serve::{Export, Server};
 use crate::sys::counting::allocations;
@@ -149,10 +149,10 @@ fn allocations_during(export: Export, state: u64, script: fn(&mut Client)) -> u6
     let shared = Arc::new(Shared::new(export, "disk").unwrap());
     let connection =
         Connection::new(socket, shared, Negotiated::from_state(state).unwrap()).unwrap();
-    let mut worker = ConnectionWorker::new().unwrap();
+    let mut thread = ConnectionThread::new().unwrap();
     let client = thread::spawn(move || script(&mut Client::new(theirs)));
     let before = allocations();
-    connection.lead(&mut worker);
+    connection.lead(&mut thread);
     let count = allocations() - before;
     client.join().unwrap();
     count

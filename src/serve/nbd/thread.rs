@@ -11,13 +11,13 @@ use super::reader::BatchEnd;
 use super::request::{ErrorReply, Piece, Task};
 use crate::sys::Unpoisoned;
 
-pub(super) struct ConnectionWorker {
+pub(super) struct ConnectionThread {
     batch: Batch,
     /// Whether it has touched memory since it last released its buffers.
     pub holds_memory: bool,
 }
 
-impl ConnectionWorker {
+impl ConnectionThread {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             batch: Batch::new()?,
