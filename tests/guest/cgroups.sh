@@ -48,7 +48,7 @@ echo 50M >"$CGROUPS"/bystander/memory.max
 inside bystander heap text 48 fill say:/tmp/full await:/tmp/go verify &
 eventually test -e /tmp/full
 killed inside hog heap random 200 fill
-denseram check s
+checked s
 touch /tmp/go
 wait $! || fail "the bystander ended with status $?"
 is_restored() { [ "$(cat "$CGROUPS"/hog/memory.swap.max)" = $((500 << 20)) ]; }

@@ -28,7 +28,7 @@ for program in /tmp/newer /usr/bin/denseram; do
 done
 rm /tmp/newer
 
-denseram check s
+checked s
 touch /tmp/stop
 wait $heap
 is_one_pair() { [ "$(daemons)" = 2 ]; }

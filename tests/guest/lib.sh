@@ -84,6 +84,8 @@ no_kills() {
     ! dmesg | grep -E 'Out of memory|Write-error on swap' || fail "memory ran out"
 }
 
+checked() { said=$(denseram check "$1" 2>&1) || fail "$said"; }
+
 clean_kernel_log() {
     ! dmesg | grep -E 'BUG:|WARNING:|Oops|blocked for more|Read-error on swap|Bad swap' || fail "the kernel complained"
 }

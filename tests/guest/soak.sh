@@ -25,7 +25,7 @@ heap /dev/vda 130 fill until:/tmp/stop verify >/dev/null &
 loads=$!
 inside guest heap "$picked" "$small" fill until:/tmp/stop thin verify >/dev/null &
 loads="$loads $!"
-scribble "$disk" 6 /tmp/stop &
+scribble "$disk" 7 /tmp/stop &
 loads="$loads $!"
 
 sleep 4
@@ -75,12 +75,12 @@ for _ in $(seq 10); do
 done
 echo
 
-denseram check d >/dev/null
+checked d
 touch /tmp/stop
 for load in $loads; do wait "$load" || fail "a load ended with status $?"; done
 [ "$(figure s damaged_reads)$(figure d damaged_reads)" = 00 ] || fail "a page was damaged"
 [ "$(figure d backing_collected_bytes)" -gt 0 ] || fail "the disk never collected garbage"
 [ "$(figure d backing_written_today_bytes)" -gt $((2 << 20)) ] || fail "the disk never spent its budget"
-denseram check s >/dev/null
+checked s
 no_kills s
 clean_kernel_log

@@ -14,6 +14,6 @@ for _ in 1 2; do
     wait $!
 done
 report_restarts
-denseram check s
+checked s
 no_kills s
 clean_kernel_log

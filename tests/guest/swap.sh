@@ -20,7 +20,7 @@ heap text 200 fill
 faults=$(faults) mappings=$(mappings)
 heap /dev/vda 350 fill verify
 no_kills s
-denseram check s
+checked s
 [ "$(figure s dictionaries)" -gt 0 ] || fail "no dictionary was trained"
 [ "$(mappings)" = "$mappings" ] || fail "the worker's address space changed"
 faults=$(($(faults) - faults))

@@ -95,3 +95,21 @@ fn in_a_dictionary() {
     fixture.write(0, &model).unwrap();
     fixture.expect(&model);
 }
+
+#[test]
+fn a_region_whose_leaves_are_in_impossible_frames_is_refused() {
+    for is_used_twice in [false, true] {
+        let mut fixture = TestStore::new(Options::new(8 * MIB as u64));
+        fixture.write(0, &[1; PAGE]).unwrap();
+        let (shared_region, region) = (fixture.shared_region.clone(), &fixture.shared_region.0);
+        match is_used_twice {
+            true => region.leaves()[1].store(region.leaves()[0].load(SeqCst), SeqCst),
+            false => region.set(region::Word::TopFrame, 0),
+        }
+        drop(fixture);
+        let error = Store::open(&shared_region, OpenOptions::default())
+            .err()
+            .unwrap();
+        assert!(error.to_string().contains("damaged"), "{error}");
+    }
+}

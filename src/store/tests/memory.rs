@@ -280,23 +280,34 @@ fn a_limit_that_the_tables_would_use_up_is_refused() {
 #[test]
 fn a_sweep_of_many_steps_misses_no_mark_and_then_ends() {
     const WORDS: usize = 200_000;
-    let (bitmap, mut options) = (Bitmap::new(WORDS), Options::new((WORDS * 64 * PAGE) as u64));
-    options.frame_bytes = PAGE;
-    let mut fixture = TestStore::marked(SharedRegion::create(&options, None).unwrap(), &bitmap);
-    let words = Vec::from_iter((0..3000).chain([70_000, WORDS - 1]));
-    for &word in &words {
-        fixture.write(word * 64 * PAGE, &[1; 2 * PAGE]).unwrap();
-        bitmap.mark(word, 0b10);
+    for slot_bytes in [PAGE, 4 * PAGE] {
+        let bitmap = Bitmap::new(WORDS);
+        let options = Options {
+            frame_bytes: slot_bytes,
+            ..Options::new((WORDS * 64 * slot_bytes) as u64)
+        };
+        let mut fixture = TestStore::marked(SharedRegion::create(&options, None).unwrap(), &bitmap);
+        // In each of these words, slot 62 stays and slot 63 is freed.
+        let words = Vec::from_iter((0..3000).chain([70_000, WORDS - 1]));
+        let freed_at = |word: usize| (word * 64 + 63) * slot_bytes;
+        for &word in &words {
+            let data = vec![1; 2 * slot_bytes];
+            fixture
+                .handle
+                .write((freed_at(word) - slot_bytes) as u64, &data)
+                .unwrap();
+            bitmap.mark(word, 1 << 63);
+        }
+        fixture.wait(1);
+        assert_eq!(
+            fixture.store.stats().data_bytes as usize,
+            words.len() * slot_bytes
+        );
+        for &word in &words {
+            assert_eq!(fixture.read(freed_at(word) - 1, 2), [1, 0]);
+        }
+        assert!(!fixture.store.0.core.dead.as_ref().unwrap().is_pending());
     }
-    fixture.wait(1);
-    assert_eq!(
-        fixture.store.stats().data_bytes as usize,
-        words.len() * PAGE
-    );
-    for &word in &words {
-        assert_eq!(fixture.read(word * 64 * PAGE + PAGE - 1, 2), [1, 0]);
-    }
-    assert!(!fixture.store.0.core.dead.as_ref().unwrap().is_pending());
 }
 
 #[test]
