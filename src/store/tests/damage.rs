@@ -1,6 +1,7 @@
 //! Flipped bits give an error for the pages that they hit, and never wrong bytes.
 
 use super::*;
+use crate::store::slot::{Place, Slot};
 
 fn flip(fixture: &TestStore, offset: usize, bit: u8) {
     let mut mask = [0; 8];
@@ -112,4 +113,28 @@ fn a_region_whose_leaves_are_in_impossible_frames_is_refused() {
             .unwrap();
         assert!(error.to_string().contains("damaged"), "{error}");
     }
+}
+
+#[test]
+fn recovery_gives_up_only_the_pages_whose_slots_point_at_nothing() {
+    let mut fixture = TestStore::with_flash(Options::new(8 * MIB as u64), 8 * MIB);
+    let model = heap(&mut Rng::with_seed(1), 0, 4);
+    fixture.write(0, &model).unwrap();
+    let core = fixture.store.0.core.clone();
+    let empty_shared_page = core.region.geometry.shared_pages().start;
+    let past_the_end = slot::Record {
+        position: 1 << 30,
+        units: 4,
+        dictionary: 0,
+    };
+    core.table
+        .lock(1)
+        .set(1, Slot::new(Place::Link(empty_shared_page)));
+    core.table
+        .lock(2)
+        .set(2, Slot::new(Place::Flash(past_the_end)));
+    drop(core);
+    let mut fixture = fixture.reopen();
+    assert_eq!(damaged_pages(&mut fixture, &model), [1, 2]);
+    fixture.store.verify().unwrap();
 }

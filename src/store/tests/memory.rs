@@ -1,6 +1,8 @@
 //! What the store takes from the kernel, and when.
 
 use super::*;
+use crate::store::frames::Purpose;
+use crate::store::slot::Tier;
 use crate::sys::counting::allocations;
 
 /// The region's bytes in RAM, as the kernel counts them.
@@ -338,4 +340,23 @@ fn the_least_limit_that_is_accepted_holds_data_with_any_page_size() {
         fixture.write(0, &data).unwrap();
         fixture.expect(&data);
     }
+}
+
+#[test]
+fn deep_in_the_margin_the_holes_in_slabs_are_for_maintenance_alone() {
+    let mut fixture = TestStore::new(Options::new(64 * MIB as u64));
+    let data = heap(&mut Rng::with_seed(1), 0, 256);
+    fixture.write(0, &data).unwrap();
+    let core = &fixture.store.0.core;
+    core.frames
+        .set_limits(core.frames.room().used_bytes() + 64 * PAGE as u64, None);
+    let mut encoder = codec::Encoder::new(codec::zstd::Input::Page).unwrap();
+    let object = encoder.page(data[..PAGE].try_into().unwrap(), codec::Method::Lz4);
+    let [_, hole, _] =
+        [(); 3].map(|()| core.store(object, Tier::Hot, Purpose::Maintenance).unwrap());
+    core.free(hole);
+    assert_eq!(
+        core.store(object, Tier::Hot, Purpose::Write).err(),
+        Some(Error::NoSpace)
+    );
 }
