@@ -1,5 +1,6 @@
 //! The policy on a simulated clock: its rules one by one, and whole machines from seeds.
 
+mod remedies;
 mod rules;
 mod simulation;
 
@@ -25,4 +26,24 @@ fn room(reserve: u32, allowed: u32) -> Room {
     };
     room.marks = room.watermarks(allowed, None);
     room
+}
+
+const EXHAUSTED: Machine = Machine {
+    total: 1 << 30,
+    available: 0,
+    anonymous: 0,
+    free_swap: 0,
+};
+const ROOMY: Machine = Machine {
+    available: 1 << 29,
+    ..EXHAUSTED
+};
+const ALLOWED: u32 = 16_640;
+
+fn with_used(room: Room, used: u32) -> Room {
+    Room { used, ..room }
+}
+
+fn full(reserve: u32) -> Room {
+    with_used(room(reserve, ALLOWED), 16_384)
 }

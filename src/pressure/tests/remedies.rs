@@ -1,0 +1,201 @@
+//! The choice of a remedy.
+
+use super::*;
+
+/// The remedies in the order that they are picked, if each has one step's worth to give.
+fn remedies(policy: &mut Policy, now: Duration, room: Room, mut contents: Contents) -> Vec<Remedy> {
+    let mut picked = Vec::new();
+    while let Some(remedy) = policy.next_remedy(now, room, contents) {
+        match remedy {
+            Remedy::CompactSlabs => (contents.slab_waste, contents.is_compacting) = (0, false),
+            Remedy::RetryRaw => contents.has_untried_raw_pages = false,
+            Remedy::MergeDuplicates => contents.can_merge = false,
+            Remedy::Spill { .. } | Remedy::Recompress { .. } => {}
+        }
+        policy.report(remedy, Outcome::Exhausted);
+        picked.push(remedy);
+        assert!(picked.len() < 10);
+    }
+    picked
+}
+
+const EVERYTHING: Contents = Contents {
+    write_failed: true,
+    changes: 1000,
+    compressed_pages: 12_800,
+    slab_waste: 0,
+    is_compacting: false,
+    can_recompress: true,
+    has_untried_raw_pages: true,
+    can_merge: true,
+    flash: Flash::Ready,
+    step_pages: 64,
+};
+
+#[test]
+fn remedies_go_from_the_cheapest_and_the_last_are_kept_for_a_waiting_write() {
+    use Remedy::*;
+    let order = |room, contents| remedies(&mut Policy::default(), Duration::ZERO, room, contents);
+    let (low, spent) = (
+        with_used(full(0), 16_000),
+        Contents {
+            flash: Flash::BudgetSpent,
+            slab_waste: 100 << 10,
+            ..EVERYTHING
+        },
+    );
+    assert_eq!(order(room(0, ALLOWED), EVERYTHING), []);
+    assert_eq!(
+        order(low, EVERYTHING),
+        [
+            Spill { over_budget: false },
+            Recompress { youngest: 2 },
+            RetryRaw
+        ]
+    );
+    assert_eq!(order(low, spent), [Recompress { youngest: 2 }, RetryRaw]);
+    assert_eq!(
+        order(full(0), spent),
+        [
+            Recompress { youngest: 0 },
+            RetryRaw,
+            CompactSlabs,
+            MergeDuplicates,
+            Spill { over_budget: true }
+        ]
+    );
+}
+
+#[test]
+fn the_waste_that_is_worth_compacting_falls_as_room_does() {
+    let least = |room, contents| {
+        let compacts = |kib: &u64| {
+            let contents = Contents {
+                slab_waste: kib << 10,
+                ..contents
+            };
+            Policy::default().next_remedy(Duration::ZERO, room, contents)
+                == Some(Remedy::CompactSlabs)
+        };
+        (0..9000).find(compacts)
+    };
+    let nothing_else = Contents {
+        write_failed: true,
+        ..Contents::default()
+    };
+    assert_eq!(least(with_used(full(0), 16_000), EVERYTHING), Some(2001));
+    assert_eq!(least(full(0), EVERYTHING), Some(513));
+    assert_eq!(least(with_used(full(0), 16_600), EVERYTHING), Some(33));
+    assert_eq!(least(full(0), nothing_else), Some(33));
+    assert_eq!(
+        least(with_used(full(1024), 16_400), nothing_else),
+        Some(513)
+    );
+}
+
+#[test]
+fn a_remedy_that_found_nothing_waits_for_changes() {
+    let only_recompression = Contents {
+        flash: Flash::Unavailable,
+        has_untried_raw_pages: false,
+        can_merge: false,
+        ..EVERYTHING
+    };
+    let changes_until_retry = |first: Room, then: Room| {
+        let mut policy = Policy::default();
+        assert_eq!(
+            remedies(&mut policy, Duration::ZERO, first, only_recompression).len(),
+            1
+        );
+        (0..999).find(|more| {
+            let contents = Contents {
+                changes: 1000 + more,
+                ..only_recompression
+            };
+            policy.next_remedy(Duration::ZERO, then, contents).is_some()
+        })
+    };
+    let low = with_used(full(0), 16_000);
+    assert_eq!(changes_until_retry(low, low), Some(256));
+    assert_eq!(changes_until_retry(low, full(0)), Some(0));
+    assert_eq!(changes_until_retry(full(0), full(0)), Some(1));
+    assert_eq!(changes_until_retry(full(1024), full(1024)), Some(101));
+}
+
+#[test]
+fn the_write_budget_yields_to_endless_recompression_and_holds_again_after_the_shortage() {
+    let (mut policy, spent) = (
+        Policy::default(),
+        Contents {
+            flash: Flash::BudgetSpent,
+            ..EVERYTHING
+        },
+    );
+    let exceed = Some(Remedy::Spill { over_budget: true });
+    let steps = (0..9000).find(|_| policy.next_remedy(Duration::ZERO, full(0), spent) == exceed);
+    assert_eq!(steps, Some((2 * 12_800 + 4096) / 64));
+
+    // It keeps a 32nd of the store free, and leaves the rest alone.
+    let at = |milliseconds: u32, used, policy: &mut Policy| {
+        policy.next_remedy(milliseconds * MS, with_used(full(0), used), spent)
+    };
+    assert_eq!(at(5000, 15_888, &mut policy), exceed);
+    assert_eq!(at(10_000, 15_887, &mut policy), None);
+    assert!(matches!(
+        at(10_001, 16_000, &mut policy),
+        Some(Remedy::Recompress { .. })
+    ));
+}
+
+#[test]
+fn a_full_store_that_nobody_writes_to_gets_no_last_resort() {
+    let contents = Contents {
+        write_failed: false,
+        flash: Flash::BudgetSpent,
+        ..EVERYTHING
+    };
+    let picked = remedies(&mut Policy::default(), Duration::ZERO, full(0), contents);
+    assert_eq!(
+        picked,
+        [Remedy::Recompress { youngest: 2 }, Remedy::RetryRaw]
+    );
+}
+
+#[test]
+fn once_the_budget_has_yielded_spilling_comes_first() {
+    let contents = Contents {
+        flash: Flash::BudgetSpent,
+        ..EVERYTHING
+    };
+    let (mut policy, spill) = (Policy::default(), Remedy::Spill { over_budget: true });
+    assert_eq!(
+        remedies(&mut policy, MS, full(0), contents).last(),
+        Some(&spill)
+    );
+    let changed = Contents {
+        changes: 2000,
+        ..contents
+    };
+    assert_eq!(policy.next_remedy(2 * MS, full(0), changed), Some(spill));
+}
+
+#[test]
+fn writes_that_trickle_kill_nobody_while_a_remedy_makes_progress() {
+    let (mut policy, empty_reserve) = (
+        Policy::new(true, false),
+        Room {
+            spare: 0,
+            ..room(1024, ALLOWED)
+        },
+    );
+    for tick in 0..20_000 {
+        let decision = policy.decide(tick * MS, empty_reserve, EXHAUSTED);
+        assert!(
+            matches!(decision, Decision::Wait | Decision::Reclaim),
+            "{decision:?} at {tick}"
+        );
+        if let Some(remedy) = policy.next_remedy(tick * MS, empty_reserve, EVERYTHING) {
+            policy.report(remedy, Outcome::Progress);
+        }
+    }
+}
