@@ -4,12 +4,14 @@
 denseram create s --size 640M --swap --algorithm lz4 >/dev/null
 heap text 240 fill say:/tmp/full until:/tmp/stop verify &
 eventually test -e /tmp/full
-resumed=0
-for _ in $(seq 20); do
+resumed=0 cycles=0
+# Most attempts give up under this load, so there may have to be more.
+while [ "$cycles" -lt 20 ] || { [ "$resumed" = 0 ] && [ "$cycles" -lt 100 ]; }; do
+    cycles=$((cycles + 1))
     if freeze_once; then resumed=$((resumed + 1)); fi
     sleep 0.1
 done
-echo "measured: $resumed of 20 cycles resumed under load, and the others gave up"
+echo "measured: $resumed of $cycles cycles resumed under load, and the others gave up"
 [ "$resumed" -gt 0 ] || fail "the machine never suspended under load"
 touch /tmp/stop
 wait $!

@@ -5,7 +5,7 @@ use super::client::*;
 use crate::serve::test_export::{SIZE, empty_export, full_export, noise};
 
 #[test]
-fn sessions_keep_their_terms_in_the_documented_bits() {
+fn sessions_keep_their_state_in_the_documented_bits() {
     let listener = Listener::new(empty_export());
     let server = listener.serve(Vec::new());
     let (mut structured, mut simple) = (listener.connect(true), listener.connect(false));
@@ -32,7 +32,7 @@ fn sessions_keep_their_terms_in_the_documented_bits() {
 }
 
 #[test]
-fn a_session_with_unknown_terms_is_hung_up_on() {
+fn a_session_with_unknown_bits_is_hung_up_on() {
     let listener = Listener::new(empty_export());
     let server = listener.serve(Vec::new());
     let mut client = listener.connect(true);
@@ -98,7 +98,7 @@ fn stuck_clients_are_dropped_and_the_others_handed_over() {
 }
 
 #[test]
-fn a_write_on_the_slow_lane_is_answered_before_the_handover() {
+fn a_write_on_the_blocking_queue_is_answered_before_the_handover() {
     let (export, gate) = full_export();
     let listener = Listener::new(export);
     let server = listener.serve(Vec::new());

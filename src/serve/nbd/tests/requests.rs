@@ -175,7 +175,7 @@ fn serving_allocates_nothing() {
 }
 
 #[test]
-fn the_slow_lane_allocates_nothing() {
+fn the_blocking_queue_allocates_nothing() {
     let (export, gate) = full_export();
     gate.open(false);
     let count = allocations_during(export, 0b11011, |client| {
