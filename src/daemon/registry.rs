@@ -7,6 +7,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use rustix::fs::{Mode, OFlags};
@@ -18,6 +20,7 @@ use crate::sys::machine::{self, Holder};
 use crate::sys::swap::is_same;
 
 const MAX_NAME_BYTES: usize = 32;
+const LOCK_RETRY: Duration = Duration::from_millis(5);
 
 /// Accepts a device's name. Names become file names and metric labels, so they are plain.
 pub fn parse_name(text: &str) -> Result<String, String> {
@@ -141,8 +144,11 @@ impl Entry {
         }
     }
 
-    /// Waits until no other command is changing this name.
-    pub fn lock_commands(&self) -> anyhow::Result<CommandLock> {
+    /// Waits until no other command is changing this name, for as long as `may_wait` succeeds.
+    pub fn lock_commands(
+        &self,
+        may_wait: impl Fn() -> anyhow::Result<()>,
+    ) -> anyhow::Result<CommandLock> {
         let trouble = || format!("cannot write to {}", self.directory.display());
         make_directory(&self.directory).with_context(trouble)?;
         let path = self.path("command");
@@ -152,9 +158,11 @@ impl Entry {
             let file = File::from(
                 rustix::fs::open(&path, flags, Mode::from(0o644)).with_context(trouble)?,
             );
-            file.lock()?;
-            if is_named(&file, &path) {
-                return Ok(CommandLock { file, path });
+            match file.try_lock() {
+                Ok(()) if is_named(&file, &path) => return Ok(CommandLock { file, path }),
+                Ok(()) => {}
+                Err(TryLockError::WouldBlock) => may_wait().map(|()| sleep(LOCK_RETRY))?,
+                Err(error) => return Err(error).with_context(trouble),
             }
         }
     }

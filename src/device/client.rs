@@ -44,7 +44,7 @@ pub(super) fn lock(name: &str) -> anyhow::Result<(Entry, CommandLock)> {
     if !entry.directory.exists() {
         return Err(no_such_device(name));
     }
-    let lock = entry.lock_commands()?;
+    let lock = entry.lock_commands(|| Ok(()))?;
     Ok((entry, lock))
 }
 

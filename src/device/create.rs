@@ -36,8 +36,24 @@ const NO_REAL_TIME: &str = "real-time scheduling is refused, so swap runs at the
 /// It forks, so no other thread may be running.
 pub fn create(spec: &Spec) -> anyhow::Result<String> {
     checks::check_rights(spec)?;
+    // Caught before the first file is made. The child inherits that, until it has its own session.
+    let interrupted = Arc::new(AtomicBool::new(false));
+    let hooks =
+        ENDING_SIGNALS.map(|signal| signal_hook::flag::register(signal, interrupted.clone()));
+    let outcome = create_unless(spec, &interrupted);
+    for hook in hooks.into_iter().flatten() {
+        signal_hook::low_level::unregister(hook);
+    }
+    outcome
+}
+
+fn create_unless(spec: &Spec, interrupted: &AtomicBool) -> anyhow::Result<String> {
+    let check = || match interrupted.load(SeqCst) {
+        true => Err(anyhow!("interrupted; nothing was created")),
+        false => Ok(()),
+    };
     // Both processes hold it, and whichever outlives the other clears it.
-    let mut command = Some(Entry::new(&spec.name)?.lock_commands()?);
+    let mut command = Some(Entry::new(&spec.name)?.lock_commands(check)?);
     let (parent, child) = UnixStream::pair()?;
     let build = || {
         let _ = rustix::process::setsid();
@@ -49,34 +65,29 @@ pub fn create(spec: &Spec) -> anyhow::Result<String> {
     // SAFETY: the verbs that create devices start no thread before they have done so.
     let (builder, mut parent) = unsafe { process::fork(parent, build) }?;
 
-    let interrupted = Arc::new(AtomicBool::new(false));
-    let hooks =
-        ENDING_SIGNALS.map(|signal| signal_hook::flag::register(signal, interrupted.clone()));
     parent.set_read_timeout(Some(Duration::from_millis(20)))?;
     let mut answer = Vec::new();
     while !answer.ends_with(b"\0")
         && !interrupted.load(SeqCst)
         && parent.read_to_end(&mut answer).is_err()
     {}
-    let outcome = match serde_json::from_slice::<Result<String, String>>(
-        answer.strip_suffix(b"\0").unwrap_or_default(),
-    ) {
-        _ if interrupted.load(SeqCst) => Err(anyhow!("interrupted; nothing was created")),
-        Ok(Ok(device)) => parent.write_all(b"y").map(|()| device).map_err(Into::into),
-        Ok(Err(why)) => Err(anyhow!(why)),
-        Err(_) => Err(anyhow!(
-            "the creation was killed; `denseram remove {}` clears what it left",
-            spec.name
-        )),
-    };
+    let answer = answer.strip_suffix(b"\0").unwrap_or_default();
+    let outcome =
+        check().and_then(
+            |()| match serde_json::from_slice::<Result<String, String>>(answer) {
+                Ok(Ok(device)) => parent.write_all(b"y").map(|()| device).map_err(Into::into),
+                Ok(Err(why)) => Err(anyhow!(why)),
+                Err(_) => Err(anyhow!(
+                    "the creation was killed; `denseram remove {}` clears what it left",
+                    spec.name
+                )),
+            },
+        );
     drop(parent);
     while matches!(
         waitpid(Some(builder), WaitOptions::empty()),
         Err(rustix::io::Errno::INTR)
     ) {}
-    for hook in hooks.into_iter().flatten() {
-        signal_hook::low_level::unregister(hook);
-    }
     outcome
 }
 

@@ -10,7 +10,7 @@ use std::time::Instant;
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::assert_nothing_is_left;
-use crate::common::{MIB, NOBODY, Sandbox, can_attach, eventually, fail, kill, succeed};
+use crate::common::{MIB, NOBODY, PROGRAM, Sandbox, can_attach, eventually, fail, kill, succeed};
 
 /// A creation with every step: a mount point and its parent, a backing file, a file system.
 fn every_step(name: &str) -> Vec<&str> {
@@ -217,6 +217,18 @@ fn a_signal_at_any_moment_leaves_a_whole_device_or_nothing() {
             remove();
         }
         assert_every_step_is_undone(&sandbox, "anytime");
+    }
+}
+
+#[test]
+fn a_signal_between_the_lock_and_the_fork_leaves_nothing() {
+    let sandbox = Sandbox::new();
+    for call in ["flock", "socketpair"] {
+        let inject = format!("--inject={call}:signal=TERM:when=1");
+        let mut create = sandbox.program("strace", &["-o", "/dev/null", &inject, PROGRAM]);
+        create.args(["create", "early", "--size", "8M", "--nbd", "early.sock"]);
+        fail(&mut create, 1, "interrupted; nothing was created");
+        assert_nothing_is_left(&sandbox, "early");
     }
 }
 
