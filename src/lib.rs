@@ -47,4 +47,6 @@ mod sys;
 
 #[cfg(feature = "cli")]
 pub use cli::main;
+#[cfg(fuzzing)]
+pub use codec::fuzz::fuzz_codecs;
 pub use store::{Algorithm, Error, Extent, Handle, Maintainer, Next, Options, Stats, Store};

@@ -8,37 +8,33 @@ use std::ptr;
 use std::sync::Arc;
 
 use zstd_sys::ZSTD_cParameter as Parameter;
-use zstd_sys::ZSTD_dictContentType_e::ZSTD_dct_fullDict;
+use zstd_sys::ZSTD_dictContentType_e::{ZSTD_dct_auto, ZSTD_dct_fullDict};
 use zstd_sys::ZSTD_dictLoadMethod_e::ZSTD_dlm_byRef;
-use zstd_sys::ZSTD_strategy::{ZSTD_dfast, ZSTD_fast, ZSTD_lazy2};
+use zstd_sys::ZSTD_strategy::{ZSTD_btultra, ZSTD_lazy2};
 use zstd_sys::*;
 
 use super::CLUSTER;
 use super::PAGE;
 use crate::sys::memory::Buffer;
 
-pub const DICTIONARY_BYTES: usize = 112 << 10;
 /// Higher levels need far more memory, and gain nothing on one page.
 pub const MAX_LEVEL: u8 = 19;
 const MAGICLESS: i32 = 1;
 
-/// How hard to look for matches.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How hard recompression looks for matches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Effort {
-    /// For a write.
-    Fast,
-    /// For maintenance, while writers wait.
-    Quick,
-    /// For maintenance on idle pages.
+    /// For idle pages and for making room. A quicker search frees memory hardly any sooner.
     Thorough,
+    /// When a user asks. It takes five times as long, and saves a further 3%.
+    Densest,
 }
 
 impl Effort {
     fn parameters(self) -> ZSTD_compressionParameters {
         let (strategy, hash, chain, search, shortest, target) = match self {
-            Self::Fast => (ZSTD_fast, 15, 12, 1, 5, 0),
-            Self::Quick => (ZSTD_dfast, 15, 14, 1, 4, 0),
-            Self::Thorough => (ZSTD_lazy2, 16, 15, 4, 4, 8),
+            Self::Thorough => (ZSTD_lazy2, 15, 14, 4, 4, 8),
+            Self::Densest => (ZSTD_btultra, 17, 18, 3, 3, 48),
         };
         ZSTD_compressionParameters {
             windowLog: 18,
@@ -51,14 +47,23 @@ impl Effort {
         }
     }
 
+    fn and_below(self) -> impl Iterator<Item = Self> {
+        [Self::Thorough, Self::Densest]
+            .into_iter()
+            .filter(move |&effort| effort <= self)
+    }
+
     /// The like effort without a dictionary.
-    pub fn level(self) -> u8 {
+    fn level(self) -> u8 {
         match self {
-            Self::Fast => 1,
-            Self::Quick => 3,
             Self::Thorough => 7,
+            Self::Densest => 13,
         }
     }
+}
+
+fn largest(needs: impl Iterator<Item = usize>) -> usize {
+    Buffer::bytes_for(needs.max().unwrap_or(0))
 }
 
 fn succeeded(code: usize) -> Option<usize> {
@@ -84,7 +89,7 @@ unsafe impl<T> Sync for Workspace<T> {}
 impl<T> Workspace<T> {
     fn new(bytes: usize) -> io::Result<Self> {
         Ok(Self {
-            memory: Buffer::new(bytes)?,
+            memory: Buffer::scratch(bytes)?,
             object: ptr::null_mut(),
             content: None,
         })
@@ -99,13 +104,20 @@ impl<T> Workspace<T> {
         self.memory.release();
     }
 
-    /// Has `make` build the object in the room, from the bytes of `content`. False if it fails.
+    /// Has `make` build the object in the room, from the bytes of `content` from `start` on. False
+    /// if it fails.
     fn load(
         &mut self,
-        content: Content,
-        make: impl FnOnce((*mut c_void, usize), &[u8]) -> *const T,
+        (content, start): (Content, usize),
+        make: impl FnOnce((*mut c_void, usize), &[u8], ZSTD_dictContentType_e) -> *const T,
     ) -> bool {
-        self.object = make(self.room(), (*content).as_ref()).cast_mut();
+        let bytes = &(*content).as_ref()[start..];
+        let kind = if bytes.is_empty() {
+            ZSTD_dct_auto
+        } else {
+            ZSTD_dct_fullDict
+        };
+        self.object = make(self.room(), bytes, kind).cast_mut();
         self.content = (!self.object.is_null()).then_some(content);
         self.content.is_some()
     }
@@ -122,28 +134,30 @@ impl CDict {
 
     pub fn bytes(most: Effort) -> usize {
         // SAFETY: a pure function.
-        unsafe {
-            ZSTD_estimateCDictSize_advanced(DICTIONARY_BYTES, most.parameters(), ZSTD_dlm_byRef)
-        }
+        let need = |effort: Effort| unsafe {
+            ZSTD_estimateCDictSize_advanced(0, effort.parameters(), ZSTD_dlm_byRef)
+        };
+        largest(most.and_below().map(need))
     }
 
     /// False if `content` is not a dictionary.
-    pub fn load(&mut self, content: Content, effort: Effort) -> bool {
-        self.0.load(content, |(room, bytes), content| {
-            let (start, length) = (content.as_ptr().cast(), content.len());
-            // SAFETY: the workspace keeps both ranges valid and unchanged while the object lives.
-            unsafe {
-                ZSTD_initStaticCDict(
-                    room,
-                    bytes,
-                    start,
-                    length,
-                    ZSTD_dlm_byRef,
-                    ZSTD_dct_fullDict,
-                    effort.parameters(),
-                )
-            }
-        })
+    pub fn load(&mut self, content: Content, start: usize, effort: Effort) -> bool {
+        self.0
+            .load((content, start), |(room, bytes), content, kind| {
+                let (start, length) = (content.as_ptr().cast(), content.len());
+                // SAFETY: the workspace keeps both ranges valid and unchanged while the object lives.
+                unsafe {
+                    ZSTD_initStaticCDict(
+                        room,
+                        bytes,
+                        start,
+                        length,
+                        ZSTD_dlm_byRef,
+                        kind,
+                        effort.parameters(),
+                    )
+                }
+            })
     }
 
     pub fn release(&mut self) {
@@ -161,25 +175,17 @@ impl DDict {
 
     pub fn bytes() -> usize {
         // SAFETY: a pure function.
-        unsafe { ZSTD_estimateDDictSize(DICTIONARY_BYTES, ZSTD_dlm_byRef) }
+        Buffer::bytes_for(unsafe { ZSTD_estimateDDictSize(0, ZSTD_dlm_byRef) })
     }
 
     /// False if `content` is not a dictionary.
-    pub fn load(&mut self, content: Content) -> bool {
-        self.0.load(content, |(room, bytes), content| {
-            let (start, length) = (content.as_ptr().cast(), content.len());
-            // SAFETY: the workspace keeps both ranges valid and unchanged while the object lives.
-            unsafe {
-                ZSTD_initStaticDDict(
-                    room,
-                    bytes,
-                    start,
-                    length,
-                    ZSTD_dlm_byRef,
-                    ZSTD_dct_fullDict,
-                )
-            }
-        })
+    pub fn load(&mut self, content: Content, start: usize) -> bool {
+        self.0
+            .load((content, start), |(room, bytes), content, kind| {
+                let (start, length) = (content.as_ptr().cast(), content.len());
+                // SAFETY: the workspace keeps both ranges valid and unchanged while the object lives.
+                unsafe { ZSTD_initStaticDDict(room, bytes, start, length, ZSTD_dlm_byRef, kind) }
+            })
     }
 
     pub fn release(&mut self) {
@@ -191,8 +197,8 @@ impl DDict {
 #[derive(Clone, Copy)]
 pub enum Parameters<'a> {
     Level(u8),
-    /// With the number that objects know it by.
-    Dictionary(u8, &'a CDict),
+    Effort(Effort),
+    Dictionary(&'a CDict),
 }
 
 /// What a compressor has room for.
@@ -200,8 +206,8 @@ pub enum Parameters<'a> {
 pub enum Input {
     /// One page, at any level.
     Page,
-    /// A cluster, with any effort.
-    Cluster,
+    /// A cluster, with efforts up to this.
+    Cluster(Effort),
 }
 
 pub struct Compressor(Workspace<ZSTD_CCtx>);
@@ -214,17 +220,22 @@ impl Compressor {
     pub fn bytes(input: Input) -> usize {
         // SAFETY: a pure function.
         let need = |parameters| unsafe { ZSTD_estimateCCtxSize_usingCParams(parameters) };
-        if input == Input::Page {
-            return (1..=MAX_LEVEL)
-                .map(|level| need(level_parameters(level, PAGE)))
-                .fold(0, usize::max);
-        }
-        let mut thorough = Effort::Thorough.parameters();
-        // The buffers follow the input, while the tables are copies of the dictionary's.
-        thorough.windowLog = (CLUSTER * PAGE).ilog2();
-        let mut plain = level_parameters(Effort::Thorough.level(), CLUSTER * PAGE);
-        plain.hashLog = plain.hashLog.max(thorough.hashLog);
-        need(thorough).max(need(plain))
+        let Input::Cluster(most) = input else {
+            return largest((1..=MAX_LEVEL).map(|level| need(level_parameters(level, PAGE))));
+        };
+        let both = |effort: Effort| {
+            // The buffers follow the input, while the tables may be copies of the dictionary's. Only
+            // the table for matches of three bytes follows the window.
+            let mut with_dictionary = effort.parameters();
+            if with_dictionary.minMatch > 3 {
+                with_dictionary.windowLog = (CLUSTER * PAGE).ilog2();
+            }
+            let sizes = (0..=CLUSTER.ilog2()).map(|doublings| PAGE << doublings);
+            sizes
+                .map(move |size| level_parameters(effort.level(), size))
+                .chain([with_dictionary])
+        };
+        largest(most.and_below().flat_map(both).map(need))
     }
 
     /// The compressed length, or `None` if it does not fit.
@@ -236,7 +247,8 @@ impl Compressor {
     ) -> Option<usize> {
         let (level, cdict) = match parameters {
             Parameters::Level(level) => (level, ptr::null_mut()),
-            Parameters::Dictionary(_, cdict) => (0, cdict.0.object),
+            Parameters::Effort(effort) => (effort.level(), ptr::null_mut()),
+            Parameters::Dictionary(cdict) => (0, cdict.0.object),
         };
         let context = self.context();
         // SAFETY: the context and slices are valid, and the dictionary is borrowed for the call.
@@ -290,7 +302,7 @@ impl Decompressor {
 
     pub fn bytes() -> usize {
         // SAFETY: a pure function.
-        unsafe { ZSTD_estimateDCtxSize() }
+        Buffer::bytes_for(unsafe { ZSTD_estimateDCtxSize() })
     }
 
     /// The decompressed length, or `None` for bad input.
@@ -332,19 +344,20 @@ impl Decompressor {
     }
 }
 
-/// Trains a dictionary on whole pages. Unlike the rest of this module, it allocates.
-pub fn train(pages: &[u8]) -> Option<Vec<u8>> {
-    let sizes = vec![PAGE; pages.len() / PAGE];
-    let mut dictionary = vec![0_u8; DICTIONARY_BYTES];
+/// Trains a dictionary on samples of these `sizes`, which lie end to end. Unlike the rest of this
+/// module, it allocates.
+pub fn train(samples: &[u8], sizes: &[usize], most_bytes: usize) -> Option<Vec<u8>> {
+    assert!(sizes.iter().sum::<usize>() <= samples.len());
+    let mut dictionary = vec![0_u8; most_bytes];
     // SAFETY: the parameters are plain numbers, for which zero means the default.
     let mut parameters: ZDICT_fastCover_params_t = unsafe { std::mem::zeroed() };
     (parameters.k, parameters.d, parameters.f, parameters.accel) = (200, 6, 17, 2);
-    // SAFETY: the sizes add up to no more than `pages`, and the lengths are the buffers' own.
+    // SAFETY: the sizes add up to no more than `samples`, and the lengths are the buffers' own.
     let length = succeeded(unsafe {
         ZDICT_trainFromBuffer_fastCover(
             dictionary.as_mut_ptr().cast(),
             dictionary.len(),
-            pages.as_ptr().cast(),
+            samples.as_ptr().cast(),
             sizes.as_ptr(),
             sizes.len() as u32,
             parameters,
@@ -352,40 +365,4 @@ pub fn train(pages: &[u8]) -> Option<Vec<u8>> {
     })?;
     dictionary.truncate(length);
     Some(dictionary)
-}
-
-/// What `pages` come to, one by one, as writes with this dictionary (or none). It allocates.
-pub fn total_size(pages: &[u8], dictionary: &[u8]) -> usize {
-    let mut out = [0_u8; 2 * PAGE];
-    // SAFETY: the lengths are the buffers' own, and what is made is checked and then freed.
-    unsafe {
-        let context = ZSTD_createCCtx();
-        let cdict = ZSTD_createCDict_advanced(
-            dictionary.as_ptr().cast(),
-            dictionary.len(),
-            ZSTD_dlm_byRef,
-            ZSTD_dictContentType_e::ZSTD_dct_auto,
-            Effort::Fast.parameters(),
-            std::mem::zeroed(),
-        );
-        let size = |page: &[u8]| {
-            if context.is_null() {
-                return PAGE;
-            }
-            let (out, room) = (out.as_mut_ptr().cast(), out.len());
-            let code = ZSTD_compress_usingCDict(
-                context,
-                out,
-                room,
-                page.as_ptr().cast(),
-                page.len(),
-                cdict,
-            );
-            succeeded(code).unwrap_or(PAGE)
-        };
-        let total = pages.chunks(PAGE).map(size).sum();
-        ZSTD_freeCDict(cdict);
-        ZSTD_freeCCtx(context);
-        total
-    }
 }

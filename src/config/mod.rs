@@ -26,7 +26,7 @@ const MAX_DEVICES: usize = 256;
 pub struct Host {
     /// Its RAM in bytes.
     pub ram: u64,
-    /// Whether swap devices train_dictionary of every freed slot. Asked only when the answer matters.
+    /// Whether swap devices hear of every freed slot. Asked only when the answer matters.
     pub has_probe: fn() -> bool,
 }
 

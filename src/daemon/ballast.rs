@@ -10,6 +10,9 @@ use super::worker::{SERVING, SUPPORTING};
 use crate::sys::memory::Buffer;
 use crate::sys::{machine, process};
 
+/// The worker tells the keeper with this that the next worker will need more page tables. A process
+/// that does not expect it ignores it.
+pub const GROWTH_SIGNAL: i32 = libc::SIGURG;
 const CHUNK: usize = 256 << 10;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// Free memory may lie in a zone that the worker cannot use, so a chunk goes this often anyway.

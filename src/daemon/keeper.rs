@@ -1,21 +1,23 @@
 //! The keeper: holds the region and the descriptors, and forks a new worker whenever one ends.
 //!
 //! On a swap device that has to work when the machine has no memory and no swap. So the keeper is
-//! locked in RAM, forks rather than execs, touches no file, and lets go of ballast for the new
-//! worker to start in. It never opens the ublk queues, since they must close with the worker.
+//! locked in RAM, forks rather than execs, touches no file, holds the worker's scratch memory, and
+//! lets go of ballast for the rest that a new worker needs. It never opens the ublk queues, since
+//! they must close with the worker.
 
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal};
 
-use super::ballast::Ballast;
+use super::ballast::{Ballast, GROWTH_SIGNAL};
 use super::memory_plan::MemoryPlan;
 use super::record::{Record, SHUTDOWN_SIGNAL};
 use super::registry::Entry;
@@ -23,6 +25,7 @@ use super::shared_state::{Field, SharedState};
 use super::{PROGRAM, log, worker};
 use crate::store::SharedRegion;
 use crate::sys::machine::ProcFile;
+use crate::sys::memory::SharedMemory;
 use crate::sys::process::{self, Spawner};
 use crate::sys::{cgroup, memory, throttle};
 
@@ -132,7 +135,10 @@ pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
             keeper.state.set(Field::KeeperPid, own_pid);
             (starter()?, None)
         }
-        ["succeed", ..] => (starter()?, keeper.watch(Field::KeeperPid)),
+        ["succeed", ..] => {
+            keeper.is_successor = true;
+            (starter()?, keeper.watch(Field::KeeperPid))
+        }
         _ => bail!("this denseram does not know the role {role:?}"),
     };
     keeper.grow_ballast(&worker);
@@ -149,10 +155,16 @@ struct Keeper {
     own_pidfd: OwnedFd,
     own_memory: [Option<ProcFile>; 2],
     ballast: Ballast,
+    /// Swap: the segment for a worker's buffers and codec contexts. The keeper never touches it.
+    scratch: Option<Arc<SharedMemory>>,
+    /// Whether an upgrade has started it, and is not complete.
+    is_successor: bool,
     /// Readable after SIGTERM, which ends an NBD export. A block device needs `remove`.
     terminated: Option<UnixStream>,
     /// Readable after [`SHUTDOWN_SIGNAL`].
     shutting_down: Option<UnixStream>,
+    /// Readable after [`GROWTH_SIGNAL`].
+    store_grew: Option<UnixStream>,
 }
 
 impl Keeper {
@@ -165,12 +177,24 @@ impl Keeper {
             signal_hook::low_level::pipe::register(signal, writer)?;
             Ok(Some(reader))
         };
+        let scratch = || -> std::io::Result<_> {
+            // As the process is locked, this gets all of its pages at once.
+            let segment = SharedMemory::create(record.plan(&state.0).scratch as usize)?;
+            segment.pin().map(|()| Arc::new(segment))
+        };
         Ok(Self {
+            scratch: record
+                .is_swap()
+                .then(scratch)
+                .transpose()
+                .context("cannot make the scratch memory")?,
+            store_grew: catch(record.is_swap(), GROWTH_SIGNAL)?,
             own_pidfd: pidfd_open(getpid(), PidfdFlags::empty())
                 .context("denseram needs Linux 5.10 or later")?,
             own_memory: ["/proc/self/smaps_rollup", "/proc/self/status"]
                 .map(|path| ProcFile::open(path).ok()),
             ballast: Ballast::new(),
+            is_successor: false,
             terminated: catch(!record.route.frontend().is_block_device(), libc::SIGTERM)?,
             shutting_down: catch(record.ends_at_shutdown, SHUTDOWN_SIGNAL)?,
             record,
@@ -211,7 +235,12 @@ impl Keeper {
                 }
             };
             if let Some(keeper) = predecessor.take() {
-                let _ = pidfd_send_signal(keeper, Signal::KILL);
+                let _ = pidfd_send_signal(&keeper, Signal::KILL);
+                wait_for_end(&keeper);
+            }
+            // Until now the old release could have resumed, and must have found its own format.
+            if std::mem::take(&mut self.is_successor) {
+                self.state.0.raise_format();
             }
             log(
                 &self.record.name,
@@ -228,20 +257,26 @@ impl Keeper {
     /// Waits for the worker's end. False if this keeper is told to end first.
     fn wait_for_worker(&mut self, worker: &OwnedFd) -> bool {
         loop {
-            let signals = [&self.terminated, &self.shutting_down];
-            let [terminated, shutting_down] =
+            let signals = [&self.terminated, &self.shutting_down, &self.store_grew];
+            let [terminated, shutting_down, store_grew] =
                 signals.map(|pipe| pipe.as_ref().map_or(worker.as_fd(), AsFd::as_fd));
-            let mut watched = [worker.as_fd(), terminated, shutting_down]
+            let mut watched = [worker.as_fd(), terminated, shutting_down, store_grew]
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             if poll(&mut watched, None).is_err() {
                 std::thread::sleep(RETRY_PAUSE);
                 continue;
             }
-            let [ended, terminated, _] = watched.map(|fd| !fd.revents().is_empty());
+            let [ended, terminated, shutting_down, _] = watched.map(|fd| !fd.revents().is_empty());
             if ended || terminated {
                 return !(terminated && self.terminated.is_some());
             }
-            self.start_removal();
+            match &mut self.store_grew {
+                Some(signals) if !shutting_down => {
+                    let _ = signals.read(&mut [0; 64]);
+                    self.grow_ballast(worker);
+                }
+                _ => self.start_removal(),
+            }
         }
     }
 
@@ -299,9 +334,17 @@ impl Keeper {
         self.ballast.drop_as_needed();
         let floor = self.ballast.floor();
         let (record, state, keeper) = (&self.record, &self.state, self.own_pidfd.try_clone()?);
+        let scratch = self.scratch.clone();
         let child = move || {
             throttle::begin(floor);
-            process::ignore_signals(&[libc::SIGTERM, SHUTDOWN_SIGNAL]);
+            process::ignore_signals(&[libc::SIGTERM, SHUTDOWN_SIGNAL, GROWTH_SIGNAL]);
+            if let Some(segment) = scratch {
+                #[allow(unsafe_code)]
+                // SAFETY: only this keeper's workers use it, each once the last has ended.
+                unsafe {
+                    memory::take_scratch_from(segment)
+                };
+            }
             let _ = rustix::stdio::dup2_stdout(rustix::stdio::stdin());
             work(record, state, keeper, number, child_channel)
         };
@@ -323,12 +366,9 @@ impl Keeper {
     /// Takes as much memory as the next worker will need to start, unless this one dies first.
     fn grow_ballast(&mut self, worker: &OwnedFd) {
         if self.record.is_swap() {
-            let (region, worker_bytes) = (&self.state.0, self.state.get(Field::WorkerBytes));
             let bytes = MemoryPlan::ballast_for(
-                worker_bytes,
-                region.size(),
-                region.limit(),
-                crate::size::total_ram(),
+                self.state.get(Field::WorkerBytes),
+                self.state.0.mapped_bytes(),
             );
             self.ballast
                 .grow(bytes, || is_readable(worker, Some(Duration::ZERO)));
@@ -338,8 +378,14 @@ impl Keeper {
                 mappings.read(["Private_Dirty"]),
                 status.read(["RssAnon", "VmPTE"]),
             );
-            self.state
-                .set(Field::KeeperBytes, unshared.min(anonymous) + tables);
+            let scratch = self
+                .scratch
+                .as_ref()
+                .map_or(0, |segment| segment.length() as u64);
+            self.state.set(
+                Field::KeeperBytes,
+                unshared.min(anonymous) + tables + scratch,
+            );
         }
     }
 }

@@ -20,13 +20,17 @@ const LEAST_MARGINS: u64 = 3;
 /// Tables up to this size come out of that room.
 const SMALL_TABLES: u64 = 256 * KIB;
 
-/// The reserve is this fraction of RAM, within these bounds, and at most this fraction of a limit.
-const RESERVE_OF_RAM: u64 = 64;
-const RESERVE_BYTES: (u64, u64) = (4 * MIB, 32 * MIB);
+/// The reserve has so much for each queue, or this fraction of RAM if that is more. It stays within
+/// these bounds, and within this fraction of a limit.
+const RESERVE_PER_THREAD: u64 = 512 * KIB;
+const RESERVE_OF_RAM: u64 = 2048;
+const RESERVE_BYTES: (u64, u64) = (MIB, 32 * MIB);
 const RESERVE_OF_LIMIT: u64 = 8;
 /// Ballast beyond a worker's own memory: the kernel's for its threads and rings, and freed pages
 /// that stay on a processor's list.
-const BALLAST_MARGIN: u64 = 2 * MIB;
+const BALLAST_MARGIN: u64 = 3 * MIB / 2;
+/// The ballast for page tables grows in steps of this much of the store, and half a step ahead.
+const MAPPED_STEP: u64 = 128 * MIB;
 /// One byte of page table maps this many.
 const MAPPED_PER_TABLE_BYTE: u64 = 512;
 
@@ -57,6 +61,8 @@ pub struct Inputs {
     pub size: u64,
     pub limit: Option<u64>,
     pub is_swap: bool,
+    /// Whether each thread needs a zstd context of its own.
+    pub writes_zstd: bool,
     /// 0 for no backing store.
     pub backing_bytes: u64,
     /// The route's needs on this many processors.
@@ -83,6 +89,9 @@ pub struct MemoryPlan {
     /// The program and its libraries, which swap locks. They are page cache that every denseram
     /// shares, so neither `memory_bytes` nor the limit counts them.
     pub program_text: u64,
+    /// Swap: how much of `tables`, `buffers` and `codec_contexts` the keeper holds for every worker in turn.
+    #[serde(skip)]
+    pub scratch: u64,
 }
 
 impl MemoryPlan {
@@ -95,9 +104,9 @@ impl MemoryPlan {
         }
     }
 
-    /// The ballast for a worker that took `worker_bytes` to start, and must map the store again.
-    pub fn ballast_for(worker_bytes: u64, size: u64, limit: Option<u64>, ram: u64) -> u64 {
-        let mapped = size.min(limit.unwrap_or(u64::MAX)).min(ram);
+    /// The ballast for a worker that took `worker_bytes` to start, and must map so much of the store.
+    pub fn ballast_for(worker_bytes: u64, mapped: u64) -> u64 {
+        let mapped = (mapped + MAPPED_STEP / 2).next_multiple_of(MAPPED_STEP);
         worker_bytes + mapped / MAPPED_PER_TABLE_BYTE + BALLAST_MARGIN
     }
 
@@ -141,20 +150,26 @@ impl MemoryPlan {
         let blocking_threads = 1 + has_flash * FLASH_READERS as u64;
         let threads = SWAP_THREADS + has_flash + blocking_threads + frontend.threads;
         let buffers = frontend.buffer_bytes + store.buffers + store.flash_buffers;
-        let codec_contexts = frontend.threads * store.handle
+        let handles = frontend.threads + blocking_threads;
+        let scratch_contexts = frontend.threads * store.handle
             + blocking_threads * store.flash_handle
+            + u64::from(inputs.writes_zstd) * handles * store.compressor
             + store.shared_contexts;
+        let on_heap = handles * store.handle_on_heap + store.flash_tables;
         let worker_stacks = threads * STACK_BYTES as u64 + MAIN_STACK;
-        let worker = buffers + codec_contexts + worker_stacks + WORKER_HEAP + store.growing_tables;
-        let reserve = (ram / RESERVE_OF_RAM).clamp(RESERVE_BYTES.0, RESERVE_BYTES.1);
+        let worker = worker_stacks + on_heap + WORKER_HEAP;
+        let reserve = (ram / RESERVE_OF_RAM)
+            .max(frontend.threads * RESERVE_PER_THREAD)
+            .clamp(RESERVE_BYTES.0, RESERVE_BYTES.1);
         let reserve = reserve.min(limit.map_or(u64::MAX, |limit| limit / RESERVE_OF_LIMIT));
         let frame_bytes = page_size() as u64;
         Self {
-            tables: store.tables + store.growing_tables,
+            tables: store.tables + store.slab_table + store.bitmaps,
             reserve: u64::from(Room::reserve_for(reserve, frame_bytes)) * frame_bytes,
-            ballast: Self::ballast_for(worker, size, limit, ram),
+            ballast: Self::ballast_for(worker, 0),
             buffers: buffers + Self::probe_bytes(size),
-            codec_contexts,
+            codec_contexts: scratch_contexts + on_heap,
+            scratch: buffers + scratch_contexts + store.bitmaps,
             stacks: worker_stacks + MAIN_STACK,
             heap: WORKER_HEAP + KEEPER_HEAP + 2 * OWN_PAGE_TABLES,
             program_text: inputs.program_bytes,
@@ -170,6 +185,7 @@ impl MemoryPlan {
             tables: store.tables,
             reserve: 0,
             ballast: 0,
+            scratch: 0,
             buffers: frontend.buffer_bytes + TOUCHED_INDEX + flash,
             codec_contexts: frontend.threads * TOUCHED_CONTEXT + TOUCHED_SHARED_CONTEXTS + flash,
             stacks: frontend.threads * TOUCHED_STACK + TOUCHED_SHARED_STACKS,
@@ -192,12 +208,13 @@ mod tests {
         limit: Option<u64>,
         backing_bytes: u64,
     ) -> MemoryPlan {
-        let frontend = Geometry::new(processors, is_swap, limit).footprint();
+        let frontend = Geometry::new(processors, ram, is_swap, limit).footprint();
         MemoryPlan::new(Inputs {
             ram,
             size: 2 * ram,
             limit,
             is_swap,
+            writes_zstd: false,
             backing_bytes,
             frontend,
             program_bytes: 0,
@@ -214,21 +231,21 @@ mod tests {
     fn swaps_lines_follow_ram_processors_and_limit() {
         let reserves = [
             (256 * MIB, None),
-            (GIB, None),
-            (64 * GIB, None),
-            (GIB, Some(40 * MIB)),
+            (8 * GIB, None),
+            (128 * GIB, None),
+            (8 * GIB, Some(16 * MIB)),
         ];
         assert_eq!(
             reserves.map(|(ram, limit)| plan(true, ram, 1, limit, 0).reserve / MIB),
-            [4, 16, 32, 5]
+            [1, 4, 32, 2]
         );
         let [one, four] = [1, 4].map(|processors| plan(true, GIB, processors, None, 0));
-        assert_eq!(four.buffers - one.buffers, 3 * MIB);
-        // Whatever the worker holds, the ballast holds again.
+        // Buffers follow RAM, however many processors there are, and need no ballast.
         assert_eq!(
-            2 * (four.ballast - one.ballast),
-            four.process_bytes() - one.process_bytes()
+            plan(true, GIB, 64, None, 0).buffers,
+            plan(true, GIB, 8, None, 0).buffers
         );
+        assert!(four.ballast - one.ballast < (four.scratch - one.scratch) / 2);
         assert!(one.check_limit(Some(one.least_limit())).is_ok());
         assert!(one.check_limit(Some(one.least_limit() - 1)).is_err());
     }

@@ -40,7 +40,8 @@ pub fn run_if_started_as_one() -> Option<ExitCode> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let outcome = match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["keep", _name, record, role @ ..] => keeper::run(record, role),
-        ["train"] => train(),
+        ["train"] => train(false),
+        ["train-urgently"] => train(true),
         ["relieve-cgroup", name] => {
             process::set_real_time(0);
             stuck_cgroup::relieve(name).or_else(|error| {
@@ -62,16 +63,19 @@ pub fn run_if_started_as_one() -> Option<ExitCode> {
     Some(ExitCode::from(u8::from(failed)))
 }
 
-/// Trains a dictionary as an ordinary process, which the kernel may swap out or kill.
-fn train() -> anyhow::Result<()> {
+/// Trains a dictionary as an ordinary process, which the kernel may kill. If that `is_urgent`, it must
+/// be done before programs have filled the store, so it runs ahead of them and is not swapped out.
+fn train(is_urgent: bool) -> anyhow::Result<()> {
     process::set_real_time(0);
     let _ = process::set_io_flusher(false);
     let _ = process::set_oom_score(0);
-    let (mut result, mut out) = (Vec::new(), std::io::stdout().lock());
-    let _ = crate::store::train_dictionary(std::io::stdin().lock(), &mut result);
+    if is_urgent {
+        let _ = rustix::process::setpriority_process(None, -20);
+        let _ = rustix::mm::mlockall(rustix::mm::MlockAllFlags::FUTURE);
+    }
+    let mut out = std::io::stdout().lock();
     // The worker may have ended meanwhile, and then nobody needs to know.
-    let _ = out
-        .write_all(&[&(result.len() as u32).to_le_bytes()[..], &result].concat())
+    let _ = crate::store::train_dictionary(std::io::stdin().lock(), &mut out)
         .and_then(|()| out.flush());
     Ok(())
 }

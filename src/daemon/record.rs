@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::memory_plan::{Inputs, MemoryPlan};
 use crate::serve::{Route, Wanted};
-use crate::store::SharedRegion;
+use crate::store::{Algorithm, SharedRegion};
 use crate::sys::machine;
 
 /// The version of the record, the shared state and the keeper's arguments.
@@ -113,7 +113,13 @@ impl Record {
     }
 
     /// The plan for a device of `size` bytes on this machine, with this program.
-    pub fn plan_for(&self, size: u64, limit: Option<u64>, backing_bytes: u64) -> MemoryPlan {
+    pub fn plan_for(
+        &self,
+        size: u64,
+        limit: Option<u64>,
+        algorithm: Algorithm,
+        backing_bytes: u64,
+    ) -> MemoryPlan {
         let is_swap = self.is_swap();
         let wanted = Wanted {
             name: &self.name,
@@ -128,13 +134,19 @@ impl Record {
             size,
             limit,
             is_swap,
+            writes_zstd: matches!(algorithm, Algorithm::Zstd(_)),
             backing_bytes,
         })
     }
 
     /// The plan for the live device, which keeps the reserve that it was created with.
     pub fn plan(&self, region: &SharedRegion) -> MemoryPlan {
-        let plan = self.plan_for(region.size(), region.limit(), region.backing_bytes());
+        let plan = self.plan_for(
+            region.size(),
+            region.limit(),
+            region.algorithm(),
+            region.backing_bytes(),
+        );
         MemoryPlan {
             reserve: self.reserve_bytes,
             ..plan

@@ -15,6 +15,8 @@ pub struct Status {
     pub name: String,
     /// The release that serves it.
     pub version: String,
+    /// The version of its store's format. A release that knows only the first gives none.
+    pub format: Option<u64>,
     /// The block device's path, or the NBD URI.
     pub device: String,
     /// `ublk`, `fuse` or `nbd`.

@@ -36,6 +36,7 @@ pub fn check_size(bytes: u64) -> Result<u64, String> {
 pub fn check_any_limit(bytes: u64) -> Result<u64, String> {
     let limit = Some(bytes).filter(|&bytes| bytes > 0);
     let smallest = MemoryPlan::new(Inputs {
+        writes_zstd: false,
         ram: size::total_ram(),
         size: MIN_SIZE,
         limit,

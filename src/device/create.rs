@@ -194,6 +194,7 @@ impl Builder {
         let plan = record.plan_for(
             spec.size,
             spec.limit,
+            spec.algorithm,
             backing.as_ref().map_or(0, |backing| backing.bytes),
         );
         plan.check_limit(spec.limit)?;

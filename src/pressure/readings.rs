@@ -29,6 +29,8 @@ impl Machine {
 pub struct Watermarks {
     /// Above this, maintenance reclaims.
     pub reclaim: u32,
+    /// Above this, it does so even while programs want the processor.
+    pub pressing: u32,
     /// Writes stop here.
     pub write: u32,
     /// Zeroing a part of a page stops here, halfway through the margin.
@@ -41,6 +43,7 @@ impl Watermarks {
     /// Before the first reading nothing may be written.
     pub const INITIAL: Self = Self {
         reclaim: 0,
+        pressing: 0,
         write: 0,
         discard: 0,
         maintenance: u32::MAX,
@@ -81,7 +84,7 @@ impl Room {
     pub fn watermarks(&self, allowed: u32, machine: Option<Machine>) -> Watermarks {
         let (margin, swap) = (self.margin(), self.is_swap());
         // The store's size at which programs would have only `kept` bytes to run in.
-        let leaving = |kept: fn(u64) -> u64| {
+        let leaving = |kept: &dyn Fn(u64) -> u64| {
             machine.map_or(u32::MAX, |machine| {
                 let swappable = if swap { u64::MAX } else { machine.free_swap };
                 let left = machine.available + machine.anonymous.min(swappable);
@@ -90,12 +93,16 @@ impl Room {
                 (i64::from(now) + growth).clamp(0, u32::MAX.into()) as u32
             })
         };
-        let (short, full) = match swap {
-            true => (
-                leaving(|total| total / SWAP_RECLAIMS_BELOW),
-                leaving(|total| (total / SWAP_STOPS_BELOW).max(SWAP_STOPS_BELOW_BYTES)),
-            ),
-            false => (leaving(|total| total / DISK_RECLAIMS_BELOW), u32::MAX),
+        let fraction = if swap {
+            SWAP_RECLAIMS_BELOW
+        } else {
+            DISK_RECLAIMS_BELOW
+        };
+        let short = leaving(&|total| total / fraction);
+        let shorter = leaving(&|total| total / fraction * PRESSING_BELOW.0 / PRESSING_BELOW.1);
+        let full = match swap {
+            true => leaving(&|total| (total / SWAP_STOPS_BELOW).max(SWAP_STOPS_BELOW_BYTES)),
+            false => u32::MAX,
         };
         let write = allowed.saturating_sub(margin).min(full);
         let ahead = (write / RECLAIM_AHEAD)
@@ -103,6 +110,7 @@ impl Room {
             .min(write / RECLAIM_AHEAD_AT_MOST);
         Watermarks {
             reclaim: (write - ahead).min(short),
+            pressing: (write - ahead).min(shorter),
             write,
             discard: (write + margin / 2).min(allowed),
             // Past a lowered limit, maintenance still needs its margin to get back under it. That
@@ -130,6 +138,11 @@ impl Room {
     /// Whether it is time to reclaim.
     pub fn is_low(&self) -> bool {
         self.used > self.marks.reclaim
+    }
+
+    /// Whether reclaim cannot wait for a free processor.
+    pub fn is_pressing(&self) -> bool {
+        self.used > self.marks.pressing
     }
 
     /// Whether the limit or the machine, and not just a late refill, stops writers.
@@ -191,10 +204,10 @@ impl Room {
 
     /// How long dead slots may wait for a sweep.
     pub fn sweep_delay(&self) -> Duration {
-        match (self.has_room(), self.is_low()) {
-            (false, _) => Duration::ZERO,
-            (true, true) => SWEEP_DELAY_WHEN_LOW,
-            (true, false) => SWEEP_DELAY,
+        if self.has_room() {
+            SWEEP_DELAY
+        } else {
+            Duration::ZERO
         }
     }
 

@@ -30,6 +30,9 @@ pub const DISK_RECLAIMS_BELOW: u64 = 10;
 /// Swap stops growing here, or at the bytes below if those are more: nothing could run in less.
 pub const SWAP_STOPS_BELOW: u64 = 32;
 pub const SWAP_STOPS_BELOW_BYTES: u64 = 10 * MIB;
+/// Until programs have this fraction of those first two left, recompression yields the processor to
+/// them: freeing a mebibyte takes longer than all the faults that it would spare them for a while.
+pub const PRESSING_BELOW: (u64, u64) = (2, 3);
 /// With less than this available, the whole machine is stuck, and not just one cgroup.
 pub const EXHAUSTED_BELOW: u64 = 20;
 
@@ -53,10 +56,9 @@ pub const REFILL_RETRY_WHEN_FULL: Duration = ms(20);
 pub const MEASURE_EVERY: Duration = ms(100);
 /// And this often while the store is full, so that no refusal or kill rests on an old reading.
 pub const MEASURE_EVERY_WHEN_FULL: Duration = ms(10);
-/// Dead slots are gathered for this long, so that a stream of frees costs few sweeps.
-pub const SWEEP_DELAY: Duration = ms(200);
-/// The same past the reclaim watermark. With no room at all there is no delay.
-pub const SWEEP_DELAY_WHEN_LOW: Duration = ms(25);
+/// Dead slots are gathered for this long, so that a stream of frees costs few sweeps. Any longer, and
+/// their frames would go back to the kernel just after others were taken from it.
+pub const SWEEP_DELAY: Duration = ms(20);
 /// Waste in slabs that is worth a walk of the table as a last resort.
 pub const LEAST_WASTE_BYTES: u64 = 32 << 10;
 /// The same while other remedies are left.

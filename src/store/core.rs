@@ -17,7 +17,7 @@ use super::slabs::Slabs;
 use super::slot::{Place, RamPage, Slot, Tier};
 use super::table::{Leaf, Table};
 use super::{Algorithm, Error};
-use crate::codec::Object;
+use crate::codec::{Object, SharedCompressor};
 
 /// Maintenance hears of changes once a mebibyte.
 const CHANGES_PER_WAKE_UP: i64 = 256;
@@ -38,6 +38,8 @@ pub struct Core {
     pub slabs: Slabs,
     pub dictionaries: Dictionaries,
     pub counters: Counters,
+    /// For the handles of a store whose memory is locked, where each context costs RAM for good.
+    pub compressor: SharedCompressor,
     pub flash: Option<Flash>,
     pub dead: Option<DeadSlots>,
     pub policy: Mutex<Policy>,

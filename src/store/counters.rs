@@ -32,7 +32,7 @@ impl Kind {
         match tier {
             Tier::Hot => Self::Hot,
             Tier::Warm => Self::Warm,
-            Tier::Packed | Tier::Cold => Self::Cold,
+            Tier::Cold | Tier::Densest => Self::Cold,
             Tier::Raw => Self::Raw,
         }
     }

@@ -5,8 +5,12 @@ use std::io;
 use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
 
 use super::region::{DICTIONARIES, DictionaryArea, Region, Shared, Word};
-use crate::codec::zstd::{CDict, DDict, DICTIONARY_BYTES, Effort, Parameters};
+use crate::codec::dictionary::{DecodingDictionary, EncodingDictionary};
+use crate::codec::zstd::{Content, Effort};
 use crate::sys::Unpoisoned;
+
+/// A larger dictionary saves no more than it takes.
+pub const DICTIONARY_BYTES: usize = 112 << 10;
 
 /// A dictionary's number and the word that describes it. A number is used again; this is not.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -22,32 +26,27 @@ impl DictionaryVersion {
 }
 
 /// The current dictionary, prepared for compressing with one effort.
-pub struct CurrentCDict {
-    cdict: CDict,
+pub struct Current {
+    prepared: EncodingDictionary,
     /// `None` until it has loaded.
     of: Option<(DictionaryVersion, Effort)>,
-    effort: Effort,
 }
 
-impl CurrentCDict {
+impl Current {
     pub fn new(most: Effort) -> io::Result<Self> {
-        Ok(Self {
-            cdict: CDict::new(most)?,
-            of: None,
-            effort: most,
-        })
+        EncodingDictionary::new(most).map(|prepared| Self { prepared, of: None })
     }
 
-    pub fn prepare(&mut self, dictionaries: &Dictionaries, effort: Effort) {
+    pub fn prepare(&mut self, dictionaries: &Dictionaries, effort: Effort) -> &EncodingDictionary {
         let version = dictionaries.current();
-        self.effort = effort;
         if self.of != Some((version, effort)) {
             let content = dictionaries
                 .entry(version.id)
-                .map(|entry| entry.content.clone());
-            let loaded = content.is_some_and(|content| self.cdict.load(content, effort));
-            self.of = loaded.then_some((version, effort));
+                .map(|entry| (version.id, entry.content.clone() as Content));
+            self.prepared.load(content, effort);
+            self.of = Some((version, effort));
         }
+        &self.prepared
     }
 
     pub fn is_outdated(&self, dictionaries: &Dictionaries) -> bool {
@@ -55,29 +54,22 @@ impl CurrentCDict {
             .is_some_and(|(version, _)| version != dictionaries.current())
     }
 
-    pub fn parameters(&self) -> Parameters<'_> {
-        match self.of {
-            Some((version, _)) => Parameters::Dictionary(version.id, &self.cdict),
-            None => Parameters::Level(self.effort.level()),
-        }
-    }
-
     pub fn release(&mut self) {
         self.of = None;
-        self.cdict.release();
+        self.prepared.release();
     }
 }
 
 /// One dictionary's bytes, and their form for decompressing.
 pub struct Entry {
     content: Arc<DictionaryArea>,
-    pub ddict: DDict,
+    pub decoding: DecodingDictionary,
 }
 
 impl Entry {
     /// `None` while anything is prepared from them.
     fn content_mut(&mut self) -> Option<&mut DictionaryArea> {
-        self.ddict.release();
+        self.decoding.release();
         Arc::get_mut(&mut self.content)
     }
 }
@@ -86,8 +78,6 @@ pub struct Dictionaries {
     region: Arc<Region>,
     /// A reader locks its entry before it unlocks the leaf, so one in use cannot be retired.
     entries: Box<[RwLock<Entry>]>,
-    /// A writer holds this until it has published, so no new page appears with an old dictionary.
-    for_writes: RwLock<CurrentCDict>,
     installing: Mutex<()>,
 }
 
@@ -100,29 +90,23 @@ impl Dictionaries {
             // has ended, and the library cannot reach a region twice.
             let content =
                 Arc::new(unsafe { DictionaryArea::new(region.clone(), id, version.length()) });
-            let mut ddict = DDict::new()?;
+            let mut decoding = DecodingDictionary::new()?;
             // With a damaged dictionary, the pages that touch the damage fail their checks.
             let is_sound = version.word != 0
-                && ddict.load(content.clone())
+                && decoding.load(content.clone())
                 && describe((*content).as_ref()) == version.word;
             if !is_sound && u64::from(id) == region.get(Word::CurrentDictionary) {
                 region.set(Word::CurrentDictionary, 0);
             }
-            Ok(RwLock::new(Entry { content, ddict }))
+            Ok(RwLock::new(Entry { content, decoding }))
         };
-        let this = Self {
+        Ok(Self {
             entries: (1..=DICTIONARIES)
                 .map(open_entry)
                 .collect::<io::Result<_>>()?,
-            for_writes: RwLock::new(CurrentCDict::new(Effort::Fast)?),
             installing: Mutex::default(),
             region,
-        };
-        this.for_writes
-            .write()
-            .unpoisoned()
-            .prepare(&this, Effort::Fast);
-        Ok(this)
+        })
     }
 
     /// The RAM that is set aside for dictionaries under `limit`.
@@ -152,8 +136,10 @@ impl Dictionaries {
             .filter(|version| version.word != 0)
     }
 
-    pub fn has_room(&self, limit: Option<u64>) -> bool {
-        (self.installed().count() as u64 + 1) * DICTIONARY_BYTES as u64 <= Self::share_of(limit)
+    /// Whether a new one may be installed. It would be of format 2.
+    pub fn has_room(&self) -> bool {
+        let bytes = (self.installed().count() + 1) * DICTIONARY_BYTES;
+        !self.region.is_format_1() && bytes as u64 <= Self::share_of(self.region.limit())
     }
 
     pub fn resident_bytes(&self) -> u64 {
@@ -167,32 +153,26 @@ impl Dictionaries {
         (id != 0).then(|| self.lock_of(id).read().unpoisoned())
     }
 
-    /// `None` for the moment in which the dictionary changes: a write never waits for that.
-    pub fn for_writes(&self) -> Option<RwLockReadGuard<'_, CurrentCDict>> {
-        self.for_writes.try_read().ok()
-    }
-
-    /// Makes `content` the current dictionary. It may wait in the kernel's reclaim.
-    pub fn install(&self, content: &[u8]) -> io::Result<()> {
+    /// Makes `length` bytes of `source` the current dictionary. It may wait in the kernel's reclaim.
+    pub fn install(&self, length: usize, source: impl io::Read) -> io::Result<()> {
         let _installing = self.installing.lock().unpoisoned();
         let id = (1..=DICTIONARIES)
             .find(|&id| !self.has(id))
             .ok_or(io::ErrorKind::StorageFull)?;
         let mut entry = self.lock_of(id).write().unpoisoned();
-        entry
+        let filled = entry
             .content_mut()
             .ok_or(io::ErrorKind::ResourceBusy)?
-            .fill(content)?;
-        let shared = entry.content.clone();
-        if !entry.ddict.load(shared) {
+            .fill(length, source);
+        let content = entry.content.clone();
+        let word = describe((*content).as_ref());
+        if !entry.decoding.load(content) || filled.is_err() {
             entry.content_mut().map(DictionaryArea::clear);
-            return Err(io::ErrorKind::InvalidData.into());
+            return filled.and(Err(io::ErrorKind::InvalidData.into()));
         }
         drop(entry);
-        self.region.words(Word::Dictionaries)[usize::from(id)].publish(describe(content));
-        let mut for_writes = self.for_writes.write().unpoisoned();
+        self.region.words(Word::Dictionaries)[usize::from(id)].publish(word);
         self.region.set(Word::CurrentDictionary, id.into());
-        for_writes.prepare(self, Effort::Fast);
         Ok(())
     }
 

@@ -37,7 +37,7 @@ pub struct Frames {
     released: Pool,
     used: AtomicU32,
     /// The fields of [`Watermarks`], in order.
-    marks: [AtomicU32; 4],
+    marks: [AtomicU32; 5],
     kernel_refused: AtomicBool,
     refills: AtomicU32,
     /// Held while frames move between the two pools outside a request.
@@ -99,7 +99,7 @@ impl Frames {
     /// The present state, as the policy reads it.
     #[inline]
     pub fn room(&self) -> Room {
-        let [reclaim, write, discard, maintenance] =
+        let [reclaim, pressing, write, discard, maintenance] =
             self.marks.each_ref().map(|mark| mark.load(Relaxed));
         Room {
             frame_bytes: self.region.geometry.frame_bytes as u64,
@@ -108,6 +108,7 @@ impl Frames {
             spare: self.spare.len(),
             marks: Watermarks {
                 reclaim,
+                pressing,
                 write,
                 discard,
                 maintenance,
@@ -224,7 +225,13 @@ impl Frames {
     }
 
     fn set_marks(&self, marks: Watermarks) {
-        let values = [marks.reclaim, marks.write, marks.discard, marks.maintenance];
+        let values = [
+            marks.reclaim,
+            marks.pressing,
+            marks.write,
+            marks.discard,
+            marks.maintenance,
+        ];
         for (mark, value) in self.marks.iter().zip(values) {
             mark.store(value, Relaxed);
         }

@@ -12,8 +12,7 @@ use super::reader::{Access, Found, Reader};
 use super::slot::{Place, Slot, Tier};
 use super::table::Leaf;
 use super::{Algorithm, Error, PAGE, Page};
-use crate::codec::zstd::{Effort, Input, Parameters};
-use crate::codec::{self, CLUSTER, Encoder, Method};
+use crate::codec::{self, CLUSTER, Method, PageEncoder, SharedCompressor};
 use crate::sys::Unpoisoned;
 
 /// A run of data or of holes.
@@ -34,7 +33,7 @@ pub struct Extent {
 pub struct Handle {
     core: Arc<Core>,
     reader: Reader,
-    encoder: Encoder,
+    encoder: PageEncoder,
     /// Which of the store's quiesce locks it takes.
     quiesce_lock: usize,
 }
@@ -65,10 +64,15 @@ fn spans(offset: u64, length: usize) -> impl Iterator<Item = PageSpan> {
 impl Handle {
     pub(super) fn new(core: Arc<Core>) -> io::Result<Self> {
         static HANDLES: AtomicUsize = AtomicUsize::new(0);
+        let is_locked = core.frames.has_reserve();
+        let compressor = match is_locked && !matches!(core.algorithm(), Algorithm::Zstd(_)) {
+            true => core.compressor.clone(),
+            false => SharedCompressor::new()?,
+        };
         Ok(Self {
             quiesce_lock: HANDLES.fetch_add(1, Relaxed) % QUIESCE_LOCKS,
-            reader: Reader::new(core.flash.is_some())?,
-            encoder: Encoder::new(Input::Page)?,
+            reader: Reader::new(Reader::clusters_for(is_locked), core.flash.is_some())?,
+            encoder: PageEncoder::new(compressor),
             core,
         })
     }
@@ -224,7 +228,9 @@ impl Handle {
         } = self.reader.read(&self.core, page, access, out)?;
         let slow = match slot.place() {
             Place::Ram(member) => {
-                member.of > 1 && access == Access::Random && !self.core.frames.room().is_low()
+                !matches!(member.tier, Tier::Hot | Tier::Raw)
+                    && access == Access::Random
+                    && !self.core.frames.room().is_low()
             }
             Place::Flash(_) => self.core.frames.room().allows_promotion_from_flash(),
             _ => false,
@@ -274,15 +280,11 @@ impl Handle {
             .0
             .read()
             .unpoisoned();
-        let algorithm = core.algorithm();
-        let dictionary = (algorithm == Algorithm::Auto)
-            .then(|| core.dictionaries.for_writes())
-            .flatten();
-        let method = match (algorithm, &dictionary) {
-            (Algorithm::Lz4, _) => Method::Lz4,
-            (Algorithm::Zstd(level), _) => Method::Zstd(Parameters::Level(level)),
-            (Algorithm::Auto, Some(dictionary)) => Method::Zstd(dictionary.parameters()),
-            (Algorithm::Auto, None) => Method::Zstd(Parameters::Level(Effort::Fast.level())),
+        let method = match core.algorithm() {
+            Algorithm::Lz4 => Method::Lz4,
+            Algorithm::Zstd(level) => Method::Zstd(level),
+            Algorithm::Auto if core.region.is_format_1() => Method::FastestOfFormat1,
+            Algorithm::Auto => Method::Fastest,
         };
         let no_space = |error| {
             if core.frames.room().is_full() {
@@ -293,7 +295,7 @@ impl Handle {
         let place = match codec::pattern(data) {
             Some(pattern) => Place::Filled(pattern),
             None => {
-                let object = self.encoder.page(data, method);
+                let object = self.encoder.encode(data, method);
                 let member = core.store(object, Tier::Hot, purpose).map_err(no_space)?;
                 if member.tier == Tier::Hot {
                     core.counters.add(Count::Compressed, 1);

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
-use crate::sys::memory::Words;
+use crate::sys::memory::{Buffer, Words};
 
 pub struct Pool {
     bits: Words,
@@ -19,12 +19,25 @@ pub struct Pool {
 impl Pool {
     /// An empty pool for the numbers up to `highest`.
     pub fn new(highest: u32) -> io::Result<Self> {
-        Ok(Self {
-            bits: Words::new(highest as usize / 64 + 1)?,
+        Buffer::scratch(Self::bytes_for(highest)).map(Self::in_buffer)
+    }
+
+    /// The same for a short use, whose memory goes back to the kernel.
+    pub fn temporary(highest: u32) -> io::Result<Self> {
+        Buffer::new(Self::bytes_for(highest)).map(Self::in_buffer)
+    }
+
+    pub fn bytes_for(highest: u32) -> usize {
+        Buffer::bytes_for(highest as usize / 8 + size_of::<u64>())
+    }
+
+    fn in_buffer(zeros: Buffer) -> Self {
+        Self {
+            bits: zeros.into(),
             count: AtomicU32::new(0),
             lowest: AtomicUsize::new(0),
             end: AtomicUsize::new(0),
-        })
+        }
     }
 
     pub fn len(&self) -> u32 {

@@ -9,7 +9,7 @@ use super::region::Word;
 use super::slot::{Place, RamPage, Slot};
 use super::table::Leaf;
 use super::{Error, PAGE, Page};
-use crate::codec::zstd::{DDict, Decompressor};
+use crate::codec::dictionary::DecodingDictionary;
 use crate::codec::{self, CLUSTER, Decoder, MAX_OBJECT, Object};
 use crate::sys::memory::Buffer;
 
@@ -36,43 +36,50 @@ pub struct Found {
     pub resolved_version: u32,
 }
 
-/// A decoded cluster. It is known by its compressed bytes, so it can never be stale.
+/// An unpacked cluster. It is known by its compressed bytes, so it can never be stale.
 struct Cached {
     object: Buffer,
     length: usize,
-    pages: Buffer,
+    unpacked: Buffer,
 }
 
 pub struct Reader {
     decoder: Decoder,
     object: Buffer,
     /// The latest first.
-    clusters: [Cached; 2],
+    clusters: Box<[Cached]>,
     /// `None` if this reader must not wait for flash.
     flash: Option<ReadAhead>,
 }
 
 impl Reader {
-    pub fn new(with_flash: bool) -> io::Result<Self> {
-        let cached = || -> io::Result<_> {
+    /// How many clusters a reader of requests keeps. Locked memory costs RAM for good.
+    pub fn clusters_for(is_locked: bool) -> usize {
+        if is_locked { 1 } else { 2 }
+    }
+
+    /// It keeps the last one or two `clusters` unpacked.
+    pub fn new(clusters: usize, with_flash: bool) -> io::Result<Self> {
+        let cached = |_| -> io::Result<_> {
             Ok(Cached {
-                object: Buffer::new(MAX_OBJECT)?,
+                object: Buffer::scratch(MAX_OBJECT)?,
                 length: 0,
-                pages: Buffer::new(CLUSTER * PAGE)?,
+                unpacked: Buffer::scratch(CLUSTER * PAGE)?,
             })
         };
         Ok(Self {
             decoder: Decoder::new()?,
-            object: Buffer::new(MAX_OBJECT)?,
-            clusters: [cached()?, cached()?],
+            object: Buffer::scratch(MAX_OBJECT)?,
+            clusters: (0..clusters).map(cached).collect::<io::Result<_>>()?,
             flash: with_flash.then(ReadAhead::new).transpose()?,
         })
     }
 
     /// The memory that it takes if all of it is touched.
-    pub fn bytes(with_flash: bool) -> usize {
-        let buffers = 3 * MAX_OBJECT.next_multiple_of(PAGE) + 2 * CLUSTER * PAGE;
-        Decompressor::bytes() + buffers + if with_flash { READ_AHEAD } else { 0 }
+    pub fn bytes(clusters: usize, with_flash: bool) -> usize {
+        let buffers = (1 + clusters) * Buffer::bytes_for(MAX_OBJECT)
+            + clusters * Buffer::bytes_for(CLUSTER * PAGE);
+        Decoder::bytes() + buffers + if with_flash { READ_AHEAD } else { 0 }
     }
 
     pub fn keep_off_flash(&mut self) {
@@ -85,7 +92,7 @@ impl Reader {
         for cached in &mut self.clusters {
             cached.length = 0;
             cached.object.release();
-            cached.pages.release();
+            cached.unpacked.release();
         }
         self.flash.iter_mut().for_each(ReadAhead::release);
     }
@@ -138,14 +145,14 @@ impl Reader {
             resolved_version: leaf.version(resolved_page),
         };
         let entry = core.dictionaries.entry(slot.dictionary());
-        let ddict = entry.as_ref().map(|entry| &entry.ddict);
+        let dictionary = entry.as_ref().map(|entry| &entry.decoding);
         match (place, &core.flash, &mut self.flash) {
             (Place::Empty, ..) => out.fill(0),
             (Place::Filled(pattern), ..) => codec::fill(out, pattern),
             (Place::Ram(member), ..) => {
                 let length = core.slabs.load(member.address, &mut self.object);
                 drop(leaf);
-                self.decode(length, member, ddict, out)?;
+                self.decode(length, member, dictionary, out)?;
             }
             (Place::Flash(record), Some(flash), Some(read_ahead)) => {
                 let generation = flash.generation(record);
@@ -165,8 +172,7 @@ impl Reader {
                     return Ok(None);
                 }
                 let object = Object(&self.object[..opened?]);
-                self.decoder.unpack(object, ddict, out)?;
-                object.finish(0, out)?;
+                self.decoder.page(object, dictionary, out)?;
             }
             _ => return Err(Error::Damaged),
         }
@@ -177,31 +183,32 @@ impl Reader {
         &mut self,
         length: usize,
         member: RamPage,
-        ddict: Option<&DDict>,
+        dictionary: Option<&DecodingDictionary>,
         out: &mut Page,
     ) -> Result<(), Error> {
         let object = Object(&self.object[..length]);
         if member.of == 1 {
-            self.decoder.unpack(object, ddict, out)?;
-            return Ok(object.finish(0, out)?);
+            return Ok(self.decoder.page(object, dictionary, out)?);
         }
         let holds = |cached: &Cached| cached.object[..cached.length] == *object.0;
         if !holds(&self.clusters[0]) {
-            self.clusters.swap(0, 1);
+            self.clusters.reverse();
             let cached = &mut self.clusters[0];
             if !holds(cached) {
                 cached.length = 0;
-                self.decoder.unpack(
-                    object,
-                    ddict,
-                    &mut cached.pages[..usize::from(member.of) * PAGE],
-                )?;
+                self.decoder
+                    .unpack(object, dictionary, &mut cached.unpacked)?;
                 cached.object[..length].copy_from_slice(object.0);
                 cached.length = length;
             }
         }
-        *out = self.clusters[0].pages.as_chunks().0[usize::from(member.number)];
-        Ok(object.finish(member.number, out)?)
+        Ok(self.decoder.extract(
+            object,
+            dictionary,
+            &self.clusters[0].unpacked,
+            member.number,
+            out,
+        )?)
     }
 }
 

@@ -13,7 +13,7 @@ use super::table::{Leaf, WINDOW};
 pub fn recover(core: &Core) -> io::Result<()> {
     let (region, table) = (&core.region, &core.table);
     let top = region.get(Word::TopFrame) as u32;
-    let in_use = Pool::new(top)?;
+    let in_use = Pool::temporary(top)?;
     let keep_frame = |frame| {
         if frame > top || in_use.contains(frame) {
             return Err(io::Error::new(

@@ -11,8 +11,8 @@ use super::slabs::RECORD_BYTES;
 use super::{PAGE, crash_point};
 use crate::sys::memory::SharedMemory;
 
-/// The version of the region's format that this build reads and writes.
-pub const FORMAT_VERSION: u64 = 1;
+/// The format of new regions. This build also serves all earlier ones, and can raise them to this.
+pub const FORMAT_VERSION: u64 = 2;
 const MAGIC: u64 = u64::from_le_bytes(*b"denseram");
 /// Areas start at multiples of the largest supported system page.
 const ALIGN: usize = 64 << 10;
@@ -171,9 +171,9 @@ impl Region {
         if segment.length() < ALIGN || word(Word::Magic) != MAGIC {
             return Err(invalid("the shared memory is not a denseram store".into()));
         }
-        if word(Word::Version) != FORMAT_VERSION {
+        if !(1..=FORMAT_VERSION).contains(&word(Word::Version)) {
             return Err(invalid(format!(
-                "the store has format {}, and this denseram reads only format {FORMAT_VERSION}",
+                "the store has format {}, and this denseram reads only formats 1 to {FORMAT_VERSION}",
                 word(Word::Version)
             )));
         }
@@ -249,6 +249,11 @@ impl Region {
         atomics(&self.segment, self.layout.generations.clone())
     }
 
+    /// Whether only what format 1 has may be written, since an older release may yet resume.
+    pub fn is_format_1(&self) -> bool {
+        self.get(Word::Version) == 1
+    }
+
     pub fn limit(&self) -> Option<u64> {
         Some(self.get(Word::Limit)).filter(|&limit| limit > 0)
     }
@@ -317,7 +322,7 @@ impl Region {
     }
 }
 
-/// The only way to one dictionary's bytes. zstd reads them as plain memory, so they change only
+/// The only way to one dictionary's bytes. The codecs read them as plain memory, so they change only
 /// through `&mut`, that is, while nobody shares them.
 pub struct DictionaryArea {
     region: Arc<Region>,
@@ -340,22 +345,20 @@ impl DictionaryArea {
         }
     }
 
-    /// Replaces the bytes. It may wait in the kernel's reclaim.
-    pub fn fill(&mut self, content: &[u8]) -> io::Result<()> {
-        assert!(content.len() <= self.area.len());
-        let range = self.area.start..self.area.start + content.len();
+    /// Replaces the bytes with `length` that it reads. It may wait in the kernel's reclaim.
+    pub fn fill(&mut self, length: usize, mut source: impl io::Read) -> io::Result<()> {
+        if length > self.area.len() {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        let range = self.area.start..self.area.start + length;
         let frames = range.start..range.end.next_multiple_of(self.region.geometry.frame_bytes);
         self.region.segment.populate(frames)?;
         crash_point();
+        self.length = length;
         // SAFETY: `at` checks the range, and `&mut self` is the only way to it.
-        unsafe {
-            self.region
-                .segment
-                .at(range)
-                .copy_from_nonoverlapping(content.as_ptr(), content.len())
-        };
-        self.length = content.len();
-        Ok(())
+        source.read_exact(unsafe {
+            std::slice::from_raw_parts_mut(self.region.segment.at(range), length)
+        })
     }
 
     /// Gives the bytes back to the kernel.

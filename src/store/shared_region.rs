@@ -15,12 +15,13 @@ use super::flash::io::{Executor, Inline};
 use super::flash::{FIRST_SEGMENT, Flash, SEGMENT_BYTES, ledger};
 use super::frames::Frames;
 use super::recover::recover;
-use super::region::{Geometry, Region, Word};
+use super::region::{FORMAT_VERSION, Geometry, Region, Word};
 use super::signals::Signals;
 use super::slabs::Slabs;
 use super::table::Table;
 use super::training::Trainer;
 use super::{Algorithm, MAX_SIZE, MIN_LIMIT, Options, PAGE, Parts, Store};
+use crate::codec::SharedCompressor;
 use crate::pressure::{Decision, Machine, Policy, Room};
 use crate::size::MIB;
 use crate::sys::Unpoisoned;
@@ -119,9 +120,18 @@ impl SharedRegion {
         Ok(Self(Arc::new(region)))
     }
 
-    /// Attaches another process's region. One of another format is refused, unchanged.
+    /// Attaches another process's region. One of a later format is refused, unchanged.
     pub fn attach(id: i32) -> io::Result<Self> {
         Region::attach(id).map(|region| Self(Arc::new(region)))
+    }
+
+    /// Lets the store use all of this release's format. No earlier release can serve it afterwards.
+    pub fn raise_format(&self) {
+        self.0.set(Word::Version, FORMAT_VERSION);
+    }
+
+    pub fn format(&self) -> u64 {
+        self.0.get(Word::Version)
     }
 
     pub fn segment(&self) -> &SharedMemory {
@@ -135,6 +145,15 @@ impl SharedRegion {
 
     pub fn size(&self) -> u64 {
         self.0.geometry.size
+    }
+
+    /// The part of the arena that was ever used, for which a worker may need page tables.
+    pub fn mapped_bytes(&self) -> u64 {
+        self.0.get(Word::TopFrame) * self.0.geometry.frame_bytes as u64
+    }
+
+    pub fn algorithm(&self) -> Algorithm {
+        Algorithm::from_code(self.0.get(Word::Algorithm))
     }
 
     pub fn limit(&self) -> Option<u64> {
@@ -184,6 +203,7 @@ impl Store {
             slabs: Slabs::new(region.clone(), frames.clone())?,
             dictionaries: Dictionaries::open(region.clone())?,
             counters: Counters::default(),
+            compressor: SharedCompressor::new()?,
             flash: options
                 .backing
                 .map(|file| {

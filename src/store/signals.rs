@@ -14,6 +14,8 @@ pub struct Signals {
     pub(super) active: AtomicBool,
     /// Set when pages that are stored raw might now compress.
     pub(super) algorithm_changed: AtomicBool,
+    /// Set when some pages will soon be recompressed for being idle, which wants a dictionary.
+    pub(super) has_idle_pages: AtomicBool,
     /// Set when a write fails in a full store.
     pub(super) write_failed: AtomicBool,
 }

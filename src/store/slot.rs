@@ -7,10 +7,10 @@ pub enum Tier {
     Hot = 0,
     /// One page, compressed for density.
     Warm = 1,
-    /// A cluster, made for speed.
-    Packed = 2,
-    /// A cluster, compressed for density.
-    Cold = 3,
+    /// A cluster.
+    Cold = 2,
+    /// A cluster that `compact` has made.
+    Densest = 3,
     /// One page that does not compress.
     Raw = 4,
 }
@@ -132,8 +132,8 @@ impl Slot {
                 tier: match self.get(TIER) {
                     0 => Tier::Hot,
                     1 => Tier::Warm,
-                    2 => Tier::Packed,
-                    3 => Tier::Cold,
+                    2 => Tier::Cold,
+                    3 => Tier::Densest,
                     _ => Tier::Raw,
                 },
                 dictionary: self.get(DICTIONARY) as u8,

@@ -3,19 +3,22 @@
 //! A *sample* is a stream of bytes: the current dictionary's length (four bytes), that dictionary,
 //! then sampled pages. [`train_dictionary`] needs nothing else, so it can run in another process,
 //! where its allocations cannot stall a swap device.
+//!
+//! Writes use no dictionary, so none is trained until recompression is in sight.
 
 use std::io::{self, Read, Write};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use super::core::Core;
 use super::counters::{Count, Kind};
+use super::dictionaries::DICTIONARY_BYTES;
 use super::reader::{Access, Reader};
 use super::slot::{Slot, Tier};
 use super::table::WINDOW;
 use super::verify::{self, ReadReport};
 use super::{Algorithm, PAGE, Page};
-use crate::codec::delta;
-use crate::codec::zstd::{self, DICTIONARY_BYTES};
+use crate::codec::dictionary;
 use crate::sys::memory::Buffer;
 
 /// Fewer pages are not worth a dictionary's own size.
@@ -33,11 +36,9 @@ const SAMPLED_WINDOWS: u64 = 32_768;
 /// The most that training takes from the machine for a moment.
 pub const TRAINING_BYTES: u64 = 8 << 20;
 
-/// Reads a sample, and writes a better dictionary if it finds one.
+/// Reads a sample. Writes the length of a better dictionary (four bytes) and that, or a length of 0.
 pub fn train_dictionary(mut sample: impl Read, mut result: impl Write) -> io::Result<()> {
-    let mut length = [0; 4];
-    sample.read_exact(&mut length)?;
-    let mut current = vec![0; (u32::from_le_bytes(length) as usize).min(DICTIONARY_BYTES)];
+    let mut current = vec![0; read_length(&mut sample)?];
     sample.read_exact(&mut current)?;
 
     // Mapped apart from the heap, so that all of it goes back to the kernel.
@@ -59,24 +60,22 @@ pub fn train_dictionary(mut sample: impl Read, mut result: impl Write) -> io::Re
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => break,
             result => result?,
         }
-        // The dictionary serves hot pages as they are, and colder ones after pointer delta.
-        if !is_held_out && *count % 2 == 0 {
-            delta::apply_if_useful(page);
-        }
         *count += 1;
     }
-    let held_out = held_out[..counts[1]].as_flattened();
-    // The trainer favours the pages that come first.
-    fastrand::Rng::with_seed(0).shuffle(&mut training[..counts[0]]);
-    match zstd::train(training[..counts[0]].as_flattened()) {
-        Some(new)
-            if zstd::total_size(held_out, &new) * 100
-                <= zstd::total_size(held_out, &current) * (100 - LEAST_GAIN) =>
-        {
-            result.write_all(&new)
-        }
-        _ => Ok(()),
+    let size_with = |content: &[u8]| dictionary::total_size(&held_out[..counts[1]], content);
+    let mut new =
+        dictionary::train(&mut training[..counts[0]], DICTIONARY_BYTES).unwrap_or_default();
+    if size_with(&new)? * 100 > size_with(&current)? * (100 - LEAST_GAIN) {
+        new.clear();
     }
+    result.write_all(&(new.len() as u32).to_le_bytes())?;
+    result.write_all(&new)
+}
+
+fn read_length(mut source: impl Read) -> io::Result<usize> {
+    let mut bytes = [0; 4];
+    source.read_exact(&mut bytes)?;
+    Ok((u32::from_le_bytes(bytes) as usize).min(DICTIONARY_BYTES))
 }
 
 /// Counts of compressed writes at some moment.
@@ -90,25 +89,28 @@ struct WriteCounts {
 pub struct Trainer {
     core: Arc<Core>,
     reader: Reader,
-    result: Buffer,
     random: fastrand::Rng,
     /// The writes, and the pages held, when it last tried.
     tried: WriteCounts,
     held: u64,
     /// Tries in a row that found nothing better.
     misses: u32,
-    /// The start of the span being watched for drift, and the mean size in the first such span.
+    /// The start of the span being watched for drift; the mean size in the last such span, and in
+    /// the one before the last try.
     span: WriteCounts,
+    latest_size: Option<u64>,
     usual_size: Option<u64>,
     drifted: bool,
 }
 
 impl Trainer {
     pub(super) fn new(core: Arc<Core>) -> io::Result<Self> {
-        let trained = core.dictionaries.current().id != 0;
+        let trained = core
+            .dictionaries
+            .current_content()
+            .is_some_and(|content| dictionary::has_model((*content).as_ref()));
         Ok(Self {
-            reader: Reader::new(core.flash.is_some())?,
-            result: Buffer::new(DICTIONARY_BYTES)?,
+            reader: Reader::new(1, core.flash.is_some())?,
             random: fastrand::Rng::with_seed(0),
             tried: WriteCounts::default(),
             held: if trained {
@@ -118,6 +120,7 @@ impl Trainer {
             },
             misses: 0,
             span: WriteCounts::default(),
+            latest_size: None,
             usual_size: None,
             drifted: false,
             core,
@@ -127,47 +130,62 @@ impl Trainer {
     /// Whether a dictionary could be made, and anything has changed since the last try.
     pub fn is_worth_a_try(&self) -> bool {
         self.core.algorithm() == Algorithm::Auto
-            && self.core.dictionaries.has_room(self.core.region.limit())
+            && self.core.dictionaries.has_room()
             && self.core.counters.compressed_pages() >= FEWEST_PAGES
             && (self.held == 0 || self.mark().pages > self.tried.pages)
     }
 
-    /// Whether the data has grown, turned over or drifted enough for another try.
-    pub fn is_due(&mut self) -> bool {
+    /// Whether a dictionary is wanted, and the data has grown, turned over or drifted enough for
+    /// another try. Unless a processor `is_free`, it is wanted only when room is short.
+    pub fn is_due(&mut self, is_free: bool) -> bool {
         let now = self.mark();
         if now.pages >= self.span.pages + DRIFT_PAGES {
             let size = (now.bytes - self.span.bytes) / (now.pages - self.span.pages);
             let usual = *self.usual_size.get_or_insert(size);
             self.drifted |= size.abs_diff(usual) > usual / 8;
-            self.span = now;
+            (self.span, self.latest_size) = (now, Some(size));
         }
         let enough = if self.drifted {
             DRIFT_PAGES
         } else {
             3 * self.held
         };
-        self.is_worth_a_try() && now.pages - self.tried.pages >= enough << self.misses.min(6)
+        // Near a limit there is no room left to train in, so a store that has one trains ahead.
+        let is_wanted = self.core.region.limit().is_some()
+            || self.is_urgent()
+            || (is_free
+                && (self.core.frames.room().is_low()
+                    || self.core.signals.has_idle_pages.load(SeqCst)));
+        is_wanted
+            && self.is_worth_a_try()
+            && now.pages - self.tried.pages >= enough << self.misses.min(6)
     }
 
-    /// Gives a sample to `trainer`, which does as [`train_dictionary`] and returns the length.
-    pub fn train(&mut self, trainer: impl FnOnce(&mut dyn Read, &mut [u8]) -> io::Result<usize>) {
+    /// Whether room is so short that there will soon be none to train in.
+    pub fn is_urgent(&self) -> bool {
+        let room = self.core.frames.room();
+        room.is_pressing() || room.free_bytes() < 3 * TRAINING_BYTES
+    }
+
+    /// Gives a sample to `trainer`, which does as [`train_dictionary`] and returns its result.
+    pub fn train<R: Read>(&mut self, trainer: impl FnOnce(&mut dyn Read) -> io::Result<R>) {
+        self.core.signals.has_idle_pages.store(false, SeqCst);
         (self.tried, self.held) = (self.mark(), self.core.counters.compressed_pages());
-        let current = self.core.dictionaries.current_content();
+        let dictionaries = &self.core.dictionaries;
+        let current = dictionaries.current_content();
         let current = current.as_deref().map_or(&[][..], AsRef::as_ref);
-        let mut sample = Sample::new(&self.core, current, &mut self.reader, &mut self.random);
-        let installed = match trainer(&mut sample, &mut self.result) {
-            Ok(length @ 1..) => self
-                .core
-                .dictionaries
-                .install(&self.result[..length])
-                .is_ok(),
-            // The old dictionary stays, which costs density and nothing else.
-            _ => false,
+        let length = (current.len() as u32).to_le_bytes();
+        let pages = Sample::new(&self.core, &mut self.reader, &mut self.random);
+        let install = |mut result: R| match read_length(&mut result)? {
+            0 => Ok(false),
+            length => dictionaries.install(length, result).map(|()| true),
         };
+        // After an error the old dictionary stays, which costs density and nothing else.
+        let result = trainer(&mut length.as_slice().chain(current).chain(pages));
+        let installed = result.and_then(install).unwrap_or(false);
         self.misses = if installed { 0 } else { self.misses + 1 };
-        (self.span, self.usual_size, self.drifted) = (self.mark(), None, false);
+        (self.span, self.usual_size, self.drifted) = (self.mark(), self.latest_size, false);
         self.reader.release();
-        self.result.release();
     }
 
     /// Reads every page, with the buffers that it has for sampling them.
@@ -178,9 +196,9 @@ impl Trainer {
     }
 
     pub(super) fn train_here(&mut self) {
-        self.train(|sample, result| {
-            let mut cursor = io::Cursor::new(result);
-            train_dictionary(sample, &mut cursor).map(|()| cursor.position() as usize)
+        self.train(|sample| {
+            let mut result = Vec::new();
+            train_dictionary(sample, &mut result).map(|()| io::Cursor::new(result))
         });
     }
 
@@ -192,13 +210,12 @@ impl Trainer {
     }
 }
 
-/// A sample, made as it is read. Hot pages show what is being written now, so they make up half
+/// A sample's pages, drawn as they are read. Hot pages show what is being written now, so they make up half
 /// of the sample even where they are few.
 struct Sample<'a> {
     core: &'a Core,
     reader: &'a mut Reader,
     random: &'a mut fastrand::Rng,
-    head: io::Chain<io::Cursor<[u8; 4]>, &'a [u8]>,
     /// The odds of taking a hot page, and any other.
     odds: [f64; 2],
     /// One window in this many is looked at.
@@ -210,12 +227,7 @@ struct Sample<'a> {
 }
 
 impl<'a> Sample<'a> {
-    fn new(
-        core: &'a Core,
-        current: &'a [u8],
-        reader: &'a mut Reader,
-        random: &'a mut fastrand::Rng,
-    ) -> Self {
+    fn new(core: &'a Core, reader: &'a mut Reader, random: &'a mut fastrand::Rng) -> Self {
         let (all, hot) = (
             core.counters.compressed_pages(),
             core.counters.get(Count::Pages(Kind::Hot)),
@@ -225,7 +237,6 @@ impl<'a> Sample<'a> {
         let share = |pages: u64| (stride * MOST_PAGES / 2) as f64 / pages.max(1) as f64;
         Self {
             stride: stride as u32,
-            head: io::Cursor::new((current.len() as u32).to_le_bytes()).chain(current),
             odds: [
                 share(all) + share(hot),
                 share(all) * if hot == 0 { 2.0 } else { 1.0 },
@@ -275,9 +286,6 @@ impl<'a> Sample<'a> {
 
 impl Read for Sample<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        if let count @ 1.. = self.head.read(out)? {
-            return Ok(count);
-        }
         if self.unread == 0 && self.sample().is_some() {
             self.unread = PAGE;
         }

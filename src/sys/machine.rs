@@ -37,6 +37,25 @@ impl ProcFile {
     }
 }
 
+/// `/proc/loadavg`, kept open likewise.
+pub struct RunQueue(File);
+
+impl RunQueue {
+    pub fn open() -> io::Result<Self> {
+        let queue = Self(File::open("/proc/loadavg")?);
+        queue.threads();
+        Ok(queue)
+    }
+
+    /// The threads that run or wait for a processor just now, the caller included.
+    pub fn threads(&self) -> Option<usize> {
+        let mut text = [0; 128];
+        let length = self.0.read_at(&mut text, 0).ok()?;
+        let (before, _) = str::from_utf8(&text[..length]).ok()?.split_once('/')?;
+        before.rsplit(' ').next()?.parse().ok()
+    }
+}
+
 /// The pages that nothing uses, in bytes.
 pub fn free_ram() -> u64 {
     let info = rustix::system::sysinfo();

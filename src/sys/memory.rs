@@ -5,7 +5,8 @@ use std::io;
 use std::ops::{Deref, DerefMut, Range};
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MlockAllFlags, MprotectFlags, ProtFlags};
@@ -13,10 +14,24 @@ use rustix::param::page_size;
 
 use super::{checked, throttle};
 
-/// Private, zeroed, page-aligned bytes.
+/// The segment that scratch buffers come from, and how much of it they have taken.
+static SCRATCH: OnceLock<(Arc<SharedMemory>, AtomicUsize)> = OnceLock::new();
+
+/// Has [`Buffer::scratch`] take from `segment` for the rest of this process's life.
+///
+/// # Safety
+///
+/// Until this process has ended, nothing else may touch the segment, here or in another process.
+pub unsafe fn take_scratch_from(segment: Arc<SharedMemory>) {
+    let _ = SCRATCH.set((segment, 0.into()));
+}
+
+/// Zeroed, page-aligned bytes that nothing else uses.
 pub struct Buffer {
     start: NonNull<u8>,
     length: usize,
+    /// False for a part of the scratch segment, which is never given back.
+    is_own_mapping: bool,
 }
 
 // SAFETY: a buffer owns its bytes, like a `Box<[u8]>`.
@@ -25,6 +40,34 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
+    /// The memory that a buffer of `length` takes.
+    pub fn bytes_for(length: usize) -> usize {
+        length.next_multiple_of(page_size())
+    }
+
+    /// For a buffer that a worker keeps for life. It is in the scratch segment, if there is one with
+    /// room, and so takes no memory from the kernel.
+    pub fn scratch(length: usize) -> io::Result<Self> {
+        let Some((segment, taken)) = SCRATCH.get() else {
+            return Self::new(length);
+        };
+        let take = |offset: usize| {
+            Some(offset + Self::bytes_for(length)).filter(|&end| end <= segment.length)
+        };
+        let Ok(offset) = taken.fetch_update(Relaxed, Relaxed, take) else {
+            return Self::new(length);
+        };
+        let start = NonNull::new(segment.at(offset..offset + length)).ok_or(Errno::NOMEM)?;
+        // The segment stays attached, and the count gives each of its bytes to one buffer.
+        let mut buffer = Self {
+            start,
+            length,
+            is_own_mapping: false,
+        };
+        buffer.fill(0);
+        Ok(buffer)
+    }
+
     /// Maps `length` bytes, at least one.
     pub fn new(length: usize) -> io::Result<Self> {
         let paced = throttle::is_on();
@@ -39,7 +82,11 @@ impl Buffer {
         // SAFETY: advice about that mapping alone. A huge page would cost 2 MiB for one touch.
         let _ = unsafe { mm::madvise(start, length, Advice::LinuxNoHugepage) };
         let start = NonNull::new(start.cast()).ok_or(Errno::NOMEM)?;
-        let buffer = Self { start, length };
+        let buffer = Self {
+            start,
+            length,
+            is_own_mapping: true,
+        };
         if paced {
             buffer.populate_in_strides()?;
         }
@@ -106,8 +153,10 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: no borrow of the mapping outlives `self`.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.length) };
+        if self.is_own_mapping {
+            // SAFETY: no borrow of the mapping outlives `self`.
+            let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.length) };
+        }
     }
 }
 
@@ -121,12 +170,18 @@ impl Words {
     }
 }
 
+impl From<Buffer> for Words {
+    fn from(buffer: Buffer) -> Self {
+        Self(buffer)
+    }
+}
+
 impl Deref for Words {
     type Target = [AtomicU64];
 
     fn deref(&self) -> &[AtomicU64] {
         let count = self.0.length / size_of::<u64>();
-        // SAFETY: the mapping is aligned and zeroed, and is only ever seen as these atomics.
+        // SAFETY: the mapping is aligned and initialised, and is only seen as these atomics now.
         unsafe { std::slice::from_raw_parts(self.0.start.as_ptr().cast(), count) }
     }
 }

@@ -203,6 +203,14 @@ extern "C" fn launch_child(launch: *mut c_void) -> c_int {
     }
 }
 
+/// Sends a signal to one process, if it is there.
+pub fn signal(pid: i32, signal: c_int) {
+    if pid > 0 {
+        // SAFETY: takes no pointer.
+        unsafe { libc::kill(pid, signal) };
+    }
+}
+
 pub fn ignore_signals(signals: &[c_int]) {
     for &signal in signals {
         // SAFETY: installs no handler.

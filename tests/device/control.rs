@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 
 use crate::common::clients::{PYTHON, assert_holds, fill, has_clients, noise, text, tool};
-use crate::common::{MIB, NOBODY, PROGRAM, Sandbox, cannot_run, is_root, succeed};
+use crate::common::{MIB, NOBODY, PROGRAM, Sandbox, cannot_run, eventually, is_root, succeed};
 
 /// Python that leaves in `words` the header of the region `sys.argv[1]`, or prints why not.
 const ATTACH: &str = "
@@ -144,6 +144,11 @@ fn the_old_program_resumes_if_the_new_one_dies_before_it_serves() {
     }
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "8M"]);
+    // An empty store is the same in both formats.
+    tool(
+        PYTHON,
+        &["-c", &format!("{ATTACH}words[1] = 1"), &device.region()],
+    );
     let data = fill(&device, &text(MIB));
     let [worker, keeper] = ["worker_pid", "keeper_pid"].map(|field| device.figure(field));
     let broken = sandbox.path("broken");
@@ -154,4 +159,12 @@ fn the_old_program_resumes_if_the_new_one_dies_before_it_serves() {
     assert_holds(&device, &data);
     assert_ne!(device.figure("worker_pid"), worker);
     assert_eq!(device.figure("keeper_pid"), keeper);
+
+    // Only an upgrade that succeeds raises the format.
+    device.kill("keeper_pid");
+    device.kill("worker_pid");
+    assert_eq!(device.figure("format"), 1);
+    device.run("upgrade", &[]);
+    eventually("the format is raised", || device.figure("format") == 2);
+    assert_holds(&device, &data);
 }

@@ -28,10 +28,10 @@ for flags in "--size 448M" "--size 64G --limit 64M" "--size 448M --backing /dev/
 done
 
 denseram create s --swap --size 448M >/dev/null
-text=$(planned s program_text) region=$(planned s tables reserve)
-# The guest's programs are in tmpfs, so they count as shared memory, like the region.
+text=$(planned s program_text) segments=$(awk 'NR > 1 { sum += $15 } END { print sum }' /proc/sysvipc/shm)
+# The guest's programs are in tmpfs, so they count as shared memory, like the region and the scratch.
 mapped=$(awk '/^Rss(File|Shmem)/ { sum += $2 } END { print sum * 1024 }' "/proc/$(figure s worker_pid)/status")
-agree "program text" "$text" $((mapped - region))
+agree "program text" "$text" $((mapped - segments))
 denseram remove s
 
 # A disk takes memory only as it works, so its lines are allowances.

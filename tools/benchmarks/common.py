@@ -15,7 +15,7 @@ from pathlib import Path
 
 PAGE, MIB, GIB = 4096, 1 << 20, 1 << 30
 TOOLS = Path(__file__).resolve().parent.parent
-DENSERAM = TOOLS.parent / "target/release/denseram"
+DENSERAM = Path(os.environ.get("DENSERAM", TOOLS.parent / "target/release/denseram"))
 CORPUS = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "denseram/corpus")
 IMAGE = CORPUS / "mixed.img"
 NAME = "benchmark"
@@ -102,14 +102,12 @@ def disk(*flags: str | Path) -> Iterator[Disk]:
             os.close(fd)
 
 
-def guest(directory: Path, script: str, *options: str, may_fail: bool = False) -> str:
+def guest(directory: Path, script: str, *options: str) -> str:
     """Runs a script in a fresh guest of 256 MiB and two processors, unless options say otherwise."""
     file = directory / f"script-{threading.get_ident()}"
     file.write_text(script)
-    command: list[str | Path] = [TOOLS / "guest", "--cpus", "2", "--timeout", "900", *options, file]
-    if may_fail:
-        return subprocess.run(command, capture_output=True, text=True, check=False).stdout
-    return run(*command)
+    command: list[str | Path] = [TOOLS / "guest", "--denseram", DENSERAM, "--cpus", "2", "--timeout", "900"]
+    return run(*command, *options, file)
 
 
 def zram(algorithm: str, size: str) -> str:

@@ -2,20 +2,23 @@
 //! run at all.
 
 use std::sync::{Arc, Barrier};
-use std::thread::sleep;
+use std::thread::{available_parallelism, sleep};
 use std::time::{Duration, Instant, SystemTime};
 
 use super::{Device, SUPPORTING};
 use crate::pressure::Machine;
 use crate::pressure::tuning::MEASURE_EVERY;
 use crate::store::{Maintainer, Next};
-use crate::sys::machine;
+use crate::sys::machine::{self, RunQueue};
 
 /// Pages for one step of maintenance: a few milliseconds' worth.
 const STEP_PAGES: usize = 64;
 /// Work on idle pages pauses for this many times as long as it has run. A low scheduling priority
 /// would do harm instead, since maintenance holds locks that requests need.
 const PAUSE_PER_WORK: u32 = 4;
+/// The same while programs want every processor. It is finite, so that the work ends some day.
+const PAUSE_PER_WORK_WHEN_BUSY: u32 = 100;
+const FREE_GLANCES: u64 = 3;
 /// A step can seem long because the machine was suspended.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
@@ -34,9 +37,15 @@ pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<Background> {
         Box::new(device.store.maintainer_with(None)?),
         barrier.clone(),
     );
+    let (run_queue, processors) = (
+        RunQueue::open()?,
+        available_parallelism().map_or(1, usize::from),
+    );
     device.spawn("maintenance", move |device| {
         begun.wait();
-        maintain(device, maintainer);
+        maintain(device, maintainer, || {
+            run_queue.threads() > Some(processors)
+        });
     })?;
     let (min_free, begun) = (machine::min_free_bytes(), barrier.clone());
     device.spawn("refill", move |device| {
@@ -46,16 +55,16 @@ pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<Background> {
     Ok(Background(barrier))
 }
 
-fn maintain(device: &Device, mut maintainer: Box<Maintainer>) {
+fn maintain(device: &Device, mut maintainer: Box<Maintainer>, is_busy: impl Fn() -> bool) {
     let (frames, waker) = (device.store.frames(), &device.store.signals().maintenance);
     let spills_swap = device.record.is_swap() && device.store.has_flash();
     let (mut measured, mut pause_ends, mut real_time) = (Instant::now(), Instant::now(), false);
+    let mut free_glances = 0_u64;
     device.scheduler.set_priority(0);
     loop {
         let began = Instant::now();
         if began - measured >= frames.room().measure_interval() {
             device.monitor.update(device);
-            device.helper.wake();
             measured = began;
         }
         // Swap-outs wait for the spill, so programs must not keep it from the processor.
@@ -69,13 +78,26 @@ fn maintain(device: &Device, mut maintainer: Box<Maintainer>) {
         maintainer.throttled = began < pause_ends;
         let next = maintainer.maintain(SystemTime::now(), STEP_PAGES);
         device.jobs.follow(&maintainer);
+        if measured == began {
+            // One glance can fall in a moment when every program waits, so it takes several.
+            free_glances = if is_busy() { 0 } else { free_glances + 1 };
+            let will_sleep = !matches!(next, Next::Now | Next::Soon);
+            device
+                .helper
+                .offer_training(free_glances >= if will_sleep { 1 } else { FREE_GLANCES });
+        }
         match next {
             Next::Now => {}
             Next::Soon if maintainer.throttled => {
                 waker.wait(Some((pause_ends - began).min(MEASURE_EVERY)))
             }
             Next::Soon => {
-                pause_ends = Instant::now() + (began.elapsed() * PAUSE_PER_WORK).min(LONGEST_PAUSE)
+                let factor = if is_busy() {
+                    PAUSE_PER_WORK_WHEN_BUSY
+                } else {
+                    PAUSE_PER_WORK
+                };
+                pause_ends = Instant::now() + (began.elapsed() * factor).min(LONGEST_PAUSE)
             }
             Next::After(pause) => waker.wait(Some(pause)),
             Next::Idle => waker.wait(None),

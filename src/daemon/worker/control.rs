@@ -5,6 +5,7 @@ use std::io::{ErrorKind, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
@@ -177,6 +178,7 @@ impl Worker {
         match started.and_then(|pid| Ok((pid, pidfd_open(pid, PidfdFlags::empty())?))) {
             Ok((pid, keeper)) => {
                 self.control_server.keeper = keeper;
+                self.device.monitor.outlived_keeper.store(true, Relaxed);
                 log(name, format_args!("keeper {pid} has taken over"));
             }
             Err(error) => {

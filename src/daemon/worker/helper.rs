@@ -3,7 +3,7 @@
 //! No request depends on it.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -23,12 +23,19 @@ pub struct Helper {
     waker: Waker,
     killed_in_machine: AtomicBool,
     cgroup_is_stuck: AtomicBool,
+    processor_is_free: AtomicBool,
 }
 
 impl Helper {
     /// Has it look for a job, and at whether training is due.
     pub fn wake(&self) {
         self.waker.wake();
+    }
+
+    /// The same from maintenance, which knows whether programs want every processor.
+    pub fn offer_training(&self, processor_is_free: bool) {
+        self.processor_is_free.store(processor_is_free, SeqCst);
+        self.wake();
     }
 
     pub fn note_kill(&self, scope: Scope) {
@@ -116,12 +123,13 @@ impl Thread {
         let wanted = if for_job {
             self.trainer.is_worth_a_try()
         } else {
-            self.trainer.is_due()
+            self.trainer
+                .is_due(device.helper.processor_is_free.load(SeqCst))
         };
         // The trainer's memory counts against the limit too.
         if wanted && device.store.frames().room().free_bytes() >= TRAINING_BYTES {
             device.monitor.set_aside(device, TRAINING_BYTES);
-            self.train();
+            self.train(device.record.is_swap() && self.trainer.is_urgent());
             device.monitor.set_aside(device, 0);
         }
         if for_job {
@@ -130,28 +138,22 @@ impl Thread {
         }
     }
 
-    /// zstd's trainer allocates, so it runs in a short-lived process.
-    fn train(&mut self) {
+    /// Training allocates, so it runs in a short-lived process.
+    fn train(&mut self, is_urgent: bool) {
+        let arguments = [PROGRAM, if is_urgent { "train-urgently" } else { "train" }];
         let Self {
             trainer,
             spawner,
             program,
             ..
         } = self;
-        trainer.train(|sample, result| {
+        trainer.train(|sample| {
             let (mut ours, theirs) = UnixStream::pair()?;
             let standard = [theirs.as_fd(), theirs.as_fd(), rustix::stdio::stderr()];
-            spawner.spawn(program.as_fd(), &[PROGRAM, "train"], standard, &[])?;
+            spawner.spawn(program.as_fd(), &arguments, standard, &[])?;
             drop(theirs);
             io::copy(sample, &mut ours)?;
-            ours.shutdown(Shutdown::Write)?;
-            // The length comes first, so that a trainer's death is not taken for its end.
-            let mut length = [0; 4];
-            ours.read_exact(&mut length)?;
-            let result = result
-                .get_mut(..u32::from_le_bytes(length) as usize)
-                .ok_or(io::ErrorKind::InvalidData)?;
-            ours.read_exact(result).map(|()| result.len())
+            ours.shutdown(Shutdown::Write).map(|()| ours)
         });
     }
 }

@@ -2,17 +2,18 @@
 
 use std::io;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use super::Device;
+use crate::daemon::ballast::GROWTH_SIGNAL;
 use crate::daemon::memory_plan::MemoryPlan;
 use crate::daemon::shared_state::Field;
 use crate::pressure::Machine;
 use crate::pressure::tuning::MEASURE_EVERY;
 use crate::store::Environment;
-use crate::sys::Unpoisoned;
 use crate::sys::machine::ProcFile;
+use crate::sys::{Unpoisoned, process};
 
 pub struct Monitor {
     meminfo: ProcFile,
@@ -20,6 +21,10 @@ pub struct Monitor {
     latest: Mutex<Option<(Instant, Machine)>>,
     /// RAM outside both processes that counts against the limit for the moment.
     set_aside: AtomicU64,
+    /// Whether the keeper whose scratch segment this worker uses has died. Its successor has another.
+    pub outlived_keeper: AtomicBool,
+    /// The ballast that the keeper was last told to hold.
+    ballast: AtomicU64,
 }
 
 impl Monitor {
@@ -29,6 +34,8 @@ impl Monitor {
             process: ProcFile::open("/proc/self/status")?,
             latest: Mutex::default(),
             set_aside: 0.into(),
+            outlived_keeper: false.into(),
+            ballast: 0.into(),
         })
     }
 
@@ -57,16 +64,30 @@ impl Monitor {
             .fds
             .probe
             .map_or(0, |_| MemoryPlan::probe_bytes(device.store.size()));
-        let processes = anonymous + page_tables + probe + device.state.get(Field::KeeperBytes);
+        let scratch = u64::from(self.outlived_keeper.load(Relaxed)) * device.plan.scratch;
+        let processes =
+            anonymous + page_tables + probe + scratch + device.state.get(Field::KeeperBytes);
         let memory_bytes = processes + device.store.stats().memory_bytes;
         device.state.raise(Field::PeakBytes, memory_bytes);
         // Buffers and ballast come and go, so the limit always leaves room for the whole plan.
-        let planned = device.plan.process_bytes() + page_tables;
+        let planned = device.plan.process_bytes() + page_tables + self.follow_growth(device);
         device.store.set_environment(Environment {
             overhead: processes.max(planned) + self.set_aside.load(Relaxed),
             machine: Some(self.read_machine()).filter(|machine| machine.total > 0),
         });
         memory_bytes
+    }
+
+    /// Has the ballast grow with the store. Returns how much it has grown beyond the plan.
+    fn follow_growth(&self, device: &Device) -> u64 {
+        if !device.record.is_swap() {
+            return 0;
+        }
+        let wanted = MemoryPlan::ballast_for(0, device.state.0.mapped_bytes());
+        if self.ballast.fetch_max(wanted, Relaxed) < wanted {
+            process::signal(device.state.get(Field::KeeperPid) as i32, GROWTH_SIGNAL);
+        }
+        wanted - MemoryPlan::ballast_for(0, 0)
     }
 
     fn read_machine(&self) -> Machine {

@@ -35,6 +35,7 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
         name: record.name.clone(),
         version: env!("CARGO_PKG_VERSION").into(),
         device: record.device.clone(),
+        format: Some(state.0.format()),
         attach: record.route.frontend().name().into(),
         memory_plan: Some(device.plan),
         usage: usage.into(),

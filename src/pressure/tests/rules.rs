@@ -44,6 +44,7 @@ fn watermarks_follow_the_limit() {
             write,
             discard,
             maintenance,
+            ..
         } = room(0, allowed).marks;
         [reclaim, write, discard, maintenance]
     };
@@ -165,7 +166,7 @@ fn each_state_of_the_room_begins_at_its_mark() {
     };
     assert_eq!(
         [calm, low, full(0)].map(timers),
-        [[200, 100, 1], [25, 100, 1], [0, 10, 20]]
+        [[20, 100, 1], [20, 100, 1], [0, 10, 20]]
     );
     assert_eq!(
         (low.used_bytes(), low.free_bytes()),

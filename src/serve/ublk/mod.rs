@@ -22,7 +22,11 @@ use crate::sys::{machine, programs, retry_briefly};
 const DRIVER: &str = "/dev/ublk-control";
 /// There once the driver is loaded.
 const DRIVER_IN_SYSFS: &str = "/sys/class/misc/ublk-control";
-const DEPTH: u16 = 32;
+/// The depth of a queue on the smallest machine, and on a large one. Format 1 knew only the second.
+const DEPTHS: (u16, u16) = (8, 32);
+/// The queues' buffers take about this fraction of RAM, and less on swap, which locks them for good.
+const BUFFERS_OF_RAM: u64 = 512;
+const SWAP_BUFFERS_OF_RAM: u64 = 4096;
 const MOST_QUEUES: u64 = 64;
 /// A deleted device's number is free once nothing has it open, which is at once unless its
 /// processes died under someone's mount.
@@ -65,32 +69,62 @@ pub fn open_driver() -> anyhow::Result<OwnedFd> {
 pub struct Geometry {
     queues: u16,
     request_bytes: u32,
+    #[serde(default = "deepest")]
+    depth: u16,
+}
+
+fn deepest() -> u16 {
+    DEPTHS.1
 }
 
 impl Geometry {
-    /// Swap's buffers are locked for good, so they are smaller; and all stay small beside a limit.
-    pub fn new(processors: u64, is_swap: bool, limit: Option<u64>) -> Self {
+    /// The buffers stay small beside RAM and beside a limit, whatever the count of processors.
+    pub fn new(processors: u64, ram: u64, is_swap: bool, limit: Option<u64>) -> Self {
         let limit = limit.unwrap_or(u64::MAX);
-        let queues = processors.min(MOST_QUEUES).min((limit >> 24).max(2));
-        let affordable = (limit / 16 / queues / u64::from(DEPTH)).max(1);
-        let request_bytes =
-            (1 << affordable.ilog2()).min(if is_swap { 32 << 10 } else { 128 << 10 });
+        let queues = processors
+            .min(MOST_QUEUES)
+            .min((limit >> 24).min(ram >> 27).max(2));
+        let affordable = (limit / 16 / queues / u64::from(DEPTHS.0)).max(1);
+        let request_bytes = (1 << affordable.ilog2())
+            .min(if is_swap { 32 << 10 } else { 128 << 10 })
+            .max(rustix::param::page_size() as u64);
+        let share = ram
+            / if is_swap {
+                SWAP_BUFFERS_OF_RAM
+            } else {
+                BUFFERS_OF_RAM
+            };
+        let depth = share.min(limit / 16) / queues / request_bytes;
         Self {
             queues: queues as u16,
-            request_bytes: request_bytes.max(rustix::param::page_size() as u64) as u32,
+            request_bytes: request_bytes as u32,
+            depth: depth.clamp(DEPTHS.0.into(), DEPTHS.1.into()) as u16,
+        }
+    }
+
+    /// What a release that did not record it has chosen.
+    fn unrecorded(wanted: Wanted) -> Self {
+        Self {
+            depth: DEPTHS.1,
+            ..Self::on_this_machine(wanted)
         }
     }
 
     fn on_this_machine(wanted: Wanted) -> Self {
         let processors = std::thread::available_parallelism().map_or(1, |count| count.get() as u64);
-        Self::new(processors, wanted.is_swap, wanted.limit)
+        Self::new(
+            processors,
+            crate::size::total_ram(),
+            wanted.is_swap,
+            wanted.limit,
+        )
     }
 
     pub fn footprint(self) -> Footprint {
         let threads = u64::from(self.queues);
         Footprint {
             threads,
-            buffer_bytes: threads * u64::from(DEPTH) * u64::from(self.request_bytes),
+            buffer_bytes: threads * u64::from(self.depth) * u64::from(self.request_bytes),
         }
     }
 }
@@ -115,7 +149,7 @@ pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
     );
     let info = ublksrv_ctrl_dev_info {
         nr_hw_queues: geometry.queues,
-        queue_depth: DEPTH,
+        queue_depth: geometry.depth,
         max_io_buf_bytes: geometry.request_bytes,
         ublksrv_flags: token,
         ..Default::default()
@@ -150,7 +184,7 @@ impl Frontend for Device {
 
     fn footprint(&self, wanted: Wanted) -> Footprint {
         self.geometry
-            .unwrap_or_else(|| Geometry::on_this_machine(wanted))
+            .unwrap_or_else(|| Geometry::unrecorded(wanted))
             .footprint()
     }
 
@@ -161,7 +195,7 @@ impl Frontend for Device {
     fn publish(&self, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
         // Before Linux 6.15 the driver notices a dead server through a tag that is not in use,
         // or else only when a request times out. A live server's requests never do.
-        let requests = (DEPTH - 1).to_string();
+        let requests = (self.geometry.map_or(DEPTHS.1, |geometry| geometry.depth) - 1).to_string();
         for (name, value) in [
             ("scheduler", "none"),
             ("nr_requests", &requests),
@@ -170,6 +204,11 @@ impl Frontend for Device {
             fs::write(format!("/sys/block/ublkb{}/queue/{name}", self.id), value)
                 .context("cannot tune the ublk device's queue")?;
         }
+        // Write-back throttling is for slow disks, and only cuts our batches short. A kernel may lack it.
+        let _ = fs::write(
+            format!("/sys/block/ublkb{}/queue/wbt_lat_usec", self.id),
+            "0",
+        );
         Ok(None)
     }
 

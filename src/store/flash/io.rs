@@ -13,7 +13,7 @@ use crate::sys::{Unpoisoned, block};
 pub type SharedBuffer = Arc<Mutex<Buffer>>;
 
 pub fn shared_buffer(length: usize) -> io::Result<SharedBuffer> {
-    Buffer::new(length).map(|buffer| Arc::new(Mutex::new(buffer)))
+    Buffer::scratch(length).map(|buffer| Arc::new(Mutex::new(buffer)))
 }
 
 pub enum Operation {

@@ -61,7 +61,7 @@ pub struct ReadAhead {
 impl ReadAhead {
     pub fn new() -> std::io::Result<Self> {
         Ok(Self {
-            blocks: Buffer::new(READ_AHEAD)?,
+            blocks: Buffer::scratch(READ_AHEAD)?,
             offsets: 0..0,
             generation: 0,
             streak: 0,

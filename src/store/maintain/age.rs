@@ -2,6 +2,7 @@
 //! `a` has been left alone for about 2^(a-2) to 2^(a-1) seconds. So an idle store needs a scan
 //! only twenty times in all.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::recompress::{self, Due, Goal};
@@ -126,6 +127,9 @@ impl Scan {
     }
 
     pub fn finish(self, core: &Core) -> Summary {
+        if self.summary.at_least(WARM - 1) > 0 {
+            core.signals.has_idle_pages.store(true, SeqCst);
+        }
         core.dictionaries.retire(self.superseded & !self.needed);
         self.summary
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::age::{self, Scan, Summary};
 use super::compaction::Compaction;
-use super::fast_recompression::FastRecompression;
+use super::for_room::RecompressionForRoom;
 use super::merge::{Index, Search};
 use super::recompress::{self, Goal};
 use super::scratch::Scratch;
@@ -31,7 +31,7 @@ pub enum Pass {
         goal: Goal,
         next: u32,
     },
-    FastRecompress(FastRecompression),
+    RecompressForRoom(RecompressionForRoom),
     Merge(Search),
     Spill(Spill),
     /// Waits for a whole new scan. With `ages_newest`, that scan raises age 0 to 1 ahead of time.
@@ -87,8 +87,8 @@ impl Context {
             now: Duration::ZERO,
             summary: Summary::default(),
             scans: 0,
-            scratch: Scratch::new()?,
-            index: Index::new(core.region.geometry.size)?,
+            scratch: Scratch::new(core.frames.has_reserve())?,
+            index: Index::new(core.region.geometry.size, core.frames.has_reserve())?,
             flash_writer: core.flash.as_ref().map(FlashWriter::new).transpose()?,
             scan: None,
             compaction: None,
@@ -122,12 +122,14 @@ impl Context {
         while left > 0 {
             let core = &*self.core;
             let work = match pass {
-                Pass::Recompress { .. } | Pass::FastRecompress(_) if !self.recompresses() => None,
+                Pass::Recompress { .. } | Pass::RecompressForRoom(_) if !self.recompresses() => {
+                    None
+                }
                 Pass::Recompress { goal, next } => core.table.next_window(*next).map(|first| {
                     *next = first + WINDOW;
                     1 + PAGE_WORK * recompress::window(core, &mut self.scratch, first, *goal)
                 }),
-                Pass::FastRecompress(walk) => walk.step(core, &mut self.scratch),
+                Pass::RecompressForRoom(walk) => walk.step(core, &mut self.scratch),
                 Pass::Merge(search) => search.step(core, &mut self.scratch, &mut self.index),
                 Pass::Spill(spill) => return self.spill(spill, over_budget),
                 Pass::Scan {

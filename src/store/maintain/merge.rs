@@ -20,6 +20,8 @@ use crate::sys::memory::Buffer;
 
 const ENTRY_BYTES: usize = 8;
 const SMALLEST_INDEX: usize = 256 << 10;
+/// An index that is locked in RAM is smaller by this factor, and a search takes as many more walks.
+const LOCKED_SHRINKS_BY: usize = 4;
 const LONGEST_PROBE: usize = 64;
 /// The bytes of the index that one step clears.
 const CLEARED_PER_STEP: usize = 64 << 10;
@@ -31,12 +33,17 @@ pub struct Index(Buffer);
 
 impl Index {
     /// For a store of `size` bytes.
-    pub fn new(size: u64) -> io::Result<Self> {
-        Buffer::new(Self::bytes_for(size)).map(Self)
+    pub fn new(size: u64, is_locked: bool) -> io::Result<Self> {
+        Buffer::scratch(Self::bytes_for(size, is_locked)).map(Self)
     }
 
-    pub fn bytes_for(size: u64) -> usize {
-        ((size / PAGE as u64) as usize).max(SMALLEST_INDEX)
+    pub fn bytes_for(size: u64, is_locked: bool) -> usize {
+        let bytes = ((size / PAGE as u64) as usize).max(SMALLEST_INDEX);
+        Buffer::bytes_for(if is_locked {
+            bytes / LOCKED_SHRINKS_BY
+        } else {
+            bytes
+        })
     }
 
     pub fn release(&mut self) {
@@ -195,7 +202,7 @@ impl Search {
         let shared = self.find_free(core)?;
         let member = core
             .store(
-                scratch.encode(core, 1, Effort::Quick),
+                scratch.encode(core, 1, Effort::Thorough),
                 Tier::Hot,
                 Purpose::Maintenance,
             )

@@ -8,7 +8,7 @@
 pub mod age;
 mod compaction;
 mod context;
-mod fast_recompression;
+mod for_room;
 mod idle;
 mod jobs;
 mod merge;
@@ -30,6 +30,7 @@ pub use self::jobs::{Job, Progress};
 pub use self::merge::Index;
 use self::reclaim::Reclaim;
 use self::repack::Repack;
+pub use self::scratch::Scratch;
 use super::core::Core;
 use super::training::Trainer;
 use crate::sys::Unpoisoned;
@@ -58,7 +59,7 @@ pub struct Maintainer {
     /// `None` where the owner trains dictionaries in some other way.
     trainer: Option<Trainer>,
     swept_at: Duration,
-    /// While set, work on idle pages is put off and all else goes on.
+    /// While set, recompression that can wait is put off and all else goes on.
     pub(crate) throttled: bool,
 }
 
@@ -85,7 +86,7 @@ impl Maintainer {
     /// The store reads no clock, so `now` may be a simulated time.
     pub fn maintain(&mut self, now: SystemTime, pages: usize) -> Next {
         if let Some(trainer) = &mut self.trainer
-            && trainer.is_due()
+            && trainer.is_due(!self.throttled)
         {
             trainer.train_here();
         }
@@ -100,7 +101,7 @@ impl Maintainer {
         if has_surplus { Next::Now } else { next }
     }
 
-    /// Makes everything as dense as it gets, now. It takes about 20 seconds a gibibyte.
+    /// Makes everything as dense as it gets, now. It takes about a minute a gibibyte.
     pub fn compact(&mut self) {
         if let Some(trainer) = &mut self.trainer
             && trainer.is_worth_a_try()
@@ -133,7 +134,8 @@ impl Maintainer {
         }
         let context = &mut self.context;
         let is_scanning = context.age_pages(pages);
-        if self.reclaim.step(context, pages)
+        let reclaim = self.reclaim.step(context, pages, self.throttled);
+        if reclaim == Some(Next::Now)
             || context.continue_compaction(pages)
             || self
                 .job
@@ -144,6 +146,7 @@ impl Maintainer {
             return Next::Now;
         }
         if is_scanning
+            || reclaim.is_some()
             || self.throttled
             || context.retry_raw(pages)
             || self.idle.step(context, pages)

@@ -2,9 +2,9 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::fast_recompression::FastRecompression;
+use super::for_room::RecompressionForRoom;
 use super::spill::{Choice, Spill};
-use super::{Context, Pass};
+use super::{Context, Next, Pass};
 use crate::pressure::tuning::{FEWEST_RAW_TO_SPILL, SPILLED_AT_ONCE};
 use crate::pressure::{Contents, Outcome, Remedy};
 use crate::store::flash::log::FlashStop;
@@ -18,8 +18,8 @@ pub struct Reclaim {
 }
 
 impl Reclaim {
-    /// False if there is no need, or no remedy.
-    pub fn step(&mut self, context: &mut Context, pages: usize) -> bool {
+    /// `None` if there is no need, or no remedy. While `throttled`, work that can wait is put off.
+    pub fn step(&mut self, context: &mut Context, pages: usize, throttled: bool) -> Option<Next> {
         let contents = Contents {
             write_failed: context.core.signals.write_failed.swap(false, SeqCst),
             changes: context.changes(),
@@ -33,18 +33,22 @@ impl Reclaim {
             step_pages: pages as u64,
         };
         let room = context.core.frames.room();
-        let Some(remedy) = context
+        let remedy = context
             .core
             .policy()
-            .next_remedy(context.now, room, contents)
-        else {
-            return false;
-        };
+            .next_remedy(context.now, room, contents)?;
+        let can_wait = matches!(remedy, Remedy::Recompress { youngest: 1.. })
+            && !room.is_pressing()
+            && room.has_room();
+        if can_wait && throttled {
+            return Some(Next::Soon);
+        }
         let outcome = match remedy {
             Remedy::CompactSlabs => run(&mut None, Context::start_compaction, context, pages),
             Remedy::Spill { over_budget } => self.spill(context, pages, over_budget),
             Remedy::Recompress { youngest } => {
-                let start = |_: &mut _| Pass::FastRecompress(FastRecompression::new(youngest));
+                let start =
+                    |_: &mut _| Pass::RecompressForRoom(RecompressionForRoom::new(youngest));
                 run(&mut self.recompression, start, context, pages)
             }
             Remedy::RetryRaw => {
@@ -54,7 +58,7 @@ impl Reclaim {
             Remedy::MergeDuplicates => run(&mut self.merge, Context::start_search, context, pages),
         };
         context.core.policy().report(remedy, outcome);
-        true
+        Some(if can_wait { Next::Soon } else { Next::Now })
     }
 
     /// A spill begins with a scan, to find the pages that RAM will miss least.

@@ -15,9 +15,9 @@ use crate::store::table::WINDOW;
 pub enum Goal {
     /// Those that have been idle long enough, for density.
     Idle,
-    /// Those of at least this age, as fast as memory can be won.
-    Fast(u8),
-    /// Those whose cluster is at least half dead, quickly.
+    /// Those of at least this age, to make room.
+    Room(u8),
+    /// Those whose cluster is at least half dead.
     HalfDead,
     /// All that could be denser.
     Densest,
@@ -59,18 +59,24 @@ impl Due {
                     member.tier < Tier::Cold || outdated || has_dead()
                 }
                 Goal::Idle => age >= age::WARM && has_dead(),
-                Goal::Fast(youngest) => {
-                    age >= youngest && (member.tier < Tier::Packed || has_dead())
+                Goal::Room(youngest) => {
+                    // Unless a write waits, what is read often stays quick to read.
+                    let is_spared = youngest > 0 && slot.heat() == Slot::MAX_HEAT;
+                    age >= youngest
+                        && !is_spared
+                        && (member.tier < Tier::Cold
+                            || has_dead()
+                            || (outdated && member.dictionary == 0))
                 }
                 Goal::HalfDead => member.of > 1 && 2 * alive() <= member.of.into(),
-                Goal::Densest => member.tier < Tier::Cold || outdated || has_dead(),
+                Goal::Densest => member.tier < Tier::Densest || outdated || has_dead(),
                 Goal::Raw => false,
             };
             if cold {
                 due.cold |= bit;
             } else if goal == Goal::Idle && member.tier == Tier::Hot && age >= age::WARM {
                 due.warm |= bit;
-            } else if member.tier >= Tier::Packed && usize::from(member.of) < CLUSTER {
+            } else if member.tier >= Tier::Cold && usize::from(member.of) < CLUSTER {
                 unpacked |= bit;
             }
         }
@@ -113,17 +119,22 @@ pub fn window(core: &Core, scratch: &mut Scratch, first: u32, goal: Goal) -> usi
             .zip(&slots)
             .filter(|(_, slot)| is_raw(slot))
             .map(|(page, _)| page);
-        pack_all(core, scratch, raw.clone(), 1, Tier::Hot);
+        pack_all(core, scratch, raw.clone(), 1, (Tier::Hot, Effort::Thorough));
         return raw.count();
     }
     let due = Due::among(&slots, goal, outdated_dictionaries(core));
     let pages = |set| bits(set).map(|number| first + number as u32);
-    let cold = if matches!(goal, Goal::Fast(_) | Goal::HalfDead) {
-        Tier::Packed
-    } else {
-        Tier::Cold
+    let cold = match goal {
+        Goal::Densest => (Tier::Densest, Effort::Densest),
+        _ => (Tier::Cold, Effort::Thorough),
     };
-    pack_all(core, scratch, pages(due.warm), 1, Tier::Warm);
+    pack_all(
+        core,
+        scratch,
+        pages(due.warm),
+        1,
+        (Tier::Warm, Effort::Thorough),
+    );
     pack_all(core, scratch, pages(due.cold), CLUSTER, cold);
     (due.warm | due.cold).count_ones() as usize
 }
@@ -141,7 +152,7 @@ fn pack_all(
     scratch: &mut Scratch,
     pages: impl Iterator<Item = u32>,
     most: usize,
-    tier: Tier,
+    form: (Tier, Effort),
 ) {
     let (mut members, mut count) = ([0; CLUSTER], 0);
     for page in pages {
@@ -150,20 +161,15 @@ fn pack_all(
             count += 1;
         }
         if count == most {
-            pack(core, scratch, &members[..std::mem::take(&mut count)], tier);
+            pack(core, scratch, &members[..std::mem::take(&mut count)], form);
         }
     }
     if count > 0 {
-        pack(core, scratch, &members[..count], tier);
+        pack(core, scratch, &members[..count], form);
     }
 }
 
-fn pack(core: &Core, scratch: &mut Scratch, pages: &[u32], tier: Tier) {
-    let effort = if matches!(tier, Tier::Hot | Tier::Packed) {
-        Effort::Quick
-    } else {
-        Effort::Thorough
-    };
+fn pack(core: &Core, scratch: &mut Scratch, pages: &[u32], (tier, effort): (Tier, Effort)) {
     let object = scratch.encode(core, pages.len(), effort);
     if tier == Tier::Hot && object.is_raw() {
         return;

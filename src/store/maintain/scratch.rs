@@ -2,30 +2,52 @@
 
 use std::io;
 
+use crate::codec::dictionary::EncodingDictionary;
 use crate::codec::zstd::{Effort, Input};
-use crate::codec::{CLUSTER, Encoder, Object};
+use crate::codec::{CLUSTER, ClusterEncoder, Object};
 use crate::store::core::Core;
-use crate::store::dictionaries::CurrentCDict;
+use crate::store::dictionaries::Current;
 use crate::store::reader::{Access, Reader};
 use crate::store::{PAGE, Page};
 use crate::sys::memory::Buffer;
 
 pub struct Scratch {
     reader: Reader,
-    encoder: Encoder,
-    dictionary: CurrentCDict,
+    encoder: ClusterEncoder,
+    dictionary: Current,
+    most_effort: Effort,
     /// Room for the pages of a cluster, or for any object.
     pub bytes: Buffer,
 }
 
 impl Scratch {
-    pub fn new() -> io::Result<Self> {
+    pub fn new(is_locked: bool) -> io::Result<Self> {
+        let most_effort = Self::most_effort(is_locked);
         Ok(Self {
-            reader: Reader::new(false)?,
-            encoder: Encoder::new(Input::Cluster)?,
-            dictionary: CurrentCDict::new(Effort::Thorough)?,
-            bytes: Buffer::new((CLUSTER + 1) * PAGE)?,
+            reader: Reader::new(2, false)?,
+            encoder: ClusterEncoder::new(Input::Cluster(most_effort))?,
+            dictionary: Current::new(most_effort)?,
+            most_effort,
+            bytes: Buffer::scratch((CLUSTER + 1) * PAGE)?,
         })
+    }
+
+    /// The memory that it takes if all of it is touched.
+    pub fn bytes(is_locked: bool) -> usize {
+        let most = Self::most_effort(is_locked);
+        Reader::bytes(2, false)
+            + ClusterEncoder::bytes(Input::Cluster(most))
+            + EncodingDictionary::bytes(most)
+            + Buffer::bytes_for((CLUSTER + 1) * PAGE)
+    }
+
+    /// The last effort's tables would cost a locked process more RAM than they save.
+    fn most_effort(is_locked: bool) -> Effort {
+        if is_locked {
+            Effort::Thorough
+        } else {
+            Effort::Densest
+        }
     }
 
     pub fn pages(&mut self) -> &mut [Page] {
@@ -39,13 +61,13 @@ impl Scratch {
         found.is_ok_and(|found| found.resolved_page == page && found.slot.is_watched())
     }
 
-    /// Encodes the first `count` scratch pages as one object, which leaves them changed.
+    /// Encodes the first `count` scratch pages as one object.
     pub fn encode(&mut self, core: &Core, count: usize, effort: Effort) -> Object<'_> {
-        self.dictionary.prepare(&core.dictionaries, effort);
-        self.encoder.cluster(
-            &mut self.bytes.as_chunks_mut().0[..count],
-            self.dictionary.parameters(),
-        )
+        let dictionary = self
+            .dictionary
+            .prepare(&core.dictionaries, effort.min(self.most_effort));
+        self.encoder
+            .encode(&self.bytes.as_chunks().0[..count], dictionary)
     }
 
     pub fn drop_old_dictionary(&mut self, core: &Core) {

@@ -7,10 +7,12 @@ use std::io;
 use super::scratch::Scratch;
 use crate::codec::Object;
 use crate::codec::zstd::Effort;
+use crate::store::Algorithm;
 use crate::store::core::Core;
 use crate::store::flash::Flash;
 use crate::store::flash::collector::Collector;
 use crate::store::flash::log::{BATCH_RECORDS, FlashStop, Log, WriteContext};
+use crate::store::region::Word;
 use crate::store::slot::{Slot, Tier};
 use crate::store::table::WINDOW;
 
@@ -147,11 +149,16 @@ fn single<'a>(core: &Core, scratch: &'a mut Scratch, page: u32) -> Option<&'a [u
     let mut leaf = core.table.lock(page);
     let slot = leaf.get(page);
     let member = slot.member()?;
-    if member.of > 1 {
+    // A hot page is about half as large again as it need be. Writes that are short of room should not
+    // wait for that, unless a write budget says that wear matters more.
+    let is_worth_shrinking = member.tier == Tier::Hot
+        && core.algorithm() == Algorithm::Auto
+        && (!core.frames.room().is_low() || core.region.get(Word::WriteBudget) != u64::MAX);
+    if member.of > 1 || is_worth_shrinking {
         drop(leaf);
         return scratch
             .watch(core, page, 0)
-            .then(|| scratch.encode(core, 1, Effort::Quick).0);
+            .then(|| scratch.encode(core, 1, Effort::Thorough).0);
     }
     leaf.set(page, slot.watched());
     let length = core.slabs.load(member.address, &mut scratch.bytes);

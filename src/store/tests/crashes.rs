@@ -259,29 +259,16 @@ fn in_repacking_half_dead_clusters() {
 #[test]
 fn in_changing_dictionaries() {
     let mut random = Rng::with_seed(6);
-    let dictionaries =
-        [0, 1].map(|dialect| codec::zstd::train(&heap(&mut random, dialect, 100)).unwrap());
+    let dictionaries = [0, 1].map(|dialect| dictionary(&heap(&mut random, dialect, 100)));
     let prepare = || {
         let mut fixture = TestStore::new(Options::new(MIB as u64));
-        fixture
-            .store
-            .0
-            .core
-            .dictionaries
-            .install(&dictionaries[0])
-            .unwrap();
+        install(&fixture.store, &dictionaries[0]);
         let model = heap(&mut Rng::with_seed(7), 1, 9);
         fixture.write(0, &model).unwrap();
         (fixture, model)
     };
     crash_everywhere(prepare, <[u8]>::to_vec, |fixture, _| {
-        fixture
-            .store
-            .0
-            .core
-            .dictionaries
-            .install(&dictionaries[1])
-            .unwrap();
+        install(&fixture.store, &dictionaries[1]);
         fixture.maintainer.compact();
         assert_eq!(fixture.store.dictionaries(), 1);
     });
@@ -299,5 +286,5 @@ fn a_region_of_another_format_is_refused() {
         .err()
         .unwrap()
         .to_string();
-    assert!(refusal.contains("format 2"), "{refusal}");
+    assert!(refusal.contains("format 3"), "{refusal}");
 }

@@ -47,13 +47,13 @@ fn a_hot_set_settles_in_ram() {
     for _ in 0..10 {
         let before = fixture.store.flash_figures(TODAY).pages_read;
         for _ in 0..20 {
-            (0..200).for_each(|_| drop(fixture.read(random.usize(..2000) * 10 * PAGE, PAGE)));
+            (0..200).for_each(|_| drop(fixture.read(random.usize(..1250) * 16 * PAGE, PAGE)));
             fixture.wait(0);
         }
         fixture.wait(1);
         reads.push(fixture.store.flash_figures(TODAY).pages_read - before);
     }
-    assert!(reads[0] > 2000 && reads[9] < 40, "{reads:?}");
+    assert!(reads[0] > 1250 && reads[9] < 40, "{reads:?}");
 }
 
 #[test]

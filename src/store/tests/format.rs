@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::*;
+use crate::codec::Codec;
 use crate::store::region::{FORMAT_VERSION, Region, Word};
 use crate::sys::memory::SharedMemory;
 
@@ -64,14 +65,7 @@ impl Saved {
         let random = &mut Rng::with_seed(1);
         let mut fixture =
             TestStore::with_flash(Options::new((PAGES * PAGE) as u64), MIN_BACKING as usize);
-        let dictionary = codec::zstd::train(&heap(random, 0, 16)).unwrap();
-        fixture
-            .store
-            .0
-            .core
-            .dictionaries
-            .install(&dictionary)
-            .unwrap();
+        install(&fixture.store, &dictionary(&assorted(random, 32)));
         fixture.write(0, &assorted(random, 24)).unwrap();
         fixture.run_job(Job::WriteBack(Duration::ZERO)).unwrap();
         fixture.write(24 * PAGE, &assorted(random, 48)).unwrap();
@@ -124,22 +118,65 @@ impl Saved {
     }
 }
 
+/// The codecs of the objects in RAM.
+fn codecs(fixture: &TestStore) -> Vec<Codec> {
+    let (core, mut found) = (&fixture.store.0.core, Vec::new());
+    core.table.for_each_window(|leaf, first| {
+        for member in leaf.window(first).filter_map(|(_, slot)| slot.member()) {
+            let mut header = [0; codec::MAX_HEADER];
+            core.slabs.load(member.address, &mut header);
+            found.extend(codec::Object(&header).codec());
+        }
+    });
+    found.sort_by_key(|&codec| codec as u8);
+    found.dedup();
+    found
+}
+
+#[test]
+fn a_store_of_format_1_gets_nothing_of_format_2_until_it_is_raised() {
+    let mut fixture = TestStore::new(Options::new(8 * MIB as u64));
+    fixture.shared_region.0.set(Word::Version, 1);
+    let model = pointers(&mut Rng::with_seed(1), 1024);
+    for (written, compacted, dictionaries) in [
+        (Codec::Lz4, Codec::Zstd, 0),
+        (Codec::Stride, Codec::Word, 1),
+    ] {
+        fixture.write(0, &model).unwrap();
+        assert_eq!(codecs(&fixture), [written]);
+        fixture.wait(300);
+        fixture.maintainer.compact();
+        assert_eq!(
+            (codecs(&fixture), fixture.store.dictionaries()),
+            (vec![compacted], dictionaries)
+        );
+        fixture.expect(&model);
+        fixture.shared_region.raise_format();
+    }
+}
+
 #[test]
 fn a_store_of_every_released_format_opens_whole() {
     if !Saved::path(FORMAT_VERSION).exists() {
         Saved::make().save(FORMAT_VERSION);
-        panic!("format {FORMAT_VERSION} had no saved; commit the new one");
+        panic!("format {FORMAT_VERSION} had no fixture; commit the new one");
     }
     for version in 1..=FORMAT_VERSION {
         let saved = Saved::load(version);
         let mut fixture = saved.open();
+        assert_eq!(codecs(&fixture).len(), [3, 5][version as usize - 1]);
         let kinds = Kind::ALL.map(|kind| fixture.pages(kind));
         let duplicates =
             fixture.store.stats().data_bytes as usize / PAGE - kinds.iter().sum::<usize>();
         assert!(!kinds.contains(&0) && duplicates > 0, "{kinds:?}");
-        for _ in 0..2 {
+        for _ in 0..3 {
             assert_eq!(xxh3_64(&fixture.read(0, PAGES * PAGE)), saved.checksum);
             fixture.maintainer.compact();
+            fixture.shared_region.raise_format();
+            install(
+                &fixture.store,
+                &dictionary(&heap(&mut Rng::with_seed(2), 0, 16)),
+            );
         }
         fixture.expect_no_leak();
 

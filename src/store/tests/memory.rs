@@ -66,7 +66,7 @@ fn the_limit_holds_and_writing_resumes_after_scattered_discards() {
 #[test]
 fn scattered_writes_are_all_recompressed_before_one_is_refused() {
     let mut random = Rng::with_seed(6);
-    let mut fixture = TestStore::new(Options::new(256 * MIB as u64).limit(32 * MIB as u64));
+    let mut fixture = TestStore::new(Options::new(256 * MIB as u64).limit(16 * MIB as u64));
     let data = heap(&mut random, 0, 65_536);
     let mut order: Vec<_> = data.chunks(PAGE).enumerate().collect();
     random.shuffle(&mut order);
@@ -144,8 +144,7 @@ fn requests_and_maintenance_allocate_nothing() {
         store.maintainer_with(None).unwrap(),
     );
     let (data, mut buffer) = (assorted(&mut random, 600), vec![0; 9 * PAGE]);
-    let dictionary = codec::zstd::train(&data).unwrap();
-    store.0.core.dictionaries.install(&dictionary).unwrap();
+    install(&store, &dictionary(&data));
 
     let before = allocations();
     for round in 0..3000 {
@@ -350,8 +349,8 @@ fn deep_in_the_margin_the_holes_in_slabs_are_for_maintenance_alone() {
     let core = &fixture.store.0.core;
     core.frames
         .set_limits(core.frames.room().used_bytes() + 64 * PAGE as u64, None);
-    let mut encoder = codec::Encoder::new(codec::zstd::Input::Page).unwrap();
-    let object = encoder.page(data[..PAGE].try_into().unwrap(), codec::Method::Lz4);
+    let mut encoder = codec::PageEncoder::new(codec::SharedCompressor::new().unwrap());
+    let object = encoder.encode(data[..PAGE].try_into().unwrap(), codec::Method::Lz4);
     let [_, hole, _] =
         [(); 3].map(|()| core.store(object, Tier::Hot, Purpose::Maintenance).unwrap());
     core.free(hole);

@@ -63,6 +63,43 @@ pub fn heap(random: &mut Rng, dialect: u64, pages: usize) -> Vec<u8> {
     data
 }
 
+/// Pages of objects that hold only pointers and numbers. No two are equal.
+pub fn pointers(random: &mut Rng, pages: usize) -> Vec<u8> {
+    let base = 0x7f00_0000_0000 + random.u64(..1 << 32) * 8;
+    let object = |number: u64| {
+        [
+            0x5555_1234_5678,
+            base + 32 * number,
+            random.u64(..4),
+            base + 8 * random.u64(..5000),
+        ]
+    };
+    Vec::from_iter(
+        (0..)
+            .flat_map(object)
+            .flat_map(u64::to_le_bytes)
+            .take(pages * PAGE),
+    )
+}
+
+/// A dictionary trained on `data`.
+pub fn dictionary(data: &[u8]) -> Vec<u8> {
+    codec::dictionary::train(
+        &mut data.as_chunks().0.to_vec(),
+        dictionaries::DICTIONARY_BYTES,
+    )
+    .unwrap()
+}
+
+pub fn install(store: &Store, dictionary: &[u8]) {
+    store
+        .0
+        .core
+        .dictionaries
+        .install(dictionary.len(), dictionary)
+        .unwrap();
+}
+
 pub fn noise(random: &mut Rng, pages: usize) -> Vec<u8> {
     let mut data = vec![0; pages * PAGE];
     random.fill(&mut data);
@@ -80,6 +117,7 @@ pub fn assorted(random: &mut Rng, pages: usize) -> Vec<u8> {
                 .iter_mut()
                 .zip((0..=200).step_by(random.usize(1..4)).cycle())
                 .for_each(|(byte, value)| *byte = value),
+            4..=6 => page.copy_from_slice(&pointers(random, 1)),
             _ => {}
         }
     }

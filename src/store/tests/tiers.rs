@@ -31,6 +31,41 @@ fn pages_that_are_read_often_become_hot_but_a_scan_changes_nothing() {
     assert_eq!(fixture.pages(Kind::Hot), 0);
     (0..3).for_each(|_| drop(fixture.read(5 * PAGE, PAGE)));
     assert_eq!(fixture.pages(Kind::Hot), 1);
+    fixture.wait(40);
+    assert_eq!(fixture.pages(Kind::Warm), 1);
+    (0..3).for_each(|_| drop(fixture.read(5 * PAGE, PAGE)));
+    assert_eq!(fixture.pages(Kind::Hot), 1);
+    fixture.expect(&model);
+}
+
+#[test]
+fn a_store_that_is_low_but_has_time_leaves_a_busy_processor_to_programs() {
+    let (mut fixture, model) = filled(2048);
+    fixture.wait(4);
+    let leave_programs = |fixture: &mut TestStore, mib: u64| {
+        let machine = Some(Machine {
+            total: 8 << 30,
+            available: mib << 20,
+            ..Machine::default()
+        });
+        fixture.store.set_environment(Environment {
+            overhead: 0,
+            machine,
+        });
+        assert!(fixture.store.frames().room().is_low());
+    };
+    fixture.maintainer.throttled = true;
+    leave_programs(&mut fixture, 700);
+    (0..200).for_each(|_| _ = fixture.maintainer.maintain(fixture.now, 64));
+    assert_eq!(fixture.pages(Kind::Hot), 2048);
+    fixture.maintainer.throttled = false;
+    assert_eq!(fixture.maintainer.maintain(fixture.now, 64), Next::Soon);
+    assert!(fixture.pages(Kind::Hot) < 2048);
+
+    fixture.maintainer.throttled = true;
+    leave_programs(&mut fixture, 300);
+    (0..200).for_each(|_| _ = fixture.maintainer.maintain(fixture.now, 64));
+    assert_eq!(fixture.pages(Kind::Hot), 0);
     fixture.expect(&model);
 }
 
@@ -95,6 +130,12 @@ fn drifting_data_gets_a_new_dictionary_and_the_old_one_retires() {
             model.extend(data);
             fixture.wait(0);
         }
+        assert_eq!(
+            fixture.store.dictionaries(),
+            dialect,
+            "writes alone are no reason to train"
+        );
+        fixture.wait(16);
         editions.push(fixture.store.0.core.dictionaries.current());
     }
     assert!(editions[0].id != 0 && editions[0] != editions[1]);

@@ -127,7 +127,7 @@ impl Queue {
                 UBLK_U_IO_FETCH_REQ,
                 tag,
                 0,
-                Buffer::new(info.max_io_buf_bytes as usize)?,
+                Buffer::scratch(info.max_io_buf_bytes as usize)?,
             );
         }
         queue.ring.submit()?;

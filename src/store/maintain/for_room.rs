@@ -1,4 +1,4 @@
-//! Fast recompression, to free memory.
+//! Recompression to make room, which does not wait for pages to go idle.
 //!
 //! On swap, programs stand still meanwhile. So where pages hardly shrink, ever more of them are
 //! passed over: a kill now is better than the same kill after minutes of near standstill.
@@ -13,7 +13,7 @@ use crate::store::slot::Tier;
 use crate::store::table::WINDOW;
 
 /// One walk over the table.
-pub struct FastRecompression {
+pub struct RecompressionForRoom {
     /// Younger pages are spared.
     youngest: u8,
     next: u32,
@@ -22,7 +22,7 @@ pub struct FastRecompression {
     skip: u32,
 }
 
-impl FastRecompression {
+impl RecompressionForRoom {
     pub fn new(youngest: u8) -> Self {
         Self {
             youngest,
@@ -45,7 +45,7 @@ impl FastRecompression {
             .frames
             .has_reserve()
             .then(|| WindowBytes::of(core, first));
-        let pages = recompress::window(core, scratch, first, Goal::Fast(self.youngest));
+        let pages = recompress::window(core, scratch, first, Goal::Room(self.youngest));
         // A few pages say little about their neighbours.
         if let (Some(before), CLUSTER..) = (&before, pages) {
             let after = WindowBytes::of(core, first);
@@ -79,7 +79,7 @@ impl WindowBytes {
             if !(first..page).any(|earlier| leaf.get(earlier).is_in(member.address)) {
                 let bytes = core.slabs.size_at(member.address);
                 weight.all += bytes;
-                weight.unpacked += if member.tier < Tier::Packed { bytes } else { 0 };
+                weight.unpacked += if member.tier < Tier::Cold { bytes } else { 0 };
             }
         }
         weight

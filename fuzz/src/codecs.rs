@@ -1,0 +1,4 @@
+//! Feeds the codecs whatever the fuzzer makes.
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| denseram::fuzz_codecs(input));

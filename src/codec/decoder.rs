@@ -1,0 +1,156 @@
+//! Getting pages back from an object.
+//!
+//! A cluster takes two steps: [`Decoder::unpack`] does zstd's work, once for all of its pages, and
+//! [`Decoder::extract`] makes one page from the result.
+
+use std::io;
+
+use super::dictionary::DecodingDictionary;
+use super::object::{Codec, Object, Part};
+use super::zstd::Decompressor;
+use super::{Damaged, PAGE, Page, check, delta, stride, word};
+
+pub struct Decoder {
+    zstd: Decompressor,
+    /// Our decoders load whole words, so they get a copy of their input with room behind it.
+    padded: Box<[u8; PAGE + 16]>,
+}
+
+/// A word object's parts, and what follows them.
+fn parts(object: Object<'_>) -> Option<(impl Iterator<Item = Part> + Clone, &[u8])> {
+    let (parts, rest) = object
+        .payload()?
+        .split_at_checked(object.pages() * Part::BYTES)?;
+    Some((parts.as_chunks().0.iter().map(Part::from_bytes), rest))
+}
+
+/// The bytes of tokens, and of literals.
+fn total(parts: impl Iterator<Item = Part>) -> (usize, usize) {
+    parts.fold((0, 0), |(tokens, literals), part| {
+        (tokens + part.tokens, literals + part.literals)
+    })
+}
+
+impl Decoder {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self {
+            zstd: Decompressor::new()?,
+            padded: Box::new([0; _]),
+        })
+    }
+
+    /// The scratch memory that it takes if all of it is touched.
+    pub fn bytes() -> usize {
+        Decompressor::bytes()
+    }
+
+    /// Decodes an object of one page.
+    pub fn page(
+        &mut self,
+        object: Object,
+        dictionary: Option<&DecodingDictionary>,
+        page: &mut Page,
+    ) -> Result<(), Damaged> {
+        if object.codec() != Some(Codec::Word) {
+            self.unpack(object, dictionary, page)?;
+            return finish(object, 0, page);
+        }
+        let mut unpacked = [0; PAGE];
+        self.unpack(object, dictionary, &mut unpacked)?;
+        self.extract(object, dictionary, &unpacked, 0, page)
+    }
+
+    /// `unpacked` must have room for all of the object's pages.
+    pub fn unpack(
+        &mut self,
+        object: Object,
+        dictionary: Option<&DecodingDictionary>,
+        unpacked: &mut [u8],
+    ) -> Result<(), Damaged> {
+        let mut attempt = || {
+            let (mut payload, mut codec) = (object.payload()?, object.codec()?);
+            let mut out = unpacked.get_mut(..object.pages() * PAGE)?;
+            if codec == Codec::Word {
+                let (parts, rest) = parts(object)?;
+                let (tokens, literals) = total(parts);
+                (payload, out) = (rest.get(tokens..)?, &mut out[..literals]);
+                codec = if payload.len() == literals {
+                    Codec::Raw
+                } else {
+                    Codec::Zstd
+                };
+            }
+            let length = match codec {
+                Codec::Lz4 => lz4_flex::block::decompress_into(payload, out).ok()?,
+                Codec::Zstd => self.zstd.decompress(
+                    payload,
+                    out,
+                    dictionary.map(|dictionary| &dictionary.ddict),
+                )?,
+                Codec::Stride => {
+                    self.padded
+                        .get_mut(..payload.len())?
+                        .copy_from_slice(payload);
+                    stride::decode(&self.padded, payload.len(), out.first_chunk_mut()?)
+                        .map(|()| PAGE)?
+                }
+                Codec::Raw | Codec::Word => {
+                    out.get_mut(..payload.len())?.copy_from_slice(payload);
+                    payload.len()
+                }
+            };
+            (length == out.len()).then_some(())
+        };
+        attempt().ok_or(Damaged)
+    }
+
+    /// Makes page `number` of an object that was `unpacked`.
+    pub fn extract(
+        &mut self,
+        object: Object,
+        dictionary: Option<&DecodingDictionary>,
+        unpacked: &[u8],
+        number: u8,
+        page: &mut Page,
+    ) -> Result<(), Damaged> {
+        let mut attempt = || {
+            let number = usize::from(number);
+            if object.codec() != Some(Codec::Word) {
+                return unpacked
+                    .as_chunks()
+                    .0
+                    .get(number)
+                    .map(|plain| *page = *plain);
+            }
+            let (mut parts, rest) = parts(object)?;
+            let (before, part) = (total(parts.clone().take(number)), parts.nth(number)?);
+            let literals = unpacked.get(before.1..)?.get(..part.literals)?;
+            if part.tokens == 0 {
+                return literals.first_chunk().map(|plain| *page = *plain);
+            }
+            self.padded[..part.tokens].copy_from_slice(rest.get(before.0..)?.get(..part.tokens)?);
+            let taken = word::decode(
+                dictionary?.model()?,
+                self.padded.first_chunk()?,
+                literals,
+                page,
+            )?;
+            (taken == part.tokens).then_some(())
+        };
+        attempt().ok_or(Damaged)?;
+        finish(object, number, page)
+    }
+
+    pub fn release(&mut self) {
+        self.zstd.release();
+    }
+}
+
+fn finish(object: Object, number: u8, page: &mut Page) -> Result<(), Damaged> {
+    if object.has_delta(number) {
+        delta::undo(page);
+    }
+    (object.check_of(number) == Some(check(page)))
+        .then_some(())
+        .ok_or(Damaged)
+}

@@ -1,0 +1,102 @@
+//! What the fuzzer runs, and the codecs as the tests use them.
+
+use std::cell::RefCell;
+
+use super::dictionary::{self, DecodingDictionary, EncodingDictionary};
+use super::zstd::{Effort, Input};
+use super::*;
+
+/// All the codecs, with one dictionary.
+pub struct Codecs {
+    pub fast: PageEncoder,
+    dense: ClusterEncoder,
+    encoding: EncodingDictionary,
+    decoder: Decoder,
+    decoding: DecodingDictionary,
+}
+
+impl Codecs {
+    pub fn trained_on(mut sample: Vec<Page>) -> Self {
+        let content =
+            dictionary::aligned(&dictionary::train(&mut sample, 112 << 10).unwrap()).unwrap();
+        let mut this = Self {
+            fast: PageEncoder::new(SharedCompressor::new().unwrap()),
+            dense: ClusterEncoder::new(Input::Cluster(Effort::Thorough)).unwrap(),
+            encoding: EncodingDictionary::new(Effort::Thorough).unwrap(),
+            decoder: Decoder::new().unwrap(),
+            decoding: DecodingDictionary::new().unwrap(),
+        };
+        this.encoding
+            .load(Some((1, content.clone())), Effort::Thorough);
+        assert!(this.decoding.load(content) && this.encoding.codebook().is_some());
+        this
+    }
+
+    pub fn encode(&mut self, pages: &[Page]) -> Vec<u8> {
+        self.dense.encode(pages, &self.encoding).0.to_vec()
+    }
+
+    pub fn decode(&mut self, object: &[u8]) -> Result<Vec<Page>, Damaged> {
+        let (object, dictionary) = (Object(object), Some(&self.decoding));
+        let (mut pages, mut unpacked) = (
+            vec![[0xee; PAGE]; object.pages()],
+            vec![0xdd; CLUSTER * PAGE],
+        );
+        if let [page] = &mut pages[..] {
+            return self.decoder.page(object, dictionary, page).map(|()| pages);
+        }
+        self.decoder.unpack(object, dictionary, &mut unpacked)?;
+        // Every page is tried, though an earlier one failed.
+        let extract = |(number, page)| {
+            self.decoder
+                .extract(object, dictionary, &unpacked, number, page)
+        };
+        let failures = (0..)
+            .zip(&mut pages)
+            .map(extract)
+            .filter(Result::is_err)
+            .count();
+        (failures == 0).then_some(pages).ok_or(Damaged)
+    }
+}
+
+/// Decodes `input` as an object's payload, which may fail. Then repeats it through a page, which
+/// must come back from every codec.
+pub fn fuzz_codecs(input: &[u8]) {
+    let counting = |step: u64| {
+        let mut page = [0; PAGE];
+        (0..WORDS).for_each(|index| {
+            put_word(
+                &mut page,
+                index,
+                (index as u64 * step) << (index % 5 * 8) >> 8,
+            )
+        });
+        page
+    };
+    thread_local!(static CODECS: RefCell<Option<Codecs>> = const { RefCell::new(None) });
+    let Some((&[codec, extension], payload)) = input.split_first_chunk() else {
+        return;
+    };
+    CODECS.with_borrow_mut(|codecs| {
+        let codecs =
+            codecs.get_or_insert_with(|| Codecs::trained_on(Vec::from_iter((1..40).map(counting))));
+        let checks = vec![0; 4 * (1 + usize::from(codec >> 5))];
+        let _ = codecs.decode(
+            &[
+                &(payload.len() as u16).to_le_bytes()[..],
+                &[codec, extension],
+                &checks,
+                payload,
+            ]
+            .concat(),
+        );
+
+        let page = std::array::from_fn(|index| input[index % input.len()]);
+        let fast = [Method::Fastest, Method::Lz4]
+            .map(|method| codecs.fast.encode(&page, method).0.to_vec());
+        for object in fast.into_iter().chain([codecs.encode(&[page])]) {
+            assert!(codecs.decode(&object).is_ok_and(|pages| pages == [page]));
+        }
+    });
+}

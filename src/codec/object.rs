@@ -1,0 +1,133 @@
+//! An object's header. It has a check of each page as it was written, so damage anywhere on the
+//! way (the object, its dictionary, a codec) shows as a failed check.
+
+use super::{PAGE, WORDS};
+
+/// The most pages in one object.
+pub const CLUSTER: usize = 8;
+pub const MAX_HEADER: usize = header_length(CLUSTER);
+pub const MAX_OBJECT: usize = MAX_HEADER + CLUSTER * PAGE;
+/// The longest object of one page.
+pub const MAX_SINGLE: usize = header_length(1) + PAGE;
+
+pub const fn header_length(pages: usize) -> usize {
+    4 + 4 * pages
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Codec {
+    Raw,
+    Lz4,
+    Zstd,
+    Stride,
+    /// The payload is a [`Part`] for each page, then each page's tokens, then all their literals.
+    /// Those are a zstd frame, unless they have their full length.
+    Word,
+}
+
+/// The codec bits' last value, with which the header's next byte names the codec.
+const EXTENDED: u8 = 3;
+
+/// One page's share of a word object, in bytes. A page without tokens is all literals.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Part {
+    pub tokens: usize,
+    pub literals: usize,
+}
+
+impl Part {
+    pub const BYTES: usize = 3;
+    pub const PLAIN: Self = Self {
+        tokens: 0,
+        literals: PAGE,
+    };
+
+    pub fn to_bytes(self) -> [u8; Self::BYTES] {
+        let [bytes @ .., _] = ((self.tokens | (self.literals / 8) << 12) as u32).to_le_bytes();
+        bytes
+    }
+
+    pub fn from_bytes(&[low, middle, high]: &[u8; Self::BYTES]) -> Self {
+        let both = u32::from_le_bytes([low, middle, high, 0]) as usize;
+        Self {
+            tokens: both % PAGE,
+            literals: (both >> 12).min(WORDS) * 8,
+        }
+    }
+}
+
+/// An object's bytes, or at least its header's.
+#[derive(Clone, Copy)]
+pub struct Object<'a>(pub &'a [u8]);
+
+impl<'a> Object<'a> {
+    /// Puts a header before the `length` bytes of payload that are in `out` already.
+    pub(super) fn seal(
+        out: &'a mut [u8],
+        pages: &[super::Page],
+        codec: Codec,
+        dictionary: u8,
+        length: usize,
+    ) -> Self {
+        let (bits, extension) = match codec {
+            Codec::Stride => (EXTENDED, 0),
+            Codec::Word => (EXTENDED, 1),
+            _ => (codec as u8, 0),
+        };
+        out[..2].copy_from_slice(&(length as u16).to_le_bytes());
+        (out[2], out[3]) = (
+            bits | dictionary << 2 | (pages.len() as u8 - 1) << 5,
+            extension,
+        );
+        for (check, page) in out[header_length(0)..]
+            .as_chunks_mut()
+            .0
+            .iter_mut()
+            .zip(pages)
+        {
+            *check = super::check(page).to_le_bytes();
+        }
+        Self(&out[..header_length(pages.len()) + length])
+    }
+
+    /// `None` if it names none that this release has.
+    pub fn codec(self) -> Option<Codec> {
+        match self.0[2] & 3 {
+            EXTENDED => [Codec::Stride, Codec::Word]
+                .get(usize::from(self.0[3]))
+                .copied(),
+            bits => Some([Codec::Raw, Codec::Lz4, Codec::Zstd][usize::from(bits)]),
+        }
+    }
+
+    pub fn is_raw(self) -> bool {
+        self.codec() == Some(Codec::Raw)
+    }
+
+    pub fn dictionary(self) -> u8 {
+        self.0[2] >> 2 & 7
+    }
+
+    pub fn pages(self) -> usize {
+        usize::from(self.0[2] >> 5) + 1
+    }
+
+    pub fn check_of(self, number: u8) -> Option<u32> {
+        let bytes = self.0.get(header_length(number.into())..)?.first_chunk()?;
+        Some(u32::from_le_bytes(*bytes))
+    }
+
+    /// The object without the padding of its size class.
+    pub fn trimmed(self) -> Option<&'a [u8]> {
+        let payload = usize::from(u16::from_le_bytes([self.0[0], self.0[1]]));
+        self.0.get(..header_length(self.pages()) + payload)
+    }
+
+    pub(super) fn payload(self) -> Option<&'a [u8]> {
+        self.trimmed()?.get(header_length(self.pages())..)
+    }
+
+    pub(super) fn has_delta(self, number: u8) -> bool {
+        self.0[2] & 3 != EXTENDED && self.0[3] >> number & 1 != 0
+    }
+}

@@ -1,0 +1,126 @@
+//! How the encoder sorts tokens: by *source*, which is a kind with a range of arguments, and by
+//! *shape*, which is a range of residuals. The trainer makes ops of the commonest pairs. None of
+//! this is stored, so it may change.
+
+use super::model::{COMMON_WORDS, MAX_OPERAND_BITS, Op, kind};
+use crate::codec::WORDS;
+
+/// The first numbers have a range each. Each further range ends at twice its start.
+const SINGLES: usize = 16;
+/// Enough for any count, distance or common word.
+pub const RANGES: usize = SINGLES + (COMMON_WORDS / SINGLES).ilog2() as usize;
+
+/// The first number of a range, and the bits that tell its numbers apart.
+const fn range(number: usize) -> (u16, u32) {
+    if number < SINGLES {
+        return (number as u16, 0);
+    }
+    let first = (SINGLES << (number - SINGLES)) as u16;
+    (first, first.ilog2())
+}
+
+static RANGE_OF: [u8; COMMON_WORDS] = {
+    let (mut table, mut value, mut number) = ([0; COMMON_WORDS], 0, 0);
+    while value < COMMON_WORDS {
+        if value == range(number + 1).0 as usize {
+            number += 1;
+        }
+        table[value] = number as u8;
+        value += 1;
+    }
+    table
+};
+
+#[inline(always)]
+pub fn range_of(value: usize) -> usize {
+    RANGE_OF[value % COMMON_WORDS].into()
+}
+
+/// The op for a range of counts of a run, or of literals. `None` if no page needs it.
+pub fn counting_op(kind: u8, number: usize) -> Option<Op> {
+    let (first, bits) = range(number);
+    // A single equal word is no run.
+    let least = 1 + usize::from(kind == kind::RUN);
+    (least..=WORDS)
+        .contains(&first.into())
+        .then(|| Op::new(kind, (first.into(), 0, bits), (0, 0)))
+}
+
+pub const ZERO: usize = 0;
+pub const STRIDE: usize = 1;
+pub const STEP: usize = 2;
+/// Each of these is the first of [`RANGES`] sources.
+pub const NEAR: usize = 3;
+pub const RESTRIDE: usize = NEAR + RANGES;
+pub const COMMON: usize = RESTRIDE + RANGES;
+pub const SOURCES: usize = COMMON + RANGES;
+
+/// Pointers are aligned, and some numbers are in a word's upper half.
+const SHIFTS: [u32; 5] = [0, 3, 4, 8, 32];
+const WIDTHS: [u32; 12] = [2, 4, 6, 8, 10, 12, 16, 20, 24, 32, 40, 48];
+/// No residual; then each shift and width, positive and negative; then those too wide for any op.
+pub const SHAPES: usize = 128;
+pub const EXACT: usize = 0;
+const TOO_WIDE: usize = 1 + 2 * SHIFTS.len() * WIDTHS.len();
+
+/// By the residual's trailing zeros, up to the largest shift, and by its length in bits. A negative
+/// residual has the next shape.
+static SHAPE_OF: [[u8; 64]; 33] = {
+    let (mut table, mut at, mut row) = ([[0; 64]; 33], 0, 0);
+    while at < 64 * table.len() {
+        let (zeros, length, mut width) = (at / 64, at % 64, 0);
+        if row + 1 < SHIFTS.len() && SHIFTS[row + 1] == zeros as u32 {
+            row += 1;
+        }
+        while width < WIDTHS.len() && SHIFTS[row] + WIDTHS[width] < length as u32 {
+            width += 1;
+        }
+        table[zeros][length] = match width < WIDTHS.len() {
+            true => 1 + 2 * (row * WIDTHS.len() + width),
+            false => TOO_WIDE,
+        } as u8;
+        at += 1;
+    }
+    table
+};
+
+#[inline(always)]
+pub fn shape_of(residual: u64) -> usize {
+    if residual == 0 {
+        return EXACT;
+    }
+    let length = (residual ^ residual << 1).checked_ilog2().unwrap_or(0);
+    let zeros = (residual | 1 << 32).trailing_zeros();
+    (usize::from(SHAPE_OF[zeros as usize][length as usize]) + (residual >> 63) as usize) % SHAPES
+}
+
+/// The narrowest op for a source and a shape, if there can be one.
+pub fn op_for(source: usize, shape: usize) -> Option<Op> {
+    let (kind, arguments) = match source {
+        ZERO => (kind::ZERO, (0, 0)),
+        STRIDE => (kind::STRIDE, (0, 0)),
+        STEP => (kind::STEP, (0, 0)),
+        NEAR..RESTRIDE => (kind::NEAR, range(source - NEAR)),
+        RESTRIDE..COMMON => (kind::RESTRIDE, range(source - RESTRIDE)),
+        _ => (kind::COMMON, range(source - COMMON)),
+    };
+    let residuals = match shape {
+        EXACT => (0, 0, 0),
+        TOO_WIDE.. => return None,
+        _ => {
+            let (pair, is_negative) = ((shape - 1) / 2, shape.is_multiple_of(2));
+            let (shift, width) = (SHIFTS[pair / WIDTHS.len()], WIDTHS[pair % WIDTHS.len()]);
+            let width = width.min(63 - shift);
+            (
+                if is_negative {
+                    u64::MAX << (shift + width)
+                } else {
+                    0
+                },
+                shift,
+                width,
+            )
+        }
+    };
+    (residuals.2 + arguments.1 <= MAX_OPERAND_BITS).then(|| Op::new(kind, residuals, arguments))
+}

@@ -1,0 +1,248 @@
+//! Choosing a token for each word of a page. The encoder and the trainer share it.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::classes::{self, RANGES, SHAPES, SOURCES, range_of, shape_of};
+use super::model::{COMMON_WORDS, OP_BITS, OPS, kind};
+use crate::codec::{Page, WORDS, scatter, word};
+
+/// A word that costs more bits than this is a literal, since zstd does better with it.
+const MOST_BITS: u32 = 30;
+/// The same after a literal, where a token would cut a string in two.
+const MOST_BITS_AFTER_LITERAL: u32 = 24;
+const COMMON_HASH_BITS: u32 = 12;
+const RECENT_HASH_BITS: u32 = 9;
+/// Words that agree above this bit are likely pointers to the same part of memory.
+const UPPER: u32 = 12;
+/// A new stride is judged by this many words after it.
+const LOOK_AHEAD: usize = 4;
+
+/// A token's cost in bits, above its op's number.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct Choice(u16);
+
+impl Choice {
+    pub const NONE: Self = Self(u16::MAX);
+
+    pub fn new(op: usize, bits: u32) -> Self {
+        Self((bits.min(126) << OP_BITS) as u16 | op as u16)
+    }
+
+    #[inline(always)]
+    pub fn op(self) -> usize {
+        usize::from(self.0) % OPS
+    }
+
+    #[inline(always)]
+    fn bits(self) -> u32 {
+        u32::from(self.0) >> OP_BITS
+    }
+}
+
+/// What the search looks things up in.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Parser {
+    common: [u64; COMMON_WORDS],
+    /// The cheapest op for each source and shape.
+    pub choices: [[Choice; SHAPES]; SOURCES],
+    /// The same for each range of counts, of a run and of literals.
+    pub counting: [[Choice; RANGES]; 2],
+    /// Common words by their hash, and by that of their upper bits.
+    by_hash: [[u16; 1 << COMMON_HASH_BITS]; 2],
+}
+
+#[derive(Clone, Copy)]
+pub struct Token {
+    pub choice: Choice,
+    /// [`SOURCES`] for a run or literals.
+    pub source: usize,
+    pub argument: usize,
+    /// For a run or literals, their count.
+    pub residual: u64,
+}
+
+/// Takes a page's tokens in order.
+pub trait Sink {
+    /// `back` is the word one stride before `index`, which gives the context.
+    fn token(&mut self, index: usize, back: usize, token: Token);
+
+    fn literal(&mut self, value: u64);
+}
+
+/// The last words that were searched for, in tables like [`Parser::by_hash`].
+type Recent = [[u16; 1 << RECENT_HASH_BITS]; 2];
+
+impl Parser {
+    pub fn set_common(&mut self, common: &[u64; COMMON_WORDS]) {
+        self.common = *common;
+        self.by_hash.as_flattened_mut().fill(0);
+        // The commonest come first, and win a place.
+        for (number, &value) in common.iter().enumerate().rev() {
+            self.by_hash[0][scatter(value, COMMON_HASH_BITS)] = number as u16;
+            self.by_hash[1][scatter(value >> UPPER, COMMON_HASH_BITS)] = number as u16;
+        }
+    }
+
+    #[inline(always)]
+    pub fn parse(&self, page: &Page, sink: &mut impl Sink) {
+        let mut recent: Recent = [[0; _]; _];
+        let (mut index, mut stride, mut before, mut literals) = (0, 1, 0, 0);
+        while index < WORDS {
+            let (token, length) = if word(page, index) == before {
+                let is_equal = |&at: &usize| word(page, at) == word(page, at - stride);
+                let length = 1 + (index + 1..WORDS).take_while(is_equal).count();
+                (self.counted(kind::RUN, length), length)
+            } else {
+                (self.search(page, index, stride, before, &mut recent), 1)
+            };
+            let most = if literals == 0 {
+                MOST_BITS
+            } else {
+                MOST_BITS_AFTER_LITERAL
+            };
+            if token.source < SOURCES && token.choice.bits() > most {
+                sink.literal(word(page, index));
+                literals += 1;
+            } else {
+                self.end_literals(index, stride, std::mem::take(&mut literals), sink);
+                sink.token(index, index.wrapping_sub(stride), token);
+                if (classes::RESTRIDE..classes::COMMON).contains(&token.source) {
+                    stride = token.argument;
+                }
+            }
+            index += length;
+            // A stride never reaches before the page, once there is a first word.
+            before = word(page, index - stride);
+        }
+        self.end_literals(WORDS, stride, literals, sink);
+    }
+
+    #[inline(always)]
+    fn end_literals(&self, end: usize, stride: usize, count: usize, sink: &mut impl Sink) {
+        if count > 0 {
+            let start = end - count;
+            sink.token(
+                start,
+                start.wrapping_sub(stride),
+                self.counted(kind::LITERALS, count),
+            );
+        }
+    }
+
+    #[inline(always)]
+    fn counted(&self, kind: u8, count: usize) -> Token {
+        Token {
+            choice: self.counting[usize::from(kind - kind::RUN)][range_of(count)],
+            source: SOURCES,
+            argument: 0,
+            residual: count as u64,
+        }
+    }
+
+    #[inline(always)]
+    fn token(&self, source: usize, argument: usize, residual: u64) -> Token {
+        let source = source + range_of(argument);
+        Token {
+            choice: self.choices[source][shape_of(residual)],
+            source,
+            argument,
+            residual,
+        }
+    }
+
+    /// The cheapest token that it finds for a word that differs from `before`.
+    #[inline(always)]
+    fn search(
+        &self,
+        page: &Page,
+        index: usize,
+        stride: usize,
+        before: u64,
+        recent: &mut Recent,
+    ) -> Token {
+        let value = word(page, index);
+        let difference = value.wrapping_sub(before);
+        if value == 0 {
+            return self.token(classes::ZERO, 0, 0);
+        }
+        if index >= 2 * stride && difference == before.wrapping_sub(word(page, index - 2 * stride))
+        {
+            return self.token(classes::STEP, 0, 0);
+        }
+        let mut best = self.token(classes::STRIDE, 0, difference);
+        // In half bits, as is a gain.
+        let mut least = 2 * best.choice.bits() as i32;
+        let mut offer = |token: Token, gain: i32| {
+            let cost = 2 * token.choice.bits() as i32 - gain;
+            if cost < least && token.choice != Choice::NONE {
+                (best, least) = (token, cost);
+            }
+        };
+        offer(self.token(classes::ZERO, 0, value), 0);
+
+        let keys = [value, value >> UPPER];
+        let [same, similar] = [0, 1].map(|table| {
+            usize::from(self.by_hash[table][scatter(keys[table], COMMON_HASH_BITS)]) % COMMON_WORDS
+        });
+        let number = if self.common[same] == value {
+            same
+        } else {
+            similar
+        };
+        offer(
+            self.token(
+                classes::COMMON,
+                number,
+                value.wrapping_sub(self.common[number]),
+            ),
+            0,
+        );
+
+        let [same, similar] = [0, 1].map(|table| {
+            let place = &mut recent[table][scatter(keys[table], RECENT_HASH_BITS)];
+            usize::from(std::mem::replace(place, index as u16))
+        });
+        let mut with_stride = None;
+        for earlier in [
+            if word(page, same) == value {
+                same
+            } else {
+                similar
+            },
+            index.wrapping_sub(1),
+        ] {
+            let residual = value.wrapping_sub(word(page, earlier));
+            if earlier < index && length_of(residual) <= 24 {
+                let distance = index - earlier;
+                let without = *with_stride.get_or_insert_with(|| cost_ahead(page, index, stride));
+                let gain = without - cost_ahead(page, index, distance);
+                offer(self.token(classes::NEAR, distance, residual), 0);
+                offer(self.token(classes::RESTRIDE, distance, residual), gain);
+            }
+        }
+        best
+    }
+}
+
+/// Roughly a residual's bits, where it may be in the word's upper half.
+#[inline(always)]
+fn length_of(residual: u64) -> i32 {
+    let number = if residual as u32 == 0 {
+        residual as i64 >> 32
+    } else {
+        residual as i64
+    };
+    (number.unsigned_abs() | 1).ilog2() as i32
+}
+
+/// Roughly the bits of the words after `index`, were `stride` the stride.
+#[inline(always)]
+fn cost_ahead(page: &Page, index: usize, stride: usize) -> i32 {
+    let bits = |at: usize| match word(page, at).wrapping_sub(word(page, at - stride)) {
+        0 => 0,
+        residual => 6 + length_of(residual).min(24),
+    };
+    (1..=LOOK_AHEAD).map(|ahead| bits(index + ahead)).sum()
+}

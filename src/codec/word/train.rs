@@ -1,0 +1,238 @@
+//! Training a model. Unlike the rest of the codec, it allocates.
+
+use std::cmp::Reverse;
+
+use zerocopy::FromZeros;
+
+use super::classes::{self, EXACT, RANGES, SHAPES, SOURCES, shape_of};
+use super::model::{
+    CODE_BITS, CODED_OPS, CODES, COMMON_WORDS, CONTEXTS, Entry, MAGIC, Model, OP_BITS, OPS, Op,
+    kind,
+};
+use super::parse::{Choice, Parser, Sink, Token};
+use crate::codec::{Page, WORDS, scatter, word};
+
+/// The number that the escape gets.
+const ESCAPE: usize = CODED_OPS - 1;
+/// Smaller words are cheap as they are.
+const LEAST_COMMON: u64 = 1 << 8;
+/// A context's counts are filled up with this many tokens, in the proportions of all contexts.
+const SMOOTHING: f64 = 40.0;
+
+/// Makes a model for pages like these. Any number will do, even none.
+pub fn train(pages: &[&Page]) -> Option<Box<Model>> {
+    let (mut model, mut parser) = (
+        Model::new_box_zeroed().ok()?,
+        Parser::new_box_zeroed().ok()?,
+    );
+    model.magic = MAGIC;
+    choose_common_words(pages, &mut model.common);
+
+    // At first every pair of source and shape may be an op, and only its operands count.
+    parser.set_common(&model.common);
+    for (source, row) in parser.choices[..SOURCES].iter_mut().enumerate() {
+        for (shape, choice) in row.iter_mut().enumerate() {
+            let guess = if source < classes::NEAR { 5 } else { 8 };
+            *choice = classes::op_for(source, shape).map_or(Choice::NONE, |op| {
+                Choice::new(0, guess + u32::from(op.bits))
+            });
+        }
+    }
+    for _ in 0..2 {
+        choose_ops(&Counts::of(pages, &parser, &model), &mut model);
+        parser.load(&model).then_some(())?;
+    }
+
+    // Ops are put in order of use, since the first have codes and contexts of their own.
+    let uses = Counts::of(pages, &parser, &model).uses();
+    let ops = model.ops.into_iter().zip(uses);
+    set_ops(
+        ops.filter(|(op, _)| op.kind != kind::ESCAPE).collect(),
+        &mut model,
+    );
+
+    parser.load(&model).then_some(())?;
+    fit_codes(&Counts::of(pages, &parser, &model), &mut model);
+    Some(model)
+}
+
+/// The words that are on the most pages.
+fn choose_common_words(pages: &[&Page], common: &mut [u64; COMMON_WORDS]) {
+    #[derive(Clone, Copy, Default)]
+    struct Seen {
+        value: u64,
+        pages: u32,
+        last_page: u32,
+    }
+    const TABLE_BITS: u32 = 15;
+    let mut table = vec![Seen::default(); 1 << TABLE_BITS];
+    for (number, page) in (1..).zip(pages) {
+        for value in (0..WORDS)
+            .map(|index| word(page, index))
+            .filter(|&value| value >= LEAST_COMMON)
+        {
+            let seen = &mut table[scatter(value, TABLE_BITS)];
+            if seen.value == value {
+                seen.pages += u32::from(std::mem::replace(&mut seen.last_page, number) != number);
+            } else if seen.pages <= 1 {
+                *seen = Seen {
+                    value,
+                    pages: 1,
+                    last_page: number,
+                };
+            }
+        }
+    }
+    table.retain(|seen| seen.pages > 1);
+    table.sort_unstable_by_key(|seen| (Reverse(seen.pages), seen.value));
+    for (common, seen) in common.iter_mut().zip(table) {
+        *common = seen.value;
+    }
+}
+
+struct Counts {
+    context_after: [u8; OPS],
+    contexts: [u8; WORDS],
+    by_class: Vec<[u32; SHAPES]>,
+    by_context: Vec<[u32; OPS]>,
+}
+
+impl Counts {
+    fn of(pages: &[&Page], parser: &Parser, model: &Model) -> Self {
+        let mut counts = Self {
+            context_after: model.ops.map(|op| op.context),
+            contexts: [0; WORDS],
+            by_class: vec![[0; SHAPES]; SOURCES + 1],
+            by_context: vec![[0; OPS]; CONTEXTS],
+        };
+        for page in pages {
+            counts.contexts.fill(0);
+            parser.parse(page, &mut counts);
+        }
+        counts
+    }
+
+    fn uses(&self) -> Vec<u32> {
+        (0..OPS)
+            .map(|op| self.by_context.iter().map(|row| row[op]).sum())
+            .collect()
+    }
+}
+
+impl Sink for Counts {
+    fn token(&mut self, index: usize, back: usize, token: Token) {
+        let op = token.choice.op();
+        self.by_class[token.source][shape_of(token.residual)] += 1;
+        self.by_context[usize::from(self.contexts[back % WORDS])][op] += 1;
+        self.contexts[index] = self.context_after[op];
+    }
+
+    fn literal(&mut self, _: u64) {}
+}
+
+/// Takes the ops that any page may need, and then the commonest.
+fn choose_ops(counts: &Counts, model: &mut Model) {
+    let counting = [kind::RUN, kind::LITERALS]
+        .into_iter()
+        .flat_map(|kind| (0..RANGES).filter_map(move |range| classes::counting_op(kind, range)));
+    let exact = [classes::ZERO, classes::STRIDE, classes::STEP]
+        .map(|source| classes::op_for(source, EXACT));
+    // Wide ops keep pages that are unlike the sample from becoming all literals.
+    let either_sign = |kind, width, arguments| {
+        [0, u64::MAX << width].map(|bias| Op::new(kind, (bias, 0, width), arguments))
+    };
+    let wide = [kind::ZERO, kind::STRIDE].into_iter().flat_map(|kind| {
+        [8, 16, 24, 32, 48]
+            .into_iter()
+            .flat_map(move |width| either_sign(kind, width, (0, 0)))
+    });
+    let far = [kind::NEAR, kind::RESTRIDE].into_iter().flat_map(|kind| {
+        let anywhere = (0, WORDS.ilog2());
+        either_sign(kind, 16, anywhere)
+            .into_iter()
+            .chain([Op::new(kind, (0, 0, 0), anywhere)])
+    });
+    let needed = counting
+        .chain(exact.into_iter().flatten())
+        .chain(wide)
+        .chain(far);
+    let mut ops: Vec<_> = needed.map(|op| (op, 1)).collect();
+
+    let classes = (0..SOURCES).flat_map(|source| (0..SHAPES).map(move |shape| (source, shape)));
+    let mut seen: Vec<_> = classes
+        .filter_map(|(source, shape)| {
+            Some((
+                classes::op_for(source, shape)?,
+                counts.by_class[source][shape],
+            ))
+        })
+        .collect();
+    seen.sort_by_key(|&(_, count)| Reverse(count));
+    for (op, count) in seen.into_iter().take(OPS) {
+        match ops.iter().position(|&(other, _)| other == op) {
+            Some(number) => ops[number].1 = count,
+            None if ops.len() < OPS - 1 => ops.push((op, count)),
+            None => {}
+        }
+    }
+    set_ops(ops, model);
+}
+
+/// Numbers the ops by their counts, and sets their costs and contexts.
+fn set_ops(mut ops: Vec<(Op, u32)>, model: &mut Model) {
+    ops.sort_by_key(|&(_, count)| Reverse(count));
+    let total: u32 = ops.iter().map(|&(_, count)| count + 1).sum();
+    ops.insert(ESCAPE, (Op::ESCAPE, 0));
+    for (number, (op, count)) in ops.into_iter().enumerate() {
+        // Context 0 is for words that start no token.
+        let context = (number + 1).min(CONTEXTS - 1) as u8;
+        model.ops[number] = Op { context, ..op };
+        model.costs[number] = (total / (count + 1)).ilog2().min(OP_BITS + 4) as u8;
+    }
+}
+
+fn fit_codes(counts: &Counts, model: &mut Model) {
+    let uses = counts.uses();
+    let total = f64::from(uses.iter().sum::<u32>() + OPS as u32);
+    for (table, row) in model.tables.iter_mut().zip(&counts.by_context) {
+        let weight = |op: usize| f64::from(row[op]) + SMOOTHING * f64::from(uses[op] + 1) / total;
+        let all: f64 = (0..OPS).map(weight).sum();
+        // A rarer op would waste more of the table than an escape costs it.
+        let (coded, escaped): (Vec<_>, Vec<_>) =
+            (0..OPS).partition(|&op| op < ESCAPE && weight(op) * 700.0 > all);
+        let mut weights: Vec<_> = coded.into_iter().map(|op| (op, weight(op))).collect();
+        weights.push((ESCAPE, escaped.into_iter().map(weight).sum()));
+        fill_table(table, &weights);
+    }
+}
+
+/// Gives each op a code. All start at the longest, and the one that gains most for the room it
+/// takes is shortened while there is room.
+fn fill_table(table: &mut [Entry; CODES], weights: &[(usize, f64)]) {
+    let mut codes: Vec<_> = weights
+        .iter()
+        .map(|&(op, weight)| (1_usize, op, weight))
+        .collect();
+    let mut free = CODES - codes.len();
+    while let Some((entries, _, gain)) = codes
+        .iter_mut()
+        .filter(|(entries, ..)| *entries <= free && *entries < CODES / 2)
+        .max_by(|one, other| one.2.total_cmp(&other.2))
+    {
+        free -= *entries;
+        (*entries, *gain) = (2 * *entries, *gain / 2.0);
+    }
+    codes.sort_by_key(|&(entries, ..)| Reverse(entries));
+    let mut next = 0_usize;
+    for (entries, op, _) in codes {
+        let length = CODE_BITS - entries.ilog2();
+        // Bits are read from the lowest up.
+        for code in next..next + entries {
+            table[code.reverse_bits() >> (usize::BITS - CODE_BITS)] = Entry {
+                op: op as u8,
+                length: length as u8,
+            };
+        }
+        next += entries;
+    }
+}
