@@ -1,5 +1,5 @@
 //! ublk and swap against a real kernel: each script of `tests/guest` runs in a throwaway guest of
-//! 256 MiB, on one processor and on two.
+//! 256 MiB unless it says otherwise, on one processor and on two.
 
 mod common;
 
@@ -17,7 +17,9 @@ fn run(script: &str, processors: &str, options: &[&str]) {
         return cannot_run("it needs QEMU and the mixed image; tools/test sets both up");
     }
     if cfg!(debug_assertions) || !cfg!(target_arch = "x86_64") {
-        return cannot_run("the emulated guest needs an x86-64 build made with --release");
+        return cannot_run(
+            "the emulated guest needs an x86-64 build that is optimised, as with --profile quick",
+        );
     }
     let mut guest = Command::new("tools/guest");
     guest
@@ -62,7 +64,7 @@ in_the_guest! {
     hung_flash: "hung-flash" [], 1, #[ignore = "slow"] 2;
     memory_plan: "memory-plan" ["--flash", "fast"], 1, #[ignore = "slow"] 2;
     neighbours: "neighbours" ["--with", "setpriv"], 1, #[ignore = "slow"] 2;
-    running_out: "running-out" [], 1, #[ignore = "slow"] 2;
+    running_out: "running-out" ["--memory", "192"], 1, #[ignore = "slow"] 2;
     starved_restarts: "starved-restarts" ["--flash", "fast"], #[ignore = "slow"] 1, 2;
     suspend: "suspend" [], #[ignore = "slow"] 1, 2;
     swap: "swap" [], 1, 2;

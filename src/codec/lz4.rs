@@ -9,7 +9,7 @@ const SHORTEST_MATCH: usize = 4;
 /// more lets every load be of whole words.
 const LAST_START: usize = PAGE - 16;
 const LAST_END: usize = PAGE - 8;
-/// After this many bytes without a match the search takes every second, and so on.
+/// The search's step grows by a byte for each so many places without a match.
 const BEFORE_SKIPPING: usize = 32;
 
 /// Where each hash was last seen. An entry from another page is a candidate that fails.
@@ -68,10 +68,11 @@ pub fn encode(page: &Page, table: &mut Table, out: &mut Output) -> usize {
                     None => at += 1,
                 }
             }
+            let mut step = 2 * BEFORE_SKIPPING;
             while at < LAST_START {
                 match look_up(at) {
                     Some(found) => break 'search found,
-                    None => at += 1 + (at - anchor) / BEFORE_SKIPPING,
+                    None => (at, step) = (at + step / BEFORE_SKIPPING, step + 1),
                 }
             }
             break 'page;

@@ -98,6 +98,21 @@ fn the_stride_codec_takes_any_page_even_one_that_it_would_not_be_given() {
 }
 
 #[test]
+fn lz4_finds_the_matches_behind_a_stretch_of_noise() {
+    let random = &mut Rng::with_seed(9);
+    let words: [[u8; 8]; 20] = std::array::from_fn(|_| random.u64(..).to_le_bytes());
+    let (mut total, mut page) = (0, [0; PAGE]);
+    for _ in 0..100 {
+        page.as_chunks_mut()
+            .0
+            .fill_with(|| words[random.usize(..20)]);
+        random.fill(&mut page[..PAGE / 2]);
+        total += page_encoder().encode(&page, Method::Lz4).0.len();
+    }
+    assert!(total < 100 * PAGE * 85 / 100, "{total}");
+}
+
+#[test]
 fn clusters_come_back_whatever_the_model_was_trained_on() {
     for sample in [Vec::new(), vec![[0; PAGE]; 3], pages(3, 200)] {
         let (mut codecs, pages) = (Codecs::trained_on(sample), pages(4, 600));

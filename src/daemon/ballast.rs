@@ -35,8 +35,9 @@ impl Ballast {
         }
     }
 
-    /// Grows to `bytes`, unless it is told to `stop` first.
-    pub fn grow(&mut self, bytes: u64, stop: impl Fn() -> bool) {
+    /// Comes to hold `bytes`, unless it is told to `stop` first.
+    pub fn resize(&mut self, bytes: u64, stop: impl Fn() -> bool) {
+        self.chunks.truncate((bytes as usize).div_ceil(CHUNK));
         // Real-time threads get memory down to half of `vm.min_free_kbytes`.
         let (protected, least) = (machine::protected_ram(), machine::min_free_bytes());
         self.low_bytes = protected + least * 7 / 8;

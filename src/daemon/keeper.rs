@@ -157,6 +157,8 @@ struct Keeper {
     ballast: Ballast,
     /// Swap: the segment for a worker's buffers and codec contexts. The keeper never touches it.
     scratch: Option<Arc<SharedMemory>>,
+    /// Workers follow the plan that the segment was sized by, even if settings have changed since.
+    plan: MemoryPlan,
     /// Whether an upgrade has started it, and is not complete.
     is_successor: bool,
     /// Readable after SIGTERM, which ends an NBD export. A block device needs `remove`.
@@ -177,9 +179,10 @@ impl Keeper {
             signal_hook::low_level::pipe::register(signal, writer)?;
             Ok(Some(reader))
         };
+        let plan = record.plan(&state.0);
         let scratch = || -> std::io::Result<_> {
             // As the process is locked, this gets all of its pages at once.
-            let segment = SharedMemory::create(record.plan(&state.0).scratch as usize)?;
+            let segment = SharedMemory::create(plan.scratch as usize)?;
             segment.pin().map(|()| Arc::new(segment))
         };
         Ok(Self {
@@ -195,6 +198,7 @@ impl Keeper {
                 .map(|path| ProcFile::open(path).ok()),
             ballast: Ballast::new(),
             is_successor: false,
+            plan,
             terminated: catch(!record.route.frontend().is_block_device(), libc::SIGTERM)?,
             shutting_down: catch(record.ends_at_shutdown, SHUTDOWN_SIGNAL)?,
             record,
@@ -262,8 +266,10 @@ impl Keeper {
                 signals.map(|pipe| pipe.as_ref().map_or(worker.as_fd(), AsFd::as_fd));
             let mut watched = [worker.as_fd(), terminated, shutting_down, store_grew]
                 .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            if poll(&mut watched, None).is_err() {
-                std::thread::sleep(RETRY_PAUSE);
+            if let Err(errno) = poll(&mut watched, None) {
+                if errno != rustix::io::Errno::INTR {
+                    std::thread::sleep(RETRY_PAUSE);
+                }
                 continue;
             }
             let [ended, terminated, shutting_down, _] = watched.map(|fd| !fd.revents().is_empty());
@@ -334,7 +340,7 @@ impl Keeper {
         self.ballast.drop_as_needed();
         let floor = self.ballast.floor();
         let (record, state, keeper) = (&self.record, &self.state, self.own_pidfd.try_clone()?);
-        let scratch = self.scratch.clone();
+        let (scratch, plan) = (self.scratch.clone(), self.plan);
         let child = move || {
             throttle::begin(floor);
             process::ignore_signals(&[libc::SIGTERM, SHUTDOWN_SIGNAL, GROWTH_SIGNAL]);
@@ -346,7 +352,7 @@ impl Keeper {
                 };
             }
             let _ = rustix::stdio::dup2_stdout(rustix::stdio::stdin());
-            work(record, state, keeper, number, child_channel)
+            work(record, state, plan, keeper, number, child_channel)
         };
         #[allow(unsafe_code)]
         // SAFETY: a keeper starts no thread, and the child does not borrow the ballast.
@@ -371,7 +377,7 @@ impl Keeper {
                 self.state.0.mapped_bytes(),
             );
             self.ballast
-                .grow(bytes, || is_readable(worker, Some(Duration::ZERO)));
+                .resize(bytes, || is_readable(worker, Some(Duration::ZERO)));
         }
         if let [Some(mappings), Some(status)] = &self.own_memory {
             let ([unshared], [anonymous, tables]) = (
@@ -394,6 +400,7 @@ impl Keeper {
 fn work(
     record: &Record,
     state: &SharedState,
+    plan: MemoryPlan,
     keeper: OwnedFd,
     number: u64,
     mut channel: UnixStream,
@@ -401,7 +408,7 @@ fn work(
     if channel.read_exact(&mut [0]).is_err() {
         return;
     }
-    match worker::start(record, state, keeper, number) {
+    match worker::start(record, state, plan, keeper, number) {
         Ok(worker) => {
             let _ = channel.write_all(READY.as_bytes());
             drop(channel);

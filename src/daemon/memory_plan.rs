@@ -26,6 +26,7 @@ const RESERVE_PER_THREAD: u64 = 512 * KIB;
 const RESERVE_OF_RAM: u64 = 2048;
 const RESERVE_BYTES: (u64, u64) = (MIB, 32 * MIB);
 const RESERVE_OF_LIMIT: u64 = 8;
+const MIN_FREE_BOOST: u64 = 4;
 /// Ballast beyond a worker's own memory: the kernel's for its threads and rings, and freed pages
 /// that stay on a processor's list.
 const BALLAST_MARGIN: u64 = 3 * MIB / 2;
@@ -39,8 +40,8 @@ const SWAP_THREADS: u64 = 5;
 /// A locked process's first stack.
 const MAIN_STACK: u64 = 132 * KIB;
 /// The heap and the libraries' data, in the locked worker and in its keeper.
-const WORKER_HEAP: u64 = 800 * KIB;
-const KEEPER_HEAP: u64 = 250 * KIB;
+const WORKER_HEAP: u64 = 950 * KIB;
+const KEEPER_HEAP: u64 = 400 * KIB;
 /// The page tables of either process for all but the store.
 const OWN_PAGE_TABLES: u64 = 84 * KIB;
 
@@ -92,6 +93,9 @@ pub struct MemoryPlan {
     /// Swap: how much of `tables`, `buffers` and `codec_contexts` the keeper holds for every worker in turn.
     #[serde(skip)]
     pub scratch: u64,
+    /// Swap that does not write with zstd: its threads have one zstd context among them.
+    #[serde(skip)]
+    pub shares_compressor: bool,
 }
 
 impl MemoryPlan {
@@ -108,6 +112,16 @@ impl MemoryPlan {
     pub fn ballast_for(worker_bytes: u64, mapped: u64) -> u64 {
         let mapped = (mapped + MAPPED_STEP / 2).next_multiple_of(MAPPED_STEP);
         worker_bytes + mapped / MAPPED_PER_TABLE_BYTE + BALLAST_MARGIN
+    }
+
+    /// The reserve for swap without real-time scheduling, given `vm.min_free_kbytes` in bytes. After
+    /// fragmentation the kernel may boost that mark fourfold, and gives an ordinary thread nothing
+    /// until swap-outs have freed as much. The reserve must carry them that far.
+    pub fn reserve_without_real_time(&self, min_free: u64, limit: Option<u64>) -> u64 {
+        let wanted = (MIN_FREE_BOOST * min_free).min(RESERVE_BYTES.1);
+        let affordable = limit.map_or(u64::MAX, |limit| limit / RESERVE_OF_LIMIT);
+        self.reserve
+            .max(wanted.min(affordable).next_multiple_of(page_size() as u64))
     }
 
     /// The probe's bitmap, which is the kernel's memory: a bit for each swap slot.
@@ -153,7 +167,7 @@ impl MemoryPlan {
         let handles = frontend.threads + blocking_threads;
         let scratch_contexts = frontend.threads * store.handle
             + blocking_threads * store.flash_handle
-            + u64::from(inputs.writes_zstd) * handles * store.compressor
+            + if inputs.writes_zstd { handles } else { 1 } * store.compressor
             + store.shared_contexts;
         let on_heap = handles * store.handle_on_heap + store.flash_tables;
         let worker_stacks = threads * STACK_BYTES as u64 + MAIN_STACK;
@@ -170,6 +184,7 @@ impl MemoryPlan {
             buffers: buffers + Self::probe_bytes(size),
             codec_contexts: scratch_contexts + on_heap,
             scratch: buffers + scratch_contexts + store.bitmaps,
+            shares_compressor: !inputs.writes_zstd,
             stacks: worker_stacks + MAIN_STACK,
             heap: WORKER_HEAP + KEEPER_HEAP + 2 * OWN_PAGE_TABLES,
             program_text: inputs.program_bytes,
@@ -186,6 +201,7 @@ impl MemoryPlan {
             reserve: 0,
             ballast: 0,
             scratch: 0,
+            shares_compressor: false,
             buffers: frontend.buffer_bytes + TOUCHED_INDEX + flash,
             codec_contexts: frontend.threads * TOUCHED_CONTEXT + TOUCHED_SHARED_CONTEXTS + flash,
             stacks: frontend.threads * TOUCHED_STACK + TOUCHED_SHARED_STACKS,

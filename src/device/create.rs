@@ -22,6 +22,7 @@ use crate::daemon::{SERVING, keeper, probe};
 use crate::serve::{Created, Wanted, fuse, nbd, ublk};
 use crate::size::{self, MIB};
 use crate::store::{Options, SharedRegion};
+use crate::sys::machine;
 use crate::sys::process::{self, Spawner};
 
 const ENDING_SIGNALS: [i32; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP];
@@ -135,9 +136,6 @@ impl Builder {
             .map(|backing| backing.path.clone());
         // Examined before anything is locked, since it takes a few mebibytes for a moment.
         let kernel = swap.then(probe::Kernel::examine);
-        if swap && !may_use_real_time() {
-            warnings.push(NO_REAL_TIME.into());
-        }
 
         let (mailbox_in, mailbox_out) = UnixDatagram::pair()?;
         self.hold(lock);
@@ -199,6 +197,11 @@ impl Builder {
         );
         plan.check_limit(spec.limit)?;
         (record.reserve_bytes, record.overhead_bytes) = (plan.reserve, plan.process_bytes());
+        if record.is_swap() && !may_use_real_time() {
+            record.warnings.push(NO_REAL_TIME.into());
+            record.reserve_bytes =
+                plan.reserve_without_real_time(machine::min_free_bytes(), spec.limit);
+        }
         if let (Usage::Mount(directory), 1..) = (&spec.usage, record.made_directories) {
             usage::make_mount_point(directory)?;
         }

@@ -6,11 +6,11 @@ use std::{fmt, str::FromStr};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Algorithm {
-    /// Fast zstd with a dictionary trained on the store's own pages; maintenance packs idle
-    /// pages more densely.
+    /// The fast codec that suits each page. Maintenance then packs idle pages densely, with a
+    /// dictionary trained on the store's own.
     #[default]
     Auto,
-    /// lz4, page by page: the fastest and least dense.
+    /// lz4, page by page: the least dense.
     Lz4,
     /// zstd at this level, page by page. A level outside 1 to 19 is taken as the nearest.
     Zstd(u8),

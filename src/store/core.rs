@@ -38,8 +38,8 @@ pub struct Core {
     pub slabs: Slabs,
     pub dictionaries: Dictionaries,
     pub counters: Counters,
-    /// For the handles of a store whose memory is locked, where each context costs RAM for good.
-    pub compressor: SharedCompressor,
+    /// `None` if each handle has its own.
+    pub compressor: Option<SharedCompressor>,
     pub flash: Option<Flash>,
     pub dead: Option<DeadSlots>,
     pub policy: Mutex<Policy>,

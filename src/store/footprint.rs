@@ -23,7 +23,7 @@ pub struct Footprint {
     pub flash_handle: u64,
     /// What each handle adds on the heap.
     pub handle_on_heap: u64,
-    /// What each adds if the algorithm is zstd.
+    /// A zstd context for writes, which handles may share.
     pub compressor: u64,
     /// Those of the maintainer, the trainer and the dictionaries.
     pub shared_contexts: u64,
@@ -54,10 +54,8 @@ impl Footprint {
             flash_handle: reader(has_flash) as u64,
             handle_on_heap: (PageEncoder::BYTES + PAGE) as u64,
             compressor: compressor as u64,
-            shared_contexts: (Scratch::bytes(true)
-                + Reader::bytes(1, has_flash)
-                + compressor
-                + dictionaries) as u64,
+            shared_contexts: (Scratch::bytes(true) + Reader::bytes(1, has_flash) + dictionaries)
+                as u64,
             buffers: Index::bytes_for(size, true) as u64,
             flash_buffers: u64::from(has_flash)
                 * (2 * SEGMENT_BYTES + Buffer::bytes_for(PAGE)) as u64,

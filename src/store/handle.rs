@@ -65,10 +65,10 @@ impl Handle {
     pub(super) fn new(core: Arc<Core>) -> io::Result<Self> {
         static HANDLES: AtomicUsize = AtomicUsize::new(0);
         let is_locked = core.frames.has_reserve();
-        let compressor = match is_locked && !matches!(core.algorithm(), Algorithm::Zstd(_)) {
-            true => core.compressor.clone(),
-            false => SharedCompressor::new()?,
-        };
+        let compressor = core
+            .compressor
+            .clone()
+            .map_or_else(SharedCompressor::new, Ok)?;
         Ok(Self {
             quiesce_lock: HANDLES.fetch_add(1, Relaxed) % QUIESCE_LOCKS,
             reader: Reader::new(Reader::clusters_for(is_locked), core.flash.is_some())?,

@@ -46,6 +46,8 @@ pub struct OpenOptions {
     pub marks: Option<Box<dyn Marks>>,
     /// Whether the policy may have programs killed.
     pub kills: bool,
+    /// Whether all handles take turns at one zstd context, which saves locked memory.
+    pub shares_compressor: bool,
 }
 
 /// What bounds a store besides its limit.
@@ -203,7 +205,10 @@ impl Store {
             slabs: Slabs::new(region.clone(), frames.clone())?,
             dictionaries: Dictionaries::open(region.clone())?,
             counters: Counters::default(),
-            compressor: SharedCompressor::new()?,
+            compressor: options
+                .shares_compressor
+                .then(SharedCompressor::new)
+                .transpose()?,
             flash: options
                 .backing
                 .map(|file| {

@@ -15,14 +15,17 @@ agree() {
     [ $(($2 * 10)) -gt $(($3 * 9)) ] && [ $(($2 * 10)) -lt $(($3 * 11)) ] || fail "the plan is wrong"
 }
 
-for flags in "--size 448M" "--size 64G --limit 64M" "--size 448M --backing /dev/vdb --force"; do
-    before=$(kernel_bytes)
+# The probe's bitmap is in the kernel's own memory.
+swap_bytes() { meminfo AnonPages Shmem PageTables VmallocUsed; }
+
+for flags in "--size 448M" "--size 64G --limit 64M" "--size 448M --backing /dev/vdb --force" "--size 448M --algorithm zstd"; do
+    before=$(swap_bytes)
     # shellcheck disable=SC2086
     denseram create s --swap $flags >/dev/null
     sleep 1
     # shellcheck disable=SC2086
     all=$(planned s $LINES)
-    agree "swap with $flags" "$all" $(($(kernel_bytes) - before))
+    agree "swap with $flags" "$all" $(($(swap_bytes) - before))
     agree "its memory_bytes" "$all" "$(figure s memory_bytes)"
     denseram remove s
 done
@@ -33,6 +36,22 @@ text=$(planned s program_text) segments=$(awk 'NR > 1 { sum += $15 } END { print
 mapped=$(awk '/^Rss(File|Shmem)/ { sum += $2 } END { print sum * 1024 }' "/proc/$(figure s worker_pid)/status")
 agree "program text" "$text" $((mapped - segments))
 denseram remove s
+
+# The next worker needs no more than this one, whatever has been set meanwhile; and the ballast follows
+# the page tables that it will need.
+anonymous() { awk '/^RssAnon/ { print $2 }' "/proc/$(figure s "$1")/status"; }
+denseram create s --swap --size 448M >/dev/null
+worker=$(anonymous worker_pid)
+denseram set s --algorithm zstd
+kill_and_wait s worker_pid
+[ "$(anonymous worker_pid)" -lt $((worker + 128)) ] || fail "a new worker took memory that the ballast lacks"
+denseram set s --algorithm auto
+sleep 1
+keeper=$(anonymous keeper_pid)
+heap /dev/vda 300 fill
+[ "$(anonymous keeper_pid)" -ge $((keeper + 200)) ] || fail "the ballast did not grow with the store"
+denseram remove s
+dmesg -c >/dev/null
 
 # A disk takes memory only as it works, so its lines are allowances.
 for attach in ublk fuse; do

@@ -31,8 +31,5 @@ echo "without the right to real-time scheduling"
 /usr/bin/setpriv --bounding-set -sys_nice denseram create s --size 640M --swap --algorithm lz4 2>&1 |
     grep -q 'warning: real-time scheduling is refused' || fail "create does not warn"
 denseram status s | grep -q 'warning.*real-time' || fail "status does not warn"
-case $(uname -r) in
-    6.12.*) heap text 230 fill verify && no_kills s || fail "a heap that fits did not survive" ;;
-    *) echo "NOT CHECKED on this kernel: that a heap survives without real-time scheduling (docs/reliability.md)" ;;
-esac
+heap text 230 fill verify && no_kills s || fail "a heap that fits did not survive"
 clean_kernel_log

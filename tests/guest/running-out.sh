@@ -6,22 +6,23 @@ killed heap random 2000 fill
 # shellcheck disable=SC3040
 set -o pipefail
 killed heap text 8000 fill:log | tail -n 3
+[ "$(figure s dictionaries)" -gt 0 ] || fail "the program filled the store before a dictionary was trained"
 [ "$(figure s worker_pid)" = "$worker" ] || fail "the worker did not survive"
 echo "measured: denseram started $(figure s oom_kills) of the 2 kills"
 kills=$(figure s oom_kills)
-heap /dev/vda 280 fill verify
+heap /dev/vda 170 fill verify
 [ "$(figure s oom_kills)" = "$kills" ] || fail "a heap that fits caused a kill"
 denseram remove s
 
-denseram create s --size 1280M --swap --limit 48M >/dev/null
+denseram create s --size 1280M --swap --limit 32M >/dev/null
 killed heap random 2000 fill
 [ "$(figure s oom_kills)" = 1 ] || fail "denseram did not start exactly one kill"
 dmesg | grep -q 'denseram: s: .*OOM killer' || fail "the kill was not logged"
-[ "$(figure s peak_memory_bytes)" -le $((48 << 20)) ] || fail "the limit was passed"
+[ "$(figure s peak_memory_bytes)" -le $((32 << 20)) ] || fail "the limit was passed"
 killed heap text 8000 fill
 # The kernel keeps the slots of pages that it reads back, so the limit must hold the whole heap.
-denseram set s --limit 110M
-heap /dev/vda 280 fill verify
+denseram set s --limit 85M
+heap /dev/vda 170 fill verify
 denseram remove s
 clean_kernel_log
 dmesg -c >/dev/null

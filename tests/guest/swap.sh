@@ -1,7 +1,7 @@
 # shellcheck shell=dash
 # A swap device carries a heap larger than RAM, accounts for its memory, sleeps, and goes.
 before=$(kernel_bytes)
-device=$(denseram create s --size 512M --swap --priority 7)
+device=$(denseram create s --size 448M --swap --priority 7)
 grep -q "^$device .*[[:space:]]7$" /proc/swaps || fail "swap is not on with priority 7"
 [ "$(figure s free_slots)" = probe ] || fail "the probe is not in use"
 [ "$(cat /sys/power/disk)" = '[disabled]' ] || fail "the kernel may still hibernate"
@@ -18,7 +18,12 @@ faults() { thread_stat "$worker" ublk-queue blocking-io >/tmp/stat && awk '{ sum
 mappings() { md5sum <"/proc/$worker/maps"; }
 heap text 200 fill
 faults=$(faults) mappings=$(mappings)
-heap /dev/vda 430 fill verify
+heap /dev/vda 300 fill verify
+heap /dev/vda 180 fill say:/tmp/filled await:/tmp/compacted verify &
+eventually test -e /tmp/filled
+denseram compact s
+touch /tmp/compacted
+wait $!
 no_kills s
 checked s
 [ "$(figure s dictionaries)" -gt 0 ] || fail "no dictionary was trained"

@@ -74,6 +74,7 @@ impl Device {
 pub fn start(
     record: &Record,
     state: &SharedState,
+    plan: MemoryPlan,
     keeper: OwnedFd,
     number: u64,
 ) -> anyhow::Result<Worker> {
@@ -84,12 +85,12 @@ pub fn start(
         memory::fix_heap_size(2 * HEAP_BYTES);
     }
     let flash_io = FlashIo::new();
-    let store = open_store(record, state, &flash_io).context("cannot open the store")?;
+    let store = open_store(record, state, &plan, &flash_io).context("cannot open the store")?;
     let device = Arc::new(Device {
         activity: Arc::new(Activity::new()?),
         scheduler: Scheduler::new(record.is_swap()),
         limit: Limit::default(),
-        plan: record.plan(&state.0),
+        plan,
         monitor: Monitor::new()?,
         jobs: Jobs::default(),
         helper: Helper::default(),
@@ -144,6 +145,7 @@ pub fn start(
 fn open_store(
     record: &Record,
     state: &SharedState,
+    plan: &MemoryPlan,
     flash_io: &Arc<FlashIo>,
 ) -> std::io::Result<Store> {
     let backing = record
@@ -164,6 +166,7 @@ fn open_store(
             backing: backing.transpose()?,
             executor: Some(flash_io.clone()),
             kills: record.kills(),
+            shares_compressor: plan.shares_compressor,
             marks,
         },
     )

@@ -204,11 +204,6 @@ impl Frontend for Device {
             fs::write(format!("/sys/block/ublkb{}/queue/{name}", self.id), value)
                 .context("cannot tune the ublk device's queue")?;
         }
-        // Write-back throttling is for slow disks, and only cuts our batches short. A kernel may lack it.
-        let _ = fs::write(
-            format!("/sys/block/ublkb{}/queue/wbt_lat_usec", self.id),
-            "0",
-        );
         Ok(None)
     }
 
