@@ -145,6 +145,10 @@ impl Trainer {
             self.drifted |= size.abs_diff(usual) > usual / 8;
             (self.span, self.latest_size) = (now, Some(size));
         }
+        // A store that was emptied and filled again has grown, whatever it once held.
+        self.held = self
+            .held
+            .min(self.core.counters.compressed_pages().max(FEWEST_PAGES));
         let enough = if self.drifted {
             DRIFT_PAGES
         } else {

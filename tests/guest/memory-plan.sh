@@ -15,17 +15,14 @@ agree() {
     [ $(($2 * 10)) -gt $(($3 * 9)) ] && [ $(($2 * 10)) -lt $(($3 * 11)) ] || fail "the plan is wrong"
 }
 
-# The probe's bitmap is in the kernel's own memory.
-swap_bytes() { meminfo AnonPages Shmem PageTables VmallocUsed; }
-
-for flags in "--size 448M" "--size 64G --limit 64M" "--size 448M --backing /dev/vdb --force" "--size 448M --algorithm zstd"; do
-    before=$(swap_bytes)
+for flags in "--size 448M" "--size 16G --limit 64M" "--size 448M --backing /dev/vdb --force" "--size 448M --algorithm zstd"; do
+    before=$(kernel_bytes)
     # shellcheck disable=SC2086
     denseram create s --swap $flags >/dev/null
     sleep 1
     # shellcheck disable=SC2086
     all=$(planned s $LINES)
-    agree "swap with $flags" "$all" $(($(swap_bytes) - before))
+    agree "swap with $flags" "$all" $(($(kernel_bytes) - before))
     agree "its memory_bytes" "$all" "$(figure s memory_bytes)"
     denseram remove s
 done

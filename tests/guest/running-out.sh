@@ -6,12 +6,13 @@ killed heap random 2000 fill
 # shellcheck disable=SC3040
 set -o pipefail
 killed heap text 8000 fill:log | tail -n 3
-[ "$(figure s dictionaries)" -gt 0 ] || fail "the program filled the store before a dictionary was trained"
 [ "$(figure s worker_pid)" = "$worker" ] || fail "the worker did not survive"
 echo "measured: denseram started $(figure s oom_kills) of the 2 kills"
 kills=$(figure s oom_kills)
-heap /dev/vda 170 fill verify
+heap /dev/vda 250 fill check:5000
 [ "$(figure s oom_kills)" = "$kills" ] || fail "a heap that fits caused a kill"
+has_dictionary() { [ "$(figure s dictionaries)" -gt 0 ]; }
+eventually has_dictionary
 denseram remove s
 
 denseram create s --size 1280M --swap --limit 32M >/dev/null

@@ -21,7 +21,7 @@ faults=$(faults) mappings=$(mappings)
 heap /dev/vda 300 fill verify
 heap /dev/vda 180 fill say:/tmp/filled await:/tmp/compacted verify &
 eventually test -e /tmp/filled
-denseram compact s
+TERM=dumb denseram compact s
 touch /tmp/compacted
 wait $!
 no_kills s

@@ -4,21 +4,25 @@
 format_is() { [ "$(figure s format)" = "$1" ]; }
 serves() { [ "$(readlink "/proc/$(figure s worker_pid)/exe")" = "/usr/bin/$1" ] || fail "$1 does not serve"; }
 
+export TERM=dumb
 released create s --size 640M --swap --backing /dev/vdb --force >/dev/null
-heap /dev/vda 40 fill await:/tmp/stop verify &
+heap /dev/vda 30 fill say:/tmp/first await:/tmp/stop verify &
 still=$!
-heap /dev/vda 200 fill say:/tmp/filled until:/tmp/stop verify &
+eventually test -e /tmp/first
+heap /dev/vda 135 fill say:/tmp/second await:/tmp/go until:/tmp/stop verify &
 busy=$!
-eventually test -e /tmp/filled
-released writeback s --idle 8s >/dev/null
+eventually test -e /tmp/second
+released writeback s --all >/dev/null
+heap /dev/vda 25 fill
 released compact s >/dev/null
-[ "$(figure s dictionaries)" -gt 0 ] && [ "$(figure s backing_bytes)" -gt 0 ] || fail "a tier is empty"
+[ "$(denseram status s | awk '$1 == "cold" { print $2 }')" -gt 0 ] && [ "$(figure s dictionaries)" -gt 0 ] && [ "$(figure s backing_bytes)" -gt 0 ] || fail "a tier is empty"
 
-# The new worker opens the store, and then cannot start a thread.
-worker=$(figure s worker_pid)
-strace -f -qq -o /dev/null -p "$worker" -e inject=clone3:error=EAGAIN &
-eventually grep -q '^TracerPid:.[1-9]' "/proc/$worker/status"
+touch /tmp/go
+
+# The new keeper inherits this limit. It starts within it, and its worker cannot.
+prlimit --pid "$(figure s worker_pid)" --data=1400000
 says "the old one goes on" denseram upgrade s
+dmesg | grep -q 'cannot start a worker' || fail "the upgrade did not get as far as a worker"
 serves released
 sleep 3
 # Only a store that is still of format 1 lets the old program attach again.
