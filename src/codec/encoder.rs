@@ -183,7 +183,15 @@ impl ClusterEncoder {
             return Object::seal(&mut self.out, pages, codec, dictionary.id(), length);
         }
         payload[..size_of_val(pages)].copy_from_slice(pages.as_flattened());
-        Object::seal(&mut self.out, pages, Codec::Raw, 0, size_of_val(pages))
+        // A cluster names the dictionary that it was tried with, or it would be tried again and again.
+        let tried_with = if pages.len() > 1 { dictionary.id() } else { 0 };
+        Object::seal(
+            &mut self.out,
+            pages,
+            Codec::Raw,
+            tried_with,
+            size_of_val(pages),
+        )
     }
 
     pub fn release(&mut self) {

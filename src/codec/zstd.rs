@@ -26,7 +26,7 @@ const MAGICLESS: i32 = 1;
 pub enum Effort {
     /// For idle pages and for making room. A quicker search frees memory hardly any sooner.
     Thorough,
-    /// When a user asks. It takes five times as long, and saves a further 3%.
+    /// When a user asks. It takes five times as long, and saves a further 3 to 4%.
     Densest,
 }
 

@@ -190,6 +190,13 @@ pub fn upgrade(name: &str) -> anyhow::Result<()> {
         after.keeper_pid != before.keeper_pid,
         "this denseram could not serve {name}, so the old one goes on; the device's log has the reason"
     );
+    // The keeper raises the format in a moment. Until then the lock keeps an older release away.
+    for _ in 0..100 {
+        if ask_status(&entry)?.format == Some(crate::store::FORMAT_VERSION) {
+            break;
+        }
+        sleep(POLL);
+    }
     Ok(())
 }
 

@@ -64,10 +64,10 @@ pub struct Export {
 impl Export {
     /// Makes a context for one thread. Its memory costs RAM only once used.
     pub fn context(&self, mode: Mode) -> io::Result<IoContext> {
-        let mut handle = self.store.handle()?;
-        if mode == Mode::NonBlocking {
-            handle.keep_off_flash();
-        }
+        let handle = match mode {
+            Mode::NonBlocking => self.store.handle_off_flash()?,
+            Mode::Blocking => self.store.handle()?,
+        };
         Ok(IoContext {
             handle,
             mode,

@@ -62,7 +62,7 @@ fn spans(offset: u64, length: usize) -> impl Iterator<Item = PageSpan> {
 }
 
 impl Handle {
-    pub(super) fn new(core: Arc<Core>) -> io::Result<Self> {
+    pub(super) fn new(core: Arc<Core>, with_flash: bool) -> io::Result<Self> {
         static HANDLES: AtomicUsize = AtomicUsize::new(0);
         let is_locked = core.frames.has_reserve();
         let compressor = core
@@ -71,7 +71,7 @@ impl Handle {
             .map_or_else(SharedCompressor::new, Ok)?;
         Ok(Self {
             quiesce_lock: HANDLES.fetch_add(1, Relaxed) % QUIESCE_LOCKS,
-            reader: Reader::new(Reader::clusters_for(is_locked), core.flash.is_some())?,
+            reader: Reader::new(Reader::clusters_for(is_locked), with_flash)?,
             encoder: PageEncoder::new(compressor),
             core,
         })
@@ -178,11 +178,6 @@ impl Handle {
             length: run.min(length),
             has_data,
         })
-    }
-
-    /// Makes requests that need flash fail with [`Error::WouldBlock`].
-    pub(crate) fn keep_off_flash(&mut self) {
-        self.reader.keep_off_flash();
     }
 
     /// Gives scratch memory back to the kernel until the next request.

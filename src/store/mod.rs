@@ -42,6 +42,7 @@ pub(crate) use self::footprint::Footprint;
 pub use self::handle::{Extent, Handle};
 pub(crate) use self::maintain::{Job, Progress};
 pub use self::maintain::{Maintainer, Next};
+pub(crate) use self::region::FORMAT_VERSION;
 pub(crate) use self::shared_region::{Environment, OpenOptions, SharedRegion};
 pub(crate) use self::verify::ReadReport;
 pub(crate) use crate::codec::PAGE;
@@ -139,7 +140,12 @@ impl Store {
 
     /// Makes a handle. Each thread needs its own.
     pub fn handle(&self) -> io::Result<Handle> {
-        Handle::new(self.0.core.clone())
+        Handle::new(self.0.core.clone(), self.has_flash())
+    }
+
+    /// A handle whose requests fail with [`Error::WouldBlock`] if they need flash.
+    pub(crate) fn handle_off_flash(&self) -> io::Result<Handle> {
+        Handle::new(self.0.core.clone(), false)
     }
 
     /// Makes the store's one maintainer; a second call fails. A store works without it, but then

@@ -82,10 +82,6 @@ impl Reader {
         Decoder::bytes() + buffers + if with_flash { READ_AHEAD } else { 0 }
     }
 
-    pub fn keep_off_flash(&mut self) {
-        self.flash = None;
-    }
-
     pub fn release(&mut self) {
         self.decoder.release();
         self.object.release();

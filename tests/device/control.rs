@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 
 use crate::common::clients::{PYTHON, assert_holds, fill, has_clients, noise, text, tool};
-use crate::common::{MIB, NOBODY, PROGRAM, Sandbox, cannot_run, eventually, is_root, succeed};
+use crate::common::{MIB, NOBODY, PROGRAM, Sandbox, cannot_run, is_root, succeed};
 
 /// Python that leaves in `words` the header of the region `sys.argv[1]`, or prints why not.
 const ATTACH: &str = "
@@ -165,6 +165,6 @@ fn the_old_program_resumes_if_the_new_one_dies_before_it_serves() {
     device.kill("worker_pid");
     assert_eq!(device.figure("format"), 1);
     device.run("upgrade", &[]);
-    eventually("the format is raised", || device.figure("format") == 2);
+    assert_eq!(device.figure("format"), 2);
     assert_holds(&device, &data);
 }

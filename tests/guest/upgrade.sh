@@ -1,7 +1,6 @@
 # shellcheck shell=dash
 # Swap that the last release made, and has filled in every tier, is upgraded under load. `released` is
 # that release's program.
-format_is() { [ "$(figure s format)" = "$1" ]; }
 serves() { [ "$(readlink "/proc/$(figure s worker_pid)/exe")" = "/usr/bin/$1" ] || fail "$1 does not serve"; }
 
 export TERM=dumb
@@ -30,7 +29,7 @@ released upgrade s
 
 denseram upgrade s
 serves denseram
-eventually format_is 2
+[ "$(figure s format)" = 2 ] || fail "the format was not raised"
 says "the store has format 2" released upgrade s
 sleep 3
 denseram compact s >/dev/null
