@@ -58,7 +58,6 @@ impl PageEncoder {
 
     pub fn encode(&mut self, page: &Page, method: Method) -> Object<'_> {
         let payload: &mut Output = self.out.last_chunk_mut().expect("it has the room");
-        let worthwhile = |codec, length| (length <= WORTHWHILE).then_some((codec, length));
         let mut packed = None;
         if method == Method::Fastest && has_plain_words(page, PERCENT_FOR_STRIDE) {
             packed = worthwhile(Codec::Stride, stride::encode(page, payload));
@@ -80,16 +79,25 @@ impl PageEncoder {
                     .compress(page, payload, Parameters::Level(level));
             packed = length.and_then(|length| worthwhile(Codec::Zstd, length));
         }
-        let (codec, length) = packed.unwrap_or_else(|| {
-            payload[..PAGE].copy_from_slice(page);
-            (Codec::Raw, PAGE)
-        });
-        Object::seal(&mut *self.out, std::slice::from_ref(page), codec, 0, length)
+        seal_page(&mut *self.out, page, packed)
     }
 
     pub fn release(&mut self) {
         self.zstd.0.lock().unpoisoned().release();
     }
+}
+
+fn worthwhile(codec: Codec, length: usize) -> Option<(Codec, usize)> {
+    (length <= WORTHWHILE).then_some((codec, length))
+}
+
+/// Makes an object of the payload that was `packed` into `out`, or else of the page as it is.
+fn seal_page<'a>(out: &'a mut [u8], page: &Page, packed: Option<(Codec, usize)>) -> Object<'a> {
+    let (codec, length) = packed.unwrap_or_else(|| {
+        out[header_length(1)..][..PAGE].copy_from_slice(page);
+        (Codec::Raw, PAGE)
+    });
+    Object::seal(out, std::slice::from_ref(page), codec, 0, length)
 }
 
 /// Whether a sample has as many different bytes as chance gives. If not, entropy coding may shrink a
@@ -192,6 +200,14 @@ impl ClusterEncoder {
             tried_with,
             size_of_val(pages),
         )
+    }
+
+    /// Encodes one page with zstd's first level, in a quarter of the time.
+    pub fn encode_quickly(&mut self, page: &Page) -> Object<'_> {
+        let payload = &mut self.out[header_length(1)..];
+        let frame = self.zstd.compress(page, payload, Parameters::Level(1));
+        let packed = frame.and_then(|length| worthwhile(Codec::Zstd, length));
+        seal_page(&mut self.out, page, packed)
     }
 
     pub fn release(&mut self) {

@@ -141,6 +141,7 @@ fn every_context_has_room_for_what_it_is_asked() {
     for effort in [Effort::Thorough, Effort::Densest] {
         let mut encoder = ClusterEncoder::new(Input::Cluster(effort)).unwrap();
         let mut prepared = EncodingDictionary::new(effort).unwrap();
+        assert!(encoder.encode_quickly(&text[0]).0.len() < PAGE / 2);
         for content in [None, Some((1, content.clone()))] {
             prepared.load(content.clone(), effort);
             assert_eq!(prepared.id(), u8::from(content.is_some()));

@@ -5,12 +5,10 @@ import random
 from pathlib import Path
 
 from . import common
-from .common import CORPUS, GIB, IMAGE, MIB, PAGE, TOOLS, ask, kernel_bytes, run
+from .common import GIB, IMAGE, MIB, PAGE, ask, kernel_bytes, run
 from .results import Chart, Results
 
-IN_THE_IMAGE = ["python", "node", "redis", "java", "cc1plus", "sqlite", "files"]
 DISCARDED = -1
-HELD_OUT = ["perl", "markup"]
 
 
 def of_denseram(directory: Path, image: Path) -> list[int]:
@@ -66,22 +64,6 @@ def mixed(directory: Path) -> Results:
         rows,
         Chart("Bytes of real memory pages held for each byte of RAM", densities, ".2f"),
     )
-
-
-def corpora(directory: Path) -> Results:
-    """each corpus alone beside nbdkit, less the cost when empty"""
-    if missing := [name for name in HELD_OUT if not (CORPUS / f"{name}.pages").exists()]:
-        run(TOOLS / "corpus.py", CORPUS, *missing)
-    rows = []
-    for name in IN_THE_IMAGE + HELD_OUT:
-        image = CORPUS / f"{name}.pages"
-        theirs, written, compacted = (
-            image.stat().st_size / (full - costs[0])
-            for costs in (of_nbdkit(directory, image), of_denseram(directory, image))
-            for full in costs[1:]
-        )
-        rows.append([name, *(f"{x:.2f}" for x in (theirs, written, compacted, compacted / theirs))])
-    return Results(["", "nbdkit zstd", "Just written", "After compact", "× nbdkit"], rows)
 
 
 def churn(_directory: Path) -> Results:

@@ -105,10 +105,9 @@ def swap(directory: Path) -> Results:
     plain = "rm /usr/bin/denseram; mkswap /dev/vdb >/dev/null; swapon /dev/vdb\n"
     zswap = "/sys/module/zswap/parameters"
     set_ups = {
-        "plain swap": plain,
+        "denseram": denseram_swap("--backing /dev/vdb --force"),
         "zswap lzo": f"echo 1 >{zswap}/enabled\n{plain}",
-        "denseram lz4": denseram_swap("--backing /dev/vdb --force --algorithm lz4"),
-        "denseram auto": denseram_swap("--backing /dev/vdb --force"),
+        "plain swap": plain,
     }
     load = f"heap /dev/vda {HEAP_MIB} fill verify; awk '{{ print $7 }}' /sys/block/vdb/stat"
     times, written = {}, {}

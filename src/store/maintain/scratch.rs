@@ -70,6 +70,10 @@ impl Scratch {
             .encode(&self.bytes.as_chunks().0[..count], dictionary)
     }
 
+    pub fn encode_quickly(&mut self) -> Object<'_> {
+        self.encoder.encode_quickly(&self.bytes.as_chunks().0[0])
+    }
+
     pub fn drop_old_dictionary(&mut self, core: &Core) {
         if self.dictionary.is_outdated(&core.dictionaries) {
             self.dictionary.release();

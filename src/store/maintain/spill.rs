@@ -110,12 +110,16 @@ impl Spill {
         if Collector::is_needed(log, flash) {
             return collector.step(log, io).map(|()| true);
         }
+        // Writes that are short of room should not wait for a dense form, unless that stretches a
+        // write budget which still holds.
+        let is_within_budget = core.region.get(Word::WriteBudget) != u64::MAX && !io.over_budget;
+        let is_hurried = core.frames.room().is_low() && !is_within_budget;
         log.begin(io)?;
         while log.has_room()
             && let Some(next) = found.pop_front()
         {
             if still_applies(&next)
-                && let Some(object) = single(core, scratch, next.0)
+                && let Some(object) = single(core, scratch, next.0, is_hurried)
             {
                 log.push(flash, next.0, object);
                 self.sent += 1;
@@ -145,20 +149,24 @@ impl Spill {
 }
 
 /// Watches a page, and returns it as an object of its own.
-fn single<'a>(core: &Core, scratch: &'a mut Scratch, page: u32) -> Option<&'a [u8]> {
+fn single<'a>(
+    core: &Core,
+    scratch: &'a mut Scratch,
+    page: u32,
+    is_hurried: bool,
+) -> Option<&'a [u8]> {
     let mut leaf = core.table.lock(page);
     let slot = leaf.get(page);
     let member = slot.member()?;
-    // A hot page is about half as large again as it need be. Writes that are short of room should not
-    // wait for that, unless a write budget says that wear matters more.
-    let is_worth_shrinking = member.tier == Tier::Hot
-        && core.algorithm() == Algorithm::Auto
-        && (!core.frames.room().is_low() || core.region.get(Word::WriteBudget) != u64::MAX);
+    // A hot page is about half as large again as it need be.
+    let is_worth_shrinking =
+        member.tier == Tier::Hot && core.algorithm() == Algorithm::Auto && !is_hurried;
     if member.of > 1 || is_worth_shrinking {
         drop(leaf);
-        return scratch
-            .watch(core, page, 0)
-            .then(|| scratch.encode(core, 1, Effort::Thorough).0);
+        return scratch.watch(core, page, 0).then(|| match is_hurried {
+            true => scratch.encode_quickly().0,
+            false => scratch.encode(core, 1, Effort::Thorough).0,
+        });
     }
     leaf.set(page, slot.watched());
     let length = core.slabs.load(member.address, &mut scratch.bytes);
