@@ -6,7 +6,7 @@
  * Steps, in order:
  *   pause:N     sleep for N milliseconds
  *   huge        ask for huge pages
- *   fill        write every page; with "fill:log" say how far it is every 8 MiB
+ *   fill        write every page
  *   verify      check every page
  *   check:N     check the first N pages
  *   thin        free seven of every eight pages
@@ -125,10 +125,7 @@ static void run(const char *step, const char *argument) {
     } else if (!strcmp(step, "huge")) {
         if (madvise(heap, pages * PAGE, MADV_HUGEPAGE)) die("huge pages");
     } else if (!strcmp(step, "fill")) {
-        for (size_t page = 0; page < pages; page++) {
-            write_page(page);
-            if (argument && page % 2048 == 2047) printf("heap: at %zu MiB %.1f s\n", (page + 1) / 256, now() - began);
-        }
+        for (size_t page = 0; page < pages; page++) write_page(page);
     } else if (!strcmp(step, "verify")) {
         for (size_t page = 0; page < pages; page++) check_page(page);
     } else if (!strcmp(step, "check")) {

@@ -3,9 +3,7 @@
 denseram create s --size 1280M --swap >/dev/null
 worker=$(figure s worker_pid)
 killed heap random 2000 fill
-# shellcheck disable=SC3040
-set -o pipefail
-killed heap text 8000 fill:log | tail -n 3
+killed heap text 8000 fill
 [ "$(figure s worker_pid)" = "$worker" ] || fail "the worker did not survive"
 echo "measured: denseram started $(figure s oom_kills) of the 2 kills"
 kills=$(figure s oom_kills)
@@ -32,7 +30,10 @@ dmesg -c >/dev/null
 denseram create s --size 1280M --swap --limit 32M --no-oom-kill >/dev/null
 disk=$(denseram create d --size 256M --limit 10M)
 dd if=/dev/urandom of="$disk" bs=1M count=16 oflag=direct 2>/dev/null && fail "a write passed the limit"
-# The hog stalls the machine until its own timer kills it.
+# The hog stalls the machine until its own timer kills it. A program in reclaim ends only once it
+# gets a page, which can take minutes there, so one that sleeps gives its memory back just after.
+heap random 16 doom:15 fill say:/tmp/asleep await:/tmp/never >/dev/null &
+eventually test -e /tmp/asleep
 killed heap random 2000 doom:12 fill
 dmesg | grep -q 'Write-error on swap' || fail "the hog did not reach the limit"
 [ "$(figure s oom_kills)$(figure d oom_kills)" = 00 ] || fail "the OOM killer was started"
