@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::worker::{SERVING, SUPPORTING};
 use crate::sys::memory::Buffer;
-use crate::sys::{machine, process};
+use crate::sys::{process, watermarks};
 
 /// The worker tells the keeper with this that the next worker will need more page tables. A process
 /// that does not expect it ignores it.
@@ -28,6 +28,8 @@ pub struct Ballast {
 
 impl Ballast {
     pub fn new() -> Self {
+        // It opens a file the first time, which must not be when a worker has just died.
+        watermarks::free_ram();
         Self {
             chunks: Vec::new(),
             low_bytes: 0,
@@ -38,10 +40,9 @@ impl Ballast {
     /// Comes to hold `bytes`, unless it is told to `stop` first.
     pub fn resize(&mut self, bytes: u64, stop: impl Fn() -> bool) {
         self.chunks.truncate((bytes as usize).div_ceil(CHUNK));
-        // Real-time threads get memory down to half of `vm.min_free_kbytes`.
-        let (protected, least) = (machine::protected_ram(), machine::min_free_bytes());
-        self.low_bytes = protected + least * 7 / 8;
-        self.floor_bytes = protected + least * 3 / 4;
+        let least = watermarks::protected_ram() + watermarks::min_free_bytes();
+        let margin = watermarks::real_time_margin();
+        (self.low_bytes, self.floor_bytes) = (least - margin / 4, least - margin / 2);
         while ((self.chunks.len() * CHUNK) as u64) < bytes && !stop() {
             match Buffer::new(CHUNK).and_then(|chunk| chunk.keep_from_children().map(|()| chunk)) {
                 Ok(chunk) => self.chunks.push(chunk),
@@ -60,7 +61,7 @@ impl Ballast {
     }
 
     pub fn drop_as_needed(&mut self) {
-        while machine::free_ram() < self.low_bytes && self.chunks.pop().is_some() {}
+        while watermarks::free_ram() < self.low_bytes && self.chunks.pop().is_some() {}
     }
 
     /// Keeps a worker supplied until `has_started`, which may wait for the time that it is given.

@@ -99,6 +99,11 @@ fn hear(report: impl Read) -> anyhow::Result<()> {
 pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
     let record = Record::parse(record)?;
     let state = SharedState(SharedRegion::attach(record.region)?);
+    let journal = record.route.frontend().journal().map(SharedMemory::attach);
+    let journal = journal
+        .transpose()
+        .context("cannot attach the journal")?
+        .map(Arc::new);
     let starter = role
         .get(1)
         .map(|fd| fd.parse())
@@ -120,11 +125,11 @@ pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
     if record.is_swap() {
         protected
             .context("swap needs CAP_SYS_RESOURCE, to be safe from reclaim and the OOM killer")?;
-        memory::lock_process(state.0.segment())
+        memory::lock_process(journal.as_deref().into_iter().chain([state.0.segment()]))
             .context("cannot lock the keeper in RAM; swap needs CAP_IPC_LOCK")?;
         process::set_real_time(worker::SUPPORTING);
     }
-    let mut keeper = Keeper::new(record, state)?;
+    let mut keeper = Keeper::new(record, state, journal)?;
     let own_pid = getpid().as_raw_pid() as u64;
     let (worker, predecessor) = match role {
         ["first", ..] => {
@@ -157,6 +162,8 @@ struct Keeper {
     ballast: Ballast,
     /// Swap: the segment for a worker's buffers and codec contexts. The keeper never touches it.
     scratch: Option<Arc<SharedMemory>>,
+    /// The route's, if it has one. The keeper never touches that either.
+    journal: Option<Arc<SharedMemory>>,
     /// Workers follow the plan that the segment was sized by, even if settings have changed since.
     plan: MemoryPlan,
     /// Whether an upgrade has started it, and is not complete.
@@ -170,7 +177,11 @@ struct Keeper {
 }
 
 impl Keeper {
-    fn new(record: Record, state: SharedState) -> anyhow::Result<Self> {
+    fn new(
+        record: Record,
+        state: SharedState,
+        journal: Option<Arc<SharedMemory>>,
+    ) -> anyhow::Result<Self> {
         let catch = |wanted: bool, signal| -> std::io::Result<_> {
             if !wanted {
                 return Ok(None);
@@ -198,6 +209,7 @@ impl Keeper {
                 .map(|path| ProcFile::open(path).ok()),
             ballast: Ballast::new(),
             is_successor: false,
+            journal,
             plan,
             terminated: catch(!record.route.frontend().is_block_device(), libc::SIGTERM)?,
             shutting_down: catch(record.ends_at_shutdown, SHUTDOWN_SIGNAL)?,
@@ -340,7 +352,7 @@ impl Keeper {
         self.ballast.drop_as_needed();
         let floor = self.ballast.floor();
         let (record, state, keeper) = (&self.record, &self.state, self.own_pidfd.try_clone()?);
-        let (scratch, plan) = (self.scratch.clone(), self.plan);
+        let (scratch, journal, plan) = (self.scratch.clone(), self.journal.as_ref(), self.plan);
         let child = move || {
             throttle::begin(floor);
             process::ignore_signals(&[libc::SIGTERM, SHUTDOWN_SIGNAL, GROWTH_SIGNAL]);
@@ -352,7 +364,9 @@ impl Keeper {
                 };
             }
             let _ = rustix::stdio::dup2_stdout(rustix::stdio::stdin());
-            work(record, state, plan, keeper, number, child_channel)
+            work(child_channel, || {
+                worker::start(record, state, journal, plan, keeper, number)
+            })
         };
         #[allow(unsafe_code)]
         // SAFETY: a keeper starts no thread, and the child does not borrow the ballast.
@@ -397,18 +411,11 @@ impl Keeper {
 }
 
 /// A worker's whole life. `channel` leads to the keeper.
-fn work(
-    record: &Record,
-    state: &SharedState,
-    plan: MemoryPlan,
-    keeper: OwnedFd,
-    number: u64,
-    mut channel: UnixStream,
-) {
+fn work(mut channel: UnixStream, start: impl FnOnce() -> anyhow::Result<worker::Worker>) {
     if channel.read_exact(&mut [0]).is_err() {
         return;
     }
-    match worker::start(record, state, plan, keeper, number) {
+    match start() {
         Ok(worker) => {
             let _ = channel.write_all(READY.as_bytes());
             drop(channel);

@@ -55,6 +55,10 @@ const TOUCHED_INDEX: u64 = 256 * KIB;
 /// The log's two segments, and as much again for the threads that read flash.
 const TOUCHED_FLASH: u64 = MIB;
 
+fn largest_reserve(limit: Option<u64>) -> u64 {
+    limit.map_or(u64::MAX, |limit| limit / RESERVE_OF_LIMIT)
+}
+
 /// What a plan depends on.
 #[derive(Clone, Copy)]
 pub struct Inputs {
@@ -68,6 +72,8 @@ pub struct Inputs {
     pub backing_bytes: u64,
     /// The route's needs on this many processors.
     pub frontend: serve::Footprint,
+    /// Whether its buffers are in a journal, and so not in the scratch segment.
+    pub has_journal: bool,
     pub program_bytes: u64,
 }
 
@@ -93,6 +99,9 @@ pub struct MemoryPlan {
     /// Swap: how much of `tables`, `buffers` and `codec_contexts` the keeper holds for every worker in turn.
     #[serde(skip)]
     pub scratch: u64,
+    /// Swap: how much of `buffers` is in the route's journal.
+    #[serde(skip)]
+    pub journal: u64,
     /// Swap that does not write with zstd: its threads have one zstd context among them.
     #[serde(skip)]
     pub shares_compressor: bool,
@@ -119,14 +128,16 @@ impl MemoryPlan {
     /// until swap-outs have freed as much. The reserve must carry them that far.
     pub fn reserve_without_real_time(&self, min_free: u64, limit: Option<u64>) -> u64 {
         let wanted = (MIN_FREE_BOOST * min_free).min(RESERVE_BYTES.1);
-        let affordable = limit.map_or(u64::MAX, |limit| limit / RESERVE_OF_LIMIT);
-        self.reserve
-            .max(wanted.min(affordable).next_multiple_of(page_size() as u64))
+        self.reserve.max(
+            wanted
+                .min(largest_reserve(limit))
+                .next_multiple_of(page_size() as u64),
+        )
     }
 
-    /// The probe's bitmap, which is the kernel's memory: a bit for each swap slot.
+    /// The probe's bitmaps, which are the kernel's memory: two bits for each swap slot.
     pub fn probe_bytes(size: u64) -> u64 {
-        size / page_size() as u64 / 8
+        size / page_size() as u64 / 4
     }
 
     /// All that counts against the limit outside the store.
@@ -175,7 +186,8 @@ impl MemoryPlan {
         let reserve = (ram / RESERVE_OF_RAM)
             .max(frontend.threads * RESERVE_PER_THREAD)
             .clamp(RESERVE_BYTES.0, RESERVE_BYTES.1);
-        let reserve = reserve.min(limit.map_or(u64::MAX, |limit| limit / RESERVE_OF_LIMIT));
+        let reserve = reserve.min(largest_reserve(limit));
+        let journal = u64::from(inputs.has_journal) * frontend.buffer_bytes;
         let frame_bytes = page_size() as u64;
         Self {
             tables: store.tables + store.slab_table + store.bitmaps,
@@ -183,7 +195,8 @@ impl MemoryPlan {
             ballast: Self::ballast_for(worker, 0),
             buffers: buffers + Self::probe_bytes(size),
             codec_contexts: scratch_contexts + on_heap,
-            scratch: buffers + scratch_contexts + store.bitmaps,
+            scratch: buffers - journal + scratch_contexts + store.bitmaps,
+            journal,
             shares_compressor: !inputs.writes_zstd,
             stacks: worker_stacks + MAIN_STACK,
             heap: WORKER_HEAP + KEEPER_HEAP + 2 * OWN_PAGE_TABLES,
@@ -201,6 +214,7 @@ impl MemoryPlan {
             reserve: 0,
             ballast: 0,
             scratch: 0,
+            journal: 0,
             shares_compressor: false,
             buffers: frontend.buffer_bytes + TOUCHED_INDEX + flash,
             codec_contexts: frontend.threads * TOUCHED_CONTEXT + TOUCHED_SHARED_CONTEXTS + flash,
@@ -233,6 +247,7 @@ mod tests {
             writes_zstd: false,
             backing_bytes,
             frontend,
+            has_journal: false,
             program_bytes: 0,
         })
     }

@@ -81,13 +81,16 @@ pub enum Usage {
 pub struct Fds {
     /// The listening control socket.
     pub control: RawFd,
-    /// The ublk driver, the FUSE connection or the listening NBD socket.
+    /// The ublk driver, the NBD driver's socket, the FUSE connection or the listening NBD socket.
     pub front: RawFd,
     /// A socket pair in which NBD clients wait for the next worker.
     pub mailbox: [RawFd; 2],
     pub backing: Option<RawFd>,
     /// The free-slot probe's array and ring.
     pub probe: Option<[RawFd; 2]>,
+    /// An array with a bit for each slot whose page was swept. The first release made none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub swept: Option<RawFd>,
     /// `/proc/sysrq-trigger`, if the OOM killer may be started.
     pub sysrq: Option<RawFd>,
     /// Every descriptor to hand on: those above, and those that work by being open.
@@ -126,10 +129,12 @@ impl Record {
             size,
             limit,
             is_swap,
+            has_real_time: is_swap,
         };
         MemoryPlan::new(Inputs {
             ram: crate::size::total_ram(),
             frontend: self.route.frontend().footprint(wanted),
+            has_journal: self.route.frontend().journal().is_some(),
             program_bytes: machine::mapped_file_bytes(),
             size,
             limit,

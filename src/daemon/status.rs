@@ -19,7 +19,7 @@ pub struct Status {
     pub format: Option<u64>,
     /// The block device's path, or the NBD URI.
     pub device: String,
-    /// `ublk`, `fuse` or `nbd`.
+    /// `ublk`, `nbd-device`, `fuse` or `nbd`.
     pub attach: String,
     /// `bare`, `swap`, `mount` or `nbd`: what it was created for.
     pub usage: String,

@@ -5,21 +5,11 @@ use rustix::process::geteuid;
 
 use super::{Spec, Usage, usage};
 use crate::daemon::memory_plan::{Inputs, MemoryPlan};
-use crate::serve::{fuse, nbd, ublk};
+use crate::serve::{fuse, nbd};
 use crate::size::{self, MIB};
-use crate::store::{MAX_BACKING, MAX_SIZE, MIN_BACKING, PAGE};
+use crate::store::{MAX_BACKING, MAX_SIZE, MIN_BACKING};
 
 const MIN_SIZE: u64 = MIB;
-
-/// Fails, with the cause and the remedy, unless ublk devices can be made.
-pub fn check_ublk() -> anyhow::Result<()> {
-    ublk::open_driver().map(drop)
-}
-
-/// Fails, with the cause and the remedy, unless FUSE and loop devices can be made.
-pub fn check_fuse() -> anyhow::Result<()> {
-    fuse::Mount::new(PAGE as u64).map(drop)
-}
 
 /// Accepts a device's size.
 pub fn check_size(bytes: u64) -> Result<u64, String> {
@@ -43,6 +33,7 @@ pub fn check_any_limit(bytes: u64) -> Result<u64, String> {
         is_swap: false,
         backing_bytes: 0,
         frontend: fuse::FOOTPRINT,
+        has_journal: false,
         program_bytes: 0,
     });
     let checked = smallest.check_limit(limit);

@@ -4,7 +4,6 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,21 +13,20 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use rustix::process::{WaitOptions, waitpid};
 
-use super::{Attach, Spec, Usage, backing, cgroup, checks, remove, usage};
+use super::{Spec, Usage, backing, cgroup, checks, remove, route, swap_area, usage};
+use crate::daemon::keeper;
+use crate::daemon::probe::{self, Probe};
 use crate::daemon::record::{FORMAT, Fds, Record};
 use crate::daemon::registry::Entry;
 use crate::daemon::shared_state::SharedState;
-use crate::daemon::{SERVING, keeper, probe};
-use crate::serve::{Created, Wanted, fuse, nbd, ublk};
-use crate::size::{self, MIB};
+use crate::serve::Created;
+use crate::size;
 use crate::store::{Options, SharedRegion};
-use crate::sys::machine;
 use crate::sys::process::{self, Spawner};
+use crate::sys::watermarks;
 
 const ENDING_SIGNALS: [i32; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP];
 
-/// Without the probe dead slots stay, so the whole swap area must fit in RAM at this density.
-const DENSITY_WITHOUT_PROBE: u64 = 2;
 const NO_REAL_TIME: &str = "real-time scheduling is refused, so swap runs at the best nice value \
     and can stall when memory runs out; grant CAP_SYS_NICE, or on a kernel with \
     CONFIG_RT_GROUP_SCHED boot with rt_group_sched=0 or cgroup_disable=cpu";
@@ -149,8 +147,9 @@ impl Builder {
             fd,
             address: device,
             publishing,
+            journal: _attached,
             warning,
-        } = create_route(spec)?;
+        } = route::create(spec)?;
         fds.front = self.hold(fd);
         warnings.extend(warning);
         let mut record = Record {
@@ -197,10 +196,10 @@ impl Builder {
         );
         plan.check_limit(spec.limit)?;
         (record.reserve_bytes, record.overhead_bytes) = (plan.reserve, plan.process_bytes());
-        if record.is_swap() && !may_use_real_time() {
+        if record.is_swap() && !route::may_use_real_time() {
             record.warnings.push(NO_REAL_TIME.into());
             record.reserve_bytes =
-                plan.reserve_without_real_time(machine::min_free_bytes(), spec.limit);
+                plan.reserve_without_real_time(watermarks::min_free_bytes(), spec.limit);
         }
         if let (Usage::Mount(directory), 1..) = (&spec.usage, record.made_directories) {
             usage::make_mount_point(directory)?;
@@ -215,10 +214,7 @@ impl Builder {
             record.warnings.extend(backing.warning);
             record.fds.backing = Some(self.hold(backing.file));
         }
-        let mut swap_bytes = spec.size;
-        if let Some(kernel) = kernel {
-            swap_bytes = self.prepare_swap(spec, record, kernel)?;
-        }
+        let probe = kernel.and_then(|kernel| self.prepare_swap(spec, record, kernel));
         record.fds.all = self.held.iter().map(AsRawFd::as_raw_fd).collect();
         entry.save(record)?;
 
@@ -235,13 +231,6 @@ impl Builder {
             keeper::Role::First,
             log.as_fd(),
         )?;
-        let array = record
-            .fds
-            .probe
-            .and_then(|[array, _]| self.held.iter().find(|fd| fd.as_raw_fd() == array));
-        if let Some(array) = array {
-            probe::set_device(array.as_fd(), fs::metadata(&record.device)?.rdev())?;
-        }
         // Close our copies of the descriptors: should the daemons die, nothing may wait on them.
         self.held.clear();
 
@@ -251,7 +240,10 @@ impl Builder {
         }
         match &spec.usage {
             Usage::Swap { priority, .. } => {
-                usage::swap_on(Path::new(&record.device), &spec.name, swap_bytes, *priority)?
+                let device = Path::new(&record.device);
+                record
+                    .warnings
+                    .extend(swap_area::turn_on(spec, device, *priority, probe)?);
             }
             Usage::Mount(directory) => usage::mount(Path::new(&record.device), directory)?,
             Usage::Bare | Usage::Nbd(_) => {}
@@ -262,13 +254,13 @@ impl Builder {
         Ok(())
     }
 
-    /// Opens what only a swap device needs. Returns how much of the device to offer the kernel.
+    /// Opens what only a swap device needs. Returns the probe, if there can be one.
     fn prepare_swap(
         &mut self,
         spec: &Spec,
         record: &mut Record,
         kernel: anyhow::Result<probe::Kernel>,
-    ) -> anyhow::Result<u64> {
+    ) -> Option<Probe> {
         match process::forbid_hibernation() {
             Ok(guard) => _ = self.hold(guard),
             Err(_) if can_hibernate() => record.warnings.push(
@@ -284,21 +276,18 @@ impl Builder {
                 )),
             }
         }
-        match kernel.and_then(|kernel| kernel.attach(spec.size)) {
-            Ok([array, ring, attached]) => {
-                record.fds.probe = Some([self.hold(array), self.hold(ring)]);
-                self.hold(attached);
-                Ok(spec.size)
-            }
-            Err(why) => {
-                let bytes = swap_without_probe(spec);
-                record.warnings.push(format!(
-                    "freed swap slots are noticed only in whole clusters, so more RAM stays in use and the swap area is {}: {why:#}",
-                    size::format(bytes)
-                ));
-                Ok(bytes)
-            }
-        }
+        let (probe, fds) = kernel
+            .and_then(|kernel| Probe::attach(kernel, spec.size))
+            .inspect_err(|why| {
+                record
+                    .warnings
+                    .push(swap_area::warning_without_probe(spec, why))
+            })
+            .ok()?;
+        record.fds.probe = Some([self.hold(fds.array), self.hold(fds.ring)]);
+        record.fds.swept = Some(self.hold(fds.swept));
+        self.held.extend(fds.events);
+        Some(probe)
     }
 
     fn take_name(&mut self, name: &str) -> anyhow::Result<File> {
@@ -355,41 +344,6 @@ impl Builder {
     }
 }
 
-/// The one place that chooses among the routes.
-fn create_route(spec: &Spec) -> anyhow::Result<Created> {
-    let is_swap = matches!(spec.usage, Usage::Swap { .. });
-    let wanted = Wanted {
-        name: &spec.name,
-        size: spec.size,
-        limit: spec.limit,
-        is_swap,
-    };
-    match (&spec.usage, spec.attach) {
-        (Usage::Nbd(address), _) => nbd::create(address),
-        (_, Attach::Fuse) if is_swap => {
-            bail!("swap on FUSE would deadlock; it needs ublk, so leave out --attach fuse")
-        }
-        _ if is_swap => ublk::create(wanted).context("swap needs ublk"),
-        (_, Attach::Ublk) => ublk::create(wanted),
-        (_, Attach::Fuse) => fuse::create(wanted),
-        (_, Attach::Auto) => ublk::create(wanted).or_else(|why| {
-            fuse::create(wanted).with_context(|| format!("{why:#}. Nor does FUSE work"))
-        }),
-    }
-}
-
-/// How much swap to offer when dead slots go unnoticed.
-fn swap_without_probe(spec: &Spec) -> u64 {
-    let ram = spec.limit.unwrap_or(u64::MAX).min(size::total_ram());
-    let flash = spec
-        .backing
-        .as_ref()
-        .and_then(|backing| backing.size)
-        .unwrap_or(0);
-    spec.size
-        .min((ram + flash) * DENSITY_WITHOUT_PROBE / MIB * MIB)
-}
-
 fn make_region(spec: &Spec, backing: Option<&backing::Opened>) -> anyhow::Result<SharedRegion> {
     let options = Options::new(spec.size).algorithm(spec.algorithm);
     let options = spec
@@ -416,9 +370,4 @@ fn make_region(spec: &Spec, backing: Option<&backing::Opened>) -> anyhow::Result
 
 fn can_hibernate() -> bool {
     fs::read_to_string("/sys/power/state").is_ok_and(|states| states.contains("disk"))
-}
-
-fn may_use_real_time() -> bool {
-    let thread = rustix::thread::gettid();
-    process::set_policy(thread, SERVING) && process::set_policy(thread, 0)
 }

@@ -6,16 +6,17 @@ mod checks;
 mod client;
 mod create;
 mod remove;
+mod route;
 mod signatures;
 mod spec;
+mod swap_area;
 mod usage;
 
-pub use checks::{
-    check_address, check_any_limit, check_backing_size, check_fuse, check_size, check_ublk,
-};
+pub use checks::{check_address, check_any_limit, check_backing_size, check_size};
 pub use client::{check, compact, names, set, status, upgrade, usage, wait_until_gone, write_back};
 pub use create::create;
 pub use remove::{end, remove, remove_once_unused};
+pub use route::{check_fuse, check_nbd_device, check_ublk, may_use_real_time};
 pub use spec::{Attach, Backing, DEFAULT_PRIORITY, Spec};
 
 pub use crate::daemon::probe::check as check_probe;

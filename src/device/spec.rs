@@ -35,12 +35,14 @@ pub struct Spec {
 /// How a store becomes a block device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Attach {
-    /// ublk where the kernel has it, else FUSE
+    /// ublk where the kernel has it, else its NBD driver, else FUSE
     #[default]
     Auto,
     /// The kernel's driver for block devices in user space
     Ublk,
-    /// A loop device over a FUSE file
+    /// The kernel's NBD driver
+    NbdDevice,
+    /// A loop device over a FUSE file, which cannot be swap
     Fuse,
 }
 

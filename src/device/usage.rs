@@ -101,12 +101,6 @@ pub fn mount(device: &Path, directory: &Path) -> anyhow::Result<()> {
     )?)
 }
 
-pub fn swap_on(device: &Path, name: &str, bytes: u64, priority: i16) -> anyhow::Result<()> {
-    swap::write_header(&File::options().write(true).open(device)?, bytes, name)
-        .context("cannot write the swap header")?;
-    swap::turn_on(device, priority).context("cannot turn swap on")
-}
-
 /// Undoes what `create` put on the block device. Fails, with nothing lost, if anyone else uses it.
 /// `facts` are of its node, and `held_bytes` is the RAM that the device's end will free.
 /// Unless it still `has_data`, a check that cannot be made is passed over.
@@ -146,9 +140,9 @@ pub fn release(
             size::format(used),
             record.device
         );
-        let [available, free_swap] =
-            ProcFile::open("/proc/meminfo")?.read(["MemAvailable", "SwapFree"]);
-        let room = available + held_bytes + free_swap.saturating_sub(size - used);
+        let meminfo = ProcFile::open("/proc/meminfo")?;
+        let [free_swap] = meminfo.read(["SwapFree"]);
+        let room = meminfo.available_ram() + held_bytes + free_swap.saturating_sub(size - used);
         ensure!(
             used <= room,
             "{name} holds {} of swap, and only {} would fit elsewhere; end some programs first",

@@ -163,6 +163,13 @@ impl Policy {
         self.keep_waiting(wait, room)
     }
 
+    /// Whether to start the OOM killer for a reply that has `waited` for the kernel's memory. No
+    /// swap-out ends before it, so only a kill can free any.
+    pub fn kills_for_reply(&mut self, now: Duration, waited: Duration, machine: Machine) -> bool {
+        let now = self.clock.advance(now);
+        waited >= REPLY_STUCK_AFTER && self.note_stuck(now, machine) == Some(Scope::Machine)
+    }
+
     fn begin_wait(&mut self, now: Duration, room: Room) -> Decision {
         let just_refused = self
             .refused_at

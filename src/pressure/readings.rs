@@ -18,9 +18,10 @@ impl Machine {
         self.available < self.total / EXHAUSTED_BELOW
     }
 
-    /// Whether the reserve may be refilled with `free` bytes of RAM, given `vm.min_free_kbytes`.
-    pub fn allows_refill(free: u64, min_free: u64) -> bool {
-        free >= min_free * REFILL_MIN_FREE_QUARTERS / 4
+    /// Whether the reserve may be refilled with `free` bytes of RAM. Below `min_free` only
+    /// real-time threads get any, and they get `margin`.
+    pub fn allows_refill(free: u64, min_free: u64, margin: u64) -> bool {
+        free + margin / REFILL_OF_MARGIN >= min_free
     }
 }
 

@@ -42,9 +42,8 @@ pub const EXHAUSTED_BELOW: u64 = 20;
 pub const REFILL_AFTER: u32 = 4;
 /// Spare frames that are kept beyond it, so that churn makes no system calls.
 pub const SLACK_FRAMES: u32 = 128;
-/// Refilling leaves this many quarters of `vm.min_free_kbytes` free. Below that mark only real-time
-/// threads get memory, and requests need some of it.
-pub const REFILL_MIN_FREE_QUARTERS: u64 = 3;
+/// Refilling takes at most this fraction of what only real-time threads get, since requests need some.
+pub const REFILL_OF_MARGIN: u64 = 2;
 /// The pause after a refill has failed.
 pub const REFILL_RETRY: Duration = ms(1);
 /// The same in a full store, where writers wait for maintenance, which needs the processor more.
@@ -123,6 +122,9 @@ pub const THRASHING_AFTER: Duration = ms(3000);
 pub const KILL_AFTER: Duration = ms(1000);
 /// The same with a backing store: longer than the pause after an error there.
 pub const KILL_AFTER_WITH_FLASH: Duration = ms(3000);
+/// A reply for which the kernel has found no memory in this long counts as a refusal. It is longer
+/// than the second for which reclaim puts a thread to sleep.
+pub const REPLY_STUCK_AFTER: Duration = ms(2000);
 /// This long without a refusal means that the machine has found a way out.
 pub const STUCK_ENDS_AFTER: Duration = ms(3000);
 /// The time for a victim to die, and for its slots to be swept.

@@ -11,6 +11,8 @@ pub struct Activity {
     arrivals: EdgePoll,
     /// Serving threads that have requests in hand, or had some a moment ago.
     awake: AtomicU32,
+    /// Rises as a reply that needs the kernel's memory begins, and again as it ends.
+    replies: AtomicU32,
 }
 
 impl Activity {
@@ -18,6 +20,7 @@ impl Activity {
         Ok(Self {
             arrivals: EdgePoll::new()?,
             awake: AtomicU32::new(0),
+            replies: AtomicU32::new(0),
         })
     }
 
@@ -33,6 +36,17 @@ impl Activity {
 
     pub fn is_awake(&self) -> bool {
         self.awake.load(SeqCst) > 0
+    }
+
+    /// One thread at a time calls this, around a reply for which the kernel must allocate.
+    pub fn set_replying(&self, replying: bool) {
+        let before = self.replies.fetch_add(1, SeqCst);
+        debug_assert_eq!(before.is_multiple_of(2), replying);
+    }
+
+    /// The number of such a reply, if one is under way.
+    pub fn reply(&self) -> Option<u32> {
+        Some(self.replies.load(SeqCst)).filter(|number| number % 2 == 1)
     }
 
     /// Returns once a request has arrived since the last call.

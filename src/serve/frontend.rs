@@ -3,12 +3,17 @@
 //! A new one is a folder with a `create` function and a [`Frontend`], a variant of [`Route`], and
 //! a line where `device::create` chooses.
 
+use std::fs::File;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::sync::Arc;
 
+use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize};
 
-use super::{Export, fuse, nbd, ublk};
+use super::{Export, fuse, nbd, nbd_device, ublk};
+use crate::sys::memory::SharedMemory;
+use crate::sys::{machine, retry_briefly};
 
 /// What a device's record keeps of its route.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -17,6 +22,7 @@ pub enum Route {
     Ublk(ublk::Device),
     Fuse(fuse::LoopDevice),
     Nbd(nbd::Address),
+    NbdDevice(nbd_device::Device),
 }
 
 impl Route {
@@ -25,6 +31,7 @@ impl Route {
             Self::Ublk(device) => device,
             Self::Fuse(device) => device,
             Self::Nbd(address) => address,
+            Self::NbdDevice(device) => device,
         }
     }
 }
@@ -40,6 +47,12 @@ pub trait Frontend {
     }
 
     fn footprint(&self, wanted: Wanted) -> Footprint;
+
+    /// The System V id of memory that each server leaves to the next, and that the keeper holds for
+    /// them. The route's buffers are then in there.
+    fn journal(&self) -> Option<i32> {
+        None
+    }
 
     /// In a worker: starts serving, and takes over from the last server.
     fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn Server>>;
@@ -76,6 +89,8 @@ pub struct Wanted<'a> {
     pub size: u64,
     pub limit: Option<u64>,
     pub is_swap: bool,
+    /// Whether its threads will run in real time.
+    pub has_real_time: bool,
 }
 
 /// A route that is ready for its first server.
@@ -86,6 +101,8 @@ pub struct Created {
     /// The block device's path or the URI; empty if only publishing will tell.
     pub address: String,
     pub publishing: Option<OwnedFd>,
+    /// Must stay attached until the keeper runs.
+    pub journal: Option<SharedMemory>,
     pub warning: Option<String>,
 }
 
@@ -102,6 +119,7 @@ pub struct Startup<'a> {
     pub name: &'a str,
     pub fd: OwnedFd,
     pub mailbox: BorrowedFd<'a>,
+    pub journal: Option<&'a Arc<SharedMemory>>,
     /// Whether a server has served before, and whether the last may have died while starting.
     pub resumed: bool,
     pub interrupted: bool,
@@ -121,6 +139,25 @@ pub struct Teardown<'a> {
 }
 
 impl Teardown<'_> {
+    /// [`release`](Self::release), for a driver that does not say whether anyone has its device open.
+    ///
+    /// udev reads a device that was just let go of, and would fill the log with errors if that
+    /// ended under it. It leaves a locked one alone, so this returns the lock.
+    pub fn release_unless_open(&self) -> anyhow::Result<Option<File>> {
+        let all_are_visible = || match machine::hidden_process()? {
+            Some(pid) => bail!(
+                "the open files of process {} are hidden; this needs CAP_SYS_PTRACE",
+                pid.display()
+            ),
+            None => Ok(()),
+        };
+        if self.has_data {
+            retry_briefly(all_are_visible).with_context(|| self.doubt())?;
+        }
+        (self.release)()?;
+        let node = File::open(self.address).ok();
+        Ok(node.filter(|node| retry_briefly(|| node.try_lock()).is_ok()))
+    }
     /// The context for a check that could not be made.
     pub fn doubt(&self) -> String {
         format!("cannot tell whether {} is in use, so it stays", self.name)

@@ -1,4 +1,4 @@
-//! The routes into a store: ublk, FUSE plus loop, and NBD.
+//! The routes into a store: ublk, the kernel's NBD driver, FUSE plus loop, and an NBD export.
 //!
 //! Each is a [`Frontend`](frontend::Frontend), and none uses another. All serve a request in the
 //! same three steps: *parse* the wire format into a [`Request`], *execute* it on the thread's
@@ -12,6 +12,7 @@ mod context;
 mod fence;
 mod frontend;
 mod io_stats;
+mod nbd_wire;
 mod pending_writes;
 mod pool;
 #[cfg(test)]
@@ -19,6 +20,7 @@ mod test_export;
 
 pub mod fuse;
 pub mod nbd;
+pub mod nbd_device;
 pub mod ublk;
 
 pub use activity::Activity;

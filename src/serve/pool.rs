@@ -19,11 +19,19 @@ pub(super) struct Pool<T> {
 impl<T> Pool<T> {
     pub fn new<E>(count: usize, make: impl FnMut() -> Result<T, E>) -> Result<Self, E> {
         let items = std::iter::repeat_with(make).take(count);
-        let free = items.collect::<Result<_, _>>()?;
-        Ok(Self {
+        items.collect::<Result<_, _>>().map(Self::of)
+    }
+
+    /// An empty one, for `count` items to be [`put`](Self::put) in.
+    pub fn with_room_for(count: usize) -> Self {
+        Self::of(Vec::with_capacity(count))
+    }
+
+    fn of(free: Vec<T>) -> Self {
+        Self {
             state: Mutex::new(State { free, waiting: 0 }),
             returned: Condvar::new(),
-        })
+        }
     }
 
     /// Runs `work` with an item, once one is free.

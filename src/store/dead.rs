@@ -3,12 +3,17 @@
 //! A missed mark costs memory, a false one loses data. The kernel marks a slot before it can be
 //! used again; a write clears the mark, and the sweep tests and clears it, both under the slot's
 //! lock. So a mark that the sweep sees is younger than the last write.
+//!
+//! Should a mark be false all the same, its page must not read as zeros. So a swept slot is noted
+//! until it is written or discarded, and reading it fails.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use super::PAGE;
 use super::core::Core;
+use super::slot::Slot;
 
 /// One step of a sweep reads at most this many words.
 const WORDS_PER_STEP: usize = 64 << 10;
@@ -22,6 +27,9 @@ pub trait Marks: Send + Sync {
 
     /// Not 0 once a bit was set; cleared by the reader.
     fn pending(&self) -> &AtomicU64;
+
+    /// As many bits again, for the store to note swept slots in. They must outlast the process.
+    fn swept(&self) -> &[AtomicU64];
 }
 
 pub struct DeadSlots {
@@ -43,12 +51,38 @@ impl DeadSlots {
         }
     }
 
-    /// Clears the mark of `page`, whose leaf is locked, and says whether it was set.
-    pub fn unmark(&self, page: u32) -> bool {
+    /// Call it before `page`, whose leaf is locked, gets new contents.
+    pub fn note_write(&self, page: u32) {
+        self.take(self.marks.bits(), page);
+        self.take(self.marks.swept(), page);
+    }
+
+    /// Call it after `pages` have been discarded.
+    pub fn note_discard(&self, pages: Range<u32>) {
+        let (mut slot, end) = (
+            pages.start / self.pages_each,
+            pages.end.div_ceil(self.pages_each),
+        );
+        while let (true, Some(word)) = (slot < end, self.marks.swept().get(slot as usize / 64)) {
+            let count = (end - slot).min(64 - slot % 64);
+            word.fetch_and(!(u64::MAX >> (64 - count) << (slot % 64)), SeqCst);
+            slot += count;
+        }
+    }
+
+    pub fn was_swept(&self, page: u32) -> bool {
+        let found = self.bit(self.marks.swept(), page);
+        found.is_some_and(|(word, bit)| word.load(SeqCst) & bit != 0)
+    }
+
+    fn bit<'a>(&self, words: &'a [AtomicU64], page: u32) -> Option<(&'a AtomicU64, u64)> {
         let slot = page / self.pages_each;
-        let bit = 1 << (slot % 64);
-        let word = self.marks.bits().get(slot as usize / 64);
-        word.is_some_and(|word| {
+        Some((words.get(slot as usize / 64)?, 1 << (slot % 64)))
+    }
+
+    /// Clears the bit of `page`, and says whether it was set.
+    fn take(&self, words: &[AtomicU64], page: u32) -> bool {
+        self.bit(words, page).is_some_and(|(word, bit)| {
             word.load(SeqCst) & bit != 0 && word.fetch_and(!bit, SeqCst) & bit != 0
         })
     }
@@ -80,7 +114,12 @@ impl DeadSlots {
         // A leaf has 512 of the system's pages, so one word's slots are all in it.
         let mut leaf = core.table.lock(first);
         for slot in (0..64).map(|bit| first + bit * self.pages_each) {
-            if self.unmark(slot) {
+            if self.take(self.marks.bits(), slot) {
+                if leaf.get(slot) != Slot::EMPTY
+                    && let Some((word, bit)) = self.bit(self.marks.swept(), slot)
+                {
+                    word.fetch_or(bit, SeqCst);
+                }
                 (slot..slot + self.pages_each).for_each(|page| core.clear(&mut leaf, page));
             }
         }

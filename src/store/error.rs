@@ -24,6 +24,9 @@ pub enum Error {
     /// Its client has hung up, and another has taken over.
     #[doc(hidden)]
     Fenced,
+    /// The page was dropped, since the kernel had freed its swap slot.
+    #[doc(hidden)]
+    Swept,
 }
 
 impl Error {
@@ -31,7 +34,7 @@ impl Error {
         match self {
             Self::OutOfRange => Errno::INVAL,
             Self::NoSpace => Errno::NOSPC,
-            Self::Damaged | Self::Backing | Self::Fenced => Errno::IO,
+            Self::Damaged | Self::Backing | Self::Fenced | Self::Swept => Errno::IO,
             Self::WouldBlock => Errno::AGAIN,
         }
     }
@@ -46,6 +49,7 @@ impl fmt::Display for Error {
             Self::Backing => "the backing store cannot be read",
             Self::WouldBlock => "the request would have to wait",
             Self::Fenced => "the client has hung up",
+            Self::Swept => "the page's swap slot was freed",
         })
     }
 }

@@ -15,7 +15,9 @@ use super::signals::Signals;
 use crate::pressure::{Machine, Room, Watermarks};
 use crate::sys::Unpoisoned;
 
-/// Frames taken from the kernel in one call.
+/// Memory taken from the kernel in one call. It is a small part of what a real-time thread may have.
+const BATCH_BYTES: usize = 128 << 10;
+/// The fewest frames that are given back in one call.
 const BATCH: u32 = 32;
 /// The most frames given back in one call.
 const RELEASE_BATCH: u32 = 1024;
@@ -256,7 +258,8 @@ impl Frames {
             let top = region.words(Word::TopFrame)[0].fetch_update(AcqRel, Acquire, raise);
             top.ok().map(|top| top as u32 + 1)
         };
-        for frame in (0..BATCH).map_while(|_| self.released.take(0).or_else(untouched)) {
+        let batch = BATCH_BYTES.div_ceil(region.geometry.frame_bytes);
+        for frame in (0..batch).map_while(|_| self.released.take(0).or_else(untouched)) {
             let _ = filler.push(frame);
         }
         let _ = filler.finish();

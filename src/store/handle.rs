@@ -139,7 +139,12 @@ impl Handle {
         };
         let first_whole = offset.next_multiple_of(page_bytes).min(end);
         let end_of_whole = (end - end % page_bytes).max(first_whole);
-        self.clear((first_whole / page_bytes) as u32..(end_of_whole / page_bytes) as u32);
+        let whole = (first_whole / page_bytes) as u32..(end_of_whole / page_bytes) as u32;
+        self.clear(whole.clone());
+        self.core
+            .dead
+            .iter()
+            .for_each(|dead| dead.note_discard(whole.clone()));
         for edge in [offset..first_whole, end_of_whole..end] {
             for PageSpan { page, within, .. } in spans(edge.start, (edge.end - edge.start) as usize)
             {
@@ -304,7 +309,7 @@ impl Handle {
         let allowed = precondition(&leaf).map(|kept| leaf.ensure(purpose).map(|()| kept));
         if let Some(Ok(kept)) = allowed {
             if let (Some(dead), Slot::EMPTY) = (&core.dead, kept) {
-                dead.unmark(page);
+                dead.note_write(page);
             }
             core.change(&mut leaf, page, kept.moved_to(place));
         } else if let Place::Ram(member) = place {

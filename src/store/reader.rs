@@ -140,9 +140,15 @@ impl Reader {
             slot,
             resolved_version: leaf.version(resolved_page),
         };
+        let is_request = matches!(access, Access::Sequential | Access::Random);
         let entry = core.dictionaries.entry(slot.dictionary());
         let dictionary = entry.as_ref().map(|entry| &entry.decoding);
         match (place, &core.flash, &mut self.flash) {
+            (Place::Empty, ..)
+                if is_request && core.dead.as_ref().is_some_and(|dead| dead.was_swept(page)) =>
+            {
+                return Err(Error::Swept);
+            }
             (Place::Empty, ..) => out.fill(0),
             (Place::Filled(pattern), ..) => codec::fill(out, pattern),
             (Place::Ram(member), ..) => {

@@ -256,6 +256,19 @@ impl Store {
         decision
     }
 
+    /// See [`Policy::kills_for_reply`].
+    pub(crate) fn kills_for_reply(
+        &self,
+        now: SystemTime,
+        waited: std::time::Duration,
+        machine: Machine,
+    ) -> bool {
+        let now = now
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default();
+        self.0.core.policy().kills_for_reply(now, waited, machine)
+    }
+
     /// The state of its memory.
     pub(crate) fn frames(&self) -> &Frames {
         &self.0.core.frames

@@ -4,16 +4,21 @@ use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
+use rustix::process::{Resource, Rlimit, setrlimit};
+
 use super::checked;
 
-/// Where a kprobe finds a function's first two arguments in its context.
-pub const ARGUMENTS: Option<[i16; 2]> = if cfg!(target_arch = "x86_64") {
-    Some([112, 104])
+/// Where a kprobe finds a function's first arguments in its context.
+pub const ARGUMENTS: Option<[i16; 4]> = if cfg!(target_arch = "x86_64") {
+    Some([112, 104, 96, 88])
 } else if cfg!(all(target_arch = "aarch64", target_endian = "little")) {
-    Some([0, 8])
+    Some([0, 8, 16, 24])
 } else {
     None
 };
+
+/// There if the kernel has kprobes.
+pub const KPROBE_SOURCE: &str = "/sys/bus/event_source/devices/kprobe/type";
 
 /// The frame pointer.
 pub const FRAME: u8 = 10;
@@ -22,6 +27,9 @@ pub const FRAME: u8 = 10;
 #[derive(Clone, Copy)]
 pub enum Op {
     Add = 0x07,
+    Subtract = 0x17,
+    Multiply = 0x27,
+    Divide = 0x37,
     And = 0x57,
     Left = 0x67,
     Right = 0x77,
@@ -35,22 +43,26 @@ pub enum If {
     Equal = 0x15,
     AtLeast = 0x35,
     Differs = 0x55,
-    Differs32 = 0x56,
 }
 
 /// The kernel's helper functions.
 #[derive(Clone, Copy)]
 pub enum Helper {
     Lookup = 1,
+    ThreadName = 16,
     ReadKernel = 113,
     RingOutput = 130,
 }
 
-/// A program under construction. Its only jumps are to its end.
+/// A jump whose target is still to come.
+#[must_use]
+pub struct Jump(usize);
+
+/// A program under construction. It only jumps forward.
 #[derive(Default)]
 pub struct Program {
     code: Vec<u64>,
-    exits: Vec<usize>,
+    exits: Vec<Jump>,
 }
 
 impl Program {
@@ -71,6 +83,11 @@ impl Program {
 
     pub fn register(&mut self, op: Op, target: u8, source: u8) -> &mut Self {
         self.emit(op as u8 | 8, target, source, 0, 0)
+    }
+
+    /// Keeps what an argument of 32 bits has put in `target`.
+    pub fn low_half(&mut self, target: u8) -> &mut Self {
+        self.emit(0xbc, target, target, 0, 0)
     }
 
     pub fn wide(&mut self, target: u8, value: u64) -> &mut Self {
@@ -102,20 +119,35 @@ impl Program {
         self.emit(0xdb, base, source, 0, 0x41)
     }
 
+    pub fn atomic_add(&mut self, base: u8, source: u8) -> &mut Self {
+        self.emit(0xdb, base, source, 0, 0)
+    }
+
     pub fn call(&mut self, helper: Helper) -> &mut Self {
         self.emit(0x85, 0, 0, 0, helper as i32)
     }
 
     pub fn exit_if(&mut self, register: u8, test: If, constant: i32) -> &mut Self {
-        self.exits.push(self.code.len());
-        self.emit(test as u8, register, 0, 0, constant)
+        let jump = self.jump_if(register, test, constant);
+        self.exits.push(jump);
+        self
+    }
+
+    pub fn jump_if(&mut self, register: u8, test: If, constant: i32) -> Jump {
+        self.emit(test as u8, register, 0, 0, constant);
+        Jump(self.code.len() - 1)
+    }
+
+    /// Makes the next instruction the target of `jump`.
+    pub fn land(&mut self, Jump(from): Jump) -> &mut Self {
+        self.code[from] |= ((self.code.len() - from - 1) as u64) << 16;
+        self
     }
 
     /// Runs the program at every call of `function`, while the returned descriptor is open.
     pub fn attach(mut self, function: &CStr) -> io::Result<OwnedFd> {
-        let end = self.code.len();
-        for &exit in &self.exits {
-            self.code[exit] |= ((end - exit - 1) as u64) << 16;
+        for exit in std::mem::take(&mut self.exits) {
+            self.land(exit);
         }
         self.constant(Op::Move, 0, 0).emit(0x95, 0, 0, 0, 0);
         const KPROBE: u64 = 2;
@@ -130,7 +162,7 @@ impl Program {
             ],
         )?;
 
-        let source = std::fs::read_to_string("/sys/bus/event_source/devices/kprobe/type")?;
+        let source = std::fs::read_to_string(KPROBE_SOURCE)?;
         let source: u64 = source.trim().parse().map_err(io::Error::other)?;
         let mut event = [0_u64; 16];
         (event[0], event[7]) = (
@@ -157,10 +189,18 @@ impl Program {
 }
 
 /// An array of words that can be mapped.
-pub fn word_array(words: u32) -> io::Result<OwnedFd> {
+pub fn word_array(words: usize) -> io::Result<OwnedFd> {
+    // Before Linux 5.11 maps count against this limit.
+    let _ = setrlimit(
+        Resource::Memlock,
+        Rlimit {
+            current: None,
+            maximum: None,
+        },
+    );
     const ARRAY: u64 = 2;
     const MAPPABLE: u64 = 1 << 10;
-    bpf(0, &[ARRAY | 4 << 32, 8 | u64::from(words) << 32, MAPPABLE])
+    bpf(0, &[ARRAY | 4 << 32, 8 | (words as u64) << 32, MAPPABLE])
 }
 
 /// A ring of one page, which can be polled.

@@ -58,6 +58,11 @@ impl Btf {
         self.offset_in(self.find(STRUCT, structure)?, member)
     }
 
+    /// A structure's size in bytes.
+    pub fn size_of(&self, structure: &str) -> Option<u32> {
+        self.word(self.find(STRUCT, structure)? + 8)
+    }
+
     fn offset_in(&self, structure: usize, wanted: &str) -> Option<u32> {
         let (kind, count) = self.info(structure)?;
         if (TYPEDEF..FUNCTION).contains(&kind) {

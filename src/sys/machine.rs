@@ -35,6 +35,17 @@ impl ProcFile {
         }
         figures
     }
+
+    /// Of `/proc/meminfo`: see [`available_ram`].
+    pub fn available_ram(&self) -> u64 {
+        available_ram(self.read(["MemAvailable", "CmaFree"]))
+    }
+}
+
+/// `MemAvailable` less `CmaFree`, which the kernel cannot use for its own needs. On a board that
+/// may be most of it.
+pub fn available_ram([available, contiguous]: [u64; 2]) -> u64 {
+    available.saturating_sub(contiguous)
 }
 
 /// `/proc/loadavg`, kept open likewise.
@@ -56,36 +67,18 @@ impl RunQueue {
     }
 }
 
-/// The pages that nothing uses, in bytes.
-pub fn free_ram() -> u64 {
-    let info = rustix::system::sysinfo();
-    info.freeram as u64 * u64::from(info.mem_unit)
-}
-
-/// Of this many bytes of [`free_ram`], only real-time threads and the kernel get any.
-pub fn min_free_bytes() -> u64 {
-    let text = std::fs::read_to_string("/proc/sys/vm/min_free_kbytes").unwrap_or_default();
-    text.trim().parse::<u64>().unwrap_or(0) << 10
-}
-
-/// The part of [`free_ram`] that low zones keep for devices, and give to no program.
-pub fn protected_ram() -> u64 {
-    let zones = fs::read_to_string("/proc/zoneinfo").unwrap_or_default();
-    protected_pages(&zones) * rustix::param::page_size() as u64
-}
-
-fn protected_pages(zones: &str) -> u64 {
-    let (mut free, mut protected) = (0, 0);
-    for line in zones.lines().map(str::trim_start) {
-        if let Some(pages) = line.strip_prefix("pages free") {
-            free = pages.trim().parse().unwrap_or(0);
-        } else if let Some(list) = line.strip_prefix("protection:") {
-            let numbers = list.split(|letter: char| !letter.is_ascii_digit());
-            let most = numbers.filter_map(|number| number.parse().ok()).max();
-            protected += most.unwrap_or(0_u64).min(free);
-        }
-    }
-    protected
+/// The running kernel's major and minor version.
+pub fn kernel_version() -> (u32, u32) {
+    let uname = rustix::system::uname();
+    let release = uname.release().to_string_lossy();
+    let mut numbers = release.split(|letter: char| !letter.is_ascii_digit());
+    let mut next = || {
+        numbers
+            .next()
+            .and_then(|number| number.parse().ok())
+            .unwrap_or(0)
+    };
+    (next(), next())
 }
 
 /// The bytes of this process's program and libraries that it maps and does not write.
@@ -145,6 +138,14 @@ pub fn mounts() -> io::Result<Vec<Mount>> {
         .split(|&byte| byte == b'\n')
         .filter_map(parse)
         .collect())
+}
+
+/// Whether the kernel itself makes the nodes of new devices in `/dev`.
+pub fn has_devtmpfs() -> io::Result<bool> {
+    let top = mounts()?
+        .into_iter()
+        .rfind(|mount| mount.directory.as_os_str() == "/dev");
+    Ok(top.is_some_and(|mount| mount.kind == "devtmpfs"))
 }
 
 /// Where the file system on block device `device` is mounted.
@@ -227,10 +228,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_zone_protects_no_more_than_it_has() {
-        let zones = "  pages free     3840\n   protection: (0, 2991, 16000, 16000)\n\
-                     pages free     9000\n   protection: (0, 0, 500, 500)\n\
-                     pages free     7000\n   protection: (0, 0, 0, 0)\n";
-        assert_eq!(protected_pages(zones), 3840 + 500);
+    fn memory_that_is_kept_for_contiguous_allocations_is_not_available() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let available = |text: &str| {
+            fs::write(&file, text).unwrap();
+            ProcFile::open(&file).unwrap().available_ram() >> 10
+        };
+        assert_eq!(
+            available("MemAvailable:  300 kB\nCmaTotal: 256 kB\nCmaFree: 200 kB\n"),
+            100
+        );
+        assert_eq!(available("MemAvailable:  300 kB\nCmaFree: 400 kB\n"), 0);
+        assert_eq!(available("MemAvailable:  300 kB\n"), 300);
     }
 }

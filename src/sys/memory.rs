@@ -111,14 +111,26 @@ impl Buffer {
     /// Gives the pages back, so that the bytes read as zeros. In a process that has locked its
     /// memory this changes nothing.
     pub fn release(&mut self) {
+        self.release_part(0..self.length);
+    }
+
+    /// The same for a `part` that starts at a page.
+    pub fn release_part(&mut self, part: Range<usize>) {
+        let part = &mut self[part];
         // SAFETY: the bytes are ours alone, and zeros are valid bytes.
-        let _ = unsafe {
+        let _ = unsafe { mm::madvise(part.as_mut_ptr().cast(), part.len(), Advice::LinuxDontNeed) };
+    }
+
+    /// Asks the kernel to swap it out.
+    pub fn page_out(&self) -> io::Result<()> {
+        // SAFETY: changes no byte.
+        Ok(unsafe {
             mm::madvise(
                 self.start.as_ptr().cast(),
                 self.length,
-                Advice::LinuxDontNeed,
+                Advice::LinuxPageOut,
             )
-        };
+        }?)
     }
 
     /// Keeps it out of forked children, which must then neither use nor drop it.
@@ -257,16 +269,26 @@ impl SharedMemory {
 
     /// Gives `range` pages and page tables, so that touching it cannot fault.
     pub fn populate(&self, range: Range<usize>) -> io::Result<()> {
-        match self.advise(range, Advice::LinuxPopulateWrite) {
-            // Before Linux 5.14 the pages come at the first touch; such kernels have no ublk.
-            Err(Errno::INVAL) => Ok(()),
-            result => Ok(result?),
-        }
+        self.fault_in(range, Advice::LinuxPopulateWrite)
     }
 
     /// Maps pages that the segment already has, several to a fault.
     pub fn map_resident(&self, range: Range<usize>) -> io::Result<()> {
-        Ok(self.advise(range, Advice::LinuxPopulateRead)?)
+        self.fault_in(range, Advice::LinuxPopulateRead)
+    }
+
+    fn fault_in(&self, range: Range<usize>, advice: Advice) -> io::Result<()> {
+        match self.advise(range.clone(), advice) {
+            // Linux has the advice from 5.14. A read makes a page of shared memory, too.
+            Err(Errno::INVAL) => {
+                for offset in range.step_by(page_size()) {
+                    // SAFETY: the byte is inside the segment, and its value is not used.
+                    unsafe { self.at(offset..offset + 1).read_volatile() };
+                }
+                Ok(())
+            }
+            result => Ok(result?),
+        }
     }
 
     /// Gives the pages of `range` back to the kernel. They then read as zeros.
@@ -300,21 +322,23 @@ impl Drop for SharedMemory {
     }
 }
 
-/// Keeps all that this process has or will have mapped in RAM, except for the sparse `segment`.
-pub fn lock_process(segment: &SharedMemory) -> io::Result<()> {
-    let start: *mut c_void = segment.start.as_ptr().cast();
+/// Keeps all that this process has or will have mapped in RAM, except for the sparse `segments`.
+pub fn lock_process<'a>(
+    segments: impl Iterator<Item = &'a SharedMemory> + Clone,
+) -> io::Result<()> {
+    let ranges = segments.map(|segment| (segment.start.as_ptr().cast::<c_void>(), segment.length));
     // A mapping without access is not populated, and MADV_REMOVE refuses a locked one.
-    // SAFETY: the caller lets no other thread touch the segment meanwhile.
-    unsafe { mm::mprotect(start, segment.length, mm::MprotectFlags::empty())? };
+    for (start, length) in ranges.clone() {
+        // SAFETY: the caller lets no other thread touch the segment meanwhile.
+        unsafe { mm::mprotect(start, length, MprotectFlags::empty())? };
+    }
     let locked = mm::mlockall(MlockAllFlags::CURRENT | MlockAllFlags::FUTURE);
-    // SAFETY: restores the segment's mapping as it was.
-    unsafe {
-        mm::munlock(start, segment.length)?;
-        mm::mprotect(
-            start,
-            segment.length,
-            mm::MprotectFlags::READ | mm::MprotectFlags::WRITE,
-        )?;
+    for (start, length) in ranges {
+        // SAFETY: restores the segment's mapping as it was.
+        unsafe {
+            mm::munlock(start, length)?;
+            mm::mprotect(start, length, MprotectFlags::READ | MprotectFlags::WRITE)?;
+        }
     }
     Ok(locked?)
 }

@@ -14,9 +14,12 @@ pub mod counting;
 pub mod epoll;
 pub mod event_fd;
 pub mod files;
+#[cfg(feature = "cli")]
+pub mod journal;
 pub mod loop_device;
 pub mod machine;
 pub mod memory;
+pub mod netlink;
 pub mod process;
 pub mod programs;
 pub mod swap;
@@ -25,6 +28,7 @@ pub mod throttle;
 #[cfg(feature = "cli")]
 pub mod ublk;
 pub mod waker;
+pub mod watermarks;
 
 /// Turns the -1 of a C call into its error.
 fn checked<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {

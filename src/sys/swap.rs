@@ -30,9 +30,9 @@ pub fn write_header(device: &File, bytes: u64, label: &str) -> io::Result<()> {
 }
 
 /// Turns swap on. A negative priority leaves the choice to the kernel.
-pub fn turn_on(device: &Path, priority: i16) -> io::Result<()> {
+pub fn turn_on(device: &Path, priority: i16, discards: bool) -> io::Result<()> {
     let path = CString::new(device.as_os_str().as_bytes())?;
-    let flags = DISCARD_PAGES
+    let flags = if discards { DISCARD_PAGES } else { 0 }
         | if priority < 0 {
             0
         } else {

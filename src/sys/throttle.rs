@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::sleep;
 use std::time::Duration;
 
-use super::machine;
+use super::watermarks;
 
 /// The most to take between two calls of [`wait`].
 pub const STRIDE: usize = 128 << 10;
@@ -32,7 +32,7 @@ pub fn is_on() -> bool {
 /// Waits for free RAM. If none comes, nobody is freeing any, and throttling ends.
 pub fn wait() {
     for _ in 0..ROUNDS {
-        if !is_on() || machine::free_ram() >= FLOOR.load(Relaxed) {
+        if !is_on() || watermarks::free_ram() >= FLOOR.load(Relaxed) {
             return;
         }
         sleep(ROUND);

@@ -98,7 +98,7 @@ fn a_block_device_needs_root() {
 #[test]
 fn a_missing_driver_is_named() {
     let sandbox = Sandbox::new();
-    // With an empty /dev no machine has ublk, so this never turns swap on.
+    // With an empty /dev no machine has ublk or NBD devices, so this never turns swap on.
     let script = "mount -t tmpfs none /dev && exec \"$@\"";
     let without_drivers = |line: &[&str]| {
         let mut command = sandbox.program("unshare", &["--mount", "sh", "-c", script, "sh"]);
@@ -110,7 +110,11 @@ fn a_missing_driver_is_named() {
         return cannot_run("it needs root, and a mount namespace");
     }
     for (flags, message) in [
-        ("--swap", "swap needs ublk: the ublk driver is missing"),
+        (
+            "--swap",
+            "swap needs ublk or the NBD driver: the ublk driver is missing",
+        ),
+        ("--attach nbd-device", "NBD"),
         ("--swap --attach fuse", "swap on FUSE would deadlock"),
         ("--attach ublk", "CONFIG_BLK_DEV_UBLK"),
         ("--attach fuse", "the loop driver is missing"),

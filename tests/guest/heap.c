@@ -29,7 +29,11 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { PAGE = 4096, WORDS = PAGE / 8, BATCH = 64 };
+#ifndef SYSTEM_PAGE
+#define SYSTEM_PAGE 4096
+#endif
+
+enum { PAGE = SYSTEM_PAGE, WORDS = PAGE / 8, BATCH = (256 << 10) / PAGE };
 
 static uint64_t (*heap)[WORDS], *sums, state = 88172645463325252u, generation;
 static size_t pages, source_pages, batch_start = SIZE_MAX;
@@ -77,7 +81,7 @@ static void copy_from_disk(size_t page) {
     }
     memcpy(heap[page], batch[wanted % BATCH], PAGE);
     /* Pages past the end of the source must not be duplicates. */
-    heap[page][7] += page / source_pages + generation;
+    for (int word = 7; word < WORDS; word += 512) heap[page][word] += page / source_pages + generation;
 }
 
 static void write_page(size_t page) {
@@ -154,7 +158,7 @@ int main(int count, char **arguments) {
     if (count < 4) return fputs("usage: heap SOURCE MIB STEP...\n", stderr), 2;
     setlinebuf(stdout);
     source = arguments[1];
-    pages = strtoul(arguments[2], NULL, 10) * 256;
+    pages = strtoul(arguments[2], NULL, 10) * ((1 << 20) / PAGE);
     if (getenv("SEED")) state += strtoull(getenv("SEED"), NULL, 10) * 0x9e3779b97f4a7c15u;
     if (*source == '/') {
         if ((disk = open(source, O_RDONLY | O_DIRECT)) < 0) die(source);

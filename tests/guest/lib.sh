@@ -1,7 +1,26 @@
 # shellcheck shell=dash
 # What the guest's scripts share. /dev/vda is the mixed image, /dev/vdb the flash disk if any.
 set -eu
-modprobe -a virtio_blk ublk_drv
+modprobe -q virtio_pci || true
+modprobe virtio_blk
+
+# WITHOUT names what to take from the kernel, as boards lack it: any of ublk, btf and addresses.
+lacks() { case ${WITHOUT:-} in *"$1"*) ;; *) false ;; esac; }
+if lacks ublk; then find /lib/modules -name 'ublk_drv.ko' -exec rm {} +; fi
+if lacks btf; then mount -t tmpfs none /sys/kernel/btf; fi
+if lacks addresses; then sysctl -qw kernel.kptr_restrict=2; fi
+
+# linux_before MAJOR MINOR
+linux_before() { uname -r | awk -F. -v major="$1" -v minor="$2" '{ exit !($1 < major || ($1 == major && $2 < minor)) }'; }
+
+# The route that `create` must take, and the name of its serving threads.
+# shellcheck disable=SC2034
+if lacks ublk || linux_before 6 4; then
+    ROUTE=nbd-device SERVER=nbd-device
+else
+    ROUTE=ublk SERVER=ublk-queue
+    modprobe ublk_drv
+fi
 
 fail() {
     echo "FAILED: $*"

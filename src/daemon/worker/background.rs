@@ -9,7 +9,8 @@ use super::{Device, SUPPORTING};
 use crate::pressure::Machine;
 use crate::pressure::tuning::MEASURE_EVERY;
 use crate::store::{Maintainer, Next};
-use crate::sys::machine::{self, RunQueue};
+use crate::sys::machine::RunQueue;
+use crate::sys::watermarks;
 
 /// Pages for one step of maintenance: a few milliseconds' worth.
 const STEP_PAGES: usize = 64;
@@ -18,6 +19,7 @@ const STEP_PAGES: usize = 64;
 const PAUSE_PER_WORK: u32 = 4;
 /// The same while programs want every processor. It is finite, so that the work ends some day.
 const PAUSE_PER_WORK_WHEN_BUSY: u32 = 100;
+/// Training that can wait starts after so many looks in a row have found a processor free.
 const FREE_GLANCES: u64 = 3;
 /// A step can seem long because the machine was suspended.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
@@ -47,10 +49,11 @@ pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<Background> {
             run_queue.threads() > Some(processors)
         });
     })?;
-    let (min_free, begun) = (machine::min_free_bytes(), barrier.clone());
+    let min_free = watermarks::protected_ram() + watermarks::min_free_bytes();
+    let (margin, begun) = (watermarks::real_time_margin(), barrier.clone());
     device.spawn("refill", move |device| {
         begun.wait();
-        refill(device, min_free);
+        refill(device, min_free, margin);
     })?;
     Ok(Background(barrier))
 }
@@ -106,12 +109,13 @@ fn maintain(device: &Device, mut maintainer: Box<Maintainer>, is_busy: impl Fn()
 }
 
 /// Keeps the reserve full, and gives the kernel what is beyond it.
-fn refill(device: &Device, min_free: u64) {
+fn refill(device: &Device, min_free: u64, margin: u64) {
     let frames = device.store.frames();
     device.scheduler.set_priority(SUPPORTING);
     loop {
         while frames.room().can_refill() {
-            if !Machine::allows_refill(machine::free_ram(), min_free) || !frames.refill() {
+            if !Machine::allows_refill(watermarks::free_ram(), min_free, margin) || !frames.refill()
+            {
                 sleep(frames.room().refill_retry());
             }
         }

@@ -36,7 +36,8 @@ use super::record::Record;
 use super::shared_state::{Field, SharedState};
 use crate::serve::{Activity, Export, IoStats, Startup};
 use crate::store::{Marks, OpenOptions, Store};
-use crate::sys::{memory, process, throttle};
+use crate::sys::memory::{self, SharedMemory};
+use crate::sys::{process, throttle};
 
 /// Room for the control thread's messages and for starting processes.
 const HEAP_BYTES: usize = 192 << 10;
@@ -54,6 +55,7 @@ struct Device {
     monitor: Monitor,
     jobs: Jobs,
     helper: Helper,
+    marks: Option<Arc<Bitmap>>,
     /// Writes that were refused for lack of room.
     refusals: AtomicU64,
 }
@@ -74,18 +76,27 @@ impl Device {
 pub fn start(
     record: &Record,
     state: &SharedState,
+    journal: Option<&Arc<SharedMemory>>,
     plan: MemoryPlan,
     keeper: OwnedFd,
     number: u64,
 ) -> anyhow::Result<Worker> {
     if record.is_swap() {
         throttle::wait();
-        memory::lock_process(state.0.segment()).context("cannot lock the worker in RAM")?;
+        memory::lock_process(
+            journal
+                .map(Arc::as_ref)
+                .into_iter()
+                .chain([state.0.segment()]),
+        )
+        .context("cannot lock the worker in RAM")?;
         throttle::wait();
         memory::fix_heap_size(2 * HEAP_BYTES);
     }
     let flash_io = FlashIo::new();
-    let store = open_store(record, state, &plan, &flash_io).context("cannot open the store")?;
+    let marks = map_marks(record, state).context("cannot map the probe's arrays")?;
+    let store = open_store(record, state, &plan, &flash_io, marks.clone())
+        .context("cannot open the store")?;
     let device = Arc::new(Device {
         activity: Arc::new(Activity::new()?),
         scheduler: Scheduler::new(record.is_swap()),
@@ -95,6 +106,7 @@ pub fn start(
         jobs: Jobs::default(),
         helper: Helper::default(),
         refusals: 0.into(),
+        marks,
         io_stats: Arc::default(),
         record: record.clone(),
         state: state.clone(),
@@ -125,6 +137,7 @@ pub fn start(
         name: &record.name,
         fd: process::inherited(record.fds.front)?.try_clone_to_owned()?,
         mailbox: process::inherited(record.fds.mailbox[1])?,
+        journal,
         resumed: state.get(Field::WorkersServed) > 0,
         interrupted: state.get(Field::LastServed) + 1 != number,
         before_serving: &|| {
@@ -142,23 +155,27 @@ pub fn start(
     Ok(control_server.open(device, server))
 }
 
+fn map_marks(record: &Record, state: &SharedState) -> std::io::Result<Option<Arc<Bitmap>>> {
+    let Some([array, _]) = record.fds.probe else {
+        return Ok(None);
+    };
+    let swept = record.fds.swept.map(process::inherited).transpose()?;
+    Bitmap::map(process::inherited(array)?, swept, state.0.size())
+        .map(|bitmap| Some(Arc::new(bitmap)))
+}
+
 fn open_store(
     record: &Record,
     state: &SharedState,
     plan: &MemoryPlan,
     flash_io: &Arc<FlashIo>,
+    marks: Option<Arc<Bitmap>>,
 ) -> std::io::Result<Store> {
     let backing = record
         .fds
         .backing
         .map(|fd| process::inherited(fd)?.try_clone_to_owned().map(File::from));
-    let marks = record
-        .fds
-        .probe
-        .map(|[array, _]| Bitmap::map(process::inherited(array)?, state.0.size()));
-    let marks = marks
-        .transpose()?
-        .map(|bitmap| Box::new(bitmap) as Box<dyn Marks>);
+    let marks = marks.map(|bitmap| Box::new(bitmap) as Box<dyn Marks>);
     Store::open(
         &state.0,
         OpenOptions {

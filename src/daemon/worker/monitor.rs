@@ -12,7 +12,7 @@ use crate::daemon::shared_state::Field;
 use crate::pressure::Machine;
 use crate::pressure::tuning::MEASURE_EVERY;
 use crate::store::Environment;
-use crate::sys::machine::ProcFile;
+use crate::sys::machine::{self, ProcFile};
 use crate::sys::{Unpoisoned, process};
 
 pub struct Monitor {
@@ -65,8 +65,12 @@ impl Monitor {
             .probe
             .map_or(0, |_| MemoryPlan::probe_bytes(device.store.size()));
         let scratch = u64::from(self.outlived_keeper.load(Relaxed)) * device.plan.scratch;
-        let processes =
-            anonymous + page_tables + probe + scratch + device.state.get(Field::KeeperBytes);
+        let processes = anonymous
+            + page_tables
+            + probe
+            + scratch
+            + device.plan.journal
+            + device.state.get(Field::KeeperBytes);
         let memory_bytes = processes + device.store.stats().memory_bytes;
         device.state.raise(Field::PeakBytes, memory_bytes);
         // Buffers and ballast come and go, so the limit always leaves room for the whole plan.
@@ -91,16 +95,17 @@ impl Monitor {
     }
 
     fn read_machine(&self) -> Machine {
-        let [total, available, active, inactive, free_swap] = self.meminfo.read([
+        let [total, available, contiguous, active, inactive, free_swap] = self.meminfo.read([
             "MemTotal",
             "MemAvailable",
+            "CmaFree",
             "Active(anon)",
             "Inactive(anon)",
             "SwapFree",
         ]);
         let machine = Machine {
             total,
-            available,
+            available: machine::available_ram([available, contiguous]),
             anonymous: active + inactive,
             free_swap,
         };

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::{Device, SERVING};
 use crate::daemon::shared_state::Field;
@@ -37,6 +37,15 @@ impl Runtime for Device {
 }
 
 impl Device {
+    /// Takes note that one reply has `waited` for the kernel to allocate.
+    pub(super) fn note_slow_reply(&self, waited: Duration) {
+        if self
+            .store
+            .kills_for_reply(SystemTime::now(), waited, self.monitor.machine())
+        {
+            self.kill(Scope::Machine);
+        }
+    }
     /// It does not wait: the kernel runs its OOM killer on a thread of its own.
     fn kill(&self, scope: Scope) {
         if scope == Scope::Machine {

@@ -31,6 +31,7 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
         Usage::Mount(directory) => ("mount", Some(directory.display().to_string())),
         Usage::Nbd(_) => ("nbd", None),
     };
+    let is_probing = device.marks.as_ref().is_some_and(|marks| marks.is_armed());
     let mut status = Status {
         name: record.name.clone(),
         version: env!("CARGO_PKG_VERSION").into(),
@@ -65,14 +66,9 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
         write_budget_bytes: flash.budget,
         backing_read_pages: flash.pages_read,
         backing_errors: flash.errors,
-        free_slots: record.is_swap().then(|| {
-            if record.fds.probe.is_some() {
-                "probe"
-            } else {
-                "discard"
-            }
-            .into()
-        }),
+        free_slots: record
+            .is_swap()
+            .then(|| if is_probing { "probe" } else { "discard" }.into()),
         oom_kills: state.get(Field::OomKills),
         threads: server.threads() as u64,
         clients: server.clients() as u64,
@@ -85,6 +81,9 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
         warnings: record.warnings.clone(),
     };
     let troubles = [
+        (device.marks.is_some() && !is_probing).then(|| {
+            "the probe is off, so freed swap slots stay in RAM: it failed its self-test, or swap was turned off by hand; create the device anew".into()
+        }),
         flash.last_error.map(|error| format!("the backing store is failing ({error}); what cannot be written stays in RAM")),
         store.backing().filter(|file| is_deleted(file)).map(|_| {
             "the backing store's path is gone; a file still works, but its ledger ends with the device".into()

@@ -4,6 +4,7 @@
 //! the kernel reserves one, but leaves none to real-time threads below it. So an ordinary
 //! *watchdog* thread checks, while requests flow, that a real-time *canary* thread still gets to
 //! run. If not, it makes our threads ordinary. The canary makes them real-time again when it runs.
+//! The watchdog also tells the policy of a reply that does not end.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicUsize, Ordering::SeqCst};
@@ -109,19 +110,20 @@ pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<()> {
     device.spawn("rt-watchdog", watch)
 }
 
-fn watch(
-    Device {
+fn watch(device: &Device) {
+    let Device {
         scheduler,
         activity,
         ..
-    }: &Device,
-) {
+    } = device;
     process::set_policy(rustix::thread::gettid(), 0);
     let now = || {
         let used = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
         (Instant::now(), used.unwrap_or_default())
     };
     let mut last = now();
+    // Counted in checks, so that neither a suspend nor a SIGSTOP looks like a wait.
+    let (mut reply, mut waited) = (None, Duration::ZERO);
     let mut check = || {
         let (then, used_then) = std::mem::replace(&mut last, now());
         // Our own threads can keep the canary waiting too, and then they are not starved.
@@ -130,6 +132,13 @@ fn watch(
             scheduler.apply(false);
             scheduler.demoted.store(true, SeqCst);
             scheduler.canary.wake();
+        }
+        let last_reply = std::mem::replace(&mut reply, activity.reply());
+        if reply.is_some() && reply == last_reply {
+            waited += BETWEEN_CHECKS;
+            device.note_slow_reply(waited);
+        } else {
+            waited = Duration::ZERO;
         }
     };
     loop {

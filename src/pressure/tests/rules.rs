@@ -108,7 +108,7 @@ fn watermarks_follow_the_machine() {
     });
     assert_eq!(exhausted, [true, false]);
     assert_eq!(
-        [749, 750].map(|free| Machine::allows_refill(free, 1000)),
+        [749, 750].map(|free| Machine::allows_refill(free, 1000, 500)),
         [false, true]
     );
 }
@@ -327,4 +327,22 @@ fn the_clock_never_goes_back() {
     let mut clock = Clock::default();
     let elapsed = [5000, 4990, 5010, 1000, 1020].map(|wall| clock.advance(wall * MS).as_millis());
     assert_eq!(elapsed, [5000, 5000, 5010, 5010, 5030]);
+}
+
+#[test]
+fn a_reply_that_gets_no_memory_kills_only_on_an_exhausted_machine() {
+    let kills = |may_kill: bool, available: u64| {
+        let machine = Machine {
+            total: 1000,
+            available,
+            ..Machine::default()
+        };
+        let mut policy = Policy::new(may_kill, false);
+        let times = (0..200).map(|tenths| Duration::from_millis(100 * tenths));
+        let kills = times.filter(|&waited| policy.kills_for_reply(waited, waited, machine));
+        Vec::from_iter(kills.map(|time| time.as_secs()))
+    };
+    assert_eq!(kills(true, 10), [3, 13]);
+    assert_eq!(kills(true, 100), [0; 0]);
+    assert_eq!(kills(false, 10), [0; 0]);
 }

@@ -54,6 +54,7 @@ pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
     let mount = Mount::new(wanted.size)?;
     let label = format!("denseram-{}-{:08x}", wanted.name, fastrand::u32(..));
     Ok(Created {
+        journal: None,
         route: Route::Fuse(LoopDevice(label)),
         fd: mount.connection,
         address: String::new(),

@@ -70,6 +70,7 @@ pub fn create(address: &str) -> anyhow::Result<Created> {
         .map_err(anyhow::Error::msg)?
         .listen()?;
     Ok(Created {
+        journal: None,
         route: Route::Nbd(Address(listening.path)),
         fd: listening.socket,
         address: listening.uri,

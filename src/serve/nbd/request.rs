@@ -1,9 +1,8 @@
 //! Requests: their wire form, the one place where they are checked, and the pieces they become.
 
-use zerocopy::big_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, KnownLayout};
-
 use super::negotiated::Negotiated;
+pub(super) use crate::serve::nbd_wire::RequestHeader as Header;
+use crate::serve::nbd_wire::*;
 use crate::serve::{Operation, Request};
 use crate::store::Error;
 
@@ -16,25 +15,10 @@ pub(super) const ALLOCATION_CONTEXT: u32 = 1;
 /// HAS_FLAGS, SEND_FLUSH, SEND_FUA, SEND_TRIM, SEND_WRITE_ZEROES, CAN_MULTI_CONN, SEND_FAST_ZERO.
 pub(super) const TRANSMISSION_FLAGS: u16 = 1 | 1 << 2 | 1 << 3 | 1 << 5 | 1 << 6 | 1 << 8 | 1 << 11;
 
-const REQUEST_MAGIC: u32 = 0x2560_9513;
-
-const CMD_READ: u16 = 0;
-const CMD_WRITE: u16 = 1;
-const CMD_DISC: u16 = 2;
-const CMD_FLUSH: u16 = 3;
-const CMD_TRIM: u16 = 4;
-const CMD_WRITE_ZEROES: u16 = 6;
-const CMD_BLOCK_STATUS: u16 = 7;
-
 const FLAG_FUA: u16 = 1;
 const FLAG_NO_HOLE: u16 = 1 << 1;
 const FLAG_REQ_ONE: u16 = 1 << 3;
 const FLAG_FAST_ZERO: u16 = 1 << 4;
-
-// The protocol's own numbers, which are not errno's on every processor.
-const EIO: u32 = 5;
-const EINVAL: u32 = 22;
-const ENOSPC: u32 = 28;
 
 /// An error's number, and a message for clients that can take one.
 #[derive(Debug, PartialEq, Eq)]
@@ -53,7 +37,7 @@ impl ErrorReply {
                 EIO,
                 "this connection was closed, and another has taken over",
             ),
-            Error::Damaged => &Self(EIO, "a stored page is damaged"),
+            Error::Damaged | Error::Swept => &Self(EIO, "a stored page is damaged"),
             Error::Backing | Error::WouldBlock => &Self(EIO, "the backing store cannot be read"),
         }
     }
@@ -123,30 +107,8 @@ impl Piece {
     }
 }
 
-#[derive(FromBytes, Immutable, KnownLayout)]
-#[repr(C)]
-pub(super) struct Header {
-    magic: U32,
-    flags: U16,
-    command: U16,
-    cookie: U64,
-    offset: U64,
-    length: U32,
-}
-
 impl Header {
-    /// Whether the client is leaving, or has lost its place in the stream.
-    pub fn is_last(&self) -> bool {
-        self.magic != REQUEST_MAGIC || self.command == CMD_DISC
-    }
-
-    /// How many bytes follow, whether or not the request is good.
-    pub fn payload(&self) -> u32 {
-        let writes = self.command == CMD_WRITE;
-        if writes { self.length.get() } else { 0 }
-    }
-
-    pub fn to_piece(&self, id: u32, negotiated: Negotiated, size: u64) -> Piece {
+    pub(super) fn to_piece(&self, id: u32, negotiated: Negotiated, size: u64) -> Piece {
         let task = self.check(negotiated, size);
         Piece {
             task: task.unwrap_or(Task::ReplyOnly),

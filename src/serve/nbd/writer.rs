@@ -5,8 +5,8 @@ use std::io::IoSlice;
 use super::batch::MAX_PIECES;
 use super::request::{ALLOCATION_CONTEXT, ErrorReply, Outcome, Piece, Task};
 use super::socket::Socket;
+use crate::serve::nbd_wire::SIMPLE_REPLY_MAGIC;
 
-const SIMPLE_MAGIC: u32 = 0x6744_6698;
 const STRUCTURED_MAGIC: u32 = 0x668e_33ef;
 
 const TYPE_OFFSET_DATA: u16 = 1;
@@ -69,7 +69,7 @@ impl ReplyWriter {
         };
         let simple = |error: u32, tail: &'a [u8]| {
             let head = ReplyHeader::default()
-                .with(&SIMPLE_MAGIC.to_be_bytes())
+                .with(&SIMPLE_REPLY_MAGIC.to_be_bytes())
                 .with(&error.to_be_bytes());
             (head.with(&piece.cookie.to_be_bytes()), tail)
         };

@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 
 use super::frontend::Frontend;
 use super::{Created, Footprint, Route, Server, Startup, Teardown, Wanted};
+use crate::sys::programs;
 use crate::sys::ublk::{Control, UBLK_S_DEV_DEAD, ublksrv_ctrl_dev_info};
-use crate::sys::{machine, programs, retry_briefly};
 
 const DRIVER: &str = "/dev/ublk-control";
 /// There once the driver is loaded.
@@ -173,6 +173,7 @@ pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
         fd: driver,
         address: format!("/dev/ublkb{id}"),
         publishing: None,
+        journal: None,
         warning: None,
     })
 }
@@ -223,16 +224,7 @@ impl Frontend for Device {
         }
         let mut udev_lock = None;
         if info.state != UBLK_S_DEV_DEAD || !teardown.has_data {
-            if teardown.has_data {
-                // This driver does not say whether anyone has the device open.
-                check_all_processes_visible().with_context(|| teardown.doubt())?;
-            }
-            (teardown.release)()?;
-            // udev reads a device that was just let go of, and would fill the log with errors if
-            // that ended under it. It leaves a locked one alone.
-            udev_lock = File::open(teardown.address)
-                .ok()
-                .filter(|node| retry_briefly(|| node.try_lock()).is_ok());
+            udev_lock = teardown.release_unless_open()?;
         }
         (teardown.end_processes)()?;
         if let Some(_udev_lock) = udev_lock {
@@ -258,14 +250,4 @@ impl Device {
             Err(error) => Err(error).context("the ublk driver does not answer"),
         }
     }
-}
-
-fn check_all_processes_visible() -> anyhow::Result<()> {
-    retry_briefly(|| match machine::hidden_process()? {
-        Some(pid) => bail!(
-            "the open files of process {} are hidden; this needs CAP_SYS_PTRACE",
-            pid.display()
-        ),
-        None => Ok(()),
-    })
 }

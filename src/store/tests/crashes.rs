@@ -229,6 +229,8 @@ fn in_sweeping_dead_slots() {
         *fixture = TestStore::marked(fixture.shared_region.clone(), &bitmap);
         bitmap.mark(0, FREED);
         fixture.wait(0);
+        // Without the bitmap, swept pages read as the zeros of the model.
+        *fixture = TestStore::open(fixture.shared_region.clone(), None);
     });
 }
 

@@ -305,8 +305,16 @@ fn a_sweep_of_many_steps_misses_no_mark_and_then_ends() {
             words.len() * slot_bytes
         );
         for &word in &words {
-            assert_eq!(fixture.read(freed_at(word) - 1, 2), [1, 0]);
+            assert_eq!(fixture.read(freed_at(word) - 1, 1), [1]);
+            let last_byte = (freed_at(word) + slot_bytes - 1) as u64;
+            assert_eq!(fixture.handle.read(last_byte, &mut [0]), Err(Error::Swept));
         }
+        // A write or a discard gives a swept slot contents again, and leaves the others alone.
+        fixture.write(freed_at(0), &vec![0; slot_bytes]).unwrap();
+        let (start, end) = (freed_at(1) as u64, freed_at(3) as u64);
+        fixture.handle.discard(start, end - start).unwrap();
+        let reads = [0, 1, 2, 3].map(|word| fixture.handle.read(freed_at(word) as u64, &mut [0]));
+        assert_eq!(reads, [Ok(()), Ok(()), Ok(()), Err(Error::Swept)]);
         assert!(!fixture.store.0.core.dead.as_ref().unwrap().is_pending());
     }
 }

@@ -128,13 +128,15 @@ pub fn assorted(random: &mut Rng, pages: usize) -> Vec<u8> {
 pub struct Bitmap {
     bits: Vec<AtomicU64>,
     pending: AtomicU64,
+    swept: Vec<AtomicU64>,
 }
 
 impl Bitmap {
     pub fn new(words: usize) -> Arc<Self> {
-        let bits = (0..words).map(|_| 0.into()).collect();
+        let zeros = || (0..words).map(|_| 0.into()).collect();
         Arc::new(Self {
-            bits,
+            bits: zeros(),
+            swept: zeros(),
             pending: 0.into(),
         })
     }
@@ -152,6 +154,10 @@ impl Marks for Arc<Bitmap> {
 
     fn pending(&self) -> &AtomicU64 {
         &self.pending
+    }
+
+    fn swept(&self) -> &[AtomicU64] {
+        &self.swept
     }
 }
 

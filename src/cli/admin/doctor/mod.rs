@@ -1,14 +1,14 @@
 //! `denseram doctor`: what stands between this machine and good swap. It changes nothing.
 
+mod routes;
 mod tuning;
 
 use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 
 use super::selection::{ConfigFile, Kind};
 use super::{Reading, print, read_all};
-use crate::config::{Device, printable};
-use crate::device;
+use crate::config::printable;
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit status is 1 if a check says FAIL; a warning leaves it at 0.")]
@@ -95,9 +95,12 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         Err(error) => Finding::new("configuration", Grade::Failure, format!("{error:#}")),
     }];
     if rustix::process::geteuid().is_root() {
-        findings.extend(kernel_features(&started));
+        let wanted = |kind| started.iter().any(|device| Kind::of(device) == kind);
+        findings.extend(
+            routes::Offer::of_this_machine().findings(wanted(Kind::Swap), wanted(Kind::Mounts)),
+        );
     } else {
-        let text = "only root can check ublk, FUSE, the probe and the system's devices";
+        let text = "only root can check the drivers, the probe and the system's devices";
         findings
             .push(Finding::new("permissions", Grade::Warning, text).remedy("sudo denseram doctor"));
     }
@@ -116,52 +119,6 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         ExitCode::FAILURE
     } else {
         ExitCode::SUCCESS
-    })
-}
-
-/// A missing feature is a failure only if a configured device needs it.
-fn kernel_features(started: &[&Device]) -> [Finding; 4] {
-    let wanted = |kind| started.iter().any(|device| Kind::of(device) == kind);
-    let grade = |needed| {
-        if needed {
-            Grade::Failure
-        } else {
-            Grade::Warning
-        }
-    };
-    let ublk = or_loadable(device::check_ublk(), &["ublk_drv"]);
-    let fuse = or_loadable(device::check_fuse(), &["fuse", "loop"]);
-    let for_swap = grade(wanted(Kind::Swap));
-    let for_mounts = grade(wanted(Kind::Mounts) && ublk.is_err());
-    [
-        Finding::of("io_uring", device::check_io_uring(), "ublk", for_swap),
-        Finding::of("ublk", ublk, "swap and the fastest disks", for_swap),
-        Finding::of("FUSE", fuse, "disks without ublk", for_mounts),
-        Finding::of(
-            "free-slot probe",
-            device::check_probe(),
-            "freeing swap promptly",
-            Grade::Warning,
-        ),
-    ]
-}
-
-/// Modules are loaded when a device needs them, so one that is merely not loaded yet is no fault.
-fn or_loadable(check: anyhow::Result<()>, modules: &[&str]) -> anyhow::Result<()> {
-    let is_loadable = |module: &&str| {
-        let dry_run = crate::sys::programs::find("modprobe").map(|modprobe| {
-            Command::new(modprobe)
-                .args(["--dry-run", "--first-time", module])
-                .output()
-        });
-        matches!(dry_run, Some(Ok(output)) if output.status.success())
-    };
-    check.or_else(|error| {
-        if modules.iter().any(is_loadable) {
-            Ok(())
-        } else {
-            Err(error)
-        }
     })
 }
 

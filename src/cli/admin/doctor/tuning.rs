@@ -14,6 +14,11 @@ use crate::sys::machine::ProcFile;
 const LEAST_SWAPPINESS: u32 = 100;
 const ADVISED_SWAPPINESS: u32 = 150;
 
+const ARMBIAN: &str = "etc/default/armbian-zram-config";
+/// Armbian turns zswap off only while it sets up its own zram swap.
+const ARMBIAN_ZSWAP: &str =
+    "Without its zram, Armbian boots with zswap on: add zswap.enabled=0 to extraargs= in /boot/armbianEnv.txt.";
+
 /// `ours` are the running swap devices.
 pub fn examine(root: &Path, ours: &[&Status]) -> Vec<Finding> {
     let read = |path: &str| fs::read_to_string(root.join(path)).unwrap_or_default();
@@ -23,7 +28,12 @@ pub fn examine(root: &Path, ours: &[&Status]) -> Vec<Finding> {
             .parse::<u32>()
             .ok()
     };
-    let mut findings = vec![zswap(&read("sys/module/zswap/parameters/enabled"))];
+    let armbian = read(ARMBIAN);
+    let mut findings = vec![zswap(
+        &read("sys/module/zswap/parameters/enabled"),
+        &armbian,
+    )];
+    findings.extend(earlyoom(root));
     findings.extend(rivals(root, ours));
     findings.extend(number("swappiness").map(|value| {
         let advice = (value < LEAST_SWAPPINESS).then_some((
@@ -45,17 +55,36 @@ pub fn examine(root: &Path, ours: &[&Status]) -> Vec<Finding> {
     findings
 }
 
-fn zswap(enabled: &str) -> Finding {
+fn zswap(enabled: &str, armbian: &str) -> Finding {
     if enabled.trim() != "Y" {
         return Finding::new("zswap", Grade::Good, "off");
     }
-    Finding::new(
+    let finding = Finding::new(
         "zswap",
         Grade::Warning,
         "on: it takes pages first and packs them less densely",
     )
-    .remedy("echo 0 > /sys/module/zswap/parameters/enabled")
-    .remedy("To keep it off, add zswap.enabled=0 to the kernel's command line.")
+    .remedy("echo 0 > /sys/module/zswap/parameters/enabled");
+    finding.remedy(match armbian {
+        "" => "To keep it off, add zswap.enabled=0 to the kernel's command line.",
+        _ => ARMBIAN_ZSWAP,
+    })
+}
+
+/// earlyoom acts only when free swap is low too, and ours runs out of RAM long before it is full.
+fn earlyoom(root: &Path) -> Option<Finding> {
+    let processes = fs::read_dir(root.join("proc"))
+        .ok()?
+        .flatten()
+        .map(|entry| entry.path());
+    let mut running = processes
+        .filter(|process| fs::read(process.join("comm")).is_ok_and(|name| name == b"earlyoom\n"));
+    let arguments = fs::read_to_string(running.next()?.join("cmdline")).ok()?;
+    Some(match arguments.replace('\0', "").contains("-s100,100") {
+        true => Finding::new("earlyoom", Grade::Good, "does not wait for swap to fill"),
+        false => Finding::new("earlyoom", Grade::Warning, "waits for swap to fill, which ours may never do")
+            .remedy("Add -s 100,100 to EARLYOOM_ARGS in /etc/default/earlyoom, then: systemctl restart earlyoom"),
+    })
 }
 
 /// Other swap that the kernel fills before ours, or along with it.
@@ -92,7 +121,7 @@ fn turn_off(root: &Path, paths: &str, zrams: &[Swap], own: &[Swap]) -> Result<St
         .map(|swap| swap.size_bytes.saturating_sub(swap.used_bytes))
         .sum();
     let available =
-        ProcFile::open(root.join("proc/meminfo")).map_or(0, |file| file.read(["MemAvailable"])[0]);
+        ProcFile::open(root.join("proc/meminfo")).map_or(0, |file| file.available_ram());
     Ok(if held <= free.min(available / 2) {
         format!("swapoff {paths}")
     } else {
@@ -122,9 +151,10 @@ fn zram(root: &Path, zrams: &[Swap], own: &[Swap], priority: i32) -> Finding {
         ),
         ("etc/default/zramswap", "systemctl disable zramswap"),
         (
-            "etc/default/armbian-zram-config",
+            ARMBIAN,
             "echo SWAP=false >> /etc/default/armbian-zram-config",
         ),
+        (ARMBIAN, ARMBIAN_ZSWAP),
         ("etc/ztab", "sed -i 's/^swap/#swap/' /etc/ztab"),
     ];
     let finding = Finding::new("zram", Grade::Warning, format!("{paths} {effect}"));
@@ -259,6 +289,23 @@ mod tests {
         assert!(!advises_swapoff(roomy, 300_000));
         assert!(!advises_swapoff(full, 4_000_000));
         assert!(advises_swapoff(roomy, 4_000_000));
+    }
+
+    #[test]
+    fn armbian_is_told_to_keep_zswap_off_along_with_its_zram() {
+        let swaps = "Filename\n/dev/ublkb0 partition 8 0 100\n/dev/zram0 partition 8 0 5\n";
+        let report = report(&[(ARMBIAN, "ENABLED=true\n"), ("proc/swaps", swaps)]);
+        assert!(report.contains("SWAP=false") && report.contains("armbianEnv.txt"), "{report}");
+    }
+
+    #[test]
+    fn earlyoom_must_not_wait_for_swap() {
+        let is_warned = |arguments| {
+            report(&[("proc/7/comm", "earlyoom\n"), ("proc/7/cmdline", arguments)])
+                .contains("warn  earlyoom")
+        };
+        assert!(is_warned("earlyoom\0-r\x003600\0") && is_warned("earlyoom\0-s\x00100\0"));
+        assert!(!is_warned("earlyoom\0-s\x00100,100\0") && !is_warned("earlyoom\0-s100,100\0"));
     }
 
     #[test]

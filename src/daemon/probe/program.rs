@@ -1,0 +1,219 @@
+//! The probe's BPF programs. Registers 6 to 9 outlast a call, and register 1 starts as the context.
+
+use std::os::fd::BorrowedFd;
+
+use rustix::param::page_size;
+
+use super::bitmap::{ARMED, BITS, PENDING};
+use super::kernel::{Hook, Identity, Kernel};
+use crate::sys::bpf::{self, FRAME, Helper, If, Op, Program};
+
+/// A swap entry is the type above this many bits of offset.
+const TYPE_SHIFT: i32 = 58;
+const TYPES: i32 = 32;
+/// The length of a thread's name that fits a word.
+pub const NAME_BYTES: usize = 7;
+
+const FIRST: u8 = 6;
+const TYPE: u8 = 7;
+const SCRATCH: u8 = 8;
+const LAST: u8 = 9;
+
+/// How a program sets bits.
+#[derive(Clone, Copy)]
+pub enum Atomic {
+    Or,
+    /// For kernels that have no other: it adds those that it sees clear. Nothing but the probe sets
+    /// bits, so they stay clear, provided that no two calls run at once.
+    Add,
+}
+
+/// Marks the slots that the kernel's hook is called for, if they are among our first `slots`.
+pub fn marking(
+    kernel: &Kernel,
+    atomic: Atomic,
+    slots: u64,
+    array: BorrowedFd,
+    ring: BorrowedFd,
+) -> Program {
+    let mut code = Program::default();
+    take_arguments(&mut code, kernel);
+    code.exit_if(TYPE, If::AtLeast, TYPES)
+        .exit_if(LAST, If::AtLeast, slots as i32);
+    code.register(Op::Move, 1, LAST)
+        .register(Op::Subtract, 1, FIRST)
+        .exit_if(1, If::AtLeast, slots as i32);
+    exit_unless_ours(&mut code, kernel.identity, array);
+    mark(&mut code, atomic, array);
+    // The first mark since the last sweep wakes the worker.
+    look_up(code.constant(Op::Move, 1, PENDING as i32), array);
+    code.load(1, 0, 0)
+        .exit_if(1, If::Differs, 0)
+        .constant(Op::Move, 1, 1)
+        .store(0, 0, 1);
+    code.map(1, ring)
+        .stack(2)
+        .constant(Op::Move, 3, 8)
+        .constant(Op::Move, 4, 0)
+        .call(Helper::RingOutput);
+    code
+}
+
+/// For a function of swapon: arms the probe if the caller is `thread_name`, and disarms it if
+/// another area takes our type.
+pub fn learning(thread_name: &str, array: BorrowedFd) -> Program {
+    let mut name = [0; 8];
+    name[..NAME_BYTES].copy_from_slice(thread_name.as_bytes());
+    let mut code = Program::default();
+    code.load(TYPE, 1, bpf::ARGUMENTS.unwrap_or_default()[0])
+        .low_half(TYPE)
+        .constant(Op::Add, TYPE, 1);
+    code.stack(1)
+        .constant(Op::Move, 2, 8)
+        .call(Helper::ThreadName)
+        .load(SCRATCH, FRAME, -8);
+    look_up(code.constant(Op::Move, 1, ARMED as i32), array);
+    code.wide(1, u64::from_ne_bytes(name))
+        .register(Op::Xor, 1, SCRATCH);
+    let is_ours = code.jump_if(1, If::Equal, 0);
+    code.load(1, 0, 0)
+        .register(Op::Xor, TYPE, 1)
+        .exit_if(TYPE, If::Differs, 0);
+    code.land(is_ours).store(0, 0, TYPE);
+    code
+}
+
+/// Fills `TYPE`, `FIRST` and `LAST`.
+fn take_arguments(code: &mut Program, kernel: &Kernel) {
+    let load = |code: &mut Program, registers: &[u8]| {
+        for (&register, offset) in registers.iter().zip(kernel.arguments) {
+            code.load(register, 1, offset);
+        }
+    };
+    let split_entry = |code: &mut Program| {
+        code.register(Op::Move, FIRST, TYPE)
+            .constant(Op::Right, TYPE, TYPE_SHIFT);
+        code.constant(Op::Left, FIRST, 64 - TYPE_SHIFT)
+            .constant(Op::Right, FIRST, 64 - TYPE_SHIFT);
+    };
+    let count_to_last = |code: &mut Program| {
+        code.low_half(LAST)
+            .register(Op::Add, LAST, FIRST)
+            .constant(Op::Add, LAST, -1);
+    };
+    match kernel.hook {
+        Hook::ShadowRange => {
+            load(code, &[TYPE, FIRST, LAST]);
+            code.low_half(TYPE);
+        }
+        Hook::ShadowCount => {
+            load(code, &[TYPE, LAST]);
+            split_entry(code);
+            count_to_last(code);
+        }
+        Hook::Zswap => {
+            load(code, &[TYPE]);
+            split_entry(code);
+            code.register(Op::Move, LAST, FIRST);
+        }
+        Hook::Cluster(layout) => {
+            let (area, cluster, start) = (TYPE, FIRST, SCRATCH);
+            load(code, &[area, cluster, start, LAST]);
+            read_kernel(code.register(Op::Move, 3, area), layout.area_clusters);
+            code.register(Op::Subtract, cluster, 3).constant(
+                Op::Divide,
+                cluster,
+                layout.cluster as i32,
+            );
+            code.constant(Op::Multiply, cluster, layout.table as i32 / 8)
+                .low_half(start)
+                .register(Op::Add, FIRST, start);
+            count_to_last(code);
+            read_kernel(code.register(Op::Move, 3, area), layout.area_type);
+            code.register(Op::Move, TYPE, 3)
+                .constant(Op::And, TYPE, 0xff);
+        }
+    }
+}
+
+fn exit_unless_ours(code: &mut Program, identity: Identity, array: BorrowedFd) {
+    // `TYPE` becomes what the array's word must be.
+    match identity {
+        Identity::Followed { areas, path } => {
+            code.constant(Op::Left, TYPE, 3)
+                .wide(3, areas)
+                .register(Op::Add, 3, TYPE);
+            for offset in [0].into_iter().chain(path) {
+                read_kernel(code, offset);
+            }
+            code.register(Op::Move, TYPE, 3).low_half(TYPE)
+        }
+        Identity::Learned { .. } => code.constant(Op::Add, TYPE, 1),
+    };
+    look_up(code.constant(Op::Move, 1, ARMED as i32), array);
+    code.load(0, 0, 0)
+        .exit_if(0, If::Equal, 0)
+        .register(Op::Xor, TYPE, 0)
+        .exit_if(TYPE, If::Differs, 0);
+}
+
+/// Sets the bits from `FIRST` to `LAST`, last word first. Of a range longer than a cluster it sets only some.
+fn mark(code: &mut Program, atomic: Atomic, array: BorrowedFd) {
+    let (mask, word) = (SCRATCH, LAST);
+    let set_bits = |code: &mut Program| {
+        look_up(
+            code.register(Op::Move, 1, word)
+                .constant(Op::Add, 1, BITS as i32),
+            array,
+        );
+        match atomic {
+            Atomic::Or => code.fetch_or(0, mask),
+            Atomic::Add => code
+                .load(1, 0, 0)
+                .constant(Op::Xor, 1, -1)
+                .register(Op::And, mask, 1)
+                .atomic_add(0, mask),
+        };
+    };
+    code.register(Op::Move, 1, LAST)
+        .constant(Op::And, 1, 63)
+        .constant(Op::Xor, 1, 63);
+    code.constant(Op::Move, mask, -1)
+        .register(Op::Right, mask, 1)
+        .constant(Op::Right, word, 6);
+    let words_of_a_cluster = page_size() / size_of::<u64>() / 64;
+    let mut at_first_word = Vec::new();
+    for _ in 0..words_of_a_cluster {
+        code.register(Op::Move, 1, FIRST)
+            .constant(Op::Right, 1, 6)
+            .register(Op::Xor, 1, word);
+        at_first_word.push(code.jump_if(1, If::Equal, 0));
+        set_bits(code);
+        code.constant(Op::Add, word, -1)
+            .constant(Op::Move, mask, -1);
+    }
+    for jump in at_first_word {
+        code.land(jump);
+    }
+    code.constant(Op::And, FIRST, 63)
+        .constant(Op::Move, 1, -1)
+        .register(Op::Left, 1, FIRST)
+        .register(Op::And, mask, 1);
+    set_bits(code);
+}
+
+/// Replaces the address in register 3 with the word at `offset` from it.
+fn read_kernel(code: &mut Program, offset: u32) {
+    code.constant(Op::Add, 3, offset as i32)
+        .stack(1)
+        .constant(Op::Move, 2, 8);
+    code.call(Helper::ReadKernel)
+        .exit_if(0, If::Differs, 0)
+        .load(3, FRAME, -8);
+}
+
+/// Points register 0 at the array's word whose number is in register 1.
+fn look_up(code: &mut Program, array: BorrowedFd) {
+    code.store(FRAME, -8, 1).map(1, array).stack(2);
+    code.call(Helper::Lookup).exit_if(0, If::Equal, 0);
+}

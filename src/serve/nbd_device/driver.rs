@@ -1,0 +1,115 @@
+//! The kernel's NBD driver, under the names of `nbd-netlink.h` and `nbd.h`.
+
+use std::fs;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::PathBuf;
+
+use anyhow::{Context, anyhow, bail};
+use rustix::io::Errno;
+
+use crate::store::PAGE;
+use crate::sys::netlink::{Family, attribute, nested};
+
+/// There once the driver is loaded.
+pub const IN_SYSFS: &str = "/sys/module/nbd";
+
+pub const MISSING: &str =
+    "the NBD driver is missing; it needs CONFIG_BLK_DEV_NBD, and then `modprobe nbd`";
+
+const NBD_CMD_CONNECT: u8 = 1;
+const NBD_CMD_DISCONNECT: u8 = 2;
+const NBD_ATTR_INDEX: u16 = 1;
+const NBD_ATTR_SIZE_BYTES: u16 = 2;
+const NBD_ATTR_BLOCK_SIZE_BYTES: u16 = 3;
+const NBD_ATTR_SERVER_FLAGS: u16 = 5;
+const NBD_ATTR_CLIENT_FLAGS: u16 = 6;
+const NBD_ATTR_SOCKETS: u16 = 7;
+const NBD_ATTR_BACKEND_IDENTIFIER: u16 = 10;
+const NBD_SOCK_ITEM: u16 = 1;
+const NBD_SOCK_FD: u16 = 1;
+const NBD_CFLAG_DESTROY_ON_DISCONNECT: u64 = 1;
+/// HAS_FLAGS, SEND_TRIM and SEND_WRITE_ZEROES. RAM has no cache to flush.
+const SERVER_FLAGS: u64 = 1 | 1 << 5 | 1 << 6;
+const MOST_DEVICES: u32 = 4096;
+
+pub struct Driver(Family);
+
+impl Driver {
+    /// Fails with the cause and the remedy.
+    pub fn open() -> anyhow::Result<Self> {
+        Family::open(c"nbd")
+            .map(Self)
+            .map_err(|error| match error.kind() {
+                io::ErrorKind::NotFound => anyhow!(MISSING),
+                _ => anyhow!(error).context("cannot reach the NBD driver"),
+            })
+    }
+
+    /// Makes a device that ends with its connection, and returns its index. The idle ones are left to
+    /// programs that expect /dev/nbd0, and would keep our settings.
+    ///
+    /// It has one socket and no timeout: only then does the driver wait for as long as a reply takes.
+    pub fn connect(&self, socket: BorrowedFd, size: u64, identifier: &str) -> anyhow::Result<u32> {
+        let socket = attribute(NBD_SOCK_FD, &socket.as_raw_fd().to_ne_bytes());
+        let number = |kind, value: u64| attribute(kind, &value.to_ne_bytes());
+        let settings = [
+            number(NBD_ATTR_SIZE_BYTES, size),
+            number(NBD_ATTR_BLOCK_SIZE_BYTES, PAGE as u64),
+            number(NBD_ATTR_SERVER_FLAGS, SERVER_FLAGS),
+            number(NBD_ATTR_CLIENT_FLAGS, NBD_CFLAG_DESTROY_ON_DISCONNECT),
+            nested(NBD_ATTR_SOCKETS, &nested(NBD_SOCK_ITEM, &socket)),
+            attribute(
+                NBD_ATTR_BACKEND_IDENTIFIER,
+                format!("{identifier}\0").as_bytes(),
+            ),
+        ];
+        for index in (0..MOST_DEVICES).filter(|&index| !facts(index).exists()) {
+            let message = [
+                attribute(NBD_ATTR_INDEX, &index.to_ne_bytes()),
+                settings.concat(),
+            ];
+            let Err(error) = self.0.request(NBD_CMD_CONNECT, &message.concat()) else {
+                return Ok(index);
+            };
+            match Errno::from_io_error(&error) {
+                // Another program has just taken the index, or its last device is still ending.
+                Some(Errno::BUSY | Errno::EXIST | Errno::INVAL) => {}
+                Some(Errno::PERM) => bail!(
+                    "adding an NBD device needs root (CAP_SYS_ADMIN); use sudo, or --nbd SOCKET"
+                ),
+                _ => return Err(error).context("cannot add an NBD device"),
+            }
+        }
+        bail!("the NBD driver takes no more devices; `dmesg` may say why")
+    }
+
+    /// Every request fails from then on. The device goes once nothing has it open.
+    pub fn disconnect(&self, index: u32) -> io::Result<()> {
+        let index = attribute(NBD_ATTR_INDEX, &index.to_ne_bytes());
+        self.0.request(NBD_CMD_DISCONNECT, &index).map(drop)
+    }
+}
+
+pub fn facts(index: u32) -> PathBuf {
+    format!("/sys/block/nbd{index}").into()
+}
+
+/// What tells one connection of a device from the next: who made it and, from Linux 5.14, its
+/// identifier. `None` if it has none.
+pub fn connection(index: u32) -> io::Result<Option<String>> {
+    fs::metadata("/sys/block").map_err(|_| io::Error::other("/sys is not mounted"))?;
+    let read = |name| match fs::read_to_string(facts(index).join(name)) {
+        Err(error)
+            if matches!(
+                Errno::from_io_error(&error),
+                Some(Errno::NOENT | Errno::NODEV)
+            ) =>
+        {
+            Ok(None)
+        }
+        text => text.map(Some),
+    };
+    let identifier = read("backend")?.unwrap_or_default();
+    Ok(read("pid")?.map(|pid| format!("{} {}", pid.trim(), identifier.trim())))
+}

@@ -1,0 +1,236 @@
+//! A block device through the kernel's NBD driver, for kernels without ublk.
+//!
+//! The keeper holds our end of one socket for the device's whole life, so the driver never sees a
+//! worker die, and never sends a request twice. A [journal](crate::sys::journal) in shared memory
+//! lets each worker go on at the byte where the last one stopped.
+//!
+//! Its weakness: the kernel allocates a buffer for each reply. That works without free memory only
+//! because a real-time thread may go below the min watermark.
+
+mod driver;
+mod server;
+#[cfg(test)]
+mod tests;
+
+use std::fs;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, ensure};
+use rustix::net::sockopt::set_socket_send_buffer_size_force;
+use rustix::param::page_size;
+use serde::{Deserialize, Serialize};
+
+use self::driver::Driver;
+use super::frontend::Frontend;
+use super::{Created, Footprint, Route, Server, Startup, Teardown, Wanted};
+use crate::sys::{journal, machine, programs, retry_briefly, watermarks};
+
+/// The version of the journal's layout.
+const JOURNAL_FORMAT: u32 = 1;
+/// The kernel takes no queue that is shallower than the first.
+const DEPTHS: (u64, u64) = (4, 32);
+/// A disk's buffers take at most this fraction of RAM, and any device's this fraction of its limit.
+const BUFFERS_OF_RAM: u64 = 512;
+const BUFFERS_OF_LIMIT: u64 = 16;
+/// Swap-outs in the socket take the kernel's last free pages. They get this fraction of those that
+/// a real-time thread may have, so that some are left for the replies.
+const IN_FLIGHT_OF_MARGIN: u64 = 4;
+/// More than the queue can ever put in the socket. A sender that waited for room could be
+/// interrupted in mid-message, which the driver has mishandled.
+const SOCKET_BYTES: usize = 256 << 20;
+
+/// Fails, with the cause and the remedy, unless the driver is there.
+pub fn check() -> anyhow::Result<()> {
+    // Asking for the family would load it.
+    ensure!(fs::exists(driver::IN_SYSFS)?, driver::MISSING);
+    Driver::open().map(drop)
+}
+
+/// How a device's queue is sized.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Geometry {
+    depth: usize,
+    request_bytes: usize,
+}
+
+impl Geometry {
+    fn new(wanted: Wanted) -> Self {
+        let (longest, bytes) = match wanted.is_swap {
+            true => (
+                32 << 10,
+                watermarks::real_time_margin() / IN_FLIGHT_OF_MARGIN,
+            ),
+            false => (128 << 10, crate::size::total_ram() / BUFFERS_OF_RAM),
+        };
+        let affordable = wanted.limit.unwrap_or(u64::MAX) / BUFFERS_OF_LIMIT;
+        let request_bytes = (1 << (affordable / DEPTHS.0).max(1).ilog2())
+            .min(longest)
+            .max(page_size() as u64);
+        Self {
+            depth: (bytes.min(affordable) / request_bytes).clamp(DEPTHS.0, DEPTHS.1) as usize,
+            request_bytes: request_bytes as usize,
+        }
+    }
+
+    /// One more than the depth, for the thread that waits for the next request.
+    fn entries(self) -> usize {
+        self.depth + 1
+    }
+}
+
+/// A device that the driver has.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Device {
+    index: u32,
+    /// Tells this device from a later one with the same index.
+    connection: String,
+    geometry: Geometry,
+    /// The System V id of the journal.
+    journal: i32,
+    journal_format: u32,
+    /// What `vm.watermark_boost_factor` was, if we have turned boosting off.
+    boost_factor: Option<u32>,
+}
+
+/// Adds a device. Its requests wait until the first server starts.
+pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
+    programs::load_module("nbd", driver::IN_SYSFS);
+    check()?;
+    ensure!(
+        machine::has_devtmpfs()?,
+        "/dev will not show a new NBD device; in a container, share the host's /dev"
+    );
+    ensure!(
+        !wanted.is_swap || wanted.has_real_time,
+        "swap on an NBD device would deadlock without real-time scheduling, which is refused; grant \
+         CAP_SYS_NICE, or on a kernel with CONFIG_RT_GROUP_SCHED boot with cgroup_disable=cpu"
+    );
+    let geometry = Geometry::new(wanted);
+    let journal = journal::create(geometry.entries()).context("cannot make the journal")?;
+    if let (Err(error), true) = (journal.pin(), wanted.is_swap) {
+        return Err(error).context("cannot lock the journal in RAM; swap needs CAP_IPC_LOCK");
+    }
+    let (ours, theirs) = UnixStream::pair()?;
+    for socket in [&ours, &theirs] {
+        set_socket_send_buffer_size_force(socket, SOCKET_BYTES)
+            .context("an NBD device needs CAP_NET_ADMIN, to size its socket")?;
+    }
+    let boost_factor = match wanted.is_swap {
+        true => watermarks::stop_boost_against_real_time().context(
+            "swap on an NBD device would deadlock on this kernel; run `sysctl vm.watermark_boost_factor=0`",
+        )?,
+        false => None,
+    };
+    let identifier = format!("denseram-{}-{:016x}", wanted.name, fastrand::u64(..));
+    let index = Driver::open()
+        .and_then(|driver| driver.connect(theirs.as_fd(), wanted.size, &identifier))
+        .inspect_err(|_| restore_boost(boost_factor))?;
+    Ok(Created {
+        route: Route::NbdDevice(Device {
+            index,
+            connection: driver::connection(index)?.context("the new NBD device is gone")?,
+            geometry,
+            journal: journal.id(),
+            journal_format: JOURNAL_FORMAT,
+            boost_factor,
+        }),
+        fd: ours.into(),
+        address: format!("/dev/nbd{index}"),
+        publishing: None,
+        journal: Some(journal),
+        warning: None,
+    })
+}
+
+/// Unless another swap on this driver has come to rely on its being off.
+fn restore_boost(factor: Option<u32>) {
+    if let Some(factor) = factor
+        && fs::read_to_string("/proc/swaps").is_ok_and(|swaps| !swaps.contains("/nbd"))
+    {
+        let _ = watermarks::set_boost_factor(factor);
+    }
+}
+
+impl Frontend for Device {
+    fn name(&self) -> &'static str {
+        "nbd-device"
+    }
+
+    fn footprint(&self, _: Wanted) -> Footprint {
+        let bytes = journal::resident_bytes(self.geometry.entries(), self.geometry.request_bytes);
+        Footprint {
+            threads: 1,
+            buffer_bytes: bytes as u64,
+        }
+    }
+
+    fn journal(&self) -> Option<i32> {
+        Some(self.journal)
+    }
+
+    fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn Server>> {
+        ensure!(
+            self.journal_format == JOURNAL_FORMAT,
+            "the journal has format {}, and this denseram reads only format {JOURNAL_FORMAT}",
+            self.journal_format
+        );
+        let journal = startup.journal.context("the keeper holds no journal")?;
+        #[allow(unsafe_code)]
+        // SAFETY: a worker starts one server, and only once the last worker has ended.
+        let entries = unsafe { journal::Entry::all_of(journal) };
+        let (socket, usual) = (startup.fd, self.geometry.request_bytes);
+        server::start(
+            &startup.export,
+            socket,
+            entries,
+            usual,
+            startup.before_serving,
+        )?;
+        Ok(Box::new(server::Server))
+    }
+
+    fn publish(&self, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
+        for (name, value) in [
+            ("scheduler", "none".into()),
+            ("nr_requests", self.geometry.depth.to_string()),
+            (
+                "max_sectors_kb",
+                (self.geometry.request_bytes >> 10).to_string(),
+            ),
+        ] {
+            fs::write(driver::facts(self.index).join("queue").join(name), value)
+                .context("cannot tune the NBD device's queue")?;
+        }
+        Ok(None)
+    }
+
+    fn tear_down(&self, teardown: &Teardown) -> anyhow::Result<()> {
+        let is_there =
+            || driver::connection(self.index).map(|found| found.as_ref() == Some(&self.connection));
+        if is_there().with_context(|| teardown.doubt())? {
+            let driver = Driver::open().with_context(|| teardown.doubt())?;
+            let disconnect = || {
+                driver
+                    .disconnect(self.index)
+                    .context("cannot disconnect the NBD device")
+            };
+            if teardown.has_data {
+                let _udev_lock = teardown.release_unless_open()?;
+                disconnect()?;
+            } else {
+                // Without a server, unmounting would wait for ever.
+                disconnect()?;
+                (teardown.release)()?;
+            }
+            // The driver deletes it in the background, once udev has let go.
+            let _ = retry_briefly(|| {
+                (!driver::facts(self.index).exists())
+                    .then_some(())
+                    .ok_or(())
+            });
+        }
+        restore_boost(self.boost_factor);
+        (teardown.end_processes)()
+    }
+}

@@ -1,0 +1,34 @@
+# shellcheck shell=dash
+# What every kernel must do, in short: swap, dead slots, crashes, an upgrade, a hog and a removal.
+boost=$(cat /proc/sys/vm/watermark_boost_factor)
+device=$(denseram create s --size 1G --swap 2>/tmp/said)
+echo "measured: Linux $(uname -rm), $(figure s attach), $(nproc) processors, without: ${WITHOUT:-}"
+[ "$(figure s attach) $(figure s free_slots)" = "$ROUTE probe" ] || fail "the route or the probe is another: $(cat /tmp/said)"
+
+denseram doctor | grep -q "swap route  *$ROUTE" || fail "doctor names another route"
+
+heap /dev/vda 240 fill say:/tmp/full until:/tmp/thin thin say:/tmp/thinned await:/tmp/go verify &
+eventually test -e /tmp/full
+kill_and_wait s worker_pid
+kill_and_wait s keeper_pid
+kill_and_wait s worker_pid
+denseram upgrade s
+touch /tmp/thin
+eventually test -e /tmp/thinned
+is_swept() { [ $(($(figure s data_bytes) * 100)) -le $(($(swap_used "$device") * 115)) ]; }
+eventually is_swept
+echo "measured: $(figure s data_bytes) bytes held for $(swap_used "$device") in use"
+# A swept page fails. Reading any other would be no harm.
+dd if="$device" of=/dev/null bs=1M count=200 iflag=direct 2>/dev/null && fail "swept pages can be read"
+touch /tmp/go
+wait $!
+no_kills s
+
+dmesg -n 1
+killed heap random 2000 fill
+heap text 220 fill verify
+checked s
+denseram remove s
+[ ! -e "$device" ] && [ -z "$(ls /run/denseram)" ] && [ "$(daemons)" = 0 ] && [ "$(wc -l </proc/sysvipc/shm)" = 1 ] &&
+    [ "$(cat /proc/sys/vm/watermark_boost_factor)" = "$boost" ] || fail "something is left"
+clean_kernel_log
