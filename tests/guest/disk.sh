@@ -63,8 +63,13 @@ denseram remove d
 
 refuses() { words=$1 && shift && says "$words" denseram create x --size 64M "$@"; }
 sysctl -qw kernel.io_uring_disabled=2
-refuses 'io_uring is disabled' --swap
 refuses 'io_uring is disabled' --attach ublk
+denseram create f --size 64M >/dev/null
+[ "$(figure f attach)" = nbd-device ] || fail "the NBD driver was not chosen"
+denseram remove f
+rmmod nbd
+find /lib/modules -name nbd.ko -exec rm {} +
+refuses 'io_uring is disabled.*NBD driver is missing' --swap
 denseram create f --size 64M >/dev/null
 [ "$(figure f attach)" = fuse ] || fail "FUSE was not chosen"
 denseram remove f

@@ -12,6 +12,8 @@
  *   thin        free seven of every eight pages
  *   churn:N     for N seconds check, free and rewrite pages at random
  *   doom:N      have the kernel send SIGKILL in N seconds
+ *   lock        lock the program in RAM
+ *   stop:PID    send SIGSTOP to a process; "resume:PID" sends SIGCONT
  *   say:FILE    create FILE
  *   await:FILE  wait for FILE
  *   until:FILE  churn until FILE exists
@@ -138,6 +140,10 @@ static void run(const char *step, const char *argument) {
         if (mlockall(MCL_CURRENT)) die("mlockall");
         if (sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){99})) die("real time");
         while (access(argument, F_OK)) continue;
+    } else if (!strcmp(step, "lock")) {
+        if (mlockall(MCL_CURRENT)) die("mlockall");
+    } else if (!strcmp(step, "stop") || !strcmp(step, "resume")) {
+        if (kill(atoi(argument), *step == 's' ? SIGSTOP : SIGCONT)) die(step);
     } else if (!strcmp(step, "thin")) {
         for (size_t page = 0; page < pages; page += 8) free_pages(page + 1, 7);
     } else if (!strcmp(step, "churn")) {

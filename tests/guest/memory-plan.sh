@@ -15,7 +15,7 @@ agree() {
     [ $(($2 * 10)) -gt $(($3 * 9)) ] && [ $(($2 * 10)) -lt $(($3 * 11)) ] || fail "the plan is wrong"
 }
 
-for flags in "--size 448M" "--size 16G --limit 64M" "--size 448M --backing /dev/vdb --force" "--size 448M --algorithm zstd"; do
+for flags in "--size 448M" "--size 448M --attach nbd-device" "--size 16G --limit 64M" "--size 448M --backing /dev/vdb --force" "--size 448M --algorithm zstd"; do
     before=$(kernel_bytes)
     # shellcheck disable=SC2086
     denseram create s --swap $flags >/dev/null
@@ -51,7 +51,7 @@ denseram remove s
 dmesg -c >/dev/null
 
 # A disk takes memory only as it works, so its lines are allowances.
-for attach in ublk fuse; do
+for attach in ublk nbd-device fuse; do
     before=$(kernel_bytes)
     disk=$(denseram create d --size 64M --attach $attach)
     # shellcheck disable=SC2086

@@ -14,7 +14,7 @@ denseram remove d
 
 echo "a real-time busy loop on every processor"
 worker=$(figure s worker_pid)
-is_real_time() { thread_stat "$worker" ublk-queue refill >/tmp/stat && [ "$(awk '{ print $41 }' /tmp/stat | sort -u)" = 2 ]; }
+is_real_time() { thread_stat "$worker" "$SERVER" refill >/tmp/stat && [ "$(awk '{ print $41 }' /tmp/stat | sort -u)" = 2 ]; }
 is_real_time || fail "the serving threads are not real-time"
 heap text 230 fill say:/tmp/full await:/tmp/go pause:500 check:300 say:/tmp/checked verify &
 heap=$!
@@ -28,6 +28,11 @@ eventually is_real_time
 denseram remove s
 
 echo "without the right to real-time scheduling"
+if [ "$ROUTE" = nbd-device ]; then
+    says 'would deadlock without real-time' /usr/bin/setpriv --bounding-set -sys_nice denseram create s --size 640M --swap
+    clean_kernel_log
+    exit
+fi
 /usr/bin/setpriv --bounding-set -sys_nice denseram create s --size 640M --swap --algorithm lz4 2>&1 |
     grep -q 'warning: real-time scheduling is refused' || fail "create does not warn"
 denseram status s | grep -q 'warning.*real-time' || fail "status does not warn"

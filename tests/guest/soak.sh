@@ -11,7 +11,7 @@ pick "" "--backing /dev/vdb" "--backing /dev/vdb --limit 36M --backing-size 192M
     "--backing /dev/vdb --limit 36M --backing-size 192M --write-budget 4M"
 backing=$picked flags="$flags $picked"
 pick 0 0 0 1 && echo "$picked" >/sys/module/zswap/parameters/enabled
-echo "soak: $flags, zswap $picked"
+echo "soak: $(uname -rm), $ROUTE, $flags, zswap $picked"
 mount_cgroups
 # shellcheck disable=SC2086
 inside creator denseram create s --size 640M --swap $flags >/dev/null
@@ -59,7 +59,7 @@ for _ in $(seq 10); do
         cgroup-kill)
             inside creator heap text 8 fill until:/tmp/never >/dev/null 2>&1 &
             eventually grep -q . "$CGROUPS"/creator/cgroup.procs
-            echo 1 >"$CGROUPS"/creator/cgroup.kill
+            if linux_before 5 14; then xargs kill -9 <"$CGROUPS"/creator/cgroup.procs; else echo 1 >"$CGROUPS"/creator/cgroup.kill; fi
             wait $! 2>/dev/null || true
             ;;
         cgroup-freeze)
@@ -82,5 +82,6 @@ for load in $loads; do wait "$load" || fail "a load ended with status $?"; done
 [ "$(figure d backing_collected_bytes)" -gt 0 ] || fail "the disk never collected garbage"
 [ "$(figure d backing_written_today_bytes)" -gt $((2 << 20)) ] || fail "the disk never spent its budget"
 checked s
+[ "$(figure s attach) $(figure s free_slots)" = "$ROUTE probe" ] || fail "the route or the probe is another"
 no_kills s
 clean_kernel_log

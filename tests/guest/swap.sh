@@ -5,7 +5,8 @@ device=$(denseram create s --size 448M --swap --priority 7)
 grep -q "^$device .*[[:space:]]7$" /proc/swaps || fail "swap is not on with priority 7"
 [ "$(figure s free_slots)" = probe ] || fail "the probe is not in use"
 [ "$(cat /sys/power/disk)" = '[disabled]' ] || fail "the kernel may still hibernate"
-[ "$(figure s threads)" = "$(nproc)" ] || fail "there is not one queue for each processor"
+[ "$(figure s attach)" = "$ROUTE" ] || fail "$ROUTE was not chosen"
+[ "$ROUTE" != ublk ] || [ "$(figure s threads)" = "$(nproc)" ] || fail "there is not one queue for each processor"
 worker=$(figure s worker_pid)
 
 claimed=$(figure s memory_bytes) counted=$(($(kernel_bytes) - before))
@@ -14,7 +15,7 @@ claimed=$(figure s memory_bytes) counted=$(($(kernel_bytes) - before))
 [ "$(daemons)" = 2 ] || fail "there is not one keeper and one worker"
 
 # Neither page faults on the I/O threads nor a change of the address space may come of serving.
-faults() { thread_stat "$worker" ublk-queue blocking-io >/tmp/stat && awk '{ sum += $10 + $12 } END { print sum }' /tmp/stat; }
+faults() { thread_stat "$worker" "$SERVER" blocking-io >/tmp/stat && awk '{ sum += $10 + $12 } END { print sum }' /tmp/stat; }
 mappings() { md5sum <"/proc/$worker/maps"; }
 heap text 200 fill
 faults=$(faults) mappings=$(mappings)

@@ -16,6 +16,7 @@ from .results import Chart, Results
 from .swap import denseram_swap, zram_swap
 
 COUNTED = ("--cpus", "1", "--timeout", "1800", "--qemu-arg", "-icount", "--qemu-arg", "shift=0")
+ON_NBD = "--attach nbd-device"
 TUNED = "echo 0 >/proc/sys/vm/page-cluster; echo 150 >/proc/sys/vm/swappiness\n"
 
 
@@ -48,6 +49,7 @@ def workset(directory: Path) -> Results:
         "zram zstd": zram_swap("zstd"),
         "denseram, 1280M": denseram_swap(),
         "denseram, 200%": denseram_swap(size="200%"),
+        "denseram, NBD device": denseram_swap(ON_NBD),
     }
     runs = worksets(directory, set_ups, "320 200000")
     peer, rows = runs["zram lz4"], []
@@ -66,9 +68,14 @@ def workset(directory: Path) -> Results:
 
 def capacity(directory: Path) -> Results:
     """the largest heap that a 192 MiB guest fills, with no page twice"""
-    set_ups = {"denseram": denseram_swap(), "zram lz4": zram_swap("lz4"), "zram zstd": zram_swap("zstd")}
+    set_ups = {
+        "zram lz4": zram_swap("lz4"),
+        "zram zstd": zram_swap("zstd"),
+        "denseram": denseram_swap(),
+        "denseram, NBD device": denseram_swap(ON_NBD),
+    }
     runs = worksets(directory, set_ups, "1280 0", "--memory", "192")
-    sizes = {name: runs[name].filled_mib for name in sorted(runs, reverse=True)}
+    sizes = {name: run.filled_mib for name, run in runs.items()}
     rows = [
         [name, f"{'at least ' * (runs[name].outcome == 'disk-ended')}{size:.0f}"]
         + [f"{size / sizes[peer]:.2f}" for peer in ("zram lz4", "zram zstd")]

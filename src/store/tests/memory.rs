@@ -212,8 +212,11 @@ fn a_sweep_drops_marked_slots_unless_they_were_written_since() {
         .write(2 * slot_bytes, &model[2 * slot_bytes..3 * slot_bytes])
         .unwrap();
     fixture.wait(1);
-    model[slot_bytes..2 * slot_bytes].fill(0);
-    model[3 * slot_bytes..4 * slot_bytes].fill(0);
+    for start in [slot_bytes, 3 * slot_bytes] {
+        assert_eq!(fixture.handle.read(start as u64, &mut [0]), Err(Error::Swept));
+        fixture.handle.discard(start as u64, slot_bytes as u64).unwrap();
+        model[start..start + slot_bytes].fill(0);
+    }
     fixture.expect(&model);
     assert_eq!(
         fixture.store.stats().data_bytes as usize,

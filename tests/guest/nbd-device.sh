@@ -1,0 +1,68 @@
+# shellcheck shell=dash
+# What is particular to the kernel's NBD driver: it must never time out, take a request of any length,
+# and be left as it was found.
+modprobe -a crc32c_generic ext4
+mkdir -p /mnt /etc
+ln -s /proc/mounts /etc/mtab
+modprobe nbd
+devices=$(ls /sys/block)
+
+echo "a file system, with requests longer and more than the queue was set to"
+device=$(denseram create d --size 256M --attach nbd-device --mount /mnt)
+echo 4096 >"/sys/block/${device#/dev/}/queue/max_sectors_kb"
+echo 128 >"/sys/block/${device#/dev/}/queue/nr_requests"
+dd if=/dev/vda of=/mnt/data bs=4M skip=25 count=8 conv=fsync 2>/dev/null &
+sleep 1
+kill_and_wait d worker_pid
+denseram upgrade d
+wait $!
+[ "$(dd if=/mnt/data bs=4M iflag=direct 2>/dev/null | md5sum)" = "$(dd if=/dev/vda bs=4M skip=25 count=8 2>/dev/null | md5sum)" ] ||
+    fail "the file differs"
+exec 3<"$device"
+denseram remove d 2>&1 3<&- | grep -q 'is open in' || fail "remove did not refuse an open device"
+exec 3<&-
+umount /mnt
+/usr/bin/e2fsck -fn "$device"
+denseram remove d
+
+echo "a device whose processes were all killed with a request in flight"
+device=$(denseram create d --size 64M --attach nbd-device --mount /mnt)
+pids="$(figure d keeper_pid) $(figure d worker_pid)"
+# shellcheck disable=SC2086
+kill -STOP $pids
+dd if=/dev/vda of=/mnt/file bs=4k count=1 oflag=direct 2>/dev/null &
+sleep 1
+# shellcheck disable=SC2086
+kill -9 $pids
+sleep 1
+# The first try ends the request, and may find the writer's file still open.
+denseram remove d || { ! wait $! && denseram remove d; }
+! grep -q ' /mnt ' /proc/mounts || fail "the dead device is still mounted"
+
+echo "someone else's device under the same number"
+device=$(denseram create d --size 64M --attach nbd-device)
+cp /run/denseram/d.json /tmp/stale.json
+denseram remove d
+[ "$(denseram create other --size 64M --attach nbd-device)" = "$device" ] || fail "the number was not used again"
+cp /tmp/stale.json /run/denseram/d.json
+denseram remove d
+dd if="$device" of=/dev/null bs=4k count=1 iflag=direct 2>/dev/null || fail "a stale record ended another device"
+denseram remove other
+dmesg -c >/dev/null
+
+echo "a worker that is stopped for ${STOP:=35} s, under load"
+denseram create s --size 640M --swap --attach nbd-device --algorithm lz4 >/dev/null
+worker=$(figure s worker_pid)
+echo 0 >/proc/sys/kernel/hung_task_timeout_secs
+heap text 230 fill say:/tmp/full until:/tmp/stop verify &
+heap=$!
+# It is locked in RAM, since nothing else can run meanwhile.
+heap text 1 await:/tmp/full lock pause:1000 "stop:$worker" "pause:${STOP}000" "resume:$worker" say:/tmp/stop
+wait $heap
+dmesg | grep -q 'Possible stuck request' || fail "no request waited for as long as the driver's timeout"
+[ "$(figure s worker_pid)" = "$worker" ] || fail "the worker did not survive"
+! dmesg | grep -E 'nbd.*(timed out|failed|shutting down)' || fail "the driver lost a request or its socket"
+no_kills s
+denseram remove s
+[ "$(ls /sys/block)" = "$devices" ] && [ "$(wc -l </proc/sysvipc/shm)" = 1 ] || fail "something is left"
+clean_kernel_log
