@@ -1,7 +1,7 @@
 # shellcheck shell=dash
 # What every kernel must do, in short: swap, dead slots, crashes, an upgrade, a hog and a removal.
 boost=$(cat /proc/sys/vm/watermark_boost_factor)
-device=$(denseram create s --size 1G --swap 2>/tmp/said)
+device=$(denseram create s --size 1G --swap 2>/tmp/said) || fail "$(cat /tmp/said)"
 echo "measured: Linux $(uname -rm), $(figure s attach), $(nproc) processors, without: ${WITHOUT:-}"
 [ "$(figure s attach) $(figure s free_slots)" = "$ROUTE probe" ] || fail "the route or the probe is another: $(cat /tmp/said)"
 

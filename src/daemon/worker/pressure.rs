@@ -46,6 +46,7 @@ impl Device {
             self.kill(Scope::Machine);
         }
     }
+
     /// It does not wait: the kernel runs its OOM killer on a thread of its own.
     fn kill(&self, scope: Scope) {
         if scope == Scope::Machine {
