@@ -241,6 +241,9 @@ impl Builder {
         match &spec.usage {
             Usage::Swap { priority, .. } => {
                 let device = Path::new(&record.device);
+                if let Err(why) = swap_area::deepen_queue(device, &record.route) {
+                    record.warnings.push(format!("{why:#}"));
+                }
                 record
                     .warnings
                     .extend(swap_area::turn_on(spec, device, *priority, probe)?);

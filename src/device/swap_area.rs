@@ -9,11 +9,30 @@ use rustix::param::page_size;
 
 use super::Spec;
 use crate::daemon::probe::{Probe, self_test};
+use crate::serve::Route;
 use crate::size::{self, MIB};
+use crate::sys::block::Queue;
 use crate::sys::{block, cgroup, machine, swap};
 
 /// Without the probe dead slots stay, so the whole swap area must fit in RAM at this density.
 const DENSITY_WITHOUT_PROBE: u64 = 2;
+/// More than reclaim takes off its lists at once, for several threads.
+const QUEUED_REQUESTS: usize = 128;
+
+/// Lets swap-outs wait in an I/O scheduler, rather than in the thread that reclaims.
+///
+/// The classic LRU frees a written page promptly only if it was back on its list when the write
+/// ended. A thread that sleeps for one of a shallow queue's tags keeps its pages off the list, so
+/// swapping would take memory and free none. The multi-generational LRU looks at such pages again,
+/// and on ublk is faster without a scheduler.
+pub fn deepen_queue(device: &Path, route: &Route) -> anyhow::Result<()> {
+    if matches!(route, Route::Ublk(_)) && machine::has_multi_gen_lru() {
+        return Ok(());
+    }
+    Queue::of(device.file_name().unwrap_or_default())
+        .set_scheduler("mq-deadline", QUEUED_REQUESTS)
+        .context("swap will be slow, and may have a program killed early, without the mq-deadline I/O scheduler")
+}
 
 /// What a user should know when there is no probe, and `why`.
 pub fn warning_without_probe(spec: &Spec, why: &anyhow::Error) -> String {

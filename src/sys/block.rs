@@ -1,9 +1,10 @@
 //! Block devices and files that stand in for them.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{FallocateFlags, fallocate};
 
@@ -25,4 +26,24 @@ pub fn discard(file: &File, offset: u64, length: u64) -> io::Result<()> {
         length,
     )?;
     Ok(fallocate(file, FallocateFlags::KEEP_SIZE, offset, length)?)
+}
+
+/// A disk's request queue, in sysfs.
+pub struct Queue(PathBuf);
+
+impl Queue {
+    pub fn of(disk: impl AsRef<Path>) -> Self {
+        Self(Path::new("/sys/block").join(disk).join("queue"))
+    }
+
+    /// With "none", `requests` is how many the driver gets at once. A scheduler that is set after
+    /// it keeps that number, and holds the rest of its own `requests` back.
+    pub fn set_scheduler(&self, scheduler: &str, requests: usize) -> io::Result<()> {
+        self.set("scheduler", scheduler)?;
+        self.set("nr_requests", requests)
+    }
+
+    pub fn set(&self, attribute: &str, value: impl ToString) -> io::Result<()> {
+        fs::write(self.0.join(attribute), value.to_string())
+    }
 }

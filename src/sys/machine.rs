@@ -81,6 +81,12 @@ pub fn kernel_version() -> (u32, u32) {
     (next(), next())
 }
 
+/// Whether reclaim uses the multi-generational LRU, and not the classic active and inactive lists.
+pub fn has_multi_gen_lru() -> bool {
+    let features = std::fs::read_to_string("/sys/kernel/mm/lru_gen/enabled").unwrap_or_default();
+    u32::from_str_radix(features.trim().trim_start_matches("0x"), 16).is_ok_and(|set| set & 1 != 0)
+}
+
 /// The bytes of this process's program and libraries that it maps and does not write.
 pub fn mapped_file_bytes() -> u64 {
     let length = |line: &str| {

@@ -5,6 +5,11 @@ device=$(denseram create s --size 1G --swap 2>/tmp/said) || fail "$(cat /tmp/sai
 echo "measured: Linux $(uname -rm), $(figure s attach), $(nproc) processors, without: ${WITHOUT:-}"
 [ "$(figure s attach) $(figure s free_slots)" = "$ROUTE probe" ] || fail "the route or the probe is another: $(cat /tmp/said)"
 
+# Whatever waits in a scheduler, the driver must get only a few requests at once.
+mount -t debugfs none /sys/kernel/debug
+depth=$(sed -n 's/^depth=//p' "/sys/kernel/debug/block/${device#/dev/}/hctx0/tags" | head -n 1)
+echo "measured: $(cat "/sys/block/${device#/dev/}/queue/scheduler") over $depth tags"
+[ "$depth" -lt 8 ] || fail "the driver's queue has grown"
 denseram doctor | grep -q "swap route  *$ROUTE" || fail "doctor names another route"
 
 heap /dev/vda 240 fill say:/tmp/full until:/tmp/thin thin say:/tmp/thinned await:/tmp/go verify &

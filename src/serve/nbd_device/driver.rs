@@ -3,6 +3,7 @@
 use std::fs;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, bail};
@@ -95,21 +96,13 @@ pub fn facts(index: u32) -> PathBuf {
     format!("/sys/block/nbd{index}").into()
 }
 
-/// What tells one connection of a device from the next: who made it and, from Linux 5.14, its
-/// identifier. `None` if it has none.
-pub fn connection(index: u32) -> io::Result<Option<String>> {
+/// What tells one connection of a device from the next; `None` if it has none. The driver makes a
+/// file `pid` for each, and sysfs does not reuse inode numbers. The number in the file is no good:
+/// before Linux 5.16 it is read from the task that connected, even once that has ended.
+pub fn connection(index: u32) -> io::Result<Option<u64>> {
     fs::metadata("/sys/block").map_err(|_| io::Error::other("/sys is not mounted"))?;
-    let read = |name| match fs::read_to_string(facts(index).join(name)) {
-        Err(error)
-            if matches!(
-                Errno::from_io_error(&error),
-                Some(Errno::NOENT | Errno::NODEV)
-            ) =>
-        {
-            Ok(None)
-        }
-        text => text.map(Some),
-    };
-    let identifier = read("backend")?.unwrap_or_default();
-    Ok(read("pid")?.map(|pid| format!("{} {}", pid.trim(), identifier.trim())))
+    match fs::metadata(facts(index).join("pid")) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        file => Ok(Some(file?.ino())),
+    }
 }

@@ -24,6 +24,7 @@ use serde::{Deserialize, Serialize};
 use self::driver::Driver;
 use super::frontend::Frontend;
 use super::{Created, Footprint, Route, Server, Startup, Teardown, Wanted};
+use crate::sys::block::Queue;
 use crate::sys::{journal, machine, programs, retry_briefly, watermarks};
 
 /// The version of the journal's layout.
@@ -84,7 +85,7 @@ impl Geometry {
 pub struct Device {
     index: u32,
     /// Tells this device from a later one with the same index.
-    connection: String,
+    connection: u64,
     geometry: Geometry,
     /// The System V id of the journal.
     journal: i32,
@@ -122,7 +123,7 @@ pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
         )?,
         false => None,
     };
-    let identifier = format!("denseram-{}-{:016x}", wanted.name, fastrand::u64(..));
+    let identifier = format!("denseram-{}", wanted.name);
     let index = Driver::open()
         .and_then(|driver| driver.connect(theirs.as_fd(), wanted.size, &identifier))
         .inspect_err(|_| restore_boost(boost_factor))?;
@@ -191,24 +192,17 @@ impl Frontend for Device {
     }
 
     fn publish(&self, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
-        for (name, value) in [
-            ("scheduler", "none".into()),
-            ("nr_requests", self.geometry.depth.to_string()),
-            (
-                "max_sectors_kb",
-                (self.geometry.request_bytes >> 10).to_string(),
-            ),
-        ] {
-            fs::write(driver::facts(self.index).join("queue").join(name), value)
-                .context("cannot tune the NBD device's queue")?;
-        }
+        let queue = Queue::of(format!("nbd{}", self.index));
+        queue
+            .set_scheduler("none", self.geometry.depth)
+            .and_then(|()| queue.set("max_sectors_kb", self.geometry.request_bytes >> 10))
+            .context("cannot tune the NBD device's queue")?;
         Ok(None)
     }
 
     fn tear_down(&self, teardown: &Teardown) -> anyhow::Result<()> {
-        let is_there =
-            || driver::connection(self.index).map(|found| found.as_ref() == Some(&self.connection));
-        if is_there().with_context(|| teardown.doubt())? {
+        let connection = driver::connection(self.index).with_context(|| teardown.doubt())?;
+        if connection == Some(self.connection) {
             let driver = Driver::open().with_context(|| teardown.doubt())?;
             let disconnect = || {
                 driver

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::frontend::Frontend;
 use super::{Created, Footprint, Route, Server, Startup, Teardown, Wanted};
+use crate::sys::block::Queue;
 use crate::sys::programs;
 use crate::sys::ublk::{Control, UBLK_S_DEV_DEAD, ublksrv_ctrl_dev_info};
 
@@ -196,15 +197,12 @@ impl Frontend for Device {
     fn publish(&self, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
         // Before Linux 6.15 the driver notices a dead server through a tag that is not in use,
         // or else only when a request times out. A live server's requests never do.
-        let requests = (self.geometry.map_or(DEPTHS.1, |geometry| geometry.depth) - 1).to_string();
-        for (name, value) in [
-            ("scheduler", "none"),
-            ("nr_requests", &requests),
-            ("io_timeout", "1000"),
-        ] {
-            fs::write(format!("/sys/block/ublkb{}/queue/{name}", self.id), value)
-                .context("cannot tune the ublk device's queue")?;
-        }
+        let requests = self.geometry.map_or(DEPTHS.1, |geometry| geometry.depth) - 1;
+        let queue = Queue::of(format!("ublkb{}", self.id));
+        queue
+            .set_scheduler("none", requests.into())
+            .and_then(|()| queue.set("io_timeout", 1000))
+            .context("cannot tune the ublk device's queue")?;
         Ok(None)
     }
 

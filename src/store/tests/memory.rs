@@ -213,8 +213,14 @@ fn a_sweep_drops_marked_slots_unless_they_were_written_since() {
         .unwrap();
     fixture.wait(1);
     for start in [slot_bytes, 3 * slot_bytes] {
-        assert_eq!(fixture.handle.read(start as u64, &mut [0]), Err(Error::Swept));
-        fixture.handle.discard(start as u64, slot_bytes as u64).unwrap();
+        assert_eq!(
+            fixture.handle.read(start as u64, &mut [0]),
+            Err(Error::Swept)
+        );
+        fixture
+            .handle
+            .discard(start as u64, slot_bytes as u64)
+            .unwrap();
         model[start..start + slot_bytes].fill(0);
     }
     fixture.expect(&model);

@@ -16,8 +16,7 @@ const ADVISED_SWAPPINESS: u32 = 150;
 
 const ARMBIAN: &str = "etc/default/armbian-zram-config";
 /// Armbian turns zswap off only while it sets up its own zram swap.
-const ARMBIAN_ZSWAP: &str =
-    "Without its zram, Armbian boots with zswap on: add zswap.enabled=0 to extraargs= in /boot/armbianEnv.txt.";
+const ARMBIAN_ZSWAP: &str = "Without its zram, Armbian boots with zswap on: add zswap.enabled=0 to extraargs= in /boot/armbianEnv.txt.";
 
 /// `ours` are the running swap devices.
 pub fn examine(root: &Path, ours: &[&Status]) -> Vec<Finding> {
@@ -295,7 +294,10 @@ mod tests {
     fn armbian_is_told_to_keep_zswap_off_along_with_its_zram() {
         let swaps = "Filename\n/dev/ublkb0 partition 8 0 100\n/dev/zram0 partition 8 0 5\n";
         let report = report(&[(ARMBIAN, "ENABLED=true\n"), ("proc/swaps", swaps)]);
-        assert!(report.contains("SWAP=false") && report.contains("armbianEnv.txt"), "{report}");
+        assert!(
+            report.contains("SWAP=false") && report.contains("armbianEnv.txt"),
+            "{report}"
+        );
     }
 
     #[test]
