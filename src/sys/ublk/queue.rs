@@ -117,6 +117,9 @@ impl Queue {
         };
         let arrivals = queue.arrivals.as_fd();
         queue.poll.add(arrivals)?;
+        // The ring would pass this event on only after an RCU grace period and, in kernels from
+        // 6.11 that lack a fix of 2026, only once. It would then signal no later request either.
+        queue.poll.add(queue.wake_up.as_fd())?;
         queue
             .ring
             .submitter()
@@ -154,7 +157,10 @@ impl Queue {
             .submit_with_args(1, &SubmitArgs::new().timespec(&limit));
         match waited.as_ref().map_err(Errno::from_io_error) {
             // A call that has submitted something reports that, even if its wait ran out.
-            Err(Some(Errno::TIME)) | Ok(_) => Ok(!self.ring.completion().is_empty()),
+            // One that could submit only some has not waited, and the rest must not be slept on.
+            Err(Some(Errno::TIME)) | Ok(_) => {
+                Ok(!self.ring.completion().is_empty() || !self.ring.submission().is_empty())
+            }
             // The freezer, or no memory for the moment: nothing is lost.
             Err(Some(Errno::INTR | Errno::AGAIN | Errno::BUSY)) => Ok(true),
             Err(_) => waited.map(|_| true),
