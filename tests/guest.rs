@@ -63,6 +63,7 @@ in_the_guest! {
     flash_file: "flash-file" ["--flash", "fast", "--with", "mkfs.ext4", "--file", "/etc/mke2fs.conf"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     hung_flash: "hung-flash" [], 1, #[ignore = "slow"] 2;
     memory_plan: "memory-plan" ["--flash", "fast"], 1, #[ignore = "slow"] 2;
+    nbd_device: "nbd-device" ["--with", "mkfs.ext4", "--with", "e2fsck", "--file", "/etc/mke2fs.conf"], 1, #[ignore = "slow"] 2;
     neighbours: "neighbours" ["--with", "setpriv"], 1, #[ignore = "slow"] 2;
     running_out: "running-out" ["--memory", "192"], 1, #[ignore = "slow"] 2;
     starved_restarts: "starved-restarts" ["--flash", "fast"], #[ignore = "slow"] 1, 2;
@@ -73,6 +74,17 @@ in_the_guest! {
 #[test]
 fn hotplug() {
     run("hotplug", "2", &["--memory", "768"]);
+}
+
+/// `tools/test-kernels` runs the same script on many more.
+#[test]
+fn a_kernel_that_is_too_old_for_ublk() {
+    run("kernels", "1", &["--kernel", "6.1"]);
+}
+
+#[test]
+fn a_kernel_without_ublk_or_btf() {
+    run("kernels", "1", &["--set", "WITHOUT=ublk,btf"]);
 }
 
 #[test]

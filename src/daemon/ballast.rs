@@ -4,10 +4,11 @@
 //! Below that mark only real-time threads get any. So ballast is dropped a chunk at a time, and
 //! only as the starting worker takes free memory down to the mark.
 
+use std::io;
 use std::time::{Duration, Instant};
 
 use super::worker::{SERVING, SUPPORTING};
-use crate::sys::memory::Buffer;
+use crate::sys::memory::{Buffer, SharedMemory};
 use crate::sys::{process, watermarks};
 
 /// The worker tells the keeper with this that the next worker will need more page tables. A process
@@ -17,6 +18,8 @@ const CHUNK: usize = 256 << 10;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// Free memory may lie in a zone that the worker cannot use, so a chunk goes this often anyway.
 const RELEASE_INTERVAL: Duration = Duration::from_millis(250);
+/// After waiting this long in all for the memory that it wants, the keeper takes it all the same.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Ballast {
     chunks: Vec<Buffer>,
@@ -30,20 +33,47 @@ impl Ballast {
     pub fn new() -> Self {
         // It opens a file the first time, which must not be when a worker has just died.
         watermarks::free_ram();
-        Self {
+        let mut this = Self {
             chunks: Vec::new(),
             low_bytes: 0,
             floor_bytes: 0,
+        };
+        this.read_watermarks();
+        this
+    }
+
+    fn read_watermarks(&mut self) {
+        let least = watermarks::protected_ram() + watermarks::min_free_bytes();
+        let margin = watermarks::real_time_margin();
+        (self.low_bytes, self.floor_bytes) = (least - margin / 4, least - margin / 2);
+    }
+
+    /// Waits until a chunk may be taken. False if it is told to `stop` first.
+    ///
+    /// The keeper runs in real time, and so could take the pages that the worker's reserve needs.
+    /// Swap would then stop, and nothing would be freed again.
+    fn wait_for_memory(&self, began: Instant, stop: impl Fn() -> bool) -> bool {
+        while watermarks::free_ram() < self.low_bytes && began.elapsed() < PATIENCE && !stop() {
+            std::thread::sleep(POLL_INTERVAL);
         }
+        !stop()
+    }
+
+    /// Gives `segment` its pages at the pace at which ballast is taken.
+    pub fn populate(&self, segment: &SharedMemory) -> io::Result<()> {
+        let began = Instant::now();
+        (0..segment.length()).step_by(CHUNK).try_for_each(|start| {
+            self.wait_for_memory(began, || false);
+            segment.populate(start..segment.length().min(start + CHUNK))
+        })
     }
 
     /// Comes to hold `bytes`, unless it is told to `stop` first.
     pub fn resize(&mut self, bytes: u64, stop: impl Fn() -> bool) {
         self.chunks.truncate((bytes as usize).div_ceil(CHUNK));
-        let least = watermarks::protected_ram() + watermarks::min_free_bytes();
-        let margin = watermarks::real_time_margin();
-        (self.low_bytes, self.floor_bytes) = (least - margin / 4, least - margin / 2);
-        while ((self.chunks.len() * CHUNK) as u64) < bytes && !stop() {
+        self.read_watermarks();
+        let began = Instant::now();
+        while ((self.chunks.len() * CHUNK) as u64) < bytes && self.wait_for_memory(began, &stop) {
             match Buffer::new(CHUNK).and_then(|chunk| chunk.keep_from_children().map(|()| chunk)) {
                 Ok(chunk) => self.chunks.push(chunk),
                 Err(_) => break,

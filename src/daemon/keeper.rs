@@ -125,11 +125,14 @@ pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
     if record.is_swap() {
         protected
             .context("swap needs CAP_SYS_RESOURCE, to be safe from reclaim and the OOM killer")?;
-        memory::lock_process(journal.as_deref().into_iter().chain([state.0.segment()]))
-            .context("cannot lock the keeper in RAM; swap needs CAP_IPC_LOCK")?;
         process::set_real_time(worker::SUPPORTING);
     }
     let mut keeper = Keeper::new(record, state, journal)?;
+    if keeper.record.is_swap() {
+        let sparse = keeper.journal.as_deref().into_iter();
+        memory::lock_process(sparse.chain([keeper.state.0.segment()]))
+            .context("cannot lock the keeper in RAM; swap needs CAP_IPC_LOCK")?;
+    }
     let own_pid = getpid().as_raw_pid() as u64;
     let (worker, predecessor) = match role {
         ["first", ..] => {
@@ -190,11 +193,11 @@ impl Keeper {
             signal_hook::low_level::pipe::register(signal, writer)?;
             Ok(Some(reader))
         };
-        let plan = record.plan(&state.0);
+        let (plan, ballast) = (record.plan(&state.0), Ballast::new());
         let scratch = || -> std::io::Result<_> {
-            // As the process is locked, this gets all of its pages at once.
             let segment = SharedMemory::create(plan.scratch as usize)?;
-            segment.pin().map(|()| Arc::new(segment))
+            segment.pin()?;
+            ballast.populate(&segment).map(|()| Arc::new(segment))
         };
         Ok(Self {
             scratch: record
@@ -207,7 +210,7 @@ impl Keeper {
                 .context("denseram needs Linux 5.10 or later")?,
             own_memory: ["/proc/self/smaps_rollup", "/proc/self/status"]
                 .map(|path| ProcFile::open(path).ok()),
-            ballast: Ballast::new(),
+            ballast,
             is_successor: false,
             journal,
             plan,

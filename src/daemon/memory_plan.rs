@@ -21,10 +21,11 @@ const LEAST_MARGINS: u64 = 3;
 const SMALL_TABLES: u64 = 256 * KIB;
 
 /// The reserve has so much for each queue, or this fraction of RAM if that is more. It stays within
-/// these bounds, and within this fraction of a limit.
+/// these bounds, and within this fraction of a limit. What swap-outs free shows late: about 2 MiB of
+/// it waits for reclaim's next look, or on a processor's list. The least reserve lasts until then.
 const RESERVE_PER_THREAD: u64 = 512 * KIB;
 const RESERVE_OF_RAM: u64 = 2048;
-const RESERVE_BYTES: (u64, u64) = (MIB, 32 * MIB);
+const RESERVE_BYTES: (u64, u64) = (2 * MIB, 32 * MIB);
 const RESERVE_OF_LIMIT: u64 = 8;
 const MIN_FREE_BOOST: u64 = 4;
 /// Ballast beyond a worker's own memory: the kernel's for its threads and rings, and freed pages

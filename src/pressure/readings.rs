@@ -235,6 +235,11 @@ impl Room {
         self.is_deep_in_margin() || self.spare < self.kept_for_maintenance() / 2
     }
 
+    /// Whether swap's reserve is too empty for maintenance to store anything.
+    pub(super) fn starves_maintenance(&self) -> bool {
+        self.is_swap() && self.spare == 0
+    }
+
     fn margin(&self) -> u32 {
         (Self::margin_bytes(self.frame_bytes) / self.frame_bytes) as u32
     }

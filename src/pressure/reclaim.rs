@@ -100,7 +100,8 @@ impl Reclaim {
         let can_recompress = contents.can_recompress
             && !is_spent(self.recompressed, too_little(contents.compressed_pages));
         // Once the write budget has yielded, more recompression would only slow writers down.
-        let works_in_ram = urgent || !self.over_budget;
+        // Without a frame it would walk on in vain, and writes would take that for progress.
+        let works_in_ram = (urgent || !self.over_budget) && !room.starves_maintenance();
 
         if contents.is_compacting || contents.slab_waste > tolerated_waste {
             Some(Remedy::CompactSlabs)

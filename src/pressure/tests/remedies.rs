@@ -184,7 +184,7 @@ fn writes_that_trickle_kill_nobody_while_a_remedy_makes_progress() {
     let (mut policy, empty_reserve) = (
         Policy::new(true, false),
         Room {
-            spare: 0,
+            spare: 1,
             ..room(1024, ALLOWED)
         },
     );
@@ -198,4 +198,32 @@ fn writes_that_trickle_kill_nobody_while_a_remedy_makes_progress() {
             policy.report(remedy, Outcome::Progress);
         }
     }
+}
+
+/// A refusal lets the kernel's reclaim go on, and free the pages that it has written.
+#[test]
+fn with_no_frame_to_work_in_a_write_is_refused_soon_and_well_before_a_kill() {
+    let mut policy = Policy::new(true, false);
+    let starved = Room {
+        spare: 0,
+        ..room(1024, ALLOWED)
+    };
+    let contents = Contents {
+        flash: Flash::Unavailable,
+        can_merge: false,
+        ..EVERYTHING
+    };
+    let mut first = |wanted: Decision, from: u32| {
+        (from..20_000).find(|&tick| {
+            let decision = policy.decide(tick * MS, starved, EXHAUSTED);
+            if let Some(remedy) = policy.next_remedy(tick * MS, starved, contents) {
+                policy.report(remedy, Outcome::Progress);
+            }
+            decision == wanted
+        })
+    };
+    let refused = first(Decision::Refuse, 0).unwrap();
+    assert_eq!(refused * MS, RESERVE_TIMEOUT);
+    let killed = first(Decision::Kill(Scope::Machine), refused + 1).unwrap();
+    assert!((killed - refused) * MS >= KILL_AFTER);
 }
