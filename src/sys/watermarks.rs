@@ -1,12 +1,13 @@
 //! The kernel's last free pages, and who may have them.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
 use super::machine::{self, ProcFile};
 
-const BOOST_FACTOR: &str = "/proc/sys/vm/watermark_boost_factor";
+pub const MIN_FREE_KBYTES: &str = "/proc/sys/vm/min_free_kbytes";
 
 /// `/proc/meminfo`, on a machine that sets memory aside for contiguous allocations.
 static WITH_CMA: LazyLock<Option<ProcFile>> = LazyLock::new(|| {
@@ -25,40 +26,30 @@ pub fn free_ram() -> u64 {
     info.freeram as u64 * u64::from(info.mem_unit)
 }
 
-/// Of this many bytes of [`free_ram`], only real-time threads and the kernel get any.
+/// Of this many bytes of [`free_ram`], only real-time threads and the kernel get any. Only the first
+/// call allocates.
 pub fn min_free_bytes() -> u64 {
-    let text = fs::read_to_string("/proc/sys/vm/min_free_kbytes").unwrap_or_default();
+    static FILE: LazyLock<io::Result<File>> = LazyLock::new(|| File::open(MIN_FREE_KBYTES));
+    let mut text = [0; 24];
+    let length = FILE
+        .as_ref()
+        .map_or(0, |file| file.read_at(&mut text, 0).unwrap_or(0));
+    let text = str::from_utf8(&text[..length]).unwrap_or_default();
     text.trim().parse::<u64>().unwrap_or(0) << 10
 }
 
 /// From Linux 6.3 a real-time thread counts as one of high priority to the page allocator.
-fn favours_real_time() -> bool {
+pub fn favours_real_time() -> bool {
     machine::kernel_version() >= (6, 3)
 }
 
-/// The part of [`min_free_bytes`] that real-time threads get.
+/// Real-time threads get this fraction of [`min_free_bytes`].
+pub fn real_time_fraction() -> u64 {
+    if favours_real_time() { 2 } else { 4 }
+}
+
 pub fn real_time_margin() -> u64 {
-    min_free_bytes() / if favours_real_time() { 2 } else { 4 }
-}
-
-/// Older kernels raise their watermarks against real-time threads too, until swap-outs have freed
-/// that much. This turns that off there, and returns the factor that it was.
-pub fn stop_boost_against_real_time() -> io::Result<Option<u32>> {
-    if favours_real_time() {
-        return Ok(None);
-    }
-    match fs::read_to_string(BOOST_FACTOR)?
-        .trim()
-        .parse()
-        .map_err(io::Error::other)?
-    {
-        0 => Ok(None),
-        factor => set_boost_factor(0).map(|()| Some(factor)),
-    }
-}
-
-pub fn set_boost_factor(factor: u32) -> io::Result<()> {
-    fs::write(BOOST_FACTOR, factor.to_string())
+    min_free_bytes() / real_time_fraction()
 }
 
 /// The part of [`free_ram`] that low zones keep for devices, and give to no program.

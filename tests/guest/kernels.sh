@@ -1,6 +1,7 @@
 # shellcheck shell=dash
 # What every kernel must do, in short: swap, dead slots, crashes, an upgrade, a hog and a removal.
-boost=$(cat /proc/sys/vm/watermark_boost_factor)
+sysctls() { cat /proc/sys/vm/watermark_boost_factor /proc/sys/vm/min_free_kbytes; }
+before=$(sysctls)
 device=$(denseram create s --size 1G --swap 2>/tmp/said) || fail "$(cat /tmp/said)"
 echo "measured: Linux $(uname -rm), $(figure s attach), $(nproc) processors, without: ${WITHOUT:-}"
 [ "$(figure s attach) $(figure s free_slots)" = "$ROUTE probe" ] || fail "the route or the probe is another: $(cat /tmp/said)"
@@ -35,5 +36,5 @@ heap text 220 fill verify
 checked s
 denseram remove s
 [ ! -e "$device" ] && [ -z "$(ls /run/denseram)" ] && [ "$(daemons)" = 0 ] && [ "$(wc -l </proc/sysvipc/shm)" = 1 ] &&
-    [ "$(cat /proc/sys/vm/watermark_boost_factor)" = "$boost" ] || fail "something is left"
+    [ "$(sysctls)" = "$before" ] || fail "something is left"
 clean_kernel_log

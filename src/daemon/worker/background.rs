@@ -49,11 +49,10 @@ pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<Background> {
             run_queue.threads() > Some(processors)
         });
     })?;
-    let min_free = watermarks::protected_ram() + watermarks::min_free_bytes();
-    let (margin, begun) = (watermarks::real_time_margin(), barrier.clone());
+    let (gate, begun) = (RefillGate::new(), barrier.clone());
     device.spawn("refill", move |device| {
         begun.wait();
-        refill(device, min_free, margin);
+        refill(device, gate);
     })?;
     Ok(Background(barrier))
 }
@@ -108,14 +107,45 @@ fn maintain(device: &Device, mut maintainer: Box<Maintainer>, is_busy: impl Fn()
     }
 }
 
+/// Keeps refills out of the kernel's reclaim, which would put them to sleep for long.
+struct RefillGate {
+    protected: u64,
+    min_free: u64,
+    real_time_fraction: u64,
+    read_at: Instant,
+}
+
+impl RefillGate {
+    fn new() -> Self {
+        Self {
+            protected: watermarks::protected_ram(),
+            min_free: watermarks::min_free_bytes(),
+            real_time_fraction: watermarks::real_time_fraction(),
+            read_at: Instant::now(),
+        }
+    }
+
+    fn is_open(&mut self) -> bool {
+        // Anyone may change the watermark. Once it is lowered, the old one is never reached again.
+        if self.read_at.elapsed() >= MEASURE_EVERY {
+            (self.min_free, self.read_at) = (watermarks::min_free_bytes(), Instant::now());
+        }
+        let margin = self.min_free / self.real_time_fraction;
+        Machine::allows_refill(
+            watermarks::free_ram(),
+            self.protected + self.min_free,
+            margin,
+        )
+    }
+}
+
 /// Keeps the reserve full, and gives the kernel what is beyond it.
-fn refill(device: &Device, min_free: u64, margin: u64) {
+fn refill(device: &Device, mut gate: RefillGate) {
     let frames = device.store.frames();
     device.scheduler.set_priority(SUPPORTING);
     loop {
         while frames.room().can_refill() {
-            if !Machine::allows_refill(watermarks::free_ram(), min_free, margin) || !frames.refill()
-            {
+            if !gate.is_open() || !frames.refill() {
                 sleep(frames.room().refill_retry());
             }
         }

@@ -9,6 +9,7 @@
 
 mod driver;
 mod server;
+mod sysctls;
 #[cfg(test)]
 mod tests;
 
@@ -36,7 +37,7 @@ const BUFFERS_OF_RAM: u64 = 512;
 const BUFFERS_OF_LIMIT: u64 = 16;
 /// Swap-outs in the socket take the kernel's last free pages. They get this fraction of those that
 /// a real-time thread may have, so that some are left for the replies.
-const IN_FLIGHT_OF_MARGIN: u64 = 4;
+const IN_FLIGHT_OF_MARGIN: u64 = 16;
 /// More than the queue can ever put in the socket. A sender that waited for room could be
 /// interrupted in mid-message, which the driver has mishandled.
 const SOCKET_BYTES: usize = 256 << 20;
@@ -90,8 +91,7 @@ pub struct Device {
     /// The System V id of the journal.
     journal: i32,
     journal_format: u32,
-    /// What `vm.watermark_boost_factor` was, if we have turned boosting off.
-    boost_factor: Option<u32>,
+    sysctls: sysctls::Replaced,
 }
 
 /// Adds a device. Its requests wait until the first server starts.
@@ -107,6 +107,17 @@ pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
         "swap on an NBD device would deadlock without real-time scheduling, which is refused; grant \
          CAP_SYS_NICE, or on a kernel with CONFIG_RT_GROUP_SCHED boot with cgroup_disable=cpu"
     );
+    let mut sysctls = sysctls::Replaced::default();
+    let prepared = match wanted.is_swap {
+        true => sysctls.prepare_for_swap(),
+        false => Ok(()),
+    };
+    prepared
+        .and_then(|()| connect(wanted, sysctls))
+        .inspect_err(|_| sysctls.restore())
+}
+
+fn connect(wanted: Wanted, sysctls: sysctls::Replaced) -> anyhow::Result<Created> {
     let geometry = Geometry::new(wanted);
     let journal = journal::create(geometry.entries()).context("cannot make the journal")?;
     if let (Err(error), true) = (journal.pin(), wanted.is_swap) {
@@ -117,16 +128,8 @@ pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
         set_socket_send_buffer_size_force(socket, SOCKET_BYTES)
             .context("an NBD device needs CAP_NET_ADMIN, to size its socket")?;
     }
-    let boost_factor = match wanted.is_swap {
-        true => watermarks::stop_boost_against_real_time().context(
-            "swap on an NBD device would deadlock on this kernel; run `sysctl vm.watermark_boost_factor=0`",
-        )?,
-        false => None,
-    };
     let identifier = format!("denseram-{}", wanted.name);
-    let index = Driver::open()
-        .and_then(|driver| driver.connect(theirs.as_fd(), wanted.size, &identifier))
-        .inspect_err(|_| restore_boost(boost_factor))?;
+    let index = Driver::open()?.connect(theirs.as_fd(), wanted.size, &identifier)?;
     Ok(Created {
         route: Route::NbdDevice(Device {
             index,
@@ -134,7 +137,7 @@ pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
             geometry,
             journal: journal.id(),
             journal_format: JOURNAL_FORMAT,
-            boost_factor,
+            sysctls,
         }),
         fd: ours.into(),
         address: format!("/dev/nbd{index}"),
@@ -142,15 +145,6 @@ pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
         journal: Some(journal),
         warning: None,
     })
-}
-
-/// Unless another swap on this driver has come to rely on its being off.
-fn restore_boost(factor: Option<u32>) {
-    if let Some(factor) = factor
-        && fs::read_to_string("/proc/swaps").is_ok_and(|swaps| !swaps.contains("/nbd"))
-    {
-        let _ = watermarks::set_boost_factor(factor);
-    }
 }
 
 impl Frontend for Device {
@@ -224,7 +218,7 @@ impl Frontend for Device {
                     .ok_or(())
             });
         }
-        restore_boost(self.boost_factor);
+        self.sysctls.restore();
         (teardown.end_processes)()
     }
 }
