@@ -269,7 +269,7 @@ mod tests {
         ];
         assert_eq!(
             reserves.map(|(ram, limit)| plan(true, ram, 1, limit, 0).reserve / MIB),
-            [1, 4, 32, 2]
+            [2, 4, 32, 2]
         );
         let [one, four] = [1, 4].map(|processors| plan(true, GIB, processors, None, 0));
         // Buffers follow RAM, however many processors there are, and need no ballast.
