@@ -20,7 +20,7 @@ inside creator denseram create s --size 640M --swap $flags >/dev/null
 # Its data needs most of its backing store, so it is always collecting, and soon past its budget.
 # The margin below a limit is larger with large pages.
 grep -q '^KernelPageSize: *4 kB' /proc/self/smaps && limit=11M || limit=13M
-disk=$(inside creator denseram create d --size 64M --limit $limit --backing /dev/vdc --backing-size 8M --write-budget 2M)
+disk=$(inside creator denseram create d --size 64M --limit "$limit" --backing /dev/vdc --backing-size 8M --write-budget 2M)
 
 export SEED
 pick text text random
