@@ -67,13 +67,6 @@ echo never >/sys/kernel/mm/transparent_hugepage/enabled
 no_kills s
 denseram remove s
 
-echo "lockdown in integrity mode"
-mount -t securityfs none /sys/kernel/security
-echo integrity >/sys/kernel/security/lockdown
-denseram create s --size 64M --swap >/dev/null
-[ "$(figure s free_slots)" = probe ] || fail "the probe is not in use"
-denseram remove s
-
 echo "a hook that never fires"
 mount -t debugfs none /sys/kernel/debug
 echo 0 >/sys/kernel/debug/kprobes/enabled
@@ -84,4 +77,13 @@ heap text 250 fill verify
 is_discarded() { [ "$(figure s data_bytes)" -lt $((48 << 20)) ]; }
 eventually is_discarded
 no_kills s
+denseram remove s
+echo 1 >/sys/kernel/debug/kprobes/enabled
+
+# It cannot be undone, and closes debugfs.
+echo "lockdown in integrity mode"
+mount -t securityfs none /sys/kernel/security
+echo integrity >/sys/kernel/security/lockdown
+denseram create s --size 64M --swap >/dev/null
+[ "$(figure s free_slots)" = probe ] || fail "the probe is not in use"
 clean_kernel_log
