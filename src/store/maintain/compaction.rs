@@ -25,6 +25,11 @@ pub struct Compaction {
     stage: Stage,
     moved_all: bool,
     waste_before: u64,
+    live_before: u64,
+}
+
+fn live_bytes(core: &Core) -> u64 {
+    core.frames.used_bytes().saturating_sub(core.slabs.waste())
 }
 
 impl Compaction {
@@ -33,7 +38,14 @@ impl Compaction {
             stage: Stage::Select(0),
             moved_all: true,
             waste_before: core.slabs.waste(),
+            live_before: live_bytes(core),
         }
+    }
+
+    /// At its end: the waste that it could not help. It had no chance at what was freed meanwhile.
+    pub fn unavoidable_waste(&self, core: &Core) -> u64 {
+        let freed = self.live_before.saturating_sub(live_bytes(core));
+        core.slabs.waste().saturating_sub(freed)
     }
 
     /// Returns the work done; `None` at the end.

@@ -239,8 +239,8 @@ impl Context {
             .compaction
             .as_mut()?
             .step(&self.core, &mut self.scratch);
-        if work.is_none() {
-            (self.compaction, self.waste_floor) = (None, self.core.slabs.waste());
+        if let Some(ended) = self.compaction.take_if(|_| work.is_none()) {
+            self.waste_floor = ended.unavoidable_waste(&self.core);
         }
         work
     }

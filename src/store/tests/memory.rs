@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::store::frames::Purpose;
+use crate::store::region::Word;
 use crate::store::slot::Tier;
 use crate::sys::counting::allocations;
 
@@ -117,6 +118,30 @@ fn freed_pages_of_young_clusters_go_back_at_once() {
         "{left:?} of {full:?} bytes"
     );
     fixture.expect(&model);
+}
+
+#[test]
+fn pages_that_are_freed_during_a_compaction_are_left_to_the_next() {
+    let used_after = |interrupts: bool| {
+        let mut fixture = TestStore::new(Options::new(32 * MIB as u64));
+        let mut model = heap(&mut Rng::with_seed(7), 0, 8192);
+        fixture.write(0, &model).unwrap();
+        fixture.wait(0);
+        fixture.keep_one_in(2, &mut model);
+        while interrupts && fixture.shared_region.0.get(Word::Moved) == 0 {
+            let next = fixture.maintainer.maintain(fixture.now, 1);
+            assert!(matches!(next, Next::Now | Next::Soon));
+        }
+        fixture.keep_one_in(16, &mut model);
+        fixture.wait(0);
+        fixture.expect(&model);
+        fixture.store.frames().used_bytes()
+    };
+    let (interrupted, undisturbed) = (used_after(true), used_after(false));
+    assert!(
+        interrupted < undisturbed * 5 / 4,
+        "{interrupted} bytes against {undisturbed}"
+    );
 }
 
 #[test]
