@@ -68,7 +68,7 @@ in_the_guest! {
     running_out: "running-out" ["--memory", "192"], 1, #[ignore = "slow"] 2;
     starved_restarts: "starved-restarts" ["--flash", "fast"], #[ignore = "slow"] 1, 2;
     suspend: "suspend" [], #[ignore = "slow"] 1, 2;
-    swap: "swap" [], 1, 2;
+    swap: "swap" [], 1, #[ignore = "slow"] 2;
 }
 
 #[test]

@@ -81,7 +81,7 @@ echo
 
 checked d
 touch /tmp/stop
-for load in $loads; do wait "$load" || fail "a load ended with status $?"; done
+for load in $loads; do wait "$load" || fail "a load ended with status $?; $(denseram status d)"; done
 [ "$(figure s damaged_reads)$(figure d damaged_reads)" = 00 ] || fail "a page was damaged"
 [ "$(figure d backing_collected_bytes)" -gt 0 ] || fail "the disk never collected garbage"
 [ "$(figure d backing_written_today_bytes)" -gt $((2 << 20)) ] || fail "the disk never spent its budget"
