@@ -22,7 +22,8 @@ for flags in "--size 448M" "--size 448M --attach nbd-device" "--size 16G --limit
     sleep 1
     # shellcheck disable=SC2086
     all=$(planned s $LINES)
-    agree "swap with $flags" "$all" $(($(kernel_bytes) - before))
+    # The probe's two bits a slot are the kernel's own memory, which that count leaves out.
+    agree "swap with $flags" "$all" $(($(kernel_bytes) - before + $(figure s size_bytes) / 4096 / 4))
     agree "its memory_bytes" "$all" "$(figure s memory_bytes)"
     denseram remove s
 done
