@@ -17,8 +17,7 @@ pub fn parse(text: &str, ram: u64) -> Result<u64, String> {
     if !is_expression {
         return size::parse_with_ram(text, ram);
     }
-    // The evaluator would take it for a remainder.
-    if text.contains('%') {
+    if has_percentage(text) {
         return Err(SHARE_ADVICE.into());
     }
     let in_mebibytes = rewrite_units(text, |number, unit| {
@@ -32,6 +31,15 @@ pub fn parse(text: &str, ram: u64) -> Result<u64, String> {
         ));
     }
     Ok(bytes as u64)
+}
+
+/// Whether a `%` is meant as one. The evaluator takes each for a remainder, as in `ram % 1024`.
+fn has_percentage(expression: &str) -> bool {
+    expression.match_indices('%').any(|(at, _)| {
+        let (before, after) = (&expression[..at], expression[at + 1..].trim_start());
+        before.ends_with(|c: char| c.is_ascii_digit())
+            || !after.starts_with(|c: char| c.is_ascii_alphanumeric() || "([.".contains(c))
+    })
 }
 
 /// `text` itself, if its value depends on the machine's RAM.
@@ -48,6 +56,18 @@ pub fn write(bytes: u64) -> String {
     {
         Some((scale, unit)) => format!("{}{unit}", bytes / scale),
         None => format!("{bytes}B"),
+    }
+}
+
+/// Writes `count` times the size that `text` stands for.
+pub fn times(text: &str, count: u64) -> String {
+    match (
+        text.strip_suffix('%').map(str::parse::<f64>),
+        size::parse(text),
+    ) {
+        (Some(Ok(percent)), _) => format!("{}%", percent * count as f64),
+        (_, Ok(bytes)) => write(bytes.saturating_mul(count)),
+        _ => format!("({text}) * {count}"),
     }
 }
 
@@ -115,6 +135,8 @@ mod tests {
             "1.5g + 512M",
             "ram * 25e-2",
             "(ram > 4G) * 2G",
+            "ram % 3G",
+            "(ram + 100)%(3 * 1024) - 100",
         ] {
             assert_eq!(parse(text, 8 * GIB), Ok(2 * GIB), "{text}");
         }
@@ -127,6 +149,8 @@ mod tests {
             ("0.5", "needs a unit"),
             ("min(50%, 4G)", "ram / 2"),
             ("50% + 1G", "ram / 2"),
+            ("50 % + 1G", "ram / 2"),
+            ("50% ram", "ram / 2"),
             ("mem / 2", "only variable is ram"),
             ("ram - 9G", "-1024 MiB"),
             ("ram / 0", "no possible size"),

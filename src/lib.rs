@@ -38,6 +38,8 @@ mod config;
 mod daemon;
 #[cfg(feature = "cli")]
 mod device;
+#[cfg(feature = "cli")]
+mod estimate;
 mod pressure;
 #[cfg(feature = "cli")]
 mod serve;

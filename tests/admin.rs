@@ -162,6 +162,46 @@ fn a_changed_file_is_applied_without_losing_data() {
 }
 
 #[test]
+fn an_export_starts_from_the_file_and_stops_with_the_mounts() {
+    let export = "[device.vm]\nsize = '8M'\nnbd = 'DIR/new/vm.sock'\nmode = '660'\n";
+    let site = Site::new(export);
+    assert!(site.ok("start").out.starts_with("vm: started on nbd+unix:"));
+    let socket = site.path("new/vm.sock");
+    assert_eq!(socket.metadata().unwrap().mode() & 0o777, 0o660);
+    assert_eq!(site.status("vm")["usage"], "nbd");
+
+    site.write("denseram.toml", &format!("{export}algorithm = 'lz4'"));
+    assert!(site.ok("start").out.ends_with("; changed algorithm\n"));
+    site.write("denseram.toml", &export.replace("new", "other"));
+    site.fails("start", "is running, but not as 8 MiB exported on");
+    assert!(site.ok("stop").out.contains("vm: left running"));
+
+    site.write("denseram.toml", export);
+    assert_eq!(site.ok("stop --only swap").out, "");
+    assert_eq!(site.ok("stop --only mounts").out, "vm: stopped\n");
+    assert!(!socket.exists());
+}
+
+#[test]
+fn a_dry_run_says_what_to_do_about_tmp() {
+    let site = Site::new("[device.a]\nsize = '1G'\nmount = '/tmp'");
+    assert!(site.ok("start --dry-run").err.contains("mask tmp.mount"));
+}
+
+#[test]
+fn status_with_no_name_shows_the_only_device_or_all() {
+    let site = Site::new("");
+    site.fails("status", "you have no device");
+    let shown = || serde_json::from_str::<Value>(&site.ok("status --json").out).unwrap();
+    site.ok("create b --size 8M --nbd b.sock");
+    assert_eq!(shown()["name"], "b");
+    site.ok("create a --size 9M --nbd a.sock");
+    assert_eq!([&shown()[0]["name"], &shown()[1]["name"]], ["a", "b"]);
+    let text = site.ok("status").out;
+    assert!(text.contains("a.sock") && text.contains("b.sock"), "{text}");
+}
+
+#[test]
 fn a_mistake_anywhere_starts_nothing() {
     let second = "[device.b]\nsize = '16M'\nmount = 'DIR/b'\n";
     for (mistake, message) in [

@@ -277,6 +277,16 @@ fn processes_wait_for_each_other() {
 }
 
 #[test]
+fn a_k_after_the_size_is_ignored_as_in_bonnie() {
+    let directory = ram_directory();
+    let arguments = "bench --min-time 0 --format json -f -n 0 -s 2k:4k:100";
+    let outcome = denseram(directory.path(), arguments).succeeded();
+    let file = &outcome.runs()[0]["settings"]["large_file"];
+    assert_eq!([&file["size_bytes"], &file["chunk_bytes"]], [2 << 20, 4096]);
+    assert!(outcome.stderr.contains("so the file has 2 MiB"));
+}
+
+#[test]
 fn bad_requests_are_refused_before_any_work() {
     let directory = ram_directory();
     for (flags, status, message) in [

@@ -64,6 +64,7 @@ fn rows_that_cannot_run_are_skipped_with_the_reason() {
         "RAM held",
         "Char write†",
         "denseram was skipped: making",
+        "denseram was not measured, and would gain less than that.",
     ] {
         assert!(table.contains(expected), "{expected} is not in {table}");
     }

@@ -33,9 +33,14 @@ fn tree(files: &[(&str, &str)]) -> TempDir {
 
 /// The JSON for a machine with 8 GiB, or the error.
 fn import(file: &Path) -> Result<Value, String> {
+    import_with(file, &[])
+}
+
+fn import_with(file: &Path, flags: &[&str]) -> Result<Value, String> {
     let mut command = cargo_bin_cmd!("denseram");
     let output = command
         .args(["import", "--ram=8G", "--json"])
+        .args(flags)
         .arg(file)
         .output()
         .unwrap();
@@ -47,7 +52,23 @@ fn import(file: &Path) -> Result<Value, String> {
 }
 
 fn import_text(text: &str) -> Result<Value, String> {
-    import(&tree(&[("copy", text)]).path().join("copy"))
+    import_named("copy", text)
+}
+
+fn import_named(name: &str, text: &str) -> Result<Value, String> {
+    import(&tree(&[(name, text)]).path().join(name))
+}
+
+fn link(root: &TempDir, name: &str, target: &str) {
+    let path = root.path().join(name);
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    std::os::unix::fs::symlink(target, path).unwrap();
+}
+
+#[track_caller]
+fn assert_sizes(imported: &Value, mebibytes: &[u64]) {
+    let expected = Value::from_iter(mebibytes.iter().map(|count| count * MIB));
+    assert_eq!(column(imported, "size_bytes"), expected, "{imported:#}");
 }
 
 fn column(imported: &Value, field: &str) -> Value {
@@ -81,10 +102,7 @@ fn zram_generator_gives_swap_and_mounts() {
         },
     ]);
     assert_eq!(imported["devices"], expected);
-    assert_noted(
-        &imported,
-        &[":13: fs-type ext2 becomes ext4", ":14: the option noatime"],
-    );
+    assert_noted(&imported, &[":13: fs-type ext2 becomes ext4"]);
 }
 
 #[test]
@@ -149,23 +167,42 @@ fn sizes_are_what_zram_would_have_had() {
         ),
         ("#ALGO=lz4\n#PERCENT=50", &[256]),
         ("export SIZE='1024' # a GiB\r\nPERCENT=\r\n", &[1024]),
-        ("GIB=1024; SIZE=$((2 * ${GIB}))", &[2048]),
-        ("SIZE=3*1024", &[3072]),
-        ("SIZE=2G", &[2048]),
+        ("ALGO=lz4 GIB=1024; SIZE=$((2 * ${GIB}))", &[2048]),
+        ("ALGO=lz4\nSIZE=3*1024", &[3072]),
+        ("PRIORITY=1\nSIZE=2G", &[2048]),
         ("PERCENT = \"25\"", &[2048]),
         ("PERCENT=10\nPERCENT=75%", &[6144]),
         ("CORES=4\nALLOCATION=300", &[300]),
-        ("ENABLED=true", &[4096]),
-        ("ENABLED=\"false\"", &[]),
+        ("ENABLED=true\n#ZRAM_PERCENTAGE=50", &[4096]),
+        ("ENABLED=\"false\"\nSWAP_ALGORITHM=lzo", &[]),
         ("ENABLED=true\nSWAP=false", &[]),
         ("  swap  lz4  0  2g  10 # no tuning\r\n", &[2048]),
+        (
+            "set!a = echo 3\nset!b = ! echo a / 4\n[zram0]\nzram-size = ram * b",
+            &[6144],
+        ),
+        ("[zram0]\nzram-size = 5000%4000", &[1000]),
+        ("[zram0]\nmount-point = ///\n[zram1]\nfs-type = ext2", &[]),
+        ("PORTION=300\nMAX_SIZE=99999", &[16384]),
+        ("PORTION=25", &[2048]),
+        ("[Main]\n#Mechanism=auto\n[Zram]\n#MaxSizeMiB=2048", &[2048]),
+        ("[Zram]\nFixedSizeMiB=5000", &[5000]),
+        ("[Main]\nMechanism=swapfile\n[File]\nMaxSizeMiB=500", &[500]),
+        ("[Main]\nMechanism=none", &[]),
+        ("CONF_SWAPSIZE=3072", &[2048]),
+        ("CONF_SWAPSIZE=3072\nCONF_MAXSWAP=", &[3072]),
+        ("CONF_SWAPFACTOR=1\nCONF_MAXSWAP=9000", &[8202]),
+        ("zram_enabled=1", &[2048]),
+        ("zram_enabled=1\nzram_size=$(( RAM_SIZE / 2 ))", &[4096]),
+        ("zram_enabled=1\nzram_size=$(($RAM_SIZE/8))K", &[1024]),
+        ("zram_enabled=1\nzram_size=512M", &[512]),
+        ("zram_enabled=0\nswapfc_enabled=1", &[]),
+        (
+            r#"KERNEL=="zram[0-3]", ATTR{disksize}="536870912""#,
+            &[2048],
+        ),
     ] {
-        let sizes = column(&import_text(text).unwrap(), "size_bytes");
-        assert_eq!(
-            sizes,
-            Value::from_iter(mebibytes.iter().map(|count| count * MIB)),
-            "{text}"
-        );
+        assert_sizes(&import_text(text).expect(text), mebibytes);
     }
 }
 
@@ -212,7 +249,7 @@ fn no_command_is_run() {
     let touch = format!("touch {}/ran", root.path().display());
     for unneeded in [
         format!("set!x = {touch}\n[zram0]"),
-        format!("SIZE=9; {touch}\nX=`{touch}`"),
+        format!("PERCENT=9; {touch}\nCORES=`{touch}`"),
     ] {
         assert_noted(&import_text(&unneeded).unwrap(), &["not run"]);
     }
@@ -223,7 +260,7 @@ fn no_command_is_run() {
     );
     for needed in [
         format!("set!x = {touch}\n[zram0]\nzram-size = x"),
-        format!("SIZE=$({touch})"),
+        format!("PERCENT=$({touch})"),
     ] {
         assert!(import_text(&needed).unwrap_err().contains("written out"));
     }
@@ -246,16 +283,16 @@ fn what_cannot_be_read_is_named_with_its_line() {
             "[zram0]\nmount-point = var",
             "copy:2: mount: \"var\" must be a full path",
         ),
-        ("ALGO=\"lz4", "copy:1: a quote"),
-        ("SIZE=2 GB", "copy:1: SIZE has more than one word"),
-        (
-            "ENABLED=true\nSIZE=50M",
-            "copy:2: ENABLED with SIZE looks like armbian-ramlog",
-        ),
+        ("PERCENT=\"5", "copy:1: a quote"),
+        ("PERCENT=2 0", "copy:1: PERCENT has more than one word"),
         ("PERCENT=half", "copy:1: \"half\" is not a percentage"),
-        ("SIZE=1\nif true; then\nSIZE=2\nfi", "copy:2: only a shell"),
+        (
+            "PERCENT=1\nif true; then\nPERCENT=2\nfi",
+            "copy:2: only a shell",
+        ),
         ("swap lz4 1G 2G\nswap lz4", "copy:2: this is not a row"),
-        ("Dear diary", "the four files"),
+        ("[Main]\nMechanism=zswap", "copy:2: Mechanism is auto"),
+        (r#"ATTR{disksize}="$env{SIZE}""#, "copy:1: only udev"),
     ] {
         let error = import_text(text).unwrap_err();
         assert!(error.contains(expected), "{text}: {error}");
@@ -269,8 +306,16 @@ fn the_result_is_a_configuration_that_start_reads() {
         "[zram0]\nmount-point = /a \"b\"#\\c\noptions = x\u{1b}y",
     )]);
     for file in SAMPLES
-        .map(sample)
         .into_iter()
+        .chain([
+            "foreign-pop",
+            "foreign-rpi",
+            "foreign-udev",
+            "back-a",
+            "many-a",
+            "modulo-a",
+        ])
+        .map(sample)
         .chain([odd.path().join("a\nb")])
     {
         let toml = cargo_bin_cmd!("denseram")
@@ -292,4 +337,204 @@ fn the_result_is_a_configuration_that_start_reads() {
             "{file:?}: {plan}"
         );
     }
+}
+
+#[test]
+fn each_tools_file_is_read_by_its_own_rules() {
+    for (file, tool, mebibytes, algorithm, priority, backing) in [
+        ("foreign-pop/pop-zram", "pop-zram", 12288, "lz4", 1000, None),
+        (
+            "foreign-rpi/swap.conf",
+            "rpi-swap",
+            3072,
+            "auto",
+            100,
+            Some("/var/swap"),
+        ),
+        ("foreign-udev/99-zram.rules", "udev", 6144, "lz4", 100, None),
+        (
+            "back-a",
+            "zram-generator",
+            1024,
+            "auto",
+            100,
+            Some("/var/swap"),
+        ),
+        ("many-a", "zram-generator", 4096, "auto", 100, None),
+        ("level-a", "zram-generator", 4096, "zstd:19", 100, None),
+        ("modulo-a", "zram-generator", 8192, "auto", 100, None),
+    ] {
+        let imported = import(&sample(file)).unwrap();
+        assert_sizes(&imported, &[mebibytes]);
+        let found =
+            ["usage", "algorithm", "priority", "backing"].map(|key| &imported["devices"][0][key]);
+        assert_eq!(
+            json!(found),
+            json!(["swap", algorithm, priority, backing]),
+            "{file}"
+        );
+        assert_eq!(imported["tools"], json!([tool]));
+    }
+    assert_noted(
+        &import(&sample("level-a")).unwrap(),
+        &["level 22 becomes 19"],
+    );
+    let many = import(&sample("many-a")).unwrap();
+    assert_noted(&many, &["8 equal swap devices become one"]);
+    assert!(many["commands"].to_string().contains("swapoff /dev/zram7"));
+}
+
+#[test]
+fn mounts_get_only_the_notes_that_are_true() {
+    assert_noted(
+        &import(&sample("tmp-a")).unwrap(),
+        &["systemctl mask tmp.mount"],
+    );
+    let kept = import(&sample("opts-a")).unwrap();
+    assert_eq!(column(&kept, "mount_point"), json!(["/srv/scratch"]));
+    assert_eq!(kept["notes"], json!([]));
+    let lost = import_text("[zram0]\nmount-point = /a\noptions = noexec").unwrap();
+    assert_noted(&lost, &["the option noexec has no equivalent"]);
+}
+
+#[test]
+fn a_key_that_happens_to_match_is_no_evidence() {
+    let log2ram = sample("foreign-log/log2ram.conf");
+    let refusal = import(&log2ram).unwrap_err();
+    assert!(
+        refusal.contains("log2ram's file") && refusal.contains("starts empty"),
+        "{refusal}"
+    );
+    for (text, cause) in [
+        (&*fs::read_to_string(log2ram).unwrap(), "log2ram's file"),
+        ("SIZE=40M\nUSE_RSYNC=false\nMAIL=true", "log2ram's file"),
+        ("SIZE=1024", "SIZE alone does not show"),
+        ("ENABLED=true", "ENABLED alone does not show"),
+        ("ENABLED=true\nSIZE=50M", "another tool's file"),
+        ("ALGO=lz4\nSIZE=2\nDEVICES=4", "has ALGO but no DEVICES"),
+        ("[Main]\nPERCENT=5", "[Main] and its keys"),
+        ("[device.swap]", "denseram's own configuration"),
+        ("Dear diary", "no settings of a tool that is known"),
+    ] {
+        let error = import_text(text).unwrap_err();
+        assert!(error.contains(cause), "{text}: {error}");
+    }
+    // The name is evidence, unless the contents speak against it. So is the user's word.
+    assert_sizes(&import_named("zramswap.bak", "SIZE=1024").unwrap(), &[1024]);
+    assert_sizes(
+        &import_named("armbian-zram-config", "ENABLED=true").unwrap(),
+        &[4096],
+    );
+    assert_eq!(
+        import_named("zramswap", "PORTION=25").unwrap()["tools"],
+        json!(["pop-zram"])
+    );
+    let root = tree(&[("copy", "SIZE=1024")]);
+    let named = import_with(&root.path().join("copy"), &["--from=zram-tools"]);
+    assert_sizes(&named.unwrap(), &[1024]);
+}
+
+#[test]
+fn the_kernels_command_line_turns_the_generator_on_and_off() {
+    let on = tree(&[("proc/cmdline", "systemd.zram=0 quiet systemd.zram")]);
+    assert_sizes(&import(on.path()).unwrap(), &[4096]);
+    let off = tree(&[
+        ("proc/cmdline", "systemd.zram=0"),
+        ("etc/systemd/zram-generator.conf", "[zram0]"),
+    ]);
+    assert_sizes(&import(off.path()).unwrap(), &[]);
+}
+
+const RUNNING_SWAP: [(&str, &str); 4] = [
+    (
+        "proc/swaps",
+        "Filename Type Size Used Priority\n/dev/zram3 partition 716796 0 42\n",
+    ),
+    ("sys/block/zram3/disksize", "734003200\n"),
+    ("sys/block/zram3/comp_algorithm", "lzo [zstd] lz4\n"),
+    (
+        "sys/block/zram3/mm_stat",
+        "4096 74 12288 209715200 12288 0 0 0 0\n",
+    ),
+];
+
+#[test]
+fn a_running_device_that_no_file_describes_is_imported_as_it_runs() {
+    let root = tree(&[&RUNNING_SWAP[..], &[("sys/block/zram0/disksize", "0\n")]].concat());
+    let imported = import(root.path()).unwrap();
+    let expected = json!([{
+        "name": "zram3", "usage": "swap", "size_bytes": 700 * MIB, "limit_bytes": 200 * MIB,
+        "algorithm": "zstd", "priority": 42, "mount_point": null, "backing": null,
+    }]);
+    assert_eq!(imported["devices"], expected);
+    assert_eq!(imported["commands"], json!(["swapoff /dev/zram3"]));
+}
+
+#[test]
+fn of_a_systems_tools_only_those_that_start_are_imported() {
+    let files = [
+        ("run/systemd/system/.keep", ""),
+        ("etc/default/zramswap", "PERCENT=25"),
+        ("etc/default/pop-zram", "PORTION=100"),
+        ("etc/systemd/zram-generator.conf", "[zram0]"),
+        ("etc/log2ram.conf", "SIZE=40M"),
+    ];
+    let root = tree(&[&RUNNING_SWAP[..], &files].concat());
+    for service in ["zramswap", "log2ram"] {
+        let name = format!("etc/systemd/system/multi-user.target.wants/{service}.service");
+        link(&root, &name, "/usr/lib/systemd/system/some.service");
+    }
+    let imported = import(root.path()).unwrap();
+    assert_sizes(&imported, &[2048]);
+    assert_eq!(
+        imported["commands"],
+        json!(["systemctl disable --now zramswap"])
+    );
+    let notes = [
+        "pop-zram is not enabled",
+        "zram-generator is not installed",
+        "log2ram stays",
+    ];
+    assert_noted(&imported, &notes);
+}
+
+#[test]
+fn rpi_swap_and_the_generator_that_it_drives_are_one_device() {
+    let root = tree(&[
+        ("etc/rpi/swap.conf", "[Main]\n#Mechanism=auto"),
+        (
+            "etc/rpi/swap.conf.d/90-mine.conf",
+            "[File]\nPath=/var/my swap;x\n[Zram]\nFixedSizeMiB=900",
+        ),
+        (
+            "run/systemd/zram-generator.conf.d/20-rpi.conf",
+            "[zram0]\nzram-size=900",
+        ),
+    ]);
+    let imported = import(root.path()).unwrap();
+    assert_sizes(&imported, &[900]);
+    let commands = imported["commands"].to_string();
+    assert!(
+        commands.contains("rpi-swap-generator") && commands.contains("rm -f '/var/my swap;x'"),
+        "{commands}"
+    );
+}
+
+#[test]
+fn a_udev_rule_is_read_with_its_line_of_fstab() {
+    let root = tree(&[
+        (
+            "etc/udev/rules.d/99-zram.rules",
+            "KERNEL==\"zram0\", ATTR{disksize}=\"1G\", \\\n RUN=\"/sbin/mkswap /dev/%k\"\n\
+             KERNEL==\"zram1\", ATTR{disksize}=\"2G\", RUN+=\"/sbin/mkfs.ext4 /dev/%k\"",
+        ),
+        (
+            "etc/fstab",
+            "/dev/zram0 none swap defaults,pri=7 0 0\n/dev/zram1 /srv/a\\040b ext4 noatime 0 0",
+        ),
+    ]);
+    let imported = import(root.path()).unwrap();
+    assert_sizes(&imported, &[1024, 2048]);
+    assert_eq!(column(&imported, "priority"), json!([7, null]));
+    assert_eq!(column(&imported, "mount_point"), json!([null, "/srv/a b"]));
 }

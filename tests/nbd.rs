@@ -125,6 +125,22 @@ print(h.pread(4, end - 4).decode())";
 }
 
 #[test]
+fn an_export_has_exactly_the_size_asked_for() {
+    if !has_clients() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let device = sandbox.export("disk", &["--size", "2000003"]);
+    assert_eq!(tool("nbdinfo", &["--size", &device.address]), "2000003");
+    libnbd(&device, "h.pwrite(b'the end', 2000003 - 7)");
+    for verb in ["compact", "upgrade", "check"] {
+        device.run(verb, &[]);
+    }
+    let script = "print(h.get_size(), h.pread(7, 2000003 - 7).decode())";
+    assert_eq!(libnbd(&device, script), "2000003 the end");
+}
+
+#[test]
 fn at_the_limit_writes_get_no_space_and_resume_after_a_trim() {
     let Some(image) = image() else { return };
     let sandbox = Sandbox::new();

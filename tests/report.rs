@@ -257,6 +257,111 @@ fn stored_results_stay_readable_and_lose_nothing() {
     );
 }
 
+fn pasted(name: &str) -> String {
+    fixture(&format!("pasted/{name}"))
+}
+
+#[test]
+fn posted_shapes_give_their_one_run() {
+    for (file, name, written, phases) in [
+        ("qp-a.txt", "boxa", 31000.0, 10),
+        ("twice-a.txt", "node7", 61000.0, 6),
+        ("latency-a.txt", "boxe", 210000.0, 6),
+        ("echo-a.txt", "boxc", 61000.0, 12),
+        ("backslash.txt", "boxc", 61000.0, 12),
+        ("prefix-a.txt", "boxd", 61000.0, 12),
+        ("own.csv", "disk", 9775.0, 1),
+    ] {
+        let runs = read(pasted(file));
+        let [run] = &runs[..] else {
+            panic!("{file}: {runs:?}")
+        };
+        assert_eq!(run["name"], name, "{file}");
+        assert_eq!(run["phases"]["put_block"]["rate"], written, "{file}");
+        assert_eq!(run["phases"].as_object().unwrap().len(), phases, "{file}");
+    }
+    for run in read(pasted("own-103.csv")) {
+        assert_eq!((&run["program"], &run["data"]), (&json!(""), &Value::Null));
+    }
+}
+
+#[test]
+fn latencies_are_all_kept_or_their_loss_is_reported() {
+    let table = pasted("latency-a.txt");
+    let phases = &read(&table)[0]["phases"];
+    let slowest = ["putc", "put_block", "rewrite", "getc", "get_block", "seeks"]
+        .map(|phase| phases[phase]["latency_max_us"].as_f64().unwrap() / 1000.0);
+    assert_eq!(slowest, [12.0, 170.0, 120.0, 15.0, 90.0, 70.0]);
+    let short = report(table.replace("90ms", ""), "json").failed(1, "line 5: these latencies");
+    assert_eq!(short.runs().len(), 1);
+}
+
+#[test]
+fn a_shell_or_a_mailer_changes_nothing() {
+    for name in FIXTURES {
+        let (table, row) = halves(name);
+        let row = row.trim_end();
+        for line in [
+            format!("me@box:~$ {row}"),
+            format!("[root@box tmp]# echo \"{row}\" | bon_csv2html > a.html"),
+            format!("$ printf '%s\\n' '{row}' >>results.csv"),
+            format!("bon_csv2txt <<< \"{row}\""),
+            format!("> # {row} \\"),
+            format!("[code]{row}[/code]"),
+        ] {
+            assert_eq!(read(&line), read(row), "{line}");
+        }
+        for text in [fixture(name), table.replace(' ', "\u{a0}"), row.into()] {
+            let letter = format!("Grüße, x=1\n\n{text}").replace('\n', "\r\n");
+            let mail = quoted_printable::encode_to_str(letter);
+            assert_eq!(read(&mail), read(text), "{mail}");
+        }
+    }
+    let padded = each_line(&pasted("qp-a.txt"), |line| format!("{line}  "));
+    assert_eq!(read(padded), read(pasted("qp-a.txt")));
+    // Only mail is decoded.
+    let row = halves("1.03e.txt").1.replace(".example.org", "=64");
+    assert_eq!(read(row)[0]["name"], "board=64");
+}
+
+#[test]
+fn our_own_csv_reads_back() {
+    let all = FIXTURES.map(fixture).concat() + &fixture("results-v1.json");
+    let sheet = report(all.replace("board.", "=board."), "csv")
+        .succeeded()
+        .stdout;
+    assert_eq!(sheet.lines().count(), 5);
+    let reversed = |line: &str| Vec::from_iter(line.rsplit(',')).join(",");
+    for saved in [
+        &sheet,
+        &sheet.replace(',', "\t"),
+        &format!("Disks\n\n{}", sheet.replace('\n', "\nand then, later:\n")),
+        &sheet.replacen("put_block,", "Put Block,", 1),
+        &each_line(&sheet, reversed),
+    ] {
+        assert_eq!(report(saved, "csv").succeeded().stdout, sheet);
+    }
+    let own = pasted("own.csv");
+    let total = own
+        .lines()
+        .last()
+        .unwrap()
+        .replace("disk,,,mixed", "Total,,,");
+    for saved in [each_line(&own, reversed), format!("{own}{total}")] {
+        assert_eq!(read(saved), read(&own));
+    }
+    assert_eq!(read(own.replace("disk", "\"a\nb\""))[0]["name"], "a b");
+    let continental = own.replace(',', ";");
+    let halved = read(continental.replace("9775", "4887,5"));
+    assert_eq!(halved[0]["phases"]["put_block"]["rate"], 4887.5);
+    report(continental.replace("9775", "9.775"), "csv").failed(1, "thousands separators");
+    report(own.replace("9775", "fast"), "csv").failed(
+        1,
+        "line 2: this row of denseram's CSV has \"fast\" under put_block",
+    );
+    report(&own[..own.len() - 20], "csv").failed(1, "where its header has 129");
+}
+
 #[test]
 fn text_has_ratios_to_the_first_run() {
     let row = halves("1.03e.txt").1;

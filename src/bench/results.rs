@@ -22,6 +22,9 @@ pub struct Results {
     pub runs: Vec<Run>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub skipped: Vec<Skipped>,
+    /// What a comparison means, and its warnings, as sentences.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conclusion: Vec<String>,
 }
 
 fn first_format_version() -> u32 {
@@ -34,7 +37,14 @@ impl Results {
             format_version: FORMAT_VERSION,
             runs,
             skipped: Vec::new(),
+            conclusion: Vec::new(),
         }
+    }
+
+    pub fn append(&mut self, other: Self) {
+        self.runs.extend(other.runs);
+        self.skipped.extend(other.skipped);
+        self.conclusion.extend(other.conclusion);
     }
 }
 
@@ -49,7 +59,7 @@ pub struct Skipped {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     pub name: String,
-    /// `bonnie++`, or `denseram` and, when known, its version.
+    /// `bonnie++`, or `denseram` and, when known, its version. Empty if not known.
     #[serde(default)]
     pub program: String,
     /// The version of bonnie++ that ran, or whose method was followed.
@@ -137,6 +147,17 @@ pub enum FileKind {
     Regular,
     Link,
     Symlink,
+}
+
+impl FileKind {
+    /// The name in CSV and JSON.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Regular => "regular",
+            Self::Link => "link",
+            Self::Symlink => "symlink",
+        }
+    }
 }
 
 /// One phase of one run.

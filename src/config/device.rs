@@ -30,22 +30,22 @@ pub struct Device {
     /// Where the file was not followed to the letter.
     pub note: Option<String>,
     pub role: Role,
+    pub mode: Option<u32>,
+    owner: Option<Setting>,
     pub backing: Option<Backing>,
 }
 
 /// What a configured device is for.
 #[derive(Debug)]
 pub enum Role {
-    Swap { priority: i16, oom_kill: bool },
-    Mount(Mount),
-}
-
-/// Where a file system goes, and whose its top directory is.
-#[derive(Debug)]
-pub struct Mount {
-    pub directory: PathBuf,
-    pub mode: Option<u32>,
-    owner: Option<Setting>,
+    Swap {
+        priority: i16,
+        oom_kill: bool,
+    },
+    /// A file system on this directory.
+    Mount(PathBuf),
+    /// An export on a socket's full path, or on HOST:PORT.
+    Nbd(String),
 }
 
 /// A user and a group, either of which may be left as it is.
@@ -73,7 +73,7 @@ impl Device {
                 };
                 bytes(rule).map_err(|problem| section.place.error(problem))?
             }
-            (None, Role::Mount(_)) => {
+            (None, Role::Mount(_) | Role::Nbd(_)) => {
                 let problem = format!("{} needs a size, such as size = \"1G\"", section.name);
                 return Err(section.place.error(problem));
             }
@@ -126,6 +126,8 @@ impl Device {
                     .remark("there is no lzo; using lz4, which is closest")
             }),
             role,
+            mode: section.parse("mode", parse_mode)?,
+            owner: section.get("owner").cloned(),
             backing,
         })
     }
@@ -141,64 +143,48 @@ impl Device {
             algorithm: self.algorithm,
             usage: match self.role {
                 Role::Swap { priority, oom_kill } => Usage::Swap { priority, oom_kill },
-                Role::Mount(ref mount) => Usage::Mount(mount.directory.clone()),
+                Role::Mount(ref directory) => Usage::Mount(directory.clone()),
+                Role::Nbd(ref address) => Usage::Nbd(address.clone()),
             },
             attach: Attach::Auto,
             backing: self.backing.clone(),
         }
     }
 
-    /// Its file system, unless it is swap.
-    pub fn mount(&self) -> Option<&Mount> {
+    pub fn is_swap(&self) -> bool {
+        matches!(self.role, Role::Swap { .. })
+    }
+
+    /// Its mount point, if it has a file system.
+    pub fn mount(&self) -> Option<&Path> {
         match &self.role {
-            Role::Mount(mount) => Some(mount),
-            Role::Swap { .. } => None,
+            Role::Mount(directory) => Some(directory),
+            _ => None,
         }
     }
 
-    /// Its mount point and its backing path, as far as it has them.
+    /// What its owner and mode are for: its mount point or its Unix socket.
+    pub fn access_path(&self) -> Option<&Path> {
+        match &self.role {
+            Role::Nbd(address) => Some(Path::new(address)).filter(|path| path.is_absolute()),
+            _ => self.mount(),
+        }
+    }
+
+    /// That and its backing path, as far as it has them.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        let directory = self.mount().map(|mount| mount.directory.as_path());
-        directory
-            .into_iter()
-            .chain(self.backing.as_ref().map(|backing| backing.path.as_path()))
+        let backing = self.backing.as_ref().map(|backing| backing.path.as_path());
+        self.access_path().into_iter().chain(backing)
     }
 
-    /// A path that both devices would claim.
-    pub(super) fn shared_path(&self, other: &Self) -> Option<&Path> {
-        let both_run = self.skipped.is_none() && other.skipped.is_none();
-        self.paths()
-            .find(|&path| both_run && other.paths().any(|theirs| theirs == path))
+    /// What may keep it from starting at boot.
+    pub fn caveat(&self) -> Option<&'static str> {
+        (self.mount() == Some(Path::new("/tmp"))).then_some(
+            "where systemd mounts a tmpfs on /tmp, as on Debian 13, first run `systemctl mask \
+             tmp.mount` and reboot",
+        )
     }
-}
 
-impl Role {
-    fn from_section(section: &Section) -> anyhow::Result<Self> {
-        let Some(directory) = section.parse("mount", parse_path)? else {
-            section.forbid(
-                &["owner", "mode"],
-                "needs a mount; without one a device is swap",
-            )?;
-            return Ok(Self::Swap {
-                priority: section
-                    .parse("priority", parse_priority)?
-                    .unwrap_or(DEFAULT_PRIORITY),
-                oom_kill: section.parse("oom-kill", parse_flag)?.unwrap_or(true),
-            });
-        };
-        section.forbid(
-            &["priority", "oom-kill"],
-            "is for swap, and this device has a mount",
-        )?;
-        Ok(Self::Mount(Mount {
-            directory,
-            mode: section.parse("mode", parse_mode)?,
-            owner: section.get("owner").cloned(),
-        }))
-    }
-}
-
-impl Mount {
     /// Looks the owner up. This is not part of loading, since swap starts before a directory
     /// service can answer and must not fail over some mount's owner.
     pub fn owner(&self) -> anyhow::Result<Owner> {
@@ -226,6 +212,46 @@ impl Mount {
             })?,
         })
     }
+
+    /// A path that both devices would claim.
+    pub(super) fn shared_path(&self, other: &Self) -> Option<&Path> {
+        let both_run = self.skipped.is_none() && other.skipped.is_none();
+        self.paths()
+            .find(|&path| both_run && other.paths().any(|theirs| theirs == path))
+    }
+}
+
+impl Role {
+    fn from_section(section: &Section) -> anyhow::Result<Self> {
+        let directory = section.parse("mount", parse_path)?;
+        let (role, has) = match (directory, section.parse("nbd", parse_address)?) {
+            (Some(directory), _) => {
+                section.forbid(&["nbd"], "and mount exclude each other")?;
+                (Self::Mount(directory), "a mount")
+            }
+            (None, Some(address)) => {
+                if !address.starts_with('/') {
+                    section.forbid(&["owner", "mode"], "is for a socket's path, not for TCP")?;
+                }
+                (Self::Nbd(address), "an nbd address")
+            }
+            (None, None) => {
+                section.forbid(
+                    &["owner", "mode"],
+                    "needs a mount or an nbd socket; without one a device is swap",
+                )?;
+                return Ok(Self::Swap {
+                    priority: section
+                        .parse("priority", parse_priority)?
+                        .unwrap_or(DEFAULT_PRIORITY),
+                    oom_kill: section.parse("oom-kill", parse_flag)?.unwrap_or(true),
+                });
+            }
+        };
+        let reason = format!("is for swap, and this device has {has}");
+        section.forbid(&["priority", "oom-kill"], &reason)?;
+        Ok(role)
+    }
 }
 
 fn parse_flag(text: &str) -> Result<bool, String> {
@@ -242,6 +268,15 @@ fn parse_mode(text: &str) -> Result<u32, String> {
     let mode = u32::from_str_radix(text.trim_start_matches("0o"), 8).ok();
     mode.filter(|&mode| mode <= 0o7777)
         .ok_or_else(|| format!("{text:?} is not an octal mode like \"0750\" or \"1777\""))
+}
+
+/// A socket needs its full path, since a service has no directory to start from.
+fn parse_address(text: &str) -> Result<String, String> {
+    let address = device::check_address(text)?;
+    match text.contains(':') && !text.contains('/') {
+        true => Ok(address),
+        false => parse_path(text).map(|path| path.display().to_string()),
+    }
 }
 
 fn parse_path(text: &str) -> Result<PathBuf, String> {

@@ -13,7 +13,7 @@ use std::path::Path;
 
 use anyhow::bail;
 
-pub use device::{Device, Mount, Owner, Role};
+pub use device::{Device, Owner, Role};
 use section::Section;
 pub use text::{printable, shortened};
 

@@ -7,7 +7,7 @@ use super::MAX_DEVICES;
 use super::text::Place;
 
 /// The keys of a `[device.NAME]` table, in the order that they are written out.
-pub const KEYS: [&str; 13] = [
+pub const KEYS: [&str; 14] = [
     "enabled",
     "host-memory-limit",
     "size",
@@ -16,6 +16,7 @@ pub const KEYS: [&str; 13] = [
     "priority",
     "oom-kill",
     "mount",
+    "nbd",
     "owner",
     "mode",
     "backing",

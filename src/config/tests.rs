@@ -66,9 +66,9 @@ fn every_key_of_version_1_keeps_its_meaning() {
         }),
     };
     assert_eq!((devices[0].spec(), devices[0].skipped), (swap, None));
-    let mount = devices[1].mount().unwrap();
+    let mount = &devices[1];
     assert_eq!(
-        (mount.directory.to_str(), mount.mode),
+        (mount.mount().unwrap().to_str(), mount.mode),
         (Some("/srv/build"), Some(0o1770))
     );
     assert_eq!(
@@ -189,6 +189,15 @@ fn a_mistake_is_named_with_its_line_and_the_way_on() {
         ("mount = '/'", "full path"),
         ("mount = '/a'\npriority = 1", ":3: priority is for swap"),
         ("mount = '/a'\nmode = 'rwx'", "octal"),
+        ("nbd = '/a'", ":1: a needs a size"),
+        ("nbd = 'a.sock'", "full path"),
+        ("nbd = '10809'", "write 127.0.0.1:10809"),
+        ("nbd = '/a'\nmount = '/b'", ":2: nbd and mount exclude"),
+        ("nbd = '/a'\npriority = 1", ":3: priority is for swap"),
+        (
+            "nbd = 'localhost:1'\nmode = 600",
+            ":3: mode is for a socket",
+        ),
         ("write-budget = '1G'", "needs a backing path"),
         (
             "backing = '/f'\n[device.b]\nbacking = '/f'",

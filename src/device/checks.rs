@@ -64,13 +64,15 @@ pub fn check_rights(spec: &Spec) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The spec with its size in whole pages and its mount point absolute.
+/// The spec with a block device's size in whole pages, and its mount point absolute.
 pub fn checked(spec: &Spec) -> anyhow::Result<Spec> {
     check_size(spec.size).map_err(anyhow::Error::msg)?;
+    let unit = match spec.usage {
+        Usage::Nbd(_) => 1,
+        _ => rustix::param::page_size() as u64,
+    };
     let mut spec = Spec {
-        size: spec
-            .size
-            .next_multiple_of(rustix::param::page_size() as u64),
+        size: spec.size.next_multiple_of(unit),
         ..spec.clone()
     };
     if let Usage::Mount(directory) = &mut spec.usage {

@@ -14,7 +14,7 @@ pub const DEFAULT_PRIORITY: i16 = 100;
 pub struct Spec {
     /// Its name, accepted by [`parse_name`](super::parse_name).
     pub name: String,
-    /// Its capacity in bytes, rounded up to whole pages at creation.
+    /// Its capacity in bytes. A block device's is rounded up to whole pages at creation.
     pub size: u64,
     /// The most RAM that it may cost.
     pub limit: Option<u64>,

@@ -5,6 +5,7 @@ mod common;
 mod control;
 mod create;
 mod doubt;
+mod estimate;
 mod limits;
 mod live;
 mod refusals;

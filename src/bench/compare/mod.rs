@@ -1,5 +1,6 @@
 //! Runs one plan on disks, on compressed RAM and on plain RAM.
 
+mod conclusion;
 mod mount;
 mod target;
 mod zram;
@@ -37,11 +38,13 @@ pub fn compare(targets: &[Target], plan: &Plan, repeats: u32) -> Results {
         }
     }
     let mut results = Results::new(Vec::new());
+    let mut measured = Vec::new();
     for row in rows {
         match (combine(&row.repeats), row.refusal) {
             (Some(mut run), refusal) => {
                 run.incomplete = run.incomplete.or(refusal);
                 results.runs.push(run);
+                measured.push(row.target);
             }
             (None, refusal) => results.skipped.push(Skipped {
                 name: row.target.name().into(),
@@ -49,6 +52,7 @@ pub fn compare(targets: &[Target], plan: &Plan, repeats: u32) -> Results {
             }),
         }
     }
+    results.conclusion = conclusion::of(&Vec::from_iter(measured.into_iter().zip(&results.runs)));
     results
 }
 

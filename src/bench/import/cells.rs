@@ -9,15 +9,17 @@ use crate::size::{GIB, KIB, MIB};
 
 /// A run of which only the version cell, if any, and the name are known so far.
 pub fn new_run(version_cell: Option<&str>, name: &str) -> Run {
-    let (program, version, data) = match version_cell.and_then(|it| it.split_once(DATA_SEPARATOR)) {
-        Some((method, data)) => ("denseram", Some(method), data),
-        None => ("bonnie++", version_cell, "bonnie"),
+    let (program, version, data) = match version_cell.map(|it| it.split_once(DATA_SEPARATOR)) {
+        Some(Some((method, data))) => ("denseram", Some(method), Some(data)),
+        Some(None) => ("bonnie++", version_cell, Some("bonnie")),
+        // Our rows in 1.03's form cannot be told from bonnie++'s.
+        None => ("", None, None),
     };
     Run {
         name: name.into(),
         program: program.into(),
         version: version.map(String::from),
-        data: Some(data.into()),
+        data: data.map(String::from),
         ..Run::default()
     }
 }

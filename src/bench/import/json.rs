@@ -19,10 +19,7 @@ pub fn extract(text: String) -> (Imported, String) {
         let length = if starts_object(rest) {
             let (length, outcome) = document(rest);
             match outcome {
-                Ok(results) => {
-                    imported.results.runs.extend(results.runs);
-                    imported.results.skipped.extend(results.skipped);
-                }
+                Ok(results) => imported.results.append(results),
                 Err(mut problem) => {
                     problem.line += line - 1;
                     imported.problems.push(problem);

@@ -1,10 +1,14 @@
-//! Reads our JSON, and bonnie++ results as people paste them.
+//! Reads our JSON and CSV, and bonnie++ results as people paste them.
 
 mod cells;
 mod json;
 mod row;
+mod sheet;
+mod shell;
 mod table;
 mod text;
+
+use std::collections::BTreeSet;
 
 use super::phase::Phase;
 use super::results::{Results, Run};
@@ -49,19 +53,32 @@ pub fn read(bytes: &[u8]) -> Result<Imported, String> {
     let lines = text::lines(&rest, MAX_LINES).ok_or_else(|| {
         format!("has more than the limit of {MAX_LINES} lines; cut out the results")
     })?;
-    let (rows, damaged_rows) = row::find(&lines);
+    let (own, damaged_own) = sheet::find(&lines);
+    let (mut rows, mut damaged_rows) = row::find(&lines);
+    // With its columns moved, a row of ours may look like one of bonnie++'s.
+    let own_lines = own.iter().map(|it| it.first..=it.last);
+    let own_lines = own_lines.chain(damaged_own.iter().map(|it| it.first..=it.last));
+    let own_lines = BTreeSet::from_iter(own_lines.flatten());
+    rows.retain(|row| !own_lines.contains(&row.first));
+    damaged_rows.retain(|row| !own_lines.contains(&row.first));
     let (tables, mut damaged) = table::find(&lines, &rows);
 
     // A table does not matter when its own row follows: the latency line may lie between them.
     damaged.retain(|table| !row_follows(table.last, &rows, &lines));
-    damaged.extend(damaged_rows);
+    damaged.extend(damaged_rows.into_iter().chain(damaged_own));
     imported
         .problems
         .extend(damaged.into_iter().map(|it| Problem {
             line: lines[it.first].number,
             message: it.message,
         }));
-    imported.results.runs.extend(merge(rows, tables));
+    let mut found = merge(rows, tables);
+    found.extend(own);
+    found.sort_by_key(|it| it.first);
+    imported
+        .results
+        .runs
+        .extend(found.into_iter().map(|it| it.run));
     imported.problems.sort_by_key(|problem| problem.line);
     if imported.results.runs.is_empty() && imported.problems.is_empty() {
         imported.problems.push(nothing_found(&lines));
@@ -83,7 +100,8 @@ fn row_follows(last: usize, rows: &[Found], lines: &[text::Line]) -> bool {
 }
 
 fn nothing_found(lines: &[text::Line]) -> Problem {
-    let expected = "expected denseram's JSON, or a bonnie++ table with its heading or CSV row";
+    let expected =
+        "expected denseram's JSON or CSV, or a bonnie++ table with its heading or CSV row";
     let message = match lines.first() {
         None => format!("no result, the input is empty; {expected}"),
         Some(line) => {
@@ -96,7 +114,7 @@ fn nothing_found(lines: &[text::Line]) -> Problem {
 }
 
 /// A table and its CSV row are one run. The row wins: it is not rounded, cut or false.
-fn merge(mut rows: Vec<Found>, tables: Vec<Found>) -> Vec<Run> {
+fn merge(mut rows: Vec<Found>, tables: Vec<Found>) -> Vec<Found> {
     /// How many rows before and after a table may be its own.
     const REACH: usize = 100;
     let mut claimed = vec![false; rows.len()];
@@ -104,12 +122,7 @@ fn merge(mut rows: Vec<Found>, tables: Vec<Found>) -> Vec<Run> {
     for table in tables {
         let next = rows.partition_point(|row| row.first < table.first);
         let mut near = (next..rows.len().min(next + REACH)).chain(next.saturating_sub(REACH)..next);
-        let own = near.find(|&index| {
-            let row = &rows[index];
-            !claimed[index]
-                && same_setup(&table.run, &row.run)
-                && (row.first == table.last + 1 || mostly_same_rates(&table.run, &row.run))
-        });
+        let own = near.find(|&index| !claimed[index] && is_same_run(&table, &rows[index]));
         match own {
             Some(index) => {
                 claimed[index] = true;
@@ -119,22 +132,33 @@ fn merge(mut rows: Vec<Found>, tables: Vec<Found>) -> Vec<Run> {
         }
     }
     found.extend(rows);
-    found.sort_by_key(|it| it.first);
-    found.into_iter().map(|it| it.run).collect()
+    found
 }
 
-fn same_setup(table: &Run, row: &Run) -> bool {
+fn is_same_run(table: &Found, row: &Found) -> bool {
+    /// So many equal rates are no accident.
+    const TELLING_RATES: usize = 3;
+    let is_next = row.first == table.last + 1;
+    let (table, row) = (&table.run, &row.run);
     let size = |run: &Run| run.settings.large_file.map(|file| file.size_bytes);
+    if size(table).is_some() && size(table) != size(row) {
+        return false;
+    }
     // Tables cut names; pasting changes their spaces, and our own rows their punctuation.
     let letters = |run: &Run| run.name.replace(|c: char| !c.is_alphanumeric(), "");
-    letters(row).starts_with(&letters(table)) && (size(table).is_none() || size(table) == size(row))
+    let (agreeing, compared) = (agreeing_phases(table, row), table.phases.len());
+    if letters(row).starts_with(&letters(table)) {
+        return is_next || 4 * agreeing >= 3 * compared;
+    }
+    // People shorten or hide the name in only one of the two.
+    let rates = table.phases.values().filter(|it| it.rate.is_some()).count();
+    agreeing == compared && rates >= TELLING_RATES
 }
 
-fn mostly_same_rates(table: &Run, row: &Run) -> bool {
-    let (mut compared, mut agreeing) = (0, 0);
+fn agreeing_phases(table: &Run, row: &Run) -> usize {
+    let mut agreeing = 0;
     for (phase, shown) in &table.phases {
         let exact = row.phases.get(phase);
-        compared += 1;
         agreeing += usize::from(exact.is_some_and(|exact| {
             let rounding = if Phase::moves_bytes(*phase) {
                 0.06
@@ -145,7 +169,7 @@ fn mostly_same_rates(table: &Run, row: &Run) -> bool {
             shown.cpu_percent == exact.cpu_percent && shown.rate.zip(exact.rate).is_none_or(close)
         }));
     }
-    4 * agreeing >= 3 * compared
+    agreeing
 }
 
 /// Adds what only the table tells.
@@ -156,5 +180,10 @@ fn complete(row: &mut Run, table: Run) {
     }
     if let (Some(file), Some(shown)) = (&mut row.settings.large_file, table.settings.large_file) {
         file.chunk_bytes = file.chunk_bytes.or(shown.chunk_bytes);
+    }
+    // The row may have lost its end.
+    row.settings.small_files = row.settings.small_files.or(table.settings.small_files);
+    for (phase, shown) in table.phases {
+        row.phases.entry(phase).or_insert(shown);
     }
 }

@@ -1,16 +1,18 @@
 //! Finds bonnie++'s CSV rows. Fields go by position, because header rows are wrong.
 
 use super::text::Line;
-use super::{Damaged, Found, MAX_RUNS, cells};
+use super::{Damaged, Found, MAX_RUNS, cells, shell};
 use crate::bench::bonnie::TOO_FAST;
 use crate::bench::phase::Phase;
 use crate::bench::results::{DEFAULT_CHUNK, Run};
 
 /// Spreadsheets save with the other two.
-const DELIMITERS: [char; 3] = [',', ';', '\t'];
+pub const DELIMITERS: [char; 3] = [',', ';', '\t'];
 /// Enough for a long row wrapped at ten columns.
 const MAX_PIECES: usize = 50;
 const MAX_ROW_BYTES: usize = 4096;
+/// Version, name and seed are the only free text, and are among the first so many fields.
+const TEXT_FIELDS: usize = 5;
 
 pub fn find(lines: &[Line]) -> (Vec<Found>, Vec<Damaged>) {
     let (mut found, mut damaged) = (Vec::new(), Vec::new());
@@ -42,7 +44,7 @@ fn piece(line: &Line) -> &str {
     line.text.trim_matches(' ')
 }
 
-fn starts_row(lines: &[Line], delimiter: char) -> bool {
+pub fn starts_row(lines: &[Line], delimiter: char) -> bool {
     let first = &lines[0].text;
     // A table whose spaces became tabs is not a row.
     let is_table = delimiter == '\t' && first.split('\t').count() < 15;
@@ -90,7 +92,9 @@ fn read_wrapped(
             break;
         }
         text += next;
-        let fields = split(&text, delimiter);
+        let numbers = text.match_indices(delimiter).nth(TEXT_FIELDS - 1);
+        let row = numbers.map_or(&*text, |(at, _)| shell::without_end(&text, at));
+        let fields = split(row, delimiter);
         let Some((layout, start)) = Layout::recognize(&fields) else {
             continue;
         };
@@ -122,8 +126,8 @@ fn may_continue(lines: &[Line], delimiter: char) -> bool {
         .map(|it| it.text.matches(delimiter).count())
         .sum();
     let in_numbers = |c: char| c.is_ascii_digit() || "+.,;:/\t \"'kmMGTuslinky".contains(c);
-    // Version, name and seed are the only free text.
-    last.len() <= MAX_ROW_BYTES && (delimiters < 5 || last.chars().all(in_numbers))
+    last.len() <= MAX_ROW_BYTES
+        && (delimiters < TEXT_FIELDS || shell::without_end(last, 0).chars().all(in_numbers))
 }
 
 /// 1.03's row ends in a bare %CP, so it looks whole when its last digits are on the next line.
@@ -146,7 +150,7 @@ fn lost_start(lines: &[Line], first: usize, delimiter: char, widest: usize) -> &
     }
 }
 
-fn split(text: &str, delimiter: char) -> Vec<String> {
+pub fn split(text: &str, delimiter: char) -> Vec<String> {
     let clean = |field: &str| field.trim().to_owned();
     // Building a reader is slow, and only spreadsheets quote.
     if !text.contains('"') {
@@ -361,7 +365,7 @@ fn is_too_fast(field: &str) -> bool {
 }
 
 /// Undoes the apostrophe that keeps a name from being a formula.
-fn text(field: &str) -> &str {
+pub fn text(field: &str) -> &str {
     let bare = field.strip_prefix('\'');
     bare.filter(|it| it.starts_with(['=', '+', '-', '@']))
         .unwrap_or(field)

@@ -23,10 +23,7 @@ pub fn find(lines: &[Line], rows: &[Found]) -> (Vec<Found>, Vec<Damaged>) {
         let next_heading = headings.get(index + 1).map_or(lines.len(), |it| it.first);
         let next_row = rows.get(rows.partition_point(|row| row.first <= heading.last));
         let end = next_heading.min(next_row.map_or(lines.len(), |row| row.first));
-        let halves = read_body(heading, &lines[..end.max(heading.last + 1)]).unwrap_or_else(|it| {
-            damaged.push(it);
-            Vec::new()
-        });
+        let halves = read_body(heading, &lines[..end.max(heading.last + 1)], &mut damaged);
         let before = found.len();
         for half in halves {
             let mut candidates = awaiting_files
@@ -65,24 +62,27 @@ fn add_files(data: &mut Found, files: Found) {
 }
 
 /// Reads the rows under a heading: one from the benchmark, or many from `bon_csv2txt`.
-fn read_body(heading: &Heading, lines: &[Line]) -> Result<Vec<Found>, Damaged> {
+fn read_body(heading: &Heading, lines: &[Line], damaged: &mut Vec<Damaged>) -> Vec<Found> {
     let mut halves = Vec::new();
     let mut first = heading.last + 1;
+    let mut complain = |reason: &str, first: usize, last| {
+        let message = format!("{reason}; paste the whole table, or better its CSV row");
+        damaged.push(Damaged {
+            message,
+            first,
+            last,
+        });
+    };
     loop {
-        let (mut run, used) = match read_wrapped(heading, &lines[first..], |it| {
-            read_row(heading, it)
-        }) {
+        let row = read_wrapped(heading, &lines[first..], |it| read_row(heading, it));
+        let (mut run, used) = match row {
             Ok(row) => row,
-            Err(_) if !halves.is_empty() && !resembles_row(lines.get(first)) => return Ok(halves),
             Err(reason) => {
-                let first = first.min(lines.len() - 1);
-                let message = format!("{reason}; paste the whole table, or better its CSV row");
-                let last = first;
-                return Err(Damaged {
-                    message,
-                    first,
-                    last,
-                });
+                if halves.is_empty() || resembles_row(lines.get(first)) {
+                    let first = first.min(lines.len() - 1);
+                    complain(reason, first, first);
+                }
+                return halves;
             }
         };
         let mut next = first + used;
@@ -93,7 +93,18 @@ fn read_body(heading: &Heading, lines: &[Line]) -> Result<Vec<Found>, Damaged> {
             let with_latencies = |text: &str| read_latencies(&run, text);
             match read_wrapped(heading, &lines[next..], with_latencies) {
                 Ok((completed, used)) => (run, next) = (completed, next + used),
-                Err(_) => next += 1 + continuations(&lines[next..]),
+                Err(_) => {
+                    let last = next + continuations(&lines[next..]);
+                    if (lines[next..=last].iter()).any(|line| line.text.contains(char::is_numeric))
+                    {
+                        complain(
+                            "these latencies are left out: they are not one for each phase",
+                            next,
+                            last,
+                        );
+                    }
+                    next = last + 1;
+                }
             }
         }
         let last = next - 1;

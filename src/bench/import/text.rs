@@ -3,8 +3,16 @@
 use std::borrow::Cow;
 
 use encoding_rs::{Encoding, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use quoted_printable::ParseMode;
 
-/// A line that is not blank, without its mail quoting. Its other spaces are kept.
+use super::shell;
+
+/// What forums and archives put around pasted text.
+const TAGS: [&str; 8] = [
+    "[code]", "[/code]", "<pre>", "</pre>", "<code>", "</code>", "<br>", "<br />",
+];
+
+/// A line that is not blank, without its mail quoting and prompt. Its other spaces are kept.
 pub struct Line {
     /// From 1, in the input.
     pub number: usize,
@@ -36,35 +44,78 @@ pub fn decode(bytes: &[u8]) -> String {
 
 /// `None` if there are more than `most`.
 pub fn lines(text: &str, most: usize) -> Option<Vec<Line>> {
-    let mut lines: Vec<Line> = Vec::new();
-    let mut continues = false;
-    for (number, raw) in (1..).zip(text.lines()) {
+    let mut lines = Vec::new();
+    let (mut rest, mut is_encoded) = (text.lines(), None);
+    let mut number = 0;
+    while let Some(raw) = rest.next() {
+        number += 1;
         if raw.is_empty() {
-            continues = false;
+            is_encoded = None;
             continue;
         }
-        let plain = without_escapes(raw)
-            .replace("=20", " ")
-            .replace("&gt;", ">");
-        let plain = plain.replace("&nbsp;", " ").replace(is_odd_space, " ");
-        let plain = plain.replace(['`', '\u{200b}', '\u{1a}'], "");
-        // Quoted-printable mail ends a line that goes on with one equals sign.
-        let piece = plain
-            .strip_suffix('=')
-            .filter(|it| it.len() > 60 && !it.ends_with('='));
-        match (continues, lines.last_mut()) {
-            (true, Some(last)) => last.text += piece.unwrap_or(&plain),
-            _ => {
-                lines.pop_if(|last| last.text.trim().is_empty());
-                (lines.len() < most).then_some(())?;
-                let text = unquoted(piece.unwrap_or(&plain)).into();
-                lines.push(Line { number, text });
+        // A mailbox holds mail of both kinds, and `-m stripe=64` is a name in the plain one.
+        let mut paragraph =
+            std::iter::once(raw).chain(rest.clone().take_while(|it| !it.is_empty()));
+        let is_encoded = *is_encoded.get_or_insert_with(|| paragraph.any(shows_quoted_printable));
+        let (first, mut text) = (number, plain(raw));
+        if is_encoded {
+            let mut piece = raw;
+            while is_soft_break(piece) {
+                text.truncate(text.trim_end().len().saturating_sub(1));
+                piece = rest.next().unwrap_or_default();
+                number += 1;
+                text += unquoted(&plain(piece));
             }
+            text = plain(&decode_quoted_printable(text));
         }
-        continues = piece.is_some();
+        let text = shell::without_start(unquoted(&text));
+        let text = without_end_marks(text);
+        if !text.trim().is_empty() {
+            (lines.len() < most).then_some(())?;
+            let (number, text) = (first, text.into());
+            lines.push(Line { number, text });
+        }
     }
-    lines.pop_if(|last| last.text.trim().is_empty());
     Some(lines)
+}
+
+/// Without a terminal's and a web page's markup.
+fn plain(line: &str) -> String {
+    let mut line = without_escapes(line).replace(is_odd_space, " ");
+    line.retain(|c| !matches!(c, '`' | '\u{200b}' | '\u{1a}'));
+    if line.contains(['&', '<', '[']) {
+        line = line.replace("&gt;", ">").replace("&nbsp;", " ");
+        for tag in TAGS {
+            line = line.replace(tag, "");
+        }
+    }
+    line
+}
+
+/// Quoted-printable ends a full line that goes on with one equals sign.
+fn is_soft_break(line: &str) -> bool {
+    (line.trim_end().strip_suffix('=')).is_some_and(|it| it.len() > 60 && !it.ends_with('='))
+}
+
+fn shows_quoted_printable(line: &str) -> bool {
+    let has_space = line.trim_end().ends_with("=20") || line.starts_with("=20");
+    is_soft_break(line) || has_space || line.contains("=C2=A0")
+}
+
+fn decode_quoted_printable(line: String) -> String {
+    // Such mail is ASCII, and the decoder drops whatever is not.
+    match quoted_printable::decode(&line, ParseMode::Robust) {
+        Ok(bytes) if line.is_ascii() => decode(&bytes),
+        _ => line,
+    }
+}
+
+/// Without a quoting mark that has strayed to its end, or a shell's backslash.
+fn without_end_marks(line: &str) -> &str {
+    match line.trim_end().strip_suffix(['>', '|', '\\']) {
+        Some(rest) => rest.trim_end_matches(['>', '|', '\\', ' ']),
+        None => line,
+    }
 }
 
 fn is_odd_space(character: char) -> bool {

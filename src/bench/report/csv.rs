@@ -58,6 +58,16 @@ fn columns(run: &Run, first: &Run) -> Vec<(String, String)> {
         ];
         columns.extend(details.map(|(name, value)| (format!("{}_{name}", phase.key()), value)));
     }
+    let (file, files) = (settings.large_file, settings.small_files);
+    let work = [
+        ("chunk_bytes", number(file.and_then(|it| it.chunk_bytes))),
+        ("seek_count", number(file.map(|it| it.seeks))),
+        ("file_kind", number(files.map(|it| it.kind.key()))),
+        ("file_max_bytes", number(files.map(|it| it.max_bytes))),
+        ("file_min_bytes", number(files.map(|it| it.min_bytes))),
+        ("directories", number(files.map(|it| it.directories))),
+    ];
+    columns.extend(work.map(|(name, value)| (name.into(), value)));
     columns
 }
 

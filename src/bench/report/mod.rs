@@ -8,6 +8,8 @@ mod text;
 
 use anyhow::Result;
 
+pub use self::summary::figure;
+pub use self::text::aligned;
 use super::results::Results;
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]

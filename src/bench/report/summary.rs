@@ -21,6 +21,7 @@ pub struct Summary {
     /// How each run was made. Runs made alike share an entry.
     pub setups: Vec<Setup>,
     pub notes: Vec<String>,
+    pub conclusion: Vec<String>,
 }
 
 pub struct Band {
@@ -66,6 +67,7 @@ impl Summary {
                 .collect(),
             setups: setups(runs, &labels),
             notes: notes(results, &labels),
+            conclusion: results.conclusion.iter().map(|it| printable(it)).collect(),
             labels,
         }
     }
@@ -261,7 +263,8 @@ fn notes(results: &Results, labels: &[String]) -> Vec<String> {
     let any = |test: fn(Phase, &Measurement) -> bool| {
         (runs.iter().flat_map(|run| &run.phases)).any(|(&phase, measured)| test(phase, measured))
     };
-    let mixes_data = runs.iter().any(|run| run.data != runs[0].data);
+    let known_data = || runs.iter().filter_map(|run| run.data.as_ref());
+    let mixes_data = known_data().min() != known_data().max();
     let legend = [
         (
             any(|_, it| it.range().is_some()),

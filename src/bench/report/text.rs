@@ -17,6 +17,13 @@ pub fn render(summary: &Summary) -> String {
             .collect(),
     );
     paragraphs.push(setups.collect());
+    paragraphs.push(
+        summary
+            .conclusion
+            .iter()
+            .map(|it| format!("{it}\n"))
+            .collect(),
+    );
     paragraphs.retain(|paragraph| !paragraph.is_empty());
     paragraphs.join("\n")
 }
@@ -39,7 +46,7 @@ fn rows<'a>(band: &'a Band, labels: &'a [String]) -> Vec<Vec<&'a str>> {
 }
 
 /// Labels to the left, figures to the right.
-fn aligned(rows: &[Vec<&str>]) -> String {
+pub fn aligned(rows: &[Vec<&str>]) -> String {
     let width_of = |column: usize| {
         rows.iter()
             .map(|row| row[column].width())

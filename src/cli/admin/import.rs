@@ -1,5 +1,6 @@
-//! `denseram import`: print a zram configuration as ours.
+//! `denseram import`: print another tool's set-up as our configuration.
 
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -7,13 +8,18 @@ use serde_json::json;
 
 use super::selection::this_host;
 use super::{print, tell};
+use crate::cli::output::note;
+use crate::config::import::Tool;
 use crate::config::{self, Device, Host, Role};
 use crate::size::{self, MIB};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The zram configuration; its format is recognised by its contents
-    file: PathBuf,
+    /// The old tool's file, or the root of another system [default: what this machine uses]
+    file: Option<PathBuf>,
+    /// The tool that the file is for, if it does not show
+    #[arg(long, value_name = "TOOL", requires = "file")]
+    from: Option<Tool>,
     /// Work sizes out for a machine with this much RAM [default: this machine's]
     #[arg(long, value_name = "SIZE", value_parser = parse_ram)]
     ram: Option<u64>,
@@ -27,7 +33,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         ram: args.ram.unwrap_or_else(size::total_ram),
         ..this_host()
     };
-    let imported = config::import::import(&args.file, host)?;
+    let imported = config::import::import(args.file.as_deref(), args.from, host)?;
     imported.notes.iter().for_each(tell);
     if args.json {
         let started = imported
@@ -35,12 +41,19 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             .iter()
             .filter(|device| device.skipped.is_none());
         let devices = Vec::from_iter(started.map(to_json));
-        print(&format!(
-            "{:#}\n",
-            json!({ "devices": devices, "notes": imported.notes })
-        ))?;
+        let all = json!({
+            "devices": devices,
+            "notes": imported.notes,
+            "tools": Vec::from_iter(imported.tools.iter().map(Tool::to_string)),
+            "commands": imported.commands,
+        });
+        print(&format!("{all:#}\n"))?;
     } else {
         print(&imported.toml)?;
+        // They end the configuration, where whoever sends that to a file does not see them.
+        if !io::stdout().is_terminal() {
+            (imported.instructions.iter()).for_each(|line| note(&format!("{line}\n")));
+        }
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -50,6 +63,7 @@ fn to_json(device: &Device) -> serde_json::Value {
     let (usage, priority) = match device.role {
         Role::Swap { priority, .. } => ("swap", Some(priority)),
         Role::Mount(_) => ("mount", None),
+        Role::Nbd(_) => ("nbd", None),
     };
     json!({
         "name": device.name,
@@ -58,7 +72,7 @@ fn to_json(device: &Device) -> serde_json::Value {
         "algorithm": device.algorithm.to_string(),
         "usage": usage,
         "priority": priority,
-        "mount_point": device.mount().map(|mount| &mount.directory),
+        "mount_point": device.mount(),
         "backing": device.backing.as_ref().map(|backing| &backing.path),
     })
 }

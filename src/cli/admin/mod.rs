@@ -35,11 +35,10 @@ pub enum Verb {
     ///
     /// Swap is read back into RAM. The files on a mounted device are gone.
     Stop(stop::Args),
-    /// Convert a zram configuration, and print the result
+    /// Convert this machine's zram or swap set-up, or a tool's file, and print the result
     ///
-    /// It reads zram-generator.conf with its drop-ins, /etc/default/zramswap,
-    /// /etc/default/armbian-zram-config and /etc/ztab. It changes nothing and runs no command from
-    /// the file. Whatever has no equivalent is listed on standard error.
+    /// It prints the configuration, and the commands that turn the old tool off. It changes nothing
+    /// and runs no command from a file. Whatever has no equivalent is listed on standard error.
     Import(import::Args),
     /// Watch the devices live
     Top(top::Args),

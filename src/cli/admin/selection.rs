@@ -30,15 +30,16 @@ pub fn this_host() -> Host {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Kind {
     Swap,
+    /// Mounts and NBD exports
     Mounts,
 }
 
 impl Kind {
     pub fn of(device: &Device) -> Self {
-        if device.mount().is_some() {
-            Self::Mounts
-        } else {
+        if device.is_swap() {
             Self::Swap
+        } else {
+            Self::Mounts
         }
     }
 }
@@ -60,7 +61,7 @@ impl Selection {
         self.name.is_some()
     }
 
-    /// The chosen devices in the order to start them: swap, then each mount before those in it.
+    /// The chosen devices in the order to start them: swap, then each mount before what lies in it.
     pub fn devices(&self) -> anyhow::Result<Vec<Device>> {
         let mut devices = self.file.load()?;
         let file = self.file.config.display();
@@ -84,7 +85,7 @@ impl Selection {
             ));
         }
         devices.retain(|device| self.only.is_none_or(|kind| kind == Kind::of(device)));
-        devices.sort_by_key(|device| device.mount().map(|mount| mount.directory.clone()));
+        devices.sort_by_key(|device| (!device.is_swap(), device.access_path().map(PathBuf::from)));
         Ok(devices)
     }
 }

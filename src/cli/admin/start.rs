@@ -10,7 +10,7 @@ use anyhow::{Context, bail, ensure};
 
 use super::selection::Selection;
 use super::{each, flag_signals, hibernation, print, tables, tell};
-use crate::config::{Device, Mount, Owner, Role, printable};
+use crate::config::{Device, Owner, Role, printable};
 use crate::device::{self, Changes, Spec, Status};
 use crate::size::{self, MIB};
 
@@ -31,11 +31,12 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         device.note.iter().for_each(tell);
         match device.skipped {
             Some(reason) => tell(format!("{} is not started: {reason}", device.name)),
-            None => plan.push((device, device.mount().map(Mount::owner).transpose()?)),
+            None => plan.push((device, device.owner()?)),
         }
     }
     if args.dry_run {
         return Ok(each(plan, |(device, _)| {
+            device.caveat().iter().for_each(tell);
             print(&format!("{}: {}\n", device.name, describe(device)))
         }));
     }
@@ -49,9 +50,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     Ok(each(plan, |(device, owner)| {
         let name = &device.name;
         let outcome = if running.contains(name) {
-            update(device, owner.unwrap_or_default())
+            update(device, owner)
         } else {
-            start(device, owner.unwrap_or_default(), &attempt)
+            start(device, owner, &attempt)
         };
         print(&format!(
             "{name}: {}\n",
@@ -64,17 +65,20 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 type Attempt<'a> = &'a dyn Fn(&Spec) -> anyhow::Result<String>;
 
 fn start(device: &Device, owner: Owner, attempt: Attempt) -> anyhow::Result<String> {
-    let path = match device.mount() {
-        Some(mount) => {
-            let directory = &mount.directory;
-            fs::create_dir_all(directory).with_context(|| format!("cannot make {directory:?}"))?;
+    let path = match device.role {
+        Role::Mount(_) | Role::Nbd(_) => {
+            let around_socket = device.access_path().and_then(Path::parent);
+            if let Some(directory) = device.mount().or(around_socket) {
+                fs::create_dir_all(directory)
+                    .with_context(|| format!("cannot make {directory:?}"))?;
+            }
             let path = create(device.spec(), attempt)?;
-            // A directory with the wrong owner is worse than none, and it is still empty.
-            set_access(mount, owner)
+            // A device with the wrong owner is worse than none, and it is still empty.
+            set_access(device, owner)
                 .or_else(|error| device::remove(&device.name).and(Err(error)))?;
             path
         }
-        None => {
+        Role::Swap { .. } => {
             hibernation::forbid(&device.name)?;
             create(device.spec(), attempt).or_else(|error| {
                 // The device may be there after all, if another `start` was quicker.
@@ -133,15 +137,17 @@ fn check_present(backing: &Path) -> anyhow::Result<()> {
     }
 }
 
-fn set_access(mount: &Mount, owner: Owner) -> anyhow::Result<()> {
-    let directory = &mount.directory;
+fn set_access(device: &Device, owner: Owner) -> anyhow::Result<()> {
+    let Some(path) = device.access_path() else {
+        return Ok(());
+    };
     if owner != Owner::default() {
-        chown(directory, owner.user, owner.group)
-            .with_context(|| format!("cannot set the owner of {directory:?}"))?;
+        chown(path, owner.user, owner.group)
+            .with_context(|| format!("cannot set the owner of {path:?}"))?;
     }
-    mount.mode.map_or(Ok(()), |mode| {
-        fs::set_permissions(directory, Permissions::from_mode(mode))
-            .with_context(|| format!("cannot set the mode of {directory:?}"))
+    device.mode.map_or(Ok(()), |mode| {
+        fs::set_permissions(path, Permissions::from_mode(mode))
+            .with_context(|| format!("cannot set the mode of {path:?}"))
     })
 }
 
@@ -155,20 +161,21 @@ fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
         ", which deletes all that it holds"
     };
     let restart = format!("run `denseram stop {name}` and `denseram start {name}`{loss}");
-    let in_use_as_configured = match device.mount() {
-        Some(mount) => {
-            let directory = mount.directory.canonicalize().ok();
+    let in_use_as_configured = match &device.role {
+        Role::Mount(directory) => {
+            let directory = directory.canonicalize().ok();
             directory.is_some() && tables::use_of(&status.device) == directory
         }
-        None => swap_priority(&status).is_some(),
+        Role::Nbd(_) => device::usage(name)? == device.spec().usage,
+        Role::Swap { .. } => swap_priority(&status).is_some(),
     };
     if !in_use_as_configured {
         let wanted = describe_use(device);
         bail!("a device of this name is running, but not as {wanted}; to replace it, {restart}");
     }
-    match device.mount() {
-        Some(mount) => set_access(mount, owner)?,
-        None => hibernation::forbid(name)?,
+    match device.is_swap() {
+        true => hibernation::forbid(name)?,
+        false => set_access(device, owner)?,
     }
     let budget = device
         .backing
@@ -243,7 +250,8 @@ fn describe_use(device: &Device) -> String {
     let size = size::format(device.size);
     match &device.role {
         Role::Swap { priority, .. } => format!("{size} of swap at priority {priority}"),
-        Role::Mount(mount) => format!("{size} mounted on {}", mount.directory.display()),
+        Role::Mount(directory) => format!("{size} mounted on {}", directory.display()),
+        Role::Nbd(address) => format!("{size} exported on {address}"),
     }
 }
 

@@ -28,8 +28,11 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     Ok(each(devices, |device| {
         let name = &device.name;
         let outcome = if existing.contains(name) {
-            // The file may have changed since `start`, which makes only swap and mounts.
-            let is_foreign = matches!(device::usage(name), Ok(Usage::Bare | Usage::Nbd(_)));
+            // The file may have changed since `start`, which makes no bare device.
+            let is_foreign = match device::usage(name) {
+                Ok(export @ Usage::Nbd(_)) => export != device.spec().usage,
+                usage => matches!(usage, Ok(Usage::Bare)),
+            };
             if is_foreign && !args.selection.is_named() {
                 return print(&format!(
                     "{name}: left running, since `start` did not make it; `denseram stop {name}` ends it\n"

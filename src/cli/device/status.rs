@@ -2,28 +2,54 @@
 
 use std::fmt::Write as _;
 
-use super::Named;
+use anyhow::ensure;
+
+use crate::cli::output::{print, tell};
 use crate::device::{self, Status, TIERS};
 use crate::size::format as bytes;
 use crate::store::PAGE;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    #[command(flatten)]
-    device: Named,
-    /// Print JSON, with exact figures
+    /// The device [default: all of them]
+    #[arg(value_parser = device::parse_name)]
+    name: Option<String>,
+    /// Print JSON, with exact figures; for several devices, an array
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
-    let status = device::status(&arguments.device.name)?;
-    let text = if arguments.json {
-        serde_json::to_string_pretty(&status)? + "\n"
-    } else {
-        describe(&status)?
+    let names = match &arguments.name {
+        Some(name) => vec![name.clone()],
+        None => device::recorded_names()?,
     };
-    crate::cli::output::print(&text)
+    ensure!(
+        !names.is_empty(),
+        "you have no device; `denseram create` makes one{}",
+        if rustix::process::geteuid().is_root() {
+            ""
+        } else {
+            ", and root's need sudo"
+        }
+    );
+    // One that does not answer hides no other.
+    let (mut statuses, mut failures) = (Vec::new(), Vec::new());
+    for name in &names {
+        match device::status(name) {
+            Ok(status) => statuses.push(status),
+            Err(error) => failures.push(error),
+        }
+    }
+    print(&match (arguments.json, &statuses[..]) {
+        (_, []) => String::new(),
+        (true, [only]) if names.len() == 1 => serde_json::to_string_pretty(only)? + "\n",
+        (true, all) => serde_json::to_string_pretty(all)? + "\n",
+        (false, all) => (all.iter().map(describe).collect::<Result<Vec<_>, _>>()?).join("\n"),
+    })?;
+    let last = failures.pop();
+    failures.into_iter().for_each(tell);
+    last.map_or(Ok(()), Err)
 }
 
 fn describe(status: &Status) -> Result<String, std::fmt::Error> {

@@ -80,6 +80,10 @@ impl Arguments {
             }
         }
         print(&report::render(&results, self.format)?)?;
+        // A sheet has no place for sentences.
+        if matches!(self.format, Format::Csv) {
+            (results.conclusion.iter()).for_each(|it| note(&(report::printable(it) + "\n")));
+        }
         Ok(if succeeded {
             ExitCode::SUCCESS
         } else {

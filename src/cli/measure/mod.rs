@@ -1,8 +1,9 @@
-//! The verbs that measure file systems.
+//! The verbs that measure file systems and data.
 
 mod alias;
 mod bench;
 mod compare;
+mod estimate;
 mod identity;
 mod report;
 mod workload;
@@ -17,6 +18,11 @@ pub use alias::run_as_alias;
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
+    /// Show what denseram and zram would need for this machine's memory, or for some files
+    ///
+    /// It compresses a sample with the real codecs, and changes nothing. It swaps nothing in, stops
+    /// no process and writes no page anywhere. Other users' processes need root.
+    Estimate(estimate::Arguments),
     /// Measure a directory, with bonnie++'s phases, flags and output
     Bench(Box<bench::Arguments>),
     /// Measure a disk, a denseram device and tmpfs, side by side
@@ -28,6 +34,7 @@ pub enum Verb {
 impl Verb {
     pub fn run(self) -> Result<ExitCode> {
         let outcome = match self {
+            Self::Estimate(arguments) => arguments.run(),
             Self::Bench(arguments) => arguments.run(bench::InvokedAs::Denseram),
             Self::Compare(arguments) => arguments.run(),
             Self::Report(arguments) => arguments.run(),

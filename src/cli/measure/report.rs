@@ -18,7 +18,7 @@ const MAX_PROBLEMS_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// denseram's JSON, or any text with bonnie++ tables or CSV rows in it; - is standard input
+    /// denseram's JSON or CSV, or any text with bonnie++ tables or CSV rows in it; - is standard input
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
     /// What to write
@@ -40,8 +40,7 @@ impl Arguments {
         for path in &self.files {
             match import_file(path) {
                 Ok(imported) => {
-                    all.runs.extend(imported.results.runs);
-                    all.skipped.extend(imported.results.skipped);
+                    all.append(imported.results);
                     if !imported.problems.is_empty() {
                         status = ExitCode::FAILURE;
                     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::usage;
+use super::{note, usage};
 use crate::bench::engine::{Data, LargeFilePlan, MAX_WORKERS, Method, Numbers, Plan};
 use crate::bench::results::{DEFAULT_CHUNK, DEFAULT_SEEKS, FileKind, SmallFiles};
 use crate::size::{GIB, KIB, MIB};
@@ -60,6 +60,12 @@ impl Workload {
     pub fn plan(&self, choices: Choices) -> Result<Plan> {
         let size = self.size.unwrap_or_default();
         let bytes = size.mib.unwrap_or(choices.default_size_mib) * MIB;
+        if size.has_ignored_k {
+            let size = crate::size::format(bytes);
+            note(&format!(
+                "Note: -s counts MiB and ignores a k, as in bonnie++, so the file has {size}.\n"
+            ));
+        }
         let chunk = size.chunk.unwrap_or(DEFAULT_CHUNK);
         let large_file = (bytes > 0).then(|| LargeFilePlan {
             bytes,
@@ -104,6 +110,7 @@ impl Workload {
 #[derive(Clone, Copy, Default)]
 struct SizeFlag {
     mib: Option<u64>,
+    has_ignored_k: bool,
     chunk: Option<u64>,
     seeks: Option<u64>,
     seekers: Option<u64>,
@@ -116,8 +123,12 @@ const BYTES: Units = &[("k", KIB), ("m", MIB), ("g", GIB)];
 
 fn size_flag(text: &str) -> Result<SizeFlag, String> {
     let [mib, chunk, seeks, seekers] = parts(text)?;
+    let before_k = mib
+        .strip_suffix(['k', 'K'])
+        .filter(|it| it.ends_with(|c: char| c.is_ascii_digit()));
     Ok(SizeFlag {
-        mib: Some(mebibytes(mib)?),
+        mib: Some(mebibytes(before_k.unwrap_or(mib))?),
+        has_ignored_k: before_k.is_some(),
         chunk: chunk_size(chunk)?,
         seeks: optional("SEEKS", seeks, BYTES, 1..=MAX_SEEKS)?,
         seekers: optional("SEEKERS", seekers, &[], 1..=MAX_WORKERS)?,

@@ -1,32 +1,14 @@
-//! The two files in /etc/default: zram-tools' `zramswap` and `armbian-zram-config`.
+//! The files in /etc/default: zram-tools' `zramswap`, `armbian-zram-config` and `pop-zram`.
 
-use super::shell::{self, Variables};
-use super::{Draft, Notes, set_algorithm, set_priority};
+use super::shell::Variables;
+use super::values::{
+    self, mebibytes, note_sysctl, set_algorithm, set_backing, set_priority, share,
+};
+use super::{Draft, Notes};
 use crate::amount;
 use crate::config::section::{Section, Setting};
 use crate::config::text::{Place, Text};
-use crate::size::{self, MIB};
-
-/// The variables by which a file is known as zram-tools'. The last three are its old ones.
-pub const ZRAMSWAP_KEYS: [&str; 7] = [
-    "ALGO",
-    "PERCENT",
-    "SIZE",
-    "PRIORITY",
-    "PERCENTAGE",
-    "ALLOCATION",
-    "CORES",
-];
-/// The variables by which a file is known as Armbian's.
-pub const ARMBIAN_KEYS: [&str; 7] = [
-    "ENABLED",
-    "ZRAM_PERCENTAGE",
-    "MEM_LIMIT_PERCENTAGE",
-    "SWAP_ALGORITHM",
-    "SWAP_PRIORITY",
-    "ZRAM_BACKING_DEV",
-    "ZRAM_MAX_DEVICES",
-];
+use crate::size::{GIB, MIB};
 
 pub fn read_zramswap(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
     let notes = &mut draft.notes;
@@ -40,7 +22,7 @@ pub fn read_zramswap(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
         let size = if name.starts_with("PERCENT") {
             share(&setting)?
         } else {
-            mebibytes(&setting)?
+            amount::write(mebibytes(&setting)?)
         };
         swap.set("size", size, &setting.place);
         break;
@@ -53,9 +35,8 @@ pub fn read_zramswap(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
         );
     }
     swap_settings(&mut swap, &mut variables, ["ALGO", "PRIORITY"], notes)?;
-    note_the_rest(variables, notes);
-    draft.sections.push(swap);
-    Ok(())
+    variables.note_the_rest(notes, why_unused);
+    draft.add(swap)
 }
 
 pub fn read_armbian(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
@@ -71,7 +52,7 @@ pub fn read_armbian(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
     }
     for name in ["ENABLED", "SWAP"] {
         if let Some(flag) = variables.take(name)?
-            && !["true", "yes", "1"].contains(&flag.text.to_ascii_lowercase().as_str())
+            && !values::is_true(&flag)
         {
             swap.set("enabled", false, &flag.place);
         }
@@ -101,20 +82,60 @@ pub fn read_armbian(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
         ["SWAP_ALGORITHM", "SWAP_PRIORITY"],
         notes,
     )?;
-    if let Some(Setting { text, place }) = variables.take("ZRAM_BACKING_DEV")? {
-        swap.set("backing", text, &place);
+    if let Some(device) = variables.take("ZRAM_BACKING_DEV")? {
+        set_backing(&mut swap, &device, notes);
     }
-    note_the_rest(variables, notes);
+    variables.note_the_rest(notes, why_unused);
     notes.add(
         &file,
         "only swap is imported: Armbian's service also sets up zram for /var/log and /tmp, and \
          keeps doing so with SWAP=false",
     );
-    draft.sections.push(swap);
-    Ok(())
+    draft.leaves_mounts = true;
+    draft.add(swap)
 }
 
-fn swap_settings(
+pub fn read_pop(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
+    let notes = &mut draft.notes;
+    let mut variables = Variables::read(text, notes)?;
+    let file = Place::whole(&text.path);
+    let mut swap = Section::new("swap", file.clone());
+    let mut percent = 100.0;
+    if let Some(portion) = variables.take("PORTION")? {
+        let given = values::percentage(&portion)?;
+        percent = given.clamp(1.0, 200.0);
+        if percent != given {
+            let note = format!("pop-zram keeps PORTION from 1 to 200, so it is {percent}");
+            notes.add(&portion.place, note);
+        }
+    }
+    let most = variables.take("MAX_SIZE")?;
+    let most = most.as_ref().map_or(Ok(16 * GIB), mebibytes)? / MIB;
+    swap.set(
+        "size",
+        format!("min(ram * {}, {most})", percent / 100.0),
+        &file,
+    );
+    swap.set("priority", 1000, &file);
+    match variables.take("ALGO")? {
+        Some(Setting { text, place }) => set_algorithm(&mut swap, &text, &place, notes),
+        None => notes.add(
+            &file,
+            "ALGO is not set, so auto takes the place of pop-zram's zstd",
+        ),
+    }
+    match variables.take("SWAPPINESS")? {
+        Some(Setting { text, place }) => note_sysctl("swappiness", &text, &place, notes),
+        None => note_sysctl("swappiness", "180", &file, notes),
+    }
+    if let Some(Setting { text, place }) = variables.take("PAGE_CLUSTERS")? {
+        note_sysctl("page-cluster", &text, &place, notes);
+    }
+    variables.note_the_rest(notes, |_| None);
+    draft.add(swap)
+}
+
+pub fn swap_settings(
     swap: &mut Section,
     variables: &mut Variables,
     [algorithm, priority]: [&str; 2],
@@ -129,30 +150,10 @@ fn swap_settings(
     }
 }
 
-fn note_the_rest(variables: Variables, notes: &mut Notes) {
-    for (name, Setting { place, .. }) in variables.rest() {
-        let reason = match name.as_str() {
-            "SIZE" | "PERCENTAGE" | "ALLOCATION" => "is overridden by another size in the file",
-            "CORES" | "ZRAM_MAX_DEVICES" => "is not needed: one device serves every processor",
-            _ => "has no equivalent",
-        };
-        notes.add(&place, format!("{name} {reason}"));
+fn why_unused(name: &str) -> Option<&'static str> {
+    match name {
+        "SIZE" | "PERCENTAGE" | "ALLOCATION" => Some("is overridden by another size in the file"),
+        "CORES" | "ZRAM_MAX_DEVICES" => Some(values::ONE_DEVICE_IS_ENOUGH),
+        _ => None,
     }
-}
-
-fn share(Setting { text, place }: &Setting) -> anyhow::Result<String> {
-    match text.trim_end_matches('%').parse::<f64>() {
-        Ok(percent) if percent.is_finite() && percent >= 0.0 => Ok(format!("{percent}%")),
-        _ => Err(place.error(format!("{text:?} is not a percentage like 50"))),
-    }
-}
-
-/// The script multiplies the value out, so `2*1024` works there. A unit says what was meant.
-fn mebibytes(Setting { text, place }: &Setting) -> anyhow::Result<String> {
-    let bytes = match shell::whole_number(text) {
-        Some(count) => Ok(count.saturating_mul(MIB)),
-        None => size::parse(text),
-    };
-    let unreadable = |_| place.error(format!("{text:?} is not a number of MiB like 1024"));
-    bytes.map(amount::write).map_err(unreadable)
 }

@@ -1,16 +1,36 @@
-//! zram's configuration files, turned into ours. Nothing in them is ever run.
+//! Other tools' set-ups, turned into our configuration. Nothing in their files is ever run.
 
 mod defaults;
 mod generator;
+mod ini;
+mod layers;
+mod machine;
+mod recognise;
+mod running;
 mod shell;
+mod swap_files;
+mod switch_off;
+mod systemd_swap;
+mod tool;
+mod udev;
+mod values;
 mod ztab;
 
+use std::collections::HashSet;
+use std::fs;
 use std::path::Path;
 
-use super::device::parse_priority;
-use super::section::Section;
+use anyhow::{Context, bail};
+
+use self::switch_off::SwitchOff;
+pub use self::tool::Tool;
+use super::section::{KEYS, Section};
 use super::text::{self, Place, Text};
-use super::{Device, Host, toml_file};
+use super::{Device, Host, MAX_DEVICES, toml_file};
+use crate::amount;
+
+/// Why no tool's directory that lasts across reboots carries over.
+const MOUNTS_START_EMPTY: &str = "a denseram mount starts empty and is never copied back to disk";
 
 /// The outcome of an import.
 pub struct Imported {
@@ -20,85 +40,41 @@ pub struct Imported {
     pub devices: Vec<Device>,
     /// Whatever has no equivalent or was changed, one line each.
     pub notes: Vec<String>,
+    /// The tools whose files were read.
+    pub tools: Vec<Tool>,
+    /// The commands that turn those off, and the same among sentences for people.
+    pub commands: Vec<String>,
+    pub instructions: Vec<String>,
 }
 
-/// Converts the file at `path`, whose format is recognised by its contents or its name.
-pub fn import(path: &Path, host: Host) -> anyhow::Result<Imported> {
-    let mut draft = Draft::default();
-    if !text::is_present(path) && generator::stands_in_for(path)? {
-        generator::read(&mut draft, path, None, host.ram)?;
-    } else {
-        let text = Text::read(path)?;
-        match Format::of(&text)? {
-            Format::Generator => generator::read(&mut draft, path, Some(text), host.ram)?,
-            Format::Zramswap => defaults::read_zramswap(&mut draft, &text)?,
-            Format::Armbian => defaults::read_armbian(&mut draft, &text)?,
-            Format::Ztab => ztab::read(&mut draft, &text)?,
+/// Converts a tool's file, the system below a directory, or with no path this machine.
+/// A file is `tool`'s if one is given, and is otherwise recognised.
+pub fn import(path: Option<&Path>, tool: Option<Tool>, host: Host) -> anyhow::Result<Imported> {
+    let mut draft = Draft {
+        ram: host.ram,
+        ..Draft::default()
+    };
+    let source = path.unwrap_or(Path::new("/"));
+    match path.map(layers::main_of) {
+        None => draft.read_machine()?,
+        Some(directory) if directory.is_dir() && tool.is_none() => {
+            draft.read_directory(&directory)?
         }
+        Some(main) => draft.read_file(source, &main, tool)?,
     }
+    draft.merge_equal_swaps();
     let devices = super::check(&draft.sections, host)?;
-    draft.note_differences(&devices, path);
+    draft.note_differences(&devices, source);
+    let mut seen = HashSet::new();
+    draft.notes.0.retain(|note| seen.insert(note.clone()));
     Ok(Imported {
         toml: draft.to_toml(path),
         devices,
         notes: draft.notes.0,
+        tools: draft.tools,
+        commands: draft.switch_off.commands(),
+        instructions: draft.switch_off.instructions(),
     })
-}
-
-#[derive(Clone, Copy)]
-enum Format {
-    Generator,
-    Zramswap,
-    Armbian,
-    Ztab,
-}
-
-impl Format {
-    fn of(text: &Text) -> anyhow::Result<Self> {
-        // A packaged file that was never edited has nothing but comments to go by.
-        let mut commented = text
-            .content
-            .lines()
-            .map(|line| line.trim_matches(['#', ' ', '\t']));
-        let found = (text.statements().find_map(|(_, line)| Self::of_line(line)))
-            .or_else(|| Self::of_name(&text.path.file_name()?.to_string_lossy()))
-            .or_else(|| commented.find_map(Self::of_line));
-        found.ok_or_else(|| {
-            Place::whole(&text.path).error(
-                "this has no settings of zram-generator.conf, /etc/default/zramswap, \
-                 /etc/default/armbian-zram-config or /etc/ztab, the four files that can be imported",
-            )
-        })
-    }
-
-    fn of_line(line: &str) -> Option<Self> {
-        let sets = |keys: &[&str]| {
-            line.split(';')
-                .filter_map(shell::assigned_name)
-                .any(|name| keys.contains(&name))
-        };
-        if generator::owns(line) {
-            Some(Self::Generator)
-        } else if sets(&defaults::ZRAMSWAP_KEYS) {
-            Some(Self::Zramswap)
-        } else if sets(&defaults::ARMBIAN_KEYS) {
-            Some(Self::Armbian)
-        } else {
-            ztab::owns(line).then_some(Self::Ztab)
-        }
-    }
-
-    fn of_name(name: &str) -> Option<Self> {
-        let marks = [
-            ("zram-generator", Self::Generator),
-            ("zramswap", Self::Zramswap),
-            ("armbian-zram", Self::Armbian),
-            ("ztab", Self::Ztab),
-        ];
-        marks
-            .into_iter()
-            .find_map(|(mark, format)| name.contains(mark).then_some(format))
-    }
 }
 
 #[derive(Default)]
@@ -115,9 +91,149 @@ impl Notes {
 struct Draft {
     sections: Vec<Section>,
     notes: Notes,
+    tools: Vec<Tool>,
+    switch_off: SwitchOff,
+    /// Whether a tool stays on for the directories that it keeps on zram.
+    leaves_mounts: bool,
+    ram: u64,
 }
 
 impl Draft {
+    fn read_machine(&mut self) -> anyhow::Result<()> {
+        let root = Path::new("/");
+        machine::read(self, root)?;
+        if self.sections.is_empty() {
+            let note = "no zram set-up here carries over, so this is denseram's default swap";
+            self.notes.0.push(note.into());
+            self.add(Section::new("swap", Place::whole(root)))?;
+        }
+        Ok(())
+    }
+
+    /// Reads a system's root, or else a directory that holds one tool's file.
+    fn read_directory(&mut self, directory: &Path) -> anyhow::Result<()> {
+        if machine::read(self, directory)? {
+            return Ok(());
+        }
+        let entries =
+            fs::read_dir(directory).with_context(|| format!("cannot read {directory:?}"))?;
+        let mut files = entries
+            .flatten()
+            .map(|it| it.path())
+            .filter(|it| it.is_file());
+        match (files.next(), files.next()) {
+            (Some(only), None) => self.read_file(&only, &only, None),
+            _ => bail!(
+                "{directory:?} is not the root of a system with a zram set-up; name the file to import"
+            ),
+        }
+    }
+
+    /// `main` is `path`, or the main file if that is a drop-in. A tool's drop-ins can do without one.
+    fn read_file(&mut self, path: &Path, main: &Path, tool: Option<Tool>) -> anyhow::Result<()> {
+        if main != path {
+            fs::metadata(path).with_context(|| format!("cannot read {path:?}"))?;
+            let note = "drop-ins count only together, so all are imported with their main file";
+            self.notes.add(&Place::whole(path), note);
+        }
+        if !text::is_present(main) {
+            let by_contents = || recognise::recognise(&Text::read(path).ok()?).ok();
+            let tool = tool
+                .or_else(|| recognise::by_name(main))
+                .or_else(by_contents);
+            if let Some((tool, layers)) = tool.and_then(|tool| Some((tool, tool.layers()?)))
+                && (layers.has_files(main)? || generator::is_asked_for(main))
+            {
+                return self.read(tool, main, None);
+            }
+        }
+        let text = Text::read(main)?;
+        let tool = tool.map_or_else(|| recognise::recognise(&text), Ok)?;
+        self.read(tool, main, Some(text))
+    }
+
+    /// `text` is the file at `path`. Only a tool with drop-ins may lack it.
+    fn read(&mut self, tool: Tool, path: &Path, text: Option<Text>) -> anyhow::Result<()> {
+        let (before, mut has_other_rules) = (self.sections.len(), false);
+        match (tool, text) {
+            (Tool::ZramGenerator, text) => generator::read(self, path, text)?,
+            (Tool::RpiSwap, text) => swap_files::read_rpi_swap(self, path, text)?,
+            (Tool::SystemdSwap, text) => systemd_swap::read(self, path, text)?,
+            (_, None) => bail!("{path:?} does not exist"),
+            (Tool::ZramTools, Some(text)) => defaults::read_zramswap(self, &text)?,
+            (Tool::Armbian, Some(text)) => defaults::read_armbian(self, &text)?,
+            (Tool::PopZram, Some(text)) => defaults::read_pop(self, &text)?,
+            (Tool::ZramConfig, Some(text)) => ztab::read(self, &text)?,
+            (Tool::Udev, Some(text)) => has_other_rules = udev::read(self, &text)?,
+            (Tool::Log2ram, Some(_)) => {
+                return Err(Place::whole(path).error(format!(
+                    "this is log2ram's file, and its logs would be lost: {MOUNTS_START_EMPTY}. \
+                     Keep log2ram, which works beside denseram; for this machine's swap, run \
+                     `denseram import` with no file"
+                )));
+            }
+            (Tool::DphysSwapfile, Some(text)) => swap_files::read_dphys_swapfile(self, &text)?,
+        }
+        (self.switch_off).add(tool, path, &self.sections[before..], has_other_rules);
+        if !self.tools.contains(&tool) {
+            self.tools.push(tool);
+        }
+        Ok(())
+    }
+
+    /// Adds a device. If its name is taken, it gets a number.
+    fn add(&mut self, mut section: Section) -> anyhow::Result<()> {
+        if self.sections.len() == MAX_DEVICES {
+            return Err(section
+                .place
+                .error(format!("there may be at most {MAX_DEVICES} devices")));
+        }
+        let (wanted, mut number) = (section.name.clone(), 1);
+        while self.sections.iter().any(|it| it.name == section.name) {
+            number += 1;
+            section.name = format!("{wanted}{number}");
+        }
+        self.sections.push(section);
+        Ok(())
+    }
+
+    /// Old kernels needed a swap device for each processor. Each of ours has fixed costs instead.
+    fn merge_equal_swaps(&mut self) {
+        fn value<'a>(section: &'a Section, key: &str) -> Option<&'a str> {
+            section.get(key).map(|setting| setting.text.as_str())
+        }
+        let mut merged: Vec<(Section, usize)> = Vec::new();
+        for section in std::mem::take(&mut self.sections) {
+            let is_plain_swap = value(&section, "mount")
+                .or(value(&section, "backing"))
+                .is_none();
+            let is_equal = |other: &Section| {
+                KEYS.iter()
+                    .all(|key| value(other, key) == value(&section, key))
+            };
+            match merged
+                .iter_mut()
+                .find(|it| is_plain_swap && is_equal(&it.0))
+            {
+                Some((_, count)) => *count += 1,
+                None => merged.push((section, 1)),
+            }
+        }
+        for (mut section, count) in merged {
+            for key in ["size", "limit"].into_iter().filter(|_| count > 1) {
+                if let Some(each) = section.get(key).cloned() {
+                    section.set(key, amount::times(&each.text, count as u64), &each.place);
+                }
+            }
+            if count > 1 {
+                let note =
+                    "equal swap devices become one of their sum, which serves every processor";
+                self.notes.add(&section.place, format!("{count} {note}"));
+            }
+            self.sections.push(section);
+        }
+    }
+
     /// Notes the settings that carry over but behave differently here.
     fn note_differences(&mut self, devices: &[Device], path: &Path) {
         for (section, device) in self.sections.iter().zip(devices) {
@@ -134,11 +250,27 @@ impl Draft {
                 let note = "the limit now counts tables and processes too; at the limit";
                 self.notes.add(&limit.place, format!("{note}, {at_limit}"));
             }
-            if let Some(backing) = section.get("backing") {
+            if let Some(backing) = section
+                .get("backing")
+                .filter(|it| it.text.starts_with("/dev/"))
+            {
                 let note = "a backing device with other contents is not overwritten; once zram \
                             has let go of it, claim it once with `denseram create --force`";
                 self.notes.add(&backing.place, note);
             }
+            if let Some(caveat) = device.caveat() {
+                self.notes.add(&section.place, caveat);
+            }
+        }
+        let is_swap = |it: &&Device| it.skipped.is_none() && it.is_swap();
+        let sizes = Vec::from_iter(devices.iter().filter(is_swap).map(|it| it.size));
+        if let count @ 2.. = sizes.len() {
+            let sum = amount::write(sizes.iter().sum::<u64>().next_multiple_of(crate::size::MIB));
+            let note = format!(
+                "each of these {count} swap devices has fixed costs, and one serves every \
+                 processor; better keep one, with size = \"{sum}\""
+            );
+            self.notes.add(&Place::whole(path), note);
         }
         if devices.is_empty() {
             let note = "no device carries over; for the default swap, add the line [device.swap]";
@@ -146,42 +278,19 @@ impl Draft {
         }
     }
 
-    fn to_toml(&self, path: &Path) -> String {
-        let source = text::printable(&path.to_string_lossy());
-        let mut toml = format!("# Imported from {source}. The keys are in denseram.toml(5).\n");
+    fn to_toml(&self, path: Option<&Path>) -> String {
+        let source = path.map_or("this machine".into(), |it| {
+            text::printable(&it.to_string_lossy())
+        });
+        let tools = Vec::from_iter(self.tools.iter().map(|tool| format!(" ({tool})"))).concat();
+        let mut toml =
+            format!("# Imported from {source}{tools}. The keys are in denseram.toml(5).\n");
         toml.extend(self.notes.0.iter().map(|note| format!("# {note}\n")));
         toml += &format!("version = {}\n", toml_file::VERSION);
         toml.extend(self.sections.iter().map(|section| format!("\n{section}")));
+        for (index, line) in self.switch_off.instructions().iter().enumerate() {
+            toml += &format!("{}# {line}\n", if index == 0 { "\n" } else { "" });
+        }
         toml
     }
-}
-
-/// Sets our closest match for one of the kernel's algorithms. No match leaves `auto`.
-fn set_algorithm(section: &mut Section, name: &str, place: &Place, notes: &mut Notes) {
-    match name.to_ascii_lowercase().as_str() {
-        "" => {}
-        same @ ("lz4" | "zstd") => {
-            section.set("algorithm", same, place);
-            notes.add(
-                place,
-                format!("{same} is kept; without an algorithm line, auto holds more"),
-            );
-        }
-        "lzo" | "lzo-rle" | "lz4hc" => {
-            section.set("algorithm", "lz4", place);
-            let note = "lz4 is the closest, and without an algorithm line, auto holds more";
-            notes.add(place, format!("there is no {name}; {note}"));
-        }
-        _ => notes.add(
-            place,
-            format!("there is no algorithm {name:?}; auto takes its place"),
-        ),
-    }
-}
-
-/// Sets the priority in the one spelling that TOML allows: `05` and `+5` become `5`.
-fn set_priority(section: &mut Section, text: &str, place: &Place) -> anyhow::Result<()> {
-    let priority = parse_priority(text).map_err(|problem| place.error(problem))?;
-    section.set("priority", priority, place);
-    Ok(())
 }

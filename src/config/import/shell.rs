@@ -11,11 +11,18 @@ use crate::config::text::Text;
 const MAX_VALUE_BYTES: usize = 4096;
 
 /// The last value of each variable.
+#[derive(Default)]
 pub struct Variables(BTreeMap<String, Setting>);
 
 impl Variables {
     pub fn read(text: &Text, notes: &mut Notes) -> anyhow::Result<Self> {
-        let mut variables = Self(BTreeMap::new());
+        let mut variables = Self::default();
+        variables.read_more(text, notes)?;
+        Ok(variables)
+    }
+
+    /// Lays a file's variables over those of the files before it.
+    pub fn read_more(&mut self, text: &Text, notes: &mut Notes) -> anyhow::Result<()> {
         for (place, line) in text.statements() {
             if line.starts_with("if ") || line.starts_with("case ") {
                 return Err(place.error(
@@ -34,8 +41,8 @@ impl Variables {
                 }
                 let (word, tail) = first_word(after)
                     .ok_or_else(|| place.error("a quote or bracket is not closed on this line"))?;
-                let text = variables.expand(word);
-                variables.0.insert(
+                let text = self.expand(word);
+                self.0.insert(
                     name.into(),
                     Setting {
                         text,
@@ -60,7 +67,12 @@ impl Variables {
                 );
             }
         }
-        Ok(variables)
+        Ok(())
+    }
+
+    /// Removes a variable and returns it, even if it is empty or only a shell could work it out.
+    pub fn take_as_written(&mut self, name: &str) -> Option<Setting> {
+        self.0.remove(name)
     }
 
     /// Removes a variable and returns it. An empty one counts as unset, as it does in the scripts.
@@ -74,9 +86,12 @@ impl Variables {
         }
     }
 
-    /// The variables that nobody took.
-    pub fn rest(self) -> impl Iterator<Item = (String, Setting)> {
-        self.0.into_iter()
+    /// Notes each variable that nobody took, with the reason for its name or a general one.
+    pub fn note_the_rest(self, notes: &mut Notes, reason: impl Fn(&str) -> Option<&'static str>) {
+        for (name, Setting { place, .. }) in self.0 {
+            let reason = reason(&name).unwrap_or("has no equivalent");
+            notes.add(&place, format!("{name} {reason}"));
+        }
     }
 
     /// Removes quotes and fills in variables and arithmetic. What would need more keeps its `$`.
@@ -126,13 +141,25 @@ pub fn whole_number(sum: &str) -> Option<u64> {
 }
 
 /// The variable that a line begins by setting.
-pub fn assigned_name(line: &str) -> Option<&str> {
+fn assigned_name(line: &str) -> Option<&str> {
     let before = line.split_once('=')?.0.trim();
     let name = match before.split_once(char::is_whitespace) {
         Some(("export" | "readonly", name)) => name.trim_start(),
         _ => before,
     };
     (!name.is_empty() && name.chars().all(in_name)).then_some(name)
+}
+
+/// The variables that a line sets.
+pub fn assigned_names(line: &str) -> Vec<&str> {
+    let (mut names, mut rest) = (Vec::new(), line);
+    while let Some(name) = assigned_name(rest) {
+        names.push(name);
+        let value = rest.split_once('=').unwrap_or_default().1;
+        let tail = first_word(value).map_or("", |(_, tail)| tail);
+        rest = tail.trim_start_matches(|c: char| c.is_whitespace() || c == ';');
+    }
+    names
 }
 
 fn in_name(character: char) -> bool {

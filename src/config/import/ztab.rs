@@ -1,9 +1,9 @@
 //! zram-config's /etc/ztab: one row for each device.
 
-use super::{Draft, set_algorithm, set_priority};
-use crate::amount;
+use super::values::{kernel_size, note_sysctl, set_algorithm, set_limit, set_priority};
+use super::{Draft, MOUNTS_START_EMPTY};
 use crate::config::section::Section;
-use crate::config::text::{Place, Text};
+use crate::config::text::Text;
 use crate::size;
 
 const SWAP_ROW: &str = "swap ALG MEM_LIMIT DISK_SIZE PRIORITY PAGE-CLUSTER SWAPPINESS";
@@ -15,38 +15,29 @@ pub fn owns(line: &str) -> bool {
 
 pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
     for (place, line) in text.statements() {
+        let notes = &mut draft.notes;
         match fields(line)[..] {
             ["swap", algorithm, limit, size, ref rest @ ..] if rest.len() <= 3 => {
-                let name = match draft.sections.len() {
-                    0 => "swap".into(),
-                    earlier => format!("swap{}", earlier + 1),
-                };
-                let swap = Section::among(&mut draft.sections, &name, &place)?;
-                swap.set("size", amount::write(bytes(size, &place)?), &place);
-                if let limit @ 1.. = bytes(limit, &place)? {
-                    swap.set("limit", amount::write(limit), &place);
-                }
-                set_algorithm(swap, algorithm, &place, &mut draft.notes);
+                let mut swap = Section::new("swap", place.clone());
+                swap.set("size", kernel_size(size, &place)?, &place);
+                set_limit(&mut swap, limit, &place)?;
+                set_algorithm(&mut swap, algorithm, &place, notes);
                 if let Some(priority) = rest.first() {
-                    set_priority(swap, priority, &place)?;
+                    set_priority(&mut swap, priority, &place)?;
                 }
                 for (knob, value) in ["page-cluster", "swappiness"]
                     .iter()
                     .zip(rest.iter().skip(1))
                 {
-                    let note = format!("put vm.{knob} = {value} in a file in /etc/sysctl.d");
-                    draft
-                        .notes
-                        .add(&place, format!("denseram sets no {knob}; {note}"));
+                    note_sysctl(knob, value, &place, notes);
                 }
+                draft.add(swap)?;
             }
-            [kind @ ("dir" | "log"), _, _, _, directory, ..] => draft.notes.add(
-                &place,
-                format!(
-                    "the {kind} row for {directory} has no equivalent: a denseram mount starts \
-                     empty and is never copied back to disk"
-                ),
-            ),
+            [kind @ ("dir" | "log"), _, _, _, directory, ..] => {
+                let note = format!("the {kind} row for {directory} stays with zram-config");
+                notes.add(&place, format!("{note}: {MOUNTS_START_EMPTY}"));
+                draft.leaves_mounts = true;
+            }
             _ => return Err(place.error(format!("this is not a row like `{SWAP_ROW}`"))),
         }
     }
@@ -58,8 +49,4 @@ fn fields(line: &str) -> Vec<&str> {
         .split_whitespace()
         .take_while(|word| !word.starts_with('#'));
     words.map(|word| word.trim_matches(['"', '\''])).collect()
-}
-
-fn bytes(text: &str, place: &Place) -> anyhow::Result<u64> {
-    size::parse(text).map_err(|problem| place.error(problem))
 }

@@ -6,7 +6,7 @@ mod tuning;
 use std::path::Path;
 use std::process::ExitCode;
 
-use super::selection::{ConfigFile, Kind};
+use super::selection::ConfigFile;
 use super::{Reading, print, read_all};
 use crate::config::printable;
 
@@ -95,10 +95,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         Err(error) => Finding::new("configuration", Grade::Failure, format!("{error:#}")),
     }];
     if rustix::process::geteuid().is_root() {
-        let wanted = |kind| started.iter().any(|device| Kind::of(device) == kind);
-        findings.extend(
-            routes::Offer::of_this_machine().findings(wanted(Kind::Swap), wanted(Kind::Mounts)),
-        );
+        let wants_swap = started.iter().any(|device| device.is_swap());
+        let wants_mounts = started.iter().any(|device| device.mount().is_some());
+        findings.extend(routes::Offer::of_this_machine().findings(wants_swap, wants_mounts));
     } else {
         let text = "only root can check the drivers, the probe and the system's devices";
         findings

@@ -1,73 +1,84 @@
 //! zram-generator.conf and its drop-ins.
 
-mod ini;
+mod sections;
 
+use std::fs;
 use std::path::Path;
 
-pub use ini::owns;
+pub use sections::owns;
+use sections::{Sections, Variables, Zram};
 
-use super::{Draft, Notes, set_algorithm, set_priority};
+use super::layers::GENERATOR;
+use super::values::{set_algorithm, set_backing, set_options, set_parameters, set_priority};
+use super::{Draft, Notes};
 use crate::amount;
 use crate::config::section::{Section, Setting};
 use crate::config::text::{Place, Text};
 use crate::size::MIB;
-use crate::store::Algorithm;
 
 const DEFAULT_SIZE: &str = "min(ram / 2, 4096)";
+const ON: [&str; 5] = ["", "=1", "=yes", "=true", "=on"];
+const OFF: [&str; 4] = ["=0", "=no", "=false", "=off"];
 /// In MiB. Past a TiB, an expression with a suffix is surely the mistake that it looks like.
 const LARGEST_WITH_SUFFIX: f64 = (1 << 20) as f64;
 
-/// Whether zram-generator has a configuration although this main file of its is missing.
-pub fn stands_in_for(missing: &Path) -> anyhow::Result<bool> {
-    Ok(ini::file_in_force(missing).is_some() || !ini::drop_ins(missing)?.is_empty())
+/// What `systemd.zram` says on the kernel's command line of the system that `main` is a part of.
+fn kernel_switch(main: &Path) -> Option<(bool, Place)> {
+    let file = GENERATOR.root_of(main)?.join("proc/cmdline");
+    let line = fs::read_to_string(&file).ok()?;
+    let mut values = (line.split_whitespace()).filter_map(|word| word.strip_prefix("systemd.zram"));
+    let is_on = values.rfind(|it| ON.contains(it) || OFF.contains(it))?;
+    Some((ON.contains(&is_on), Place::whole(&file)))
+}
+
+/// Whether the kernel's command line asks for a device, which then needs no file.
+pub fn is_asked_for(main: &Path) -> bool {
+    kernel_switch(main).is_some_and(|(is_on, _)| is_on)
 }
 
 /// Reads `main`, which is the file at `path` if that exists, and then the drop-ins.
-pub fn read(
-    draft: &mut Draft,
-    path: &Path,
-    mut main: Option<Text>,
-    ram: u64,
-) -> anyhow::Result<()> {
-    if let Some(other) = ini::file_in_force(path) {
-        let outcome = if main.is_some() {
-            "import that to match it"
-        } else {
-            "so that is imported"
-        };
-        let note = format!(
-            "zram-generator reads {} instead; {outcome}",
-            other.display()
-        );
-        draft.notes.add(&Place::whole(path), note);
-        if main.is_none() {
-            main = Some(Text::read(&other)?);
+pub fn read(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyhow::Result<()> {
+    let mut sections = Sections::default();
+    GENERATOR.read_each(path, main, &mut draft.notes, |text, notes| {
+        sections.read(text, notes)
+    })?;
+    let switch = kernel_switch(path);
+    match &switch {
+        Some((true, place)) => sections.add(0, place.clone())?,
+        Some((false, place)) => draft.notes.add(
+            place,
+            "systemd.zram turns zram-generator off, so its devices have enabled = false",
+        ),
+        None => {}
+    }
+    // rpi-swap writes this one's settings at each boot.
+    if draft.tools.contains(&super::Tool::RpiSwap) {
+        sections.zrams.remove(&0);
+    }
+    for (number, zram) in sections.zrams {
+        let mut section = Section::new(&format!("zram{number}"), zram.place.clone());
+        if let Some((false, place)) = &switch {
+            section.set("enabled", false, place);
         }
-    }
-    let mut zrams = ini::Zrams::new();
-    let later = ini::drop_ins(path)?
-        .into_iter()
-        .map(|path| Text::read(&path));
-    for text in main.map(Ok).into_iter().chain(later) {
-        ini::read_into(&mut zrams, &text?, &mut draft.notes)?;
-    }
-    for (number, zram) in zrams {
-        let section = Section::new(&format!("zram{number}"), zram.place.clone());
         let conversion = Conversion {
             zram,
             section,
+            variables: &sections.variables,
             notes: &mut draft.notes,
-            ram,
+            ram: draft.ram,
         };
-        draft.sections.extend(conversion.run()?);
+        if let Some(section) = conversion.run()? {
+            draft.add(section)?;
+        }
     }
     Ok(())
 }
 
 /// One `[zramN]` on its way to a section. Each step takes the keys that it deals with.
 struct Conversion<'a> {
-    zram: ini::Zram,
+    zram: Zram,
     section: Section,
+    variables: &'a Variables,
     notes: &'a mut Notes,
     ram: u64,
 }
@@ -76,6 +87,12 @@ impl Conversion<'_> {
     fn run(mut self) -> anyhow::Result<Option<Section>> {
         let file_system = self.take("fs-type").filter(|kind| kind.text != "swap");
         match (self.take("mount-point"), file_system) {
+            (Some(Setting { text, place }), _) if Path::new(&text) == Path::new("/") => {
+                let note = "is left out: denseram cannot hold the root file system";
+                self.notes
+                    .add(&place, format!("{} {note}", self.section.name));
+                return Ok(None);
+            }
             (Some(directory), file_system) => self.mount(&directory, file_system),
             (None, Some(Setting { text, place })) => {
                 let name = &self.section.name;
@@ -94,9 +111,11 @@ impl Conversion<'_> {
         }
         self.sizes()?;
         self.algorithm();
-        self.options();
-        if let Some(Setting { text, place }) = self.take("writeback-device") {
-            self.section.set("backing", text, &place);
+        if let Some(options) = self.take("options") {
+            set_options(&mut self.section, &options, self.notes);
+        }
+        if let Some(device) = self.take("writeback-device") {
+            set_backing(&mut self.section, &device, self.notes);
         }
         for (key, Setting { text, place }) in self.zram.settings {
             if !text.is_empty() {
@@ -189,7 +208,13 @@ impl Conversion<'_> {
     /// decimal factors, here binary units.
     fn expression(&mut self, Setting { text, place }: &Setting) -> anyhow::Result<(String, f64)> {
         let mut mistake = None;
-        let plain = amount::rewrite_units(text, |number, suffix| {
+        // Ours takes a % right after a number for a share of RAM.
+        let spaced = self
+            .variables
+            .fill_in(text)
+            .replace(" %", "%")
+            .replace('%', " %");
+        let plain = amount::rewrite_units(&spaced, |number, suffix| {
             let exponent = match suffix {
                 "k" | "K" => 3,
                 "M" => 6,
@@ -240,57 +265,26 @@ impl Conversion<'_> {
         Ok((ours, mebibytes))
     }
 
-    /// Reads `primary(key=value,...) recompression...`.
+    /// Reads `primary(key=value,...) recompression... (options of recompression)`.
     fn algorithm(&mut self) {
         let Some(Setting { text, place }) = self.take("compression-algorithm") else {
             return;
         };
-        let (name, rest) = text.split_at(text.find(['(', ' ', '\t']).unwrap_or(text.len()));
-        let bracketed = rest
-            .strip_prefix('(')
-            .and_then(|inner| inner.split_once(')'));
-        let (parameters, recompression) = bracketed.unwrap_or(("", rest));
-        if !recompression.is_empty() {
+        let words = text.replace(", ", ",");
+        let (options, algorithms): (Vec<_>, Vec<_>) = words
+            .split_whitespace()
+            .partition(|word| word.starts_with('('));
+        let [algorithm] = algorithms[..] else {
             let note = "becomes auto, which recompresses idle pages by itself";
             return self.notes.add(&place, format!("{text} {note}"));
-        }
-        set_algorithm(&mut self.section, name, &place, self.notes);
-        for parameter in parameters
-            .split(',')
-            .map(str::trim)
-            .filter(|text| !text.is_empty())
-        {
-            let level = parameter.strip_prefix("level=");
-            match level.map(|level| format!("{name}:{level}").parse::<Algorithm>()) {
-                Some(Ok(algorithm)) => self.section.set("algorithm", algorithm, &place),
-                _ => self
-                    .notes
-                    .add(&place, format!("{name}'s {parameter} has no equivalent")),
-            }
-        }
-    }
-
-    fn options(&mut self) {
-        let Some(Setting { text, place }) = self.take("options") else {
-            return;
         };
-        let mounted = self.section.get("mount").is_some();
-        let (mut user, mut group) = ("", None);
-        for option in text.split(',').map(str::trim) {
-            match option.split_once('=').unwrap_or((option, "")) {
-                ("discard" | "defaults" | "", _) => {}
-                ("X-mount.mode", mode) if mounted => self.section.set("mode", mode, &place),
-                ("X-mount.owner", name) if mounted => user = name,
-                ("X-mount.group", name) if mounted => group = Some(name),
-                _ => self
-                    .notes
-                    .add(&place, format!("the option {option} has no equivalent")),
-            }
-        }
-        match group {
-            Some(group) => self.section.set("owner", format!("{user}:{group}"), &place),
-            None if !user.is_empty() => self.section.set("owner", user, &place),
-            None => {}
+        let (name, parameters) = algorithm.split_once('(').unwrap_or((algorithm, ""));
+        set_algorithm(&mut self.section, name, &place, self.notes);
+        let parameters = parameters.trim_end_matches(')').split(',');
+        set_parameters(&mut self.section, name, parameters, &place, self.notes);
+        for options in options {
+            let note = "is for recompression, and there is no second algorithm to do any";
+            self.notes.add(&place, format!("{options} {note}"));
         }
     }
 }

@@ -1,0 +1,244 @@
+//! What a comparison means for the machine, and which of its rows look better than they are.
+
+use super::Target;
+use crate::bench::phase::Phase::{self, *};
+use crate::bench::report::figure;
+use crate::bench::results::{Measurement, Run};
+use crate::size;
+
+/// Rates that differ by less than this factor, or whose repeats overlap, count as equal.
+const LEAST_DIFFERENCE: f64 = 1.1;
+/// lz4 makes real files and heaps two to four times smaller.
+const MOST_REAL_RATIO: f64 = 6.0;
+
+type Row<'a> = (&'a Target, &'a Run);
+
+/// At most two sentences, and then the warnings.
+pub fn of(rows: &[Row]) -> Vec<String> {
+    let find = |test: fn(&Target) -> bool| rows.iter().find(|row| test(row.0)).map(|row| row.1);
+    let disk = find(|it| matches!(it, Target::Directory { .. }));
+    let own = find(|it| matches!(it, Target::Denseram));
+    let tmpfs = find(|it| matches!(it, Target::Tmpfs));
+    let mut lines = Vec::new();
+    match (disk, own, tmpfs) {
+        (Some(disk), Some(own), _) => lines.extend(speed(own, disk).map(|(facts, gains)| {
+            let meaning = match gains {
+                Gains::All => "work that waits for that disk would gain from it",
+                Gains::Some => "it gains only for some kinds of work",
+                Gains::None => "it would spare that disk writes, but gain no speed",
+            };
+            format!("{facts}, so {meaning}.")
+        })),
+        (Some(disk), None, Some(tmpfs)) => lines.extend(speed(tmpfs, disk).map(|(facts, _)| {
+            format!("{facts}. denseram was not measured, and would gain less than that.")
+        })),
+        _ => {}
+    }
+    lines.extend(own.and_then(|own| memory(own, rows)));
+    lines.extend(flattering_data(rows));
+    lines.extend(rows.iter().filter_map(|&row| flattering_cache(row)));
+    lines
+}
+
+enum Gains {
+    All,
+    Some,
+    None,
+}
+
+fn speed(run: &Run, disk: &Run) -> Option<(String, Gains)> {
+    let (mut clauses, mut faster) = (Vec::new(), 0);
+    for (phase, verb) in [
+        (PutBlock, "writes"),
+        (GetBlock, "reads"),
+        (Seeks, "seeks"),
+        (SeqCreate, "creates files"),
+    ] {
+        // Small files speak only where there was no large one.
+        let counts = phase != SeqCreate || clauses.is_empty();
+        let pair = run.phases.get(&phase).zip(disk.phases.get(&phase));
+        match pair
+            .filter(|_| counts)
+            .and_then(|(own, base)| factor(own, base))
+        {
+            Some(1.0) => clauses.push(format!("{verb} about as fast")),
+            Some(factor) => {
+                faster += usize::from(factor > 1.0);
+                clauses.push(format!("{verb} {} times as fast", figure(factor)));
+            }
+            None => {}
+        }
+    }
+    let gains = match faster {
+        0 => Gains::None,
+        _ if faster == clauses.len() => Gains::All,
+        _ => Gains::Some,
+    };
+    let (name, base) = (&run.name, &disk.name);
+    Some((
+        format!("Here {name} {} as {base}", listed(&clauses)?),
+        gains,
+    ))
+}
+
+/// Exactly 1 if the two cannot be told apart.
+fn factor(own: &Measurement, base: &Measurement) -> Option<f64> {
+    let factor = own.rate? / base.rate.filter(|&rate| rate > 0.0)?;
+    let ranges = own.range().zip(base.range());
+    let overlaps = ranges.is_some_and(|(own, base)| own.0 <= base.1 && base.0 <= own.1);
+    let is_near = factor.max(factor.recip()) < LEAST_DIFFERENCE;
+    Some(if overlaps || is_near { 1.0 } else { factor })
+}
+
+fn memory(own: &Run, rows: &[Row]) -> Option<String> {
+    let file = size::format(own.settings.large_file?.size_bytes);
+    let held = size::format(own.memory_bytes?);
+    let peers = rows
+        .iter()
+        .filter(|row| matches!(row.0, Target::Zram | Target::Tmpfs));
+    let peers = peers.filter_map(|(_, run)| {
+        Some(format!(
+            "{} on {}",
+            size::format(run.memory_bytes?),
+            run.name
+        ))
+    });
+    let against = listed(&Vec::from_iter(peers)).map(|peers| format!(", against {peers}"));
+    let against = against.unwrap_or_default();
+    Some(format!(
+        "Just written, the file of {file} takes {held} of RAM on denseram{against}."
+    ))
+}
+
+fn flattering_data(rows: &[Row]) -> Option<String> {
+    let ratio = rows
+        .first()?
+        .1
+        .data_lz4_ratio
+        .filter(|&it| it > MOST_REAL_RATIO)?;
+    Some(format!(
+        "Warning: this data compresses {ratio:.0}:1, far better than most, which flatters each row \
+         that compresses; try --data mixed, or a file of your own."
+    ))
+}
+
+fn flattering_cache((target, run): Row) -> Option<String> {
+    let name = &run.name;
+    let machine = run.machine.as_ref();
+    let file_system = machine.and_then(|it| it.file_system.as_deref());
+    let source = machine
+        .and_then(|it| it.mount_source.as_deref())
+        .unwrap_or_default();
+    let is_cached = |phase: &Phase| {
+        run.phases
+            .get(phase)
+            .is_some_and(|it| it.cached == Some(true))
+    };
+    let cached = [PutBlock, Rewrite, GetBlock, Seeks]
+        .into_iter()
+        .filter(is_cached);
+    let cached = Vec::from_iter(cached.map(|phase| phase.title().to_lowercase()));
+    let warning = match (target, listed(&cached)) {
+        (Target::Tmpfs, _) => return None,
+        _ if file_system == Some("tmpfs") => {
+            format!("{name} is itself tmpfs; name a directory on a disk")
+        }
+        (_, Some(phases)) => {
+            format!("the page cache flatters {name} in {phases}; try a larger -s, or -D")
+        }
+        _ if file_system == Some("zfs") => format!("ZFS's own cache may flatter {name}"),
+        _ if source.starts_with("/dev/vd") || source.starts_with("/dev/xvd") => {
+            format!("{name} is a virtual disk, which its host's cache may flatter")
+        }
+        _ => return None,
+    };
+    Some(format!("Warning: {warning}."))
+}
+
+/// `a, b and c`.
+fn listed(items: &[String]) -> Option<String> {
+    Some(match items.split_last()? {
+        (only, []) => only.clone(),
+        (last, others) => format!("{} and {last}", others.join(", ")),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::results::LargeFile;
+    use crate::size::MIB;
+
+    /// With the rates of block writes, block reads and seeks, each measured within a fifth.
+    fn run(target: &Target, rates: [f64; 3], held: u64) -> Run {
+        let measured = rates.map(|rate| Measurement {
+            rate: Some(rate),
+            repeat_rates: vec![0.8 * rate, rate, 1.2 * rate],
+            ..Measurement::default()
+        });
+        let mut run = Run {
+            name: target.name().into(),
+            phases: [PutBlock, GetBlock, Seeks]
+                .into_iter()
+                .zip(measured)
+                .collect(),
+            memory_bytes: Some(held * MIB),
+            data_lz4_ratio: Some(2.5),
+            ..Run::default()
+        };
+        run.settings.large_file = Some(LargeFile {
+            size_bytes: 64 * MIB,
+            chunk_bytes: None,
+            seeks: 1,
+            seekers: None,
+        });
+        run
+    }
+
+    fn concluded(own_rates: [f64; 3], change_disk: fn(&mut Run)) -> Vec<String> {
+        let (name, path) = ("disk".into(), ".".into());
+        let targets = [
+            Target::Directory { name, path },
+            Target::Denseram,
+            Target::Tmpfs,
+        ];
+        let mut runs = [
+            run(&targets[0], [100.0; 3], 0),
+            run(&targets[1], own_rates, 30),
+            run(&targets[2], [9000.0; 3], 64),
+        ];
+        change_disk(&mut runs[0]);
+        runs[2]
+            .phases
+            .values_mut()
+            .for_each(|it| it.cached = Some(true));
+        of(&Vec::from_iter(targets.iter().zip(&runs)))
+    }
+
+    #[test]
+    fn the_sentences_follow_the_figures() {
+        assert_eq!(
+            concluded([800.0, 250.0, 16900.0], |_| {}),
+            [
+                "Here denseram writes 8 times as fast, reads 2.50 times as fast and seeks 169 times \
+                 as fast as disk, so work that waits for that disk would gain from it.",
+                "Just written, the file of 64 MiB takes 30 MiB of RAM on denseram, against 64 MiB on tmpfs."
+            ]
+        );
+        assert!(concluded([50.0, 100.0, 900.0], |_| {})[0].ends_with("some kinds of work."));
+        let within_the_spread = &concluded([50.0, 130.0, 100.0], |_| {})[0];
+        assert!(within_the_spread.contains("reads about as fast"));
+        assert!(within_the_spread.ends_with("gain no speed."));
+    }
+
+    #[test]
+    fn flattering_data_and_caches_are_warned_of() {
+        let lines = concluded([800.0; 3], |disk| {
+            disk.data_lz4_ratio = Some(120.0);
+            disk.phases.get_mut(&Seeks).unwrap().cached = Some(true);
+        });
+        assert_eq!(lines.len(), 4, "{lines:?}");
+        assert!(lines[2].starts_with("Warning: this data compresses 120:1"));
+        assert!(lines[3].starts_with("Warning: the page cache flatters disk in seeks;"));
+    }
+}

@@ -1,0 +1,66 @@
+//! What a shell session leaves around a result: a prompt, a command that it is fed to, a comment mark.
+
+/// Neither a prompt nor a command is looked for past this.
+const REACH: usize = 200;
+
+/// A line without its comment mark, its prompt, and the `echo` before a CSV row.
+pub fn without_start(line: &str) -> &str {
+    let line = after_mark(line).unwrap_or(line);
+    let line = after_prompt(line).unwrap_or(line);
+    // In a table, `echo` is a machine's name.
+    let row = after_command(line).filter(|row| row.contains(','));
+    row.unwrap_or(line)
+}
+
+/// What comes before a row's first comma.
+fn head(line: &str) -> &str {
+    let start = &line[..line.floor_char_boundary(REACH)];
+    start.split_once(',').map_or(start, |(head, _)| head)
+}
+
+fn after_mark(line: &str) -> Option<&str> {
+    let line = line.trim_start();
+    let marks = ["## ", "# ", "// ", "* ", "$ ", "% "];
+    let spaced = marks.iter().find_map(|mark| line.strip_prefix(mark));
+    // `#1` may be a name, and `#NAME?` is a spreadsheet's cell.
+    spaced.or_else(|| (line.strip_prefix('#')).filter(|it| it.starts_with(char::is_lowercase)))
+}
+
+/// Such as `me@box:~$ `, `[me@box tmp]# ` or `bash-5.2$ `.
+fn after_prompt(line: &str) -> Option<&str> {
+    let head = head(line);
+    let mut signs = head.match_indices(['$', '#', '%']).map(|(at, _)| at);
+    let end = signs.find(|&at| {
+        let before = &head[..at];
+        let is_percentage = head[at..].starts_with('%') && before.ends_with(char::is_numeric);
+        let names_a_place = before.contains(['@', '~']) || before.contains(":/");
+        head[at + 1..].starts_with(' ')
+            && !is_percentage
+            && (names_a_place || before.contains("sh-") && !before.contains(' '))
+    })?;
+    Some(&line[end + 2..])
+}
+
+fn after_command(line: &str) -> Option<&str> {
+    let line = line.trim_start();
+    let mut rest = match head(line).split_once("<<<") {
+        Some((command, _)) => &line[command.len() + "<<<".len()..],
+        None => (line.strip_prefix("echo ")).or_else(|| line.strip_prefix("printf "))?,
+    };
+    for word in ["-e ", "-n ", r"'%s\n' ", r#""%s\n" "#] {
+        rest = rest.trim_start();
+        rest = rest.strip_prefix(word).unwrap_or(rest);
+    }
+    Some(rest.trim_start_matches([' ', '"', '\'']))
+}
+
+/// A row without the pipe, the redirection or the closing quote that follows its last field.
+/// Before the byte `numbers` such signs may be a part of a name.
+pub fn without_end(row: &str, numbers: usize) -> &str {
+    let end = row[numbers..].find(['|', '>', '&']);
+    let row = end.map_or(row, |end| row[..numbers + end].trim_end());
+    let is_unpaired = |quote: &char| row.matches(*quote).count() % 2 == 1;
+    let mut quotes = ['"', '\''].into_iter().filter(is_unpaired);
+    let unquoted = quotes.find_map(|quote| row.strip_suffix(quote));
+    unquoted.map_or(row, |row| row.trim_end_matches(r"\n"))
+}

@@ -1,0 +1,63 @@
+//! The syntax of files with `[sections]` and `key = value` lines.
+
+use crate::config::section::Setting;
+use crate::config::text::{Place, Text};
+
+pub enum Line {
+    Section(String, Place),
+    Key(String, Setting),
+}
+
+/// The statements of a file, with a line that ends in a backslash joined to the next.
+pub fn joined_statements(text: &Text) -> impl Iterator<Item = (Place, String)> {
+    let mut lines = text.statements();
+    std::iter::from_fn(move || {
+        let (place, line) = lines.next()?;
+        let mut line = String::from(line);
+        while line.ends_with('\\') {
+            line.pop();
+            line += lines.next().map_or("", |(_, next)| next);
+        }
+        Some((place, line))
+    })
+}
+
+pub fn lines(text: &Text) -> impl Iterator<Item = anyhow::Result<Line>> {
+    joined_statements(text).map(|(place, line)| {
+        if let Some(name) = section_name(&line) {
+            return Ok(Line::Section(name.into(), place));
+        }
+        let Some((key, value)) = line.split_once(['=', ':']) else {
+            return Err(place.error("this is neither a [section] nor a key = value"));
+        };
+        // A command keeps what would be a comment in a value.
+        let text = match key.starts_with("set!") {
+            true => value.trim(),
+            false => bare(value),
+        };
+        let text = text.into();
+        Ok(Line::Key(key.trim().into(), Setting { text, place }))
+    })
+}
+
+pub fn section_name(line: &str) -> Option<&str> {
+    Some(line.strip_prefix('[')?.split_once(']')?.0.trim())
+}
+
+/// A value without its quotes or a trailing comment. Within a path, `#` and `;` are just text.
+fn bare(value: &str) -> &str {
+    let value = value.trim();
+    for quote in ['"', '\''] {
+        if let Some((quoted, _)) = value
+            .strip_prefix(quote)
+            .and_then(|rest| rest.split_once(quote))
+        {
+            return quoted.trim();
+        }
+    }
+    let mut heads = value
+        .match_indices(['#', ';'])
+        .map(|(offset, _)| &value[..offset]);
+    let head = heads.find(|head| !head.starts_with('/') || head.ends_with(char::is_whitespace));
+    head.unwrap_or(value).trim_end()
+}

@@ -1,0 +1,131 @@
+//! A main file and its drop-ins in several directories, as systemd's tools read them.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{self, Path, PathBuf};
+
+use super::Notes;
+use crate::config::text::{self, Place, Text};
+
+pub struct Layers {
+    /// The main file in each home.
+    file: &'static str,
+    /// Below the root, from the weakest to the strongest.
+    homes: &'static [&'static str],
+    /// Whether a drop-in may be a link to a file.
+    follows_links: bool,
+}
+
+pub const GENERATOR: Layers = Layers {
+    file: "systemd/zram-generator.conf",
+    homes: &["usr/lib", "usr/local/lib", "etc", "run"],
+    follows_links: false,
+};
+pub const RPI_SWAP: Layers = Layers {
+    file: "rpi/swap.conf",
+    homes: &["usr/lib", "usr/local/lib", "run", "etc"],
+    follows_links: true,
+};
+pub const SYSTEMD_SWAP: Layers = Layers {
+    file: "systemd/swap.conf",
+    homes: &["usr/lib", "run", "etc"],
+    follows_links: true,
+};
+
+/// The main file that a drop-in, or their directory, goes with. Any other path stays.
+pub fn main_of(path: &Path) -> PathBuf {
+    let full = path::absolute(path).unwrap_or_else(|_| path.into());
+    let is_drop_in = |_: &&Path| path.extension().is_some_and(|it| it == "conf" || it == "d");
+    let is_directory = |it: &&Path| {
+        ["zram-generator.conf.d", "swap.conf.d"]
+            .iter()
+            .any(|name| it.ends_with(name))
+    };
+    let directory = full
+        .ancestors()
+        .take(2)
+        .find(is_directory)
+        .filter(is_drop_in);
+    directory.map_or(path.into(), |directory| directory.with_extension(""))
+}
+
+impl Layers {
+    /// The root, if this is the main file in one of its homes.
+    pub fn root_of(&self, main: &Path) -> Option<PathBuf> {
+        let full = path::absolute(main).ok()?;
+        // Where /usr is merged, people also say /lib.
+        self.homes.iter().chain(&["lib"]).find_map(|home| {
+            let tail = Path::new(home).join(self.file);
+            let root = full.ancestors().nth(tail.iter().count());
+            root.filter(|_| full.ends_with(&tail)).map(PathBuf::from)
+        })
+    }
+
+    /// The main file in every home, or else only this one.
+    fn peers(&self, main: &Path) -> Vec<PathBuf> {
+        let below = |root: PathBuf| {
+            let peers = self
+                .homes
+                .iter()
+                .map(|home| root.join(home).join(self.file));
+            peers.collect()
+        };
+        self.root_of(main).map_or_else(|| vec![main.into()], below)
+    }
+
+    /// The main file that the tool reads.
+    pub fn file_in_force(&self, main: &Path) -> Option<PathBuf> {
+        self.peers(main).into_iter().rfind(|peer| peer.exists())
+    }
+
+    /// Whether the tool has any file, be this main one missing or not.
+    pub fn has_files(&self, main: &Path) -> anyhow::Result<bool> {
+        let drop_ins = self.drop_ins(main, &mut Notes::default())?;
+        Ok(self.file_in_force(main).is_some() || !drop_ins.is_empty())
+    }
+
+    /// By name. Of equal names the strongest home's counts, and a link to /dev/null masks.
+    fn drop_ins(&self, main: &Path, notes: &mut Notes) -> anyhow::Result<Vec<PathBuf>> {
+        let mut files = BTreeMap::new();
+        for peer in self.peers(main) {
+            for file in text::drop_ins(&[peer.with_added_extension("d")], "conf")? {
+                let name = file.file_name().unwrap_or_default().to_owned();
+                if fs::read_link(&file).is_ok_and(|target| target == Path::new("/dev/null")) {
+                    files.remove(&name);
+                } else if file.is_file() && (self.follows_links || !file.is_symlink()) {
+                    files.insert(name, file);
+                } else {
+                    let note = "this is no plain file, so the old tool passes it over too";
+                    notes.add(&Place::whole(&file), note);
+                }
+            }
+        }
+        Ok(files.into_values().collect())
+    }
+
+    /// Gives `read` the file at `path`, which is `main` if that exists, and then the drop-ins.
+    pub(super) fn read_each(
+        &self,
+        path: &Path,
+        mut main: Option<Text>,
+        notes: &mut Notes,
+        mut read: impl FnMut(&Text, &mut Notes) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let is_another = |file: &PathBuf| file.canonicalize().ok() != path.canonicalize().ok();
+        if let Some(other) = self.file_in_force(path).filter(is_another) {
+            let mut outcome = "import that to match it";
+            if main.is_none() {
+                (main, outcome) = (Some(Text::read(&other)?), "so that is imported");
+            }
+            let note = format!("the old tool reads {} instead; {outcome}", other.display());
+            notes.add(&Place::whole(path), note);
+        }
+        if let Some(main) = main {
+            read(&main, notes)?;
+        }
+        for file in self.drop_ins(path, notes)? {
+            read(&Text::read(&file)?, notes)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,175 @@
+//! The zram devices that are in use now, from `/sys` and `/proc`.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::values::{set_algorithm, set_backing, set_limit, set_options};
+use super::{Draft, MOUNTS_START_EMPTY};
+use crate::config::section::{Section, Setting};
+use crate::config::text::Place;
+use crate::sys::machine::unescape;
+use crate::{amount, size};
+
+/// What a device is used for.
+enum Usage {
+    Swap {
+        priority: i16,
+    },
+    Mount {
+        directory: PathBuf,
+        kind: String,
+        options: String,
+    },
+}
+
+pub struct Running {
+    name: String,
+    directory: PathBuf,
+    bytes: u64,
+    usage: Option<Usage>,
+}
+
+/// Those below `root` that have a size, in order.
+pub fn find(root: &Path) -> Vec<Running> {
+    let table =
+        |name| String::from_utf8_lossy(&fs::read(root.join(name)).unwrap_or_default()).into_owned();
+    let (swaps, mounts) = (table("proc/swaps"), table("proc/mounts"));
+    let device = |entry: fs::DirEntry| {
+        let (name, directory) = (entry.file_name().into_string().ok()?, entry.path());
+        name.strip_prefix("zram")?.parse::<u32>().ok()?;
+        let bytes = attribute(&directory, "disksize")
+            .parse()
+            .ok()
+            .filter(|&it| it > 0)?;
+        let usage = match (
+            row_of(&name, &swaps).as_deref(),
+            row_of(&name, &mounts).as_deref(),
+        ) {
+            (Some([.., priority]), _) => Some(Usage::Swap {
+                priority: priority.parse().ok()?,
+            }),
+            (_, Some([_, directory, kind, options, ..])) => Some(Usage::Mount {
+                directory: unescape(directory.as_bytes()),
+                kind: kind.to_string(),
+                options: options.to_string(),
+            }),
+            _ => None,
+        };
+        Some(Running {
+            name,
+            directory,
+            bytes,
+            usage,
+        })
+    };
+    let entries = fs::read_dir(root.join("sys/block")).into_iter().flatten();
+    let mut devices = Vec::from_iter(entries.flatten().filter_map(device));
+    devices.sort_by_key(|device| (device.name.len(), device.name.clone()));
+    devices
+}
+
+fn row_of<'a>(name: &str, table: &'a str) -> Option<Vec<&'a str>> {
+    let mut rows = table
+        .lines()
+        .map(|line| Vec::from_iter(line.split_whitespace()));
+    rows.find(|row| row.first().and_then(|it| it.strip_prefix("/dev/")) == Some(name))
+}
+
+fn attribute(directory: &Path, name: &str) -> String {
+    let text = fs::read_to_string(directory.join(name)).unwrap_or_default();
+    text.trim().into()
+}
+
+impl Running {
+    pub fn swap_path(&self) -> Option<String> {
+        matches!(self.usage, Some(Usage::Swap { .. })).then(|| format!("/dev/{}", self.name))
+    }
+
+    /// Adds the device, unless a tool's file accounts for it. Returns whether it did.
+    pub fn import(&self, draft: &mut Draft, has_swap: bool) -> anyhow::Result<bool> {
+        let place = Place::whole(&self.directory);
+        let mut section = Section::new(&self.name, place.clone());
+        match &self.usage {
+            None => {
+                draft
+                    .notes
+                    .add(&place, "this is neither swap nor mounted, and is left out");
+                return Ok(false);
+            }
+            Some(Usage::Swap { .. }) if has_swap => {
+                let size = size::format(self.bytes);
+                let note = "runs now; it is taken for the swap that the files describe";
+                draft.notes.add(&place, format!("swap of {size} {note}"));
+                return Ok(false);
+            }
+            // The kernel numbers those that it chose itself downwards.
+            Some(Usage::Swap { priority }) => section.set("priority", priority.max(&-1), &place),
+            Some(Usage::Mount {
+                directory,
+                kind,
+                options,
+            }) => {
+                let is_here = |it: &Section| {
+                    it.get("mount")
+                        .is_some_and(|it| Path::new(&it.text) == directory)
+                };
+                if draft.sections.iter().any(is_here) {
+                    return Ok(false);
+                }
+                let shown = directory.to_string_lossy();
+                // Programs do not expect their logs' directories to be gone after a boot.
+                if draft.leaves_mounts || directory.starts_with("/var/log") {
+                    draft.notes.add(
+                        &place,
+                        format!("{shown} stays on zram: {MOUNTS_START_EMPTY}"),
+                    );
+                    return Ok(false);
+                }
+                section.set("mount", &shown, &place);
+                let note = "if the old tool keeps its files across reboots, leave it there";
+                draft
+                    .notes
+                    .add(&place, format!("{shown} will start empty; {note}"));
+                if kind != "ext4" {
+                    draft
+                        .notes
+                        .add(&place, format!("{kind} becomes ext4, as every mount is"));
+                }
+                let general = options
+                    .split(',')
+                    .filter(|it| ["ro", "noexec"].contains(it));
+                let (text, place) = (Vec::from_iter(general).join(","), place.clone());
+                set_options(&mut section, &Setting { text, place }, &mut draft.notes);
+            }
+        }
+        self.set_attributes(&mut section, draft)?;
+        draft.add(section).map(|()| true)
+    }
+
+    fn set_attributes(&self, section: &mut Section, draft: &mut Draft) -> anyhow::Result<()> {
+        const MEM_LIMIT: usize = 3;
+        let (place, read) = (section.place.clone(), |name| {
+            attribute(&self.directory, name)
+        });
+        section.set("size", amount::write(self.bytes), &place);
+        if let Some(limit) = read("mm_stat").split_whitespace().nth(MEM_LIMIT) {
+            set_limit(section, limit, &place)?;
+        }
+        // The one in use is in brackets.
+        if read("recomp_algorithm").contains('[') {
+            draft.notes.add(
+                &place,
+                "recompression becomes auto, which does it by itself",
+            );
+        } else if let Some(algorithm) = read("comp_algorithm").split(['[', ']']).nth(1) {
+            set_algorithm(section, algorithm, &place, &mut draft.notes);
+        }
+        let device = read("backing_dev");
+        if let Some(name) = device.strip_prefix("/dev/") {
+            let file = attribute(&self.directory.with_file_name(name), "loop/backing_file");
+            let text = if file.is_empty() { device } else { file };
+            set_backing(section, &Setting { text, place }, &mut draft.notes);
+        }
+        Ok(())
+    }
+}

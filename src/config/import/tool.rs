@@ -1,0 +1,95 @@
+//! The tools whose set-ups can be imported: where their files are, and what starts them.
+
+use std::fmt;
+
+use super::layers::{self, Layers};
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Tool {
+    // rpi-swap comes before the generator, which it drives.
+    RpiSwap,
+    ZramGenerator,
+    #[value(alias = "zramswap")]
+    ZramTools,
+    Armbian,
+    #[value(alias = "ztab")]
+    ZramConfig,
+    PopZram,
+    SystemdSwap,
+    Udev,
+    Log2ram,
+    DphysSwapfile,
+}
+
+/// What makes a tool run at boot.
+pub enum Starter {
+    Service(&'static str),
+    Generator(&'static str),
+    /// Its file is all that it takes.
+    File,
+}
+
+impl Tool {
+    /// Its main file below the root, in each place that it may have. udev's have no fixed name.
+    pub fn files(self) -> &'static [&'static str] {
+        match self {
+            Self::RpiSwap => &["etc/rpi/swap.conf"],
+            Self::ZramGenerator => &["etc/systemd/zram-generator.conf"],
+            Self::ZramTools => &["etc/default/zramswap"],
+            Self::Armbian => &["etc/default/armbian-zram-config"],
+            Self::ZramConfig => &["etc/ztab"],
+            Self::PopZram => &["etc/default/pop-zram", "etc/pop-zram"],
+            Self::SystemdSwap => &["etc/systemd/swap.conf"],
+            Self::Udev => &[],
+            Self::Log2ram => &["etc/log2ram.conf"],
+            Self::DphysSwapfile => &["etc/dphys-swapfile"],
+        }
+    }
+
+    /// A part of its file's name that no other tool's has.
+    pub fn mark(self) -> Option<&'static str> {
+        Some(match self {
+            Self::ZramGenerator => "zram-generator",
+            Self::ZramTools => "zramswap",
+            Self::Armbian => "armbian-zram",
+            Self::ZramConfig => "ztab",
+            Self::PopZram => "pop-zram",
+            Self::Log2ram => "log2ram",
+            Self::DphysSwapfile => "dphys-swapfile",
+            Self::RpiSwap | Self::SystemdSwap | Self::Udev => return None,
+        })
+    }
+
+    /// Where its drop-ins are, if it has any.
+    pub fn layers(self) -> Option<&'static Layers> {
+        match self {
+            Self::RpiSwap => Some(&layers::RPI_SWAP),
+            Self::ZramGenerator => Some(&layers::GENERATOR),
+            Self::SystemdSwap => Some(&layers::SYSTEMD_SWAP),
+            _ => None,
+        }
+    }
+
+    pub fn starter(self) -> Starter {
+        match self {
+            Self::RpiSwap => Starter::Generator("rpi-swap-generator"),
+            Self::ZramGenerator => Starter::Generator("zram-generator"),
+            Self::ZramTools => Starter::Service("zramswap"),
+            Self::Armbian => Starter::Service("armbian-zram-config"),
+            Self::ZramConfig => Starter::Service("zram-config"),
+            Self::PopZram => Starter::Service("pop-default-settings-zram"),
+            Self::SystemdSwap => Starter::Service("systemd-swap"),
+            Self::Udev => Starter::File,
+            Self::Log2ram => Starter::Service("log2ram"),
+            Self::DphysSwapfile => Starter::Service("dphys-swapfile"),
+        }
+    }
+}
+
+/// The name that `--from` takes.
+impl fmt::Display for Tool {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let value = clap::ValueEnum::to_possible_value(self);
+        formatter.write_str(value.as_ref().map_or("", |value| value.get_name()))
+    }
+}

@@ -1,0 +1,191 @@
+//! Values that several tools have, turned into our settings.
+
+use super::{Notes, shell};
+use crate::codec::zstd::MAX_LEVEL;
+use crate::config::device::parse_priority;
+use crate::config::section::{Section, Setting};
+use crate::config::text::Place;
+use crate::size::{self, MIB};
+
+pub const ONE_DEVICE_IS_ENOUGH: &str = "is not needed: one device serves every processor";
+/// rpi-swap links each loop device here, under its file's path as systemd escapes it.
+const LOOP_LINKS: &str = "/dev/disk/by-backingfile/";
+/// The mount options that hold for each of our mounts.
+const OWN_OPTIONS: [&str; 7] = [
+    "rw",
+    "nosuid",
+    "nodev",
+    "noatime",
+    "nodiratime",
+    "exec",
+    "async",
+];
+
+/// Sets our closest match for one of the kernel's algorithms. No match leaves `auto`.
+pub fn set_algorithm(section: &mut Section, name: &str, place: &Place, notes: &mut Notes) {
+    let note = match name.to_ascii_lowercase().as_str() {
+        "" => return,
+        same @ ("lz4" | "zstd") => {
+            section.set("algorithm", same, place);
+            format!("{same} is kept; without an algorithm line, auto holds more")
+        }
+        "lzo" | "lzo-rle" | "lz4hc" => {
+            section.set("algorithm", "lz4", place);
+            let note = "lz4 is the closest, and without an algorithm line, auto holds more";
+            format!("there is no {name}; {note}")
+        }
+        _ => format!("there is no algorithm {name:?}; auto takes its place"),
+    };
+    notes.add(place, note);
+}
+
+/// Applies an algorithm's `key=value` parameters, of which only zstd's level carries over.
+pub fn set_parameters<'a>(
+    section: &mut Section,
+    algorithm: &str,
+    parameters: impl Iterator<Item = &'a str>,
+    place: &Place,
+    notes: &mut Notes,
+) {
+    for parameter in parameters.filter(|text| !text.is_empty()) {
+        let level = parameter.strip_prefix("level=");
+        match level.and_then(|level| level.parse::<i64>().ok()) {
+            // zstd takes 0 for its default, as we take no level.
+            Some(0) if algorithm == "zstd" => {}
+            Some(level) if algorithm == "zstd" => {
+                let nearest = level.clamp(1, MAX_LEVEL.into());
+                section.set("algorithm", format!("zstd:{nearest}"), place);
+                if nearest != level {
+                    let note = format!("zstd's levels are 1 to {MAX_LEVEL} here");
+                    notes.add(place, format!("level {level} becomes {nearest}: {note}"));
+                }
+            }
+            _ => notes.add(
+                place,
+                format!("{algorithm}'s {parameter} has no equivalent"),
+            ),
+        }
+    }
+}
+
+/// Sets the priority in the one spelling that TOML allows: `05` and `+5` become `5`.
+pub fn set_priority(section: &mut Section, text: &str, place: &Place) -> anyhow::Result<()> {
+    let priority = parse_priority(text).map_err(|problem| place.error(problem))?;
+    section.set("priority", priority, place);
+    Ok(())
+}
+
+/// Sets zram's writeback device. A loop device goes with the tool that set it up, so its file
+/// takes its place if that is known.
+pub fn set_backing(section: &mut Section, Setting { text, place }: &Setting, notes: &mut Notes) {
+    if let Some(file) = text.strip_prefix(LOOP_LINKS).and_then(unescaped_path) {
+        notes.add(
+            place,
+            format!("the backing store is {file} itself, with no loop device"),
+        );
+        section.set("backing", file, place);
+    } else if text.starts_with("/dev/loop") || text.starts_with(LOOP_LINKS) {
+        let note = "is a loop device, which is left out; give its file as backing = \"PATH\"";
+        notes.add(place, format!("{text} {note}"));
+    } else {
+        section.set("backing", text, place);
+    }
+}
+
+/// Undoes `systemd-escape --path`.
+fn unescaped_path(name: &str) -> Option<String> {
+    let name = name.replace('-', "/");
+    let mut pieces = name.split("\\x");
+    let mut path = Vec::from(format!("/{}", pieces.next()?));
+    for piece in pieces {
+        let (code, rest) = piece.split_at_checked(2)?;
+        path.push(u8::from_str_radix(code, 16).ok()?);
+        path.extend(rest.bytes());
+    }
+    String::from_utf8(path).ok()
+}
+
+/// Applies the options of an fstab line.
+pub fn set_options(section: &mut Section, options: &Setting, notes: &mut Notes) {
+    let (mounted, place) = (section.get("mount").is_some(), &options.place);
+    let (mut user, mut group) = ("", None);
+    for option in options.text.split(',').map(str::trim) {
+        match option.split_once('=').unwrap_or((option, "")) {
+            ("discard" | "defaults" | "nofail" | "auto" | "sw" | "", _) => {}
+            ("pri", priority) if !mounted && set_priority(section, priority, place).is_ok() => {}
+            _ if !mounted => notes.add(place, format!("the option {option} has no equivalent")),
+            ("X-mount.mode", mode) => section.set("mode", mode, place),
+            ("X-mount.owner", name) => user = name,
+            ("X-mount.group", name) => group = Some(name),
+            _ if OWN_OPTIONS.contains(&option) => {}
+            _ => {
+                let own = "every mount is rw,nosuid,nodev,noatime";
+                notes.add(
+                    place,
+                    format!("the option {option} has no equivalent: {own}"),
+                );
+            }
+        }
+    }
+    match group {
+        Some(group) => section.set("owner", format!("{user}:{group}"), place),
+        None if !user.is_empty() => section.set("owner", user, place),
+        None => {}
+    }
+}
+
+pub fn note_sysctl(knob: &str, value: &str, place: &Place, notes: &mut Notes) {
+    let note = format!("put vm.{knob} = {value} in a file in /etc/sysctl.d");
+    notes.add(place, format!("denseram sets no {knob}; {note}"));
+}
+
+pub fn is_true(flag: &Setting) -> bool {
+    ["true", "yes", "y", "1"].contains(&flag.text.to_ascii_lowercase().as_str())
+}
+
+fn number(text: &str) -> Option<f64> {
+    let number = text.parse::<f64>().ok();
+    number.filter(|number| number.is_finite() && *number >= 0.0)
+}
+
+pub fn factor(Setting { text, place }: &Setting) -> anyhow::Result<f64> {
+    number(text).ok_or_else(|| place.error(format!("{text:?} is not a factor like 1.5")))
+}
+
+pub fn percentage(Setting { text, place }: &Setting) -> anyhow::Result<f64> {
+    let percent = number(text.trim_end_matches('%'));
+    percent.ok_or_else(|| place.error(format!("{text:?} is not a percentage like 50")))
+}
+
+/// A percentage of RAM, as we write it.
+pub fn share(setting: &Setting) -> anyhow::Result<String> {
+    percentage(setting).map(|percent| format!("{percent}%"))
+}
+
+/// In bytes. Scripts multiply the value out, so `2*1024` works there. A unit says what was meant.
+pub fn mebibytes(Setting { text, place }: &Setting) -> anyhow::Result<u64> {
+    let bytes = match shell::whole_number(text) {
+        Some(count) => Ok(count.saturating_mul(MIB)),
+        None if text.contains('%') => Err(String::new()),
+        None => size::parse(text),
+    };
+    bytes.map_err(|_| place.error(format!("{text:?} is not a number of MiB like 1024")))
+}
+
+/// A size as the kernel reads it, where a bare number is bytes, or a percentage of RAM.
+pub fn kernel_size(text: &str, place: &Place) -> anyhow::Result<String> {
+    let bytes = size::parse(text).map_err(|problem| place.error(problem))?;
+    Ok(match text.contains('%') {
+        true => text.into(),
+        false => crate::amount::write(bytes),
+    })
+}
+
+/// Sets zram's `mem_limit`, for which 0 is none.
+pub fn set_limit(section: &mut Section, text: &str, place: &Place) -> anyhow::Result<()> {
+    let limit = kernel_size(text, place)?;
+    if size::parse(&limit) != Ok(0) {
+        section.set("limit", limit, place);
+    }
+    Ok(())
+}

@@ -1,0 +1,113 @@
+//! What an estimate means: one sentence, and the command to go on with.
+
+use serde::Serialize;
+
+use super::{Cost, Estimate, Usage};
+use crate::amount;
+use crate::size;
+
+/// A saving counts only below this share. Less is within the estimate's error, and zram is faster.
+const WORTHWHILE: f64 = 0.9;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Choice {
+    Denseram,
+    Zram,
+    /// The data does not fit in RAM.
+    #[default]
+    Neither,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Advice {
+    pub choice: Choice,
+    pub text: String,
+    /// Absent unless denseram is the better choice, now or with more data of this kind.
+    pub command: Option<String>,
+}
+
+impl Advice {
+    /// For a machine with `ram` bytes.
+    pub(super) fn from(estimate: &Estimate, ram: u64) -> Self {
+        let Estimate {
+            zram_lz4,
+            zram_zstd,
+            ..
+        } = *estimate;
+        let own = Cost {
+            memory_bytes: estimate.denseram.memory_bytes + estimate.program_bytes,
+            fixed_bytes: estimate.denseram.fixed_bytes + estimate.program_bytes,
+            ..estimate.denseram
+        };
+        let (codec, zram) = match zram_zstd.memory_bytes < zram_lz4.memory_bytes {
+            true => ("zstd", zram_zstd),
+            false => ("lz4", zram_lz4),
+        };
+        let [ours, theirs] = [own, zram].map(|cost| size::format(cost.memory_bytes));
+        let data = size::format(estimate.data_bytes);
+        let with_text = match estimate.program_bytes {
+            0 => "",
+            _ => " with its program text",
+        };
+        let command = Some(command(estimate, ram));
+        let advice = |choice, text, command| Self {
+            choice,
+            text,
+            command,
+        };
+
+        if own.memory_bytes.min(zram.memory_bytes) > ram {
+            let ram = size::format(ram);
+            let text =
+                format!("Even compressed, this data does not fit this machine's {ram} of RAM.");
+            return advice(Choice::Neither, text, None);
+        }
+        if (own.memory_bytes as f64) < WORTHWHILE * zram.memory_bytes as f64 {
+            let percent = 100 - (100 * own.memory_bytes).div_ceil(zram.memory_bytes);
+            let text = format!(
+                "denseram would hold these {data} in {ours} of RAM{with_text}, {percent}% less \
+                 than zram with {codec}."
+            );
+            return advice(Choice::Denseram, text, command);
+        }
+        // RAM for each further byte of such data.
+        let [own_rate, zram_rate] = [own, zram]
+            .map(|cost| (cost.memory_bytes - cost.fixed_bytes) as f64 / estimate.data_bytes as f64);
+        if own_rate.min(zram_rate) > WORTHWHILE {
+            let text = "zram is the better choice, if any: this data hardly compresses, so neither \
+                        would save RAM.";
+            return advice(Choice::Zram, text.into(), None);
+        }
+        let handicap = own.fixed_bytes as f64 - WORTHWHILE * zram.fixed_bytes as f64;
+        let even = handicap / (WORTHWHILE * zram_rate - own_rate);
+        let verdict = format!("zram with {codec} is the better choice");
+        if handicap > 0.0 && (0.0..ram as f64).contains(&even) {
+            let text = format!(
+                "For so little data {verdict}, at {theirs} against {ours}; denseram pays from \
+                 about {} of such data on.",
+                size::format(even as u64)
+            );
+            return advice(Choice::Zram, text, command);
+        }
+        let text = format!(
+            "{verdict} here: it is faster, and needs {theirs} where denseram needs {ours}{with_text}."
+        );
+        advice(Choice::Zram, text, None)
+    }
+}
+
+fn command(estimate: &Estimate, ram: u64) -> String {
+    let size = estimate.denseram.size_bytes;
+    match estimate.usage {
+        Usage::Swap if size == 2 * ram => "sudo denseram create swap --size 200% --swap".into(),
+        Usage::Swap => format!(
+            "sudo denseram create swap --size {} --swap",
+            amount::write(size)
+        ),
+        Usage::Mount => format!(
+            "sudo denseram create scratch --size {} --mount /mnt/scratch",
+            amount::write(size)
+        ),
+    }
+}

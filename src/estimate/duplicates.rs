@@ -1,0 +1,99 @@
+//! How much of a page's size the store would pay for, given the copies that were seen.
+//!
+//! A page that is in m runs is stored once, so each of them pays 1/m. If only a share of the runs
+//! was read, m is unknown: the count of other runs seen with the page is binomial. The spread of m
+//! is then fitted to all those counts by expectation maximisation.
+
+/// The store keeps one more copy for so many links.
+const LINKS_PER_COPY: u32 = 127;
+/// From this count of runs on, the count itself is exact enough.
+const MOST_FITTED: usize = 32;
+/// A page that shows another copy with less than this chance cannot be told from a unique one.
+/// It is taken for one, which errs against denseram.
+const LEAST_CHANCE: f64 = 0.05;
+const ROUNDS: usize = 2000;
+
+/// How often one page's contents were seen.
+#[derive(Clone, Copy, Default)]
+pub struct Sightings {
+    /// The runs that have it, in all and among those that were compressed.
+    pub runs: u32,
+    pub compressed_runs: u32,
+    pub copies: u32,
+}
+
+pub struct Duplicates {
+    share_read: f64,
+    /// The mean of 1/m for a page that was seen in so many other runs.
+    shares: [f64; MOST_FITTED],
+}
+
+impl Duplicates {
+    pub fn fit(pages: impl Iterator<Item = Sightings>, share_read: f64) -> Self {
+        let mut counts = [0.0; MOST_FITTED];
+        for page in pages {
+            if let Some(count) = counts.get_mut(page.runs as usize - 1) {
+                *count += f64::from(page.compressed_runs);
+            }
+        }
+        let shares = match share_read < 1.0 {
+            true => fitted_shares(&counts, share_read),
+            false => [1.0; MOST_FITTED],
+        };
+        Self { share_read, shares }
+    }
+
+    /// How many stored copies the page's compressed runs pay for.
+    pub fn weight(&self, page: Sightings) -> f64 {
+        let runs = f64::from(page.runs);
+        let each = if self.share_read < 1.0 {
+            let fitted = self.shares.get(page.runs as usize - 1);
+            let least = f64::from(page.copies) / runs / f64::from(LINKS_PER_COPY);
+            fitted
+                .map_or(self.share_read / runs, |&share| share)
+                .max(least)
+        } else {
+            f64::from(page.copies.div_ceil(LINKS_PER_COPY)) / runs
+        };
+        each * f64::from(page.compressed_runs)
+    }
+}
+
+fn fitted_shares(counts: &[f64; MOST_FITTED], share_read: f64) -> [f64; MOST_FITTED] {
+    let candidates = std::iter::successors(Some(1.0_f64), |m| Some((m * 1.1).ceil()))
+        .take_while(|m| m * share_read <= 2.0 * MOST_FITTED as f64)
+        .filter(|&m| m == 1.0 || (m - 1.0) * share_read >= LEAST_CHANCE);
+    let candidates = Vec::from_iter(candidates.map(|m| (m, binomial(m - 1.0, share_read))));
+    let mut weights = vec![0.01 / candidates.len() as f64; candidates.len()];
+    weights[0] = 0.99;
+    // For each count, the sum over the candidates of its chance times `value`.
+    let mixed = |weights: &[f64], value: fn(f64) -> f64| -> [f64; MOST_FITTED] {
+        std::array::from_fn(|seen| {
+            let terms = candidates.iter().zip(weights);
+            let terms = terms.map(|((m, chances), weight)| weight * chances[seen] * value(*m));
+            terms.sum::<f64>().max(f64::MIN_POSITIVE)
+        })
+    };
+    let total = counts.iter().sum::<f64>().max(1.0);
+    for _ in 0..ROUNDS {
+        let all = mixed(&weights, |_| 1.0);
+        for ((_, chances), weight) in candidates.iter().zip(&mut weights) {
+            let owned =
+                (0..MOST_FITTED).map(|seen| *weight * chances[seen] / all[seen] * counts[seen]);
+            *weight = owned.sum::<f64>() / total;
+        }
+    }
+    let (all, paid) = (mixed(&weights, |_| 1.0), mixed(&weights, f64::recip));
+    std::array::from_fn(|seen| (paid[seen] / all[seen]).min(1.0 / (seen + 1) as f64))
+}
+
+/// The chance of each count of successes.
+fn binomial(tries: f64, chance: f64) -> [f64; MOST_FITTED] {
+    let mut ways = 1.0;
+    std::array::from_fn(|count| {
+        let count = count as f64;
+        let this = ways * chance.powf(count) * (1.0 - chance).powf((tries - count).max(0.0));
+        ways *= (tries - count).max(0.0) / (count + 1.0);
+        this
+    })
+}

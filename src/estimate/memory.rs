@@ -1,0 +1,283 @@
+//! Lists and reads the anonymous pages that processes have in RAM, through `/proc`.
+//!
+//! No process is stopped or traced. A page is read only if `pagemap` has just shown it in RAM.
+//! `/proc/PID/mem` leaves shared pages shared, where `process_vm_readv` would copy them.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, ErrorKind};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::rc::Rc;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::param::page_size;
+use zerocopy::IntoBytes;
+
+use super::population::Source;
+use super::{Limits, Listing, counted};
+use crate::size::{self, GIB, MIB};
+use crate::store::PAGE;
+use crate::sys::machine::ProcFile;
+
+/// The bits of a `pagemap` entry. Only root sees the frame number.
+const PRESENT: u64 = 1 << 63;
+const FILE_OR_SHARED: u64 = 1 << 61;
+const EXCLUSIVE: u64 = 1 << 56;
+const FRAME: u64 = (1 << 55) - 1;
+const ENTRIES_PER_READ: usize = 8192;
+
+pub struct Process {
+    pagemap: File,
+    memory: File,
+}
+
+impl Process {
+    pub fn open(pid: u32) -> io::Result<Self> {
+        Ok(Self {
+            pagemap: File::open(format!("/proc/{pid}/pagemap"))?,
+            memory: File::open(format!("/proc/{pid}/mem"))?,
+        })
+    }
+
+    /// Fails unless all the pages are still in RAM.
+    pub fn read(&self, address: u64, pages: &mut [u8]) -> io::Result<()> {
+        let mut entries = vec![0; pages.len().div_ceil(page_size())];
+        self.look_up(address, &mut entries)?;
+        if !entries.iter().all(|&entry| is_anonymous(entry)) {
+            return Err(io::Error::other("the pages have left RAM"));
+        }
+        self.memory.read_exact_at(pages, address)
+    }
+
+    fn look_up(&self, address: u64, entries: &mut [u64]) -> io::Result<()> {
+        let offset = address / page_size() as u64 * size_of::<u64>() as u64;
+        self.pagemap.read_exact_at(entries.as_mut_bytes(), offset)
+    }
+}
+
+fn is_anonymous(entry: u64) -> bool {
+    entry & (PRESENT | FILE_OR_SHARED) == PRESENT
+}
+
+/// An entry of `smaps`, in bytes.
+#[derive(Default)]
+struct Mapping {
+    addresses: Range<u64>,
+    anonymous: u64,
+    shared: u64,
+    is_locked: bool,
+}
+
+impl Mapping {
+    /// Such as a sanitizer's terabytes, whose `pagemap` could take all the time that there is.
+    fn is_sparse(&self) -> bool {
+        self.addresses.end - self.addresses.start > GIB.max(256 * self.anonymous)
+    }
+}
+
+/// Those that have anonymous pages.
+fn mappings(pid: u32) -> io::Result<Vec<Mapping>> {
+    let (mut found, mut mapping) = (Vec::new(), Mapping::default());
+    for line in BufReader::new(File::open(format!("/proc/{pid}/smaps"))?).split(b'\n') {
+        let line = line?;
+        let line = String::from_utf8_lossy(&line);
+        let (name, rest) = line.split_once(' ').unwrap_or_default();
+        let bytes = || size::parse(rest).unwrap_or(0);
+        match name {
+            "Anonymous:" => mapping.anonymous = bytes(),
+            "Shared_Clean:" | "Shared_Dirty:" => mapping.shared += bytes(),
+            // The last line of each.
+            "VmFlags:" => {
+                mapping.is_locked = rest.split(' ').any(|flag| flag == "lo");
+                found.extend(Some(std::mem::take(&mut mapping)).filter(|it| it.anonymous > 0));
+            }
+            _ => {
+                let address = |text| u64::from_str_radix(text, 16).ok();
+                let range = name.split_once('-');
+                if let Some((start, end)) = range.and_then(|it| address(it.0).zip(address(it.1))) {
+                    mapping.addresses = start..end;
+                }
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// A number that processes have in common if they were forked from one: where their stack starts.
+fn family(pid: u32) -> Option<u64> {
+    const START_OF_STACK: usize = 25;
+    let status = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let mut fields = status.rsplit_once(") ")?.1.split(' ');
+    fields.nth(START_OF_STACK)?.parse().ok()
+}
+
+struct Lister {
+    listing: Listing,
+    deadline: Instant,
+    /// A bit for each page that several processes map, which swap would hold once. The key is its
+    /// frame, or failing that its family and address.
+    seen: HashMap<(u64, u64), [u64; 8]>,
+    sparse: Vec<(u32, Mapping)>,
+    /// Bytes that are left out.
+    locked: u64,
+    swapped: u64,
+    late: u64,
+}
+
+pub(super) fn list(chosen: &[u32], limits: &Limits) -> Result<Listing> {
+    let meminfo = ProcFile::open("/proc/meminfo").context("/proc is not mounted")?;
+    let mut lister = Lister {
+        listing: Listing::new(limits),
+        deadline: Instant::now() + limits.listing,
+        seen: HashMap::new(),
+        sparse: Vec::new(),
+        locked: 0,
+        swapped: 0,
+        late: 0,
+    };
+    let (mut denied, mut denied_bytes) = (0, 0);
+    for pid in processes(chosen)? {
+        let status = ProcFile::open(format!("/proc/{pid}/status"));
+        let [bytes, swapped] = status.map_or([0; 2], |it| it.read(["RssAnon", "VmSwap"]));
+        lister.swapped += swapped;
+        if bytes == 0 {
+            continue;
+        }
+        // Any other error means that it has ended.
+        if (lister.add_process(pid, bytes))
+            .is_err_and(|it| it.kind() == ErrorKind::PermissionDenied)
+        {
+            (denied, denied_bytes) = (denied + 1, denied_bytes + bytes);
+        }
+    }
+    for (pid, mapping) in std::mem::take(&mut lister.sparse) {
+        let _ = Process::open(pid).and_then(|process| lister.add_mapping(pid, &process, &mapping));
+    }
+
+    let mut listing = lister.listing;
+    let remedy = match rustix::process::geteuid().is_root() {
+        true => "that even root may not read",
+        false => "that only root may read; run it with sudo",
+    };
+    let denied = counted(denied, "process", "processes");
+    let shared = if chosen.is_empty() {
+        meminfo.read(["Shmem"])[0]
+    } else {
+        0
+    };
+    let too_late = format!("that was not listed in {} s", limits.listing.as_secs());
+    for (bytes, least, what) in [
+        (denied_bytes, 1, &*format!("in {denied} {remedy}")),
+        (lister.late, 1, &too_late),
+        (
+            lister.swapped,
+            1,
+            "in swap, since reading it would swap it in",
+        ),
+        (lister.locked, MIB, "that is locked, and is never swapped"),
+        (shared, MIB, "of shared memory and tmpfs"),
+    ] {
+        if bytes >= least {
+            let bytes = size::format(bytes);
+            listing.notes.push(format!("Left out: {bytes} {what}."));
+        }
+    }
+    ensure!(
+        listing.population.pages() > 0,
+        "there is no anonymous memory to estimate from. {}",
+        listing.notes.join(" ")
+    );
+    if fs::read_to_string("/sys/power/resume").is_ok_and(|device| device.trim() != "0:0") {
+        let note =
+            "This machine is set up to hibernate, which it cannot while denseram holds swap.";
+        listing.notes.push(note.into());
+    }
+    Ok(listing)
+}
+
+/// The chosen ones, or all but this one. A thread stands for its process.
+fn processes(chosen: &[u32]) -> Result<BTreeSet<u32>> {
+    if chosen.is_empty() {
+        let names = fs::read_dir("/proc")
+            .context("cannot list /proc")?
+            .flatten();
+        let pids = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        return Ok(pids.filter(|&pid| pid != std::process::id()).collect());
+    }
+    let leader = |pid: &u32| {
+        let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+        let status = String::from_utf8_lossy(&status);
+        match status.lines().find_map(|line| line.strip_prefix("Tgid:")) {
+            Some(leader) => Ok(leader.trim().parse()?),
+            None => bail!("there is no process {pid}"),
+        }
+    };
+    chosen.iter().map(leader).collect()
+}
+
+impl Lister {
+    fn add_process(&mut self, pid: u32, bytes: u64) -> io::Result<()> {
+        let process = Process::open(pid)?;
+        if Instant::now() >= self.deadline {
+            self.late += bytes;
+            return Ok(());
+        }
+        for mapping in mappings(pid)? {
+            if mapping.is_locked {
+                self.locked += mapping.anonymous;
+            } else if mapping.is_sparse() {
+                self.sparse.push((pid, mapping));
+            } else {
+                self.add_mapping(pid, &process, &mapping)?;
+            }
+        }
+        self.listing.sources += 1;
+        Ok(())
+    }
+
+    fn add_mapping(&mut self, pid: u32, process: &Process, mapping: &Mapping) -> io::Result<()> {
+        let (source, page) = (Rc::new(Source::Process(pid)), page_size() as u64);
+        let family = (mapping.shared > 0).then(|| family(pid).unwrap_or(pid.into()));
+        let (mut address, mut unseen) = (mapping.addresses.start, mapping.anonymous);
+        let mut entries = Vec::new();
+        while address < mapping.addresses.end && (unseen > 0 || !mapping.is_sparse()) {
+            if Instant::now() >= self.deadline {
+                self.late += unseen;
+                break;
+            }
+            let left = (mapping.addresses.end - address) / page;
+            entries.resize(left.min(ENTRIES_PER_READ as u64) as usize, 0);
+            process.look_up(address, &mut entries)?;
+            // Each entry becomes whether its page counts here.
+            for (number, entry) in (address / page..).zip(&mut entries) {
+                // In a mapping that shares nothing, a page that is not its own is the zero page.
+                let is_own = *entry & EXCLUSIVE != 0;
+                let is_data = is_anonymous(*entry) && (is_own || family.is_some());
+                unseen = unseen.saturating_sub(u64::from(is_data) * page);
+                *entry = u64::from(match (*entry & FRAME, family) {
+                    _ if is_own || !is_data => is_data,
+                    (0, Some(family)) => self.is_first_sight(family, number),
+                    (frame, _) => self.is_first_sight(0, frame),
+                });
+            }
+            for alike in entries.chunk_by(|one, next| one == next) {
+                let bytes = alike.len() as u64 * page;
+                if alike[0] == 1 {
+                    (self.listing.population).add(&source, address, bytes / PAGE as u64);
+                }
+                address += bytes;
+            }
+        }
+        Ok(())
+    }
+
+    fn is_first_sight(&mut self, family: u64, page: u64) -> bool {
+        let word = &mut self.seen.entry((family, page / 512)).or_default()[page as usize / 64 % 8];
+        let before = *word;
+        *word |= 1 << (page % 64);
+        *word != before
+    }
+}

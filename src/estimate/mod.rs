@@ -1,0 +1,255 @@
+//! What denseram and zram would cost for some memory or files, from a sample of their pages.
+//!
+//! The data is listed and cut into *runs* of pages, which are read in an order that keeps any
+//! prefix evenly spread. Three nested prefixes get ever cheaper work: the first goes through a real
+//! store, the second through zram's codecs, and the third is only hashed to find duplicates.
+
+mod advice;
+mod duplicates;
+mod files;
+mod memory;
+mod population;
+mod sample;
+#[cfg(test)]
+mod tests;
+mod trial;
+mod zram;
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+
+pub use self::advice::Advice;
+use self::population::Population;
+use self::sample::Sample;
+use crate::daemon::memory_plan::{Inputs, MemoryPlan};
+use crate::serve::ublk::Geometry;
+use crate::size::{self, GIB, KIB, MIB};
+use crate::store::{MAX_SIZE, PAGE};
+use crate::sys::machine;
+
+/// Rises only for a change that an older reader would misread.
+const FORMAT_VERSION: u32 = 1;
+/// A file's inode and directory entry on ext4, compressed.
+const BYTES_PER_FILE: u64 = 48;
+/// ext4 makes an inode for every 16 KiB.
+const CAPACITY_PER_FILE: u64 = 16 * KIB;
+
+/// What to estimate for.
+#[derive(Clone, Copy)]
+pub enum Subject<'a> {
+    /// The anonymous memory of these processes, or of all if there are none, as swap.
+    Memory(&'a [u32]),
+    /// A file, a block device or a tree, on a disk.
+    Files(&'a Path),
+}
+
+/// Bounds on the work, which make time and memory independent of the data's size.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// The pages that go through the store, and through zram's codecs.
+    stored_pages: u64,
+    compressed_pages: u64,
+    /// The memory for the list of what to read.
+    list_bytes: usize,
+    /// The time for listing, the time for reading, and the time since the start at which
+    /// recompression stops.
+    listing: Duration,
+    reading: Duration,
+    in_all: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            stored_pages: 40 * MIB / PAGE as u64,
+            compressed_pages: 256 * MIB / PAGE as u64,
+            list_bytes: 12 << 20,
+            listing: Duration::from_secs(6),
+            reading: Duration::from_secs(6),
+            in_all: Duration::from_secs(17),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Listing,
+    Reading,
+    Recompressing,
+}
+
+/// Hears the stage, and the share of it that is done.
+pub type Progress<'a> = &'a dyn Fn(Stage, f64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Usage {
+    Swap,
+    Mount,
+}
+
+/// Serialized, this is `estimate --json`: add fields, never change one.
+#[derive(Debug, Serialize)]
+pub struct Estimate {
+    format_version: u32,
+    pub usage: Usage,
+    /// In whole pages.
+    pub data_bytes: u64,
+    pub read_bytes: u64,
+    /// The processes or files that hold the data.
+    pub sources: u64,
+    pub denseram: Cost,
+    /// Before any page has been idle.
+    pub denseram_just_written: Cost,
+    pub zram_lz4: Cost,
+    pub zram_zstd: Cost,
+    /// The program text that swap locks, which `memory_bytes` leaves out as `status` does.
+    pub program_bytes: u64,
+    /// What was left out, and what else bears on the choice.
+    pub notes: Vec<String>,
+    pub advice: Advice,
+}
+
+/// The RAM that one device would take.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Cost {
+    pub memory_bytes: u64,
+    /// The part of that which an empty device takes too.
+    pub fixed_bytes: u64,
+    /// The capacity that this is for.
+    pub size_bytes: u64,
+}
+
+/// What a listing found.
+struct Listing {
+    population: Population,
+    sources: u64,
+    /// The entries of a tree, each of which takes an inode.
+    inodes: u64,
+    notes: Vec<String>,
+}
+
+impl Listing {
+    fn new(limits: &Limits) -> Self {
+        Self {
+            population: Population::new(limits.list_bytes),
+            sources: 0,
+            inodes: 0,
+            notes: Vec::new(),
+        }
+    }
+}
+
+/// `size` is the devices' capacity, if it is not to follow from the data.
+pub fn estimate(
+    subject: Subject,
+    size: Option<u64>,
+    limits: &Limits,
+    progress: Progress,
+) -> Result<Estimate> {
+    let started = Instant::now();
+    progress(Stage::Listing, 0.0);
+    let (usage, listing) = match subject {
+        Subject::Memory(processes) => (Usage::Swap, memory::list(processes, limits)?),
+        Subject::Files(path) => (Usage::Mount, files::list(path, limits)?),
+    };
+    let Listing {
+        population,
+        sources,
+        inodes,
+        mut notes,
+    } = listing;
+    let pages = population.pages();
+    let data_bytes = pages * PAGE as u64;
+    if let Some(size) = size {
+        let [size_shown, data] = [size, data_bytes].map(size::format);
+        ensure!(
+            size >= data_bytes,
+            "{data} of data does not fit a device of {size_shown}; raise --size, or leave it out"
+        );
+    }
+
+    let sample = Sample::read(population, limits, progress)?;
+    let read_bytes = sample.read_pages * PAGE as u64;
+    let sizes = sample
+        .extrapolate(pages, usage, started + limits.in_all, progress)
+        .context("cannot compress the sample")?;
+    notes.extend(sizes.notes);
+
+    // zram's table grows with its capacity, so it gets no more than this data needs.
+    let fitting = size.unwrap_or_else(|| size_for(data_bytes, inodes));
+    let own_size = match usage {
+        Usage::Swap => size.unwrap_or((2 * size::total_ram()).min(MAX_SIZE)),
+        Usage::Mount => fitting,
+    };
+    let (fixed, program_bytes) = fixed_costs(usage, own_size);
+    let cost = |bytes: u64, fixed_bytes, size_bytes| Cost {
+        memory_bytes: bytes + inodes * BYTES_PER_FILE + fixed_bytes,
+        fixed_bytes,
+        size_bytes,
+    };
+    let [zram_lz4, zram_zstd] = zram::Codec::BOTH.map(|codec| {
+        let fixed = codec.fixed_bytes(fitting, processors());
+        cost(sizes.zram[codec as usize], fixed, fitting)
+    });
+    let mut estimate = Estimate {
+        format_version: FORMAT_VERSION,
+        usage,
+        data_bytes,
+        read_bytes,
+        sources,
+        denseram: cost(sizes.idle, fixed, own_size),
+        denseram_just_written: cost(sizes.just_written, fixed, own_size),
+        zram_lz4,
+        zram_zstd,
+        program_bytes,
+        notes,
+        advice: Advice::default(),
+    };
+    estimate.advice = Advice::from(&estimate, size::total_ram());
+    Ok(estimate)
+}
+
+/// A capacity with a quarter to spare, as a round number.
+fn size_for(data_bytes: u64, inodes: u64) -> u64 {
+    let needed = data_bytes.max(inodes * CAPACITY_PER_FILE);
+    let roomy = needed + needed / 4 + 16 * MIB;
+    let step = if roomy > 4 * GIB { GIB } else { 64 * MIB };
+    roomy.next_multiple_of(step).min(MAX_SIZE)
+}
+
+fn processors() -> u64 {
+    std::thread::available_parallelism().map_or(1, usize::from) as u64
+}
+
+/// What an empty device takes, and the program text that it locks.
+fn fixed_costs(usage: Usage, size: u64) -> (u64, u64) {
+    let (ram, is_swap) = (size::total_ram(), usage == Usage::Swap);
+    let plan = MemoryPlan::new(Inputs {
+        ram,
+        size,
+        limit: None,
+        is_swap,
+        writes_zstd: false,
+        backing_bytes: 0,
+        frontend: Geometry::new(processors(), ram, is_swap, None).footprint(),
+        has_journal: false,
+        program_bytes: machine::mapped_file_bytes(),
+    });
+    match usage {
+        Usage::Swap => (
+            plan.tables + plan.reserve + plan.process_bytes(),
+            plan.program_text,
+        ),
+        // An idle disk has given its buffers and contexts back.
+        Usage::Mount => (plan.tables + plan.heap + plan.stacks, 0),
+    }
+}
+
+/// `1 file`, `2 files`.
+pub fn counted(count: u64, one: &str, many: &str) -> String {
+    format!("{count} {}", if count == 1 { one } else { many })
+}

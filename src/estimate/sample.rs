@@ -1,0 +1,233 @@
+//! Reads the sample, and scales what it costs up to all the data.
+//!
+//! Sizes vary far more from page to page than the ratio between two codecs does. So the store's
+//! small sample gives only its ratio to zstd, and zstd's larger sample gives the size.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::fs::File;
+use std::io;
+use std::rc::Rc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use rustix::param::page_size;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::duplicates::{Duplicates, Sightings};
+use super::memory::Process;
+use super::population::{Piece, Population, RUN_PAGES, Source};
+use super::trial::{Trial, with_overhead};
+use super::{Limits, Progress, Stage, Usage, files, zram};
+use crate::codec::pattern;
+use crate::size;
+use crate::store::PAGE;
+
+/// The smallest object that either device makes.
+const LEAST_BYTES: usize = 32;
+/// Below this share of the data, a page with one other copy seldom shows it.
+const SHARE_THAT_SHOWS_PAIRS: f64 = 0.05;
+
+/// A distinct page among those that were compressed.
+struct Content {
+    zstd_bytes: u32,
+    seen: Sightings,
+    last_run: u32,
+}
+
+/// Pages that repeat four bytes cost neither device anything, and are counted only as read.
+pub struct Sample {
+    pub read_pages: u64,
+    hashed_pages: u64,
+    compressed_pages: u64,
+    /// What those take with zstd, duplicates included.
+    zstd_bytes: u64,
+    runs: u32,
+    is_cut_short: bool,
+    contents: HashMap<u64, Content>,
+    zram: zram::Devices,
+    trial: Trial,
+}
+
+/// The RAM for all the data, without fixed costs.
+pub struct Sizes {
+    pub idle: u64,
+    pub just_written: u64,
+    pub zram: [u64; 2],
+    pub notes: Vec<String>,
+}
+
+impl Sample {
+    pub fn read(population: Population, limits: &Limits, progress: Progress) -> Result<Self> {
+        let mut sample = Self {
+            read_pages: 0,
+            hashed_pages: 0,
+            compressed_pages: 0,
+            zstd_bytes: 0,
+            runs: 0,
+            is_cut_short: false,
+            contents: HashMap::new(),
+            zram: zram::Devices::new()?,
+            trial: Trial::new().context("cannot make a store for the sample")?,
+        };
+        let (pieces, started) = (population.into_pieces(), Instant::now());
+        let (mut reader, mut buffer) = (Reader::default(), vec![0; RUN_PAGES as usize * PAGE]);
+        let mut done = 0;
+        for run in pieces.chunk_by(|one, next| one.rank == next.rank) {
+            let time_used = started.elapsed().div_duration_f64(limits.reading);
+            if time_used >= 1.0 {
+                sample.is_cut_short = sample.compressed_pages < limits.stored_pages;
+                break;
+            }
+            progress(
+                Stage::Reading,
+                time_used.max(done as f64 / pieces.len() as f64),
+            );
+            let length = reader.read_run(run, &mut buffer);
+            sample.add(&buffer[..length], limits)?;
+            done += run.len();
+        }
+        match reader.error.filter(|_| sample.read_pages == 0) {
+            Some(error) => Err(error).context("none of the data could be read"),
+            None => Ok(sample),
+        }
+    }
+
+    fn add(&mut self, run: &[u8], limits: &Limits) -> io::Result<()> {
+        let compresses = self.compressed_pages < limits.compressed_pages;
+        self.read_pages += (run.len() / PAGE) as u64;
+        self.runs += 1;
+        let mut new_pages = Vec::new();
+        for system_page in run.chunks(page_size()) {
+            let zstd_bytes = compresses.then(|| {
+                let each = self.zram.add(system_page) * PAGE / system_page.len();
+                each.max(LEAST_BYTES) as u32
+            });
+            let pages = system_page.as_chunks::<PAGE>().0.iter();
+            for page in pages.filter(|page| pattern(page).is_none()) {
+                let hash = xxh3_64(page);
+                if self.count(hash, zstd_bytes) {
+                    new_pages.push((hash, &page[..]));
+                }
+            }
+        }
+        if self.trial.pages < limits.stored_pages {
+            self.trial.add(&new_pages)?;
+        }
+        Ok(())
+    }
+
+    /// Counts a page, which has a size if it was compressed. True if it is a new content.
+    fn count(&mut self, hash: u64, zstd_bytes: Option<u32>) -> bool {
+        self.hashed_pages += 1;
+        self.compressed_pages += u64::from(zstd_bytes.is_some());
+        self.zstd_bytes += u64::from(zstd_bytes.unwrap_or(0));
+        let content = match (self.contents.entry(hash), zstd_bytes) {
+            (Entry::Occupied(known), _) => known.into_mut(),
+            (Entry::Vacant(place), Some(zstd_bytes)) => place.insert(Content {
+                zstd_bytes,
+                seen: Sightings::default(),
+                last_run: 0,
+            }),
+            (Entry::Vacant(_), None) => return false,
+        };
+        if std::mem::replace(&mut content.last_run, self.runs) != self.runs {
+            content.seen.runs += 1;
+            content.seen.compressed_runs += u32::from(zstd_bytes.is_some());
+        }
+        content.seen.copies += 1;
+        content.seen.copies == 1
+    }
+
+    /// Recompresses the store's pages, and scales the results up to `pages`.
+    pub fn extrapolate(
+        self,
+        pages: u64,
+        usage: Usage,
+        deadline: Instant,
+        progress: Progress,
+    ) -> io::Result<Sizes> {
+        let share_read = self.read_pages.max(1) as f64 / pages as f64;
+        let scale = self.hashed_pages as f64 / self.compressed_pages.max(1) as f64 / share_read;
+        let contents = &self.contents;
+        let duplicates = Duplicates::fit(contents.values().map(|it| it.seen), share_read);
+        let size_of = |hash: u64| f64::from(contents[&hash].zstd_bytes);
+        let paid_for = |hash: u64| size_of(hash) * duplicates.weight(contents[&hash].seen);
+        let sum =
+            |hashes: &[u64], of: &dyn Fn(u64) -> f64| hashes.iter().map(|&it| of(it)).sum::<f64>();
+
+        let tried = self.trial.hashes().map(size_of).sum::<f64>();
+        let ratio_at_first = self.trial.object_bytes() as f64 / tried.max(1.0);
+        let outcome = self.trial.finish(usage, deadline, progress)?;
+        // A run counts as much as the store would pay for it, which is little if it has many copies.
+        let (mut own, mut zstd) = (0.0, f64::MIN_POSITIVE);
+        for (hashes, bytes) in &outcome.runs {
+            let paid = sum(hashes, &paid_for);
+            own += *bytes as f64 * paid / sum(hashes, &size_of);
+            zstd += paid;
+        }
+        let distinct = contents.keys().map(|&hash| paid_for(hash)).sum::<f64>();
+        let total =
+            |bytes: f64| with_overhead((bytes * scale) as u64, pages) + outcome.constant_bytes;
+
+        let mut notes = Vec::new();
+        if self.is_cut_short || !outcome.is_whole {
+            let pages: usize = outcome.runs.iter().map(|run| run.0.len()).sum();
+            notes.push(format!(
+                "Time ran out with a sample of {}, so the figures are rougher than usual.",
+                size::format((pages * PAGE) as u64)
+            ));
+        }
+        if share_read < SHARE_THAT_SHOWS_PAIRS {
+            let note = "So little was read that pages with only a few copies go unseen. If there \
+                        are many such, denseram needs less than shown.";
+            notes.push(note.into());
+        }
+        Ok(Sizes {
+            idle: total(distinct * own / zstd),
+            just_written: total(self.zstd_bytes as f64 * ratio_at_first),
+            zram: self.zram.pool_bytes(scale),
+            notes,
+        })
+    }
+}
+
+enum Opened {
+    File(File),
+    Process(Process),
+}
+
+/// Keeps the last source open.
+#[derive(Default)]
+struct Reader {
+    last: Option<(Rc<Source>, Opened)>,
+    error: Option<io::Error>,
+}
+
+impl Reader {
+    /// Returns the bytes read. Pieces that have gone since they were listed are left out.
+    fn read_run(&mut self, run: &[Piece], buffer: &mut [u8]) -> usize {
+        let mut length = 0;
+        for piece in run {
+            let pages = &mut buffer[length..][..piece.pages as usize * PAGE];
+            match self.read(piece, pages) {
+                Ok(()) => length += pages.len(),
+                Err(error) => self.error = Some(error),
+            }
+        }
+        length
+    }
+
+    fn read(&mut self, piece: &Piece, pages: &mut [u8]) -> io::Result<()> {
+        let last = self.last.take().filter(|last| last.0 == piece.source);
+        let opened = match (last, &*piece.source) {
+            (Some((_, opened)), _) => opened,
+            (None, Source::File(path)) => Opened::File(files::open(path)?),
+            (None, Source::Process(pid)) => Opened::Process(Process::open(*pid)?),
+        };
+        match &self.last.insert((piece.source.clone(), opened)).1 {
+            Opened::File(file) => files::read(file, piece.offset, pages),
+            Opened::Process(process) => process.read(piece.offset, pages),
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! Sampling, with limits so small that a few MiB stand for a large input.
+
+use std::rc::Rc;
+
+use super::advice::Choice;
+use super::duplicates::{Duplicates, Sightings};
+use super::population::{RUN_PAGES, Source};
+use super::*;
+use crate::store::{Options, Store};
+
+const NEVER: Duration = Duration::from_secs(3600);
+const SMALL: Limits = Limits {
+    stored_pages: 1024,
+    compressed_pages: 2048,
+    list_bytes: 1 << 20,
+    listing: NEVER,
+    reading: NEVER,
+    in_all: NEVER,
+};
+
+/// Distinct pages, each with so many bytes of noise before its zeros.
+fn pages(count: usize, noise: usize, seed: u64) -> Vec<u8> {
+    let (mut data, mut random) = (vec![0; count * PAGE], fastrand::Rng::with_seed(seed));
+    data.chunks_mut(PAGE)
+        .for_each(|page| random.fill(&mut page[..noise]));
+    data
+}
+
+fn of_file(data: &[u8], limits: &Limits) -> Estimate {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, data).unwrap();
+    estimate(Subject::Files(file.path()), None, limits, &|_, _| {}).unwrap()
+}
+
+#[track_caller]
+fn assert_near_a_real_store(estimate: &Estimate, data: &[u8]) {
+    let store = Store::new(Options::new(data.len() as u64)).unwrap();
+    store.handle().unwrap().write(0, data).unwrap();
+    store.maintainer().unwrap().compact();
+    let estimated = estimate.denseram.memory_bytes - estimate.denseram.fixed_bytes;
+    let ratio = estimated as f64 / store.stats().memory_bytes as f64;
+    assert!((0.9..1.1).contains(&ratio), "{ratio} for {estimate:#?}");
+}
+
+#[test]
+fn a_thinned_list_has_one_whole_run_from_each_stretch() {
+    let (mut population, source) = (Population::new(4096), Rc::new(Source::Process(1)));
+    for pages in [7, 1 << 40, 100, 1 << 40] {
+        population.add(&source, population.pages() * PAGE as u64, pages);
+    }
+    let pieces = population.into_pieces();
+    assert!((32..=128).contains(&pieces.len()), "{}", pieces.len());
+    assert!(pieces.iter().all(|it| u64::from(it.pages) == RUN_PAGES));
+    // Any prefix is as evenly spread.
+    for count in [pieces.len(), pieces.len() / 4] {
+        let stretch = (1 << 41) / count as u64;
+        let stretches = pieces[..count]
+            .iter()
+            .map(|it| it.offset / PAGE as u64 / stretch);
+        let mut stretches = Vec::from_iter(stretches);
+        stretches.sort_unstable();
+        assert_eq!(stretches, Vec::from_iter(0..count as u64));
+    }
+}
+
+#[test]
+fn zeros_duplicates_and_unlike_parts_are_weighed_as_the_store_does() {
+    let data = [
+        pages(2048, 300, 1),
+        vec![0; 3000 * PAGE],
+        pages(512, PAGE, 2).repeat(6),
+        pages(2048, 2000, 3),
+        pages(1, PAGE, 4).repeat(1000),
+    ]
+    .concat();
+    let estimate = of_file(&data, &SMALL);
+    assert_eq!(estimate.read_bytes, data.len() as u64);
+    assert_near_a_real_store(&estimate, &data);
+    assert_eq!(estimate.advice.choice, Choice::Denseram);
+
+    let list_bytes = 16 << 10;
+    let partly_read = of_file(
+        &data,
+        &Limits {
+            list_bytes,
+            ..SMALL
+        },
+    );
+    assert!(partly_read.read_bytes < data.len() as u64 * 3 / 5);
+    assert_near_a_real_store(&partly_read, &data);
+}
+
+#[test]
+fn copies_are_inferred_from_a_share_of_the_data() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for (share_read, kinds) in [
+        (0.1, [1, 1]),
+        (0.1, [1, 2]),
+        (0.05, [3, 40]),
+        (0.3, [10, 10]),
+    ] {
+        let mut seen = Vec::new();
+        for copies in kinds {
+            for _ in 0..200_000 / copies {
+                let runs = (0..copies).filter(|_| random.f64() < share_read).count() as u32;
+                seen.extend((runs > 0).then_some(Sightings {
+                    runs,
+                    compressed_runs: runs,
+                    copies: runs,
+                }));
+            }
+        }
+        let duplicates = Duplicates::fit(seen.iter().copied(), share_read);
+        let inferred = seen.iter().map(|&it| duplicates.weight(it)).sum::<f64>() / share_read;
+        let ratio = inferred / f64::from(200_000 / kinds[0] + 200_000 / kinds[1]);
+        assert!((0.9..1.1).contains(&ratio), "{kinds:?}: {ratio}");
+    }
+}
+
+#[test]
+fn when_time_runs_out_the_finished_runs_count_and_it_says_so() {
+    let data = pages(2048, 1000, 5);
+    let in_all = Duration::ZERO;
+    let hurried = of_file(&data, &Limits { in_all, ..SMALL });
+    assert!(hurried.notes[0].starts_with("Time ran out"), "{hurried:?}");
+    let objects = hurried.denseram.memory_bytes - hurried.denseram.fixed_bytes;
+    assert!((2048 * 1000..3 * MIB).contains(&objects), "{hurried:?}");
+}
+
+#[test]
+fn the_advice_follows_the_figures() {
+    let mut estimate = of_file(&pages(1, 100, 6), &SMALL);
+    let cost = |(memory, fixed): (u64, u64)| Cost {
+        memory_bytes: memory * MIB,
+        fixed_bytes: fixed * MIB,
+        size_bytes: GIB,
+    };
+    estimate.data_bytes = 100 * MIB;
+    for (own, zram, ram, choice, words, has_command) in [
+        ((21, 1), (31, 1), GIB, Choice::Denseram, "32% less", true),
+        ((40, 20), (31, 1), GIB, Choice::Zram, "from about 272", true),
+        (
+            (40, 20),
+            (31, 1),
+            200 * MIB,
+            Choice::Zram,
+            "it is faster",
+            false,
+        ),
+        ((30, 1), (31, 1), GIB, Choice::Zram, "it is faster", false),
+        (
+            (102, 1),
+            (101, 1),
+            GIB,
+            Choice::Zram,
+            "hardly compresses",
+            false,
+        ),
+        (
+            (21, 1),
+            (31, 1),
+            20 * MIB,
+            Choice::Neither,
+            "does not fit",
+            false,
+        ),
+    ] {
+        (estimate.denseram, estimate.zram_zstd) = (cost(own), cost(zram));
+        estimate.zram_lz4 = cost((zram.0 + 1, 1));
+        let advice = Advice::from(&estimate, ram);
+        assert_eq!(
+            (advice.choice, advice.command.is_some()),
+            (choice, has_command)
+        );
+        assert!(advice.text.contains(words), "{advice:?}");
+    }
+}

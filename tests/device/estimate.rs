@@ -1,0 +1,131 @@
+//! `denseram estimate`, beside what a device really takes.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+
+use serde_json::Value;
+
+use crate::common::clients::{has_clients, image, noise, text, tool};
+use crate::common::{MIB, NOBODY, PROGRAM, Sandbox, cannot_run, is_root, succeed};
+
+fn estimate(sandbox: &Sandbox, arguments: &[&str]) -> Value {
+    serde_json::from_str(&sandbox.run(&[&["estimate", "--json"], arguments].concat())).unwrap()
+}
+
+fn memory(estimate: &Value, device: &str) -> u64 {
+    estimate[device]["memory_bytes"].as_u64().unwrap()
+}
+
+#[test]
+fn real_pages_cost_what_was_estimated() {
+    let Some(image) = image().filter(|_| has_clients()) else {
+        return;
+    };
+    let (sandbox, mut pages) = (Sandbox::new(), vec![0; 14 * MIB as usize]);
+    File::open(image).unwrap().read_exact(&mut pages).unwrap();
+    fs::write(sandbox.path("pages"), pages).unwrap();
+    let estimated = estimate(&sandbox, &["pages", "--size", "64M"]);
+    assert_eq!(estimated["data_bytes"], 14 * MIB);
+    assert!(memory(&estimated, "zram_zstd") < memory(&estimated, "zram_lz4"));
+
+    let device = sandbox.export("disk", &["--size", "64M"]);
+    tool("nbdcopy", &[&sandbox.path("pages"), &device.address]);
+    device.run("compact", &[]);
+    // Its buffers go back a moment later.
+    crate::common::eventually(&format!("it came within a tenth of {estimated}"), || {
+        let ratio = memory(&estimated, "denseram") as f64 / device.figure("memory_bytes") as f64;
+        (0.9..1.1).contains(&ratio)
+    });
+}
+
+#[test]
+fn a_tree_counts_each_page_once_and_noise_is_left_to_zram() {
+    let sandbox = Sandbox::new();
+    fs::create_dir_all(sandbox.path("tree/deep")).unwrap();
+    let sparse = File::create(sandbox.path("tree/deep/sparse")).unwrap();
+    sparse.write_all_at(&noise(4 * MIB), 1 << 30).unwrap();
+    fs::hard_link(sandbox.path("tree/deep/sparse"), sandbox.path("tree/again")).unwrap();
+    std::os::unix::fs::symlink("..", sandbox.path("tree/up")).unwrap();
+    fs::write(sandbox.path("tree/small"), "x").unwrap();
+    let estimated = estimate(&sandbox, &["tree"]);
+    assert_eq!(estimated["data_bytes"], 4 * MIB + 4096);
+    assert!(estimated["notes"].to_string().contains("1 GiB of holes"));
+    let shown = sandbox.run(&["estimate", "tree"]);
+    assert!(shown.ends_with("neither would save RAM."), "{shown}");
+
+    sandbox.refuse(&["estimate", "absent"], 1, "cannot read absent");
+    sandbox.refuse(&["estimate", "/dev/zero"], 1, "is not a file");
+    sandbox.refuse(&["estimate", "tree", "--size", "1M"], 1, "raise --size");
+    sandbox.refuse(&["estimate", "--pid", "4194305"], 1, "no process 4194305");
+}
+
+/// A process that holds a file's bytes in its heap until it is dropped.
+struct Holder(Child);
+
+impl Holder {
+    fn of(file: &str) -> Self {
+        let script =
+            "import sys; held = open(sys.argv[1], 'rb').read(); print(flush=True); input()";
+        let mut command = Command::new("python3");
+        command
+            .args(["-c", script, file])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        BufReader::new(child.stdout.as_mut().unwrap())
+            .lines()
+            .next();
+        Self(child)
+    }
+
+    fn anonymous_bytes(&self) -> u64 {
+        let rollup = fs::read_to_string(format!("/proc/{}/smaps_rollup", self.0.id())).unwrap();
+        let mut words = rollup
+            .split_whitespace()
+            .skip_while(|&it| it != "Anonymous:");
+        words.nth(1).unwrap().parse::<u64>().unwrap() << 10
+    }
+}
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+#[test]
+fn a_processs_memory_is_read_as_it_is_and_only_by_those_who_may() {
+    if !is_root() {
+        return cannot_run("it needs root, to be another user");
+    }
+    let sandbox = Sandbox::new();
+    fs::write(
+        sandbox.path("held"),
+        [noise(2 * MIB), text(4 * MIB)].concat(),
+    )
+    .unwrap();
+    let holder = Holder::of(&sandbox.path("held"));
+    let pid = holder.0.id().to_string();
+    let estimated = estimate(&sandbox, &["--pid", &pid]);
+    let (data, held) = (
+        estimated["data_bytes"].as_u64().unwrap(),
+        holder.anonymous_bytes(),
+    );
+    assert!(data.abs_diff(held) < MIB, "{data} of {held}");
+    let stored =
+        memory(&estimated, "denseram") - estimated["denseram"]["fixed_bytes"].as_u64().unwrap();
+    assert!((2 * MIB..data * 2 / 3).contains(&stored), "{estimated}");
+
+    let program = sandbox.path("denseram");
+    succeed(Command::new("cp").args([PROGRAM, &program]));
+    fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+    let mut command = sandbox.program(&program, &["estimate", "--pid", &pid]);
+    crate::common::fail(
+        command.uid(NOBODY),
+        1,
+        "in 1 process that only root may read",
+    );
+}
