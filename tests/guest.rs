@@ -7,6 +7,17 @@ use std::process::Command;
 
 use common::{PROGRAM, cannot_run, mixed_image, succeed};
 
+const WITH_EXT4: [&str; 8] = [
+    "--flash",
+    "fast",
+    "--with",
+    "mkfs.ext4",
+    "--with",
+    "e2fsck",
+    "--file",
+    "/etc/mke2fs.conf",
+];
+
 fn run(script: &str, processors: &str, options: &[&str]) {
     if mixed_image().is_none()
         || Command::new("qemu-system-x86_64")
@@ -58,12 +69,14 @@ in_the_guest! {
     cgroups: "cgroups" [], 1, #[ignore = "slow"] 2;
     crashes: "crashes" [], 1, #[ignore = "slow"] 2;
     dead_slots: "dead-slots" ["--flash", "fast", "--with", "/sbin/swapon"], 1, #[ignore = "slow"] 2;
-    disk: "disk" ["--with", "mkfs.ext4", "--with", "e2fsck", "--file", "/etc/mke2fs.conf"], #[ignore = "slow"] 1, 2;
+    disk: "disk" super::WITH_EXT4, #[ignore = "slow"] 1, 2;
     flash: "flash" ["--flash", "emmc"], 1, #[ignore = "slow"] 2;
     flash_file: "flash-file" ["--flash", "fast", "--with", "mkfs.ext4", "--file", "/etc/mke2fs.conf"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     hung_flash: "hung-flash" [], 1, #[ignore = "slow"] 2;
     memory_plan: "memory-plan" ["--flash", "fast"], 1, #[ignore = "slow"] 2;
-    nbd_device: "nbd-device" ["--with", "mkfs.ext4", "--with", "e2fsck", "--file", "/etc/mke2fs.conf"], 1, #[ignore = "slow"] 2;
+    mounts: "mounts" super::WITH_EXT4, 1, #[ignore = "slow"] 2;
+    mounts_without_ublk: "mounts" [&super::WITH_EXT4[..], &["--set", "WITHOUT=ublk"]].concat(), #[ignore = "slow"] 1, #[ignore = "slow"] 2;
+    nbd_device: "nbd-device" super::WITH_EXT4, 1, #[ignore = "slow"] 2;
     neighbours: "neighbours" ["--with", "setpriv"], 1, #[ignore = "slow"] 2;
     running_out: "running-out" ["--memory", "192"], 1, #[ignore = "slow"] 2;
     starved_restarts: "starved-restarts" ["--flash", "fast"], #[ignore = "slow"] 1, 2;

@@ -51,6 +51,11 @@ fn import_with(file: &Path, flags: &[&str]) -> Result<Value, String> {
     Err(String::from_utf8(output.stderr).unwrap())
 }
 
+fn toml_of(file: &Path) -> String {
+    let output = cargo_bin_cmd!("denseram").arg("import").arg(file).unwrap();
+    String::from_utf8(output.stdout).unwrap()
+}
+
 fn import_text(text: &str) -> Result<Value, String> {
     import_named("copy", text)
 }
@@ -93,12 +98,13 @@ fn zram_generator_gives_swap_and_mounts() {
     let expected = json!([
         {
             "name": "zram0", "usage": "swap", "size_bytes": 3072 * MIB, "limit_bytes": 1024 * MIB,
-            "algorithm": "zstd:5", "priority": 50, "mount_point": null,
+            "algorithm": "zstd:5", "priority": 50, "mount_point": null, "persist": false,
             "backing": "/dev/disk/by-partlabel/spill",
         },
         {
             "name": "zram1", "usage": "mount", "size_bytes": 1024 * MIB, "limit_bytes": null,
             "algorithm": "auto", "priority": null, "mount_point": "/var/build", "backing": null,
+            "persist": false,
         },
     ]);
     assert_eq!(imported["devices"], expected);
@@ -124,9 +130,9 @@ fn the_other_formats_give_swap() {
         ),
         (
             "ztab",
-            json!([750 * MIB, 1024 * MIB]),
-            json!([250 * MIB, null]),
-            json!([75, 70]),
+            json!([750 * MIB, 1024 * MIB, 150 * MIB]),
+            json!([250 * MIB, null, 50 * MIB]),
+            json!([75, 70, null]),
             "/var/log",
         ),
     ] {
@@ -318,13 +324,8 @@ fn the_result_is_a_configuration_that_start_reads() {
         .map(sample)
         .chain([odd.path().join("a\nb")])
     {
-        let toml = cargo_bin_cmd!("denseram")
-            .arg("import")
-            .arg(&file)
-            .unwrap()
-            .stdout;
         let config = odd.path().join("denseram.toml");
-        fs::write(&config, toml).unwrap();
+        fs::write(&config, toml_of(&file)).unwrap();
         let mut start = cargo_bin_cmd!("denseram");
         let plan = start
             .args(["start", "--dry-run", "--config"])
@@ -386,28 +387,43 @@ fn each_tools_file_is_read_by_its_own_rules() {
 
 #[test]
 fn mounts_get_only_the_notes_that_are_true() {
-    assert_noted(
-        &import(&sample("tmp-a")).unwrap(),
-        &["systemctl mask tmp.mount"],
-    );
+    let tmp = import(&sample("tmp-a")).unwrap();
+    assert_eq!(column(&tmp, "mount_point"), json!(["/tmp"]));
     let kept = import(&sample("opts-a")).unwrap();
     assert_eq!(column(&kept, "mount_point"), json!(["/srv/scratch"]));
     assert_eq!(kept["notes"], json!([]));
-    let lost = import_text("[zram0]\nmount-point = /a\noptions = noexec").unwrap();
-    assert_noted(&lost, &["the option noexec has no equivalent"]);
+    assert!(toml_of(&sample("opts-a")).contains("mount-options = \"rw,nosuid,nodev,noatime\""));
+    let lost = import_text("[zram0]\nmount-point = /a\noptions = nodiscard").unwrap();
+    assert_noted(&lost, &["would give no RAM back"]);
+}
+
+#[test]
+fn log2ram_gives_kept_directories_and_never_swap() {
+    let file = sample("foreign-log/log2ram.conf");
+    for imported in [
+        import(&file),
+        import_text(&fs::read_to_string(&file).unwrap()),
+    ] {
+        let imported = imported.unwrap();
+        assert_sizes(&imported, &[200]);
+        let found = ["usage", "mount_point", "limit_bytes"].map(|key| &imported["devices"][0][key]);
+        assert_eq!(json!(found), json!(["mount", "/var/log", 96 * MIB]));
+        assert_eq!(imported["commands"][0], "systemctl disable log2ram");
+    }
+    assert!(toml_of(&file).contains("persist = true"));
+    let on_tmpfs = "SIZE=40M\nLOG_DISK_SIZE=100M\nPATH_DISK='/var/log;/home/a b/log/;/srv/.x y'";
+    let on_tmpfs = import_text(on_tmpfs).unwrap();
+    assert_sizes(&on_tmpfs, &[40; 3]);
+    assert_eq!(column(&on_tmpfs, "name"), json!(["log", "log2", "kept"]));
+    assert_sizes(
+        &import_text("SIZE=40M\nUSE_RSYNC=false\nMAIL=true").unwrap(),
+        &[40],
+    );
 }
 
 #[test]
 fn a_key_that_happens_to_match_is_no_evidence() {
-    let log2ram = sample("foreign-log/log2ram.conf");
-    let refusal = import(&log2ram).unwrap_err();
-    assert!(
-        refusal.contains("log2ram's file") && refusal.contains("starts empty"),
-        "{refusal}"
-    );
     for (text, cause) in [
-        (&*fs::read_to_string(log2ram).unwrap(), "log2ram's file"),
-        ("SIZE=40M\nUSE_RSYNC=false\nMAIL=true", "log2ram's file"),
         ("SIZE=1024", "SIZE alone does not show"),
         ("ENABLED=true", "ENABLED alone does not show"),
         ("ENABLED=true\nSIZE=50M", "another tool's file"),
@@ -464,7 +480,8 @@ fn a_running_device_that_no_file_describes_is_imported_as_it_runs() {
     let imported = import(root.path()).unwrap();
     let expected = json!([{
         "name": "zram3", "usage": "swap", "size_bytes": 700 * MIB, "limit_bytes": 200 * MIB,
-        "algorithm": "zstd", "priority": 42, "mount_point": null, "backing": null,
+        "algorithm": "zstd:3", "priority": 42, "mount_point": null, "backing": null,
+        "persist": false,
     }]);
     assert_eq!(imported["devices"], expected);
     assert_eq!(imported["commands"], json!(["swapoff /dev/zram3"]));
@@ -485,16 +502,9 @@ fn of_a_systems_tools_only_those_that_start_are_imported() {
         link(&root, &name, "/usr/lib/systemd/system/some.service");
     }
     let imported = import(root.path()).unwrap();
-    assert_sizes(&imported, &[2048]);
-    assert_eq!(
-        imported["commands"],
-        json!(["systemctl disable --now zramswap"])
-    );
-    let notes = [
-        "pop-zram is not enabled",
-        "zram-generator is not installed",
-        "log2ram stays",
-    ];
+    assert_sizes(&imported, &[2048, 40]);
+    assert_eq!(imported["commands"][0], "systemctl disable --now zramswap");
+    let notes = ["pop-zram is not enabled", "zram-generator is not installed"];
     assert_noted(&imported, &notes);
 }
 

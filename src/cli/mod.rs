@@ -46,11 +46,13 @@ pub fn main() -> ExitCode {
     if let Some(status) = crate::daemon::run_if_started_as_one() {
         return status;
     }
-    let outcome = measure::run_as_alias().unwrap_or_else(|| match parse().verb {
-        Verb::Admin(verb) => verb.run(),
-        Verb::Device(verb) => verb.run(),
-        Verb::Measure(verb) => verb.run(),
-    });
+    let outcome = measure::run_as_alias()
+        .or_else(admin::run_as_mount_helper)
+        .unwrap_or_else(|| match parse().verb {
+            Verb::Admin(verb) => verb.run(),
+            Verb::Device(verb) => verb.run(),
+            Verb::Measure(verb) => verb.run(),
+        });
     outcome.unwrap_or_else(|error| {
         output::tell(error);
         ExitCode::FAILURE

@@ -7,7 +7,10 @@ use nix::unistd::{Group, User};
 use super::Host;
 use super::section::{Section, Setting};
 use crate::amount;
-use crate::device::{self, Attach, Backing, DEFAULT_PRIORITY, Spec, Usage, check_size};
+use crate::device::{
+    self, Attach, Backing, DEFAULT_PRIORITY, DEFAULT_SECTOR_BYTES, DEFAULT_SYNC_INTERVAL,
+    FileSystem, Spec, Usage, check_size,
+};
 use crate::size::MIB;
 use crate::store::Algorithm;
 
@@ -30,6 +33,8 @@ pub struct Device {
     /// Where the file was not followed to the letter.
     pub note: Option<String>,
     pub role: Role,
+    pub file_system: FileSystem,
+    sector_bytes: u32,
     pub mode: Option<u32>,
     owner: Option<Setting>,
     pub backing: Option<Backing>,
@@ -63,6 +68,7 @@ impl Device {
             size => check_size(size),
         };
         let role = Role::from_section(section)?;
+        let mode = section.parse("mode", parse_mode)?;
         let size = match (section.parse("size", capacity)?, &role) {
             (Some(size), _) => size,
             (None, Role::Swap { .. }) => {
@@ -125,8 +131,12 @@ impl Device {
                 name.place
                     .remark("there is no lzo; using lz4, which is closest")
             }),
+            file_system: file_system(section, &role)?,
+            sector_bytes: section
+                .parse("sector-size", device::parse_sector_size)?
+                .unwrap_or(DEFAULT_SECTOR_BYTES),
             role,
-            mode: section.parse("mode", parse_mode)?,
+            mode,
             owner: section.get("owner").cloned(),
             backing,
         })
@@ -147,6 +157,8 @@ impl Device {
                 Role::Nbd(ref address) => Usage::Nbd(address.clone()),
             },
             attach: Attach::Auto,
+            sector_bytes: self.sector_bytes,
+            file_system: self.file_system.clone(),
             backing: self.backing.clone(),
         }
     }
@@ -175,14 +187,6 @@ impl Device {
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         let backing = self.backing.as_ref().map(|backing| backing.path.as_path());
         self.access_path().into_iter().chain(backing)
-    }
-
-    /// What may keep it from starting at boot.
-    pub fn caveat(&self) -> Option<&'static str> {
-        (self.mount() == Some(Path::new("/tmp"))).then_some(
-            "where systemd mounts a tmpfs on /tmp, as on Debian 13, first run `systemctl mask \
-             tmp.mount` and reboot",
-        )
     }
 
     /// Looks the owner up. This is not part of loading, since swap starts before a directory
@@ -252,6 +256,32 @@ impl Role {
         section.forbid(&["priority", "oom-kill"], &reason)?;
         Ok(role)
     }
+}
+
+fn file_system(section: &Section, role: &Role) -> anyhow::Result<FileSystem> {
+    if !matches!(role, Role::Mount(_)) {
+        let keys = [
+            "persist",
+            "sync-interval",
+            "mount-options",
+            "mkfs-options",
+            "sector-size",
+        ];
+        section.forbid(&keys, "needs a mount")?;
+    }
+    let is_kept = section.parse("persist", parse_flag)?.unwrap_or(false);
+    if section.get("persist").is_none() {
+        section.forbid(&["sync-interval"], "needs persist = true")?;
+    }
+    let interval = section.parse("sync-interval", device::parse_interval)?;
+    let mount_options = section.parse("mount-options", device::check_mount_options)?;
+    let mkfs_options = section.parse("mkfs-options", device::check_mkfs_options)?;
+    Ok(FileSystem {
+        mount_options: mount_options.unwrap_or_default(),
+        mkfs_options: mkfs_options.unwrap_or_default(),
+        persist: is_kept.then_some(interval.unwrap_or(DEFAULT_SYNC_INTERVAL)),
+        ends_when_unmounted: false,
+    })
 }
 
 fn parse_flag(text: &str) -> Result<bool, String> {

@@ -4,6 +4,7 @@
 //! turns a section into a [`Device`], so an imported file obeys the same rules as our own.
 
 mod device;
+mod fstab;
 pub mod import;
 mod section;
 mod text;
@@ -14,6 +15,7 @@ use std::path::Path;
 use anyhow::bail;
 
 pub use device::{Device, Owner, Role};
+pub use fstab::from_fstab;
 use section::Section;
 pub use text::{printable, shortened};
 

@@ -7,7 +7,7 @@ use super::MAX_DEVICES;
 use super::text::Place;
 
 /// The keys of a `[device.NAME]` table, in the order that they are written out.
-pub const KEYS: [&str; 14] = [
+pub const KEYS: [&str; 19] = [
     "enabled",
     "host-memory-limit",
     "size",
@@ -16,6 +16,11 @@ pub const KEYS: [&str; 14] = [
     "priority",
     "oom-kill",
     "mount",
+    "persist",
+    "sync-interval",
+    "mount-options",
+    "mkfs-options",
+    "sector-size",
     "nbd",
     "owner",
     "mode",
@@ -24,7 +29,7 @@ pub const KEYS: [&str; 14] = [
     "write-budget",
 ];
 /// The keys whose values TOML writes without quotes.
-const UNQUOTED: [&str; 3] = ["enabled", "priority", "oom-kill"];
+const UNQUOTED: [&str; 4] = ["enabled", "priority", "oom-kill", "persist"];
 /// The value that takes back what an earlier file set.
 const UNSET: &str = "none";
 

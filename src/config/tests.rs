@@ -47,6 +47,8 @@ fn every_key_of_version_1_keeps_its_meaning() {
     )
     .unwrap();
     let swap = Spec {
+        sector_bytes: 4096,
+        file_system: Default::default(),
         name: "swap".into(),
         size: 12 * GIB,
         limit: Some(2 * GIB),

@@ -8,8 +8,6 @@
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,9 +16,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal};
 
 use super::ballast::{Ballast, GROWTH_SIGNAL};
+use super::commands::Commands;
 use super::memory_plan::MemoryPlan;
 use super::record::{Record, SHUTDOWN_SIGNAL};
-use super::registry::Entry;
 use super::shared_state::{Field, SharedState};
 use super::{PROGRAM, log, worker};
 use crate::store::SharedRegion;
@@ -163,6 +161,7 @@ struct Keeper {
     own_pidfd: OwnedFd,
     own_memory: [Option<ProcFile>; 2],
     ballast: Ballast,
+    commands: Commands,
     /// Swap: the segment for a worker's buffers and codec contexts. The keeper never touches it.
     scratch: Option<Arc<SharedMemory>>,
     /// The route's, if it has one. The keeper never touches that either.
@@ -211,6 +210,7 @@ impl Keeper {
             own_memory: ["/proc/self/smaps_rollup", "/proc/self/status"]
                 .map(|path| ProcFile::open(path).ok()),
             ballast,
+            commands: Commands::new(&record)?,
             is_successor: false,
             journal,
             plan,
@@ -276,43 +276,43 @@ impl Keeper {
     /// Waits for the worker's end. False if this keeper is told to end first.
     fn wait_for_worker(&mut self, worker: &OwnedFd) -> bool {
         loop {
+            let timeout = self.commands.start_due(&self.record, &self.state);
+            let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
             let signals = [&self.terminated, &self.shutting_down, &self.store_grew];
             let [terminated, shutting_down, store_grew] =
                 signals.map(|pipe| pipe.as_ref().map_or(worker.as_fd(), AsFd::as_fd));
-            let mut watched = [worker.as_fd(), terminated, shutting_down, store_grew]
-                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            if let Err(errno) = poll(&mut watched, None) {
+            let mounts = self.commands.mounts().unwrap_or(worker.as_fd());
+            let mut watched = [
+                worker.as_fd(),
+                terminated,
+                shutting_down,
+                store_grew,
+                mounts,
+            ]
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            watched[4] = PollFd::from_borrowed_fd(mounts, PollFlags::PRI);
+            if let Err(errno) = poll(&mut watched, timeout.as_ref()) {
                 if errno != rustix::io::Errno::INTR {
                     std::thread::sleep(RETRY_PAUSE);
                 }
                 continue;
             }
-            let [ended, terminated, shutting_down, _] = watched.map(|fd| !fd.revents().is_empty());
+            let [ended, terminated, shutting_down, store_grew, mounts_changed] =
+                watched.map(|fd| !fd.revents().is_empty());
+            if mounts_changed {
+                self.commands.note_mounts_changed();
+            }
             if ended || terminated {
                 return !(terminated && self.terminated.is_some());
             }
-            match &mut self.store_grew {
-                Some(signals) if !shutting_down => {
-                    let _ = signals.read(&mut [0; 64]);
-                    self.grow_ballast(worker);
-                }
-                _ => self.start_removal(),
+            if shutting_down && self.shutting_down.take().is_some() {
+                self.commands.start_removal(&self.record);
+            }
+            if let (true, Some(signals)) = (store_grew, &mut self.store_grew) {
+                let _ = signals.read(&mut [0; 64]);
+                self.grow_ballast(worker);
             }
         }
-    }
-
-    /// The command does the checks and the work, and this process serves until it is killed by it.
-    fn start_removal(&mut self) {
-        let name = &self.record.name;
-        let started = Command::new("/proc/self/exe")
-            .arg0("denseram")
-            .args(["remove", "--once-unused", name])
-            .env("DENSERAM_RUNTIME_DIR", &self.record.directory)
-            .spawn();
-        if let Err(error) = started {
-            log(name, format_args!("cannot start its removal: {error}"));
-        }
-        self.shutting_down = None;
     }
 
     /// Waits while an upgrade's keeper tries its worker; if that starts, this process is killed.
@@ -335,11 +335,7 @@ impl Keeper {
         let _ = pidfd_send_signal(worker, Signal::KILL);
         wait_for_end(worker);
         self.record.route.frontend().unlink();
-        Entry {
-            directory: self.record.directory.clone(),
-            name: self.record.name.clone(),
-        }
-        .erase();
+        self.record.entry().erase();
         if let Some(directory) = &self.record.cgroup {
             let _ = cgroup::leave_and_remove(directory);
         }

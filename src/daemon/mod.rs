@@ -4,6 +4,7 @@
 //! Each replaces the other when it dies. See `docs/design.md`.
 
 mod ballast;
+mod commands;
 pub mod keeper;
 pub mod memory_plan;
 pub mod probe;
@@ -13,6 +14,7 @@ pub mod registry;
 pub mod shared_state;
 pub mod status;
 mod stuck_cgroup;
+pub mod thaw;
 mod worker;
 
 use std::io::Write;
@@ -40,6 +42,7 @@ pub fn run_if_started_as_one() -> Option<ExitCode> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let outcome = match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["keep", _name, record, role @ ..] => keeper::run(record, role),
+        ["thaw"] => thaw::watch(),
         ["train"] => train(false),
         ["train-urgently"] => train(true),
         ["relieve-cgroup", name] => {

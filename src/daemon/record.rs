@@ -3,13 +3,15 @@
 
 use std::os::fd::RawFd;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::memory_plan::{Inputs, MemoryPlan};
+use super::registry::Entry;
 use crate::serve::{Route, Wanted};
-use crate::store::{Algorithm, SharedRegion};
+use crate::store::{Algorithm, PAGE, SharedRegion};
 use crate::sys::machine;
 
 /// The version of the record, the shared state and the keeper's arguments.
@@ -35,6 +37,9 @@ pub struct Record {
     pub usage: Usage,
     /// The block device's path or the NBD URI; empty until it is known.
     pub device: String,
+    /// The block device's number, which outlasts its node; 0 if it is not known.
+    #[serde(default)]
+    pub device_number: u64,
     pub route: Route,
     /// The System V id of the store's region.
     pub region: i32,
@@ -54,7 +59,32 @@ pub struct Record {
     /// Whether systemd sends the keeper [`SHUTDOWN_SIGNAL`] when the machine shuts down.
     #[serde(default)]
     pub ends_at_shutdown: bool,
+    #[serde(default)]
+    pub mount: Mount,
+    /// Set only once the directory's files are all in RAM.
+    #[serde(default)]
+    pub kept: Option<Kept>,
     pub fds: Fds,
+}
+
+/// More about a [`Usage::Mount`].
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Mount {
+    /// As `--mount-options` takes them.
+    pub options: String,
+    /// The time between a kept directory's syncs; 0 for none.
+    pub sync_interval: Duration,
+    pub ends_when_unmounted: bool,
+}
+
+/// The directory underneath a kept one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Kept {
+    /// Its path without symbolic links.
+    pub directory: PathBuf,
+    pub device: u64,
+    pub inode: u64,
 }
 
 /// What a device is for.
@@ -111,6 +141,13 @@ impl Record {
         serde_json::from_str(text).context(Damaged)
     }
 
+    pub fn entry(&self) -> Entry {
+        Entry {
+            directory: self.directory.clone(),
+            name: self.name.clone(),
+        }
+    }
+
     pub fn to_json(&self) -> anyhow::Result<String> {
         serde_json::to_string(self).context("paths must be valid UTF-8")
     }
@@ -127,6 +164,7 @@ impl Record {
         let wanted = Wanted {
             name: &self.name,
             size,
+            sector_bytes: PAGE as u32,
             limit,
             is_swap,
             has_real_time: is_swap,

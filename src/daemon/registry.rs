@@ -8,7 +8,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use rustix::fs::{Mode, OFlags};
@@ -21,6 +21,7 @@ use crate::sys::swap::is_same;
 
 const MAX_NAME_BYTES: usize = 32;
 const LOCK_RETRY: Duration = Duration::from_millis(5);
+const ENDING_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Accepts a device's name. Names become file names and metric labels, so they are plain.
 pub fn parse_name(text: &str) -> Result<String, String> {
@@ -144,6 +145,21 @@ impl Entry {
         }
     }
 
+    /// The same, but waits for processes that are ending. A large region takes a while to free.
+    pub fn lock_once_ended(&self) -> anyhow::Result<Option<File>> {
+        let is_ending = |holder: &Holder| holder.program.is_empty();
+        let began = Instant::now();
+        loop {
+            let lock = self.lock()?;
+            let is_alive = || !self.processes().is_ok_and(|all| all.iter().all(is_ending));
+            if lock.is_some() || began.elapsed() > ENDING_TIMEOUT || is_alive() && !self.has_ended()
+            {
+                return Ok(lock);
+            }
+            sleep(LOCK_RETRY);
+        }
+    }
+
     /// Waits until no other command is changing this name, for as long as `may_wait` succeeds.
     pub fn lock_commands(
         &self,
@@ -165,6 +181,11 @@ impl Entry {
                 Err(error) => return Err(error).with_context(trouble),
             }
         }
+    }
+
+    /// The same without waiting.
+    pub fn try_lock_commands(&self) -> anyhow::Result<CommandLock> {
+        self.lock_commands(|| anyhow::bail!("another command is changing {}", self.name))
     }
 
     /// Whether its processes are known to be gone. A socket that is merely out of reach is not that.
@@ -221,13 +242,16 @@ impl Entry {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             bytes => bytes.context("cannot read the device's record")?,
         };
-        Record::parse(&String::from_utf8_lossy(&bytes)).map(Some).map_err(|error| match error.is::<Damaged>() {
-    true => error.context(format!(
-        "cannot tell what {0} is; once its processes have ended, `denseram remove {0}` frees the name",
-        self.name
-    )),
-    false => error,
-})
+        let advise = |error: anyhow::Error| match error.is::<Damaged>() {
+            true => error.context(format!(
+                "cannot tell what {0} is; once its processes have ended, `denseram remove {0}` \
+                 frees the name",
+                self.name
+            )),
+            false => error,
+        };
+        let record = Record::parse(&String::from_utf8_lossy(&bytes));
+        record.map(Some).map_err(advise)
     }
 
     pub fn save(&self, record: &Record) -> anyhow::Result<()> {
@@ -240,7 +264,7 @@ impl Entry {
 
     /// Removes the files. The lock goes last, since it guards the others.
     pub fn erase(&self) {
-        for extension in ["json", "new", "ctl", "log", "lock"] {
+        for extension in ["json", "new", "ctl", "log", "index", "synced", "lock"] {
             let _ = fs::remove_file(self.path(extension));
         }
     }

@@ -23,6 +23,13 @@ pub enum Field {
     OomKills = 8,
     /// The machine's RAM when the limit was last worked out; 0 if the limit has no formula.
     LimitRam = 9,
+    /// The number of the block device, once its ext4 is to be held to a quota; else 0.
+    FileSystem = 10,
+    /// Where that one's own tables end, and the blocks that it has for files.
+    FirstDataBlock = 11,
+    DataBlocks = 12,
+    /// When a kept directory is next synced, in milliseconds of the monotonic clock.
+    NextSync = 13,
 }
 
 /// The words that hold the limit's formula, padded with zeros.

@@ -25,6 +25,8 @@ pub struct Status {
     pub usage: String,
     /// Where it was mounted at creation.
     pub mount_point: Option<String>,
+    /// Only for a kept directory.
+    pub persist: Option<PersistStatus>,
     /// As `--algorithm` takes it.
     pub algorithm: String,
     /// Its capacity.
@@ -93,6 +95,25 @@ pub struct Status {
     pub discards: Traffic,
     /// What an administrator should know, one sentence each.
     pub warnings: Vec<String>,
+}
+
+/// How a kept directory stands with the one underneath.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PersistStatus {
+    /// Between syncs; 0 if there are none but on request.
+    pub interval_seconds: u64,
+    /// When the two were last alike, in seconds since 1970.
+    pub last_sync: u64,
+    /// Syncs that succeeded, and the bytes of files that they wrote.
+    pub syncs: u64,
+    pub synced_bytes: u64,
+    /// Why the last one failed.
+    pub error: Option<String>,
+    /// The files and directories that were made, changed or deleted since, and the bytes that the
+    /// next sync would write. Not known while a sync runs.
+    pub unsynced_files: Option<u64>,
+    pub unsynced_bytes: Option<u64>,
 }
 
 /// The keys of [`Status::tiers`], in the order to show them.

@@ -56,14 +56,15 @@ pub fn enter(spec: &Spec, entry: &Entry) -> Placement {
         }
         return Placement::default();
     }
-    move_out(spec, entry).unwrap_or_else(|why| {
-        Placement {
-        warning: describe_owner().map(|owner| format!(
+    let warn = |owner, why| {
+        format!(
             "it stays in {owner}: it is limited and frozen with that, and loses its data if that \
              is killed, as by a logout or a service's stop ({why:#})"
-        )),
+        )
+    };
+    move_out(spec, entry).unwrap_or_else(|why| Placement {
+        warning: describe_owner().map(|owner| warn(owner, why)),
         ..Placement::default()
-    }
     })
 }
 
@@ -77,17 +78,24 @@ fn move_out(spec: &Spec, entry: &Entry) -> anyhow::Result<Placement> {
     let warning = (root.join("cgroup.type").exists() || is_in_container())
         .then(|| "it was created in a container, and loses its data when that stops".into());
     if systemd::is_running() {
-        let backing_mount = spec
-            .backing
-            .as_ref()
-            .and_then(|backing| mount_under(&backing.path));
+        let backing = spec.backing.as_ref().map(|backing| &backing.path);
+        let kept = match &spec.usage {
+            Usage::Mount(directory) => spec.file_system.persist.map(|_| directory),
+            _ => None,
+        };
+        let needed = Vec::from_iter(
+            backing
+                .into_iter()
+                .chain(kept)
+                .filter_map(|it| mount_under(it)),
+        );
         let entered = [&NEWER_PROPERTIES[..], &[]]
             .iter()
-            .any(|newer| enter_scope(&root, &spec.name, newer, backing_mount.as_deref()).is_ok());
+            .any(|newer| enter_scope(&root, &spec.name, newer, &needed).is_ok());
         if entered {
             return Ok(Placement {
                 cgroup: None,
-                ends_at_shutdown: backing_mount.is_some(),
+                ends_at_shutdown: !needed.is_empty(),
                 warning,
             });
         }
@@ -112,14 +120,9 @@ fn move_out(spec: &Spec, entry: &Entry) -> anyhow::Result<Placement> {
 /// Has systemd make a transient scope around a placeholder process, and joins that.
 ///
 /// At shutdown systemd unmounts the device, or turns its swap off, in the usual order while the
-/// scope still runs. Only a backing file needs more: the device must end before that file's own
-/// file system, `backing_mount`, can be unmounted.
-fn enter_scope(
-    root: &Path,
-    name: &str,
-    newer: &[&str],
-    backing_mount: Option<&Path>,
-) -> anyhow::Result<()> {
+/// scope still runs. Only a backing file and a kept directory need more: the device must end
+/// before the file systems that they are on, which are `needed`, can be unmounted.
+fn enter_scope(root: &Path, name: &str, newer: &[&str], needed: &[PathBuf]) -> anyhow::Result<()> {
     let unit = format!("denseram-{name}-{:08x}.scope", fastrand::u32(..));
     let mut properties = Vec::from_iter(
         SCOPE_PROPERTIES
@@ -128,8 +131,10 @@ fn enter_scope(
             .map(|&text| text.to_string()),
     );
     properties.push(format!("KillSignal={SHUTDOWN_SIGNAL}"));
-    if let Some(mount) = backing_mount {
+    if !needed.is_empty() {
         properties.extend(SHUTDOWN_PROPERTIES.map(String::from));
+    }
+    for mount in needed {
         // A property's value is unescaped once more.
         properties.push(format!(
             "After={}",
@@ -181,9 +186,10 @@ fn join_placeholder(root: &Path, unit: &str, placeholder: &mut Child) -> anyhow:
     Ok(cgroup::join(&root.join(path.trim_start_matches('/')))?)
 }
 
-/// The mount point of a backing file, which need not exist yet. `None` for a block device.
-fn mount_under(backing: &Path) -> Option<PathBuf> {
-    let path = super::backing::resolve(backing).ok()?;
+/// The mount point above a file, which need not exist yet. `None` for a block device.
+fn mount_under(file: &Path) -> Option<PathBuf> {
+    let is_known = |path: &Path| super::backing::resolve(path).ok();
+    let path = file.ancestors().find_map(is_known)?;
     let mounts = crate::sys::machine::mounts().ok()?;
     let above = mounts
         .into_iter()

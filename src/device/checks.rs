@@ -1,15 +1,18 @@
 //! What can be checked before anything is created.
 
+use std::time::Duration;
+
 use anyhow::{Context, ensure};
 use rustix::process::geteuid;
 
-use super::{Spec, Usage, usage};
+use super::{Spec, Usage, file_system};
 use crate::daemon::memory_plan::{Inputs, MemoryPlan};
 use crate::serve::{fuse, nbd};
 use crate::size::{self, MIB};
 use crate::store::{MAX_BACKING, MAX_SIZE, MIN_BACKING};
 
 const MIN_SIZE: u64 = MIB;
+const SYNC_INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(366 * 86_400)];
 
 /// Accepts a device's size.
 pub fn check_size(bytes: u64) -> Result<u64, String> {
@@ -51,6 +54,25 @@ pub fn check_backing_size(bytes: u64) -> Result<u64, String> {
     ))
 }
 
+pub fn parse_sector_size(text: &str) -> Result<u32, String> {
+    match size::parse(text) {
+        Ok(bytes @ (512 | 1024 | 2048 | 4096)) => Ok(bytes as u32),
+        _ => Err(format!("{text:?} is not 512, 1024, 2048 or 4096")),
+    }
+}
+
+/// Reads the time between syncs. Zero means that there are none.
+pub fn parse_interval(text: &str) -> Result<Duration, String> {
+    let [least, most] = SYNC_INTERVALS;
+    match humantime::parse_duration(text) {
+        _ if matches!(text, "0" | "never") => Ok(Duration::ZERO),
+        Ok(time) if time.is_zero() || (least..=most).contains(&time) => Ok(time),
+        _ => Err(format!(
+            "{text:?} is not a time from a second to a year; write it like 30m or 1h, or never"
+        )),
+    }
+}
+
 /// Accepts the form of an NBD address.
 pub fn check_address(text: &str) -> Result<String, String> {
     nbd::Endpoint::parse(text).map(|_| text.into())
@@ -77,8 +99,7 @@ pub fn checked(spec: &Spec) -> anyhow::Result<Spec> {
     };
     if let Usage::Mount(directory) = &mut spec.usage {
         *directory = std::path::absolute(&directory).context("the mount point has no name")?;
-        usage::check_mount_point(directory)?;
-        usage::mkfs()?;
+        file_system::mkfs()?;
     }
     Ok(spec)
 }

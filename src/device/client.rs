@@ -1,13 +1,14 @@
 //! Asking a device's worker.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::ErrorKind;
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
 
-use super::{Status, Usage};
+use super::{Status, Usage, persist, remove};
 use crate::daemon::protocol::{self, Changes, CheckReport, MAX_REPLY, Reply, Request, UNBOUNDED};
 use crate::daemon::record::Record;
 use crate::daemon::registry::{self, CommandLock, Entry};
@@ -17,6 +18,7 @@ use crate::sys::{cgroup, swap};
 /// Longer than a keeper waits for a new program, so that the client hears how an upgrade ended.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(150);
 const POLL: Duration = Duration::from_millis(50);
+const LOOK_FOR_DEATH: Duration = Duration::from_secs(1);
 
 /// The devices that are not known to have ended, in order.
 pub fn names() -> anyhow::Result<Vec<String>> {
@@ -44,8 +46,25 @@ pub(super) fn lock(name: &str) -> anyhow::Result<(Entry, CommandLock)> {
     if !entry.directory.exists() {
         return Err(no_such_device(name));
     }
-    let lock = entry.lock_commands(|| Ok(()))?;
+    let lock = wait_for_turn(&entry, || Ok(()))?;
     Ok((entry, lock))
+}
+
+/// Takes the command lock. A sync that has it may be waiting for a device that has died.
+pub(super) fn wait_for_turn(
+    entry: &Entry,
+    may_wait: impl Fn() -> anyhow::Result<()>,
+) -> anyhow::Result<CommandLock> {
+    let looked = Cell::new(Instant::now());
+    entry.lock_commands(|| {
+        if looked.get().elapsed() >= LOOK_FOR_DEATH {
+            looked.set(Instant::now());
+            let kept = entry.load().ok().flatten().filter(|it| it.kept.is_some());
+            kept.filter(|_| entry.has_ended())
+                .inspect(remove::fail_requests);
+        }
+        may_wait()
+    })
 }
 
 /// What a device was created for, even if its processes have ended.
@@ -53,7 +72,7 @@ pub fn usage(name: &str) -> anyhow::Result<Usage> {
     Ok(load(&Entry::new(name)?)?.usage)
 }
 
-fn ended(name: &str) -> anyhow::Error {
+pub(super) fn ended(name: &str) -> anyhow::Error {
     anyhow!(
         "the processes of {name} have ended, and its data with them; `denseram remove {name}` clears what is left"
     )
@@ -86,6 +105,11 @@ pub(super) fn ask_status(entry: &Entry) -> anyhow::Result<Status> {
     }
 }
 
+/// Has the worker tell its file system now how much room there is. It does so for every status.
+pub(super) fn update_free_space(entry: &Entry) -> anyhow::Result<()> {
+    ask_status(entry).map(drop)
+}
+
 /// The state of a device. It waits for no other command, so that monitoring goes on beside a long
 /// `remove`, unless the device turns out to be in mid-creation or mid-removal.
 pub fn status(name: &str) -> anyhow::Result<Status> {
@@ -107,6 +131,11 @@ pub fn status(name: &str) -> anyhow::Result<Status> {
     if record.usage == Usage::Bare && is_swap() {
         status.warnings.push("it is used as swap but was not created with --swap, so it can hang the machine when memory runs out".into());
     }
+    status.persist = record.kept.as_ref().map(|_| persist::status(&record));
+    let failure = status.persist.as_ref().and_then(|it| it.error.as_ref());
+    status
+        .warnings
+        .extend(failure.map(|why| format!("the last sync failed: {why}")));
     status.cgroup = cgroup::path_of(&status.keeper_pid.to_string());
     status.device = record.device;
     Ok(status)

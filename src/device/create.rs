@@ -4,6 +4,7 @@
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,16 +14,21 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use rustix::process::{WaitOptions, waitpid};
 
-use super::{Spec, Usage, backing, cgroup, checks, remove, route, swap_area, usage};
+use super::file_system::{self, mount_point};
+use super::{
+    Force, Spec, Usage, backing, cgroup, checks, client, persist, remove, route, stable_name,
+    swap_area,
+};
 use crate::daemon::keeper;
 use crate::daemon::probe::{self, Probe};
-use crate::daemon::record::{FORMAT, Fds, Record};
+use crate::daemon::record::{FORMAT, Fds, Mount, Record};
 use crate::daemon::registry::Entry;
 use crate::daemon::shared_state::SharedState;
 use crate::serve::Created;
 use crate::size;
 use crate::store::{Options, SharedRegion};
 use crate::sys::process::{self, Spawner};
+use crate::sys::systemd::JournalClosed;
 use crate::sys::watermarks;
 
 const ENDING_SIGNALS: [i32; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP];
@@ -52,7 +58,7 @@ fn create_unless(spec: &Spec, interrupted: &AtomicBool) -> anyhow::Result<String
         false => Ok(()),
     };
     // Both processes hold it, and whichever outlives the other clears it.
-    let mut command = Some(Entry::new(&spec.name)?.lock_commands(check)?);
+    let mut command = Some(client::wait_for_turn(&Entry::new(&spec.name)?, check)?);
     let (parent, child) = UnixStream::pair()?;
     let build = || {
         let _ = rustix::process::setsid();
@@ -118,6 +124,15 @@ impl Builder {
         let swap = matches!(spec.usage, Usage::Swap { .. });
         let lock = self.take_name(&spec.name)?;
         let entry = Entry::new(&spec.name)?;
+        // Only now, since taking the name unmounts what a dead device has left.
+        let mut _closed = None;
+        if let Usage::Mount(directory) = &spec.usage {
+            mount_point::check(directory)?;
+            if let (Some(_), Ok(real)) = (spec.file_system.persist, directory.canonicalize()) {
+                _closed = JournalClosed::for_use_of(&real);
+                persist::check(&real)?;
+            }
+        }
         // Before the queues are counted: the creator's cgroup may allow fewer processors.
         let placement = cgroup::enter(spec, &entry);
         self.cgroup = placement.cgroup.clone();
@@ -159,11 +174,18 @@ impl Builder {
             directory: entry.directory.clone(),
             backing: backing.as_ref().map(|backing| backing.path.clone()),
             made_directories: match &spec.usage {
-                Usage::Mount(directory) => usage::missing_directories(directory),
+                Usage::Mount(directory) => mount_point::missing_directories(directory),
                 _ => 0,
             },
             region: -1,
             device,
+            device_number: 0,
+            mount: Mount {
+                options: spec.file_system.mount_options.clone(),
+                sync_interval: spec.file_system.persist.unwrap_or_default(),
+                ends_when_unmounted: spec.file_system.ends_when_unmounted,
+            },
+            kept: None,
             route,
             reserve_bytes: 0,
             overhead_bytes: 0,
@@ -202,10 +224,11 @@ impl Builder {
                 plan.reserve_without_real_time(watermarks::min_free_bytes(), spec.limit);
         }
         if let (Usage::Mount(directory), 1..) = (&spec.usage, record.made_directories) {
-            usage::make_mount_point(directory)?;
+            mount_point::make(directory)?;
         }
         let shared_region = make_region(spec, backing.as_ref())?;
-        SharedState(shared_region.clone()).set_limit_formula(
+        let state = SharedState(shared_region.clone());
+        state.set_limit_formula(
             spec.limit.and(spec.limit_formula.as_deref()),
             size::total_ram(),
         );
@@ -234,10 +257,7 @@ impl Builder {
         // Close our copies of the descriptors: should the daemons die, nothing may wait on them.
         self.held.clear();
 
-        if let Some(address) = record.route.frontend().publish(publishing)? {
-            record.device = address;
-            entry.save(record)?;
-        }
+        publish(spec, record, publishing)?;
         match &spec.usage {
             Usage::Swap { priority, .. } => {
                 let device = Path::new(&record.device);
@@ -248,12 +268,10 @@ impl Builder {
                     .warnings
                     .extend(swap_area::turn_on(spec, device, *priority, probe)?);
             }
-            Usage::Mount(directory) => usage::mount(Path::new(&record.device), directory)?,
+            Usage::Mount(directory) => file_system::set_up(spec, record, &state, directory)?,
             Usage::Bare | Usage::Nbd(_) => {}
         }
-        for warning in &record.warnings {
-            let _ = writeln!(std::io::stderr(), "denseram: warning: {warning}");
-        }
+        record.warnings.iter().for_each(super::warn);
         Ok(())
     }
 
@@ -296,7 +314,7 @@ impl Builder {
     fn take_name(&mut self, name: &str) -> anyhow::Result<File> {
         let entry = Entry::new(name)?;
         // The socket counts too, in case a cleaner has deleted the lock's file.
-        let Some(lock) = entry.lock()?.filter(|_| entry.has_ended()) else {
+        let Some(lock) = entry.lock_once_ended()?.filter(|_| entry.has_ended()) else {
             bail!(
                 "the name {name} is taken; choose another, or run `denseram remove {name}`, which deletes its data"
             )
@@ -304,7 +322,7 @@ impl Builder {
         if entry.is_damaged_remnant() {
             fs::remove_file(entry.path("json"))?;
         } else if let Some(stale) = entry.load()? {
-            remove::tear_down(&entry, &stale, 0)
+            remove::tear_down(&entry, &stale, 0, Force::No)
                 .with_context(|| format!("an earlier {name} has ended, but cannot be cleared"))?;
             fs::remove_file(entry.path("json"))?;
         }
@@ -328,7 +346,7 @@ impl Builder {
         if let Some(Err(error)) = self
             .record
             .as_ref()
-            .map(|record| remove::tear_down(entry, record, 0))
+            .map(|record| remove::tear_down(entry, record, 0, Force::No))
         {
             let _ = writeln!(
                 std::io::stderr(),
@@ -345,6 +363,23 @@ impl Builder {
             .for_each(|path| drop(fs::remove_file(path)));
         entry.erase();
     }
+}
+
+/// Makes a device that is served ready for its users.
+fn publish(spec: &Spec, record: &mut Record, publishing: Option<OwnedFd>) -> anyhow::Result<()> {
+    let frontend = record.route.frontend();
+    if let Some(address) = frontend.publish(route::wanted(spec), publishing)? {
+        record.device = address;
+    }
+    if frontend.is_block_device() {
+        record.device_number = fs::metadata(&record.device).map_or(0, |node| node.rdev());
+        record.entry().save(record)?;
+        if let Err(error) = stable_name::add(record) {
+            let warning = format!("it has no link in /dev/disk/by-id: {error}");
+            record.warnings.push(warning);
+        }
+    }
+    Ok(())
 }
 
 fn make_region(spec: &Spec, backing: Option<&backing::Opened>) -> anyhow::Result<SharedRegion> {

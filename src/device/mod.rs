@@ -5,23 +5,39 @@ mod cgroup;
 mod checks;
 mod client;
 mod create;
+pub mod file_system;
+mod persist;
+mod release;
 mod remove;
 mod route;
 mod signatures;
 mod spec;
+pub mod stable_name;
 mod swap_area;
-mod usage;
 
-pub use checks::{check_address, check_any_limit, check_backing_size, check_size};
+pub use checks::{
+    check_address, check_any_limit, check_backing_size, check_size, parse_interval,
+    parse_sector_size,
+};
 pub use client::{check, compact, names, set, status, upgrade, usage, wait_until_gone, write_back};
 pub use create::create;
-pub use remove::{end, remove, remove_once_unused};
+pub use file_system::options::{check_mkfs_options, check_mount_options};
+pub use persist::{count_unsynced, sync};
+pub use remove::{Force, end, remove, remove_once_unused};
 pub use route::{check_fuse, check_nbd_device, check_ublk, may_use_real_time};
-pub use spec::{Attach, Backing, DEFAULT_PRIORITY, Spec};
+pub use spec::{
+    Attach, Backing, DEFAULT_PRIORITY, DEFAULT_SECTOR_BYTES, DEFAULT_SYNC_INTERVAL, FileSystem,
+    Spec,
+};
 
 pub use crate::daemon::probe::check as check_probe;
 pub use crate::daemon::protocol::{Changes, CheckReport};
 pub use crate::daemon::record::Usage;
 pub use crate::daemon::registry::{lock_names, names as recorded_names, parse_name};
-pub use crate::daemon::status::{Status, TIERS, TierStatus};
+pub use crate::daemon::status::{PersistStatus, Status, TIERS, TierStatus};
 pub use crate::serve::ublk::check_io_uring;
+
+fn warn(warning: impl std::fmt::Display) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stderr(), "denseram: warning: {warning}");
+}

@@ -13,50 +13,81 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Usage, client, usage};
+use super::release::Release;
+use super::{Usage, client, persist, stable_name};
 use crate::daemon::PROGRAM;
 use crate::daemon::record::Record;
 use crate::daemon::registry::Entry;
 use crate::serve::Teardown;
+use crate::sys::ext4::DirtyLimit;
 use crate::sys::{cgroup, machine, swap};
 
 const PAUSE: Duration = Duration::from_millis(5);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
+/// A removal that fails may have tried to write to a failing disk.
+const AFTER_FAILED_SYNC: Duration = Duration::from_secs(5);
+
+/// Whether to end a kept directory whose changes cannot be synced.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Force {
+    No,
+    Yes,
+}
+
+impl From<bool> for Force {
+    fn from(is_forced: bool) -> Self {
+        if is_forced { Self::Yes } else { Self::No }
+    }
+}
 
 /// Ends a device and its data, unless someone else is using it.
-pub fn remove(name: &str) -> anyhow::Result<()> {
-    remove_after(name, |entry, record| {
-        match record.route.frontend().is_block_device() {
-            true => Ok(()),
-            false => wait_for_no_clients(entry),
-        }
-    })
+pub fn remove(name: &str, force: Force) -> anyhow::Result<()> {
+    remove_after(name, force, check_no_clients)
 }
 
 /// Like [`remove`], but hangs up on NBD clients.
 pub fn end(name: &str) -> anyhow::Result<()> {
-    remove_after(name, |_, _| Ok(()))
+    remove_after(name, Force::No, |_, _| Ok(()))
 }
 
-/// Like [`remove`], but waits for others to unmount the device or to turn its swap off.
-pub fn remove_once_unused(name: &str) -> anyhow::Result<()> {
+/// Like [`remove`], but waits for others to unmount the device or to turn its swap off. A later
+/// device of the same name has another `region`, and stays.
+pub fn remove_once_unused(name: &str, region: Option<i32>) -> anyhow::Result<()> {
+    let is_meant = |record: &Record| region.is_none_or(|region| record.region == region);
     let is_released = |record: &Record| -> anyhow::Result<bool> {
         let Ok(node) = fs::metadata(&record.device) else {
             return Ok(true);
         };
         Ok(machine::mounts_of(node.rdev())?.is_empty() && swap::usage_of(&node)?.is_none())
     };
-    while let Some(record) = Entry::new(name)?.load()? {
-        if is_released(&record)? && remove(name).is_ok() {
-            break;
+    let check = |entry: &Entry, record: &Record| {
+        ensure!(is_meant(record) && is_released(record)?);
+        check_no_clients(entry, record)
+    };
+    let mut is_synced = false;
+    while let Some(record) = Entry::new(name)?.load()?.filter(is_meant) {
+        let mut pause = BETWEEN_LOOKS;
+        if is_released(&record)? {
+            if remove_after(name, Force::No, check).is_ok() {
+                break;
+            }
+            if record.kept.is_some() && persist::status(&record).error.is_some() {
+                pause = AFTER_FAILED_SYNC;
+            }
+        } else if record.kept.is_some() && !std::mem::replace(&mut is_synced, true) {
+            // It may stay busy until the power goes.
+            persist::sync(name)
+                .err()
+                .inspect(|error| super::warn(format_args!("{error:#}")));
         }
-        sleep(BETWEEN_LOOKS);
+        sleep(pause);
     }
     Ok(())
 }
 
 fn remove_after(
     name: &str,
+    force: Force,
     check: impl Fn(&Entry, &Record) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let (entry, _command) = client::lock(name)?;
@@ -71,24 +102,25 @@ fn remove_after(
             &entry,
             &record,
             status.map_or(0, |status| status.memory_bytes),
+            force,
         )?;
     }
-    // The lock is free once the processes are gone.
-    for _ in 0..2000 {
-        if let Some(_lock) = entry.lock()? {
-            entry.erase();
-            return Ok(());
-        }
-        sleep(PAUSE);
-    }
-    bail!(
+    let lock = entry.lock_once_ended()?;
+    let path = entry.path("lock");
+    ensure!(
+        lock.is_some(),
         "{name} is gone, but some process still holds {}",
-        entry.path("lock").display()
-    )
+        path.display()
+    );
+    entry.erase();
+    Ok(())
 }
 
 /// A client that has just closed its socket is counted for a moment longer.
-fn wait_for_no_clients(entry: &Entry) -> anyhow::Result<()> {
+fn check_no_clients(entry: &Entry, record: &Record) -> anyhow::Result<()> {
+    if record.route.frontend().is_block_device() {
+        return Ok(());
+    }
     let (name, mut clients) = (&entry.name, 0);
     for _ in 0..100 {
         clients = match client::ask_status(entry) {
@@ -112,27 +144,39 @@ fn wait_for_no_clients(entry: &Entry) -> anyhow::Result<()> {
 }
 
 /// Takes down everything in `record` but the runtime files.
-pub(super) fn tear_down(entry: &Entry, record: &Record, held_bytes: u64) -> anyhow::Result<()> {
+pub(super) fn tear_down(
+    entry: &Entry,
+    record: &Record,
+    held_bytes: u64,
+    force: Force,
+) -> anyhow::Result<()> {
     let (device, name) = (Path::new(&record.device), &record.name);
     let has_data = !entry.has_ended();
     // Stopping a ublk device takes its node away.
     let node = fs::metadata(device);
+    let release = Release {
+        record,
+        held_bytes,
+        has_data,
+        force: force == Force::Yes,
+    };
     let teardown = Teardown {
         name,
         address: device,
         has_data,
-        release: &|| match &node {
-            Ok(facts) => usage::release(record, facts, held_bytes, has_data),
-            Err(_) if !has_data => Ok(()),
-            Err(error) => bail!(
-                "cannot tell whether {name} is in use, so it stays: {}: {error}",
-                device.display()
-            ),
-        },
+        release: &|| release.run(&node),
         end_processes: &|| end_processes(entry),
     };
     record.route.frontend().tear_down(&teardown)?;
+    stable_name::remove(record);
+    if let Some(Err(error)) = record.kept.as_ref().map(persist::tidy) {
+        super::warn(format_args!("{error:#}"));
+    }
     if let Usage::Mount(directory) = &record.usage {
+        // A loop device outlives us, and so would this.
+        if let Ok(limit) = DirtyLimit::open(record.device_number) {
+            limit.set(None);
+        }
         for made in directory.ancestors().take(record.made_directories) {
             let _ = fs::remove_dir(made);
         }
@@ -142,6 +186,18 @@ pub(super) fn tear_down(entry: &Entry, record: &Record, held_bytes: u64) -> anyh
         .as_deref()
         .inspect(|directory| remove_cgroup(directory));
     Ok(())
+}
+
+/// Fails the requests of a device whose processes have all died. They would wait for ever.
+pub(super) fn fail_requests(record: &Record) {
+    let go_no_further = || bail!("the rest is for `remove`");
+    let _ = record.route.frontend().tear_down(&Teardown {
+        name: &record.name,
+        address: record.device.as_ref(),
+        has_data: false,
+        release: &go_no_further,
+        end_processes: &go_no_further,
+    });
 }
 
 /// A process that has closed its files takes a moment more to leave its cgroup.

@@ -8,15 +8,20 @@ use crate::serve::{Created, Wanted, fuse, nbd, nbd_device, ublk};
 use crate::store::PAGE;
 use crate::sys::process;
 
-pub fn create(spec: &Spec) -> anyhow::Result<Created> {
+pub fn wanted(spec: &Spec) -> Wanted<'_> {
     let is_swap = matches!(spec.usage, Usage::Swap { .. });
-    let wanted = Wanted {
+    Wanted {
         name: &spec.name,
         size: spec.size,
+        sector_bytes: spec.sector_bytes,
         limit: spec.limit,
         is_swap,
         has_real_time: is_swap && may_use_real_time(),
-    };
+    }
+}
+
+pub fn create(spec: &Spec) -> anyhow::Result<Created> {
+    let wanted @ Wanted { is_swap, .. } = wanted(spec);
     let through_a_driver = || {
         ublk::create(wanted).or_else(|why| {
             nbd_device::create(wanted)

@@ -1,6 +1,7 @@
 //! What a user asks of a new device.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::Usage;
 
@@ -8,6 +9,10 @@ use crate::store::Algorithm;
 
 /// The priority of swap unless one is given: above any disk's, as is usual for zram.
 pub const DEFAULT_PRIORITY: i16 = 100;
+/// A smaller write has to decompress its page and compress it again.
+pub const DEFAULT_SECTOR_BYTES: u32 = 4096;
+/// The most that a power cut costs a kept directory, unless another is given.
+pub const DEFAULT_SYNC_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// A device to create.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,8 +33,25 @@ pub struct Spec {
     pub usage: Usage,
     /// How it becomes a block device.
     pub attach: Attach,
+    /// The block device's smallest request.
+    pub sector_bytes: u32,
+    /// For [`Usage::Mount`].
+    pub file_system: FileSystem,
     /// Where it spills.
     pub backing: Option<Backing>,
+}
+
+/// How a disk is made and mounted.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct FileSystem {
+    /// Accepted by [`check_mount_options`](super::check_mount_options).
+    pub mount_options: String,
+    /// Accepted by [`check_mkfs_options`](super::check_mkfs_options).
+    pub mkfs_options: String,
+    /// For a kept directory: the time between syncs, or zero for none but on request.
+    pub persist: Option<Duration>,
+    /// Whether unmounting it removes the device.
+    pub ends_when_unmounted: bool,
 }
 
 /// How a store becomes a block device.

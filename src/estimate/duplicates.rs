@@ -11,7 +11,7 @@ const MOST_FITTED: usize = 32;
 /// A page that shows another copy with less than this chance cannot be told from a unique one.
 /// It is taken for one, which errs against denseram.
 const LEAST_CHANCE: f64 = 0.05;
-const ROUNDS: usize = 2000;
+const ROUNDS: usize = 5000;
 
 /// How often one page's contents were seen.
 #[derive(Clone, Copy, Default)]
@@ -64,8 +64,7 @@ fn fitted_shares(counts: &[f64; MOST_FITTED], share_read: f64) -> [f64; MOST_FIT
         .take_while(|m| m * share_read <= 2.0 * MOST_FITTED as f64)
         .filter(|&m| m == 1.0 || (m - 1.0) * share_read >= LEAST_CHANCE);
     let candidates = Vec::from_iter(candidates.map(|m| (m, binomial(m - 1.0, share_read))));
-    let mut weights = vec![0.01 / candidates.len() as f64; candidates.len()];
-    weights[0] = 0.99;
+    let mut weights = vec![1.0 / candidates.len() as f64; candidates.len()];
     // For each count, the sum over the candidates of its chance times `value`.
     let mixed = |weights: &[f64], value: fn(f64) -> f64| -> [f64; MOST_FITTED] {
         std::array::from_fn(|seen| {

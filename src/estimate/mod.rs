@@ -34,7 +34,7 @@ use crate::sys::machine;
 const FORMAT_VERSION: u32 = 1;
 /// A file's inode and directory entry on ext4, compressed.
 const BYTES_PER_FILE: u64 = 48;
-/// ext4 makes an inode for every 16 KiB.
+/// A large disk has an inode for every 16 KiB.
 const CAPACITY_PER_FILE: u64 = 16 * KIB;
 
 /// What to estimate for.

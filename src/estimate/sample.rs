@@ -25,8 +25,8 @@ use crate::store::PAGE;
 
 /// The smallest object that either device makes.
 const LEAST_BYTES: usize = 32;
-/// Below this share of the data, a page with one other copy seldom shows it.
-const SHARE_THAT_SHOWS_PAIRS: f64 = 0.05;
+/// Below this share of the data, a page's few copies cannot be counted.
+const SHARE_THAT_SHOWS_COPIES: f64 = 0.1;
 
 /// A distinct page among those that were compressed.
 struct Content {
@@ -178,7 +178,7 @@ impl Sample {
                 size::format((pages * PAGE) as u64)
             ));
         }
-        if share_read < SHARE_THAT_SHOWS_PAIRS {
+        if share_read < SHARE_THAT_SHOWS_COPIES {
             let note = "So little was read that pages with only a few copies go unseen. If there \
                         are many such, denseram needs less than shown.";
             notes.push(note.into());

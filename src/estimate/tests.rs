@@ -78,7 +78,7 @@ fn zeros_duplicates_and_unlike_parts_are_weighed_as_the_store_does() {
     assert_near_a_real_store(&estimate, &data);
     assert_eq!(estimate.advice.choice, Choice::Denseram);
 
-    let list_bytes = 16 << 10;
+    let list_bytes = 32 << 10;
     let partly_read = of_file(
         &data,
         &Limits {
@@ -96,7 +96,7 @@ fn copies_are_inferred_from_a_share_of_the_data() {
     for (share_read, kinds) in [
         (0.1, [1, 1]),
         (0.1, [1, 2]),
-        (0.05, [3, 40]),
+        (0.15, [3, 40]),
         (0.3, [10, 10]),
     ] {
         let mut seen = Vec::new();

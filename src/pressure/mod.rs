@@ -14,6 +14,7 @@
 //!                               kill: in the machine if that is exhausted, else in a stuck cgroup
 //! ```
 
+mod quota;
 mod readings;
 mod reclaim;
 #[cfg(test)]
@@ -22,6 +23,7 @@ pub mod tuning;
 
 use std::time::Duration;
 
+pub use self::quota::{Allowance, Quota};
 pub use self::readings::{Contents, Flash, Machine, Room, Watermarks};
 use self::reclaim::Reclaim;
 pub use self::reclaim::{Outcome, Remedy};

@@ -240,7 +240,7 @@ impl Room {
         self.is_swap() && self.spare == 0
     }
 
-    fn margin(&self) -> u32 {
+    pub(super) fn margin(&self) -> u32 {
         (Self::margin_bytes(self.frame_bytes) / self.frame_bytes) as u32
     }
 }

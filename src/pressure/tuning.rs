@@ -36,6 +36,26 @@ pub const PRESSING_BELOW: (u64, u64) = (2, 3);
 /// With less than this available, the whole machine is stuck, and not just one cgroup.
 pub const EXHAUSTED_BELOW: u64 = 20;
 
+// A file system's quota
+
+/// It is full when programs have this fraction of RAM left, or the bytes below if those are more.
+pub const DISK_IS_FULL_BELOW: u64 = 16;
+pub const DISK_IS_FULL_BELOW_BYTES: u64 = 16 * MIB;
+/// Writes wait for reclaim this fraction of the room early. It must hold all that is dirty by then.
+pub const HEADROOM: u32 = 8;
+pub const MOST_HEADROOM_BYTES: u64 = 32 * MIB;
+/// This fraction of the room is not offered, within the bounds below. It is for inodes, the store's
+/// tables and partly filled slabs.
+pub const QUOTA_SLACK: u64 = 32;
+pub const QUOTA_SLACK_BYTES: (u64, u64) = (MIB / 4, 4 * MIB);
+/// This fraction of the room may be dirty. The kernel lets writers overshoot it.
+pub const DIRTY_OF_ROOM: u64 = 4;
+/// The least and the most. With more, the kernel would leave all compression until after a burst of
+/// writing, and hold the burst uncompressed meanwhile.
+pub const DIRTY_BYTES: (u64, u64) = (MIB / 4, 64 * MIB);
+/// A full file system makes no request, so a machine that is short is measured this often.
+pub const MEASURE_EVERY_WHEN_IDLE: Duration = ms(1000);
+
 // The reserve
 
 /// Refilling starts once this fraction of it is used, so that it works in batches.

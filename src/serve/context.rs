@@ -36,6 +36,9 @@ pub trait Runtime: Send + Sync {
 
     /// Whether the limit allows for `bytes` more outside the store.
     fn has_room_for(&self, bytes: u64) -> bool;
+
+    /// Runs after `bytes` were written or discarded, and before the reply.
+    fn note_change(&self, _bytes: u64) {}
 }
 
 /// Whether a context may keep its thread waiting.
@@ -137,6 +140,9 @@ impl IoContext {
                 result => break result,
             }
         };
+        if operation != Operation::Read {
+            self.runtime.note_change(length);
+        }
         self.recorder.finish(request, started, result);
         result
     }

@@ -59,7 +59,11 @@ pub trait Frontend {
 
     /// In `create`, once the first server runs: makes the device ready for its users. It gets
     /// [`Created::publishing`], and returns the device's address if that was not known before.
-    fn publish(&self, publishing: Option<OwnedFd>) -> anyhow::Result<Option<String>>;
+    fn publish(
+        &self,
+        wanted: Wanted,
+        publishing: Option<OwnedFd>,
+    ) -> anyhow::Result<Option<String>>;
 
     /// In `remove`: ends the device, unless it is in use or that cannot be told.
     fn tear_down(&self, teardown: &Teardown) -> anyhow::Result<()>;
@@ -87,6 +91,7 @@ pub trait Server {
 pub struct Wanted<'a> {
     pub name: &'a str,
     pub size: u64,
+    pub sector_bytes: u32,
     pub limit: Option<u64>,
     pub is_swap: bool,
     /// Whether its threads will run in real time.

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::pool::Pool;
 use super::region::{Region, Word};
 use super::signals::Signals;
-use crate::pressure::{Machine, Room, Watermarks};
+use crate::pressure::{Machine, Quota, Room, Watermarks};
 use crate::sys::Unpoisoned;
 
 /// Memory taken from the kernel in one call. It is a small part of what a real-time thread may have.
@@ -40,6 +40,8 @@ pub struct Frames {
     used: AtomicU32,
     /// The fields of [`Watermarks`], in order.
     marks: [AtomicU32; 5],
+    /// Only while a file system is held to one.
+    quota: Mutex<Option<Quota>>,
     kernel_refused: AtomicBool,
     refills: AtomicU32,
     /// Held while frames move between the two pools outside a request.
@@ -56,6 +58,7 @@ impl Frames {
             signals,
             used: AtomicU32::new(0),
             marks: Default::default(),
+            quota: Mutex::default(),
             kernel_refused: AtomicBool::new(false),
             refills: AtomicU32::new(0),
             moving: Mutex::default(),
@@ -133,12 +136,20 @@ impl Frames {
     pub fn set_limits(&self, allowed_bytes: u64, machine: Option<Machine>) {
         let before = self.room();
         let allowed = (allowed_bytes / before.frame_bytes).min(self.region.geometry.frames.into());
-        self.set_marks(before.watermarks(allowed as u32, machine));
+        self.set_marks(match &mut *self.quota() {
+            Some(quota) => quota.watermarks(before, allowed as u32, machine),
+            None => before.watermarks(allowed as u32, machine),
+        });
         let room = self.room();
         let raised = before.marks.maintenance < room.marks.maintenance;
         if (raised && room.can_refill()) || room.surplus(BATCH) > 0 {
             self.signals.refill.wake();
         }
+    }
+
+    /// A change takes effect at the next [`set_limits`](Self::set_limits).
+    pub fn quota(&self) -> MutexGuard<'_, Option<Quota>> {
+        self.quota.lock().unpoisoned()
     }
 
     /// Takes a frame. Its bytes are whatever they were.

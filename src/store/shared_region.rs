@@ -350,6 +350,21 @@ impl Store {
         }
     }
 
+    /// The bytes of pages that the backing store is sure to take yet, even if they do not compress.
+    pub(crate) fn flash_room(&self) -> u64 {
+        let flash = self.0.core.flash.as_ref();
+        let capacity = flash.filter(|flash| flash.last_error().is_none());
+        let capacity = capacity.map_or(0, Flash::sure_capacity);
+        capacity.saturating_sub(self.usage_of(Kind::Flash).1)
+    }
+
+    /// How many of the pages from `first` on hold anything. It takes longer the higher that is.
+    pub(crate) fn pages_from(&self, first: u32) -> u64 {
+        let core = &self.0.core;
+        let all = core.counters.get(Count::Data);
+        all.saturating_sub(core.table.count_below(first))
+    }
+
     pub(crate) fn backing(&self) -> Option<&File> {
         self.0.core.flash.as_ref().map(Flash::file)
     }

@@ -84,6 +84,19 @@ impl Table {
         ((leaves as u64) << self.leaf_shift) / u64::from(WINDOW)
     }
 
+    /// How many pages before `end` hold anything.
+    pub fn count_below(&self, end: u32) -> u64 {
+        let (mut next, mut count) = (0, 0);
+        while let Some(first) = self.next_window(next).filter(|&first| first < end) {
+            next = self.leaf_end(first).min(end);
+            let leaf = self.lock(first);
+            count += (first..next)
+                .filter(|&page| leaf.get(page) != Slot::EMPTY)
+                .count() as u64;
+        }
+        count
+    }
+
     /// Locks the leaf of `page`.
     pub fn lock(&self, page: u32) -> Leaf<'_> {
         let number = (page >> self.leaf_shift) as usize;

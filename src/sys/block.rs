@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, fallocate, major, minor};
 
 use super::checked;
 
@@ -28,12 +28,22 @@ pub fn discard(file: &File, offset: u64, length: u64) -> io::Result<()> {
     Ok(fallocate(file, FallocateFlags::KEEP_SIZE, offset, length)?)
 }
 
+/// A block device's directory in sysfs.
+pub fn by_number(device: u64) -> PathBuf {
+    format!("/sys/dev/block/{}:{}", major(device), minor(device)).into()
+}
+
+/// The same for a whole disk.
+pub fn by_name(disk: impl AsRef<Path>) -> PathBuf {
+    Path::new("/sys/block").join(disk)
+}
+
 /// A disk's request queue, in sysfs.
 pub struct Queue(PathBuf);
 
 impl Queue {
     pub fn of(disk: impl AsRef<Path>) -> Self {
-        Self(Path::new("/sys/block").join(disk).join("queue"))
+        Self(by_name(disk).join("queue"))
     }
 
     /// With "none", `requests` is how many the driver gets at once. A scheduler that is set after

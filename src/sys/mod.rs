@@ -13,6 +13,7 @@ pub mod cgroup;
 pub mod counting;
 pub mod epoll;
 pub mod event_fd;
+pub mod ext4;
 pub mod files;
 #[cfg(feature = "cli")]
 pub mod journal;

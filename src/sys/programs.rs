@@ -3,10 +3,6 @@
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-/// How every ext4 is made, so that a benchmark compares only the devices. A journal would protect
-/// against a crash that the data does not survive anyway.
-pub const EXT4_OPTIONS: &str = "-q -F -b 4096 -m 0 -O ^has_journal -E nodiscard,lazy_itable_init=0";
-
 /// Finds a program. `su` and cron leave the system directories out of the search path.
 pub fn find(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();

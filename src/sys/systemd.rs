@@ -2,6 +2,9 @@
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use super::{machine, programs};
 
 /// Whether it manages this machine, as sd_booted(3) tells.
 pub fn is_running() -> bool {
@@ -20,5 +23,33 @@ pub fn mount_unit(directory: &Path) -> String {
     match relative.as_os_str().as_bytes() {
         [] => "-.mount".into(),
         bytes => String::from_iter(bytes.iter().enumerate().map(escape)) + ".mount",
+    }
+}
+
+/// While it lives, journald logs to /run, and so has no file open in /var/log.
+pub struct JournalClosed(());
+
+impl JournalClosed {
+    /// `None` if journald has nothing open in `directory`.
+    pub fn for_use_of(directory: &Path) -> Option<Self> {
+        let holders = machine::holders(directory, |_| true).ok()?;
+        let mut programs = holders.iter().map(|holder| &holder.program);
+        programs.find(|program| program.ends_with("/systemd-journald"))?;
+        journalctl("--relinquish-var");
+        Some(Self(()))
+    }
+}
+
+impl Drop for JournalClosed {
+    fn drop(&mut self) {
+        journalctl("--flush");
+    }
+}
+
+/// A failure shows when journald's files are still open.
+fn journalctl(request: &str) {
+    if let Some(program) = programs::find("journalctl") {
+        let mut command = Command::new(program);
+        let _ = command.arg(request).stdin(Stdio::null()).output();
     }
 }

@@ -6,8 +6,11 @@ mod control;
 mod create;
 mod doubt;
 mod estimate;
+mod full;
+mod kept;
 mod limits;
 mod live;
+mod mounts;
 mod refusals;
 
 use std::fs;

@@ -45,7 +45,7 @@ impl Target {
     pub(super) fn set_up(&self, plan: &Plan) -> Result<Box<dyn Prepared>> {
         let content = plan.space_needed(4 * KIB);
         let files = plan.small_files.map_or(0, |it| it.count + it.directories);
-        // ext4 makes an inode for every 16 KiB. Room that is never written costs next to nothing.
+        // A large disk has an inode for every 16 KiB. Room that is never written costs next to nothing.
         let capacity = (content + content / 4).max(files * 20 * KIB) + 64 * MIB;
         let capacity = capacity.next_multiple_of(MIB);
         if !matches!(self, Self::Directory { .. }) {

@@ -1,14 +1,14 @@
 //! A kernel zram device of our own. Existing ones may be someone's swap, and are never touched.
 
+use std::ffi::CString;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
 use super::mount::{self, MountPoint};
 use super::target::Prepared;
-use crate::sys::programs::{self, EXT4_OPTIONS};
+use crate::device::file_system::{self, options::OWN_MOUNT_OPTIONS};
 
 const CONTROL: &str = "/sys/class/zram-control";
 
@@ -36,11 +36,10 @@ impl PreparedZram {
         fs::write(prepared.attribute("disksize"), bytes.to_string())
             .context("cannot size the zram device")?;
         let device = PathBuf::from(format!("/dev/zram{}", prepared.number));
-        let mut mkfs = Command::new(
-            programs::find("mkfs.ext4").context("mkfs.ext4 is missing; install e2fsprogs")?,
-        );
-        mount::run(mkfs.args(EXT4_OPTIONS.split(' ')).arg(&device))?;
-        prepared.mount_point.mount(&device, "ext4", c"discard")?;
+        // Made as our own is, so that only the devices are compared.
+        file_system::make(&device, bytes, "")?;
+        let options = CString::new(OWN_MOUNT_OPTIONS)?;
+        prepared.mount_point.mount(&device, "ext4", &options)?;
         Ok(prepared)
     }
 

@@ -73,6 +73,7 @@ fn to_json(device: &Device) -> serde_json::Value {
         "usage": usage,
         "priority": priority,
         "mount_point": device.mount(),
+        "persist": device.file_system.persist.is_some(),
         "backing": device.backing.as_ref().map(|backing| &backing.path),
     })
 }

@@ -5,6 +5,7 @@ mod generate;
 mod import;
 mod list;
 mod metrics;
+mod mount_helper;
 mod selection;
 mod start;
 mod stop;
@@ -17,6 +18,7 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+pub use self::mount_helper::run_as_mount_helper;
 use super::hibernation;
 use super::output::{print, tell};
 use crate::device::{self, Status};
@@ -33,7 +35,7 @@ pub enum Verb {
     Start(start::Args),
     /// Stop the devices of the configuration file
     ///
-    /// Swap is read back into RAM. The files on a mounted device are gone.
+    /// Swap is read back into RAM. A kept directory is synced; the files on any other are gone.
     Stop(stop::Args),
     /// Convert this machine's zram or swap set-up, or a tool's file, and print the result
     ///

@@ -11,7 +11,7 @@ use anyhow::{Context, bail, ensure};
 use super::selection::Selection;
 use super::{each, flag_signals, hibernation, print, tables, tell};
 use crate::config::{Device, Owner, Role, printable};
-use crate::device::{self, Changes, Spec, Status};
+use crate::device::{self, Changes, Force, Spec, Status};
 use crate::size::{self, MIB};
 
 #[derive(clap::Args)]
@@ -36,7 +36,6 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     }
     if args.dry_run {
         return Ok(each(plan, |(device, _)| {
-            device.caveat().iter().for_each(tell);
             print(&format!("{}: {}\n", device.name, describe(device)))
         }));
     }
@@ -62,9 +61,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 }
 
 /// One try at creating a device.
-type Attempt<'a> = &'a dyn Fn(&Spec) -> anyhow::Result<String>;
+pub(super) type Attempt<'a> = &'a dyn Fn(&Spec) -> anyhow::Result<String>;
 
-fn start(device: &Device, owner: Owner, attempt: Attempt) -> anyhow::Result<String> {
+pub(super) fn start(device: &Device, owner: Owner, attempt: Attempt) -> anyhow::Result<String> {
     let path = match device.role {
         Role::Mount(_) | Role::Nbd(_) => {
             let around_socket = device.access_path().and_then(Path::parent);
@@ -73,9 +72,9 @@ fn start(device: &Device, owner: Owner, attempt: Attempt) -> anyhow::Result<Stri
                     .with_context(|| format!("cannot make {directory:?}"))?;
             }
             let path = create(device.spec(), attempt)?;
-            // A device with the wrong owner is worse than none, and it is still empty.
+            // A device with the wrong owner is worse than none, and nobody has used it yet.
             set_access(device, owner)
-                .or_else(|error| device::remove(&device.name).and(Err(error)))?;
+                .or_else(|error| device::remove(&device.name, Force::No).and(Err(error)))?;
             path
         }
         Role::Swap { .. } => {
@@ -155,7 +154,7 @@ fn set_access(device: &Device, owner: Owner) -> anyhow::Result<()> {
 fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
     let name = &device.name;
     let status = device::status(name)?;
-    let loss = if status.usage == "swap" {
+    let loss = if status.usage == "swap" || status.persist.is_some() {
         ""
     } else {
         ", which deletes all that it holds"
@@ -219,12 +218,21 @@ fn fixed_differences(device: &Device, status: &Status) -> Option<String> {
         } => Some(i32::from(wanted)),
         _ => None,
     };
+    let persist = device.file_system.persist;
+    let interval = status.persist.as_ref().map(|it| it.interval_seconds);
     named(&[
         // Sizes are rounded at creation, and the RAM that they depend on drifts a little.
         ("size", device.size.abs_diff(status.size_bytes) >= MIB),
         (
             "priority",
             priority.is_some() && priority != swap_priority(status),
+        ),
+        ("persist", persist.is_some() != interval.is_some()),
+        (
+            "sync-interval",
+            persist
+                .zip(interval)
+                .is_some_and(|(ours, its)| ours.as_secs() != its),
         ),
         (
             "backing",
@@ -250,6 +258,9 @@ fn describe_use(device: &Device) -> String {
     let size = size::format(device.size);
     match &device.role {
         Role::Swap { priority, .. } => format!("{size} of swap at priority {priority}"),
+        Role::Mount(directory) if device.file_system.persist.is_some() => {
+            format!("{size} keeping {}", directory.display())
+        }
         Role::Mount(directory) => format!("{size} mounted on {}", directory.display()),
         Role::Nbd(address) => format!("{size} exported on {address}"),
     }

@@ -19,6 +19,9 @@ pub struct Args {
     /// Keep trying a busy device for this long, such as 10s
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     wait: Option<Duration>,
+    /// Stop a kept directory even if its changes cannot be synced
+    #[arg(long)]
+    force: bool,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
@@ -38,7 +41,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
                     "{name}: left running, since `start` did not make it; `denseram stop {name}` ends it\n"
                 ));
             }
-            remove(name, args.wait.unwrap_or_default()).with_context(|| name.clone())?;
+            remove(name, args).with_context(|| name.clone())?;
             "stopped"
         } else {
             hint_at_sudo().map_or(Ok("not running"), |hint| Err(anyhow!("{name}: {hint}")))?
@@ -49,10 +52,10 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 }
 
 /// At shutdown systemd turns the same swap off, and the device is busy until it has finished.
-fn remove(name: &str, timeout: Duration) -> anyhow::Result<()> {
-    let began = Instant::now();
+fn remove(name: &str, args: &Args) -> anyhow::Result<()> {
+    let (began, timeout) = (Instant::now(), args.wait.unwrap_or_default());
     loop {
-        match device::remove(name) {
+        match device::remove(name, args.force.into()) {
             // So may its keeper have had it removed.
             Err(_)
                 if device::recorded_names()

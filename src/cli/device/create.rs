@@ -3,13 +3,17 @@
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::mpsc;
+use std::time::Duration;
 
 use anyhow::Context;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::{Bound, Limit, parse_algorithm, parse_budget, parse_limit};
-use crate::device::{self, Attach, Backing, DEFAULT_PRIORITY, Spec, Usage, parse_name};
+use crate::device::{
+    self, Attach, Backing, DEFAULT_PRIORITY, DEFAULT_SECTOR_BYTES, DEFAULT_SYNC_INTERVAL,
+    FileSystem, Spec, Usage, parse_name,
+};
 use crate::size;
 use crate::store::Algorithm;
 
@@ -40,6 +44,21 @@ pub struct Arguments {
     /// Put ext4 on it, and mount that here
     #[arg(long, value_name = "DIR", group = "usage")]
     mount: Option<PathBuf>,
+    /// Start with the files that DIR has, and write changes back to it
+    #[arg(long, requires = "mount", conflicts_with_all = ["swap", "nbd"])]
+    persist: bool,
+    /// How often to write them back, such as 30m, or never [default: 1h]
+    #[arg(long, value_name = "DURATION", requires = "persist", value_parser = device::parse_interval)]
+    sync_interval: Option<Duration>,
+    /// Options as for mount(8), on top of noatime,nodev,nosuid: such as dev,suid
+    #[arg(long, value_name = "OPTIONS", requires = "mount", conflicts_with_all = ["swap", "nbd"], value_parser = device::check_mount_options)]
+    mount_options: Option<String>,
+    /// More arguments for mkfs.ext4, such as "-N 500000 -L build"
+    #[arg(long, value_name = "ARGUMENTS", requires = "mount", conflicts_with_all = ["swap", "nbd"], allow_hyphen_values = true, value_parser = device::check_mkfs_options)]
+    mkfs_options: Option<String>,
+    /// Its smallest request: 512 for images and programs that need it [default: 4096]
+    #[arg(long, value_name = "BYTES", conflicts_with_all = ["swap", "nbd"], value_parser = device::parse_sector_size)]
+    sector_size: Option<u32>,
     /// Serve it over NBD, which needs no privileges
     #[arg(long, value_name = "SOCKET|HOST:PORT", group = "usage", value_parser = device::check_address)]
     nbd: Option<String>,
@@ -89,6 +108,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         .then(device::lock_names)
         .transpose()?;
     let limit = arguments.limit.unwrap_or_default();
+    let sync_interval = arguments.sync_interval.unwrap_or(DEFAULT_SYNC_INTERVAL);
     let spec = Spec {
         name: arguments.name.map_or_else(free_name, Ok)?,
         size: arguments.size,
@@ -97,6 +117,13 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         supervised: arguments.foreground,
         algorithm: arguments.algorithm,
         attach: arguments.attach,
+        sector_bytes: arguments.sector_size.unwrap_or(DEFAULT_SECTOR_BYTES),
+        file_system: FileSystem {
+            mount_options: arguments.mount_options.unwrap_or_default(),
+            mkfs_options: arguments.mkfs_options.unwrap_or_default(),
+            persist: arguments.persist.then_some(sync_interval),
+            ends_when_unmounted: false,
+        },
         usage,
         backing,
     };

@@ -17,13 +17,23 @@ pub enum Verb {
     /// Create a device, and print its path or NBD URI
     Create(create::Arguments),
     /// End a device and its data, unless someone else is using it
+    ///
+    /// A kept directory is synced first, and stays if that fails.
     Remove {
         #[command(flatten)]
         device: Named,
-        /// Wait for others to unmount it, or to turn its swap off. The keeper runs this at shutdown.
+        /// End a kept directory even if its changes cannot be synced
+        #[arg(long)]
+        force: bool,
+        /// Wait for others to unmount it, or to turn its swap off. The keeper runs this.
         #[arg(long, hide = true)]
         once_unused: bool,
+        /// Only if it still is the device with this region
+        #[arg(long, hide = true, requires = "once_unused")]
+        region: Option<i32>,
     },
+    /// Write a kept directory's changes back to the directory underneath
+    Sync(Named),
     /// Show what a device holds, and what that costs
     Status(status::Arguments),
     /// Change a live device's limit, algorithm or write budget
@@ -54,8 +64,11 @@ impl Verb {
             Self::Remove {
                 device,
                 once_unused: true,
-            } => device::remove_once_unused(&device.name),
-            Self::Remove { device, .. } => remove(&device.name),
+                region,
+                ..
+            } => device::remove_once_unused(&device.name, region),
+            Self::Remove { device, force, .. } => remove(&device.name, force.into()),
+            Self::Sync(Named { name }) => device::sync(&name).map(drop),
             Self::Status(arguments) => status::run(&arguments),
             Self::Set(arguments) => set::run(&arguments),
             Self::Compact(Named { name }) => job::compact(&name),
@@ -67,10 +80,10 @@ impl Verb {
     }
 }
 
-fn remove(name: &str) -> anyhow::Result<()> {
+fn remove(name: &str, force: device::Force) -> anyhow::Result<()> {
     let was_swap =
         device::usage(name).is_ok_and(|usage| matches!(usage, device::Usage::Swap { .. }));
-    device::remove(name)?;
+    device::remove(name, force)?;
     // `start` may have made it.
     if was_swap {
         hibernation::allow(name)

@@ -1,11 +1,12 @@
 //! `denseram status`
 
 use std::fmt::Write as _;
+use std::time::{Duration, SystemTime};
 
 use anyhow::ensure;
 
 use crate::cli::output::{print, tell};
-use crate::device::{self, Status, TIERS};
+use crate::device::{self, PersistStatus, Status, TIERS};
 use crate::size::format as bytes;
 use crate::store::PAGE;
 
@@ -37,7 +38,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let (mut statuses, mut failures) = (Vec::new(), Vec::new());
     for name in &names {
         match device::status(name) {
-            Ok(status) => statuses.push(status),
+            Ok(status) => statuses.push(with_unsynced(status)),
             Err(error) => failures.push(error),
         }
     }
@@ -50,6 +51,35 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let last = failures.pop();
     failures.into_iter().for_each(tell);
     last.map_or(Ok(()), Err)
+}
+
+/// This walks the directory, which is too much for `top` and `metrics`.
+fn with_unsynced(mut status: Status) -> Status {
+    if let Some(persist) = &mut status.persist {
+        let counts = device::count_unsynced(&status.name).ok();
+        (persist.unsynced_files, persist.unsynced_bytes) = counts.unzip();
+    }
+    status
+}
+
+fn describe_syncs(persist: &PersistStatus) -> [String; 2] {
+    let last = SystemTime::UNIX_EPOCH + Duration::from_secs(persist.last_sync);
+    let seconds = |count| humantime::format_duration(Duration::from_secs(count));
+    let synced = format!(
+        "{}, {} ago; {}",
+        humantime::format_rfc3339_seconds(last),
+        seconds(last.elapsed().unwrap_or_default().as_secs()),
+        match persist.interval_seconds {
+            0 => "only on request".into(),
+            interval => format!("every {}", seconds(interval)),
+        }
+    );
+    let unsynced = match persist.unsynced_files.zip(persist.unsynced_bytes) {
+        Some((0, _)) => "nothing".into(),
+        Some((files, data)) => format!("{}; changed files and directories: {files}", bytes(data)),
+        None => "not known just now".into(),
+    };
+    [synced, unsynced]
 }
 
 fn describe(status: &Status) -> Result<String, std::fmt::Error> {
@@ -71,6 +101,10 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
     row("device", format!("{} ({route})", status.device))?;
     if let Some(directory) = &status.mount_point {
         row("mounted", directory.clone())?;
+    }
+    if let Some([synced, unsynced]) = status.persist.as_ref().map(describe_syncs) {
+        row("synced", synced)?;
+        row("unsynced", unsynced)?;
     }
     if let Some(free_slots) = &status.free_slots {
         row(

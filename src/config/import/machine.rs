@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 
 use super::tool::Starter;
-use super::{Draft, MOUNTS_START_EMPTY, Tool, generator, running, udev};
+use super::{Draft, Tool, generator, running, udev};
 use crate::config::section::Section;
 use crate::config::text::{self, Place, Text};
 
@@ -24,11 +24,6 @@ pub fn read(draft: &mut Draft, root: &Path) -> anyhow::Result<bool> {
                 Some(reason) => {
                     let note = format!("this is not imported: {tool} {reason}");
                     draft.notes.add(&Place::whole(&file), note);
-                }
-                None if tool == Tool::Log2ram => {
-                    let note = format!("log2ram stays as it is: {MOUNTS_START_EMPTY}");
-                    draft.notes.add(&Place::whole(&file), note);
-                    draft.leaves_mounts = true;
                 }
                 None => {
                     let text = text::is_present(&file).then(|| Text::read(&file));

@@ -4,6 +4,7 @@ mod defaults;
 mod generator;
 mod ini;
 mod layers;
+mod log2ram;
 mod machine;
 mod recognise;
 mod running;
@@ -28,9 +29,6 @@ use super::section::{KEYS, Section};
 use super::text::{self, Place, Text};
 use super::{Device, Host, MAX_DEVICES, toml_file};
 use crate::amount;
-
-/// Why no tool's directory that lasts across reboots carries over.
-const MOUNTS_START_EMPTY: &str = "a denseram mount starts empty and is never copied back to disk";
 
 /// The outcome of an import.
 pub struct Imported {
@@ -165,13 +163,7 @@ impl Draft {
             (Tool::PopZram, Some(text)) => defaults::read_pop(self, &text)?,
             (Tool::ZramConfig, Some(text)) => ztab::read(self, &text)?,
             (Tool::Udev, Some(text)) => has_other_rules = udev::read(self, &text)?,
-            (Tool::Log2ram, Some(_)) => {
-                return Err(Place::whole(path).error(format!(
-                    "this is log2ram's file, and its logs would be lost: {MOUNTS_START_EMPTY}. \
-                     Keep log2ram, which works beside denseram; for this machine's swap, run \
-                     `denseram import` with no file"
-                )));
-            }
+            (Tool::Log2ram, Some(text)) => log2ram::read(self, &text)?,
             (Tool::DphysSwapfile, Some(text)) => swap_files::read_dphys_swapfile(self, &text)?,
         }
         (self.switch_off).add(tool, path, &self.sections[before..], has_other_rules);
@@ -244,7 +236,7 @@ impl Draft {
             if let Some(limit) = section.get("limit") {
                 let at_limit = match (&device.backing, device.mount()) {
                     (Some(_), _) => "pages go to the backing store",
-                    (None, Some(_)) => "writes fail",
+                    (None, Some(_)) => "the disk is full",
                     (None, None) => "swap without a backing store starts the OOM killer",
                 };
                 let note = "the limit now counts tables and processes too; at the limit";
@@ -257,9 +249,6 @@ impl Draft {
                 let note = "a backing device with other contents is not overwritten; once zram \
                             has let go of it, claim it once with `denseram create --force`";
                 self.notes.add(&backing.place, note);
-            }
-            if let Some(caveat) = device.caveat() {
-                self.notes.add(&section.place, caveat);
             }
         }
         let is_swap = |it: &&Device| it.skipped.is_none() && it.is_swap();

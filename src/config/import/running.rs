@@ -3,12 +3,14 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::Draft;
 use super::values::{set_algorithm, set_backing, set_limit, set_options};
-use super::{Draft, MOUNTS_START_EMPTY};
 use crate::config::section::{Section, Setting};
 use crate::config::text::Place;
 use crate::sys::machine::unescape;
 use crate::{amount, size};
+
+const KEEPING: &str = "persist = true";
 
 /// What a device is used for.
 enum Usage {
@@ -121,12 +123,12 @@ impl Running {
                 if draft.leaves_mounts || directory.starts_with("/var/log") {
                     draft.notes.add(
                         &place,
-                        format!("{shown} stays on zram: {MOUNTS_START_EMPTY}"),
+                        format!("{shown} stays on zram; once its tool is off, a mount with {KEEPING} keeps it"),
                     );
                     return Ok(false);
                 }
                 section.set("mount", &shown, &place);
-                let note = "if the old tool keeps its files across reboots, leave it there";
+                let note = format!("if the old tool keeps its files across reboots, add {KEEPING}");
                 draft
                     .notes
                     .add(&place, format!("{shown} will start empty; {note}"));
@@ -135,9 +137,10 @@ impl Running {
                         .notes
                         .add(&place, format!("{kind} becomes ext4, as every mount is"));
                 }
-                let general = options
-                    .split(',')
-                    .filter(|it| ["ro", "noexec"].contains(it));
+                let is_general = |it: &&str| ["nodev", "nosuid", "noexec"].contains(it);
+                let general = ["defaults"]
+                    .into_iter()
+                    .chain(options.split(',').filter(is_general));
                 let (text, place) = (Vec::from_iter(general).join(","), place.clone());
                 set_options(&mut section, &Setting { text, place }, &mut draft.notes);
             }

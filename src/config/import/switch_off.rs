@@ -50,7 +50,7 @@ impl SwitchOff {
         }
         let mut stops_its_swap = false;
         match tool.starter() {
-            // These two services also keep directories, which stay.
+            // This service also keeps directories, which stay.
             _ if tool == Tool::Armbian => {
                 // Other boards' systems ship the same script under their own names.
                 let name = file.file_name().unwrap_or_default().to_string_lossy();
@@ -63,8 +63,12 @@ impl SwitchOff {
                     "Armbian then boots with zswap on; `denseram doctor` says how to keep it off.";
                 self.by_hand.push(zswap.into());
             }
-            _ if tool == Tool::ZramConfig => {
-                self.push(r"sed -i -E 's/^\s*swap/#&/' /etc/ztab".into())
+            // It writes its directories back when it stops, at the reboot.
+            Starter::Service(name) if has_mount => {
+                self.push(format!("systemctl disable {name}"));
+                if tool == Tool::Log2ram {
+                    self.push("systemctl disable log2ram-daily.timer".into());
+                }
             }
             Starter::Service(name) => {
                 self.push(format!("systemctl disable --now {name}"));

@@ -1,25 +1,31 @@
 //! Values that several tools have, turned into our settings.
 
+use std::path::Path;
+
 use super::{Notes, shell};
 use crate::codec::zstd::MAX_LEVEL;
 use crate::config::device::parse_priority;
 use crate::config::section::{Section, Setting};
 use crate::config::text::Place;
+use crate::device::{check_mount_options, parse_name};
 use crate::size::{self, MIB};
 
 pub const ONE_DEVICE_IS_ENOUGH: &str = "is not needed: one device serves every processor";
 /// rpi-swap links each loop device here, under its file's path as systemd escapes it.
 const LOOP_LINKS: &str = "/dev/disk/by-backingfile/";
-/// The mount options that hold for each of our mounts.
-const OWN_OPTIONS: [&str; 7] = [
-    "rw",
-    "nosuid",
-    "nodev",
-    "noatime",
-    "nodiratime",
-    "exec",
-    "async",
-];
+
+/// A kept directory, named after its last part.
+pub fn kept_directory(directory: &Path, place: &Place) -> Section {
+    let name = directory.file_name().unwrap_or_default().to_string_lossy();
+    // Room is left for a number after it.
+    let name = parse_name(&name)
+        .ok()
+        .filter(|name| name.len() < 24 && !name.contains('.'));
+    let mut section = Section::new(name.as_deref().unwrap_or("kept"), place.clone());
+    section.set("mount", directory.display(), place);
+    section.set("persist", true, place);
+    section
+}
 
 /// Sets our closest match for one of the kernel's algorithms. No match leaves `auto`.
 pub fn set_algorithm(section: &mut Section, name: &str, place: &Place, notes: &mut Notes) {
@@ -108,24 +114,24 @@ fn unescaped_path(name: &str) -> Option<String> {
 /// Applies the options of an fstab line.
 pub fn set_options(section: &mut Section, options: &Setting, notes: &mut Notes) {
     let (mounted, place) = (section.get("mount").is_some(), &options.place);
-    let (mut user, mut group) = ("", None);
+    let (mut user, mut group, mut kept) = ("", None, Vec::new());
     for option in options.text.split(',').map(str::trim) {
         match option.split_once('=').unwrap_or((option, "")) {
-            ("discard" | "defaults" | "nofail" | "auto" | "sw" | "", _) => {}
+            ("discard" | "nofail" | "auto" | "sw" | "", _) => {}
+            ("defaults", _) if !mounted => {}
             ("pri", priority) if !mounted && set_priority(section, priority, place).is_ok() => {}
             _ if !mounted => notes.add(place, format!("the option {option} has no equivalent")),
             ("X-mount.mode", mode) => section.set("mode", mode, place),
             ("X-mount.owner", name) => user = name,
             ("X-mount.group", name) => group = Some(name),
-            _ if OWN_OPTIONS.contains(&option) => {}
-            _ => {
-                let own = "every mount is rw,nosuid,nodev,noatime";
-                notes.add(
-                    place,
-                    format!("the option {option} has no equivalent: {own}"),
-                );
-            }
+            _ => match check_mount_options(option) {
+                Ok(option) => kept.push(option),
+                Err(why) => notes.add(place, format!("the option {why}")),
+            },
         }
+    }
+    if !kept.is_empty() {
+        section.set("mount-options", kept.join(","), place);
     }
     match group {
         Some(group) => section.set("owner", format!("{user}:{group}"), place),

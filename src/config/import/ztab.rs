@@ -1,7 +1,11 @@
 //! zram-config's /etc/ztab: one row for each device.
 
-use super::values::{kernel_size, note_sysctl, set_algorithm, set_limit, set_priority};
-use super::{Draft, MOUNTS_START_EMPTY};
+use std::path::Path;
+
+use super::Draft;
+use super::values::{
+    kept_directory, kernel_size, note_sysctl, set_algorithm, set_limit, set_priority,
+};
 use crate::config::section::Section;
 use crate::config::text::Text;
 use crate::size;
@@ -33,10 +37,28 @@ pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
                 }
                 draft.add(swap)?;
             }
-            [kind @ ("dir" | "log"), _, _, _, directory, ..] => {
-                let note = format!("the {kind} row for {directory} stays with zram-config");
-                notes.add(&place, format!("{note}: {MOUNTS_START_EMPTY}"));
-                draft.leaves_mounts = true;
+            [
+                kind @ ("dir" | "log"),
+                algorithm,
+                limit,
+                size,
+                directory,
+                ..,
+            ] => {
+                let mut disk = kept_directory(Path::new(directory), &place);
+                disk.set("size", kernel_size(size, &place)?, &place);
+                set_limit(&mut disk, limit, &place)?;
+                set_algorithm(&mut disk, algorithm, &place, notes);
+                let note =
+                    "is kept in RAM whole, not just its changes, so the size must hold all of it";
+                notes.add(&place, format!("{directory} {note}"));
+                if kind == "log" {
+                    notes.add(
+                        &place,
+                        "rotated logs stay there too, unless logrotate has an olddir",
+                    );
+                }
+                draft.add(disk)?;
             }
             _ => return Err(place.error(format!("this is not a row like `{SWAP_ROW}`"))),
         }

@@ -80,14 +80,17 @@ fn maintain(device: &Device, mut maintainer: Box<Maintainer>, is_busy: impl Fn()
         maintainer.throttled = began < pause_ends;
         let next = maintainer.maintain(SystemTime::now(), STEP_PAGES);
         device.jobs.follow(&maintainer);
+        let will_sleep = !matches!(next, Next::Now | Next::Soon);
         if measured == began {
             // One glance can fall in a moment when every program waits, so it takes several.
             free_glances = if is_busy() { 0 } else { free_glances + 1 };
-            let will_sleep = !matches!(next, Next::Now | Next::Soon);
             device
                 .helper
                 .offer_training(free_glances >= if will_sleep { 1 } else { FREE_GLANCES });
         }
+        let look_again = (will_sleep || measured == began)
+            .then(|| device.refresh_free_space())
+            .flatten();
         match next {
             Next::Now => {}
             Next::Soon if maintainer.throttled => {
@@ -101,8 +104,8 @@ fn maintain(device: &Device, mut maintainer: Box<Maintainer>, is_busy: impl Fn()
                 };
                 pause_ends = Instant::now() + (began.elapsed() * factor).min(LONGEST_PAUSE)
             }
-            Next::After(pause) => waker.wait(Some(pause)),
-            Next::Idle => waker.wait(None),
+            Next::After(pause) => waker.wait(Some(pause.min(look_again.unwrap_or(pause)))),
+            Next::Idle => waker.wait(look_again),
         }
     }
 }

@@ -7,6 +7,7 @@
 mod background;
 mod control;
 mod flash_io;
+mod free_space;
 mod helper;
 mod jobs;
 mod limit;
@@ -19,11 +20,13 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 
 use anyhow::Context;
 
 pub use self::control::Worker;
 use self::flash_io::FlashIo;
+use self::free_space::FreeSpace;
 use self::helper::Helper;
 use self::jobs::Jobs;
 use self::limit::Limit;
@@ -32,7 +35,7 @@ use self::scheduling::Scheduler;
 pub use self::scheduling::{SERVING, SUPPORTING};
 use super::memory_plan::MemoryPlan;
 use super::probe::Bitmap;
-use super::record::Record;
+use super::record::{Record, Usage};
 use super::shared_state::{Field, SharedState};
 use crate::serve::{Activity, Export, IoStats, Startup};
 use crate::store::{Marks, OpenOptions, Store};
@@ -53,6 +56,8 @@ struct Device {
     limit: Limit,
     plan: MemoryPlan,
     monitor: Monitor,
+    /// Only for a device that was made to be mounted.
+    free_space: Option<FreeSpace>,
     jobs: Jobs,
     helper: Helper,
     marks: Option<Arc<Bitmap>>,
@@ -61,6 +66,10 @@ struct Device {
 }
 
 impl Device {
+    fn refresh_free_space(&self) -> Option<Duration> {
+        self.free_space.as_ref()?.refresh(self)
+    }
+
     fn spawn(
         self: &Arc<Self>,
         name: &str,
@@ -103,6 +112,7 @@ pub fn start(
         limit: Limit::default(),
         plan,
         monitor: Monitor::new()?,
+        free_space: matches!(record.usage, Usage::Mount(_)).then(FreeSpace::new),
         jobs: Jobs::default(),
         helper: Helper::default(),
         refusals: 0.into(),

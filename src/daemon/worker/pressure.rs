@@ -22,6 +22,7 @@ impl Runtime for Device {
                 Decision::Retry => return true,
                 Decision::Wait | Decision::Reclaim => sleep(POLL_INTERVAL),
                 Decision::Kill(scope) => self.kill(scope),
+                Decision::Refuse if self.free_space.iter().any(|it| it.give_way(self)) => {}
                 Decision::Refuse => {
                     self.refusals.fetch_add(1, SeqCst);
                     return false;
@@ -33,6 +34,12 @@ impl Runtime for Device {
     fn has_room_for(&self, bytes: u64) -> bool {
         self.monitor.update(self);
         self.store.frames().room().free_bytes() >= bytes
+    }
+
+    fn note_change(&self, bytes: u64) {
+        if let Some(free_space) = &self.free_space {
+            free_space.note_change(self, bytes);
+        }
     }
 }
 

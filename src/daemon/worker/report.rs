@@ -22,6 +22,7 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
         ..
     } = device;
     let memory_bytes = device.monitor.update(device);
+    device.refresh_free_space();
     let (stats, flash) = (store.stats(), store.flash_figures(today()));
     let refusals = device.refusals.load(SeqCst);
     let [reads, writes, discards] = device.io_stats.totals();
@@ -50,6 +51,7 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
         limit_bytes: state.0.limit(),
         limit_formula: state.limit_formula(),
         cgroup: None,
+        persist: None,
         tiers: tiers(device, stats.data_bytes).collect(),
         dictionaries: store.dictionaries(),
         moved_objects: store.moved_objects(),
@@ -92,6 +94,9 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
             format!("today's write budget is exceeded by {}: with RAM full, the alternative is to refuse writes", size::format(flash.written_today - budget))
         }),
         (status.damaged_reads > 0).then(|| format!("{} reads found a damaged page; check the RAM and the backing store", status.damaged_reads)),
+        status.limit_bytes.filter(|&limit| memory_bytes > limit && store.frames().quota().is_some()).map(|_| {
+            "it is past its limit, rather than lose what its file system had accepted; raise the limit, or delete some files".into()
+        }),
         (refusals > 0).then(|| {
             let full = if store.has_flash() { "RAM was full and the backing store could take no more" } else { "RAM was full" };
             format!("{refusals} writes were refused: {full}; raise the limit, or free some data")

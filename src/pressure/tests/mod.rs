@@ -1,5 +1,6 @@
 //! The policy on a simulated clock: its rules one by one, and whole machines from seeds.
 
+mod quota;
 mod remedies;
 mod rules;
 mod simulation;

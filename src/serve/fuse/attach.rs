@@ -9,11 +9,10 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use rustix::fs::{Mode, OFlags, major, minor};
+use rustix::fs::{Mode, OFlags};
 
 use super::mount::{LOOP_CONTROL, open_driver};
-use super::wire::BLOCK;
-use crate::sys::loop_device;
+use crate::sys::{block, loop_device};
 
 /// Others can take a free device before we do, and udev looks into one at any time.
 const ATTEMPTS: usize = 200;
@@ -23,7 +22,7 @@ const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(5);
 /// a server killed in here would wait for its own answer for ever.
 ///
 /// `label` becomes the name of the backing file. No other device may ever have the same.
-pub fn attach_loop(root: BorrowedFd, label: &str) -> anyhow::Result<PathBuf> {
+pub fn attach_loop(root: BorrowedFd, label: &str, sector_bytes: u32) -> anyhow::Result<PathBuf> {
     let control = open_driver(LOOP_CONTROL, "loop")?;
     let flags = OFlags::RDWR | OFlags::DIRECT | OFlags::CLOEXEC;
     let file = rustix::fs::openat(root, label, flags, Mode::empty())
@@ -32,7 +31,8 @@ pub fn attach_loop(root: BorrowedFd, label: &str) -> anyhow::Result<PathBuf> {
         let number = loop_device::find_free(control.as_fd()).context("no loop device is free")?;
         let path = PathBuf::from(format!("/dev/loop{number}"));
         let bound = File::options().read(true).write(true).open(&path);
-        let bound = bound.and_then(|device| loop_device::bind(device.as_fd(), file.as_fd(), BLOCK));
+        let bound =
+            bound.and_then(|device| loop_device::bind(device.as_fd(), file.as_fd(), sector_bytes));
         let Err(error) = bound else {
             return Ok(path);
         };
@@ -64,12 +64,7 @@ fn detach(path: &Path, label: &str) -> anyhow::Result<()> {
         }
         opened => opened?,
     };
-    let number = device.metadata()?.rdev();
-    let facts = PathBuf::from(format!(
-        "/sys/dev/block/{}:{}",
-        major(number),
-        minor(number)
-    ));
+    let facts = block::by_number(device.metadata()?.rdev());
     ensure!(facts.exists(), "{} is missing; mount /sys", facts.display());
     if !has_label(&facts, label)? {
         return Ok(());

@@ -80,11 +80,10 @@ impl Frontend for LoopDevice {
         )?))
     }
 
-    fn publish(&self, root: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
+    fn publish(&self, wanted: Wanted, root: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
         let root = root.context("the file system's root is missing")?;
-        Ok(Some(
-            attach_loop(root.as_fd(), &self.0)?.display().to_string(),
-        ))
+        let path = attach_loop(root.as_fd(), &self.0, wanted.sector_bytes)?;
+        Ok(Some(path.display().to_string()))
     }
 
     fn tear_down(&self, teardown: &Teardown) -> anyhow::Result<()> {

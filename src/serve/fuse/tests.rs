@@ -43,7 +43,7 @@ struct Disk {
 impl Disk {
     fn attach(mount: &Mount) -> Self {
         let label = format!("denseram-test-{:x}", fastrand::u64(..));
-        let path = attach_loop(mount.root.as_fd(), &label).unwrap();
+        let path = attach_loop(mount.root.as_fd(), &label, wire::BLOCK).unwrap();
         Self { path, label }
     }
 

@@ -106,7 +106,7 @@ impl Frontend for Address {
         )?))
     }
 
-    fn publish(&self, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
+    fn publish(&self, _: Wanted, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
         Ok(None)
     }
 

@@ -9,7 +9,8 @@ use std::path::PathBuf;
 use anyhow::{Context, anyhow, bail};
 use rustix::io::Errno;
 
-use crate::store::PAGE;
+use crate::serve::Wanted;
+use crate::sys::block;
 use crate::sys::netlink::{Family, attribute, nested};
 
 /// There once the driver is loaded.
@@ -51,18 +52,18 @@ impl Driver {
     /// programs that expect /dev/nbd0, and would keep our settings.
     ///
     /// It has one socket and no timeout: only then does the driver wait for as long as a reply takes.
-    pub fn connect(&self, socket: BorrowedFd, size: u64, identifier: &str) -> anyhow::Result<u32> {
+    pub fn connect(&self, socket: BorrowedFd, wanted: Wanted) -> anyhow::Result<u32> {
         let socket = attribute(NBD_SOCK_FD, &socket.as_raw_fd().to_ne_bytes());
         let number = |kind, value: u64| attribute(kind, &value.to_ne_bytes());
         let settings = [
-            number(NBD_ATTR_SIZE_BYTES, size),
-            number(NBD_ATTR_BLOCK_SIZE_BYTES, PAGE as u64),
+            number(NBD_ATTR_SIZE_BYTES, wanted.size),
+            number(NBD_ATTR_BLOCK_SIZE_BYTES, wanted.sector_bytes.into()),
             number(NBD_ATTR_SERVER_FLAGS, SERVER_FLAGS),
             number(NBD_ATTR_CLIENT_FLAGS, NBD_CFLAG_DESTROY_ON_DISCONNECT),
             nested(NBD_ATTR_SOCKETS, &nested(NBD_SOCK_ITEM, &socket)),
             attribute(
                 NBD_ATTR_BACKEND_IDENTIFIER,
-                format!("{identifier}\0").as_bytes(),
+                format!("denseram-{}\0", wanted.name).as_bytes(),
             ),
         ];
         for index in (0..MOST_DEVICES).filter(|&index| !facts(index).exists()) {
@@ -93,7 +94,7 @@ impl Driver {
 }
 
 pub fn facts(index: u32) -> PathBuf {
-    format!("/sys/block/nbd{index}").into()
+    block::by_name(format!("nbd{index}"))
 }
 
 /// What tells one connection of a device from the next; `None` if it has none. The driver makes a

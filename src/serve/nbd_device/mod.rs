@@ -128,8 +128,7 @@ fn connect(wanted: Wanted, sysctls: sysctls::Replaced) -> anyhow::Result<Created
         set_socket_send_buffer_size_force(socket, SOCKET_BYTES)
             .context("an NBD device needs CAP_NET_ADMIN, to size its socket")?;
     }
-    let identifier = format!("denseram-{}", wanted.name);
-    let index = Driver::open()?.connect(theirs.as_fd(), wanted.size, &identifier)?;
+    let index = Driver::open()?.connect(theirs.as_fd(), wanted)?;
     Ok(Created {
         route: Route::NbdDevice(Device {
             index,
@@ -185,7 +184,7 @@ impl Frontend for Device {
         Ok(Box::new(server::Server))
     }
 
-    fn publish(&self, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
+    fn publish(&self, _: Wanted, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
         let queue = Queue::of(format!("nbd{}", self.index));
         queue
             .set_scheduler("none", self.geometry.depth)

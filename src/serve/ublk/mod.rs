@@ -155,7 +155,7 @@ pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
         ublksrv_flags: token,
         ..Default::default()
     };
-    let added = Control::new(driver.try_clone()?)?.add(wanted.size, info);
+    let added = Control::new(driver.try_clone()?)?.add(wanted.size, wanted.sector_bytes, info);
     let id = added.map_err(|error| match Errno::from_io_error(&error) {
         Some(Errno::PERM) => {
             anyhow!("adding a ublk device needs root (CAP_SYS_ADMIN); use sudo, or --nbd SOCKET")
@@ -194,7 +194,7 @@ impl Frontend for Device {
         Ok(Box::new(server::Server::start(self.id, startup)?))
     }
 
-    fn publish(&self, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
+    fn publish(&self, _: Wanted, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
         // Before Linux 6.15 the driver notices a dead server through a tag that is not in use,
         // or else only when a request times out. A live server's requests never do.
         let requests = self.geometry.map_or(DEPTHS.1, |geometry| geometry.depth) - 1;

@@ -136,6 +136,14 @@ impl Flash {
             .map(Errno::from_raw_os_error)
     }
 
+    /// The live bytes that it holds however they lie: collection needs its own segments, and
+    /// leaves the fullest alone.
+    pub fn sure_capacity(&self) -> u64 {
+        let reserved = collector::RESERVED_SEGMENTS as u64 + 2;
+        let segments = u64::from(self.region.geometry.segments).saturating_sub(reserved);
+        segments * (collector::WORTH_COLLECTING - 4 * BLOCK as u64)
+    }
+
     /// Whether a record could be where a slot says.
     pub fn holds(&self, record: Record) -> bool {
         let within = record.offset() as usize % SEGMENT_BYTES;

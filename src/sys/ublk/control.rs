@@ -31,7 +31,12 @@ impl Control {
     }
 
     /// Adds a device of `size` bytes, which exists until it is deleted. Returns its id.
-    pub fn add(&mut self, size: u64, mut info: ublksrv_ctrl_dev_info) -> io::Result<u32> {
+    pub fn add(
+        &mut self,
+        size: u64,
+        sector_bytes: u32,
+        mut info: ublksrv_ctrl_dev_info,
+    ) -> io::Result<u32> {
         // Without the last flag, Linux 6.4 may touch the buffers at any system call.
         (info.dev_id, info.flags) = (u32::MAX, RECOVERY | UBLK_F_URING_CMD_COMP_IN_TASK);
         self.run(UBLK_U_CMD_ADD_DEV, u32::MAX, info.as_mut_bytes())?;
@@ -39,7 +44,7 @@ impl Control {
             len: size_of::<ublk_params>() as u32,
             types: UBLK_PARAM_TYPE_BASIC | UBLK_PARAM_TYPE_DISCARD,
             basic: ublk_param_basic {
-                logical_bs_shift: BLOCK_SHIFT,
+                logical_bs_shift: sector_bytes.ilog2() as u8,
                 physical_bs_shift: BLOCK_SHIFT,
                 io_opt_shift: BLOCK_SHIFT,
                 io_min_shift: BLOCK_SHIFT,

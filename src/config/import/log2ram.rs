@@ -1,0 +1,56 @@
+//! log2ram's /etc/log2ram.conf: a kept directory for each of its paths.
+
+use std::path::Path;
+
+use super::Draft;
+use super::shell::Variables;
+use super::values::{kept_directory, kernel_size, set_algorithm, set_limit};
+use crate::config::section::Setting;
+use crate::config::text::{Place, Text};
+
+pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
+    let mut variables = Variables::read(text, &mut draft.notes)?;
+    let file = Place::whole(&text.path);
+    let is_zram = variables.take("ZL2R")?.is_some_and(|it| it.text == "true");
+    // The script has a default for the path only. The others are those of the file that it ships.
+    let mut take = |name, default: &str| {
+        let (text, place) = (default.into(), file.clone());
+        anyhow::Ok(variables.take(name)?.unwrap_or(Setting { text, place }))
+    };
+    let (paths, ram) = (take("PATH_DISK", "/var/log")?, take("SIZE", "128M")?);
+    let (capacity, algorithm) = (take("LOG_DISK_SIZE", "256M")?, take("COMP_ALG", "")?);
+    for path in paths
+        .text
+        .split(';')
+        .map(str::trim)
+        .filter(|it| !it.is_empty())
+    {
+        let mut disk = kept_directory(Path::new(path), &paths.place);
+        disk.set("mount-options", "noexec", &file);
+        let Setting { text, place } = if is_zram { &capacity } else { &ram };
+        disk.set("size", kernel_size(text, place)?, place);
+        if is_zram {
+            set_limit(&mut disk, &ram.text, &ram.place)?;
+            set_algorithm(
+                &mut disk,
+                &algorithm.text,
+                &algorithm.place,
+                &mut draft.notes,
+            );
+        }
+        draft.add(disk)?;
+    }
+    if !is_zram {
+        let note = "the size is the tmpfs's, of which ext4 takes a 14th; logs compress well, so \
+                    several times as much would cost no more RAM";
+        draft.notes.add(&ram.place, note);
+    }
+    let note =
+        "changes are synced every hour; for log2ram's once a day, add sync-interval = \"1d\"";
+    draft.notes.add(&file, note);
+    variables.note_the_rest(&mut draft.notes, |name| match name {
+        "USE_RSYNC" => Some("is not needed: a sync writes only what changed"),
+        _ => None,
+    });
+    Ok(())
+}

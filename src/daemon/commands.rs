@@ -1,0 +1,118 @@
+//! The commands that a keeper starts: a kept directory's syncs, and the device's own removal.
+//! They do the checks and the work, since a keeper must never wait for a file system.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+use super::log;
+use super::record::Record;
+use super::shared_state::{Field, SharedState};
+use crate::sys::machine;
+
+/// The pause when another command is at work.
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+
+pub struct Commands {
+    /// The table of mounts, for a device that ends when it is unmounted.
+    mounts: Option<File>,
+    mounts_have_changed: bool,
+    last_sync: Option<Child>,
+}
+
+impl Commands {
+    pub fn new(record: &Record) -> std::io::Result<Self> {
+        let is_watching = record.mount.ends_when_unmounted;
+        let mounts = is_watching.then(|| File::open("/proc/self/mountinfo"));
+        Ok(Self {
+            mounts: mounts.transpose()?,
+            mounts_have_changed: is_watching,
+            last_sync: None,
+        })
+    }
+
+    /// To be polled for priority data.
+    pub fn mounts(&self) -> Option<BorrowedFd<'_>> {
+        self.mounts.as_ref().map(AsFd::as_fd)
+    }
+
+    pub fn note_mounts_changed(&mut self) {
+        self.mounts_have_changed = self.mounts.is_some();
+    }
+
+    /// Starts what is due, and returns how long until something next is.
+    pub fn start_due(&mut self, record: &Record, state: &SharedState) -> Option<Duration> {
+        let interval = record.mount.sync_interval;
+        let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+        let schedule = || {
+            state.set(
+                Field::NextSync,
+                now.saturating_add(interval).as_millis() as u64,
+            )
+        };
+        let until_sync = || {
+            let next = Duration::from_millis(state.get(Field::NextSync));
+            (!interval.is_zero()).then(|| next.saturating_sub(now))
+        };
+        if state.get(Field::NextSync) == 0 {
+            schedule();
+        }
+        let is_sync_due = until_sync() == Some(Duration::ZERO);
+        if !is_sync_due && !self.mounts_have_changed {
+            return until_sync();
+        }
+        // `create` has yet to mount it, or `remove` has just unmounted it.
+        let Ok(lock) = record.entry().try_lock_commands() else {
+            return Some(RETRY_PAUSE);
+        };
+        let is_unmounted = std::mem::take(&mut self.mounts_have_changed)
+            && machine::mounts_of(state.get(Field::FileSystem)).is_ok_and(|it| it.is_empty());
+        drop(lock);
+        if is_unmounted {
+            self.start_removal(record);
+        }
+        if is_sync_due {
+            schedule();
+            // Children are reaped by the kernel, so one that has ended gives an error.
+            let last = self.last_sync.as_mut().map(Child::try_wait);
+            if !is_unmounted && !matches!(last, Some(Ok(None))) {
+                self.last_sync = start(record, &["sync"]);
+            }
+        }
+        until_sync()
+    }
+
+    /// The keeper serves until that command kills it.
+    pub fn start_removal(&mut self, record: &Record) {
+        (self.mounts, self.mounts_have_changed) = (None, false);
+        start(
+            record,
+            &[
+                "remove",
+                "--once-unused",
+                "--region",
+                &record.region.to_string(),
+            ],
+        );
+    }
+}
+
+fn start(record: &Record, arguments: &[&str]) -> Option<Child> {
+    let started = Command::new("/proc/self/exe")
+        .arg0("denseram")
+        .args(arguments)
+        .arg(&record.name)
+        .env("DENSERAM_RUNTIME_DIR", &record.directory)
+        .spawn();
+    let complain = |error: &_| {
+        log(
+            &record.name,
+            format_args!("cannot start {}: {error}", arguments[0]),
+        )
+    };
+    started.inspect_err(complain).ok()
+}

@@ -1,0 +1,115 @@
+//! Holding the mounted file system to its [quota](crate::pressure::Quota), by reserving the blocks
+//! for which there is no RAM. It uses sysfs only: a worker that waited for its own file system
+//! could not even die.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
+use std::time::Duration;
+
+use super::Device;
+use crate::daemon::shared_state::Field;
+use crate::pressure::tuning::MEASURE_EVERY_WHEN_IDLE;
+use crate::pressure::{Allowance, Quota};
+use crate::store::PAGE;
+use crate::sys::Unpoisoned;
+use crate::sys::ext4::{DirtyLimit, ReservedBlocks};
+
+/// What ext4 reserves by itself, so that write-back never lacks a block: this fraction of them, and
+/// at most so many.
+const USUALLY_RESERVED: (u64, u64) = (50, 4096);
+
+pub struct FreeSpace {
+    /// `None` while the file system is not known to be mounted.
+    settings: Mutex<Option<Settings>>,
+    /// Whether it may have been mounted since the last look. Only a write shows that the device
+    /// is still ours.
+    may_be_mounted: AtomicBool,
+    /// The bytes that may change before the next update.
+    valid_bytes: AtomicI64,
+}
+
+struct Settings {
+    reserved: ReservedBlocks,
+    dirty: Option<DirtyLimit>,
+    /// What was last set there.
+    dirty_bytes: u64,
+}
+
+impl FreeSpace {
+    pub fn new() -> Self {
+        Self {
+            settings: Mutex::default(),
+            may_be_mounted: true.into(),
+            valid_bytes: 0.into(),
+        }
+    }
+
+    /// A discard gives the file system its blocks back, but may free far less RAM. So the update
+    /// cannot wait for another thread.
+    pub(super) fn note_change(&self, device: &Device, bytes: u64) {
+        if self.valid_bytes.fetch_sub(bytes as i64, Relaxed) <= bytes as i64 {
+            self.may_be_mounted.store(true, Relaxed);
+            self.update(device);
+        }
+    }
+
+    /// For threads that no request waits for. Returns how soon to come again, should none arrive.
+    pub(super) fn refresh(&self, device: &Device) -> Option<Duration> {
+        let number = device.state.get(Field::FileSystem);
+        if number == 0 {
+            return None;
+        }
+        let is_open = self.settings.lock().unpoisoned().is_some();
+        if !is_open
+            && self.may_be_mounted.swap(false, Relaxed)
+            && let Ok(reserved) = ReservedBlocks::open(number)
+        {
+            let quota = Quota::new(device.store.has_flash());
+            device.store.frames().quota().get_or_insert(quota);
+            device.monitor.update(device);
+            *self.settings.lock().unpoisoned() = Some(Settings {
+                reserved,
+                dirty: DirtyLimit::open(number).ok(),
+                dirty_bytes: 0,
+            });
+        }
+        let allowance = self.update(device)?;
+        allowance.follows_machine.then_some(MEASURE_EVERY_WHEN_IDLE)
+    }
+
+    /// For a write that would be refused. True if it should try again.
+    pub(super) fn give_way(&self, device: &Device) -> bool {
+        let frames = device.store.frames();
+        let has_given = (frames.quota().as_mut()).is_some_and(|it| it.give_way(frames.room()));
+        if has_given {
+            device.monitor.update(device);
+        }
+        has_given
+    }
+
+    fn update(&self, device: &Device) -> Option<Allowance> {
+        let (store, mut guard) = (&device.store, self.settings.lock().unpoisoned());
+        let (settings, quota) = guard.as_mut().zip(*store.frames().quota())?;
+        // Counted before the room, so that a page that is stored meanwhile errs on the safe side.
+        let [first, blocks] =
+            [Field::FirstDataBlock, Field::DataBlocks].map(|it| device.state.get(it));
+        let unused = blocks.saturating_sub(store.pages_from(first as u32));
+        let allowance = quota.allowance(store.frames().room(), store.flash_room());
+        let lacking = unused.saturating_sub(allowance.free_bytes / PAGE as u64);
+        let usual = (blocks / USUALLY_RESERVED.0).min(USUALLY_RESERVED.1);
+        if settings.reserved.set(lacking.max(usual)).is_err() {
+            *guard = None;
+            self.valid_bytes.store(0, Relaxed);
+            // Something else may be using the device now, which has been promised nothing.
+            *store.frames().quota() = None;
+            return None;
+        }
+        let dirty_bytes = 1 << allowance.dirty_bytes.ilog2();
+        if std::mem::replace(&mut settings.dirty_bytes, dirty_bytes) != dirty_bytes {
+            (settings.dirty.iter()).for_each(|limit| limit.set(Some(dirty_bytes)));
+        }
+        self.valid_bytes
+            .store(allowance.valid_bytes as i64, Relaxed);
+        Some(allowance)
+    }
+}

@@ -1,0 +1,133 @@
+//! Making ext4 on a device, and mounting it.
+
+pub mod mount_point;
+pub mod options;
+
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, anyhow, ensure};
+use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Uid};
+use rustix::io::Errno;
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, MoveMountFlags};
+
+use super::{Spec, client, persist};
+use crate::daemon::record::Record;
+use crate::daemon::shared_state::{Field, SharedState};
+use crate::store::PAGE;
+use crate::sys::ext4::ReservedBlocks;
+use crate::sys::programs;
+
+pub fn mkfs() -> anyhow::Result<PathBuf> {
+    programs::find("mkfs.ext4").context("mkfs.ext4 is missing; install e2fsprogs")
+}
+
+/// Makes ext4 on a device of `size` bytes. `options` are the user's.
+pub fn make(device: &Path, size: u64, options: &str) -> anyhow::Result<()> {
+    let made = Command::new(mkfs()?)
+        .args(options::for_mkfs(size, options))
+        .arg(device)
+        .stdin(Stdio::null())
+        .output()
+        .context("cannot run mkfs.ext4")?;
+    ensure!(
+        made.status.success(),
+        "mkfs.ext4 failed: {}",
+        String::from_utf8_lossy(&made.stderr).trim()
+    );
+    Ok(())
+}
+
+/// Makes the file system and mounts it. It has the owner and mode of the directory that it covers,
+/// and if that is kept, its files. Nobody sees it before then.
+pub fn set_up(
+    spec: &Spec,
+    record: &mut Record,
+    state: &SharedState,
+    directory: &Path,
+) -> anyhow::Result<()> {
+    make(
+        record.device.as_ref(),
+        spec.size,
+        &spec.file_system.mkfs_options,
+    )?;
+    let mount = Unattached::new(record)?;
+    let top = mount.open()?;
+    // It serves only fsck, and gets in the way of programs that expect an empty directory.
+    let _ = rustix::fs::unlinkat(&top, "lost+found", AtFlags::REMOVEDIR);
+    start_quota(record, state, &top)?;
+    if spec.file_system.persist.is_some() {
+        let kept = persist::load(record, directory)
+            .with_context(|| format!("cannot keep {}", directory.display()))?;
+        record.kept = Some(kept);
+    } else {
+        let covered = fs::metadata(directory)?;
+        let (user, group) = (Uid::from_raw(covered.uid()), Gid::from_raw(covered.gid()));
+        rustix::fs::fchown(&top, Some(user), Some(group))?;
+        rustix::fs::fchmod(&top, Mode::from_raw_mode(covered.mode()))?;
+    }
+    record.entry().save(record)?;
+    mount.attach(directory)
+}
+
+fn start_quota(record: &mut Record, state: &SharedState, top: &OwnedFd) -> anyhow::Result<()> {
+    let facts = rustix::fs::fstatvfs(top)?;
+    ensure!(
+        facts.f_frsize == PAGE as u64,
+        "the file system's blocks must be 4 KiB; take -b out of the mkfs options"
+    );
+    let tables = (state.0.size() / PAGE as u64).saturating_sub(facts.f_blocks);
+    state.set(Field::FirstDataBlock, tables);
+    state.set(Field::DataBlocks, facts.f_blocks);
+    state.set(Field::FileSystem, record.device_number);
+    if let Err(error) = ReservedBlocks::open(record.device_number) {
+        record.warnings.push(format!(
+            "df does not show how much RAM is left, and files that are written once there is none \
+             are lost; mount /sys writable ({error})"
+        ));
+    }
+    client::update_free_space(&record.entry())
+}
+
+/// A device's file system, mounted on no directory. If it is mounted elsewhere too, the two are one.
+pub struct Unattached(OwnedFd);
+
+impl Unattached {
+    pub fn new(record: &Record) -> anyhow::Result<Self> {
+        let context = mount::fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC);
+        let context = context.map_err(|errno| match errno {
+            Errno::NODEV => anyhow!("the kernel has no ext4; run `modprobe ext4`"),
+            errno => anyhow!(errno).context("cannot mount"),
+        })?;
+        mount::fsconfig_set_string(&context, "source", &record.device)?;
+        let (flags, options) = options::for_mount(&record.mount.options);
+        for option in options {
+            let set = match option.split_once('=') {
+                Some((key, value)) => {
+                    mount::fsconfig_set_string(&context, key, value.trim_matches('"'))
+                }
+                None => mount::fsconfig_set_flag(&context, option),
+            };
+            set.map_err(|_| anyhow!("ext4 does not take the option {option:?}; see ext4(5)"))?;
+        }
+        mount::fsconfig_create(&context)
+            .and_then(|()| mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags))
+            .map(Self)
+            .context("cannot mount the file system; `dmesg` says why")
+    }
+
+    /// Opens its top directory, which keeps it mounted.
+    pub fn open(&self) -> std::io::Result<OwnedFd> {
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        Ok(rustix::fs::openat(&self.0, ".", flags, Mode::empty())?)
+    }
+
+    pub fn attach(self, directory: &Path) -> anyhow::Result<()> {
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+        mount::move_mount(&self.0, "", CWD, directory, flags)
+            .with_context(|| format!("cannot mount on {}", directory.display()))
+    }
+}

@@ -1,0 +1,64 @@
+//! The directory that a disk is mounted on.
+
+use std::os::unix::fs::{MetadataExt, chown};
+use std::path::Path;
+use std::{fs, io};
+
+use anyhow::{Context, ensure};
+
+use crate::daemon::registry;
+use crate::sys::machine;
+
+/// Checks a mount point, which need not exist yet.
+pub fn check(directory: &Path) -> anyhow::Result<()> {
+    let shown = directory.display();
+    let facts = match fs::metadata(directory) {
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+            ) =>
+        {
+            return Ok(());
+        }
+        facts => facts.with_context(|| format!("cannot examine {shown}"))?,
+    };
+    ensure!(facts.is_dir(), "{shown} is not a directory");
+    let above = fs::metadata(directory.join(".."))?;
+    ensure!(
+        above.dev() != facts.dev() || above.ino() != facts.ino(),
+        "{shown} is the root directory"
+    );
+    let real = directory.canonicalize()?;
+    let top = machine::mounts()?
+        .into_iter()
+        .rfind(|it| it.directory == real);
+    // systemd mounts a tmpfs on /tmp by itself.
+    ensure!(
+        top.is_none_or(|top| top.kind == "tmpfs" || above.dev() == facts.dev()),
+        "something is already mounted on {shown}; unmount it, or choose another directory"
+    );
+    let runtime = registry::directory()?;
+    ensure!(
+        !runtime.canonicalize().is_ok_and(|it| it.starts_with(&real)),
+        "a disk on {shown} would hide {}, which denseram needs; choose another directory",
+        runtime.display()
+    );
+    Ok(())
+}
+
+/// How many directories [`make`] would make.
+pub fn missing_directories(directory: &Path) -> usize {
+    directory
+        .ancestors()
+        .take_while(|path| !path.exists())
+        .count()
+}
+
+/// Makes a mount point for the user who ran sudo, if any.
+pub fn make(directory: &Path) -> anyhow::Result<()> {
+    fs::create_dir_all(directory)
+        .with_context(|| format!("cannot make {}", directory.display()))?;
+    let id = |variable| std::env::var(variable).ok()?.parse().ok();
+    Ok(chown(directory, id("SUDO_UID"), id("SUDO_GID"))?)
+}

@@ -1,0 +1,230 @@
+//! Finding the parts of a file that differ from its copy, without reading the copy.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+const BLOCK: u64 = 4096;
+/// The most that is read, or reported, at once.
+const CHUNK: u64 = 256 << 10;
+static ZEROS: [u8; BLOCK as usize] = [0; BLOCK as usize];
+
+/// What to do to a copy: write these bytes over the range, or without any make it a hole.
+pub struct Edit {
+    pub range: Range<u64>,
+    pub data: Option<Vec<u8>>,
+}
+
+impl Edit {
+    /// Its parts before and from `offset`.
+    pub fn split(mut self, offset: u64) -> (Option<Self>, Option<Self>) {
+        let Range { start, end } = self.range;
+        if end <= offset {
+            return (Some(self), None);
+        }
+        if start >= offset {
+            return (None, Some(self));
+        }
+        self.range.end = offset;
+        let data = self.data.as_mut();
+        let rest = Self {
+            range: offset..end,
+            data: data.map(|data| data.split_off((offset - start) as usize)),
+        };
+        (Some(self), Some(rest))
+    }
+
+    pub fn apply(&self, file: &File) -> io::Result<()> {
+        let Range { start, end } = self.range;
+        if let Some(data) = &self.data {
+            return file.write_all_at(data, start);
+        }
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        match fallocate(file, flags, start, end - start) {
+            Err(Errno::OPNOTSUPP) => {
+                let end = end.min(file.metadata()?.len());
+                (start..end).step_by(ZEROS.len()).try_for_each(|at| {
+                    file.write_all_at(&ZEROS[..(end - at).min(BLOCK) as usize], at)
+                })
+            }
+            punched => Ok(punched?),
+        }
+    }
+}
+
+/// What a copy holds. A block of zeros and a hole are the same here.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Contents {
+    length: u64,
+    /// The hash of each block that is not all zeros. The last is padded with zeros.
+    blocks: BTreeMap<u64, u64>,
+}
+
+impl Contents {
+    /// Reports the edits that make the copy like the first `size` bytes of `file`, and takes note
+    /// of them. The copy is never shortened: that is for [`truncate`](Self::truncate).
+    ///
+    /// Should the file change meanwhile, this still describes the copy, so another pass mends it.
+    pub fn update(
+        &mut self,
+        file: &File,
+        size: u64,
+        seed: u64,
+        mut report: impl FnMut(Edit) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let (mut offset, mut compared) = (0, 0);
+        while let Some(start) = next_data(file, offset)?.filter(|&start| start < size) {
+            let chunk = read_chunk(file, start..size.min(start + CHUNK))?;
+            offset = start + chunk.len() as u64;
+            let mut runs: Vec<Range<u64>> = Vec::new();
+            for (number, block) in (start / BLOCK..).zip(chunk.chunks(ZEROS.len())) {
+                let Some(new) = hash(block, seed) else {
+                    continue;
+                };
+                self.clear(compared..number, &mut report)?;
+                compared = number + 1;
+                let old = self.blocks.insert(number, new);
+                if old == Some(new) {
+                    continue;
+                }
+                let mut range = number * BLOCK..size.max(self.length).min(compared * BLOCK);
+                if range.contains(&self.length) {
+                    let mut before = block.to_vec();
+                    before[(self.length - range.start) as usize..].fill(0);
+                    if hash(&before, seed) == old {
+                        range.start = self.length;
+                    }
+                }
+                match runs.last_mut() {
+                    Some(run) if run.end == range.start => run.end = range.end,
+                    _ => runs.push(range),
+                }
+            }
+            for range in runs {
+                let data = &chunk[(range.start - start) as usize..(range.end - start) as usize];
+                let data = Some(data.to_vec());
+                report(Edit { range, data })?;
+            }
+        }
+        self.clear(compared..size.div_ceil(BLOCK), &mut report)?;
+        self.length = self.length.max(size);
+        Ok(())
+    }
+
+    /// Takes note that the copy was cut to the size of the last update.
+    pub fn truncate(&mut self, size: u64) {
+        self.blocks.split_off(&size.div_ceil(BLOCK));
+        self.length = size;
+    }
+
+    fn clear(
+        &mut self,
+        numbers: Range<u64>,
+        report: &mut impl FnMut(Edit) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        while let Some((&first, _)) = self.blocks.range(numbers.clone()).next() {
+            let mut end = first;
+            while end < numbers.end && self.blocks.remove(&end).is_some() {
+                end += 1;
+            }
+            report(Edit {
+                range: first * BLOCK..end * BLOCK,
+                data: None,
+            })?;
+        }
+        Ok(())
+    }
+}
+
+fn hash(block: &[u8], seed: u64) -> Option<u64> {
+    (block != ZEROS).then(|| xxh3_64_with_seed(block, seed))
+}
+
+/// The start of the first block from `offset` on that is not in a hole.
+fn next_data(file: &File, offset: u64) -> io::Result<Option<u64>> {
+    match seek(file, SeekFrom::Data(offset)) {
+        Err(Errno::NXIO) => Ok(None),
+        found => Ok(Some(found? / BLOCK * BLOCK)),
+    }
+}
+
+/// Reads whole blocks, with zeros for whatever is past the range or the file.
+fn read_chunk(file: &File, range: Range<u64>) -> io::Result<Vec<u8>> {
+    let length = (range.end - range.start) as usize;
+    let (mut chunk, mut filled) = (vec![0; length.next_multiple_of(ZEROS.len())], 0);
+    while filled < length {
+        match file.read_at(&mut chunk[filled..length], range.start + filled as u64)? {
+            0 => break,
+            read => filled += read,
+        }
+    }
+    Ok(chunk)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    fn bytes_of(mut file: &File) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        seek(file, SeekFrom::Start(0)).unwrap();
+        file.read_to_end(&mut bytes).unwrap();
+        bytes
+    }
+
+    /// Updates the copy, and returns the bytes that took.
+    fn update(contents: &mut Contents, file: &File, copy: &File) -> usize {
+        let (size, mut written) = (file.metadata().unwrap().len(), 0);
+        let apply = |edit: Edit| {
+            written += edit.data.as_ref().map_or(0, Vec::len);
+            Ok(edit.apply(copy)?)
+        };
+        contents.update(file, size, 7, apply).unwrap();
+        written
+    }
+
+    #[test]
+    fn a_copy_follows_any_changes_over_any_number_of_passes() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let [file, copy] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        let mut contents = Contents::default();
+        for round in 0..1500 {
+            let start = random.u64(..[3 * BLOCK, 2 * CHUNK][round / 100 % 2]);
+            let range = start..start + random.u64(1..3 * BLOCK);
+            let data = Vec::from_iter(range.clone().map(|_| random.u8(..)));
+            match random.u8(..5) {
+                0 => file.set_len(start).unwrap(),
+                1 => Edit { range, data: None }.apply(&file).unwrap(),
+                2 => file.write_all_at(&vec![0; data.len()], start).unwrap(),
+                _ => file.write_all_at(&data, start).unwrap(),
+            }
+            update(&mut contents, &file, &copy);
+            if random.bool() {
+                let size = file.metadata().unwrap().len();
+                copy.set_len(size).unwrap();
+                contents.truncate(size);
+                assert!(bytes_of(&file) == bytes_of(&copy), "round {round}");
+            }
+        }
+    }
+
+    #[test]
+    fn an_append_writes_only_its_tail() {
+        let [file, copy] = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        let (mut contents, mut size) = (Contents::default(), 0);
+        for length in [300_001, 10, 0, 5000] {
+            file.write_all_at(&vec![b'x'; length], size).unwrap();
+            size += length as u64;
+            assert_eq!(update(&mut contents, &file, &copy), length);
+        }
+    }
+}

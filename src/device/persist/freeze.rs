@@ -1,0 +1,74 @@
+//! Holding a file system's writers for a moment. A [second process](crate::daemon::thaw) stands by.
+
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::tree::Root;
+use crate::daemon::PROGRAM;
+use crate::daemon::thaw::LONGEST_FREEZE;
+use crate::sys::ext4;
+
+/// No kernel's clock ticks more slowly.
+const LONGEST_TICK_MS: u32 = 20;
+
+/// While it lives, nothing in the file system changes.
+pub struct Frozen<'a> {
+    root: &'a Root,
+    watchdog: Child,
+}
+
+impl<'a> Frozen<'a> {
+    pub fn new(root: &'a Root) -> anyhow::Result<Self> {
+        // Freezing writes out what is dirty, and most of that need not keep anyone waiting.
+        rustix::fs::syncfs(&root.0).context("the disk in RAM gave an error")?;
+        let watchdog = Command::new("/proc/self/exe")
+            .arg0(PROGRAM)
+            .arg("thaw")
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(root.0.try_clone()?)
+            .stderr(Stdio::null())
+            .spawn()
+            .context("cannot start a process")?;
+        let frozen = Self { root, watchdog };
+        ext4::freeze(root.0.as_fd()).context("cannot freeze the file system")?;
+        wait_for_tick();
+        Ok(frozen)
+    }
+
+    /// Fails unless it was frozen all along.
+    pub fn thaw(self) -> anyhow::Result<()> {
+        ensure!(
+            ext4::thaw(self.root.0.as_fd()).is_ok(),
+            "writers cannot be held for over {} s, and the changes were not read in that time; try \
+             again when fewer files are changing",
+            LONGEST_FREEZE.as_secs()
+        );
+        Ok(())
+    }
+}
+
+impl Drop for Frozen<'_> {
+    fn drop(&mut self) {
+        let _ = ext4::thaw(self.root.0.as_fd());
+        let _ = self.watchdog.kill();
+        let _ = self.watchdog.wait();
+    }
+}
+
+/// Files get their times from a clock that ticks every few milliseconds. After this, a change
+/// gives a ctime that no file has had before.
+pub fn wait_for_tick() {
+    let now = clock_gettime(ClockId::Realtime);
+    for _ in 0..LONGEST_TICK_MS {
+        if clock_gettime(ClockId::RealtimeCoarse) > now {
+            return;
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}

@@ -1,0 +1,154 @@
+//! Taking our swap or file system off a block device, before that ends.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use rustix::io::Errno;
+use rustix::mount::UnmountFlags;
+
+use super::file_system::Unattached;
+use super::{Usage, persist};
+use crate::daemon::record::Record;
+use crate::size;
+use crate::sys::machine::{self, ProcFile};
+use crate::sys::systemd::JournalClosed;
+use crate::sys::{retry_briefly, swap};
+
+pub struct Release<'a> {
+    pub record: &'a Record,
+    /// The RAM that the device's end will free.
+    pub held_bytes: u64,
+    /// If not, a check that cannot be made is passed over.
+    pub has_data: bool,
+    /// Whether to go on when a kept directory cannot be synced.
+    pub force: bool,
+}
+
+impl Release<'_> {
+    /// Fails, with nothing lost, if anyone else uses the device. `node` is its file in `/dev`.
+    pub fn run(&self, node: &io::Result<fs::Metadata>) -> anyhow::Result<()> {
+        let Record { name, device, .. } = self.record;
+        let kept = self.record.kept.as_ref();
+        let _closed = kept.and_then(|kept| JournalClosed::for_use_of(&kept.directory));
+        let node = match node {
+            Ok(node) => node,
+            Err(error) if self.has_data => {
+                bail!("cannot tell whether {name} is in use, so it stays: {device}: {error}")
+            }
+            Err(_) => {
+                let number = self.record.device_number;
+                let mounts = machine::mounts_of(number)?;
+                let mut ours = mounts.iter().filter(|directory| self.is_ours(directory));
+                return ours.try_for_each(|directory| self.unmount(directory, number));
+            }
+        };
+        // Most of the work is done while it is still mounted, and is not lost should it be busy.
+        self.sync(true)?;
+        let mounts = self.check_unshared(node)?;
+        self.turn_swap_off(node)?;
+        for directory in &mounts {
+            self.unmount(directory, node.rdev())?;
+        }
+        let released = self.check_unclaimed().and_then(|()| self.sync(false));
+        if let (Err(_), Some(_), Some(directory)) = (&released, kept, mounts.first()) {
+            // Programs would write to the directory underneath.
+            Unattached::new(self.record)?.attach(directory)?;
+        }
+        released
+    }
+
+    fn sync(&self, has_writers: bool) -> anyhow::Result<()> {
+        let Some(kept) = self.record.kept.as_ref().filter(|_| self.has_data) else {
+            return Ok(());
+        };
+        let name = &self.record.name;
+        match persist::write_back(self.record, kept, has_writers) {
+            Err(error) if !self.force => bail!(
+                "{error:#}. Its files stay in RAM; mend that, or drop the changes since the last \
+                 sync with `denseram remove --force {name}`"
+            ),
+            Err(error) if !has_writers => super::warn(format_args!("{error:#}")),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn is_ours(&self, mounted: &Path) -> bool {
+        let Usage::Mount(directory) = &self.record.usage else {
+            return false;
+        };
+        // The path of a dead device's mount may not resolve.
+        directory == mounted || directory.canonicalize().is_ok_and(|real| real == mounted)
+    }
+
+    /// Returns our own mounts.
+    fn check_unshared(&self, node: &fs::Metadata) -> anyhow::Result<Vec<PathBuf>> {
+        let (name, mounts) = (&self.record.name, machine::mounts_of(node.rdev())?);
+        if let Some(other) = mounts.iter().find(|directory| !self.is_ours(directory)) {
+            let other = other.display();
+            bail!("{name} is mounted on {other}; unmount that first");
+        }
+        let holders = || machine::holders(Path::new("/dev"), |open| swap::is_same(open, node));
+        retry_briefly(|| match holders()?.first() {
+            Some(holder) => bail!("{name} is open in {holder}; close it there first"),
+            None => Ok(()),
+        })?;
+        Ok(mounts)
+    }
+
+    fn turn_swap_off(&self, node: &fs::Metadata) -> anyhow::Result<()> {
+        let Record { name, device, .. } = self.record;
+        let Some((size, used)) = swap::usage_of(node).context("cannot read /proc/swaps")? else {
+            return Ok(());
+        };
+        ensure!(
+            self.record.is_swap(),
+            "{name} is in use as swap, and holds {}; once RAM has room for that, run `swapoff {device}`",
+            size::format(used)
+        );
+        let meminfo = ProcFile::open("/proc/meminfo")?;
+        let [free_swap] = meminfo.read(["SwapFree"]);
+        let room =
+            meminfo.available_ram() + self.held_bytes + free_swap.saturating_sub(size - used);
+        ensure!(
+            used <= room,
+            "{name} holds {} of swap, and only {} would fit elsewhere; end some programs first",
+            size::format(used),
+            size::format(room)
+        );
+        swap::turn_off(device.as_ref()).context("cannot turn swap off")
+    }
+
+    fn unmount(&self, directory: &Path, number: u64) -> anyhow::Result<()> {
+        let (name, shown) = (&self.record.name, directory.display());
+        ensure!(
+            fs::metadata(directory).map_or(!self.has_data, |top| top.dev() == number),
+            "something else is mounted over {shown}; unmount that first"
+        );
+        rustix::mount::unmount(directory, UnmountFlags::empty()).map_err(|errno| match errno {
+            Errno::BUSY => anyhow!(
+                "{name} is busy: something still uses {shown}; `fuser -vm {shown}` shows what"
+            ),
+            errno => anyhow!(errno).context(format!("cannot unmount {shown}")),
+        })
+    }
+
+    /// This sees mounts in other namespaces, and holders such as device-mapper.
+    fn check_unclaimed(&self) -> anyhow::Result<()> {
+        let Record { name, device, .. } = self.record;
+        let mut exclusive = File::options();
+        exclusive.read(true).custom_flags(libc::O_EXCL);
+        retry_briefly(|| match exclusive.open(device) {
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => bail!(
+                "{name} is still in use: mounted in another namespace, or claimed by a driver; release it there first"
+            ),
+            Err(error) if self.has_data => {
+                bail!("cannot tell whether {name} is in use, so it stays: {device}: {error}")
+            }
+            _ => Ok(()),
+        })
+    }
+}

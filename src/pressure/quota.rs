@@ -1,0 +1,117 @@
+//! How much a file system on the device may accept.
+//!
+//! A program's write is accepted long before it reaches the device, where a refusal would lose it
+//! unheard. So the file system is told to accept only what would fit uncompressed, and what it has
+//! accepted is stored.
+
+use super::tuning::*;
+use super::{Machine, Room, Watermarks};
+
+/// Where writes stop, against the lower of the limit and what the machine can spare.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Stage {
+    /// Short of it. They wait for reclaim while the file system still has room, so that programs
+    /// are slowed down and not refused.
+    #[default]
+    Ahead,
+    /// At it, since reclaim could do no more.
+    At,
+    /// At the higher of the two. Overwriting a file needs no free block, and may still need RAM.
+    Beyond,
+}
+
+/// The bounds are in frames.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Quota {
+    stage: Stage,
+    has_flash: bool,
+    by_limit: u32,
+    by_machine: u32,
+}
+
+/// What to tell the file system, and when to think again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Allowance {
+    /// What it may hold beyond what the store has.
+    pub free_bytes: u64,
+    /// What may be dirty. That counts in full until it is compressed, so with no bound a fast
+    /// writer would be refused early.
+    pub dirty_bytes: u64,
+    /// It holds until this much is written or discarded.
+    pub valid_bytes: u64,
+    /// Whether the machine's memory is so short that it may change with no request.
+    pub follows_machine: bool,
+}
+
+impl Quota {
+    pub fn new(has_flash: bool) -> Self {
+        Self {
+            has_flash,
+            ..Self::default()
+        }
+    }
+
+    /// Takes the place of [`Room::watermarks`].
+    pub fn watermarks(&mut self, room: Room, allowed: u32, machine: Option<Machine>) -> Watermarks {
+        self.by_limit = allowed;
+        self.by_machine = machine.map_or(u32::MAX, |machine| {
+            // Swap is often in RAM too, so swapping frees only a part.
+            let left = machine.available + machine.anonymous.min(machine.free_swap) / 2;
+            let kept = (machine.total / DISK_IS_FULL_BELOW).max(DISK_IS_FULL_BELOW_BYTES);
+            let growth = (left as i64 - kept as i64) / room.frame_bytes as i64;
+            (i64::from(room.used + room.spare) + growth).clamp(0, i32::MAX.into()) as u32
+        });
+        let (free, headroom) = (self.free_frames(room), self.headroom(room));
+        if free >= 2 * headroom + room.margin() {
+            self.stage = Stage::Ahead;
+        } else if free >= room.margin() && self.stage == Stage::Beyond {
+            self.stage = Stage::At;
+        }
+        let within = room.watermarks(self.bound(), machine);
+        match self.stage {
+            Stage::Ahead => room.watermarks(self.bound() - headroom, machine),
+            Stage::At => within,
+            Stage::Beyond => Watermarks {
+                reclaim: within.reclaim,
+                pressing: within.pressing,
+                ..room.watermarks(self.by_limit.max(self.by_machine), machine)
+            },
+        }
+    }
+
+    /// For a write that would be refused. True if the next watermarks may let it through.
+    pub fn give_way(&mut self, room: Room) -> bool {
+        self.stage = match self.stage {
+            Stage::Ahead if !room.kernel_refused => Stage::At,
+            Stage::At if !room.kernel_refused => Stage::Beyond,
+            _ => return false,
+        };
+        true
+    }
+
+    /// `flash_bytes` is what the backing store can still take.
+    pub fn allowance(&self, room: Room, flash_bytes: u64) -> Allowance {
+        let bytes = u64::from(self.free_frames(room)) * room.frame_bytes + flash_bytes;
+        let slack = (bytes / QUOTA_SLACK).clamp(QUOTA_SLACK_BYTES.0, QUOTA_SLACK_BYTES.1);
+        Allowance {
+            free_bytes: bytes.saturating_sub(slack),
+            dirty_bytes: (bytes / DIRTY_OF_ROOM).clamp(DIRTY_BYTES.0, DIRTY_BYTES.1),
+            valid_bytes: slack / 2,
+            follows_machine: self.by_machine < self.by_limit && room.is_low(),
+        }
+    }
+
+    fn bound(&self) -> u32 {
+        self.by_limit.min(self.by_machine)
+    }
+
+    fn free_frames(&self, room: Room) -> u32 {
+        self.bound().saturating_sub(room.used + room.margin())
+    }
+
+    /// With flash, writes wait for spills while the file system still has that room to give.
+    fn headroom(&self, room: Room) -> u32 {
+        let most = u64::from(!self.has_flash) * MOST_HEADROOM_BYTES / room.frame_bytes;
+        (self.bound() / HEADROOM).min(most as u32)
+    }
+}

@@ -1,0 +1,84 @@
+//! A mounted ext4: freezing it, and what sysfs lets one see and set.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use super::{block, checked};
+
+const FIFREEZE: libc::Ioctl = libc::_IOWR::<libc::c_int>(b'X' as u32, 119);
+const FITHAW: libc::Ioctl = libc::_IOWR::<libc::c_int>(b'X' as u32, 120);
+
+/// Writes out what is dirty, and makes every writer wait until a [`thaw`], by any process.
+pub fn freeze(inside: BorrowedFd) -> io::Result<()> {
+    // SAFETY: the argument is not used.
+    checked(unsafe { libc::ioctl(inside.as_raw_fd(), FIFREEZE, 0) }).map(drop)
+}
+
+/// Fails if it was not frozen.
+pub fn thaw(inside: BorrowedFd) -> io::Result<()> {
+    // SAFETY: the argument is not used.
+    checked(unsafe { libc::ioctl(inside.as_raw_fd(), FITHAW, 0) }).map(drop)
+}
+
+/// How often the file system on `device` was found damaged.
+pub fn errors(device: u64) -> io::Result<u64> {
+    let count = fs::read_to_string(attribute(device, "errors_count")?)?;
+    count.trim().parse().map_err(io::Error::other)
+}
+
+fn attribute(device: u64, name: &str) -> io::Result<PathBuf> {
+    let disk = fs::read_link(block::by_number(device))?;
+    let disk = disk.file_name().unwrap_or_default();
+    Ok(Path::new("/sys/fs/ext4").join(disk).join(name))
+}
+
+fn open_setting(path: PathBuf) -> io::Result<File> {
+    File::options().write(true).open(path)
+}
+
+fn set(setting: &File, value: u64) -> io::Result<()> {
+    setting.write_at(value.to_string().as_bytes(), 0).map(drop)
+}
+
+/// The blocks that no program may take, not even root's. It is void after an unmount.
+pub struct ReservedBlocks(File);
+
+impl ReservedBlocks {
+    pub fn open(device: u64) -> io::Result<Self> {
+        open_setting(attribute(device, "reserved_clusters")?).map(Self)
+    }
+
+    pub fn set(&self, blocks: u64) -> io::Result<()> {
+        set(&self.0, blocks)
+    }
+}
+
+/// How much of a disk's page cache may be dirty before its writers wait. It needs Linux 6.2.
+pub struct DirtyLimit {
+    max_bytes: File,
+    max_ratio: File,
+    strict_limit: File,
+}
+
+impl DirtyLimit {
+    pub fn open(device: u64) -> io::Result<Self> {
+        let open = |name| open_setting(block::by_number(device).join("bdi").join(name));
+        Ok(Self {
+            max_bytes: open("max_bytes")?,
+            max_ratio: open("max_ratio")?,
+            strict_limit: open("strict_limit")?,
+        })
+    }
+
+    /// With `None`, or more than the whole machine's limit, only that one holds.
+    pub fn set(&self, bytes: Option<u64>) {
+        let is_set = bytes.is_some_and(|bytes| set(&self.max_bytes, bytes).is_ok());
+        if !is_set {
+            let _ = set(&self.max_ratio, 100);
+        }
+        let _ = set(&self.strict_limit, is_set.into());
+    }
+}
