@@ -78,24 +78,14 @@ fn move_out(spec: &Spec, entry: &Entry) -> anyhow::Result<Placement> {
     let warning = (root.join("cgroup.type").exists() || is_in_container())
         .then(|| "it was created in a container, and loses its data when that stops".into());
     if systemd::is_running() {
-        let backing = spec.backing.as_ref().map(|backing| &backing.path);
-        let kept = match &spec.usage {
-            Usage::Mount(directory) => spec.file_system.persist.map(|_| directory),
-            _ => None,
-        };
-        let needed = Vec::from_iter(
-            backing
-                .into_iter()
-                .chain(kept)
-                .filter_map(|it| mount_under(it)),
-        );
+        let order = shutdown_order(spec);
         let entered = [&NEWER_PROPERTIES[..], &[]]
             .iter()
-            .any(|newer| enter_scope(&root, &spec.name, newer, &needed).is_ok());
+            .any(|newer| enter_scope(&root, &spec.name, newer, &order).is_ok());
         if entered {
             return Ok(Placement {
                 cgroup: None,
-                ends_at_shutdown: !needed.is_empty(),
+                ends_at_shutdown: !order.is_empty(),
                 warning,
             });
         }
@@ -117,12 +107,36 @@ fn move_out(spec: &Spec, entry: &Entry) -> anyhow::Result<Placement> {
     })
 }
 
-/// Has systemd make a transient scope around a placeholder process, and joins that.
-///
 /// At shutdown systemd unmounts the device, or turns its swap off, in the usual order while the
-/// scope still runs. Only a backing file and a kept directory need more: the device must end
-/// before the file systems that they are on, which are `needed`, can be unmounted.
-fn enter_scope(root: &Path, name: &str, newer: &[&str], needed: &[PathBuf]) -> anyhow::Result<()> {
+/// scope still runs. Only a backing file and a kept directory need more: the device must end before
+/// the file systems that they are on can be unmounted. Units stop in the reverse of this order.
+fn shutdown_order(spec: &Spec) -> Vec<String> {
+    // A property's value is unescaped once more.
+    let after = |mount: PathBuf| {
+        format!(
+            "After={}",
+            systemd::mount_unit(&mount).replace('\\', "\\\\")
+        )
+    };
+    let backing = spec.backing.as_ref().and_then(|it| mount_under(&it.path));
+    let mut order = Vec::from_iter(backing.map(after));
+    if let (Usage::Mount(directory), Some(_)) = (&spec.usage, spec.file_system.persist) {
+        order.extend(mount_under(directory).map(after));
+        // systemd would not move journald aside, so we unmount it, once the services have stopped.
+        // The unit of a line of fstab is waiting for us just now, and must not be waited for.
+        if !spec.file_system.ends_when_unmounted {
+            order.push(after(directory.canonicalize().unwrap_or(directory.clone())));
+            order.push("Before=local-fs.target".into());
+        }
+    }
+    if !order.is_empty() {
+        order.extend(SHUTDOWN_PROPERTIES.map(String::from));
+    }
+    order
+}
+
+/// Has systemd make a transient scope around a placeholder process, and joins that.
+fn enter_scope(root: &Path, name: &str, newer: &[&str], order: &[String]) -> anyhow::Result<()> {
     let unit = format!("denseram-{name}-{:08x}.scope", fastrand::u32(..));
     let mut properties = Vec::from_iter(
         SCOPE_PROPERTIES
@@ -131,16 +145,7 @@ fn enter_scope(root: &Path, name: &str, newer: &[&str], needed: &[PathBuf]) -> a
             .map(|&text| text.to_string()),
     );
     properties.push(format!("KillSignal={SHUTDOWN_SIGNAL}"));
-    if !needed.is_empty() {
-        properties.extend(SHUTDOWN_PROPERTIES.map(String::from));
-    }
-    for mount in needed {
-        // A property's value is unescaped once more.
-        properties.push(format!(
-            "After={}",
-            systemd::mount_unit(mount).replace('\\', "\\\\")
-        ));
-    }
+    properties.extend_from_slice(order);
     let mut placeholder = Command::new(programs::find("systemd-run").context("no systemd-run")?)
         .args([
             "--scope",

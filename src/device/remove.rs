@@ -24,8 +24,8 @@ use crate::sys::{cgroup, machine, swap};
 
 const PAUSE: Duration = Duration::from_millis(5);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
-/// A removal that fails may have tried to write to a failing disk.
-const AFTER_FAILED_SYNC: Duration = Duration::from_secs(5);
+/// Each try to remove a kept directory writes to the disk underneath.
+const BETWEEN_SYNCS: Duration = Duration::from_secs(3);
 
 /// Whether to end a kept directory whose changes cannot be synced.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,35 +54,37 @@ pub fn end(name: &str) -> anyhow::Result<()> {
 /// device of the same name has another `region`, and stays.
 pub fn remove_once_unused(name: &str, region: Option<i32>) -> anyhow::Result<()> {
     let is_meant = |record: &Record| region.is_none_or(|region| record.region == region);
-    let is_released = |record: &Record| -> anyhow::Result<bool> {
-        let Ok(node) = fs::metadata(&record.device) else {
-            return Ok(true);
-        };
-        Ok(machine::mounts_of(node.rdev())?.is_empty() && swap::usage_of(&node)?.is_none())
-    };
     let check = |entry: &Entry, record: &Record| {
-        ensure!(is_meant(record) && is_released(record)?);
+        ensure!(is_meant(record) && is_ours_to_end(record)?);
         check_no_clients(entry, record)
     };
-    let mut is_synced = false;
+    let mut is_first = true;
     while let Some(record) = Entry::new(name)?.load()?.filter(is_meant) {
-        let mut pause = BETWEEN_LOOKS;
-        if is_released(&record)? {
-            if remove_after(name, Force::No, check).is_ok() {
-                break;
-            }
-            if record.kept.is_some() && persist::status(&record).error.is_some() {
-                pause = AFTER_FAILED_SYNC;
-            }
-        } else if record.kept.is_some() && !std::mem::replace(&mut is_synced, true) {
-            // It may stay busy until the power goes.
-            persist::sync(name)
-                .err()
-                .inspect(|error| super::warn(format_args!("{error:#}")));
+        let outcome = match is_ours_to_end(&record)? {
+            true => match remove_after(name, Force::No, check) {
+                Ok(()) => break,
+                failed => failed,
+            },
+            // It may stay mounted until the power goes.
+            false if is_first && record.kept.is_some() => persist::sync(name).map(drop),
+            false => Ok(()),
+        };
+        is_first = false;
+        match outcome {
+            Err(_) if record.kept.is_some() => sleep(BETWEEN_SYNCS),
+            _ => sleep(BETWEEN_LOOKS),
         }
-        sleep(pause);
     }
     Ok(())
+}
+
+/// Whether systemd has done its part at shutdown. It leaves a kept directory to us, unless fstab has it.
+fn is_ours_to_end(record: &Record) -> anyhow::Result<bool> {
+    let Ok(node) = fs::metadata(&record.device) else {
+        return Ok(true);
+    };
+    Ok(record.kept.is_some() && !record.mount.ends_when_unmounted
+        || machine::mounts_of(node.rdev())?.is_empty() && swap::usage_of(&node)?.is_none())
 }
 
 fn remove_after(

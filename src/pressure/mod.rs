@@ -140,10 +140,10 @@ impl Policy {
         self.wait = Some(wait);
         self.note_reserve_wait(room, interval);
 
-        let timeout = if self.timed_out {
-            REPEAT_TIMEOUT
-        } else {
-            MAINTENANCE_TIMEOUT
+        let timeout = match (self.timed_out, room.is_swap()) {
+            (true, _) => REPEAT_TIMEOUT,
+            (false, true) => MAINTENANCE_TIMEOUT,
+            (false, false) => DISK_MAINTENANCE_TIMEOUT,
         };
         let cannot_succeed = wait.no_remedy && (room.is_full() || wait.stalled >= RESERVE_TIMEOUT);
         let refuses = !room.has_room() && (cannot_succeed || wait.stalled >= timeout);

@@ -127,6 +127,9 @@ pub const REFILL_TIMEOUT: Duration = ms(200);
 pub const RESERVE_TIMEOUT: Duration = ms(1000);
 /// It is refused after this long without progress from maintenance, which must be stuck.
 pub const MAINTENANCE_TIMEOUT: Duration = ms(10_000);
+/// A disk waits longer. Its threads are not locked in RAM, so on a machine that thrashes they may
+/// only be slow, and its refused write is lost where swap's is tried again.
+pub const DISK_MAINTENANCE_TIMEOUT: Duration = ms(60_000);
 /// After a write has timed out, the writes behind it wait only this long, until one succeeds.
 pub const REPEAT_TIMEOUT: Duration = ms(5);
 /// On swap a refusal holds this long for the writes behind it. The kernel offers every page in turn
