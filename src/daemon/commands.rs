@@ -10,9 +10,9 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::log;
-use super::record::Record;
+use super::record::{Record, SHUTDOWN_SIGNAL};
 use super::shared_state::{Field, SharedState};
-use crate::sys::machine;
+use crate::sys::{machine, process};
 
 /// The pause when another command is at work.
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
@@ -89,6 +89,8 @@ impl Commands {
     /// The keeper serves until that command kills it.
     pub fn start_removal(&mut self, record: &Record) {
         (self.mounts, self.mounts_have_changed) = (None, false);
+        // systemd goes on signalling whatever appears in the cgroup. The command inherits this.
+        process::ignore_signals(&[SHUTDOWN_SIGNAL]);
         start(
             record,
             &[

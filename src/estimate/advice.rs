@@ -8,6 +8,8 @@ use crate::size;
 
 /// A saving counts only below this share. Less is within the estimate's error, and zram is faster.
 const WORTHWHILE: f64 = 0.9;
+/// With less data, partly filled pages hide how well it compresses.
+const LEAST_TELLING_BYTES: u64 = 2 * size::MIB;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -70,6 +72,12 @@ impl Advice {
                  than zram with {codec}."
             );
             return advice(Choice::Denseram, text, command);
+        }
+        if estimate.data_bytes < LEAST_TELLING_BYTES {
+            let text = format!(
+                "For only {data} zram is the better choice, if any: it has the lower fixed costs."
+            );
+            return advice(Choice::Zram, text, None);
         }
         // RAM for each further byte of such data.
         let [own_rate, zram_rate] = [own, zram]

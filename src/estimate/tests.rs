@@ -130,6 +130,7 @@ fn when_time_runs_out_the_finished_runs_count_and_it_says_so() {
 #[test]
 fn the_advice_follows_the_figures() {
     let mut estimate = of_file(&pages(1, 100, 6), &SMALL);
+    assert!(estimate.advice.text.starts_with("For only 4 KiB"));
     let cost = |(memory, fixed): (u64, u64)| Cost {
         memory_bytes: memory * MIB,
         fixed_bytes: fixed * MIB,

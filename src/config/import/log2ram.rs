@@ -11,7 +11,14 @@ use crate::config::text::{Place, Text};
 pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
     let mut variables = Variables::read(text, &mut draft.notes)?;
     let file = Place::whole(&text.path);
-    let is_zram = variables.take("ZL2R")?.is_some_and(|it| it.text == "true");
+    let is_zram = match variables.take("ZL2R")? {
+        Some(Setting { text, place }) if text != "true" && text != "false" => {
+            let note = "is not `true` to the letter, so log2ram uses a tmpfs";
+            draft.notes.add(&place, format!("ZL2R={text} {note}"));
+            false
+        }
+        flag => flag.is_some_and(|it| it.text == "true"),
+    };
     // The script has a default for the path only. The others are those of the file that it ships.
     let mut take = |name, default: &str| {
         let (text, place) = (default.into(), file.clone());
