@@ -53,7 +53,7 @@ impl Release<'_> {
             self.unmount(directory, node.rdev())?;
         }
         let released = self.check_unclaimed().and_then(|()| self.sync(false));
-        if let (Err(_), Some(_), Some(directory)) = (&released, kept, mounts.first()) {
+        if let (Err(_), true, Some(directory)) = (&released, self.has_data, mounts.first()) {
             // Programs would write to the directory underneath.
             Unattached::new(self.record)?.attach(directory)?;
         }
