@@ -183,9 +183,16 @@ fn an_export_starts_from_the_file_and_stops_with_the_mounts() {
 }
 
 #[test]
-fn a_dry_run_says_what_to_do_about_tmp() {
-    let site = Site::new("[device.a]\nsize = '1G'\nmount = '/tmp'");
-    assert!(site.ok("start --dry-run").err.contains("mask tmp.mount"));
+fn a_dry_run_says_that_a_directory_is_kept() {
+    let disk = "[device.a]\nsize = '1G'\nmount = '/var/log'\n";
+    let site = Site::new(&format!(
+        "{disk}persist = true\nsync-interval = 'never'\nsector-size = 512"
+    ));
+    assert!(
+        site.ok("start --dry-run")
+            .out
+            .contains("1 GiB keeping /var/log")
+    );
 }
 
 #[test]

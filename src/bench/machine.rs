@@ -51,11 +51,6 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into()
 }
 
-pub fn is_tmpfs(file_system: &rustix::fs::StatFs) -> bool {
-    const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
-    file_system.f_type == TMPFS_MAGIC
-}
-
 /// The RAM that could be used without swapping.
 pub fn available_ram() -> Option<u64> {
     size::parse(&proc_value("/proc/meminfo", "MemAvailable")?).ok()

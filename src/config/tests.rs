@@ -191,6 +191,23 @@ fn a_mistake_is_named_with_its_line_and_the_way_on() {
         ("mount = '/'", "full path"),
         ("mount = '/a'\npriority = 1", ":3: priority is for swap"),
         ("mount = '/a'\nmode = 'rwx'", "octal"),
+        ("size = '1G'\npersist = true", ":3: persist needs a mount"),
+        (
+            "size = '1G'\nmount = '/a'\nsync-interval = '1h'",
+            ":4: sync-interval needs persist",
+        ),
+        (
+            "size = '1G'\nmount = '/a'\npersist = true\nsync-interval = 30",
+            "like 30m",
+        ),
+        (
+            "size = '1G'\nmount = '/a'\nmount-options = 'dev suid'",
+            "commas",
+        ),
+        (
+            "size = '1G'\nmount = '/a'\nmkfs-options = '-L \"a'",
+            "quote",
+        ),
         ("nbd = '/a'", ":1: a needs a size"),
         ("nbd = 'a.sock'", "full path"),
         ("nbd = '10809'", "write 127.0.0.1:10809"),

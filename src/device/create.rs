@@ -127,7 +127,7 @@ impl Builder {
         // Only now, since taking the name unmounts what a dead device has left.
         let mut _closed = None;
         if let Usage::Mount(directory) = &spec.usage {
-            mount_point::check(directory)?;
+            mount_point::check(directory, spec.file_system.persist.is_some())?;
             if let (Some(_), Ok(real)) = (spec.file_system.persist, directory.canonicalize()) {
                 _closed = JournalClosed::for_use_of(&real);
                 persist::check(&real)?;

@@ -154,6 +154,11 @@ pub fn has_devtmpfs() -> io::Result<bool> {
     Ok(top.is_some_and(|mount| mount.kind == "devtmpfs"))
 }
 
+pub fn is_tmpfs(file_system: &rustix::fs::StatFs) -> bool {
+    const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
+    file_system.f_type == TMPFS_MAGIC
+}
+
 /// Where the file system on block device `device` is mounted.
 pub fn mounts_of(device: u64) -> io::Result<Vec<PathBuf>> {
     let own = mounts()?.into_iter().filter(|mount| mount.device == device);

@@ -52,6 +52,17 @@ pub fn start_thread<T: Send + 'static>(
     Ok(thread)
 }
 
+/// Runs `work` on a thread that has a mount namespace of its own.
+pub fn with_own_mounts<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    let unshared = || {
+        // SAFETY: the table of descriptors stays shared.
+        unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS) }?;
+        work()
+    };
+    let outcome = std::thread::scope(|scope| scope.spawn(unshared).join());
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
 /// Ends the process at once, whatever its other threads hold.
 pub fn exit(status: u8) -> ! {
     // SAFETY: runs no further code.

@@ -30,7 +30,7 @@ dice = random.Random(int(sys.argv[3]))
 
 
 def run(*command):
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, (command, done.stderr, done.stdout)
     return done.stdout
 
@@ -124,7 +124,7 @@ def kill_both():
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for process in ("keeper_pid", "worker_pid"):
             os.kill(status[process], number)
-    while subprocess.run([DENSERAM, "status", NAME], capture_output=True).returncode == 0:
+    while subprocess.run([DENSERAM, "status", NAME], capture_output=True, check=False).returncode == 0:
         pass
 
 
@@ -145,7 +145,7 @@ def interrupted_sync():
     """True if it was done before the chosen call."""
     call, count = dice.choice(list(CALLS.items()))
     injection = f"inject={call}:signal=KILL:when={dice.randint(1, count)}"
-    done = subprocess.run(["strace", "-o", "/dev/null", "-e", injection, DENSERAM, "sync", NAME])
+    done = subprocess.run(["strace", "-o", "/dev/null", "-e", injection, DENSERAM, "sync", NAME], check=False)
     assert done.returncode in (0, -signal.SIGKILL), injection
     return done.returncode == 0
 
@@ -189,5 +189,5 @@ try:
     KEPT.mkdir()
     play(int(sys.argv[4]))
 finally:
-    subprocess.run([DENSERAM, "remove", "--force", NAME], capture_output=True)
+    subprocess.run([DENSERAM, "remove", "--force", NAME], capture_output=True, check=False)
     run("umount", DISK)

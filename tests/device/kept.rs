@@ -187,3 +187,38 @@ fn a_full_or_failing_disk_underneath_loses_nothing_unless_forced() {
     device.run("remove", &["--force"]);
     assert_eq!(fs::read(&file).unwrap(), b"old and new");
 }
+
+#[test]
+fn a_partition_of_its_own_can_be_kept_once() {
+    if !can_attach() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let _mounts = small_disk(&sandbox);
+    // An unmount in a copy of the namespace would then spread.
+    tool("mount", &["--make-shared", &sandbox.path("disk")]);
+    let flags = ["--size=64M", "--mount=disk", "--persist"];
+    let device = sandbox.create("partition", &flags);
+    sandbox.refuse(&[&["create"], &flags[..]].concat(), 1, "already mounted");
+    for contents in ["synced", "removed"] {
+        fs::write(sandbox.path("disk/kept/file"), contents).unwrap();
+        assert_eq!(device.status()["persist"]["unsynced_bytes"], contents.len());
+        assert_ne!(
+            fs::read(sandbox.path("under/kept/file")).ok(),
+            Some(contents.into())
+        );
+        device.run(
+            if contents == "synced" {
+                "sync"
+            } else {
+                "remove"
+            },
+            &[],
+        );
+        assert_eq!(
+            fs::read(sandbox.path("under/kept/file")).unwrap(),
+            contents.as_bytes()
+        );
+    }
+    assert!(fs::exists(sandbox.path("disk/lost+found")).unwrap());
+}

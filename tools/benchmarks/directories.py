@@ -14,7 +14,7 @@ from .results import Results
 
 ROUNDS = 5
 SOURCES = [Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"), "registry/src"), Path("/usr/include")]
-# Each log with its lines a minute, and whether its writer syncs each batch as journald does.
+# Each log with its lines a minute, and whether it has a header that changes with each, as journald's do.
 LOGS = {"syslog": (20, False), "auth.log": (2, False), "access.log": (30, False), "journal": (20, True)}
 WRITE_BACKS_A_MINUTE = 2
 

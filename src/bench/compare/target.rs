@@ -11,6 +11,7 @@ use super::zram::PreparedZram;
 use crate::bench::engine::Plan;
 use crate::bench::machine;
 use crate::size::{self, KIB, MIB};
+use crate::sys::machine::is_tmpfs;
 
 /// The tmpfs that anyone may use.
 const SHARED_MEMORY: &str = "/dev/shm";
@@ -112,7 +113,7 @@ fn tmpfs_bytes(path: &Path) -> Result<Option<u64>> {
     let status =
         rustix::fs::statfs(path).with_context(|| format!("cannot use {}", path.display()))?;
     let used = (status.f_blocks - status.f_bfree) * status.f_bsize as u64;
-    Ok(machine::is_tmpfs(&status).then_some(used))
+    Ok(is_tmpfs(&status).then_some(used))
 }
 
 impl Prepared for PreparedDirectory {

@@ -10,9 +10,9 @@ use super::meter::PhaseTimer;
 use super::plan::{LargeFilePlan, Method, Plan};
 use super::test_file::{OpenFile, TestFile};
 use super::{Session, seeks};
-use crate::bench::machine;
 use crate::bench::phase::Phase;
 use crate::size;
+use crate::sys::machine::is_tmpfs;
 
 /// The size of stdio's buffer, through which 1.03e passes its characters.
 const STDIO_BUFFER: usize = 4096;
@@ -65,7 +65,7 @@ fn prepare(
     // Freeing the last pass's blocks is not this pass's work.
     let directory = File::open(session.benchmark.directory).context("cannot open the directory")?;
     rustix::fs::syncfs(&directory).context("cannot flush the file system")?;
-    if machine::is_tmpfs(&rustix::fs::fstatfs(&directory)?) {
+    if is_tmpfs(&rustix::fs::fstatfs(&directory)?) {
         return Ok(1.0);
     }
     let reaches_device = flushes(plan, phase) || is_direct(plan, phase);

@@ -27,6 +27,10 @@ const OF_DEVICE: &[Metric<Status, Option<u64>>] = &[
     ("damaged_reads_total", "Times that a page failed its check.", |s| Some(s.damaged_reads)),
     ("oom_kills_total", "Times that it started the OOM killer.", |s| Some(s.oom_kills)),
     ("restarts_total", "Workers replaced, upgrades included.", |s| Some(s.restarts)),
+    ("last_sync_timestamp_seconds", "When a kept directory was last synced.",
+        |s| Some(s.persist.as_ref()?.last_sync)),
+    ("synced_bytes_total", "The bytes of files that its syncs wrote.",
+        |s| Some(s.persist.as_ref()?.synced_bytes)),
 ];
 
 #[rustfmt::skip]

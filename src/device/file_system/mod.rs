@@ -19,7 +19,7 @@ use crate::daemon::record::Record;
 use crate::daemon::shared_state::{Field, SharedState};
 use crate::store::PAGE;
 use crate::sys::ext4::ReservedBlocks;
-use crate::sys::programs;
+use crate::sys::{machine, programs};
 
 pub fn mkfs() -> anyhow::Result<PathBuf> {
     programs::find("mkfs.ext4").context("mkfs.ext4 is missing; install e2fsprogs")
@@ -63,6 +63,11 @@ pub fn set_up(
         let kept = persist::load(record, directory)
             .with_context(|| format!("cannot keep {}", directory.display()))?;
         record.kept = Some(kept);
+        if rustix::fs::statfs(directory).is_ok_and(|facts| machine::is_tmpfs(&facts)) {
+            let warning =
+                "the directory underneath is on a tmpfs, so a reboot loses it all the same";
+            record.warnings.push(warning.into());
+        }
     } else {
         let covered = fs::metadata(directory)?;
         let (user, group) = (Uid::from_raw(covered.uid()), Gid::from_raw(covered.gid()));

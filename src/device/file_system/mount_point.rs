@@ -6,11 +6,11 @@ use std::{fs, io};
 
 use anyhow::{Context, ensure};
 
-use crate::daemon::registry;
-use crate::sys::machine;
+use crate::daemon::registry::{self, Entry};
+use crate::sys::machine::{self, Mount};
 
 /// Checks a mount point, which need not exist yet.
-pub fn check(directory: &Path) -> anyhow::Result<()> {
+pub fn check(directory: &Path, is_kept: bool) -> anyhow::Result<()> {
     let shown = directory.display();
     let facts = match fs::metadata(directory) {
         Err(error)
@@ -33,9 +33,10 @@ pub fn check(directory: &Path) -> anyhow::Result<()> {
     let top = machine::mounts()?
         .into_iter()
         .rfind(|it| it.directory == real);
-    // systemd mounts a tmpfs on /tmp by itself.
+    // systemd mounts a tmpfs on /tmp by itself, and /var/log may have a partition of its own.
+    let may_cover = |top: Mount| top.kind == "tmpfs" || is_kept && !is_ours(top.device);
     ensure!(
-        top.is_none_or(|top| top.kind == "tmpfs" || above.dev() == facts.dev()),
+        top.is_none_or(may_cover) || above.dev() == facts.dev(),
         "something is already mounted on {shown}; unmount it, or choose another directory"
     );
     let runtime = registry::directory()?;
@@ -45,6 +46,14 @@ pub fn check(directory: &Path) -> anyhow::Result<()> {
         runtime.display()
     );
     Ok(())
+}
+
+fn is_ours(device: u64) -> bool {
+    let names = registry::names().unwrap_or_default();
+    let mut records = names
+        .iter()
+        .filter_map(|name| Entry::new(name).ok()?.load().ok()?);
+    records.any(|record| record.device_number == device)
 }
 
 /// How many directories [`make`] would make.

@@ -14,6 +14,7 @@ mod load;
 mod staging;
 mod sync;
 mod tree;
+mod underneath;
 
 use std::collections::BTreeSet;
 use std::os::fd::AsFd;
@@ -23,8 +24,7 @@ use std::time::SystemTime;
 use std::{fs, io};
 
 use anyhow::{Context, bail, ensure};
-use rustix::fs::{CWD, OFlags};
-use rustix::mount::{OpenTreeFlags, open_tree};
+use rustix::fs::OFlags;
 
 use self::index::{History, Index};
 use self::journal::Journal;
@@ -43,7 +43,8 @@ use crate::sys::{ext4, machine, process};
 pub fn check(real: &Path) -> anyhow::Result<()> {
     let shown = real.display();
     let mounts = machine::mounts()?;
-    if let Some(mount) = mounts.iter().find(|it| it.directory.starts_with(real)) {
+    let is_inside = |path: &Path| path != real && path.starts_with(real);
+    if let Some(mount) = mounts.iter().find(|it| is_inside(&it.directory)) {
         bail!(
             "{shown} cannot be kept while something is mounted on {}; unmount that first",
             mount.directory.display()
@@ -68,7 +69,7 @@ pub fn load(record: &Record, directory: &Path) -> anyhow::Result<Kept> {
         device: facts.dev(),
         inode: facts.ino(),
     };
-    let (disk, ram) = (open_underneath(&kept)?, open_in_ram(record)?);
+    let (disk, ram) = (underneath::open(&kept)?, open_in_ram(record)?);
     ensure!(
         Node::of(&ram.0)?.id.has_birth_time(),
         "its inodes are too small to tell files apart; take -I out of the mkfs options"
@@ -145,7 +146,7 @@ pub fn write_back(record: &Record, kept: &Kept, has_writers: bool) -> anyhow::Re
         let syncer = Syncer {
             entry,
             ram: &ram,
-            disk: &open_underneath(kept)?,
+            disk: &underneath::open(kept)?,
             has_writers,
             check_intact: &check_intact,
         };
@@ -168,7 +169,7 @@ pub fn write_back(record: &Record, kept: &Kept, has_writers: bool) -> anyhow::Re
 
 /// Once the device has ended: settles a sync that was interrupted, and deletes the journal.
 pub fn tidy(kept: &Kept) -> anyhow::Result<()> {
-    let disk = open_underneath(kept)?;
+    let disk = underneath::open(kept)?;
     match Journal::exists(&disk) {
         true => Journal::open(&disk)?.delete(),
         false => Ok(()),
@@ -224,22 +225,6 @@ pub fn count_unsynced(name: &str) -> anyhow::Result<(u64, u64)> {
 
 fn open_in_ram(record: &Record) -> anyhow::Result<Root> {
     Ok(Root(Unattached::new(record)?.open()?))
-}
-
-/// A copy of the parent's mount has none of the mounts on top of it.
-fn open_underneath(kept: &Kept) -> anyhow::Result<Root> {
-    let (parent, name) = tree::split(kept.directory.as_os_str());
-    let open = || {
-        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-        Root(open_tree(CWD, parent, flags)?).open(name, OFlags::DIRECTORY)
-    };
-    let top = open().context("cannot reach the directory underneath")?;
-    let facts = rustix::fs::fstat(&top)?;
-    ensure!(
-        (facts.st_dev, facts.st_ino) == (kept.device, kept.inode),
-        "the directory underneath has been moved or unmounted; put it back"
-    );
-    Ok(Root(top))
 }
 
 fn now() -> u64 {

@@ -242,7 +242,7 @@ fn a_write_outwaits_maintenance_only_while_that_makes_progress() {
     writes.now += Duration::from_secs(3600);
     assert_eq!(
         writes.until(Decision::Refuse, full(0), ROOMY),
-        Some(10_000 - 20)
+        Some(60_000 - 20)
     );
 }
 
@@ -314,12 +314,14 @@ fn writes_that_only_trickle_lead_to_a_kill_unless_the_reserve_fills_up() {
 
 #[test]
 fn walks_that_free_nothing_do_not_keep_a_write_waiting() {
-    let mut policy = Policy::default();
-    let refused_at = (0..20_000).find(|&tick| {
-        policy.report(Remedy::CompactSlabs, Outcome::Finished);
-        policy.decide(tick * MS, full(0), ROOMY) == Decision::Refuse
-    });
-    assert_eq!(refused_at, Some(10_000));
+    for (reserve, timeout) in [(1024, 10_000), (0, 60_000)] {
+        let mut policy = Policy::default();
+        let refused_at = (0..100_000).find(|&tick| {
+            policy.report(Remedy::CompactSlabs, Outcome::Finished);
+            policy.decide(tick * MS, full(reserve), ROOMY) == Decision::Refuse
+        });
+        assert_eq!(refused_at, Some(timeout));
+    }
 }
 
 #[test]
