@@ -84,6 +84,9 @@ fn an_overwrite_that_compresses_worse_passes_the_limit_and_is_not_lost() {
     file.sync_all().unwrap();
     file.write_all_at(&random, 0).unwrap();
     assert_eq!(assert_stored(&sandbox, &file, &random), 24 * MIB);
+    device.kill("worker_pid");
+    file.write_all_at(&random, 0).unwrap();
+    assert_eq!(assert_stored(&sandbox, &file, &random), 24 * MIB);
     assert!(device.warns("past its limit"));
     assert_eq!(free_bytes(&sandbox), 0);
     drop(file);

@@ -123,6 +123,8 @@ pub fn start(
         store,
     });
     device.monitor.update(&device);
+    // Before the first request, which may be one that the file system has accepted.
+    device.refresh_free_space();
     device.scheduler.set_priority(SUPPORTING);
     scheduling::start(&device)?;
     if device.store.has_flash() {
