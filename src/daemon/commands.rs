@@ -109,6 +109,8 @@ fn start(record: &Record, arguments: &[&str]) -> Option<Child> {
         .args(arguments)
         .arg(&record.name)
         .env("DENSERAM_RUNTIME_DIR", &record.directory)
+        // A keeper has no environment, and a removal may need journalctl.
+        .env("PATH", "/usr/bin:/bin")
         .spawn();
     let complain = |error: &_| {
         log(

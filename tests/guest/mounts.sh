@@ -1,7 +1,8 @@
 # shellcheck shell=dash
 # Disks on the kernel's drivers: filling a machine, small sectors, and a kept directory whose device
 # dies in mid-sync.
-modprobe -a crc32c_generic ext4
+modprobe -q crc32c_generic || true
+modprobe ext4
 mkdir -p /mnt /etc /disk
 ln -s /proc/mounts /etc/mtab
 free_mib() { df -m /mnt | awk 'END { print $4 }'; }

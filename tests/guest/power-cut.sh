@@ -1,7 +1,8 @@
 # shellcheck shell=dash
 # One boot of tools/test-power-cuts. It prints what it finds in the kept directory, changes that,
 # prints the result, and ends in mid-sync. The guest then resets with nothing written out.
-modprobe -a crc32c_generic ext4
+modprobe -q crc32c_generic || true
+modprobe ext4
 mkdir -p /disk /etc
 ln -s /proc/mounts /etc/mtab
 mount -t ext4 /dev/vdb /disk
