@@ -37,7 +37,7 @@ impl Machine {
             processor: ["model name", "Model", "Hardware"]
                 .into_iter()
                 .find_map(|key| proc_value("/proc/cpuinfo", key)),
-            processors: std::thread::available_parallelism().map_or(1, usize::from),
+            processors: crate::sys::machine::processors(),
             ram_bytes: size::total_ram(),
             directory: absolute.display().to_string(),
             file_system,

@@ -25,6 +25,11 @@ pub fn check_size(bytes: u64) -> Result<u64, String> {
     ))
 }
 
+/// Reads a device's size from the command line.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    size::parse(text).and_then(check_size)
+}
+
 /// Accepts a limit that some device could have, or 0 for none.
 pub fn check_any_limit(bytes: u64) -> Result<u64, String> {
     let limit = Some(bytes).filter(|&bytes| bytes > 0);

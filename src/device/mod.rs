@@ -17,7 +17,7 @@ mod swap_area;
 
 pub use checks::{
     check_address, check_any_limit, check_backing_size, check_size, parse_interval,
-    parse_sector_size,
+    parse_sector_size, parse_size,
 };
 pub use client::{check, compact, names, set, status, upgrade, usage, wait_until_gone, write_back};
 pub use create::create;

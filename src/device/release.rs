@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
 use super::file_system::Unattached;
-use super::{Usage, persist};
+use super::{Force, Usage, persist};
 use crate::daemon::record::Record;
 use crate::size;
 use crate::sys::machine::{self, ProcFile};
@@ -23,8 +23,7 @@ pub struct Release<'a> {
     pub held_bytes: u64,
     /// If not, a check that cannot be made is passed over.
     pub has_data: bool,
-    /// Whether to go on when a kept directory cannot be synced.
-    pub force: bool,
+    pub force: Force,
 }
 
 impl Release<'_> {
@@ -66,7 +65,7 @@ impl Release<'_> {
         };
         let name = &self.record.name;
         match persist::write_back(self.record, kept, has_writers) {
-            Err(error) if !self.force => bail!(
+            Err(error) if self.force == Force::No => bail!(
                 "{error:#}. Its files stay in RAM; mend that, or drop the changes since the last \
                  sync with `denseram remove --force {name}`"
             ),

@@ -160,7 +160,7 @@ pub(super) fn tear_down(
         record,
         held_bytes,
         has_data,
-        force: force == Force::Yes,
+        force,
     };
     let teardown = Teardown {
         name,

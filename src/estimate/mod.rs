@@ -192,7 +192,7 @@ pub fn estimate(
         size_bytes,
     };
     let [zram_lz4, zram_zstd] = zram::Codec::BOTH.map(|codec| {
-        let fixed = codec.fixed_bytes(fitting, processors());
+        let fixed = codec.fixed_bytes(fitting, machine::processors() as u64);
         cost(sizes.zram[codec as usize], fixed, fitting)
     });
     let mut estimate = Estimate {
@@ -221,10 +221,6 @@ fn size_for(data_bytes: u64, inodes: u64) -> u64 {
     roomy.next_multiple_of(step).min(MAX_SIZE)
 }
 
-fn processors() -> u64 {
-    std::thread::available_parallelism().map_or(1, usize::from) as u64
-}
-
 /// What an empty device takes, and the program text that it locks.
 fn fixed_costs(usage: Usage, size: u64) -> (u64, u64) {
     let (ram, is_swap) = (size::total_ram(), usage == Usage::Swap);
@@ -235,7 +231,7 @@ fn fixed_costs(usage: Usage, size: u64) -> (u64, u64) {
         is_swap,
         writes_zstd: false,
         backing_bytes: 0,
-        frontend: Geometry::new(processors(), ram, is_swap, None).footprint(),
+        frontend: Geometry::new(machine::processors() as u64, ram, is_swap, None).footprint(),
         has_journal: false,
         program_bytes: machine::mapped_file_bytes(),
     });

@@ -67,6 +67,11 @@ impl RunQueue {
     }
 }
 
+/// How many processors this process may use; one if that cannot be told.
+pub fn processors() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
 /// The running kernel's major and minor version.
 pub fn kernel_version() -> (u32, u32) {
     let uname = rustix::system::uname();

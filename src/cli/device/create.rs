@@ -24,7 +24,7 @@ pub struct Arguments {
     #[arg(value_parser = parse_name)]
     name: Option<String>,
     /// Its capacity: 512M, 1.5G, or 200% of RAM. Units are binary
-    #[arg(long, value_parser = parse_size, allow_hyphen_values = true)]
+    #[arg(long, value_parser = device::parse_size, allow_hyphen_values = true)]
     size: u64,
     /// The most RAM that it may cost, everything included
     #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
@@ -80,10 +80,6 @@ pub struct Arguments {
     /// Overwrite a backing store that holds something else
     #[arg(long, requires = "backing")]
     force: bool,
-}
-
-fn parse_size(text: &str) -> Result<u64, String> {
-    size::parse(text).and_then(device::check_size)
 }
 
 pub fn run(arguments: Arguments) -> anyhow::Result<()> {

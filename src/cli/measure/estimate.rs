@@ -22,15 +22,11 @@ pub struct Arguments {
     #[arg(value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..))]
     pid: Vec<u32>,
     /// The capacity of both devices, on which their tables depend [default: what suits the data]
-    #[arg(long, value_parser = parse_size)]
+    #[arg(long, value_parser = device::parse_size)]
     size: Option<u64>,
     /// Print the figures as JSON, with sizes in bytes
     #[arg(long)]
     json: bool,
-}
-
-fn parse_size(text: &str) -> Result<u64, String> {
-    size::parse(text).and_then(device::check_size)
 }
 
 impl Arguments {

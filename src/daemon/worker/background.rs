@@ -2,14 +2,14 @@
 //! run at all.
 
 use std::sync::{Arc, Barrier};
-use std::thread::{available_parallelism, sleep};
+use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::{Device, SUPPORTING};
 use crate::pressure::Machine;
 use crate::pressure::tuning::MEASURE_EVERY;
 use crate::store::{Maintainer, Next};
-use crate::sys::machine::RunQueue;
+use crate::sys::machine::{self, RunQueue};
 use crate::sys::watermarks;
 
 /// Pages for one step of maintenance: a few milliseconds' worth.
@@ -39,10 +39,7 @@ pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<Background> {
         Box::new(device.store.maintainer_with(None)?),
         barrier.clone(),
     );
-    let (run_queue, processors) = (
-        RunQueue::open()?,
-        available_parallelism().map_or(1, usize::from),
-    );
+    let (run_queue, processors) = (RunQueue::open()?, machine::processors());
     device.spawn("maintenance", move |device| {
         begun.wait();
         maintain(device, maintainer, || {

@@ -12,11 +12,10 @@ mod wire;
 
 use std::fs::File;
 use std::io;
-use std::num::NonZero;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
@@ -27,7 +26,7 @@ pub use mount::Mount;
 use super::frontend::Frontend;
 use super::{BlockingQueue, Created, Export, Footprint, Mode, Route, Startup, Teardown, Wanted};
 use crate::sys::loop_device::join_fuse_connection;
-use crate::sys::programs;
+use crate::sys::{machine, programs};
 use channel::{Channel, Deferred};
 use reader::Reader;
 
@@ -128,8 +127,7 @@ impl Server {
 
     fn serve(export: &Export, device: OwnedFd) -> io::Result<Self> {
         let mut server = Self::without_readers(export, device)?;
-        let processors = thread::available_parallelism().map_or(1, NonZero::get);
-        for _ in 0..processors.min(MAX_READERS) {
+        for _ in 0..machine::processors().min(MAX_READERS) {
             let mut reader = server.reader(export)?;
             let thread = export.spawn("fuse", move || reader.serve())?;
             server.readers.push(thread);

@@ -2,7 +2,6 @@
 //! the right to a large buffer, which the others can do without.
 
 use std::io;
-use std::num::NonZero;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -37,7 +36,7 @@ pub(super) struct Shared {
 
 impl Shared {
     pub fn new(export: Export, name: &str) -> io::Result<Self> {
-        let processors = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let processors = crate::sys::machine::processors();
         let most_deferred = MAX_PENDING_WRITES.max(MAX_CLIENTS * READS_AT_ONCE);
         Ok(Self {
             export_info: ExportInfo {

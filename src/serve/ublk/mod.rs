@@ -17,8 +17,8 @@ use serde::{Deserialize, Serialize};
 use super::frontend::Frontend;
 use super::{Created, Footprint, Route, Server, Startup, Teardown, Wanted};
 use crate::sys::block::Queue;
-use crate::sys::programs;
 use crate::sys::ublk::{Control, UBLK_S_DEV_DEAD, ublksrv_ctrl_dev_info};
+use crate::sys::{machine, programs};
 
 const DRIVER: &str = "/dev/ublk-control";
 /// There once the driver is loaded.
@@ -112,7 +112,7 @@ impl Geometry {
     }
 
     fn on_this_machine(wanted: Wanted) -> Self {
-        let processors = std::thread::available_parallelism().map_or(1, |count| count.get() as u64);
+        let processors = machine::processors() as u64;
         Self::new(
             processors,
             crate::size::total_ram(),
