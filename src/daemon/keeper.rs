@@ -16,6 +16,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal};
 
 use super::ballast::{Ballast, GROWTH_SIGNAL};
+use super::boost::{Boost, Suspension};
 use super::commands::Commands;
 use super::memory_plan::MemoryPlan;
 use super::record::{Record, SHUTDOWN_SIGNAL};
@@ -34,6 +35,8 @@ const PROMPT_TRIES: u32 = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// A new release's keeper or worker that takes longer to start is killed, and the old goes on.
 const UPGRADE_TIMEOUT: Duration = Duration::from_secs(60);
+/// A new release's keeper has this much longer to give up by itself, and again to end once killed.
+const GRACE: Duration = Duration::from_secs(2);
 
 /// Why a keeper is started. The descriptor is a pidfd of the worker that starts it.
 #[derive(Clone, Copy)]
@@ -161,6 +164,8 @@ struct Keeper {
     own_pidfd: OwnedFd,
     own_memory: [Option<ProcFile>; 2],
     ballast: Ballast,
+    /// Swap only.
+    boost: Option<Boost>,
     commands: Commands,
     /// Swap: the segment for a worker's buffers and codec contexts. The keeper never touches it.
     scratch: Option<Arc<SharedMemory>>,
@@ -210,6 +215,7 @@ impl Keeper {
             own_memory: ["/proc/self/smaps_rollup", "/proc/self/status"]
                 .map(|path| ProcFile::open(path).ok()),
             ballast,
+            boost: record.is_swap().then(Boost::open).and_then(Result::ok),
             commands: Commands::new(&record)?,
             is_successor: false,
             journal,
@@ -317,10 +323,33 @@ impl Keeper {
 
     /// Waits while an upgrade's keeper tries its worker; if that starts, this process is killed.
     /// True if the device is left with neither.
-    fn stand_by(&self) -> bool {
-        self.watch(Field::KeeperPid).inspect(wait_for_end);
-        self.watch(Field::WorkerPid)
-            .is_none_or(|worker| is_readable(&worker, Some(Duration::ZERO)))
+    fn stand_by(&mut self) -> bool {
+        // Opened now, since a dead worker's id may go to another process during the wait.
+        let first = (
+            self.state.get(Field::WorkerPid),
+            self.watch(Field::WorkerPid),
+        );
+        if let Some(successor) = self.watch(Field::KeeperPid)
+            && !is_readable(&successor, Some(UPGRADE_TIMEOUT + GRACE))
+        {
+            // One that is stuck in the kernel may not end yet, but it will never run again.
+            let _ = pidfd_send_signal(&successor, Signal::KILL);
+            is_readable(&successor, Some(GRACE));
+        }
+        let worker = match first {
+            (pid, worker) if pid == self.state.get(Field::WorkerPid) => worker,
+            _ => self.watch(Field::WorkerPid),
+        };
+        let Some(worker) = worker else { return true };
+        // Only a worker that serves can start a keeper, so until then it has just this one.
+        let state = &self.state;
+        let is_settled = |pause| {
+            is_readable(&worker, Some(pause))
+                || state.get(Field::LastServed) == state.get(Field::WorkersStarted)
+        };
+        self.ballast.release_until(is_settled);
+        while !is_settled(RETRY_PAUSE) {}
+        is_readable(&worker, Some(Duration::ZERO))
     }
 
     fn watch(&self, process: Field) -> Option<OwnedFd> {
@@ -346,6 +375,12 @@ impl Keeper {
     /// Two workers must never have the region open at once. So the child waits for a byte that
     /// is sent only when this keeper, and any other, can wait for its end.
     fn fork_worker(&mut self, timeout: Option<Duration>) -> anyhow::Result<OwnedFd> {
+        let is_needed = self.state.get(Field::WorkersServed) > 0;
+        let no_boost = self
+            .boost
+            .as_ref()
+            .filter(|_| is_needed)
+            .map(Boost::suspend);
         let (channel, child_channel) = UnixStream::pair()?;
         let number = self.state.count(Field::WorkersStarted);
         self.ballast.drop_as_needed();
@@ -373,8 +408,10 @@ impl Keeper {
         let worker = pidfd_open(pid, PidfdFlags::empty())?;
         self.state.set(Field::WorkerPid, pid.as_raw_pid() as u64);
         let _ = channel.write_all(&[1]);
-        self.ballast
-            .release_until(|pause| is_readable(&channel, Some(pause)));
+        self.ballast.release_until(|pause| {
+            no_boost.iter().for_each(Suspension::renew);
+            is_readable(&channel, Some(pause))
+        });
         if !is_readable(&channel, timeout) {
             let _ = pidfd_send_signal(&worker, Signal::KILL);
         }

@@ -24,6 +24,7 @@ pub mod netlink;
 pub mod process;
 pub mod programs;
 pub mod swap;
+pub mod sysctl;
 pub mod systemd;
 pub mod throttle;
 #[cfg(feature = "cli")]

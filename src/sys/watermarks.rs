@@ -1,13 +1,14 @@
 //! The kernel's last free pages, and who may have them.
 
-use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
+use std::{fs, io};
 
 use super::machine::{self, ProcFile};
+use super::sysctl::Sysctl;
 
-pub const MIN_FREE_KBYTES: &str = "/proc/sys/vm/min_free_kbytes";
+pub const MIN_FREE_KBYTES: &str = "min_free_kbytes";
+/// How far the kernel raises its watermarks when memory fragments, until kswapd has had its turn.
+pub const BOOST_FACTOR: &str = "watermark_boost_factor";
 
 /// `/proc/meminfo`, on a machine that sets memory aside for contiguous allocations.
 static WITH_CMA: LazyLock<Option<ProcFile>> = LazyLock::new(|| {
@@ -29,23 +30,19 @@ pub fn free_ram() -> u64 {
 /// Of this many bytes of [`free_ram`], only real-time threads and the kernel get any. Only the first
 /// call allocates.
 pub fn min_free_bytes() -> u64 {
-    static FILE: LazyLock<io::Result<File>> = LazyLock::new(|| File::open(MIN_FREE_KBYTES));
-    let mut text = [0; 24];
-    let length = FILE
-        .as_ref()
-        .map_or(0, |file| file.read_at(&mut text, 0).unwrap_or(0));
-    let text = str::from_utf8(&text[..length]).unwrap_or_default();
-    text.trim().parse::<u64>().unwrap_or(0) << 10
+    static KBYTES: LazyLock<io::Result<Sysctl>> = LazyLock::new(|| Sysctl::open(MIN_FREE_KBYTES));
+    let kbytes = KBYTES.as_ref().ok().and_then(|kbytes| kbytes.get().ok());
+    kbytes.unwrap_or(0) << 10
 }
 
-/// From Linux 6.3 a real-time thread counts as one of high priority to the page allocator.
-pub fn favours_real_time() -> bool {
-    machine::kernel_version() >= (6, 3)
-}
-
-/// Real-time threads get this fraction of [`min_free_bytes`].
+/// Real-time threads get this fraction of [`min_free_bytes`]. From Linux 6.3 they count as of high
+/// priority to the page allocator.
 pub fn real_time_fraction() -> u64 {
-    if favours_real_time() { 2 } else { 4 }
+    if machine::kernel_version() >= (6, 3) {
+        2
+    } else {
+        4
+    }
 }
 
 pub fn real_time_margin() -> u64 {

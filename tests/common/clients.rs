@@ -80,3 +80,15 @@ pub fn text(bytes: u64) -> Vec<u8> {
     data.truncate(bytes as usize);
     data
 }
+
+/// Python that leaves in `words` the header of the region `sys.argv[1]`, or prints why not.
+pub const ATTACH: &str = "
+import ctypes, errno, sys
+libc = ctypes.CDLL(None, use_errno=True)
+libc.shmat.restype = ctypes.c_ssize_t
+address = libc.shmat(int(sys.argv[1]), None, 0)
+if address == -1:
+    print(errno.errorcode[ctypes.get_errno()])
+    sys.exit()
+words = (ctypes.c_uint64 * 128).from_address(address)
+";

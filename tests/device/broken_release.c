@@ -1,4 +1,5 @@
-/* A release that asks for a device, says as its keeper that it is ready, and then never serves. */
+/* A release that asks for a device, says as its keeper that it is ready, and then never serves.
+ * The keeper ends after LIFE_MS. */
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -9,7 +10,7 @@ int main(int count, char **arguments) {
     if (count > 1 && !strcmp(arguments[1], "keep")) {
         fputs("ready", stdout);
         fclose(stdout);
-        usleep(300000);
+        usleep(LIFE_MS * 1000);
         return 1;
     }
     struct sockaddr_un address = {.sun_family = AF_UNIX, .sun_path = "run/disk.ctl"};

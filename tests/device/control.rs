@@ -7,20 +7,8 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 
-use crate::common::clients::{PYTHON, assert_holds, fill, has_clients, noise, text, tool};
+use crate::common::clients::{ATTACH, PYTHON, assert_holds, fill, has_clients, noise, text, tool};
 use crate::common::{MIB, NOBODY, PROGRAM, Sandbox, cannot_run, is_root, succeed};
-
-/// Python that leaves in `words` the header of the region `sys.argv[1]`, or prints why not.
-const ATTACH: &str = "
-import ctypes, errno, sys
-libc = ctypes.CDLL(None, use_errno=True)
-libc.shmat.restype = ctypes.c_ssize_t
-address = libc.shmat(int(sys.argv[1]), None, 0)
-if address == -1:
-    print(errno.errorcode[ctypes.get_errno()])
-    sys.exit()
-words = (ctypes.c_uint64 * 2).from_address(address)
-";
 
 /// Python that asks the control socket for the status, and prints how the answer begins.
 const ASK: &str = r#"
@@ -107,64 +95,5 @@ fn garbage_on_the_control_socket_harms_nothing() {
     let status = device.status();
     assert!(status["restarts"] == 0 && status["algorithm"] == "auto");
     assert!(status["limit_bytes"].is_null());
-    assert_holds(&device, &data);
-}
-
-#[test]
-fn a_program_that_cannot_read_the_region_refuses_to_take_over() {
-    if !has_clients() {
-        return;
-    }
-    let sandbox = Sandbox::new();
-    let device = sandbox.export("disk", &["--size", "8M"]);
-    let data = fill(&device, &text(MIB));
-    let processes = || ["worker_pid", "keeper_pid"].map(|field| device.figure(field));
-    // The running processes have read the version already, so they stand for another release.
-    let flip = format!("{ATTACH}words[1] ^= 1 << 8");
-    let flip_version = || tool(PYTHON, &["-c", &flip, &device.region()]);
-    let before = processes();
-
-    flip_version();
-    sandbox.refuse(&["upgrade", "disk"], 1, "this denseram reads only format");
-    assert_eq!(processes(), before);
-    assert_holds(&device, &data);
-    device.kill("worker_pid");
-    assert_holds(&device, &data);
-
-    flip_version();
-    device.run("upgrade", &[]);
-    assert_ne!(device.figure("keeper_pid"), before[1]);
-    assert_holds(&device, &data);
-}
-
-#[test]
-fn the_old_program_resumes_if_the_new_one_dies_before_it_serves() {
-    if !has_clients() {
-        return;
-    }
-    let sandbox = Sandbox::new();
-    let device = sandbox.export("disk", &["--size", "8M"]);
-    // An empty store is the same in both formats.
-    tool(
-        PYTHON,
-        &["-c", &format!("{ATTACH}words[1] = 1"), &device.region()],
-    );
-    let data = fill(&device, &text(MIB));
-    let [worker, keeper] = ["worker_pid", "keeper_pid"].map(|field| device.figure(field));
-    let broken = sandbox.path("broken");
-    tool("cc", &["-o", &broken, "tests/device/broken_release.c"]);
-
-    let reply = succeed(&mut sandbox.program(&broken, &[]));
-    assert!(reply.contains("done"), "{reply}");
-    assert_holds(&device, &data);
-    assert_ne!(device.figure("worker_pid"), worker);
-    assert_eq!(device.figure("keeper_pid"), keeper);
-
-    // Only an upgrade that succeeds raises the format.
-    device.kill("keeper_pid");
-    device.kill("worker_pid");
-    assert_eq!(device.figure("format"), 1);
-    device.run("upgrade", &[]);
-    assert_eq!(device.figure("format"), 2);
     assert_holds(&device, &data);
 }

@@ -12,6 +12,7 @@ mod limits;
 mod live;
 mod mounts;
 mod refusals;
+mod upgrade;
 
 use std::fs;
 

@@ -1,10 +1,12 @@
 # shellcheck shell=dash
 # Workers and keepers are killed, and the device is upgraded, under heavy swapping.
 denseram create s --size 640M --swap >/dev/null
+# Boosts of the watermarks that no ballast could make up for, as on a larger machine.
+sysctl -qw vm.watermark_boost_factor=100000
 heap /dev/vda 260 fill until:/tmp/stop verify &
 heap=$!
 
-for _ in 1 2 3 4 5; do
+for _ in 1 2 3; do
     sleep 4
     kill_and_wait s worker_pid
 done
@@ -21,10 +23,11 @@ done
 
 echo "upgrades"
 cp /usr/bin/denseram /tmp/newer
-for program in /tmp/newer /usr/bin/denseram; do
-    $program upgrade s
-    [ "$(readlink "/proc/$(figure s worker_pid)/exe")" = $program ] || fail "$program does not serve"
-    sleep 1
+for _ in $(seq 5); do
+    for program in /tmp/newer /usr/bin/denseram; do
+        $program upgrade s
+        [ "$(readlink "/proc/$(figure s worker_pid)/exe")" = $program ] || fail "$program does not serve"
+    done
 done
 rm /tmp/newer
 
@@ -33,6 +36,7 @@ touch /tmp/stop
 wait $heap
 is_one_pair() { [ "$(daemons)" = 2 ]; }
 eventually is_one_pair
+[ "$(sysctl -n vm.watermark_boost_factor)" = 100000 ] || fail "the boost was not turned on again"
 report_restarts
 no_kills s
 clean_kernel_log

@@ -1,6 +1,6 @@
 # shellcheck shell=dash
 # What every kernel must do, in short: swap, dead slots, crashes, an upgrade, a hog and a removal.
-sysctls() { cat /proc/sys/vm/watermark_boost_factor /proc/sys/vm/min_free_kbytes; }
+sysctls() { cat /proc/sys/vm/watermark_* /proc/sys/vm/min_free_kbytes /proc/sys/vm/percpu_pagelist_*; }
 before=$(sysctls)
 device=$(denseram create s --size 1G --swap 2>/tmp/said) || fail "$(cat /tmp/said)"
 echo "measured: Linux $(uname -rm), $(figure s attach), $(nproc) processors, without: ${WITHOUT:-}"

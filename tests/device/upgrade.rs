@@ -1,0 +1,119 @@
+//! Upgrades that fail, and leave the device to the old program.
+
+use std::process::Command;
+use std::thread::sleep;
+use std::time::Duration;
+
+use rustix::process::Signal;
+
+use crate::common::clients::{ATTACH, PYTHON, assert_holds, fill, has_clients, text, tool};
+use crate::common::{MIB, Sandbox, kill, succeed};
+
+/// Hands `disk` to a keeper that starts no worker, and ends after `life_ms`.
+fn upgrade_to_a_broken_release(sandbox: &Sandbox, life_ms: u32) {
+    let (broken, life) = (sandbox.path("broken"), format!("-DLIFE_MS={life_ms}"));
+    tool(
+        "cc",
+        &[&life, "-o", &broken, "tests/device/broken_release.c"],
+    );
+    let reply = succeed(&mut sandbox.program(&broken, &[]));
+    assert!(reply.contains("done"), "{reply}");
+}
+
+#[test]
+fn a_program_that_cannot_read_the_region_refuses_to_take_over() {
+    if !has_clients() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let device = sandbox.export("disk", &["--size", "8M"]);
+    let data = fill(&device, &text(MIB));
+    let processes = || ["worker_pid", "keeper_pid"].map(|field| device.figure(field));
+    // The running processes have read the version already, so they stand for another release.
+    let flip = format!("{ATTACH}words[1] ^= 1 << 8");
+    let flip_version = || tool(PYTHON, &["-c", &flip, &device.region()]);
+    let before = processes();
+
+    flip_version();
+    sandbox.refuse(&["upgrade", "disk"], 1, "this denseram reads only format");
+    assert_eq!(processes(), before);
+    assert_holds(&device, &data);
+    device.kill("worker_pid");
+    assert_holds(&device, &data);
+
+    flip_version();
+    device.run("upgrade", &[]);
+    assert_ne!(device.figure("keeper_pid"), before[1]);
+    assert_holds(&device, &data);
+}
+
+#[test]
+fn the_old_program_resumes_if_the_new_one_dies_before_it_serves() {
+    if !has_clients() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let device = sandbox.export("disk", &["--size", "8M"]);
+    // An empty store is the same in both formats.
+    tool(
+        PYTHON,
+        &["-c", &format!("{ATTACH}words[1] = 1"), &device.region()],
+    );
+    let data = fill(&device, &text(MIB));
+    let [worker, keeper] = ["worker_pid", "keeper_pid"].map(|field| device.figure(field));
+
+    upgrade_to_a_broken_release(&sandbox, 300);
+    assert_holds(&device, &data);
+    assert_ne!(device.figure("worker_pid"), worker);
+    assert_eq!(device.figure("keeper_pid"), keeper);
+
+    // Only an upgrade that succeeds raises the format.
+    device.kill("keeper_pid");
+    device.kill("worker_pid");
+    assert_eq!(device.figure("format"), 1);
+    device.run("upgrade", &[]);
+    assert_eq!(device.figure("format"), 2);
+    assert_holds(&device, &data);
+}
+
+#[test]
+fn the_old_program_resumes_if_the_new_keeper_dies_and_then_its_starting_worker() {
+    if !has_clients() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let device = sandbox.export("disk", &["--size", "8M"]);
+    let data = fill(&device, &text(MIB));
+    let (keeper, region) = (device.figure("keeper_pid"), device.region());
+    upgrade_to_a_broken_release(&sandbox, 30_000);
+
+    // The header's words from 64 are the keeper, the worker and the count of workers started.
+    let mut worker = Command::new("sleep").arg("30").spawn().unwrap();
+    let fork = format!(
+        "{ATTACH}words[65] = {}; words[66] += 1; print(words[64])",
+        worker.id()
+    );
+    let new_keeper = tool(PYTHON, &["-c", &fork, &region]);
+    kill(new_keeper.trim().parse().unwrap(), Signal::KILL);
+    sleep(Duration::from_millis(500));
+    worker.kill().and_then(|()| worker.wait()).unwrap();
+
+    assert_eq!(device.figure("keeper_pid"), keeper);
+    assert_holds(&device, &data);
+}
+
+#[test]
+#[ignore = "slow: it waits for the upgrade's minute"]
+fn the_old_program_resumes_if_the_new_keeper_hangs() {
+    if !has_clients() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let device = sandbox.export("disk", &["--size", "8M"]);
+    let data = fill(&device, &text(MIB));
+    let keeper = device.figure("keeper_pid");
+    // For longer than `status` waits.
+    upgrade_to_a_broken_release(&sandbox, 200_000);
+    assert_eq!(device.figure("keeper_pid"), keeper);
+    assert_holds(&device, &data);
+}
