@@ -11,6 +11,7 @@ use std::thread::{park, sleep};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::ioctl_fionread;
 use rustix::net::Shutdown;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use zerocopy::big_endian::U32;
@@ -28,6 +29,8 @@ use crate::sys::{Unpoisoned, throttle};
 
 /// The thread counts as asleep after this long without a request.
 const AWAKE_FOR: Duration = Duration::from_millis(10);
+/// About as long as a slow processor takes to send one request of swap.
+const COALESCE_FOR: Duration = Duration::from_micros(100);
 /// The pause after the kernel has had no memory for a message.
 const RETRY_PAUSE: Duration = Duration::from_millis(1);
 
@@ -223,7 +226,11 @@ impl Receiver {
         self.receive(&mut entry, 0)?;
         let header = header(&entry);
         let request = parse(&header)?;
-        self.receive(&mut entry, header.payload() as usize)?;
+        let payload = header.payload() as usize;
+        if self.is_locked && payload > 0 {
+            self.let_sender_finish(REQUEST_BYTES + payload - entry.received());
+        }
+        self.receive(&mut entry, payload)?;
         match self.context.execute(request, entry.payload(), None) {
             Err(Error::WouldBlock) => {
                 self.blocking
@@ -232,6 +239,14 @@ impl Receiver {
             result => self.connection.complete(entry, result),
         }
         Ok(())
+    }
+
+    /// The driver sends each page by itself, and each would have this real-time thread preempt it.
+    /// So it first gets a moment alone, unless the `missing` bytes are there.
+    fn let_sender_finish(&self, missing: usize) {
+        if ioctl_fionread(&self.connection.socket).is_ok_and(|queued| queued < missing as u64) {
+            sleep(COALESCE_FOR);
+        }
     }
 
     /// Waits until the entry has its header and `payload` bytes more.
