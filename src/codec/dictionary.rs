@@ -157,28 +157,37 @@ pub fn train(pages: &mut [Page], most_bytes: usize) -> Option<Vec<u8>> {
 }
 
 /// A copy of a dictionary's bytes, aligned as a model must be.
-pub fn aligned(content: &[u8]) -> io::Result<Content> {
-    struct Copy(Buffer, usize);
+pub fn aligned(content: &[u8]) -> Content {
+    struct Copy(Vec<u64>, usize);
     impl AsRef<[u8]> for Copy {
         fn as_ref(&self) -> &[u8] {
-            &self.0[..self.1]
+            &self.0.as_bytes()[..self.1]
         }
     }
-    let mut buffer = Buffer::new(content.len() + 1)?;
-    buffer[..content.len()].copy_from_slice(content);
-    Ok(Arc::new(Copy(buffer, content.len())))
+    let mut words = vec![0; content.len().div_ceil(size_of::<u64>())];
+    words.as_mut_bytes()[..content.len()].copy_from_slice(content);
+    Arc::new(Copy(words, content.len()))
 }
 
-/// What `pages` come to, one by one, with this dictionary or, if it is empty, with none.
-pub fn total_size(pages: &[Page], content: &[u8]) -> io::Result<usize> {
-    let mut encoder = ClusterEncoder::new(Input::Cluster(Effort::Thorough))?;
-    let mut dictionary = EncodingDictionary::new(Effort::Thorough)?;
-    dictionary.load(
-        (!content.is_empty()).then_some((1, aligned(content)?)),
-        Effort::Thorough,
-    );
-    Ok(pages
-        .chunks(1)
-        .map(|page| encoder.encode(page, &dictionary).0.len())
-        .sum())
+/// Measures how well dictionaries do.
+pub struct Trial(ClusterEncoder, EncodingDictionary);
+
+impl Trial {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(
+            ClusterEncoder::new(Input::Cluster(Effort::Thorough))?,
+            EncodingDictionary::new(Effort::Thorough)?,
+        ))
+    }
+
+    /// What `pages` come to, one by one, with this dictionary or, if it is empty, with none.
+    pub fn total_size(&mut self, pages: &[Page], content: &[u8]) -> usize {
+        let Self(encoder, dictionary) = self;
+        let content = (!content.is_empty()).then(|| (1, aligned(content)));
+        dictionary.load(content, Effort::Thorough);
+        let sizes = pages
+            .chunks(1)
+            .map(|page| encoder.encode(page, dictionary).0.len());
+        sizes.sum()
+    }
 }

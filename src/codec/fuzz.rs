@@ -17,8 +17,7 @@ pub struct Codecs {
 
 impl Codecs {
     pub fn trained_on(mut sample: Vec<Page>) -> Self {
-        let content =
-            dictionary::aligned(&dictionary::train(&mut sample, 112 << 10).unwrap()).unwrap();
+        let content = dictionary::aligned(&dictionary::train(&mut sample, 112 << 10).unwrap());
         let mut this = Self {
             fast: PageEncoder::new(SharedCompressor::new().unwrap()),
             dense: ClusterEncoder::new(Input::Cluster(Effort::Thorough)).unwrap(),

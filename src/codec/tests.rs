@@ -136,8 +136,7 @@ fn every_context_has_room_for_what_it_is_asked() {
     let mut text = vec![[0; PAGE]; 300];
     text.as_flattened_mut()
         .fill_with(|| b"eetao in"[random.usize(..8)]);
-    let content =
-        dictionary::aligned(&dictionary::train(&mut text.clone(), 112 << 10).unwrap()).unwrap();
+    let content = dictionary::aligned(&dictionary::train(&mut text.clone(), 112 << 10).unwrap());
     for effort in [Effort::Thorough, Effort::Densest] {
         let mut encoder = ClusterEncoder::new(Input::Cluster(effort)).unwrap();
         let mut prepared = EncodingDictionary::new(effort).unwrap();

@@ -22,7 +22,8 @@ use std::io::Write;
 use std::process::ExitCode;
 
 pub use self::worker::SERVING;
-use crate::sys::process;
+use crate::store::{TRAINING_HEAP_BYTES, train_dictionary};
+use crate::sys::{memory, process};
 
 /// What the daemon's processes are started as. systemd spares such a name at shutdown.
 pub const PROGRAM: &str = "@denseram";
@@ -68,19 +69,20 @@ pub fn run_if_started_as_one() -> Option<ExitCode> {
 }
 
 /// Trains a dictionary as an ordinary process, which the kernel may kill. If that `is_urgent`, it must
-/// be done before programs have filled the store, so it runs ahead of them and is not swapped out.
+/// be done before programs have filled the store, so it runs ahead of them. It also takes and locks
+/// all its memory at once: when the store is full, each page would cost it seconds in reclaim.
 fn train(is_urgent: bool) -> anyhow::Result<()> {
     process::set_real_time(0);
     let _ = process::set_io_flusher(false);
     let _ = process::set_oom_score(0);
     if is_urgent {
         let _ = rustix::process::setpriority_process(None, -20);
-        let _ = rustix::mm::mlockall(rustix::mm::MlockAllFlags::FUTURE);
+        let _ = memory::lock_process(std::iter::empty());
+        memory::fix_heap_size(TRAINING_HEAP_BYTES);
     }
     let mut out = std::io::stdout().lock();
     // The worker may have ended meanwhile, and then nobody needs to know.
-    let _ = crate::store::train_dictionary(std::io::stdin().lock(), &mut out)
-        .and_then(|()| out.flush());
+    let _ = train_dictionary(std::io::stdin().lock(), &mut out).and_then(|()| out.flush());
     Ok(())
 }
 

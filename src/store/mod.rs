@@ -52,7 +52,7 @@ use self::counters::Count;
 pub(crate) use self::counters::Kind;
 #[cfg(test)]
 use self::tests::crash_point;
-pub(crate) use self::training::{TRAINING_BYTES, Trainer, train_dictionary};
+pub(crate) use self::training::{TRAINING_BYTES, TRAINING_HEAP_BYTES, Trainer, train_dictionary};
 
 /// The largest store.
 pub(crate) const MAX_SIZE: u64 = 4 << 40;

@@ -34,10 +34,15 @@ const DRIFT_PAGES: u64 = 4096;
 /// A sample of a larger store is drawn from about this many of its windows, evenly spread.
 const SAMPLED_WINDOWS: u64 = 32_768;
 /// The most that training takes from the machine for a moment.
-pub const TRAINING_BYTES: u64 = 8 << 20;
+pub const TRAINING_BYTES: u64 = 8704 << 10;
+/// The part of that which it takes from the heap.
+pub const TRAINING_HEAP_BYTES: usize = 2304 << 10;
 
 /// Reads a sample. Writes the length of a better dictionary (four bytes) and that, or a length of 0.
+///
+/// It maps all that it needs at its start, but for [`TRAINING_HEAP_BYTES`].
 pub fn train_dictionary(mut sample: impl Read, mut result: impl Write) -> io::Result<()> {
+    let mut trial = dictionary::Trial::new()?;
     let mut current = vec![0; read_length(&mut sample)?];
     sample.read_exact(&mut current)?;
 
@@ -62,12 +67,14 @@ pub fn train_dictionary(mut sample: impl Read, mut result: impl Write) -> io::Re
         }
         *count += 1;
     }
-    let size_with = |content: &[u8]| dictionary::total_size(&held_out[..counts[1]], content);
+    let mut size_with = |content: &[u8]| trial.total_size(&held_out[..counts[1]], content);
     let mut new =
         dictionary::train(&mut training[..counts[0]], DICTIONARY_BYTES).unwrap_or_default();
-    if size_with(&new)? * 100 > size_with(&current)? * (100 - LEAST_GAIN) {
+    if size_with(&new) * 100 > size_with(&current) * (100 - LEAST_GAIN) {
         new.clear();
     }
+    // Writing may need the kernel's memory.
+    drop((room, trial));
     result.write_all(&(new.len() as u32).to_le_bytes())?;
     result.write_all(&new)
 }

@@ -12,6 +12,7 @@ mod limits;
 mod live;
 mod mounts;
 mod refusals;
+mod trainer;
 mod upgrade;
 
 use std::fs;
