@@ -324,13 +324,14 @@ impl Keeper {
     /// Waits while an upgrade's keeper tries its worker; if that starts, this process is killed.
     /// True if the device is left with neither.
     fn stand_by(&mut self) -> bool {
+        let (began, patience) = (Instant::now(), UPGRADE_TIMEOUT + GRACE);
         // Opened now, since a dead worker's id may go to another process during the wait.
         let first = (
             self.state.get(Field::WorkerPid),
             self.watch(Field::WorkerPid),
         );
         if let Some(successor) = self.watch(Field::KeeperPid)
-            && !is_readable(&successor, Some(UPGRADE_TIMEOUT + GRACE))
+            && !is_readable(&successor, Some(patience))
         {
             // One that is stuck in the kernel may not end yet, but it will never run again.
             let _ = pidfd_send_signal(&successor, Signal::KILL);
@@ -348,7 +349,11 @@ impl Keeper {
                 || state.get(Field::LastServed) == state.get(Field::WorkersStarted)
         };
         self.ballast.release_until(is_settled);
-        while !is_settled(RETRY_PAUSE) {}
+        while !is_settled(RETRY_PAUSE) {
+            if began.elapsed() >= patience {
+                let _ = pidfd_send_signal(&worker, Signal::KILL);
+            }
+        }
         is_readable(&worker, Some(Duration::ZERO))
     }
 

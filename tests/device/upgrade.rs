@@ -1,6 +1,7 @@
 //! Upgrades that fail, and leave the device to the old program.
 
-use std::process::Command;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -18,6 +19,16 @@ fn upgrade_to_a_broken_release(sandbox: &Sandbox, life_ms: u32) {
     );
     let reply = succeed(&mut sandbox.program(&broken, &[]));
     assert!(reply.contains("done"), "{reply}");
+}
+
+/// Returns the new keeper, and a process that passes for a worker which it has just started.
+fn add_a_starting_worker(region: &str) -> (u64, Child) {
+    let worker = Command::new("sleep").arg("200").spawn().unwrap();
+    // The header's words from 64 are the keeper, the worker and the count of workers started.
+    let pid = worker.id();
+    let fork = format!("{ATTACH}words[65] = {pid}; words[66] += 1; print(words[64])");
+    let keeper = tool(PYTHON, &["-c", &fork, region]);
+    (keeper.trim().parse().unwrap(), worker)
 }
 
 #[test]
@@ -87,14 +98,8 @@ fn the_old_program_resumes_if_the_new_keeper_dies_and_then_its_starting_worker()
     let (keeper, region) = (device.figure("keeper_pid"), device.region());
     upgrade_to_a_broken_release(&sandbox, 30_000);
 
-    // The header's words from 64 are the keeper, the worker and the count of workers started.
-    let mut worker = Command::new("sleep").arg("30").spawn().unwrap();
-    let fork = format!(
-        "{ATTACH}words[65] = {}; words[66] += 1; print(words[64])",
-        worker.id()
-    );
-    let new_keeper = tool(PYTHON, &["-c", &fork, &region]);
-    kill(new_keeper.trim().parse().unwrap(), Signal::KILL);
+    let (new_keeper, mut worker) = add_a_starting_worker(&region);
+    kill(new_keeper, Signal::KILL);
     sleep(Duration::from_millis(500));
     worker.kill().and_then(|()| worker.wait()).unwrap();
 
@@ -104,16 +109,18 @@ fn the_old_program_resumes_if_the_new_keeper_dies_and_then_its_starting_worker()
 
 #[test]
 #[ignore = "slow: it waits for the upgrade's minute"]
-fn the_old_program_resumes_if_the_new_keeper_hangs() {
+fn the_old_program_resumes_if_the_new_keeper_and_its_worker_hang() {
     if !has_clients() {
         return;
     }
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "8M"]);
     let data = fill(&device, &text(MIB));
-    let keeper = device.figure("keeper_pid");
+    let (keeper, region) = (device.figure("keeper_pid"), device.region());
     // For longer than `status` waits.
     upgrade_to_a_broken_release(&sandbox, 200_000);
+    let (_, mut worker) = add_a_starting_worker(&region);
+    assert_eq!(worker.wait().unwrap().signal(), Some(9));
     assert_eq!(device.figure("keeper_pid"), keeper);
     assert_holds(&device, &data);
 }
