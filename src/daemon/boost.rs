@@ -1,25 +1,13 @@
-//! Keeping the kernel's watermark boost off while there is swap.
+//! Keeping the kernel's watermark boost off while swap has no worker.
 //!
-//! When memory fragments, a boost raises the min watermark by whole page blocks, until swapping has
-//! freed that much. That can be more than swap leaves to programs, so one would be killed. It can
-//! also be more than the ballast, so a keeper could never fork.
+//! A boost can raise the min watermark by more than all of the ballast, and only swapping ends it.
+//! Real-time threads may ignore it for single pages, but a fork or a new thread needs larger blocks.
 
-use std::path::Path;
-use std::{fs, io};
-
-use serde::{Deserialize, Serialize};
+use std::cell::Cell;
+use std::io;
 
 use crate::sys::sysctl::Sysctl;
-
-const FACTOR: &str = "watermark_boost_factor";
-const FORMAT: u32 = 1;
-
-/// The setting that was replaced. All devices share it, in a file named after the setting.
-#[derive(Serialize, Deserialize)]
-struct Replaced {
-    format: u32,
-    value: u64,
-}
+use crate::sys::watermarks::BOOST_FACTOR;
 
 pub struct Boost {
     factor: Sysctl,
@@ -28,45 +16,42 @@ pub struct Boost {
 }
 
 impl Boost {
-    /// Turns it off, and notes the old setting in the runtime `directory`.
-    pub fn turn_off(directory: &Path) -> io::Result<Self> {
-        let boost = Self {
-            factor: Sysctl::open_to_change(FACTOR)?,
+    pub fn open() -> io::Result<Self> {
+        Ok(Self {
+            factor: Sysctl::open_to_change(BOOST_FACTOR)?,
             scale: Sysctl::open_to_change("watermark_scale_factor")?,
+        })
+    }
+
+    pub fn suspend(&self) -> Suspension<'_> {
+        let suspension = Suspension {
+            boost: self,
+            factor: Cell::new(None),
         };
-        if let value @ 1.. = boost.factor.get()? {
-            let format = FORMAT;
-            // Without the note it only stays off for longer.
-            let _ = fs::write(
-                directory.join(FACTOR),
-                serde_json::to_vec(&Replaced { format, value })?,
-            );
-        }
-        boost.keep_off();
-        Ok(boost)
+        suspension.renew();
+        suspension
     }
+}
 
-    /// Turns it off again, if someone has turned it on. It opens no file.
-    pub fn keep_off(&self) {
-        if let Ok(1..) = self.factor.get() {
-            let _ = self
-                .factor
-                .set(0)
-                .and_then(|()| self.scale.set(self.scale.get()?));
+/// Puts the setting back when it is dropped.
+pub struct Suspension<'a> {
+    boost: &'a Boost,
+    factor: Cell<Option<u64>>,
+}
+
+impl Suspension<'_> {
+    /// Another device's keeper may have put the setting back meanwhile.
+    pub fn renew(&self) {
+        let Boost { factor, scale } = self.boost;
+        if let Ok(old @ 1..) = factor.get() {
+            self.factor.set(Some(old));
+            let _ = factor.set(0).and_then(|()| scale.set(scale.get()?));
         }
     }
+}
 
-    /// For when the last swap device of `directory` is gone.
-    pub fn restore(directory: &Path) -> io::Result<()> {
-        let path = directory.join(FACTOR);
-        if let Replaced {
-            format: FORMAT,
-            value,
-        } = serde_json::from_slice(&fs::read(&path)?)?
-        {
-            fs::remove_file(path)?;
-            Sysctl::open_to_change(FACTOR)?.set(value)?;
-        }
-        Ok(())
+impl Drop for Suspension<'_> {
+    fn drop(&mut self) {
+        let _ = self.factor.get().map(|old| self.boost.factor.set(old));
     }
 }

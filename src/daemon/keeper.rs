@@ -16,7 +16,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal};
 
 use super::ballast::{Ballast, GROWTH_SIGNAL};
-use super::boost::Boost;
+use super::boost::{Boost, Suspension};
 use super::commands::Commands;
 use super::memory_plan::MemoryPlan;
 use super::record::{Record, SHUTDOWN_SIGNAL};
@@ -197,11 +197,6 @@ impl Keeper {
             signal_hook::low_level::pipe::register(signal, writer)?;
             Ok(Some(reader))
         };
-        // Where the setting cannot be changed, swap is still better than none.
-        let boost = record
-            .is_swap()
-            .then(|| Boost::turn_off(&record.directory).ok())
-            .flatten();
         let (plan, ballast) = (record.plan(&state.0), Ballast::new());
         let scratch = || -> std::io::Result<_> {
             let segment = SharedMemory::create(plan.scratch as usize)?;
@@ -220,7 +215,7 @@ impl Keeper {
             own_memory: ["/proc/self/smaps_rollup", "/proc/self/status"]
                 .map(|path| ProcFile::open(path).ok()),
             ballast,
-            boost,
+            boost: record.is_swap().then(Boost::open).and_then(Result::ok),
             commands: Commands::new(&record)?,
             is_successor: false,
             journal,
@@ -385,7 +380,12 @@ impl Keeper {
     /// Two workers must never have the region open at once. So the child waits for a byte that
     /// is sent only when this keeper, and any other, can wait for its end.
     fn fork_worker(&mut self, timeout: Option<Duration>) -> anyhow::Result<OwnedFd> {
-        self.boost.iter().for_each(Boost::keep_off);
+        let is_needed = self.state.get(Field::WorkersServed) > 0;
+        let no_boost = self
+            .boost
+            .as_ref()
+            .filter(|_| is_needed)
+            .map(Boost::suspend);
         let (channel, child_channel) = UnixStream::pair()?;
         let number = self.state.count(Field::WorkersStarted);
         self.ballast.drop_as_needed();
@@ -413,8 +413,10 @@ impl Keeper {
         let worker = pidfd_open(pid, PidfdFlags::empty())?;
         self.state.set(Field::WorkerPid, pid.as_raw_pid() as u64);
         let _ = channel.write_all(&[1]);
-        self.ballast
-            .release_until(|pause| is_readable(&channel, Some(pause)));
+        self.ballast.release_until(|pause| {
+            no_boost.iter().for_each(Suspension::renew);
+            is_readable(&channel, Some(pause))
+        });
         if !is_readable(&channel, timeout) {
             let _ = pidfd_send_signal(&worker, Signal::KILL);
         }

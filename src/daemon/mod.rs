@@ -4,7 +4,7 @@
 //! Each replaces the other when it dies. See `docs/design.md`.
 
 mod ballast;
-pub mod boost;
+mod boost;
 mod commands;
 pub mod keeper;
 pub mod memory_plan;

@@ -16,7 +16,6 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::release::Release;
 use super::{Usage, client, persist, stable_name};
 use crate::daemon::PROGRAM;
-use crate::daemon::boost::Boost;
 use crate::daemon::record::Record;
 use crate::daemon::registry::Entry;
 use crate::serve::Teardown;
@@ -172,9 +171,6 @@ pub(super) fn tear_down(
     };
     record.route.frontend().tear_down(&teardown)?;
     stable_name::remove(record);
-    if record.is_swap() && !has_other_swap(name) {
-        let _ = Boost::restore(&entry.directory);
-    }
     if let Some(Err(error)) = record.kept.as_ref().map(persist::tidy) {
         super::warn(format_args!("{error:#}"));
     }
@@ -192,16 +188,6 @@ pub(super) fn tear_down(
         .as_deref()
         .inspect(|directory| remove_cgroup(directory));
     Ok(())
-}
-
-/// Whether any device but this one may be swap.
-fn has_other_swap(name: &str) -> bool {
-    let may_be_swap = |other: &String| {
-        client::usage(other).map_or(true, |usage| matches!(usage, Usage::Swap { .. }))
-    };
-    client::names().map_or(true, |names| {
-        names.iter().filter(|other| *other != name).any(may_be_swap)
-    })
 }
 
 /// Fails the requests of a device whose processes have all died. They would wait for ever.

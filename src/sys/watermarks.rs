@@ -7,6 +7,8 @@ use super::machine::{self, ProcFile};
 use super::sysctl::Sysctl;
 
 pub const MIN_FREE_KBYTES: &str = "min_free_kbytes";
+/// How far the kernel raises its watermarks when memory fragments, until kswapd has had its turn.
+pub const BOOST_FACTOR: &str = "watermark_boost_factor";
 
 /// `/proc/meminfo`, on a machine that sets memory aside for contiguous allocations.
 static WITH_CMA: LazyLock<Option<ProcFile>> = LazyLock::new(|| {

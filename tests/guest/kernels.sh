@@ -6,8 +6,6 @@ device=$(denseram create s --size 1G --swap 2>/tmp/said) || fail "$(cat /tmp/sai
 echo "measured: Linux $(uname -rm), $(figure s attach), $(nproc) processors, without: ${WITHOUT:-}"
 [ "$(figure s attach) $(figure s free_slots)" = "$ROUTE probe" ] || fail "the route or the probe is another: $(cat /tmp/said)"
 
-[ "$(sysctl -n vm.watermark_boost_factor)" = 0 ] || fail "the watermarks can be boosted"
-
 # Whatever waits in a scheduler, the driver must get only a few requests at once.
 mount -t debugfs none /sys/kernel/debug
 depth=$(sed -n 's/^depth=//p' "/sys/kernel/debug/block/${device#/dev/}/hctx0/tags" | head -n 1)

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::size::{self, KIB, MIB};
 use crate::sys::machine::kernel_version;
 use crate::sys::sysctl::Sysctl;
-use crate::sys::watermarks::{self, MIN_FREE_KBYTES};
+use crate::sys::watermarks::{self, BOOST_FACTOR, MIN_FREE_KBYTES};
 
 /// Bounds the processors' own lists of free pages, from Linux 5.14.
 const LIST_FRACTION: &str = "percpu_pagelist_high_fraction";
@@ -26,6 +26,7 @@ const LISTS_OF_MARGIN: u64 = 8;
 /// The values that we have replaced.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Replaced {
+    boost_factor: Option<u64>,
     min_free_kbytes: Option<u64>,
     list_fraction: Option<u64>,
 }
@@ -33,6 +34,9 @@ pub struct Replaced {
 impl Replaced {
     /// Sets what swap needs. Whatever the outcome, `self` can [restore](Self::restore) it.
     pub fn prepare_for_swap(&mut self) -> anyhow::Result<()> {
+        // A boost ends only once swap-outs have freed that much. Until then it holds up programs,
+        // and before Linux 6.3 real-time threads too.
+        self.boost_factor = replace(BOOST_FACTOR, |_| 0)?;
         let margin = MARGIN + MARGIN_PER_PROCESSOR * available_parallelism()?.get() as u64;
         let least =
             (margin * watermarks::real_time_fraction()).min(size::total_ram() / MIN_FREE_OF_RAM);
@@ -51,6 +55,7 @@ impl Replaced {
     pub fn restore(&self) {
         if fs::read_to_string("/proc/swaps").is_ok_and(|swaps| !swaps.contains("/nbd")) {
             for (name, old) in [
+                (BOOST_FACTOR, self.boost_factor),
                 (MIN_FREE_KBYTES, self.min_free_kbytes),
                 (LIST_FRACTION, self.list_fraction),
             ] {
