@@ -1,9 +1,8 @@
-//! Keeping the kernel's watermark boost off while swap has no worker.
+//! Ending the kernel's watermark boost, should someone have turned it on again beside swap.
 //!
 //! A boost can raise the min watermark by more than all of the ballast, and only swapping ends it.
 //! Real-time threads may ignore it for single pages, but a fork or a new thread needs larger blocks.
 
-use std::cell::Cell;
 use std::io;
 
 use crate::sys::sysctl::Sysctl;
@@ -23,35 +22,9 @@ impl Boost {
         })
     }
 
-    pub fn suspend(&self) -> Suspension<'_> {
-        let suspension = Suspension {
-            boost: self,
-            factor: Cell::new(None),
-        };
-        suspension.renew();
-        suspension
-    }
-}
-
-/// Puts the setting back when it is dropped.
-pub struct Suspension<'a> {
-    boost: &'a Boost,
-    factor: Cell<Option<u64>>,
-}
-
-impl Suspension<'_> {
-    /// Another device's keeper may have put the setting back meanwhile.
-    pub fn renew(&self) {
-        let Boost { factor, scale } = self.boost;
-        if let Ok(old @ 1..) = factor.get() {
-            self.factor.set(Some(old));
-            let _ = factor.set(0).and_then(|()| scale.set(scale.get()?));
-        }
-    }
-}
-
-impl Drop for Suspension<'_> {
-    fn drop(&mut self) {
-        let _ = self.factor.get().map(|old| self.boost.factor.set(old));
+    /// It opens no file, so it works without free memory.
+    pub fn turn_off(&self) {
+        let Self { factor, scale } = self;
+        let _ = factor.set(0).and_then(|()| scale.set(scale.get()?));
     }
 }

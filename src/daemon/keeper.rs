@@ -16,7 +16,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal};
 
 use super::ballast::{Ballast, GROWTH_SIGNAL};
-use super::boost::{Boost, Suspension};
+use super::boost::Boost;
 use super::commands::Commands;
 use super::memory_plan::MemoryPlan;
 use super::record::{Record, SHUTDOWN_SIGNAL};
@@ -380,12 +380,7 @@ impl Keeper {
     /// Two workers must never have the region open at once. So the child waits for a byte that
     /// is sent only when this keeper, and any other, can wait for its end.
     fn fork_worker(&mut self, timeout: Option<Duration>) -> anyhow::Result<OwnedFd> {
-        let is_needed = self.state.get(Field::WorkersServed) > 0;
-        let no_boost = self
-            .boost
-            .as_ref()
-            .filter(|_| is_needed)
-            .map(Boost::suspend);
+        self.boost.iter().for_each(Boost::turn_off);
         let (channel, child_channel) = UnixStream::pair()?;
         let number = self.state.count(Field::WorkersStarted);
         self.ballast.drop_as_needed();
@@ -413,10 +408,8 @@ impl Keeper {
         let worker = pidfd_open(pid, PidfdFlags::empty())?;
         self.state.set(Field::WorkerPid, pid.as_raw_pid() as u64);
         let _ = channel.write_all(&[1]);
-        self.ballast.release_until(|pause| {
-            no_boost.iter().for_each(Suspension::renew);
-            is_readable(&channel, Some(pause))
-        });
+        self.ballast
+            .release_until(|pause| is_readable(&channel, Some(pause)));
         if !is_readable(&channel, timeout) {
             let _ = pidfd_send_signal(&worker, Signal::KILL);
         }

@@ -124,9 +124,9 @@ impl MemoryPlan {
         worker_bytes + mapped / MAPPED_PER_TABLE_BYTE + BALLAST_MARGIN
     }
 
-    /// The reserve for swap without real-time scheduling, given `vm.min_free_kbytes` in bytes. After
-    /// fragmentation the kernel may boost that mark fourfold, and gives an ordinary thread nothing
-    /// until swap-outs have freed as much. The reserve must carry them that far.
+    /// The reserve for swap without real-time scheduling, given `vm.min_free_kbytes` in bytes. An
+    /// ordinary thread gets nothing below that mark, or four times it should boosts be on. The reserve
+    /// must carry swap-outs until they have freed as much.
     pub fn reserve_without_real_time(&self, min_free: u64, limit: Option<u64>) -> u64 {
         let wanted = (MIN_FREE_BOOST * min_free).min(RESERVE_BYTES.1);
         self.reserve.max(

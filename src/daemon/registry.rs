@@ -92,10 +92,36 @@ fn make_directory(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-/// Keeps other commands off a name until it is dropped. A forked child shares it.
+/// Keeps other commands off a name, or off what devices share, until it is dropped. A forked child shares it.
 pub struct CommandLock {
     file: File,
     path: PathBuf,
+}
+
+impl CommandLock {
+    /// Waits for the lock that is the file `name`, for as long as `may_wait` succeeds.
+    pub fn take(
+        directory: &Path,
+        name: &str,
+        may_wait: impl Fn() -> anyhow::Result<()>,
+    ) -> anyhow::Result<Self> {
+        let trouble = || format!("cannot write to {}", directory.display());
+        make_directory(directory).with_context(trouble)?;
+        let path = directory.join(name);
+        loop {
+            // Readable by all, since root may lock a name in a user's directory.
+            let flags = OFlags::CREATE | OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+            let file = File::from(
+                rustix::fs::open(&path, flags, Mode::from(0o644)).with_context(trouble)?,
+            );
+            match file.try_lock() {
+                Ok(()) if is_named(&file, &path) => return Ok(Self { file, path }),
+                Ok(()) => {}
+                Err(TryLockError::WouldBlock) => may_wait().map(|()| sleep(LOCK_RETRY))?,
+                Err(error) => return Err(error).with_context(trouble),
+            }
+        }
+    }
 }
 
 impl Drop for CommandLock {
@@ -165,22 +191,7 @@ impl Entry {
         &self,
         may_wait: impl Fn() -> anyhow::Result<()>,
     ) -> anyhow::Result<CommandLock> {
-        let trouble = || format!("cannot write to {}", self.directory.display());
-        make_directory(&self.directory).with_context(trouble)?;
-        let path = self.path("command");
-        loop {
-            // Readable by all, since root may lock a name in a user's directory.
-            let flags = OFlags::CREATE | OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOFOLLOW;
-            let file = File::from(
-                rustix::fs::open(&path, flags, Mode::from(0o644)).with_context(trouble)?,
-            );
-            match file.try_lock() {
-                Ok(()) if is_named(&file, &path) => return Ok(CommandLock { file, path }),
-                Ok(()) => {}
-                Err(TryLockError::WouldBlock) => may_wait().map(|()| sleep(LOCK_RETRY))?,
-                Err(error) => return Err(error).with_context(trouble),
-            }
-        }
+        CommandLock::take(&self.directory, &format!("{}.command", self.name), may_wait)
     }
 
     /// The same without waiting.

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
 
-use super::{Status, Usage, persist, remove};
+use super::sysctls::Sysctls;
+use super::{Status, Usage, persist, remove, route};
 use crate::daemon::protocol::{self, Changes, CheckReport, MAX_REPLY, Reply, Request, UNBOUNDED};
 use crate::daemon::record::Record;
 use crate::daemon::registry::{self, CommandLock, Entry};
@@ -210,8 +211,13 @@ fn follow(name: &str, job: &Request, progress: impl Fn(u32)) -> anyhow::Result<R
 /// Hands a live device to this program.
 pub fn upgrade(name: &str) -> anyhow::Result<()> {
     let (entry, _command) = lock(name)?;
-    load(&entry)?;
+    let is_swap = load(&entry)?.is_swap();
     let before = ask_status(&entry)?;
+    // An older release has not set them.
+    let prepare = || Sysctls::lock(&entry.directory)?.prepare();
+    if let Some(Err(why)) = is_swap.then(prepare) {
+        super::warn(route::unprepared(&why));
+    }
     ask(&entry, &Request::Upgrade)?;
     // The old worker takes no further request, so the answer comes from its successor.
     let after = ask_status(&entry)?;

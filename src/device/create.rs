@@ -15,6 +15,7 @@ use anyhow::{Context, anyhow, bail};
 use rustix::process::{WaitOptions, waitpid};
 
 use super::file_system::{self, mount_point};
+use super::sysctls::Sysctls;
 use super::{
     Force, Spec, Usage, backing, cgroup, checks, client, persist, remove, route, stable_name,
     swap_area,
@@ -113,6 +114,7 @@ struct Builder {
     name: Option<(Entry, File)>,
     cgroup: Option<PathBuf>,
     new_backing: Option<PathBuf>,
+    sysctls: Option<Sysctls>,
     record: Option<Record>,
     /// What the keeper will inherit.
     held: Vec<OwnedFd>,
@@ -157,6 +159,7 @@ impl Builder {
             mailbox: [self.hold(mailbox_in), self.hold(mailbox_out)],
             ..Fds::default()
         };
+        self.sysctls = swap.then(|| Sysctls::lock(&entry.directory)).transpose()?;
         let Created {
             route,
             fd,
@@ -164,7 +167,7 @@ impl Builder {
             publishing,
             journal: _attached,
             warning,
-        } = route::create(spec)?;
+        } = route::create(spec, self.sysctls.as_ref())?;
         fds.front = self.hold(fd);
         warnings.extend(warning);
         let mut record = Record {
@@ -240,6 +243,7 @@ impl Builder {
         let probe = kernel.and_then(|kernel| self.prepare_swap(spec, record, kernel));
         record.fds.all = self.held.iter().map(AsRawFd::as_raw_fd).collect();
         entry.save(record)?;
+        self.sysctls = None;
 
         let log = if record.is_swap() {
             File::options().write(true).open("/dev/kmsg")
@@ -343,6 +347,9 @@ impl Builder {
         let Some((entry, _lock)) = &self.name else {
             return;
         };
+        if let Some(sysctls) = self.sysctls.take() {
+            let _ = sysctls.restore(&entry.name);
+        }
         if let Some(Err(error)) = self
             .record
             .as_ref()

@@ -14,6 +14,7 @@ mod signatures;
 mod spec;
 pub mod stable_name;
 mod swap_area;
+mod sysctls;
 
 pub use checks::{
     check_address, check_any_limit, check_backing_size, check_size, parse_interval,

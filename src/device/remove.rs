@@ -14,6 +14,7 @@ use anyhow::{Context, bail, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::release::Release;
+use super::sysctls::Sysctls;
 use super::{Usage, client, persist, stable_name};
 use crate::daemon::PROGRAM;
 use crate::daemon::record::Record;
@@ -171,6 +172,12 @@ pub(super) fn tear_down(
     };
     record.route.frontend().tear_down(&teardown)?;
     stable_name::remove(record);
+    let restore = || Sysctls::lock(&entry.directory)?.restore(name);
+    if let Some(Err(error)) = record.is_swap().then(restore) {
+        super::warn(format_args!(
+            "the kernel's settings stay as swap had them: {error:#}"
+        ));
+    }
     if let Some(Err(error)) = record.kept.as_ref().map(persist::tidy) {
         super::warn(format_args!("{error:#}"));
     }

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, bail};
 
+use super::sysctls::Sysctls;
 use super::{Attach, Spec, Usage};
 use crate::daemon::SERVING;
 use crate::serve::{Created, Wanted, fuse, nbd, nbd_device, ublk};
@@ -20,12 +21,24 @@ pub fn wanted(spec: &Spec) -> Wanted<'_> {
     }
 }
 
-pub fn create(spec: &Spec) -> anyhow::Result<Created> {
+/// Swap comes with `sysctls`.
+pub(super) fn create(spec: &Spec, sysctls: Option<&Sysctls>) -> anyhow::Result<Created> {
     let wanted @ Wanted { is_swap, .. } = wanted(spec);
+    let on_ublk = || {
+        let mut created = ublk::create(wanted)?;
+        if let Some(Err(why)) = sysctls.map(Sysctls::prepare) {
+            created.warning = Some(unprepared(&why));
+        }
+        anyhow::Ok(created)
+    };
+    let on_nbd_device = || {
+        nbd_device::create(wanted, |margin| {
+            sysctls.map_or(Ok(()), |sysctls| sysctls.prepare_with_margin(margin))
+        })
+    };
     let through_a_driver = || {
-        ublk::create(wanted).or_else(|why| {
-            nbd_device::create(wanted)
-                .with_context(|| format!("{why:#}. Nor does the NBD driver work"))
+        on_ublk().or_else(|why| {
+            on_nbd_device().with_context(|| format!("{why:#}. Nor does the NBD driver work"))
         })
     };
     match (&spec.usage, spec.attach) {
@@ -35,8 +48,8 @@ pub fn create(spec: &Spec) -> anyhow::Result<Created> {
                 "swap on FUSE would deadlock; it needs ublk or the NBD driver, so leave out --attach fuse"
             )
         }
-        (_, Attach::Ublk) => ublk::create(wanted),
-        (_, Attach::NbdDevice) => nbd_device::create(wanted),
+        (_, Attach::Ublk) => on_ublk(),
+        (_, Attach::NbdDevice) => on_nbd_device(),
         (_, Attach::Fuse) => fuse::create(wanted),
         (_, Attach::Auto) if is_swap => {
             through_a_driver().context("swap needs ublk or the NBD driver")
@@ -45,6 +58,11 @@ pub fn create(spec: &Spec) -> anyhow::Result<Created> {
             fuse::create(wanted).with_context(|| format!("{why:#}. Nor does FUSE work"))
         }),
     }
+}
+
+/// The warning for swap on ublk that goes on without its settings.
+pub(super) fn unprepared(why: &anyhow::Error) -> String {
+    format!("a program could be killed before swap is full: {why:#}")
 }
 
 pub fn may_use_real_time() -> bool {

@@ -1,14 +1,16 @@
 # shellcheck shell=dash
 # Workers and keepers are killed, and the device is upgraded, under heavy swapping.
 denseram create s --size 640M --swap >/dev/null
-# Boosts of the watermarks that no ballast could make up for, as on a larger machine.
-sysctl -qw vm.watermark_boost_factor=100000
+# Someone turns on boosts of the watermarks that no ballast could make up for.
+boost() { sysctl -qw vm.watermark_boost_factor=100000; }
 heap /dev/vda 260 fill until:/tmp/stop verify &
 heap=$!
 
 for _ in 1 2 3; do
+    boost
     sleep 4
     kill_and_wait s worker_pid
+    [ "$(sysctl -n vm.watermark_boost_factor)" = 0 ] || fail "a worker was started with the boost on"
 done
 kill_and_wait s keeper_pid
 sleep 1
@@ -25,6 +27,7 @@ echo "upgrades"
 cp /usr/bin/denseram /tmp/newer
 for _ in $(seq 5); do
     for program in /tmp/newer /usr/bin/denseram; do
+        boost
         $program upgrade s
         [ "$(readlink "/proc/$(figure s worker_pid)/exe")" = $program ] || fail "$program does not serve"
     done
@@ -36,7 +39,6 @@ touch /tmp/stop
 wait $heap
 is_one_pair() { [ "$(daemons)" = 2 ]; }
 eventually is_one_pair
-[ "$(sysctl -n vm.watermark_boost_factor)" = 100000 ] || fail "the boost was not turned on again"
 report_restarts
 no_kills s
 clean_kernel_log

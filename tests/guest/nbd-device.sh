@@ -52,9 +52,6 @@ dmesg -c >/dev/null
 
 echo "a worker that is stopped for ${STOP:=35} s, under load"
 denseram create s --size 640M --swap --attach nbd-device --algorithm lz4 >/dev/null
-# With longer lists, a zone can run so low that programs are throttled while kswapd sleeps.
-listed=$(awk '$1 == "high:" { pages += $2 } END { print pages * 4 }' /proc/zoneinfo)
-[ "$listed" -le $(($(sysctl -n vm.min_free_kbytes) / 8)) ] || fail "the processors' lists may hold $listed KiB"
 worker=$(figure s worker_pid)
 echo 0 >/proc/sys/kernel/hung_task_timeout_secs
 heap text 230 fill say:/tmp/full until:/tmp/stop verify &

@@ -41,10 +41,19 @@ echo "measured: $faults page faults on the I/O threads"
 denseram remove s
 [ ! -e "$device" ] && [ -z "$(ls /run/denseram)" ] && [ "$(wc -l </proc/sysvipc/shm)" = 1 ] || fail "something is left"
 
+boost=$(sysctl -n vm.watermark_boost_factor)
 denseram create idle --size 64M --swap >/dev/null
 threads="/proc/$(figure idle worker_pid)/task/*/status /proc/$(figure idle keeper_pid)/status"
 # shellcheck disable=SC2086
 wakes() { awk '/ctxt_switches/ { sum += $2 } END { print sum }' $threads; }
 is_asleep() { wakes=$(wakes) && sleep 3 && [ "$(wakes)" = "$wakes" ]; }
 eventually is_asleep
+
+denseram create later --size 64M --swap >/dev/null
+denseram remove idle
+[ "$(sysctl -n vm.watermark_boost_factor)" = 0 ] || fail "the boost is on while there is swap"
+sysctl -qw vm.percpu_pagelist_high_fraction=77
+denseram remove later
+[ "$(sysctl -n vm.percpu_pagelist_high_fraction)" = 77 ] || fail "someone else's setting was undone"
+[ "$boost" != 0 ] && [ "$(sysctl -n vm.watermark_boost_factor)" = "$boost" ] || fail "the boost was not restored"
 clean_kernel_log

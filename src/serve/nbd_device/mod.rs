@@ -9,13 +9,13 @@
 
 mod driver;
 mod server;
-mod sysctls;
 #[cfg(test)]
 mod tests;
 
 use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::thread::available_parallelism;
 
 use anyhow::{Context, ensure};
 use rustix::net::sockopt::set_socket_send_buffer_size_force;
@@ -25,6 +25,7 @@ use serde::{Deserialize, Serialize};
 use self::driver::Driver;
 use super::frontend::Frontend;
 use super::{Created, Footprint, Route, Server, Startup, Teardown, Wanted};
+use crate::size::{KIB, MIB};
 use crate::sys::block::Queue;
 use crate::sys::{journal, machine, programs, retry_briefly, watermarks};
 
@@ -35,6 +36,10 @@ const DEPTHS: (u64, u64) = (4, 32);
 /// A disk's buffers take at most this fraction of RAM, and any device's this fraction of its limit.
 const BUFFERS_OF_RAM: u64 = 512;
 const BUFFERS_OF_LIMIT: u64 = 16;
+/// What real-time threads must be able to take on swap. Refills use half. The rest is for a refill's
+/// last batch, for messages, and for the pages that each processor takes ahead for its own list.
+const MARGIN: u64 = MIB;
+const MARGIN_PER_PROCESSOR: u64 = 512 * KIB;
 /// Swap-outs in the socket take the kernel's last free pages. They get this fraction of those that
 /// a real-time thread may have, so that some are left for the replies.
 const IN_FLIGHT_OF_MARGIN: u64 = 16;
@@ -91,11 +96,14 @@ pub struct Device {
     /// The System V id of the journal.
     journal: i32,
     journal_format: u32,
-    sysctls: sysctls::Replaced,
 }
 
-/// Adds a device. Its requests wait until the first server starts.
-pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
+/// Adds a device. Its requests wait until the first server starts. For swap, `secure_margin` must
+/// see to it that so many free bytes go to real-time threads only.
+pub fn create(
+    wanted: Wanted,
+    secure_margin: impl Fn(u64) -> anyhow::Result<()>,
+) -> anyhow::Result<Created> {
     programs::load_module("nbd", driver::IN_SYSFS);
     check()?;
     ensure!(
@@ -107,17 +115,10 @@ pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
         "swap on an NBD device would deadlock without real-time scheduling, which is refused; grant \
          CAP_SYS_NICE, or on a kernel with CONFIG_RT_GROUP_SCHED boot with cgroup_disable=cpu"
     );
-    let mut sysctls = sysctls::Replaced::default();
-    let prepared = match wanted.is_swap {
-        true => sysctls.prepare_for_swap(),
-        false => Ok(()),
-    };
-    prepared
-        .and_then(|()| connect(wanted, sysctls))
-        .inspect_err(|_| sysctls.restore())
-}
-
-fn connect(wanted: Wanted, sysctls: sysctls::Replaced) -> anyhow::Result<Created> {
+    if wanted.is_swap {
+        secure_margin(MARGIN + MARGIN_PER_PROCESSOR * available_parallelism()?.get() as u64)
+            .context("swap on an NBD device could deadlock")?;
+    }
     let geometry = Geometry::new(wanted);
     let journal = journal::create(geometry.entries()).context("cannot make the journal")?;
     if let (Err(error), true) = (journal.pin(), wanted.is_swap) {
@@ -136,7 +137,6 @@ fn connect(wanted: Wanted, sysctls: sysctls::Replaced) -> anyhow::Result<Created
             geometry,
             journal: journal.id(),
             journal_format: JOURNAL_FORMAT,
-            sysctls,
         }),
         fd: ours.into(),
         address: format!("/dev/nbd{index}"),
@@ -217,7 +217,6 @@ impl Frontend for Device {
                     .ok_or(())
             });
         }
-        self.sysctls.restore();
         (teardown.end_processes)()
     }
 }

@@ -1,0 +1,130 @@
+//! The kernel's settings that swap needs, from the first swap device's start to the last one's end.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::{Usage, client};
+use crate::daemon::registry::CommandLock;
+use crate::size::{self, KIB};
+use crate::sys::machine::kernel_version;
+use crate::sys::sysctl::Sysctl;
+use crate::sys::watermarks::{self, BOOST_FACTOR, MIN_FREE_KBYTES};
+
+/// In the runtime directory. Every file of a device has a dot in its name.
+const FILE: &str = "sysctls";
+const LOCK: &str = "sysctls-lock";
+const FORMAT: u32 = 1;
+
+/// Bounds the processors' own lists of free pages, from Linux 5.14.
+const LIST_FRACTION: &str = "percpu_pagelist_high_fraction";
+/// The lists together get this fraction of the real-time margin, or the kernel's minimum.
+const LISTS_OF_MARGIN: u64 = 8;
+/// The min watermark is not raised beyond this fraction of RAM.
+const MIN_FREE_OF_RAM: u64 = 16;
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    format: u32,
+    changes: BTreeMap<String, Change>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Change {
+    old: u64,
+    new: u64,
+}
+
+/// The right to change the settings. A new swap device keeps it until it has a record, so that
+/// another's removal cannot overlook it.
+pub struct Sysctls {
+    path: PathBuf,
+    _lock: CommandLock,
+}
+
+impl Sysctls {
+    pub fn lock(directory: &Path) -> anyhow::Result<Self> {
+        Ok(Self {
+            path: directory.join(FILE),
+            _lock: CommandLock::take(directory, LOCK, || Ok(()))?,
+        })
+    }
+
+    /// Sets what swap needs on any route. The error names a setting that could not be changed.
+    pub fn prepare(&self) -> anyhow::Result<()> {
+        // One boost can be more than programs have left, and only swapping that much ends it.
+        self.change(BOOST_FACTOR, |_| 0)?;
+        // A page on such a list does not count as free. Long lists can take a zone so far below its
+        // watermark that the reserve gets nothing, or that programs are throttled while kswapd sleeps.
+        if kernel_version() >= (5, 14) {
+            let listed = watermarks::real_time_margin() / LISTS_OF_MARGIN;
+            let fraction = size::total_ram() / listed.max(KIB);
+            self.change(LIST_FRACTION, |old| old.max(fraction))?;
+        }
+        Ok(())
+    }
+
+    /// The same, for a route that needs `margin` bytes which only real-time threads get.
+    pub fn prepare_with_margin(&self, margin: u64) -> anyhow::Result<()> {
+        let least =
+            (margin * watermarks::real_time_fraction()).min(size::total_ram() / MIN_FREE_OF_RAM);
+        self.change(MIN_FREE_KBYTES, |old| old.max(least / KIB))?;
+        self.prepare()
+    }
+
+    /// Puts the old values back, unless a device other than `leaving` may be swap. A setting that
+    /// someone else has changed since stays as it is.
+    pub fn restore(&self, leaving: &str) -> anyhow::Result<()> {
+        let may_be_swap = |name: &String| {
+            client::usage(name).map_or(true, |usage| matches!(usage, Usage::Swap { .. }))
+        };
+        let mut others = client::names()?.into_iter().filter(|name| name != leaving);
+        let changes = self.load()?.changes;
+        if changes.is_empty() || others.any(|name| may_be_swap(&name)) {
+            return Ok(());
+        }
+        for (name, Change { old, new }) in changes {
+            let setting = Sysctl::open_to_change(&name)?;
+            if setting.get()? == new {
+                setting.set(old)?;
+            }
+        }
+        Ok(fs::remove_file(&self.path)?)
+    }
+
+    fn change(&self, name: &str, wanted: impl Fn(u64) -> u64) -> anyhow::Result<()> {
+        let now = Sysctl::open(name).and_then(|setting| setting.get());
+        let now = now.with_context(|| format!("cannot read vm.{name}"))?;
+        let new = wanted(now);
+        if new == now {
+            return Ok(());
+        }
+        let way_on = || format!("run `sysctl vm.{name}={new}`");
+        let setting = Sysctl::open_to_change(name).with_context(way_on)?;
+        let mut saved = self.load().with_context(way_on)?;
+        let ours = saved.changes.get(name).filter(|change| change.new == now);
+        let old = ours.map_or(now, |change| change.old);
+        saved.changes.insert(name.into(), Change { old, new });
+        fs::write(&self.path, serde_json::to_vec(&saved)?).with_context(way_on)?;
+        setting.set(new).with_context(way_on)
+    }
+
+    fn load(&self) -> anyhow::Result<Saved> {
+        let text = match fs::read(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            text => text?,
+        };
+        // It is empty if its writer was killed.
+        if text.is_empty() {
+            let (format, changes) = (FORMAT, BTreeMap::new());
+            return Ok(Saved { format, changes });
+        }
+        let unreadable = || format!("{} is not of format {FORMAT}", self.path.display());
+        let saved: Saved = serde_json::from_slice(&text).with_context(unreadable)?;
+        ensure!(saved.format == FORMAT, unreadable());
+        Ok(saved)
+    }
+}
