@@ -548,3 +548,17 @@ fn a_udev_rule_is_read_with_its_line_of_fstab() {
     assert_eq!(column(&imported, "priority"), json!([7, null]));
     assert_eq!(column(&imported, "mount_point"), json!([null, "/srv/a b"]));
 }
+
+#[test]
+fn udev_rules_behind_a_goto_need_not_name_zram() {
+    let rules = r#"KERNEL!="zram0", GOTO="zram_end"
+ATTR{comp_algorithm}="lz4"
+ATTR{mem_limit} = "300M"
+ATTR{disksize}="1G"
+LABEL="zram_end"
+KERNEL=="sda", ATTR{queue/scheduler}="bfq""#;
+    let imported = import_named("99-zram.rules", rules).unwrap();
+    assert_sizes(&imported, &[1024]);
+    assert_eq!(column(&imported, "limit_bytes"), json!([300 * MIB]));
+    assert_eq!(column(&imported, "algorithm"), json!(["lz4"]));
+}

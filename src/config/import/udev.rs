@@ -13,6 +13,16 @@ use crate::sys::machine::unescape;
 
 pub const RULES: &str = "etc/udev/rules.d";
 
+/// The attributes that we convert. No other driver has them.
+const ATTRIBUTES: [&str; 6] = [
+    "disksize",
+    "comp_algorithm",
+    "recomp_algorithm",
+    "algorithm_params",
+    "mem_limit",
+    "backing_dev",
+];
+
 /// A rule's `KEY`, operator and `"value"`.
 type Pair<'a> = (&'a str, &'a str, &'a str);
 
@@ -21,8 +31,17 @@ type Assigned = BTreeMap<String, Setting>;
 
 /// Whether a line is a rule that sets a size. Only zram has this attribute.
 pub fn owns(line: &str) -> bool {
-    let squeezed = line.replace(' ', "");
-    let mut rests = squeezed.split("ATTR{disksize}").skip(1);
+    sets(line, "disksize")
+}
+
+/// Behind a `GOTO`, a rule for zram need not name it.
+fn is_for_zram(rule: &str) -> bool {
+    rule.contains("zram") || ATTRIBUTES.iter().any(|attribute| sets(rule, attribute))
+}
+
+fn sets(rule: &str, attribute: &str) -> bool {
+    let (squeezed, key) = (rule.replace(' ', ""), format!("ATTR{{{attribute}}}"));
+    let mut rests = squeezed.split(&key).skip(1);
     rests.any(|rest| rest.starts_with(":=") || rest.starts_with('=') && !rest.starts_with("=="))
 }
 
@@ -70,7 +89,7 @@ pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<bool> {
     // A rule for any device applies to those that others name, or else to the first.
     let mut rules = Vec::new();
     for (place, rule) in ini::joined_statements(text) {
-        if !rule.contains("zram") && !owns(&rule) {
+        if !is_for_zram(&rule) {
             has_others = true;
             continue;
         }
