@@ -107,6 +107,8 @@ def guest(directory: Path, script: str, *options: str) -> str:
     file = directory / f"script-{threading.get_ident()}"
     file.write_text(script)
     command: list[str | Path] = [TOOLS / "guest", "--denseram", DENSERAM, "--cpus", "2", "--timeout", "900"]
+    # With cmpxchg16b, which the tests leave out, as on a real processor.
+    command += ["--qemu-arg", "-cpu", "--qemu-arg", "qemu64"]
     return run(*command, *options, file)
 
 
