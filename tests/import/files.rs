@@ -1,4 +1,4 @@
-//! `denseram import` on zram's files, as they are shipped and as people edit them.
+//! One tool's file at a time.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,7 +7,8 @@ use assert_cmd::cargo::cargo_bin_cmd;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-const MIB: u64 = 1 << 20;
+use crate::{MIB, assert_noted, assert_sizes, column, import, import_with, tree};
+
 const SAMPLES: [&str; 4] = [
     "zram-generator.conf",
     "zramswap",
@@ -21,36 +22,6 @@ fn sample(name: &str) -> PathBuf {
         .join(name)
 }
 
-fn tree(files: &[(&str, &str)]) -> TempDir {
-    let root = TempDir::new().unwrap();
-    for (name, content) in files {
-        let path = root.path().join(name);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        fs::write(path, content).unwrap();
-    }
-    root
-}
-
-/// The JSON for a machine with 8 GiB, or the error.
-fn import(file: &Path) -> Result<Value, String> {
-    import_with(file, &[])
-}
-
-fn import_with(file: &Path, flags: &[&str]) -> Result<Value, String> {
-    let mut command = cargo_bin_cmd!("denseram");
-    let output = command
-        .args(["import", "--ram=8G", "--json"])
-        .args(flags)
-        .arg(file)
-        .output()
-        .unwrap();
-    if output.status.success() {
-        return Ok(serde_json::from_slice(&output.stdout).unwrap());
-    }
-    assert_eq!((output.status.code(), output.stdout.len()), (Some(1), 0));
-    Err(String::from_utf8(output.stderr).unwrap())
-}
-
 fn toml_of(file: &Path) -> String {
     let output = cargo_bin_cmd!("denseram").arg("import").arg(file).unwrap();
     String::from_utf8(output.stdout).unwrap()
@@ -62,34 +33,6 @@ fn import_text(text: &str) -> Result<Value, String> {
 
 fn import_named(name: &str, text: &str) -> Result<Value, String> {
     import(&tree(&[(name, text)]).path().join(name))
-}
-
-fn link(root: &TempDir, name: &str, target: &str) {
-    let path = root.path().join(name);
-    fs::create_dir_all(path.parent().unwrap()).unwrap();
-    std::os::unix::fs::symlink(target, path).unwrap();
-}
-
-#[track_caller]
-fn assert_sizes(imported: &Value, mebibytes: &[u64]) {
-    let expected = Value::from_iter(mebibytes.iter().map(|count| count * MIB));
-    assert_eq!(column(imported, "size_bytes"), expected, "{imported:#}");
-}
-
-fn column(imported: &Value, field: &str) -> Value {
-    imported["devices"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|device| device[field].clone())
-        .collect()
-}
-
-fn assert_noted(imported: &Value, notes: &[&str]) {
-    let all = imported["notes"].to_string();
-    for note in notes {
-        assert!(all.contains(note), "{note} is not in {all}");
-    }
 }
 
 #[test]
@@ -209,43 +152,6 @@ fn sizes_are_what_zram_would_have_had() {
         ),
     ] {
         assert_sizes(&import_text(text).expect(text), mebibytes);
-    }
-}
-
-#[test]
-fn drop_ins_apply_by_name_from_every_directory() {
-    let root = tree(&[
-        (
-            "usr/lib/systemd/zram-generator.conf",
-            "[zram0]\nzram-size = 1\nswap-priority = 9",
-        ),
-        (
-            "usr/lib/systemd/zram-generator.conf.d/30-masked.conf",
-            "[zram7]",
-        ),
-        (
-            "usr/lib/systemd/zram-generator.conf.d/20-late.conf",
-            "[zram0]\nzram-size = 20",
-        ),
-        (
-            "etc/systemd/zram-generator.conf.d/10-early.conf",
-            "[zram0]\nzram-size = 10",
-        ),
-    ]);
-    let at = |path| root.path().join(path);
-    std::os::unix::fs::symlink(
-        "/dev/null",
-        at("etc/systemd/zram-generator.conf.d/30-masked.conf"),
-    )
-    .unwrap();
-    // The file in /etc does not exist, so zram-generator reads the vendor's.
-    for main in [
-        "usr/lib/systemd/zram-generator.conf",
-        "etc/systemd/zram-generator.conf",
-    ] {
-        let imported = import(&at(main)).unwrap();
-        assert_eq!(column(&imported, "size_bytes"), json!([20 * MIB]));
-        assert_eq!(column(&imported, "priority"), json!([9]));
     }
 }
 
@@ -448,105 +354,6 @@ fn a_key_that_happens_to_match_is_no_evidence() {
     let root = tree(&[("copy", "SIZE=1024")]);
     let named = import_with(&root.path().join("copy"), &["--from=zram-tools"]);
     assert_sizes(&named.unwrap(), &[1024]);
-}
-
-#[test]
-fn the_kernels_command_line_turns_the_generator_on_and_off() {
-    let on = tree(&[("proc/cmdline", "systemd.zram=0 quiet systemd.zram")]);
-    assert_sizes(&import(on.path()).unwrap(), &[4096]);
-    let off = tree(&[
-        ("proc/cmdline", "systemd.zram=0"),
-        ("etc/systemd/zram-generator.conf", "[zram0]"),
-    ]);
-    assert_sizes(&import(off.path()).unwrap(), &[]);
-}
-
-const RUNNING_SWAP: [(&str, &str); 4] = [
-    (
-        "proc/swaps",
-        "Filename Type Size Used Priority\n/dev/zram3 partition 716796 0 42\n",
-    ),
-    ("sys/block/zram3/disksize", "734003200\n"),
-    ("sys/block/zram3/comp_algorithm", "lzo [zstd] lz4\n"),
-    (
-        "sys/block/zram3/mm_stat",
-        "4096 74 12288 209715200 12288 0 0 0 0\n",
-    ),
-];
-
-#[test]
-fn a_running_device_that_no_file_describes_is_imported_as_it_runs() {
-    let root = tree(&[&RUNNING_SWAP[..], &[("sys/block/zram0/disksize", "0\n")]].concat());
-    let imported = import(root.path()).unwrap();
-    let expected = json!([{
-        "name": "zram3", "usage": "swap", "size_bytes": 700 * MIB, "limit_bytes": 200 * MIB,
-        "algorithm": "zstd:3", "priority": 42, "mount_point": null, "backing": null,
-        "persist": false,
-    }]);
-    assert_eq!(imported["devices"], expected);
-    assert_eq!(imported["commands"], json!(["swapoff /dev/zram3"]));
-}
-
-#[test]
-fn of_a_systems_tools_only_those_that_start_are_imported() {
-    let files = [
-        ("run/systemd/system/.keep", ""),
-        ("etc/default/zramswap", "PERCENT=25"),
-        ("etc/default/pop-zram", "PORTION=100"),
-        ("etc/systemd/zram-generator.conf", "[zram0]"),
-        ("etc/log2ram.conf", "SIZE=40M"),
-    ];
-    let root = tree(&[&RUNNING_SWAP[..], &files].concat());
-    for service in ["zramswap", "log2ram"] {
-        let name = format!("etc/systemd/system/multi-user.target.wants/{service}.service");
-        link(&root, &name, "/usr/lib/systemd/system/some.service");
-    }
-    let imported = import(root.path()).unwrap();
-    assert_sizes(&imported, &[2048, 40]);
-    assert_eq!(imported["commands"][0], "systemctl disable --now zramswap");
-    let notes = ["pop-zram is not enabled", "zram-generator is not installed"];
-    assert_noted(&imported, &notes);
-}
-
-#[test]
-fn rpi_swap_and_the_generator_that_it_drives_are_one_device() {
-    let root = tree(&[
-        ("etc/rpi/swap.conf", "[Main]\n#Mechanism=auto"),
-        (
-            "etc/rpi/swap.conf.d/90-mine.conf",
-            "[File]\nPath=/var/my swap;x\n[Zram]\nFixedSizeMiB=900",
-        ),
-        (
-            "run/systemd/zram-generator.conf.d/20-rpi.conf",
-            "[zram0]\nzram-size=900",
-        ),
-    ]);
-    let imported = import(root.path()).unwrap();
-    assert_sizes(&imported, &[900]);
-    let commands = imported["commands"].to_string();
-    assert!(
-        commands.contains("rpi-swap-generator") && commands.contains("rm -f '/var/my swap;x'"),
-        "{commands}"
-    );
-}
-
-#[test]
-fn a_udev_rule_is_read_with_its_line_of_fstab() {
-    let root = tree(&[
-        (
-            "etc/udev/rules.d/99-zram.rules",
-            "KERNEL==\"zram0\", ATTR{disksize}=\"1G\", \\\n RUN=\"/sbin/mkswap /dev/%k\"\n\
-             KERNEL==\"zram1\", ATTR{disksize}=\"2G\", RUN+=\"/sbin/mkfs.ext4 /dev/%k\"",
-        ),
-        (
-            "etc/fstab",
-            "/dev/zram0 none swap defaults,pri=7 0 0\n/dev/zram1 /srv/a\\040b ext4 noatime 0 0",
-        ),
-    ]);
-    let imported = import(root.path()).unwrap();
-    assert_sizes(&imported, &[1024, 2048]);
-    assert_eq!(column(&imported, "priority"), json!([7, null]));
-    assert_eq!(column(&imported, "mount_point"), json!([null, "/srv/a b"]));
 }
 
 #[test]

@@ -1,0 +1,65 @@
+//! `denseram import` on zram's files, as they are shipped and as people edit them.
+
+mod files;
+mod systems;
+
+use std::fs;
+use std::path::Path;
+
+use assert_cmd::cargo::cargo_bin_cmd;
+use serde_json::Value;
+use tempfile::TempDir;
+
+const MIB: u64 = 1 << 20;
+
+fn tree(files: &[(&str, &str)]) -> TempDir {
+    let root = TempDir::new().unwrap();
+    for (name, content) in files {
+        let path = root.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, content).unwrap();
+    }
+    root
+}
+
+/// The JSON for a machine with 8 GiB, or the error.
+fn import(file: &Path) -> Result<Value, String> {
+    import_with(file, &[])
+}
+
+fn import_with(file: &Path, flags: &[&str]) -> Result<Value, String> {
+    let mut command = cargo_bin_cmd!("denseram");
+    let output = command
+        .args(["import", "--ram=8G", "--json"])
+        .args(flags)
+        .arg(file)
+        .output()
+        .unwrap();
+    if output.status.success() {
+        return Ok(serde_json::from_slice(&output.stdout).unwrap());
+    }
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(1), 0));
+    Err(String::from_utf8(output.stderr).unwrap())
+}
+
+#[track_caller]
+fn assert_sizes(imported: &Value, mebibytes: &[u64]) {
+    let expected = Value::from_iter(mebibytes.iter().map(|count| count * MIB));
+    assert_eq!(column(imported, "size_bytes"), expected, "{imported:#}");
+}
+
+fn column(imported: &Value, field: &str) -> Value {
+    imported["devices"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|device| device[field].clone())
+        .collect()
+}
+
+fn assert_noted(imported: &Value, notes: &[&str]) {
+    let all = imported["notes"].to_string();
+    for note in notes {
+        assert!(all.contains(note), "{note} is not in {all}");
+    }
+}
