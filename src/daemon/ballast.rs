@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use super::worker::{SERVING, SUPPORTING};
 use crate::sys::memory::{Buffer, SharedMemory};
-use crate::sys::{process, watermarks};
+use crate::sys::process;
+use crate::sys::watermarks::{self, Free};
 
 /// The worker tells the keeper with this that the next worker will need more page tables. A process
 /// that does not expect it ignores it.
@@ -18,11 +19,12 @@ const CHUNK: usize = 256 << 10;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// Free memory may lie in a zone that the worker cannot use, so a chunk goes this often anyway.
 const RELEASE_INTERVAL: Duration = Duration::from_millis(250);
-/// After waiting this long in all for the memory that it wants, the keeper takes it all the same.
+/// After waiting this long in all, the keeper no longer lets the reserve go first.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Ballast {
     chunks: Vec<Buffer>,
+    protected_bytes: u64,
     /// Ballast is dropped while less than this is free.
     low_bytes: u64,
     /// A starting worker waits while less than this is free.
@@ -35,6 +37,7 @@ impl Ballast {
         watermarks::free_ram();
         let mut this = Self {
             chunks: Vec::new(),
+            protected_bytes: 0,
             low_bytes: 0,
             floor_bytes: 0,
         };
@@ -43,17 +46,29 @@ impl Ballast {
     }
 
     fn read_watermarks(&mut self) {
-        let least = watermarks::protected_ram() + watermarks::min_free_bytes();
-        let margin = watermarks::real_time_margin();
-        (self.low_bytes, self.floor_bytes) = (least - margin / 4, least - margin / 2);
+        self.protected_bytes = watermarks::protected_ram();
+        (self.low_bytes, self.floor_bytes) = self.low_and_floor();
+    }
+
+    fn low_and_floor(&self) -> (u64, u64) {
+        let min_free = watermarks::min_free_bytes();
+        let least = self.protected_bytes + min_free;
+        let margin = min_free / watermarks::real_time_fraction();
+        (least - margin / 4, least - margin / 2)
     }
 
     /// Waits until a chunk may be taken. False if it is told to `stop` first.
     ///
     /// The keeper runs in real time, and so could take the pages that the worker's reserve needs.
-    /// Swap would then stop, and nothing would be freed again.
+    /// Swap would then stop, and nothing would be freed again. From Linux 6.18 the kernel itself
+    /// needs the last of them to find a swap slot.
     fn wait_for_memory(&self, began: Instant, stop: impl Fn() -> bool) -> bool {
-        while watermarks::free_ram() < self.low_bytes && began.elapsed() < PATIENCE && !stop() {
+        let least = || match began.elapsed() < PATIENCE {
+            true => self.low_bytes,
+            // Anyone may lower the watermark, and the old one would never be reached again.
+            false => self.low_and_floor().1,
+        };
+        while Free::read().without_harm() < least() && !stop() {
             std::thread::sleep(POLL_INTERVAL);
         }
         !stop()

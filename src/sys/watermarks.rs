@@ -16,15 +16,51 @@ static WITH_CMA: LazyLock<Option<ProcFile>> = LazyLock::new(|| {
     meminfo.filter(|meminfo| meminfo.read(["CmaTotal"]) != [0])
 });
 
-/// The bytes that nothing uses, and that the kernel could put its own data in. Only the first call
-/// allocates.
-pub fn free_ram() -> u64 {
-    if let Some(meminfo) = &*WITH_CMA {
-        let [free, contiguous] = meminfo.read(["MemFree", "CmaFree"]);
-        return free.saturating_sub(contiguous);
+/// The most that anything of ours takes between two looks at what is free.
+const LARGEST_STEP: u64 = 256 << 10;
+
+/// The bytes that nothing uses.
+#[derive(Clone, Copy)]
+pub struct Free {
+    /// Those that the kernel could put its own data in.
+    regular: u64,
+    /// Those in CMA, which only movable pages may use, as programs' and the store's are.
+    cma: u64,
+}
+
+impl Free {
+    /// Only the first call allocates.
+    pub fn read() -> Self {
+        let [free, cma] = match &*WITH_CMA {
+            Some(meminfo) => meminfo.read(["MemFree", "CmaFree"]),
+            None => {
+                let info = rustix::system::sysinfo();
+                [info.freeram as u64 * u64::from(info.mem_unit), 0]
+            }
+        };
+        let regular = free.saturating_sub(cma);
+        Self { regular, cma }
     }
-    let info = rustix::system::sysinfo();
-    info.freeram as u64 * u64::from(info.mem_unit)
+
+    /// What the kernel holds against its watermarks for a movable page.
+    pub fn total(self) -> u64 {
+        self.regular + self.cma
+    }
+
+    /// What counts for a taker of movable pages who must leave the kernel its own. Such pages come
+    /// from CMA only while that has most of the free ones.
+    pub fn without_harm(self) -> u64 {
+        if self.cma >= self.regular + LARGEST_STEP {
+            self.total()
+        } else {
+            self.regular
+        }
+    }
+}
+
+/// The free bytes that the kernel could put its own data in. Only the first call allocates.
+pub fn free_ram() -> u64 {
+    Free::read().regular
 }
 
 /// Of this many bytes of [`free_ram`], only real-time threads and the kernel get any. Only the first
@@ -72,6 +108,16 @@ fn protected_pages(zones: &str) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn cma_counts_only_while_the_next_pages_come_from_it() {
+        let counted =
+            [(2000, 0), (2000, 2000), (2000, 2200), (1600, 2200)].map(|(regular, cma)| {
+                let (regular, cma) = (regular << 10, cma << 10);
+                Free { regular, cma }.without_harm() >> 10
+            });
+        assert_eq!(counted, [2000, 2000, 2000, 3800]);
+    }
 
     #[test]
     fn a_zone_protects_no_more_than_it_has() {

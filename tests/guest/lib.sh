@@ -10,6 +10,9 @@ if lacks ublk; then find /lib/modules -name 'ublk_drv.ko' -exec rm {} +; fi
 if lacks btf; then mount -t tmpfs none /sys/kernel/btf; fi
 if lacks addresses; then sysctl -qw kernel.kptr_restrict=2; fi
 
+# The kernel boots on without a CMA area that it could not place.
+if grep -q ' cma=' /proc/cmdline && ! grep -q '^CmaTotal: *[1-9]' /proc/meminfo; then echo "FAILED: there is no CMA" && exit 1; fi
+
 # linux_before MAJOR MINOR
 linux_before() { uname -r | awk -F. -v major="$1" -v minor="$2" '{ exit !($1 < major || ($1 == major && $2 < minor)) }'; }
 

@@ -6,11 +6,11 @@ use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::{Device, SUPPORTING};
-use crate::pressure::Machine;
 use crate::pressure::tuning::MEASURE_EVERY;
+use crate::pressure::{Machine, Room};
 use crate::store::{Maintainer, Next};
 use crate::sys::machine::{self, RunQueue};
-use crate::sys::watermarks;
+use crate::sys::watermarks::{self, Free};
 
 /// Pages for one step of maintenance: a few milliseconds' worth.
 const STEP_PAGES: usize = 64;
@@ -125,17 +125,19 @@ impl RefillGate {
         }
     }
 
-    fn is_open(&mut self) -> bool {
+    fn is_open(&mut self, room: Room) -> bool {
         // Anyone may change the watermark. Once it is lowered, the old one is never reached again.
         if self.read_at.elapsed() >= MEASURE_EVERY {
             (self.min_free, self.read_at) = (watermarks::min_free_bytes(), Instant::now());
         }
         let margin = self.min_free / self.real_time_fraction;
-        Machine::allows_refill(
-            watermarks::free_ram(),
-            self.protected + self.min_free,
-            margin,
-        )
+        // Programs can leave half of the last free pages in CMA. Once writes wait, those must count,
+        // or nothing would be freed again.
+        let free = match room.has_room() {
+            true => Free::read().without_harm(),
+            false => Free::read().total(),
+        };
+        Machine::allows_refill(free, self.protected + self.min_free, margin)
     }
 }
 
@@ -145,7 +147,7 @@ fn refill(device: &Device, mut gate: RefillGate) {
     device.scheduler.set_priority(SUPPORTING);
     loop {
         while frames.room().can_refill() {
-            if !gate.is_open() || !frames.refill() {
+            if !gate.is_open(frames.room()) || !frames.refill() {
                 sleep(frames.room().refill_retry());
             }
         }
