@@ -70,10 +70,10 @@ in_the_guest! {
     crashes: "crashes" [], 1, #[ignore = "slow"] 2;
     dead_slots: "dead-slots" ["--flash", "fast", "--with", "/sbin/swapon"], 1, #[ignore = "slow"] 2;
     disk: "disk" super::WITH_EXT4, #[ignore = "slow"] 1, 2;
-    flash: "flash" ["--flash", "emmc"], 1, #[ignore = "slow"] 2;
+    flash: "flash" ["--flash", "emmc"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     flash_file: "flash-file" ["--flash", "fast", "--with", "mkfs.ext4", "--file", "/etc/mke2fs.conf"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     hung_flash: "hung-flash" [], 1, #[ignore = "slow"] 2;
-    memory_plan: "memory-plan" ["--flash", "fast"], 1, #[ignore = "slow"] 2;
+    memory_plan: "memory-plan" ["--flash", "fast"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     mounts: "mounts" super::WITH_EXT4, 1, #[ignore = "slow"] 2;
     mounts_without_ublk: "mounts" [&super::WITH_EXT4[..], &["--set", "WITHOUT=ublk"]].concat(), #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     nbd_device: "nbd-device" super::WITH_EXT4, 1, #[ignore = "slow"] 2;
@@ -108,4 +108,14 @@ fn neighbours_on_the_newest_kernel() {
         "1",
         &["--kernel", "newest", "--with", "setpriv"],
     );
+}
+
+/// Debian's older kernels for x86-64 have no CMA.
+#[test]
+#[ignore = "slow, and fetches another kernel"]
+fn much_cma_on_the_newest_kernel() {
+    let kernel = ["--kernel", "newest", "--boot-arg", "cma=96M@100M nokaslr"];
+    for without in ["WITHOUT=ublk", "WITHOUT=-"] {
+        run("cma", "2", &[&kernel[..], &["--set", without]].concat());
+    }
 }
