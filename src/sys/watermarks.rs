@@ -16,6 +16,10 @@ static WITH_CMA: LazyLock<Option<ProcFile>> = LazyLock::new(|| {
     meminfo.filter(|meminfo| meminfo.read(["CmaTotal"]) != [0])
 });
 
+pub fn has_cma() -> bool {
+    WITH_CMA.is_some()
+}
+
 /// The most that anything of ours takes between two looks at what is free.
 const LARGEST_STEP: u64 = 256 << 10;
 

@@ -126,17 +126,20 @@ impl RefillGate {
     }
 
     fn is_open(&mut self, room: Room) -> bool {
+        // Programs can leave half of the last free pages in CMA. Once writes wait, those must count,
+        // or nothing would be freed again.
+        self.allows(match room.has_room() {
+            true => Free::read().without_harm(),
+            false => Free::read().total(),
+        })
+    }
+
+    fn allows(&mut self, free: u64) -> bool {
         // Anyone may change the watermark. Once it is lowered, the old one is never reached again.
         if self.read_at.elapsed() >= MEASURE_EVERY {
             (self.min_free, self.read_at) = (watermarks::min_free_bytes(), Instant::now());
         }
         let margin = self.min_free / self.real_time_fraction;
-        // Programs can leave half of the last free pages in CMA. Once writes wait, those must count,
-        // or nothing would be freed again.
-        let free = match room.has_room() {
-            true => Free::read().without_harm(),
-            false => Free::read().total(),
-        };
         Machine::allows_refill(free, self.protected + self.min_free, margin)
     }
 }
@@ -152,6 +155,9 @@ fn refill(device: &Device, mut gate: RefillGate) {
             }
         }
         frames.note_refilled();
+        if let Some(pages) = &device.reply_pages {
+            pages.take(|| gate.allows(watermarks::free_ram()));
+        }
         if !frames.release_surplus() {
             device.store.signals().refill.wait(None);
         }

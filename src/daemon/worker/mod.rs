@@ -13,6 +13,7 @@ mod jobs;
 mod limit;
 mod monitor;
 mod pressure;
+mod reply_pages;
 mod report;
 mod scheduling;
 
@@ -31,16 +32,17 @@ use self::helper::Helper;
 use self::jobs::Jobs;
 use self::limit::Limit;
 use self::monitor::Monitor;
+use self::reply_pages::ReplyPages;
 use self::scheduling::Scheduler;
 pub use self::scheduling::{SERVING, SUPPORTING};
 use super::memory_plan::MemoryPlan;
 use super::probe::Bitmap;
 use super::record::{Record, Usage};
 use super::shared_state::{Field, SharedState};
-use crate::serve::{Activity, Export, IoStats, Startup};
+use crate::serve::{Activity, Export, IoStats, Route, Startup};
 use crate::store::{Marks, OpenOptions, Store};
 use crate::sys::memory::{self, SharedMemory};
-use crate::sys::{process, throttle};
+use crate::sys::{process, throttle, watermarks};
 
 /// Room for the control thread's messages and for starting processes.
 const HEAP_BYTES: usize = 192 << 10;
@@ -58,6 +60,8 @@ struct Device {
     monitor: Monitor,
     /// Only for a device that was made to be mounted.
     free_space: Option<FreeSpace>,
+    /// Only for swap on an NBD device, on a machine with CMA.
+    reply_pages: Option<ReplyPages>,
     jobs: Jobs,
     helper: Helper,
     marks: Option<Arc<Bitmap>>,
@@ -106,6 +110,8 @@ pub fn start(
     let marks = map_marks(record, state).context("cannot map the probe's arrays")?;
     let store = open_store(record, state, &plan, &flash_io, marks.clone())
         .context("cannot open the store")?;
+    let needs_reply_pages =
+        record.is_swap() && matches!(record.route, Route::NbdDevice(_)) && watermarks::has_cma();
     let device = Arc::new(Device {
         activity: Arc::new(Activity::new()?),
         scheduler: Scheduler::new(record.is_swap()),
@@ -113,6 +119,7 @@ pub fn start(
         plan,
         monitor: Monitor::new()?,
         free_space: matches!(record.usage, Usage::Mount(_)).then(FreeSpace::new),
+        reply_pages: needs_reply_pages.then(ReplyPages::new).transpose()?,
         jobs: Jobs::default(),
         helper: Helper::default(),
         refusals: 0.into(),

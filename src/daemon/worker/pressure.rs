@@ -46,6 +46,9 @@ impl Runtime for Device {
 impl Device {
     /// Takes note that one reply has `waited` for the kernel to allocate.
     pub(super) fn note_slow_reply(&self, waited: Duration) {
+        if let Some(pages) = &self.reply_pages {
+            pages.release();
+        }
         if self
             .store
             .kills_for_reply(SystemTime::now(), waited, self.monitor.machine())
