@@ -19,7 +19,7 @@ const CHUNK: usize = 256 << 10;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// Free memory may lie in a zone that the worker cannot use, so a chunk goes this often anyway.
 const RELEASE_INTERVAL: Duration = Duration::from_millis(250);
-/// After waiting this long in all, the keeper no longer lets the reserve go first.
+/// For this long in all the keeper lets the reserve go first. After that it takes memory as the reserve does.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Ballast {
