@@ -8,53 +8,46 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::worker::{SERVING, SUPPORTING};
+use crate::pressure::Machine;
 use crate::sys::memory::{Buffer, SharedMemory};
 use crate::sys::process;
-use crate::sys::watermarks::{self, Free};
+use crate::sys::watermarks::{self, Free, MinWatermark};
 
 /// The worker tells the keeper with this that the next worker will need more page tables. A process
 /// that does not expect it ignores it.
 pub const GROWTH_SIGNAL: i32 = libc::SIGURG;
-const CHUNK: usize = 256 << 10;
+const CHUNK: usize = watermarks::LARGEST_STEP as usize;
+/// Ballast keeps free memory within this fraction of the real-time margin below the min watermark.
+const LOW_OF_MARGIN: u64 = 4;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// Free memory may lie in a zone that the worker cannot use, so a chunk goes this often anyway.
 const RELEASE_INTERVAL: Duration = Duration::from_millis(250);
 /// For this long in all the keeper lets the reserve go first. After that it takes memory as the reserve does.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+/// Ballast is dropped while less than this is free.
+fn low_bytes(min: MinWatermark) -> u64 {
+    min.bytes() - min.real_time_margin() / LOW_OF_MARGIN
+}
+
+/// A starting worker waits while less than this is free, as the reserve does.
+fn floor_bytes(min: MinWatermark) -> u64 {
+    Machine::refill_floor(min.bytes(), min.real_time_margin())
+}
+
 pub struct Ballast {
     chunks: Vec<Buffer>,
-    protected_bytes: u64,
-    /// Ballast is dropped while less than this is free.
-    low_bytes: u64,
-    /// A starting worker waits while less than this is free.
-    floor_bytes: u64,
+    min: MinWatermark,
 }
 
 impl Ballast {
     pub fn new() -> Self {
         // It opens a file the first time, which must not be when a worker has just died.
         watermarks::free_ram();
-        let mut this = Self {
+        Self {
             chunks: Vec::new(),
-            protected_bytes: 0,
-            low_bytes: 0,
-            floor_bytes: 0,
-        };
-        this.read_watermarks();
-        this
-    }
-
-    fn read_watermarks(&mut self) {
-        self.protected_bytes = watermarks::protected_ram();
-        (self.low_bytes, self.floor_bytes) = self.low_and_floor();
-    }
-
-    fn low_and_floor(&self) -> (u64, u64) {
-        let min_free = watermarks::min_free_bytes();
-        let least = self.protected_bytes + min_free;
-        let margin = min_free / watermarks::real_time_fraction();
-        (least - margin / 4, least - margin / 2)
+            min: MinWatermark::read(),
+        }
     }
 
     /// Waits until a chunk may be taken. False if it is told to `stop` first.
@@ -64,9 +57,8 @@ impl Ballast {
     /// needs the last of them to find a swap slot.
     fn wait_for_memory(&self, began: Instant, stop: impl Fn() -> bool) -> bool {
         let least = || match began.elapsed() < PATIENCE {
-            true => self.low_bytes,
-            // Anyone may lower the watermark, and the old one would never be reached again.
-            false => self.low_and_floor().1,
+            true => low_bytes(self.min),
+            false => floor_bytes(self.min.refreshed()),
         };
         while Free::read().without_harm() < least() && !stop() {
             std::thread::sleep(POLL_INTERVAL);
@@ -86,7 +78,7 @@ impl Ballast {
     /// Comes to hold `bytes`, unless it is told to `stop` first.
     pub fn resize(&mut self, bytes: u64, stop: impl Fn() -> bool) {
         self.chunks.truncate((bytes as usize).div_ceil(CHUNK));
-        self.read_watermarks();
+        self.min = MinWatermark::read();
         let began = Instant::now();
         while ((self.chunks.len() * CHUNK) as u64) < bytes && self.wait_for_memory(began, &stop) {
             match Buffer::new(CHUNK).and_then(|chunk| chunk.keep_from_children().map(|()| chunk)) {
@@ -101,12 +93,12 @@ impl Ballast {
         if self.chunks.is_empty() {
             0
         } else {
-            self.floor_bytes
+            floor_bytes(self.min)
         }
     }
 
     pub fn drop_as_needed(&mut self) {
-        while watermarks::free_ram() < self.low_bytes && self.chunks.pop().is_some() {}
+        while watermarks::free_ram() < low_bytes(self.min) && self.chunks.pop().is_some() {}
     }
 
     /// Keeps a worker supplied until `has_started`, which may wait for the time that it is given.

@@ -18,10 +18,10 @@ impl Machine {
         self.available < self.total / EXHAUSTED_BELOW
     }
 
-    /// Whether the reserve may be refilled with `free` bytes of RAM. Below `min_free` only
+    /// The fewest free bytes with which the reserve may be refilled. Below `min_free` only
     /// real-time threads get any, and they get `margin`.
-    pub fn allows_refill(free: u64, min_free: u64, margin: u64) -> bool {
-        free + margin / REFILL_OF_MARGIN >= min_free
+    pub fn refill_floor(min_free: u64, margin: u64) -> u64 {
+        min_free - margin / REFILL_OF_MARGIN
     }
 }
 

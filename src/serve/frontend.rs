@@ -54,6 +54,11 @@ pub trait Frontend {
         None
     }
 
+    /// Whether the kernel needs pages of its own to take a reply.
+    fn replies_allocate(&self) -> bool {
+        false
+    }
+
     /// In a worker: starts serving, and takes over from the last server.
     fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn Server>>;
 

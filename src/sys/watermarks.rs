@@ -21,7 +21,7 @@ pub fn has_cma() -> bool {
 }
 
 /// The most that anything of ours takes between two looks at what is free.
-const LARGEST_STEP: u64 = 256 << 10;
+pub const LARGEST_STEP: u64 = 256 << 10;
 
 /// The bytes that nothing uses.
 #[derive(Clone, Copy)]
@@ -89,8 +89,41 @@ pub fn real_time_margin() -> u64 {
     min_free_bytes() / real_time_fraction()
 }
 
+/// The level of free bytes at which programs get no more, and how far below it real-time threads do.
+#[derive(Clone, Copy)]
+pub struct MinWatermark {
+    protected: u64,
+    min_free: u64,
+    real_time_fraction: u64,
+}
+
+impl MinWatermark {
+    pub fn read() -> Self {
+        Self {
+            protected: protected_ram(),
+            min_free: min_free_bytes(),
+            real_time_fraction: real_time_fraction(),
+        }
+    }
+
+    /// Anyone may change the watermark, and once it is lowered the old one is never reached again.
+    /// This does not allocate.
+    pub fn refreshed(self) -> Self {
+        let min_free = min_free_bytes();
+        Self { min_free, ..self }
+    }
+
+    pub fn bytes(self) -> u64 {
+        self.protected + self.min_free
+    }
+
+    pub fn real_time_margin(self) -> u64 {
+        self.min_free / self.real_time_fraction
+    }
+}
+
 /// The part of [`free_ram`] that low zones keep for devices, and give to no program.
-pub fn protected_ram() -> u64 {
+fn protected_ram() -> u64 {
     let zones = fs::read_to_string("/proc/zoneinfo").unwrap_or_default();
     protected_pages(&zones) * rustix::param::page_size() as u64
 }

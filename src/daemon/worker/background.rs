@@ -10,7 +10,7 @@ use crate::pressure::tuning::MEASURE_EVERY;
 use crate::pressure::{Machine, Room};
 use crate::store::{Maintainer, Next};
 use crate::sys::machine::{self, RunQueue};
-use crate::sys::watermarks::{self, Free};
+use crate::sys::watermarks::{self, Free, MinWatermark};
 
 /// Pages for one step of maintenance: a few milliseconds' worth.
 const STEP_PAGES: usize = 64;
@@ -109,18 +109,14 @@ fn maintain(device: &Device, mut maintainer: Box<Maintainer>, is_busy: impl Fn()
 
 /// Keeps refills out of the kernel's reclaim, which would put them to sleep for long.
 struct RefillGate {
-    protected: u64,
-    min_free: u64,
-    real_time_fraction: u64,
+    min: MinWatermark,
     read_at: Instant,
 }
 
 impl RefillGate {
     fn new() -> Self {
         Self {
-            protected: watermarks::protected_ram(),
-            min_free: watermarks::min_free_bytes(),
-            real_time_fraction: watermarks::real_time_fraction(),
+            min: MinWatermark::read(),
             read_at: Instant::now(),
         }
     }
@@ -135,12 +131,10 @@ impl RefillGate {
     }
 
     fn allows(&mut self, free: u64) -> bool {
-        // Anyone may change the watermark. Once it is lowered, the old one is never reached again.
         if self.read_at.elapsed() >= MEASURE_EVERY {
-            (self.min_free, self.read_at) = (watermarks::min_free_bytes(), Instant::now());
+            (self.min, self.read_at) = (self.min.refreshed(), Instant::now());
         }
-        let margin = self.min_free / self.real_time_fraction;
-        Machine::allows_refill(free, self.protected + self.min_free, margin)
+        free >= Machine::refill_floor(self.min.bytes(), self.min.real_time_margin())
     }
 }
 

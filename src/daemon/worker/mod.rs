@@ -39,7 +39,7 @@ use super::memory_plan::MemoryPlan;
 use super::probe::Bitmap;
 use super::record::{Record, Usage};
 use super::shared_state::{Field, SharedState};
-use crate::serve::{Activity, Export, IoStats, Route, Startup};
+use crate::serve::{Activity, Export, IoStats, Startup};
 use crate::store::{Marks, OpenOptions, Store};
 use crate::sys::memory::{self, SharedMemory};
 use crate::sys::{process, throttle, watermarks};
@@ -111,7 +111,7 @@ pub fn start(
     let store = open_store(record, state, &plan, &flash_io, marks.clone())
         .context("cannot open the store")?;
     let needs_reply_pages =
-        record.is_swap() && matches!(record.route, Route::NbdDevice(_)) && watermarks::has_cma();
+        record.is_swap() && record.route.frontend().replies_allocate() && watermarks::has_cma();
     let device = Arc::new(Device {
         activity: Arc::new(Activity::new()?),
         scheduler: Scheduler::new(record.is_swap()),

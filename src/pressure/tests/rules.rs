@@ -107,10 +107,7 @@ fn watermarks_follow_the_machine() {
         .is_exhausted()
     });
     assert_eq!(exhausted, [true, false]);
-    assert_eq!(
-        [749, 750].map(|free| Machine::allows_refill(free, 1000, 500)),
-        [false, true]
-    );
+    assert_eq!(Machine::refill_floor(1000, 500), 750);
 }
 
 #[test]

@@ -113,11 +113,9 @@ impl World {
         self.room.spare -= self.room.surplus(32);
         if !self.room.can_refill() {
             self.room.refills += 1;
-        } else if Machine::allows_refill(
-            self.free().into(),
-            MIN_FREE.into(),
-            u64::from(MIN_FREE) / 2,
-        ) {
+        } else if u64::from(self.free())
+            >= Machine::refill_floor(MIN_FREE.into(), u64::from(MIN_FREE) / 2)
+        {
             self.room.spare += self.free().min(PAGES_PER_TICK);
         }
         if !self.maintenance_is_stuck {

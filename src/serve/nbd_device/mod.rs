@@ -163,6 +163,10 @@ impl Frontend for Device {
         Some(self.journal)
     }
 
+    fn replies_allocate(&self) -> bool {
+        true
+    }
+
     fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn Server>> {
         ensure!(
             self.journal_format == JOURNAL_FORMAT,
