@@ -119,3 +119,17 @@ fn much_cma_on_the_newest_kernel() {
         run("cma", "2", &[&kernel[..], &["--set", without]].concat());
     }
 }
+
+/// Large pages make a read's reply need the most.
+#[test]
+#[ignore = "slow, and needs the arm64 program and its emulator"]
+fn nbd_replies_with_cma_on_arm64() {
+    let program = "target/aarch64-unknown-linux-gnu/release/denseram";
+    if !std::path::Path::new(program).exists() {
+        return cannot_run("it needs the arm64 program; CONTRIBUTING.md has the set-up");
+    }
+    let machine = ["--denseram", program, "--arch", "arm64-16k"];
+    let flash = ["--flash", "fast", "--flash", "fast"];
+    let options = [&machine[..], &flash, &["--set", "WITHOUT=ublk"]];
+    run("cma-replies", "2", &options.concat());
+}

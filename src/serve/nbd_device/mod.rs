@@ -12,13 +12,13 @@ mod server;
 #[cfg(test)]
 mod tests;
 
-use std::fs;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::thread::available_parallelism;
+use std::{fs, io};
 
 use anyhow::{Context, ensure};
-use rustix::net::sockopt::set_socket_send_buffer_size_force;
+use rustix::net::sockopt::{set_socket_send_buffer_size, set_socket_send_buffer_size_force};
 use rustix::param::page_size;
 use serde::{Deserialize, Serialize};
 
@@ -46,12 +46,26 @@ const IN_FLIGHT_OF_MARGIN: u64 = 16;
 /// More than the queue can ever put in the socket. A sender that waited for room could be
 /// interrupted in mid-message, which the driver has mishandled.
 const SOCKET_BYTES: usize = 256 << 20;
+/// What one slab holds of objects as large as a page.
+const PIECES_IN_FLIGHT: usize = 8;
 
 /// Fails, with the cause and the remedy, unless the driver is there.
 pub fn check() -> anyhow::Result<()> {
     // Asking for the family would load it.
     ensure!(fs::exists(driver::IN_SYSFS)?, driver::MISSING);
     Driver::open().map(drop)
+}
+
+/// Bounds the replies that wait in `socket`, and returns the most of one to send at once.
+///
+/// With CMA, programs can take the kernel's own pages down to where a real-time thread gets none. A
+/// message of a page or more needs a new page each time. A shorter one comes from a slab cache, which
+/// keeps some of what is freed, so a few at a time need none.
+fn keep_replies_in_slabs(socket: BorrowedFd) -> io::Result<usize> {
+    // The kernel doubles this.
+    set_socket_send_buffer_size(socket, PIECES_IN_FLIGHT * page_size() / 2)?;
+    // The rest of the page is for the kernel's part of the buffer.
+    Ok(page_size() / 4 * 3)
 }
 
 /// How a device's queue is sized.
@@ -178,11 +192,16 @@ impl Frontend for Device {
         // SAFETY: a worker starts one server, and only once the last worker has ended.
         let entries = unsafe { journal::Entry::all_of(journal) };
         let (socket, usual) = (startup.fd, self.geometry.request_bytes);
+        let piece = match startup.export.store.frames().has_reserve() && watermarks::has_cma() {
+            true => keep_replies_in_slabs(socket.as_fd())?,
+            false => usize::MAX,
+        };
         server::start(
             &startup.export,
             socket,
             entries,
             usual,
+            piece,
             startup.before_serving,
         )?;
         Ok(Box::new(server::Server))

@@ -82,6 +82,8 @@ struct Connection {
     sending: Mutex<()>,
     /// The longest request that the queue is set to. A longer one takes memory as it comes.
     usual_bytes: usize,
+    /// The most of a reply that is sent at once.
+    piece_bytes: usize,
     activity: Arc<Activity>,
 }
 
@@ -112,7 +114,8 @@ impl Connection {
         let sending = self.sending.lock().unpoisoned();
         self.activity.set_replying(true);
         while entry.sent() < REPLY_BYTES + payload {
-            match entry.send(self.socket.as_fd(), payload) {
+            let end = entry.sent().saturating_add(self.piece_bytes) - REPLY_BYTES;
+            match entry.send(self.socket.as_fd(), payload.min(end)) {
                 Err(error) if is_final(&error) => break,
                 Err(_) => sleep(RETRY_PAUSE),
                 Ok(_) => {}
@@ -147,12 +150,14 @@ impl Completion for Deferred {
     }
 }
 
-/// Goes on from where `entries` were left. `usual_bytes` is the longest request to keep memory for.
+/// Goes on from where `entries` were left. `usual_bytes` is the longest request to keep memory for,
+/// and `piece_bytes` the most of a reply to send at once.
 pub fn start(
     export: &Export,
     socket: OwnedFd,
     entries: Vec<Entry>,
     usual_bytes: usize,
+    piece_bytes: usize,
     before_serving: &dyn Fn(),
 ) -> io::Result<()> {
     let is_locked = export.store.frames().has_reserve();
@@ -167,6 +172,7 @@ pub fn start(
         free: Pool::with_room_for(entries.len()),
         sending: Mutex::default(),
         usual_bytes,
+        piece_bytes,
         activity: export.activity.clone(),
     });
     let mut receiver = Receiver {

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use rustix::net::sockopt::set_socket_send_buffer_size;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::server;
@@ -22,19 +23,24 @@ use crate::sys::memory::SharedMemory;
 
 const ENTRIES: usize = 5;
 const USUAL: usize = 32 << 10;
+const PIECE: usize = 3 << 10;
+
+fn header(command: u16, cookie: u64, offset: u64, length: usize) -> RequestHeader {
+    RequestHeader {
+        magic: REQUEST_MAGIC.into(),
+        flags: 0.into(),
+        command: command.into(),
+        cookie: cookie.into(),
+        offset: offset.into(),
+        length: (length as u32).into(),
+    }
+}
 
 struct Driver(UnixStream);
 
 impl Driver {
     fn send(&self, command: u16, cookie: u64, offset: u64, length: usize, payload: &[u8]) {
-        let header = RequestHeader {
-            magic: REQUEST_MAGIC.into(),
-            flags: 0.into(),
-            command: command.into(),
-            cookie: cookie.into(),
-            offset: offset.into(),
-            length: (length as u32).into(),
-        };
+        let header = header(command, cookie, offset, length);
         // In two parts, so that a kill can come in mid-header.
         let (start, rest) = header.as_bytes().split_at(cookie as usize % 28);
         for part in [start, rest, payload] {
@@ -67,7 +73,7 @@ fn serve(export: &Export, socket: impl AsFd, journal: SharedMemory) {
     // SAFETY: each test has one server at a time on its journal.
     let entries = unsafe { Entry::all_of(&Arc::new(journal)) };
     let socket = socket.as_fd().try_clone_to_owned().unwrap();
-    server::start(export, socket, entries, USUAL, &|| {}).unwrap();
+    server::start(export, socket, entries, USUAL, PIECE, &|| {}).unwrap();
 }
 
 #[test]
@@ -89,6 +95,22 @@ fn a_write_that_waits_for_room_holds_up_no_read() {
     assert_eq!([driver.reply(), driver.reply()], [(3, EINVAL), (4, 0)]);
     driver.send(CMD_DISC, 5, 0, 0, &[]);
     assert_eq!((&driver.0).read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
+fn a_long_reply_goes_in_pieces() {
+    // This kind of socket keeps the bounds of each message.
+    let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
+    let (driver, socket) = socketpair(AddressFamily::UNIX, kind, flags, None).unwrap();
+    let (driver, (export, _gate)) = (Driver(driver.into()), full_export());
+    driver.0.set_read_timeout(Some(TOO_LONG)).unwrap();
+    serve(&export, socket, journal::create(ENTRIES).unwrap());
+    let request = header(CMD_READ, 1, 7 * 4096, 4096);
+    (&driver.0).write_all(request.as_bytes()).unwrap();
+    let mut reply = [0; USUAL];
+    assert_eq!((&driver.0).read(&mut reply).unwrap(), PIECE);
+    let rest = (&driver.0).read(&mut reply[PIECE..]).unwrap();
+    assert!(reply[16..PIECE + rest] == noise(7, 4096));
 }
 
 const SEGMENTS: &str = "DENSERAM_TEST_SEGMENTS";

@@ -1,0 +1,33 @@
+# shellcheck shell=dash
+# With CMA, greedy programs take the kernel's own pages down to where a real-time thread gets none.
+# An NBD device must answer reads even so, or no swap-out behind them would end.
+[ "$(meminfo CmaTotal)" -gt 0 ] || fail "boot with CMA"
+[ "$ROUTE" = nbd-device ] || fail "boot without ublk"
+echo y >/sys/kernel/mm/lru_gen/enabled
+denseram create s --size 640M --swap --algorithm zstd --limit 36M \
+    --backing /dev/vdb --backing-size 192M --write-budget 4M >/dev/null
+disk=$(denseram create d --size 64M --limit 13M --backing /dev/vdc --backing-size 8M --write-budget 2M)
+
+export SEED=1
+heap /dev/vda 130 fill until:/tmp/stop verify >/dev/null &
+loads=$!
+heap text 60 fill until:/tmp/stop thin verify >/dev/null &
+loads="$loads $!"
+scribble "$disk" 7 /tmp/stop &
+loads="$loads $!"
+
+sleep 4
+for _ in 1 2 3 4; do
+    keeper=$(figure s keeper_pid)
+    heap random 60 fill >/dev/null &
+    usleep 1500000
+    kill_children "$keeper"
+    wait $! || fail "a greedy program ended with status $?"
+    timeout 1 denseram writeback s --all >/dev/null 2>&1 || true
+    heap random 60 fill >/dev/null || fail "a greedy program ended with status $?"
+done
+
+touch /tmp/stop
+for load in $loads; do wait "$load" || fail "a load ended with status $?"; done
+no_kills s
+clean_kernel_log
