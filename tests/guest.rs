@@ -18,6 +18,8 @@ const WITH_EXT4: [&str; 8] = [
     "/etc/mke2fs.conf",
 ];
 
+const TWO_FLASHES: [&str; 4] = ["--flash", "fast", "--flash", "fast"];
+
 fn run(script: &str, processors: &str, options: &[&str]) {
     if mixed_image().is_none()
         || Command::new("qemu-system-x86_64")
@@ -116,7 +118,9 @@ fn neighbours_on_the_newest_kernel() {
 fn much_cma_on_the_newest_kernel() {
     let kernel = ["--kernel", "newest", "--boot-arg", "cma=96M@100M nokaslr"];
     for without in ["WITHOUT=ublk", "WITHOUT=-"] {
-        run("cma", "2", &[&kernel[..], &["--set", without]].concat());
+        let machine = [&kernel[..], &["--set", without]].concat();
+        run("cma", "2", &machine);
+        run("cma-upgrade", "2", &[&machine[..], &TWO_FLASHES].concat());
     }
 }
 
@@ -129,7 +133,6 @@ fn nbd_replies_with_cma_on_arm64() {
         return cannot_run("it needs the arm64 program; CONTRIBUTING.md has the set-up");
     }
     let machine = ["--denseram", program, "--arch", "arm64-16k"];
-    let flash = ["--flash", "fast", "--flash", "fast"];
-    let options = [&machine[..], &flash, &["--set", "WITHOUT=ublk"]];
+    let options = [&machine[..], &TWO_FLASHES, &["--set", "WITHOUT=ublk"]];
     run("cma-replies", "2", &options.concat());
 }

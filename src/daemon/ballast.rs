@@ -22,7 +22,7 @@ const LOW_OF_MARGIN: u64 = 4;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// Free memory may lie in a zone that the worker cannot use, so a chunk goes this often anyway.
 const RELEASE_INTERVAL: Duration = Duration::from_millis(250);
-/// For this long in all the keeper lets the reserve go first. After that it takes memory as the reserve does.
+/// For this long in all the keeper lets the reserve go first. After that it takes memory as the reserve or a program does.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Ballast is dropped while less than this is free.
@@ -33,6 +33,12 @@ fn low_bytes(min: MinWatermark) -> u64 {
 /// A starting worker waits while less than this is free, as the reserve does.
 fn floor_bytes(min: MinWatermark) -> u64 {
     Machine::refill_floor(min.bytes(), min.real_time_margin())
+}
+
+/// Programs can keep half of the last free pages in CMA for as long as they run. So a chunk may also
+/// be taken where they have just taken theirs.
+fn may_take_without_patience(free: Free, min: MinWatermark) -> bool {
+    free.without_harm() >= floor_bytes(min) || free.total() + CHUNK as u64 >= min.bytes()
 }
 
 pub struct Ballast {
@@ -56,11 +62,11 @@ impl Ballast {
     /// Swap would then stop, and nothing would be freed again. From Linux 6.18 the kernel itself
     /// needs the last of them to find a swap slot.
     fn wait_for_memory(&self, began: Instant, stop: impl Fn() -> bool) -> bool {
-        let least = || match began.elapsed() < PATIENCE {
-            true => low_bytes(self.min),
-            false => floor_bytes(self.min.refreshed()),
+        let may_take = |free: Free| match began.elapsed() < PATIENCE {
+            true => free.without_harm() >= low_bytes(self.min),
+            false => may_take_without_patience(free, self.min.refreshed()),
         };
-        while Free::read().without_harm() < least() && !stop() {
+        while !may_take(Free::read()) && !stop() {
             std::thread::sleep(POLL_INTERVAL);
         }
         !stop()

@@ -11,7 +11,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal};
 
@@ -80,8 +80,16 @@ pub fn start(
     drop(writer);
     if matches!(role, Role::Succeed(_)) && !is_readable(&report, Some(UPGRADE_TIMEOUT)) {
         let _ = rustix::process::kill_process(pid, Signal::KILL);
+        return hear(report).map(|()| pid).map_err(|_| too_slow());
     }
     hear(report).map(|()| pid)
+}
+
+fn too_slow() -> anyhow::Error {
+    let seconds = UPGRADE_TIMEOUT.as_secs();
+    anyhow!(
+        "the new one did not start within {seconds} s; if memory was short, try again once it is not"
+    )
 }
 
 fn hear(report: impl Read) -> anyhow::Result<()> {
@@ -410,10 +418,13 @@ impl Keeper {
         let _ = channel.write_all(&[1]);
         self.ballast
             .release_until(|pause| is_readable(&channel, Some(pause)));
-        if !is_readable(&channel, timeout) {
+        let is_late = !is_readable(&channel, timeout);
+        if is_late {
             let _ = pidfd_send_signal(&worker, Signal::KILL);
         }
-        hear(channel).inspect_err(|_| wait_for_end(&worker))?;
+        hear(channel)
+            .map_err(|error| if is_late { too_slow() } else { error })
+            .inspect_err(|_| wait_for_end(&worker))?;
         Ok(worker)
     }
 

@@ -1,0 +1,16 @@
+# shellcheck shell=dash
+# Programs that thrash keep half of the last free pages in CMA. A new keeper must get its memory even so.
+[ "$(meminfo CmaTotal)" -gt $(($(meminfo MemTotal) / 3)) ] || fail "boot with more CMA"
+echo 1 >/sys/module/zswap/parameters/enabled
+echo n >/sys/kernel/mm/lru_gen/enabled
+denseram create s --size 640M --swap --limit 36M --backing /dev/vdb --backing-size 192M --write-budget 4M >/dev/null
+disk=$(denseram create d --size 64M --limit 11M --backing /dev/vdc --backing-size 8M --write-budget 2M)
+
+export SEED=1
+heap /dev/vda 130 fill until:/tmp/stop verify >/dev/null &
+heap text 60 fill until:/tmp/stop thin verify >/dev/null &
+scribble "$disk" 7 /tmp/stop &
+sleep 4
+for _ in 1 2; do denseram upgrade s; done
+no_kills s
+clean_kernel_log
