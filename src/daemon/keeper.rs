@@ -11,7 +11,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal};
 
@@ -78,30 +78,36 @@ pub fn start(
         )
         .context("cannot start the keeper")?;
     drop(writer);
-    if matches!(role, Role::Succeed(_)) && !is_readable(&report, Some(UPGRADE_TIMEOUT)) {
+    let timeout = matches!(role, Role::Succeed(_)).then_some(UPGRADE_TIMEOUT);
+    wait_until_ready(report, timeout, || {
         let _ = rustix::process::kill_process(pid, Signal::KILL);
-        return hear(report).map(|()| pid).map_err(|_| too_slow());
+    })?;
+    Ok(pid)
+}
+
+/// Reads a new process's report. One that is silent for `timeout` gets `kill`, which ends the report.
+fn wait_until_ready(
+    report: impl Read + AsFd,
+    timeout: Option<Duration>,
+    kill: impl FnOnce(),
+) -> anyhow::Result<()> {
+    let missed = timeout.filter(|_| !is_readable(&report, timeout));
+    if missed.is_some() {
+        kill();
     }
-    hear(report).map(|()| pid)
-}
-
-fn too_slow() -> anyhow::Error {
-    let seconds = UPGRADE_TIMEOUT.as_secs();
-    anyhow!(
-        "the new one did not start within {seconds} s; if memory was short, try again once it is not"
-    )
-}
-
-fn hear(report: impl Read) -> anyhow::Result<()> {
     let mut said = String::new();
     // A socket whose reader was killed is reset, which says no more than silence does.
     let _ = report.take(4096).read_to_string(&mut said);
-    ensure!(
-        !said.is_empty(),
-        "a process of the device died as it started"
-    );
-    ensure!(said == READY, said);
-    Ok(())
+    match (said.as_str(), missed) {
+        // Even if it was killed: it may have acted as one that is ready, so its end counts as a crash.
+        (READY, _) => Ok(()),
+        (_, Some(timeout)) => bail!(
+            "the new one did not start within {} s; if memory was short, try again once it is not",
+            timeout.as_secs()
+        ),
+        ("", None) => bail!("a process of the device died as it started"),
+        _ => bail!(said),
+    }
 }
 
 /// A keeper's whole life.
@@ -418,13 +424,10 @@ impl Keeper {
         let _ = channel.write_all(&[1]);
         self.ballast
             .release_until(|pause| is_readable(&channel, Some(pause)));
-        let is_late = !is_readable(&channel, timeout);
-        if is_late {
+        wait_until_ready(channel, timeout, || {
             let _ = pidfd_send_signal(&worker, Signal::KILL);
-        }
-        hear(channel)
-            .map_err(|error| if is_late { too_slow() } else { error })
-            .inspect_err(|_| wait_for_end(&worker))?;
+        })
+        .inspect_err(|_| wait_for_end(&worker))?;
         Ok(worker)
     }
 
@@ -481,5 +484,36 @@ fn is_readable(fd: &impl AsFd, limit: Option<Duration>) -> bool {
         if let Ok(ready) = poll(&mut [PollFd::new(fd, PollFlags::IN)], limit.as_ref()) {
             return ready > 0;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What comes of a process that says `words` and ends: at once, or only as it is killed.
+    fn outcome(words: &str, is_late: bool) -> Result<(), String> {
+        let (report, mut writer) = std::io::pipe().unwrap();
+        let end = move || {
+            writer.write_all(words.as_bytes()).unwrap();
+            drop(writer);
+        };
+        let timeout = Some(Duration::ZERO);
+        let result = if is_late {
+            wait_until_ready(report, timeout, end)
+        } else {
+            end();
+            wait_until_ready(report, timeout, || panic!("it was in time"))
+        };
+        result.map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_failed_start_names_its_cause() {
+        assert_eq!(outcome(READY, false), Ok(()));
+        assert_eq!(outcome(READY, true), Ok(()));
+        assert_eq!(outcome("no room", false).unwrap_err(), "no room");
+        assert!(outcome("", false).unwrap_err().contains("died"));
+        assert!(outcome("", true).unwrap_err().contains("within 0 s"));
     }
 }

@@ -133,6 +133,8 @@ pub struct Startup<'a> {
     /// Whether a server has served before, and whether the last may have died while starting.
     pub resumed: bool,
     pub interrupted: bool,
+    /// Whether the kernel may have no page for a reply: swap whose replies allocate, with CMA.
+    pub lacks_reply_pages: bool,
     /// A route that can carry swap calls this when every thread has its memory, just before
     /// requests flow.
     pub before_serving: &'a dyn Fn(),

@@ -110,7 +110,7 @@ pub fn start(
     let marks = map_marks(record, state).context("cannot map the probe's arrays")?;
     let store = open_store(record, state, &plan, &flash_io, marks.clone())
         .context("cannot open the store")?;
-    let needs_reply_pages =
+    let lacks_reply_pages =
         record.is_swap() && record.route.frontend().replies_allocate() && watermarks::has_cma();
     let device = Arc::new(Device {
         activity: Arc::new(Activity::new()?),
@@ -119,7 +119,7 @@ pub fn start(
         plan,
         monitor: Monitor::new()?,
         free_space: matches!(record.usage, Usage::Mount(_)).then(FreeSpace::new),
-        reply_pages: needs_reply_pages.then(ReplyPages::new).transpose()?,
+        reply_pages: lacks_reply_pages.then(ReplyPages::new).transpose()?,
         jobs: Jobs::default(),
         helper: Helper::default(),
         refusals: 0.into(),
@@ -159,6 +159,7 @@ pub fn start(
         journal,
         resumed: state.get(Field::WorkersServed) > 0,
         interrupted: state.get(Field::LastServed) + 1 != number,
+        lacks_reply_pages,
         before_serving: &|| {
             if record.is_swap() {
                 throttle::end();

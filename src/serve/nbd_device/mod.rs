@@ -192,7 +192,7 @@ impl Frontend for Device {
         // SAFETY: a worker starts one server, and only once the last worker has ended.
         let entries = unsafe { journal::Entry::all_of(journal) };
         let (socket, usual) = (startup.fd, self.geometry.request_bytes);
-        let piece = match startup.export.store.frames().has_reserve() && watermarks::has_cma() {
+        let piece = match startup.lacks_reply_pages {
             true => keep_replies_in_slabs(socket.as_fd())?,
             false => usize::MAX,
         };

@@ -24,6 +24,7 @@ use crate::sys::memory::SharedMemory;
 const ENTRIES: usize = 5;
 const USUAL: usize = 32 << 10;
 const PIECE: usize = 3 << 10;
+const WHOLE: usize = usize::MAX;
 
 fn header(command: u16, cookie: u64, offset: u64, length: usize) -> RequestHeader {
     RequestHeader {
@@ -69,17 +70,17 @@ fn connect() -> (Driver, UnixStream) {
 }
 
 #[allow(unsafe_code)]
-fn serve(export: &Export, socket: impl AsFd, journal: SharedMemory) {
+fn serve(export: &Export, socket: impl AsFd, journal: SharedMemory, piece: usize) {
     // SAFETY: each test has one server at a time on its journal.
     let entries = unsafe { Entry::all_of(&Arc::new(journal)) };
     let socket = socket.as_fd().try_clone_to_owned().unwrap();
-    server::start(export, socket, entries, USUAL, PIECE, &|| {}).unwrap();
+    server::start(export, socket, entries, USUAL, piece, &|| {}).unwrap();
 }
 
 #[test]
 fn a_write_that_waits_for_room_holds_up_no_read() {
     let ((export, gate), (driver, socket)) = (full_export(), connect());
-    serve(&export, socket, journal::create(ENTRIES).unwrap());
+    serve(&export, socket, journal::create(ENTRIES).unwrap(), WHOLE);
     driver.send(CMD_WRITE, 1, SIZE / 2, USUAL, &noise(1, USUAL));
     gate.await_write();
     driver.send(CMD_READ, 2, 7 * 4096, 4096, &[]);
@@ -104,7 +105,7 @@ fn a_long_reply_goes_in_pieces() {
     let (driver, socket) = socketpair(AddressFamily::UNIX, kind, flags, None).unwrap();
     let (driver, (export, _gate)) = (Driver(driver.into()), full_export());
     driver.0.set_read_timeout(Some(TOO_LONG)).unwrap();
-    serve(&export, socket, journal::create(ENTRIES).unwrap());
+    serve(&export, socket, journal::create(ENTRIES).unwrap(), PIECE);
     let request = header(CMD_READ, 1, 7 * 4096, 4096);
     (&driver.0).write_all(request.as_bytes()).unwrap();
     let mut reply = [0; USUAL];
@@ -114,8 +115,9 @@ fn a_long_reply_goes_in_pieces() {
 }
 
 const SEGMENTS: &str = "DENSERAM_TEST_SEGMENTS";
+const PIECE_BYTES: &str = "DENSERAM_TEST_PIECE_BYTES";
 
-fn start_worker(socket: &UnixStream, segments: &str) -> Child {
+fn start_worker(socket: &UnixStream, segments: &str, piece: usize) -> Child {
     let name = format!(
         "{}::every_request_is_answered_once_wherever_workers_are_killed",
         module_path!()
@@ -123,6 +125,7 @@ fn start_worker(socket: &UnixStream, segments: &str) -> Child {
     Command::new(std::env::current_exe().unwrap())
         .args(["--exact", name.split_once("::").unwrap().1])
         .env(SEGMENTS, segments)
+        .env(PIECE_BYTES, piece.to_string())
         .stdin(socket.as_fd().try_clone_to_owned().unwrap())
         .stdout(Stdio::null())
         .spawn()
@@ -140,6 +143,7 @@ fn be_the_worker(segments: &str) {
         &export,
         std::io::stdin(),
         SharedMemory::attach(journal.parse().unwrap()).unwrap(),
+        std::env::var(PIECE_BYTES).unwrap().parse().unwrap(),
     );
     std::thread::sleep(TOO_LONG);
 }
@@ -165,12 +169,12 @@ fn every_request_is_answered_once_wherever_workers_are_killed() {
         let keeper = scope.spawn(|| {
             let (mut random, mut worker) = (
                 fastrand::Rng::with_seed(1),
-                start_worker(&socket, &segments),
+                start_worker(&socket, &segments, WHOLE),
             );
             for _ in 0..KILLS {
                 std::thread::sleep(Duration::from_micros(random.u64(..20_000)));
                 worker.kill().and_then(|()| worker.wait()).unwrap();
-                worker = start_worker(&socket, &segments);
+                worker = start_worker(&socket, &segments, [WHOLE, PIECE][random.usize(..2)]);
             }
             is_done.store(true, SeqCst);
             worker
