@@ -9,14 +9,8 @@ denseram create s --size 640M --swap --algorithm zstd --limit 36M \
 disk=$(denseram create d --size 64M --limit 13M --backing /dev/vdc --backing-size 8M --write-budget 2M)
 
 export SEED=1
-heap /dev/vda 130 fill until:/tmp/stop verify >/dev/null &
-loads=$!
-heap text 60 fill until:/tmp/stop thin verify >/dev/null &
-loads="$loads $!"
-scribble "$disk" 7 /tmp/stop &
-loads="$loads $!"
-
-sleep 4
+mount_cgroups
+start_loads "$disk" text 60
 for _ in 1 2 3 4; do
     keeper=$(figure s keeper_pid)
     heap random 60 fill >/dev/null &
@@ -27,7 +21,6 @@ for _ in 1 2 3 4; do
     heap random 60 fill >/dev/null || fail "a greedy program ended with status $?"
 done
 
-touch /tmp/stop
-for load in $loads; do wait "$load" || fail "a load ended with status $?"; done
+end_loads
 no_kills s
 clean_kernel_log

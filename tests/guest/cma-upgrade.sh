@@ -7,10 +7,9 @@ denseram create s --size 640M --swap --limit 36M --backing /dev/vdb --backing-si
 disk=$(denseram create d --size 64M --limit 11M --backing /dev/vdc --backing-size 8M --write-budget 2M)
 
 export SEED=1
-heap /dev/vda 130 fill until:/tmp/stop verify >/dev/null &
-heap text 60 fill until:/tmp/stop thin verify >/dev/null &
-scribble "$disk" 7 /tmp/stop &
-sleep 4
+mount_cgroups
+start_loads "$disk" text 60
 for _ in 1 2; do denseram upgrade s; done
+end_loads
 no_kills s
 clean_kernel_log

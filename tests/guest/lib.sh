@@ -122,6 +122,23 @@ inside() {
     sh -c 'echo $$ >"$0/cgroup.procs" && shift && exec "$@"' "$CGROUPS/$1" "$@"
 }
 
+# start_loads DISK KIND MIB: two heaps churn, the second in the cgroup "guest", and DISK is overwritten.
+start_loads() {
+    heap /dev/vda 130 fill until:/tmp/stop verify >/dev/null &
+    loads=$!
+    inside guest heap "$2" "$3" fill until:/tmp/stop thin verify >/dev/null &
+    loads="$loads $!"
+    scribble "$1" 7 /tmp/stop &
+    loads="$loads $!"
+    sleep 4
+}
+
+# Each load compares its bytes as it ends.
+end_loads() {
+    touch /tmp/stop
+    for load in $loads; do wait "$load" || fail "a load ended with status $?; $(denseram status)"; done
+}
+
 # says WORDS COMMAND...: it must fail with these words.
 says() {
     words=$1 && shift

@@ -25,14 +25,8 @@ disk=$(inside creator denseram create d --size 64M --limit "$limit" --backing /d
 export SEED
 pick text text random
 [ "$picked" = random ] && small=30 || small=60
-heap /dev/vda 130 fill until:/tmp/stop verify >/dev/null &
-loads=$!
-inside guest heap "$picked" "$small" fill until:/tmp/stop thin verify >/dev/null &
-loads="$loads $!"
-scribble "$disk" 7 /tmp/stop &
-loads="$loads $!"
+start_loads "$disk" "$picked" "$small"
 
-sleep 4
 for _ in $(seq 10); do
     pick s s s d && name=$picked
     pick worker worker starved starved twice keeper upgrade algorithm compact writeback freeze cgroup-kill cgroup-freeze budget
@@ -80,8 +74,7 @@ done
 echo
 
 checked d
-touch /tmp/stop
-for load in $loads; do wait "$load" || fail "a load ended with status $?; $(denseram status d)"; done
+end_loads
 [ "$(figure s damaged_reads)$(figure d damaged_reads)" = 00 ] || fail "a page was damaged"
 [ "$(figure d backing_collected_bytes)" -gt 0 ] || fail "the disk never collected garbage"
 [ "$(figure d backing_written_today_bytes)" -gt $((2 << 20)) ] || fail "the disk never spent its budget"
