@@ -25,11 +25,10 @@ else
     modprobe ublk_drv
 fi
 
-fail() {
-    echo "FAILED: $*"
-    dmesg | grep -v '^\[ *[0-4]\.' | tail -n 60
-    exit 1
-}
+fail() { echo "FAILED: $*" && exit 1; }
+
+# A failure may never come again, so each shows the kernel's log: enough for an OOM report and what led to it.
+trap '[ $? = 0 ] || dmesg | grep -v "^\[ *[0-4]\." | tail -n 150' EXIT
 
 # figure NAME FIELD: one top-level value of `status --json`. It fails if there is none.
 figure() { denseram status "$1" --json | sed -n "s/^  \"$2\": \"\{0,1\}\([^\",]*\).*/\1/p" | grep .; }
