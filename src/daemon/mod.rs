@@ -6,13 +6,14 @@
 mod ballast;
 mod boost;
 mod commands;
-pub mod keeper;
+mod keeper;
 pub mod memory_plan;
 pub mod probe;
 pub mod protocol;
 pub mod record;
 pub mod registry;
 pub mod shared_state;
+pub mod startup;
 pub mod status;
 mod stuck_cgroup;
 pub mod thaw;

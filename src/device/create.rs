@@ -20,11 +20,11 @@ use super::{
     Force, Spec, Usage, backing, cgroup, checks, client, persist, remove, route, stable_name,
     swap_area,
 };
-use crate::daemon::keeper;
 use crate::daemon::probe::{self, Probe};
 use crate::daemon::record::{FORMAT, Fds, Mount, Record};
 use crate::daemon::registry::Entry;
 use crate::daemon::shared_state::SharedState;
+use crate::daemon::startup;
 use crate::serve::Created;
 use crate::size;
 use crate::store::{Options, SharedRegion};
@@ -251,11 +251,11 @@ impl Builder {
             entry.create("log")
         };
         let log = log.or_else(|_| entry.create("log"))?;
-        keeper::start(
+        startup::start_keeper(
             &mut Spawner::new()?,
             File::open("/proc/self/exe")?.as_fd(),
             record,
-            keeper::Role::First,
+            startup::Role::First,
             log.as_fd(),
         )?;
         // Close our copies of the descriptors: should the daemons die, nothing may wait on them.

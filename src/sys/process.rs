@@ -1,12 +1,14 @@
-//! Starting processes, and what the kernel grants them.
+//! Starting processes, waiting for them, and what the kernel grants them.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
 use std::sync::OnceLock;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
@@ -269,4 +271,14 @@ pub fn forbid_hibernation() -> io::Result<OwnedFd> {
     let fd = checked(unsafe { libc::syscall(libc::SYS_memfd_secret, libc::O_CLOEXEC) })?;
     // SAFETY: the kernel has just made it.
     Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
+}
+
+/// Waits for a pipe to have news, or for a pidfd's process to end.
+pub fn is_readable(fd: &impl AsFd, limit: Option<Duration>) -> bool {
+    let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
+    loop {
+        if let Ok(ready) = poll(&mut [PollFd::new(fd, PollFlags::IN)], limit.as_ref()) {
+            return ready > 0;
+        }
+    }
 }

@@ -16,11 +16,11 @@ use rustix::process::{Pid, PidfdFlags, geteuid, getpid, pidfd_open};
 
 use super::limit::Limit;
 use super::{Device, report};
-use crate::daemon::keeper::{self, Role};
 use crate::daemon::log;
 use crate::daemon::probe::Ring;
 use crate::daemon::protocol::{self, MAX_REQUEST, Reply, Request, UNBOUNDED};
 use crate::daemon::shared_state::Field;
+use crate::daemon::startup::{self, Role};
 use crate::serve::Server;
 use crate::store::{Algorithm, Job};
 use crate::sys::process::{self, Spawner};
@@ -113,7 +113,7 @@ impl ControlServer {
         role: fn(i32) -> Role,
     ) -> anyhow::Result<Pid> {
         let program = program.unwrap_or(self.own_program.as_fd());
-        keeper::start(
+        startup::start_keeper(
             &mut self.spawner,
             program,
             &device.record,
