@@ -21,8 +21,9 @@ const FORMAT: u32 = 1;
 
 /// Bounds the processors' own lists of free pages, from Linux 5.14.
 const LIST_FRACTION: &str = "percpu_pagelist_high_fraction";
-/// The lists together get this fraction of the real-time margin, or the kernel's minimum.
-const LISTS_OF_MARGIN: u64 = 8;
+/// The largest that it takes, which gives the kernel's shortest lists. A length that followed from
+/// the min watermark would be too long once someone had lowered that.
+const SHORTEST_LISTS: u64 = i32::MAX as u64;
 /// The min watermark is not raised beyond this fraction of RAM.
 const MIN_FREE_OF_RAM: u64 = 16;
 
@@ -60,9 +61,7 @@ impl Sysctls {
         // A page on such a list does not count as free. Long lists can take a zone so far below its
         // watermark that the reserve gets nothing, or that programs are throttled while kswapd sleeps.
         if kernel_version() >= (5, 14) {
-            let listed = watermarks::real_time_margin() / LISTS_OF_MARGIN;
-            let fraction = size::total_ram() / listed.max(KIB);
-            self.change(LIST_FRACTION, |old| old.max(fraction))?;
+            self.change(LIST_FRACTION, |_| SHORTEST_LISTS)?;
         }
         Ok(())
     }

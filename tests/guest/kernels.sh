@@ -7,11 +7,7 @@ echo "measured: Linux $(uname -rm), $(figure s attach), $(nproc) processors, wit
 [ "$(figure s attach) $(figure s free_slots)" = "$ROUTE probe" ] || fail "the route or the probe is another: $(cat /tmp/said)"
 
 [ "$(sysctl -n vm.watermark_boost_factor)" = 0 ] || fail "the watermarks can be boosted"
-# Each processor has a list of free pages for each zone. The kernel's minimum is four batches.
-listed=$(awk '$1 == "high:" { high = $2 } $1 == "batch:" && high > 4 * $2 { pages += high } END { print pages + 0 }' /proc/zoneinfo)
-least=$(awk '$1 == "min" { pages += $2 } END { print pages }' /proc/zoneinfo)
-[ ! -e /proc/sys/vm/percpu_pagelist_high_fraction ] || [ $((listed * 8)) -le "$least" ] ||
-    fail "the processors' lists may hold $listed pages"
+[ ! -e /proc/sys/vm/percpu_pagelist_high_fraction ] || shortest_page_lists
 
 # Whatever waits in a scheduler, the driver must get only a few requests at once.
 mount -t debugfs none /sys/kernel/debug

@@ -105,6 +105,12 @@ no_kills() {
     ! dmesg | grep -E 'Out of memory|Write-error on swap' || fail "memory ran out"
 }
 
+# Each processor has a list of free pages for each zone. The kernel's minimum is four batches.
+shortest_page_lists() {
+    awk '$1 == "high:" { high = $2 } $1 == "batch:" && high > 4 * $2 { exit 1 }' /proc/zoneinfo ||
+        fail "the processors' lists are long: $(grep -E 'high:|batch:' /proc/zoneinfo)"
+}
+
 checked() { said=$(denseram check "$1" 2>&1) || fail "$said"; }
 
 clean_kernel_log() {

@@ -6,6 +6,7 @@ min_free=$(sysctl -n vm.min_free_kbytes)
 [ "$ROUTE" != ublk ] || sysctl -qw vm.min_free_kbytes=16384
 device=$(denseram create s --size 448M --swap --priority 7)
 [ "$ROUTE" != ublk ] || sysctl -qw "vm.min_free_kbytes=$min_free"
+shortest_page_lists
 grep -q "^$device .*[[:space:]]7$" /proc/swaps || fail "swap is not on with priority 7"
 [ "$(figure s free_slots)" = probe ] || fail "the probe is not in use"
 [ "$(cat /sys/power/disk)" = '[disabled]' ] || fail "the kernel may still hibernate"
