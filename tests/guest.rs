@@ -20,6 +20,15 @@ const WITH_EXT4: [&str; 8] = [
 
 const TWO_FLASHES: [&str; 4] = ["--flash", "fast", "--flash", "fast"];
 
+/// About the least RAM at which the processors' lists of free pages have their full size. Huge pages
+/// would raise the watermarks far above them.
+const LARGE_PAGE_LISTS: [&str; 4] = [
+    "--memory",
+    "768",
+    "--boot-arg",
+    "transparent_hugepage=never",
+];
+
 fn run(script: &str, processors: &str, options: &[&str]) {
     if mixed_image().is_none()
         || Command::new("qemu-system-x86_64")
@@ -88,7 +97,16 @@ in_the_guest! {
 
 #[test]
 fn hotplug() {
-    run("hotplug", "2", &["--memory", "768"]);
+    run("hotplug", "2", &LARGE_PAGE_LISTS);
+}
+
+#[test]
+#[ignore = "slow"]
+fn page_lists_on_four_processors() {
+    for without in ["WITHOUT=ublk", "WITHOUT=-"] {
+        let options = [&LARGE_PAGE_LISTS[..], &["--set", without]];
+        run("page-lists", "4", &options.concat());
+    }
 }
 
 /// `tools/test-kernels` runs the same script on many more.

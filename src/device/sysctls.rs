@@ -7,12 +7,12 @@ use std::{fs, io};
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Usage, client};
+use super::{Usage, client, route};
 use crate::daemon::registry::CommandLock;
 use crate::size::{self, KIB};
 use crate::sys::machine::kernel_version;
 use crate::sys::sysctl::Sysctl;
-use crate::sys::watermarks::{self, BOOST_FACTOR, MIN_FREE_KBYTES};
+use crate::sys::watermarks::{BOOST_FACTOR, MIN_FREE_KBYTES, Margin};
 
 /// In the runtime directory. Every file of a device has a dot in its name.
 const FILE: &str = "sysctls";
@@ -56,6 +56,11 @@ impl Sysctls {
 
     /// Sets what swap needs on any route. The error names a setting that could not be changed.
     pub fn prepare(&self) -> anyhow::Result<()> {
+        self.prepare_with_margin(Margin::default())
+    }
+
+    /// The same, for a route that has needs of its own.
+    pub fn prepare_with_margin(&self, margin: Margin) -> anyhow::Result<()> {
         // One boost can be more than programs have left, and only swapping that much ends it.
         self.change(BOOST_FACTOR, |_| 0)?;
         // A page on such a list does not count as free. Long lists can take a zone so far below its
@@ -63,15 +68,13 @@ impl Sysctls {
         if kernel_version() >= (5, 14) {
             self.change(LIST_FRACTION, |_| SHORTEST_LISTS)?;
         }
-        Ok(())
-    }
-
-    /// The same, for a route that needs `margin` bytes which only real-time threads get.
-    pub fn prepare_with_margin(&self, margin: u64) -> anyhow::Result<()> {
-        let least =
-            (margin * watermarks::real_time_fraction()).min(size::total_ram() / MIN_FREE_OF_RAM);
-        self.change(MIN_FREE_KBYTES, |old| old.max(least / KIB))?;
-        self.prepare()
+        if !route::may_use_real_time() {
+            return Ok(());
+        }
+        // Only now, since that change has the kernel work out its batches anew.
+        let least = margin.min_free_bytes();
+        let least = least.min(size::total_ram() / MIN_FREE_OF_RAM);
+        self.change(MIN_FREE_KBYTES, |old| old.max(least / KIB))
     }
 
     /// Puts the old values back, unless a device other than `leaving` may be swap. A setting that

@@ -77,7 +77,7 @@ pub fn min_free_bytes() -> u64 {
 
 /// Real-time threads get this fraction of [`min_free_bytes`]. From Linux 6.3 they count as of high
 /// priority to the page allocator.
-pub fn real_time_fraction() -> u64 {
+fn real_time_fraction() -> u64 {
     if machine::kernel_version() >= (6, 3) {
         2
     } else {
@@ -87,6 +87,24 @@ pub fn real_time_fraction() -> u64 {
 
 pub fn real_time_margin() -> u64 {
     min_free_bytes() / real_time_fraction()
+}
+
+/// The bytes that a route needs as its [`real_time_margin`].
+#[derive(Clone, Copy, Default)]
+pub struct Margin {
+    pub fixed: u64,
+    /// For all processors together. They get more if their own lists of free pages call for it.
+    pub for_processors: u64,
+}
+
+impl Margin {
+    /// Pages on a processor's list do not count as free. All lists must fit in either half of the
+    /// margin: in the upper, or the reserve might never be refilled again, and in the lower, or a
+    /// real-time thread would get nothing.
+    pub fn min_free_bytes(self) -> u64 {
+        let lists = listed_pages(&zones()) * rustix::param::page_size() as u64;
+        (self.fixed + self.for_processors.max(2 * lists)) * real_time_fraction()
+    }
 }
 
 /// The level of free bytes at which programs get no more, and how far below it real-time threads do.
@@ -124,8 +142,23 @@ impl MinWatermark {
 
 /// The part of [`free_ram`] that low zones keep for devices, and give to no program.
 fn protected_ram() -> u64 {
-    let zones = fs::read_to_string("/proc/zoneinfo").unwrap_or_default();
-    protected_pages(&zones) * rustix::param::page_size() as u64
+    protected_pages(&zones()) * rustix::param::page_size() as u64
+}
+
+fn zones() -> String {
+    fs::read_to_string("/proc/zoneinfo").unwrap_or_default()
+}
+
+/// What the shortest lists can hold: four batches, for each processor in each zone.
+fn listed_pages(zones: &str) -> u64 {
+    let batch = |line: &str| {
+        line.trim()
+            .strip_prefix("batch:")?
+            .trim()
+            .parse::<u64>()
+            .ok()
+    };
+    4 * zones.lines().filter_map(batch).sum::<u64>()
 }
 
 fn protected_pages(zones: &str) -> u64 {

@@ -3,6 +3,7 @@
 disk=$(denseram create d --size 64M --limit 10%)
 printf '[device.s]\nsize = "256M"\nlimit = "min(ram / 4, 1G)"\n' >/tmp/denseram.toml
 denseram start --config /tmp/denseram.toml >/dev/null
+page_lists_fit
 follows_ram() {
     ram=$(meminfo MemTotal)
     [ $(($(figure d limit_bytes) >> 20)) = $((ram / 10 >> 20)) ] && [ $(($(figure s limit_bytes) >> 20)) = $((ram >> 22)) ]

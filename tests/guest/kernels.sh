@@ -7,7 +7,7 @@ echo "measured: Linux $(uname -rm), $(figure s attach), $(nproc) processors, wit
 [ "$(figure s attach) $(figure s free_slots)" = "$ROUTE probe" ] || fail "the route or the probe is another: $(cat /tmp/said)"
 
 [ "$(sysctl -n vm.watermark_boost_factor)" = 0 ] || fail "the watermarks can be boosted"
-[ ! -e /proc/sys/vm/percpu_pagelist_high_fraction ] || shortest_page_lists
+page_lists_fit
 
 # Whatever waits in a scheduler, the driver must get only a few requests at once.
 mount -t debugfs none /sys/kernel/debug

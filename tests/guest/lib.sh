@@ -106,9 +106,15 @@ no_kills() {
 }
 
 # Each processor has a list of free pages for each zone. The kernel's minimum is four batches.
-shortest_page_lists() {
-    awk '$1 == "high:" { high = $2 } $1 == "batch:" && high > 4 * $2 { exit 1 }' /proc/zoneinfo ||
+# Together they must fit in half of the pages that only real-time threads get.
+page_lists_fit() {
+    [ ! -e /proc/sys/vm/percpu_pagelist_high_fraction ] ||
+        awk '$1 == "high:" { high = $2 } $1 == "batch:" && high > 4 * $2 { exit 1 }' /proc/zoneinfo ||
         fail "the processors' lists are long: $(grep -E 'high:|batch:' /proc/zoneinfo)"
+    listed=$(awk '$1 == "batch:" { pages += 4 * $2 } END { print pages }' /proc/zoneinfo)
+    page_kib=$(awk '$1 == "KernelPageSize:" { print $2; exit }' /proc/self/smaps)
+    margin_kib=$(($(sysctl -n vm.min_free_kbytes) / $(linux_before 6 3 && echo 4 || echo 2)))
+    [ $((listed * page_kib * 2)) -le "$margin_kib" ] || fail "the lists may take $listed pages of a margin of $margin_kib KiB"
 }
 
 checked() { said=$(denseram check "$1" 2>&1) || fail "$said"; }

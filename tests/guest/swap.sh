@@ -2,11 +2,10 @@
 # A swap device carries a heap larger than RAM, accounts for its memory, sleeps, and goes.
 before=$(kernel_bytes)
 # The device must follow a min watermark that is lowered after its start.
-min_free=$(sysctl -n vm.min_free_kbytes)
 [ "$ROUTE" != ublk ] || sysctl -qw vm.min_free_kbytes=16384
 device=$(denseram create s --size 448M --swap --priority 7)
-[ "$ROUTE" != ublk ] || sysctl -qw "vm.min_free_kbytes=$min_free"
-shortest_page_lists
+[ "$ROUTE" != ublk ] || sysctl -qw vm.min_free_kbytes=2048
+page_lists_fit
 grep -q "^$device .*[[:space:]]7$" /proc/swaps || fail "swap is not on with priority 7"
 [ "$(figure s free_slots)" = probe ] || fail "the probe is not in use"
 [ "$(cat /sys/power/disk)" = '[disabled]' ] || fail "the kernel may still hibernate"

@@ -27,7 +27,8 @@ use super::frontend::Frontend;
 use super::{Created, Footprint, Route, Server, Startup, Teardown, Wanted};
 use crate::size::{KIB, MIB};
 use crate::sys::block::Queue;
-use crate::sys::{journal, machine, programs, retry_briefly, watermarks};
+use crate::sys::watermarks::{self, Margin};
+use crate::sys::{journal, machine, programs, retry_briefly};
 
 /// The version of the journal's layout.
 const JOURNAL_FORMAT: u32 = 1;
@@ -116,7 +117,7 @@ pub struct Device {
 /// see to it that so many free bytes go to real-time threads only.
 pub fn create(
     wanted: Wanted,
-    secure_margin: impl Fn(u64) -> anyhow::Result<()>,
+    secure_margin: impl Fn(Margin) -> anyhow::Result<()>,
 ) -> anyhow::Result<Created> {
     programs::load_module("nbd", driver::IN_SYSFS);
     check()?;
@@ -130,8 +131,11 @@ pub fn create(
          CAP_SYS_NICE, or on a kernel with CONFIG_RT_GROUP_SCHED boot with cgroup_disable=cpu"
     );
     if wanted.is_swap {
-        secure_margin(MARGIN + MARGIN_PER_PROCESSOR * available_parallelism()?.get() as u64)
-            .context("swap on an NBD device could deadlock")?;
+        let margin = Margin {
+            fixed: MARGIN,
+            for_processors: MARGIN_PER_PROCESSOR * available_parallelism()?.get() as u64,
+        };
+        secure_margin(margin).context("swap on an NBD device could deadlock")?;
     }
     let geometry = Geometry::new(wanted);
     let journal = journal::create(geometry.entries()).context("cannot make the journal")?;

@@ -47,7 +47,7 @@ impl Offer {
             (true, ..) => swap(Grade::Good, "ublk"),
             (_, true, true) => swap(
                 Grade::Good,
-                "nbd-device: one thread compresses, not one for each processor, and vm.min_free_kbytes may be raised",
+                "nbd-device: one thread compresses, not one for each processor",
             ),
             (_, true, false) => swap(
                 none(wants_swap),
