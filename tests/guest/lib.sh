@@ -108,6 +108,8 @@ no_kills() {
 # Each processor has a list of free pages for each zone. The kernel's minimum is four batches.
 # Together they must fit in half of the pages that only real-time threads get.
 page_lists_fit() {
+    # From Linux 6.7 a list takes on a new bound only when it is next used.
+    for processor in $(seq "$(nproc)"); do taskset -c $((processor - 1)) /bin/true; done
     [ ! -e /proc/sys/vm/percpu_pagelist_high_fraction ] ||
         awk '$1 == "high:" { high = $2 } $1 == "batch:" && high > 4 * $2 { exit 1 }' /proc/zoneinfo ||
         fail "the processors' lists are long: $(grep -E 'high:|batch:' /proc/zoneinfo)"
