@@ -1,10 +1,12 @@
 # shellcheck shell=dash
 # A swap device carries a heap larger than RAM, accounts for its memory, sleeps, and goes.
 before=$(kernel_bytes)
-# The device must follow a min watermark that is lowered after its start.
+# The device must follow a min watermark that is lowered after its start: to the kernel's own,
+# or to the 1 MiB for each processor that the lists of free pages need.
+min_free=$(sysctl -n vm.min_free_kbytes) for_lists=$((1024 * $(nproc)))
 [ "$ROUTE" != ublk ] || sysctl -qw vm.min_free_kbytes=16384
 device=$(denseram create s --size 448M --swap --priority 7)
-[ "$ROUTE" != ublk ] || sysctl -qw vm.min_free_kbytes=2048
+[ "$ROUTE" != ublk ] || sysctl -qw "vm.min_free_kbytes=$((min_free > for_lists ? min_free : for_lists))"
 page_lists_fit
 grep -q "^$device .*[[:space:]]7$" /proc/swaps || fail "swap is not on with priority 7"
 [ "$(figure s free_slots)" = probe ] || fail "the probe is not in use"
