@@ -29,6 +29,18 @@ const LARGE_PAGE_LISTS: [&str; 4] = [
     "transparent_hugepage=never",
 ];
 
+/// Three zones, of which the highest has most of the RAM. Bounce buffers would take 64 MiB.
+const THREE_ZONES: [&str; 8] = [
+    "--memory",
+    "384",
+    "--qemu-arg",
+    "-machine",
+    "--qemu-arg",
+    "max-ram-below-4g=128M",
+    "--boot-arg",
+    "iommu=off",
+];
+
 fn run(script: &str, processors: &str, options: &[&str]) {
     if mixed_image().is_none()
         || Command::new("qemu-system-x86_64")
@@ -106,6 +118,20 @@ fn page_lists_on_four_processors() {
     for without in ["WITHOUT=ublk", "WITHOUT=-"] {
         let options = [&LARGE_PAGE_LISTS[..], &["--set", without]];
         run("page-lists", "4", &options.concat());
+    }
+}
+
+#[test]
+fn a_drained_zone() {
+    run("zones", "2", &THREE_ZONES);
+}
+
+#[test]
+#[ignore = "slow"]
+fn faults_beside_a_drained_zone() {
+    for without in ["WITHOUT=ublk", "WITHOUT=-"] {
+        let options = [&THREE_ZONES[..], &["--set", "FAULTS=yes", "--set", without]];
+        run("zones", "2", &options.concat());
     }
 }
 

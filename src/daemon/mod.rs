@@ -22,7 +22,7 @@ mod worker;
 use std::io::Write;
 use std::process::ExitCode;
 
-pub use self::worker::SERVING;
+pub use self::worker::may_use_real_time;
 use crate::store::{TRAINING_HEAP_BYTES, train_dictionary};
 use crate::sys::{memory, process};
 

@@ -221,7 +221,7 @@ impl Builder {
         );
         plan.check_limit(spec.limit)?;
         (record.reserve_bytes, record.overhead_bytes) = (plan.reserve, plan.process_bytes());
-        if record.is_swap() && !route::may_use_real_time() {
+        if record.is_swap() && !crate::daemon::may_use_real_time() {
             record.warnings.push(NO_REAL_TIME.into());
             record.reserve_bytes =
                 plan.reserve_without_real_time(watermarks::min_free_bytes(), spec.limit);

@@ -25,7 +25,7 @@ pub use create::create;
 pub use file_system::options::{check_mkfs_options, check_mount_options};
 pub use persist::{count_unsynced, sync};
 pub use remove::{Force, end, remove, remove_once_unused};
-pub use route::{check_fuse, check_nbd_device, check_ublk, may_use_real_time};
+pub use route::{check_fuse, check_nbd_device, check_ublk};
 pub use spec::{
     Attach, Backing, DEFAULT_PRIORITY, DEFAULT_SECTOR_BYTES, DEFAULT_SYNC_INTERVAL, FileSystem,
     Spec,

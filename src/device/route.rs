@@ -4,10 +4,9 @@ use anyhow::{Context, bail};
 
 use super::sysctls::Sysctls;
 use super::{Attach, Spec, Usage};
-use crate::daemon::SERVING;
+use crate::daemon::may_use_real_time;
 use crate::serve::{Created, Wanted, fuse, nbd, nbd_device, ublk};
 use crate::store::PAGE;
-use crate::sys::process;
 
 pub fn wanted(spec: &Spec) -> Wanted<'_> {
     let is_swap = matches!(spec.usage, Usage::Swap { .. });
@@ -63,11 +62,6 @@ pub(super) fn create(spec: &Spec, sysctls: Option<&Sysctls>) -> anyhow::Result<C
 /// The warning for swap on ublk that goes on without its settings.
 pub(super) fn unprepared(why: &anyhow::Error) -> String {
     format!("a program could be killed before swap is full: {why:#}")
-}
-
-pub fn may_use_real_time() -> bool {
-    let thread = rustix::thread::gettid();
-    process::set_policy(thread, SERVING) && process::set_policy(thread, 0)
 }
 
 /// Fails, with the cause and the remedy, unless ublk devices can be made. It loads no module.

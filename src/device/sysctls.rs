@@ -7,7 +7,8 @@ use std::{fs, io};
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Usage, client, route};
+use super::{Usage, client};
+use crate::daemon::may_use_real_time;
 use crate::daemon::registry::CommandLock;
 use crate::size::{self, KIB};
 use crate::sys::machine::kernel_version;
@@ -68,7 +69,7 @@ impl Sysctls {
         if kernel_version() >= (5, 14) {
             self.change(LIST_FRACTION, |_| SHORTEST_LISTS)?;
         }
-        if !route::may_use_real_time() {
+        if !may_use_real_time() {
             return Ok(());
         }
         // Only now, since that change has the kernel work out its batches anew.

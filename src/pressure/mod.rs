@@ -17,6 +17,7 @@
 mod quota;
 mod readings;
 mod reclaim;
+mod refill;
 #[cfg(test)]
 mod tests;
 pub mod tuning;
@@ -27,6 +28,7 @@ pub use self::quota::{Allowance, Quota};
 pub use self::readings::{Contents, Flash, Machine, Room, Watermarks};
 use self::reclaim::Reclaim;
 pub use self::reclaim::{Outcome, Remedy};
+pub use self::refill::{RefillGate, ZoneMargin};
 use self::tuning::*;
 
 /// What a write that found no room does next.

@@ -64,6 +64,9 @@ pub const REFILL_AFTER: u32 = 4;
 pub const SLACK_FRAMES: u32 = 128;
 /// Refilling takes at most this fraction of what only real-time threads get, since requests need some.
 pub const REFILL_OF_MARGIN: u64 = 2;
+/// Drained zones stop counting once writes have waited so long in all, without the reserve filling up.
+/// Reclaim sleeps for up to 100 ms, so by then it has freed what was written.
+pub const ZONES_COUNT_AFTER: Duration = ms(250);
 /// The pause after a refill has failed.
 pub const REFILL_RETRY: Duration = ms(1);
 /// The same in a full store, where writers wait for maintenance, which needs the processor more.

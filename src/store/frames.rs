@@ -16,7 +16,7 @@ use crate::pressure::{Machine, Quota, Room, Watermarks};
 use crate::sys::Unpoisoned;
 
 /// Memory taken from the kernel in one call. It is a small part of what a real-time thread may have.
-const BATCH_BYTES: usize = 128 << 10;
+const BATCH_BYTES: u64 = 128 << 10;
 /// The fewest frames that are given back in one call.
 const BATCH: u32 = 32;
 /// The most frames given back in one call.
@@ -164,7 +164,7 @@ impl Frames {
         self.used.fetch_update(Relaxed, Relaxed, one_more).ok()?;
         let frame = loop {
             match self.spare.take(kept) {
-                None if !self.has_reserve() && self.populate_batch() => {}
+                None if !self.has_reserve() && self.populate_batch(u64::MAX) => {}
                 frame => break frame,
             }
         };
@@ -195,11 +195,14 @@ impl Frames {
         }
     }
 
-    /// Adds a batch to the reserve, which may wait in the kernel's reclaim. False if it needs none,
-    /// or the kernel gave none.
-    pub fn refill(&self) -> bool {
+    /// Adds a batch to the reserve, of `most_bytes` or fewer, which may wait in the kernel's reclaim.
+    /// False if it needs none, or got none.
+    pub fn refill(&self, most_bytes: u64) -> bool {
+        if most_bytes < self.region.geometry.frame_bytes as u64 {
+            return false;
+        }
         let _moving = self.moving.lock().unpoisoned();
-        self.room().can_refill() && self.populate_batch()
+        self.room().can_refill() && self.populate_batch(most_bytes)
     }
 
     /// Notes that the reserve is as full as it may be.
@@ -251,7 +254,7 @@ impl Frames {
     }
 
     /// Makes a batch of frames spare. False if the kernel gave none.
-    fn populate_batch(&self) -> bool {
+    fn populate_batch(&self, most_bytes: u64) -> bool {
         let region = &self.region;
         let mut gained = false;
         let mut filler = Runs::new(|run: Range<u32>| {
@@ -269,7 +272,10 @@ impl Frames {
             let top = region.words(Word::TopFrame)[0].fetch_update(AcqRel, Acquire, raise);
             top.ok().map(|top| top as u32 + 1)
         };
-        let batch = BATCH_BYTES.div_ceil(region.geometry.frame_bytes);
+        let frame_bytes = region.geometry.frame_bytes as u64;
+        let batch = BATCH_BYTES
+            .div_ceil(frame_bytes)
+            .min(most_bytes / frame_bytes);
         for frame in (0..batch).map_while(|_| self.released.take(0).or_else(untouched)) {
             let _ = filler.push(frame);
         }

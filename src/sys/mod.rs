@@ -31,6 +31,7 @@ pub mod throttle;
 pub mod ublk;
 pub mod waker;
 pub mod watermarks;
+pub mod zones;
 
 /// Turns the -1 of a C call into its error.
 fn checked<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {

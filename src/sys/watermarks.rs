@@ -1,10 +1,11 @@
 //! The kernel's last free pages, and who may have them.
 
+use std::io;
 use std::sync::LazyLock;
-use std::{fs, io};
 
 use super::machine::{self, ProcFile};
 use super::sysctl::Sysctl;
+use super::zones::{self, Zone};
 
 pub const MIN_FREE_KBYTES: &str = "min_free_kbytes";
 /// How far the kernel raises its watermarks when memory fragments, until kswapd has had its turn.
@@ -102,7 +103,8 @@ impl Margin {
     /// margin: in the upper, or the reserve might never be refilled again, and in the lower, or a
     /// real-time thread would get nothing.
     pub fn min_free_bytes(self) -> u64 {
-        let lists = listed_pages(&zones()) * rustix::param::page_size() as u64;
+        // The shortest list holds four batches.
+        let lists: u64 = zones::read().iter().map(|zone| 4 * zone.batches).sum();
         (self.fixed + self.for_processors.max(2 * lists)) * real_time_fraction()
     }
 }
@@ -118,7 +120,7 @@ pub struct MinWatermark {
 impl MinWatermark {
     pub fn read() -> Self {
         Self {
-            protected: protected_ram(),
+            protected: protected_ram(&zones::read()),
             min_free: min_free_bytes(),
             real_time_fraction: real_time_fraction(),
         }
@@ -138,41 +140,23 @@ impl MinWatermark {
     pub fn real_time_margin(self) -> u64 {
         self.min_free / self.real_time_fraction
     }
+
+    /// What a real-time thread could get in one `zone` now, and that zone's share of the margin.
+    pub fn for_real_time(self, zone: Zone) -> (u64, u64) {
+        let margin = zone.min / self.real_time_fraction;
+        let closed = zone.protection + zone.min;
+        // A zone that is all kept for devices has nothing to be drained of.
+        match zone.managed > closed {
+            true => ((zone.free + margin).saturating_sub(closed), margin),
+            false => (0, 0),
+        }
+    }
 }
 
 /// The part of [`free_ram`] that low zones keep for devices, and give to no program.
-fn protected_ram() -> u64 {
-    protected_pages(&zones()) * rustix::param::page_size() as u64
-}
-
-fn zones() -> String {
-    fs::read_to_string("/proc/zoneinfo").unwrap_or_default()
-}
-
-/// What the shortest lists can hold: four batches, for each processor in each zone.
-fn listed_pages(zones: &str) -> u64 {
-    let batch = |line: &str| {
-        line.trim()
-            .strip_prefix("batch:")?
-            .trim()
-            .parse::<u64>()
-            .ok()
-    };
-    4 * zones.lines().filter_map(batch).sum::<u64>()
-}
-
-fn protected_pages(zones: &str) -> u64 {
-    let (mut free, mut protected) = (0, 0);
-    for line in zones.lines().map(str::trim_start) {
-        if let Some(pages) = line.strip_prefix("pages free") {
-            free = pages.trim().parse().unwrap_or(0);
-        } else if let Some(list) = line.strip_prefix("protection:") {
-            let numbers = list.split(|letter: char| !letter.is_ascii_digit());
-            let most = numbers.filter_map(|number| number.parse().ok()).max();
-            protected += most.unwrap_or(0_u64).min(free);
-        }
-    }
-    protected
+fn protected_ram(zones: &[Zone]) -> u64 {
+    let protected = |zone: &Zone| zone.protection.min(zone.free);
+    zones.iter().map(protected).sum()
 }
 
 #[cfg(test)]
@@ -189,11 +173,31 @@ mod tests {
         assert_eq!(counted, [2000, 2000, 2000, 3800]);
     }
 
+    fn zone(free: u64, protection: u64) -> Zone {
+        Zone {
+            managed: 15_000,
+            free,
+            min: 400,
+            protection,
+            batches: 0,
+        }
+    }
+
     #[test]
     fn a_zone_protects_no_more_than_it_has() {
-        let zones = "  pages free     3840\n   protection: (0, 2991, 16000, 16000)\n\
-                     pages free     9000\n   protection: (0, 0, 500, 500)\n\
-                     pages free     7000\n   protection: (0, 0, 0, 0)\n";
-        assert_eq!(protected_pages(zones), 3840 + 500);
+        let zones = [zone(3840, 16_000), zone(9000, 500), zone(7000, 0)];
+        assert_eq!(protected_ram(&zones), 3840 + 500);
+    }
+
+    #[test]
+    fn real_time_threads_get_a_part_of_the_watermark_and_nothing_that_is_protected() {
+        let min = MinWatermark {
+            protected: 0,
+            min_free: 0,
+            real_time_fraction: 4,
+        };
+        let zones = [(400, 0), (200, 0), (950, 500), (15_000, 16_000)];
+        let shares = zones.map(|(free, protection)| min.for_real_time(zone(free, protection)));
+        assert_eq!(shares, [(100, 100), (0, 100), (150, 100), (0, 0)]);
     }
 }

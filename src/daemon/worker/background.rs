@@ -1,16 +1,14 @@
-//! The maintenance and refill threads. Each sleeps until it is woken, so an idle device does not
-//! run at all.
+//! The maintenance thread, and the start of the refill thread. Each sleeps until it is woken, so an
+//! idle device does not run at all.
 
 use std::sync::{Arc, Barrier};
-use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
+use super::refill::Refill;
 use super::{Device, SUPPORTING};
 use crate::pressure::tuning::MEASURE_EVERY;
-use crate::pressure::{Machine, Room};
 use crate::store::{Maintainer, Next};
 use crate::sys::machine::{self, RunQueue};
-use crate::sys::watermarks::{self, Free, MinWatermark};
 
 /// Pages for one step of maintenance: a few milliseconds' worth.
 const STEP_PAGES: usize = 64;
@@ -46,10 +44,10 @@ pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<Background> {
             run_queue.threads() > Some(processors)
         });
     })?;
-    let (gate, begun) = (RefillGate::new(), barrier.clone());
+    let (refill, begun) = (Refill::new(), barrier.clone());
     device.spawn("refill", move |device| {
         begun.wait();
-        refill(device, gate);
+        refill.run(device);
     })?;
     Ok(Background(barrier))
 }
@@ -103,57 +101,6 @@ fn maintain(device: &Device, mut maintainer: Box<Maintainer>, is_busy: impl Fn()
             }
             Next::After(pause) => waker.wait(Some(pause.min(look_again.unwrap_or(pause)))),
             Next::Idle => waker.wait(look_again),
-        }
-    }
-}
-
-/// Keeps refills out of the kernel's reclaim, which would put them to sleep for long.
-struct RefillGate {
-    min: MinWatermark,
-    read_at: Instant,
-}
-
-impl RefillGate {
-    fn new() -> Self {
-        Self {
-            min: MinWatermark::read(),
-            read_at: Instant::now(),
-        }
-    }
-
-    fn is_open(&mut self, room: Room) -> bool {
-        // Programs can leave half of the last free pages in CMA. Once writes wait, those must count,
-        // or nothing would be freed again.
-        self.allows(match room.has_room() {
-            true => Free::read().without_harm(),
-            false => Free::read().total(),
-        })
-    }
-
-    fn allows(&mut self, free: u64) -> bool {
-        if self.read_at.elapsed() >= MEASURE_EVERY {
-            (self.min, self.read_at) = (self.min.refreshed(), Instant::now());
-        }
-        free >= Machine::refill_floor(self.min.bytes(), self.min.real_time_margin())
-    }
-}
-
-/// Keeps the reserve full, and gives the kernel what is beyond it.
-fn refill(device: &Device, mut gate: RefillGate) {
-    let frames = device.store.frames();
-    device.scheduler.set_priority(SUPPORTING);
-    loop {
-        while frames.room().can_refill() {
-            if !gate.is_open(frames.room()) || !frames.refill() {
-                sleep(frames.room().refill_retry());
-            }
-        }
-        frames.note_refilled();
-        if let Some(pages) = &device.reply_pages {
-            pages.take(|| gate.allows(watermarks::free_ram()));
-        }
-        if !frames.release_surplus() {
-            device.store.signals().refill.wait(None);
         }
     }
 }

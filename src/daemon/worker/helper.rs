@@ -129,7 +129,10 @@ impl Thread {
         // The trainer's memory counts against the limit too.
         if wanted && device.store.frames().room().free_bytes() >= TRAINING_BYTES {
             device.monitor.set_aside(device, TRAINING_BYTES);
+            // In real time, the new process and its socket would take the pages that refills need.
+            device.scheduler.leave_real_time();
             self.train(device.record.is_swap() && self.trainer.is_urgent());
+            device.scheduler.set_priority(SUPPORTING);
             device.monitor.set_aside(device, 0);
         }
         if for_job {

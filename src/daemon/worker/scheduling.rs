@@ -22,6 +22,12 @@ use crate::sys::waker::Waker;
 pub const SERVING: u8 = 2;
 pub const SUPPORTING: u8 = 1;
 
+/// Whether the kernel lets this process schedule its threads so.
+pub fn may_use_real_time() -> bool {
+    let thread = rustix::thread::gettid();
+    process::set_policy(thread, SERVING) && process::set_policy(thread, 0)
+}
+
 /// Room for the most ublk queues and every other thread.
 const MAX_THREADS: usize = 96;
 const BETWEEN_CHECKS: Duration = Duration::from_millis(100);
@@ -56,6 +62,21 @@ impl Scheduler {
         if !self.is_swap {
             return;
         }
+        self.note_wanted(priority);
+        if priority == 0 || !self.demoted.load(SeqCst) {
+            process::set_real_time(priority);
+        }
+    }
+
+    /// Like a priority of 0, but the thread keeps its nice value, and so still runs ahead of programs.
+    pub fn leave_real_time(&self) {
+        if self.is_swap {
+            self.note_wanted(0);
+            process::set_policy(rustix::thread::gettid(), 0);
+        }
+    }
+
+    fn note_wanted(&self, priority: u8) {
         let id = rustix::thread::gettid().as_raw_pid();
         let known = self
             .threads
@@ -65,9 +86,6 @@ impl Scheduler {
             known.unwrap_or_else(|| &self.threads[self.count.fetch_add(1, SeqCst)]);
         wanted.store(priority, SeqCst);
         thread.store(id, SeqCst);
-        if priority == 0 || !self.demoted.load(SeqCst) {
-            process::set_real_time(priority);
-        }
     }
 
     fn apply(&self, real_time: bool) {

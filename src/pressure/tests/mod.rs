@@ -1,6 +1,7 @@
 //! The policy on a simulated clock: its rules one by one, and whole machines from seeds.
 
 mod quota;
+mod refill;
 mod remedies;
 mod rules;
 mod simulation;

@@ -212,13 +212,13 @@ fn with_a_reserve_writes_never_fault_and_never_wait() {
     );
     let data = noise(&mut Rng::with_seed(4), 1024);
     assert_eq!(fixture.handle.write(0, &data), Err(Error::NoSpace));
-    while fixture.store.frames().refill() {}
+    while fixture.store.frames().refill(u64::MAX) {}
     let refilled = resident(&fixture);
     assert_eq!(fixture.handle.write(0, &data), Err(Error::NoSpace));
     assert_eq!(resident(&fixture), refilled);
     assert!(fixture.pages(Kind::Raw) > 256 && !fixture.store.frames().room().is_full());
     while fixture.handle.write(0, &data).is_err() {
-        while fixture.store.frames().refill() {}
+        while fixture.store.frames().refill(u64::MAX) {}
     }
     fixture.expect(&data);
 }

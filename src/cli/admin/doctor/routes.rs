@@ -28,7 +28,7 @@ impl Offer {
             nbd_device: or_loadable(device::check_nbd_device(), &["nbd"]),
             fuse: or_loadable(device::check_fuse(), &["fuse", "loop"]),
             probe: device::check_probe(),
-            has_real_time: device::may_use_real_time(),
+            has_real_time: crate::daemon::may_use_real_time(),
         }
     }
 

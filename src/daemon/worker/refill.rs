@@ -1,0 +1,84 @@
+//! The refill thread, which keeps the reserve full and gives the kernel what is beyond it.
+
+use std::thread::sleep;
+use std::time::Instant;
+
+use super::{Device, SUPPORTING};
+use crate::pressure::tuning::MEASURE_EVERY;
+use crate::pressure::{Machine, RefillGate, Room, ZoneMargin};
+use crate::sys::watermarks::{self, Free, MinWatermark};
+use crate::sys::zones::ZoneInfo;
+
+/// Keeps refills out of the kernel's reclaim, which would put them to sleep for long.
+pub struct Refill {
+    min: MinWatermark,
+    read_at: Instant,
+    /// Some sandboxes have none.
+    zones: Option<ZoneInfo>,
+    gate: RefillGate,
+}
+
+impl Refill {
+    pub fn new() -> Self {
+        Self {
+            min: MinWatermark::read(),
+            read_at: Instant::now(),
+            zones: ZoneInfo::open().ok(),
+            gate: RefillGate::default(),
+        }
+    }
+
+    pub(super) fn run(mut self, device: &Device) {
+        let frames = device.store.frames();
+        device.scheduler.set_priority(SUPPORTING);
+        loop {
+            while frames.room().can_refill() {
+                let began = Instant::now();
+                if !frames.refill(self.allowance(frames.room())) {
+                    sleep(frames.room().refill_retry());
+                    self.gate.note_wait(frames.room(), began.elapsed());
+                }
+            }
+            frames.note_refilled();
+            if let Some(pages) = &device.reply_pages {
+                pages.take(|| self.is_above_floor(watermarks::free_ram()));
+            }
+            if !frames.release_surplus() {
+                device.store.signals().refill.wait(None);
+            }
+        }
+    }
+
+    /// The bytes that may be taken now.
+    fn allowance(&mut self, room: Room) -> u64 {
+        let free = Free::read();
+        // Programs can leave half of the last free pages in CMA. Once writes wait, those must count,
+        // or nothing would be freed again.
+        let counted = match room.has_room() {
+            true => free.without_harm(),
+            false => free.total(),
+        };
+        let min = self.min;
+        let by_zone = self.gate.allowance(|| {
+            self.zones
+                .iter_mut()
+                .flat_map(ZoneInfo::read)
+                .map(move |&zone| {
+                    let (usable, margin) = min.for_real_time(zone);
+                    ZoneMargin { usable, margin }
+                })
+        });
+        match by_zone {
+            Some(bytes) => bytes.saturating_sub(free.total() - counted),
+            None if self.is_above_floor(counted) => u64::MAX,
+            None => 0,
+        }
+    }
+
+    fn is_above_floor(&mut self, free: u64) -> bool {
+        if self.read_at.elapsed() >= MEASURE_EVERY {
+            (self.min, self.read_at) = (self.min.refreshed(), Instant::now());
+        }
+        free >= Machine::refill_floor(self.min.bytes(), self.min.real_time_margin())
+    }
+}

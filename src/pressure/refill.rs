@@ -1,0 +1,77 @@
+//! How much swap's reserve may take of the kernel's last free pages.
+//!
+//! Programs take whatever a zone has above its min watermark. Only real-time threads get the
+//! *margin* below it, and refills leave half of that to requests. So a refill can count on what its
+//! writes will free only if the zone where that is freed has its share of the margin to offer.
+//!
+//! It usually does, and the sum of free pages then says enough. But the kernel serves a refill from
+//! the highest zone first, and reclaim may free pages in just one zone for long. The others are then
+//! *drained* and stay so, and the sum never reaches its floor again. So once writes have waited,
+//! zones are read one by one, and the margins of drained ones no longer count.
+
+use std::time::Duration;
+
+use super::Room;
+use super::tuning::{LONGEST_INTERVAL, REFILL_OF_MARGIN, ZONES_COUNT_AFTER};
+
+/// One zone, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct ZoneMargin {
+    /// What a real-time thread could get there now.
+    pub usable: u64,
+    /// The most of that which programs cannot take.
+    pub margin: u64,
+}
+
+#[derive(Default)]
+pub struct RefillGate {
+    /// What writes have waited for the reserve since it was last full, or since zones were counted.
+    waited: Duration,
+    refills: u32,
+    /// While some zone is drained: the bytes that refills leave to requests.
+    kept: Option<u64>,
+}
+
+impl RefillGate {
+    /// Takes note of an `interval` in which nothing could be refilled.
+    pub fn note_wait(&mut self, room: Room, interval: Duration) {
+        if self.refills != room.refills {
+            (self.waited, self.refills) = (Duration::ZERO, room.refills);
+        }
+        if !room.has_room() && !room.is_full() {
+            self.waited += interval.min(LONGEST_INTERVAL);
+        }
+    }
+
+    /// The bytes that a refill may take while some zone is drained. `None` if the sum of free pages
+    /// decides; the zones are then rarely read.
+    pub fn allowance<Zones: Iterator<Item = ZoneMargin>>(
+        &mut self,
+        read_zones: impl FnOnce() -> Zones,
+    ) -> Option<u64> {
+        let has_waited = self.waited >= ZONES_COUNT_AFTER;
+        if self.kept.is_none() && !has_waited {
+            return None;
+        }
+        let (mut usable, mut undrained, mut any_is_drained) = (0, 0, false);
+        for zone in read_zones() {
+            let share = zone.margin - zone.margin / REFILL_OF_MARGIN;
+            usable += zone.usable;
+            if zone.usable < share {
+                any_is_drained = true;
+            } else {
+                undrained += share;
+            }
+        }
+        if has_waited {
+            self.waited = Duration::ZERO;
+        }
+        self.kept = match self.kept {
+            _ if !any_is_drained => None,
+            // With every zone drained, nothing is being freed, and requests need what is left.
+            _ if has_waited && undrained > 0 => Some(undrained),
+            kept => kept.map(|kept| kept.max(undrained)),
+        };
+        self.kept.map(|kept| usable.saturating_sub(kept))
+    }
+}

@@ -1,0 +1,103 @@
+//! Refilling the reserve on a machine of several zones.
+
+use super::*;
+
+const KIB: u64 = 1 << 10;
+/// An x86-64 machine of 256 MiB, highest zone first.
+const MARGINS: [u64; 2] = [960 * KIB, 72 * KIB];
+
+fn empty_reserve() -> Room {
+    let spare = MAINTENANCE_FRAMES;
+    Room {
+        spare,
+        ..room(512, ALLOWED)
+    }
+}
+
+fn allowance<const N: usize>(
+    gate: &mut RefillGate,
+    margins: [u64; N],
+    usable: [u64; N],
+) -> Option<u64> {
+    let zone = |(usable, margin)| ZoneMargin { usable, margin };
+    gate.allowance(|| usable.into_iter().zip(margins).map(zone))
+}
+
+fn wait(gate: &mut RefillGate, room: Room, time: Duration) {
+    (0..time.as_millis()).for_each(|_| gate.note_wait(room, MS));
+}
+
+fn after_a_wait() -> RefillGate {
+    let mut gate = RefillGate::default();
+    wait(&mut gate, empty_reserve(), ZONES_COUNT_AFTER);
+    gate
+}
+
+#[test]
+fn zones_count_only_once_writes_have_waited_for_the_reserve() {
+    let (mut gate, drained) = (RefillGate::default(), [0, 72 * KIB]);
+    wait(&mut gate, room(512, ALLOWED), ZONES_COUNT_AFTER);
+    wait(&mut gate, full(512), ZONES_COUNT_AFTER);
+    wait(&mut gate, empty_reserve(), ZONES_COUNT_AFTER - MS);
+    assert_eq!(allowance(&mut gate, MARGINS, drained), None);
+    let refilled_since = Room {
+        refills: 1,
+        ..empty_reserve()
+    };
+    wait(&mut gate, refilled_since, ZONES_COUNT_AFTER - MS);
+    assert_eq!(allowance(&mut gate, MARGINS, drained), None);
+    wait(&mut gate, refilled_since, MS);
+    assert_eq!(allowance(&mut gate, MARGINS, drained), Some(36 * KIB));
+}
+
+#[test]
+fn the_sum_decides_again_when_no_zone_is_drained() {
+    let mut gate = after_a_wait();
+    let steps = [[100, 72], [479, 72], [480, 72], [100, 72]]
+        .map(|usable| allowance(&mut gate, MARGINS, usable.map(|kib| kib * KIB)));
+    assert_eq!(steps, [Some(136 * KIB), Some(515 * KIB), None, None]);
+}
+
+#[test]
+fn requests_keep_their_half_of_a_single_zone_and_of_zones_that_are_all_drained() {
+    assert_eq!(allowance(&mut after_a_wait(), [MIB], [MIB / 4]), None);
+    assert_eq!(allowance(&mut after_a_wait(), MARGINS, [KIB, KIB]), None);
+}
+
+#[test]
+fn each_further_zone_takes_another_wait_and_counts_again_as_it_recovers() {
+    let (mut gate, margins) = (after_a_wait(), [MIB, MIB, 64 * KIB]);
+    let middle = |gate: &mut RefillGate, kib| allowance(gate, margins, [0, kib * KIB, 64 * KIB]);
+    assert_eq!(middle(&mut gate, 1024), Some(544 * KIB));
+    assert_eq!(middle(&mut gate, 400), Some(0));
+    wait(&mut gate, empty_reserve(), ZONES_COUNT_AFTER);
+    assert_eq!(middle(&mut gate, 400), Some(432 * KIB));
+    assert_eq!(middle(&mut gate, 512), Some(32 * KIB));
+}
+
+/// Programs win every race for what is freed, and each page that is stored frees two.
+#[test]
+fn the_reserve_fills_whichever_zone_reclaim_frees_pages_in() {
+    for margins in [MARGINS, [6 * MIB, 2 * MIB], [64 * KIB, 2 * MIB]] {
+        for freeing in 0..2 {
+            let (mut gate, mut usable) = (RefillGate::default(), margins);
+            let (mut taken, mut waited) = (0, Duration::ZERO);
+            while taken < 64 * MIB {
+                let by_sum = 2 * usable.iter().sum::<u64>() >= margins.iter().sum();
+                let bytes = allowance(&mut gate, margins, usable)
+                    .unwrap_or(u64::from(by_sum) * 128 * KIB)
+                    .min(128 * KIB);
+                let from_highest = bytes.min(usable[0]);
+                usable = [usable[0] - from_highest, usable[1] + from_highest - bytes];
+                assert!(usable != [0, 0], "requests were left nothing");
+                usable[freeing] = margins[freeing].min(usable[freeing] + 2 * bytes);
+                taken += bytes;
+                if bytes == 0 {
+                    gate.note_wait(empty_reserve(), MS);
+                    waited += MS;
+                    assert!(waited < RESERVE_TIMEOUT, "{margins:?}, zone {freeing}");
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The kernel's memory zones. Each has watermarks of its own.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Seek};
+
+/// Longer than any line of `/proc/zoneinfo`.
+const LINE_BYTES: usize = 256;
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Zone {
+    pub managed: u64,
+    pub free: u64,
+    /// The min watermark.
+    pub min: u64,
+    /// What a low zone keeps for devices on top of that, and gives to no program.
+    pub protection: u64,
+    /// What the processors move to their own lists at once, in all.
+    pub batches: u64,
+}
+
+/// `/proc/zoneinfo`. It is kept open, so that only its first reading allocates.
+pub struct ZoneInfo<R = File> {
+    text: BufReader<R>,
+    line: String,
+    zones: Vec<Zone>,
+}
+
+impl ZoneInfo {
+    pub fn open() -> io::Result<Self> {
+        File::open("/proc/zoneinfo").map(Self::new)
+    }
+}
+
+impl<R: io::Read + Seek> ZoneInfo<R> {
+    fn new(text: R) -> Self {
+        let mut info = Self {
+            text: BufReader::new(text),
+            line: String::with_capacity(LINE_BYTES),
+            zones: Vec::new(),
+        };
+        info.read_at_most(usize::MAX);
+        info
+    }
+
+    /// The zones as they are now. A NUMA node that was added since the opening may be left out.
+    pub fn read(&mut self) -> &[Zone] {
+        self.read_at_most(self.zones.capacity());
+        &self.zones
+    }
+
+    fn read_at_most(&mut self, most: usize) {
+        self.zones.clear();
+        let _ = self.text.rewind();
+        loop {
+            self.line.clear();
+            let has_line = self.text.read_line(&mut self.line).is_ok_and(|n| n > 0);
+            let begins_zone = self.line.starts_with("Node");
+            if !has_line || (begins_zone && self.zones.len() == most) {
+                return;
+            }
+            if begins_zone {
+                self.zones.push(Zone::default());
+            } else if let Some(zone) = self.zones.last_mut() {
+                zone.take_in(&self.line);
+            }
+        }
+    }
+}
+
+impl Zone {
+    fn take_in(&mut self, line: &str) {
+        let bytes = || {
+            let numbers = line.split(|letter: char| !letter.is_ascii_digit());
+            let pages = numbers.filter_map(|number| number.parse::<u64>().ok());
+            pages.max().unwrap_or(0) * rustix::param::page_size() as u64
+        };
+        match line.split_ascii_whitespace().next() {
+            Some("managed") => self.managed = bytes(),
+            Some("pages") => self.free = bytes(),
+            Some("min") => self.min = bytes(),
+            Some("protection:") => self.protection = bytes(),
+            Some("batch:") => self.batches += bytes(),
+            _ => {}
+        }
+    }
+}
+
+/// One reading, or no zones if there is no such file.
+pub fn read() -> Vec<Zone> {
+    ZoneInfo::open().map_or(Vec::new(), |info| info.zones)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TEXT: &str = "\
+Node 0, zone      DMA
+  per-node stats
+      nr_inactive_anon 7
+  pages free     3808
+        boost    0
+        min      36
+        managed  3840
+        protection: (0, 174, 180, 180)
+      nr_free_pages 3808
+  pagesets
+    cpu: 0
+              batch: 1
+    cpu: 1
+              batch: 1
+Node 0, zone    DMA32
+  pages free     900
+        min      475
+        managed  5000
+        protection: (0, 0, 0, 0)
+              batch: 15
+";
+
+    #[test]
+    fn every_reading_has_every_zone() {
+        let page = rustix::param::page_size() as u64;
+        let mut info = ZoneInfo::new(io::Cursor::new(TEXT));
+        for _ in 0..2 {
+            let pages = |zone: &Zone| {
+                [
+                    zone.managed,
+                    zone.free,
+                    zone.min,
+                    zone.protection,
+                    zone.batches,
+                ]
+                .map(|bytes| bytes / page)
+            };
+            let zones: Vec<_> = info.read().iter().map(pages).collect();
+            assert_eq!(zones, [[3840, 3808, 36, 180, 2], [5000, 900, 475, 0, 15]]);
+        }
+    }
+
+    #[test]
+    fn the_kernel_has_a_zone_with_free_pages_and_a_watermark() {
+        assert!(read().iter().any(|zone| zone.free > 0 && zone.min > 0));
+    }
+}
