@@ -54,10 +54,12 @@ pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<Background> {
 
 fn maintain(device: &Device, mut maintainer: Box<Maintainer>, is_busy: impl Fn() -> bool) {
     let (frames, waker) = (device.store.frames(), &device.store.signals().maintenance);
-    let spills_swap = device.record.is_swap() && device.store.has_flash();
-    let (mut measured, mut pause_ends, mut real_time) = (Instant::now(), Instant::now(), false);
+    let (mut measured, mut pause_ends) = (Instant::now(), Instant::now());
     let mut free_glances = 0_u64;
     device.scheduler.set_priority(0);
+    if device.record.is_swap() && device.store.has_flash() {
+        device.spilling_thread.get_or_init(rustix::thread::gettid);
+    }
     loop {
         let began = Instant::now();
         if began - measured >= frames.room().measure_interval() {
@@ -65,11 +67,15 @@ fn maintain(device: &Device, mut maintainer: Box<Maintainer>, is_busy: impl Fn()
             measured = began;
         }
         // Swap-outs wait for the spill, so programs must not keep it from the processor.
-        if spills_swap && real_time != frames.room().is_low() {
-            real_time = !real_time;
-            device
-                .scheduler
-                .set_priority(if real_time { SUPPORTING } else { 0 });
+        if let Some(&thread) = device.spilling_thread.get() {
+            let priority = if frames.room().is_low() {
+                SUPPORTING
+            } else {
+                0
+            };
+            if device.scheduler.priority_of(thread) != priority {
+                device.scheduler.set_priority(priority);
+            }
         }
         device.jobs.deliver(&mut maintainer);
         maintainer.throttled = began < pause_ends;

@@ -130,7 +130,8 @@ impl Thread {
         if wanted && device.store.frames().room().free_bytes() >= TRAINING_BYTES {
             device.monitor.set_aside(device, TRAINING_BYTES);
             // In real time, the new process and its socket would take the pages that refills need.
-            device.scheduler.leave_real_time();
+            // With a better nice value, a wait in reclaim would keep maintenance from the processor.
+            device.scheduler.set_priority(0);
             self.train(device.record.is_swap() && self.trainer.is_urgent());
             device.scheduler.set_priority(SUPPORTING);
             device.monitor.set_aside(device, 0);

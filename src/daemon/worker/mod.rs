@@ -20,11 +20,12 @@ mod scheduling;
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
+use rustix::process::Pid;
 
 pub use self::control::Worker;
 use self::flash_io::FlashIo;
@@ -65,6 +66,8 @@ struct Device {
     reply_pages: Option<ReplyPages>,
     jobs: Jobs,
     helper: Helper,
+    /// Maintenance, on swap with a backing store.
+    spilling_thread: OnceLock<Pid>,
     marks: Option<Arc<Bitmap>>,
     /// Writes that were refused for lack of room.
     refusals: AtomicU64,
@@ -123,6 +126,7 @@ pub fn start(
         reply_pages: lacks_reply_pages.then(ReplyPages::new).transpose()?,
         jobs: Jobs::default(),
         helper: Helper::default(),
+        spilling_thread: OnceLock::new(),
         refusals: 0.into(),
         marks,
         io_stats: Arc::default(),

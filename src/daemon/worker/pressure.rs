@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
 use std::time::{Duration, SystemTime};
 
-use super::{Device, SERVING};
+use super::{Device, SERVING, SUPPORTING};
 use crate::daemon::shared_state::Field;
 use crate::pressure::tuning::POLL_INTERVAL;
 use crate::pressure::{Decision, Scope};
@@ -20,7 +20,11 @@ impl Runtime for Device {
         loop {
             match self.store.decide(SystemTime::now(), self.monitor.machine()) {
                 Decision::Retry => return true,
-                Decision::Wait | Decision::Reclaim => sleep(POLL_INTERVAL),
+                Decision::Wait => sleep(POLL_INTERVAL),
+                Decision::Reclaim => {
+                    self.hurry_spill();
+                    sleep(POLL_INTERVAL);
+                }
                 Decision::Kill(scope) => self.kill(scope),
                 Decision::Refuse if self.free_space.iter().any(|it| it.give_way(self)) => {}
                 Decision::Refuse => {
@@ -44,6 +48,16 @@ impl Runtime for Device {
 }
 
 impl Device {
+    /// Maintenance takes its real-time priority when it sees that room is low, and programs can keep
+    /// it from running that far.
+    fn hurry_spill(&self) {
+        if let Some(&thread) = self.spilling_thread.get()
+            && self.store.frames().room().is_low()
+        {
+            self.scheduler.raise(thread, SUPPORTING);
+        }
+    }
+
     /// Takes note that one reply has `waited` for the kernel to allocate.
     pub(super) fn note_slow_reply(&self, waited: Duration) {
         if let Some(pages) = &self.reply_pages {

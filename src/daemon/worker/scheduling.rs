@@ -62,30 +62,35 @@ impl Scheduler {
         if !self.is_swap {
             return;
         }
-        self.note_wanted(priority);
+        let id = rustix::thread::gettid();
+        let add = || &self.threads[self.count.fetch_add(1, SeqCst)];
+        let (thread, wanted) = self.find(id).unwrap_or_else(add);
+        wanted.store(priority, SeqCst);
+        thread.store(id.as_raw_pid(), SeqCst);
         if priority == 0 || !self.demoted.load(SeqCst) {
             process::set_real_time(priority);
         }
     }
 
-    /// Like a priority of 0, but the thread keeps its nice value, and so still runs ahead of programs.
-    pub fn leave_real_time(&self) {
-        if self.is_swap {
-            self.note_wanted(0);
-            process::set_policy(rustix::thread::gettid(), 0);
+    /// Gives a real-time priority to another thread, which has called [`Self::set_priority`].
+    pub fn raise(&self, thread: Pid, priority: u8) {
+        if let Some((_, wanted)) = self.find(thread) {
+            wanted.store(priority, SeqCst);
+            if !self.demoted.load(SeqCst) {
+                process::set_policy(thread, priority);
+            }
         }
     }
 
-    fn note_wanted(&self, priority: u8) {
-        let id = rustix::thread::gettid().as_raw_pid();
-        let known = self
-            .threads
-            .iter()
-            .find(|(thread, _)| thread.load(SeqCst) == id);
-        let (thread, wanted) =
-            known.unwrap_or_else(|| &self.threads[self.count.fetch_add(1, SeqCst)]);
-        wanted.store(priority, SeqCst);
-        thread.store(id, SeqCst);
+    /// The priority that `thread` was last given.
+    pub fn priority_of(&self, thread: Pid) -> u8 {
+        self.find(thread)
+            .map_or(0, |(_, wanted)| wanted.load(SeqCst))
+    }
+
+    fn find(&self, id: Pid) -> Option<&(AtomicI32, AtomicU8)> {
+        let mut threads = self.threads.iter();
+        threads.find(|(thread, _)| thread.load(SeqCst) == id.as_raw_pid())
     }
 
     fn apply(&self, real_time: bool) {
