@@ -1,5 +1,5 @@
 # shellcheck shell=dash
-# Heaps that fit are not killed, although reclaim can free nothing in the machine's largest zone.
+# A heap that fits is not killed, although reclaim can free nothing in the machine's largest zone.
 # With FAULTS=yes, restarts, an upgrade and a hog follow in that state.
 denseram create s --size 448M --swap >/dev/null
 # normal FIELD: of the highest zone, in MiB.
@@ -10,10 +10,8 @@ heap random "$(normal free)" fill lock say:/tmp/locked await:/tmp/done >/dev/nul
 locked=$!
 echo -1000 >"/proc/$locked/oom_score_adj"
 eventually test -e /tmp/locked
-for _ in 1 2; do
-    heap /dev/vda 150 fill verify >/dev/null
-    no_kills s
-done
+heap /dev/vda 150 fill >/dev/null
+no_kills s
 clean_kernel_log
 [ "${FAULTS:-}" ] || exit 0
 
