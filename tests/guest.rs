@@ -69,6 +69,12 @@ fn run(script: &str, processors: &str, options: &[&str]) {
     println!("{}", succeed(guest.arg(format!("tests/guest/{script}.sh"))));
 }
 
+fn run_on_both_routes(script: &str, processors: &str, options: &[&str]) {
+    for without in ["WITHOUT=ublk", "WITHOUT=-"] {
+        run(script, processors, &[options, &["--set", without]].concat());
+    }
+}
+
 /// Emulation is slow, so most scripts run on the other number of processors only with `--ignored`.
 macro_rules! in_the_guest {
     ($($name:ident: $script:literal $options:expr, $(#[$one:meta])? 1, $(#[$two:meta])? 2;)*) => {$(
@@ -115,10 +121,7 @@ fn hotplug() {
 #[test]
 #[ignore = "slow"]
 fn page_lists_on_four_processors() {
-    for without in ["WITHOUT=ublk", "WITHOUT=-"] {
-        let options = [&LARGE_PAGE_LISTS[..], &["--set", without]];
-        run("page-lists", "4", &options.concat());
-    }
+    run_on_both_routes("page-lists", "4", &LARGE_PAGE_LISTS);
 }
 
 #[test]
@@ -129,10 +132,8 @@ fn a_drained_zone() {
 #[test]
 #[ignore = "slow"]
 fn faults_beside_a_drained_zone() {
-    for without in ["WITHOUT=ublk", "WITHOUT=-"] {
-        let options = [&THREE_ZONES[..], &["--set", "FAULTS=yes", "--set", without]];
-        run("zones", "2", &options.concat());
-    }
+    let options = [&THREE_ZONES[..], &["--set", "FAULTS=yes"]];
+    run_on_both_routes("zones", "2", &options.concat());
 }
 
 /// `tools/test-kernels` runs the same script on many more.
@@ -161,11 +162,8 @@ fn neighbours_on_the_newest_kernel() {
 #[ignore = "slow, and fetches another kernel"]
 fn much_cma_on_the_newest_kernel() {
     let kernel = ["--kernel", "newest", "--boot-arg", "cma=96M@100M nokaslr"];
-    for without in ["WITHOUT=ublk", "WITHOUT=-"] {
-        let machine = [&kernel[..], &["--set", without]].concat();
-        run("cma", "2", &machine);
-        run("cma-upgrade", "2", &[&machine[..], &TWO_FLASHES].concat());
-    }
+    run_on_both_routes("cma", "2", &kernel);
+    run_on_both_routes("cma-upgrade", "2", &[kernel, TWO_FLASHES].concat());
 }
 
 /// Large pages make a read's reply need the most.
