@@ -166,15 +166,25 @@ fn much_cma_on_the_newest_kernel() {
     run_on_both_routes("cma-upgrade", "2", &[kernel, TWO_FLASHES].concat());
 }
 
-/// Large pages make a read's reply need the most.
-#[test]
-#[ignore = "slow, and needs the arm64 program and its emulator"]
-fn nbd_replies_with_cma_on_arm64() {
+/// Large pages make each of the kernel's allocations take the most.
+fn run_on_arm64_without_ublk(script: &str, processors: &str) {
     let program = "target/aarch64-unknown-linux-gnu/release/denseram";
     if !std::path::Path::new(program).exists() {
         return cannot_run("it needs the arm64 program; CONTRIBUTING.md has the set-up");
     }
     let machine = ["--denseram", program, "--arch", "arm64-16k"];
     let options = [&machine[..], &TWO_FLASHES, &["--set", "WITHOUT=ublk"]];
-    run("cma-replies", "2", &options.concat());
+    run(script, processors, &options.concat());
+}
+
+#[test]
+#[ignore = "slow, and needs the arm64 program and its emulator"]
+fn nbd_replies_with_cma_on_arm64() {
+    run_on_arm64_without_ublk("cma-replies", "2");
+}
+
+#[test]
+#[ignore = "slow, and needs the arm64 program and its emulator"]
+fn zswap_in_front_of_an_nbd_device() {
+    run_on_arm64_without_ublk("zswap", "1");
 }

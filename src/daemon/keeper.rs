@@ -23,6 +23,7 @@ use super::record::{Record, SHUTDOWN_SIGNAL};
 use super::shared_state::{Field, SharedState};
 use super::startup::{READY, UPGRADE_TIMEOUT, wait_until_ready};
 use super::{log, worker};
+use crate::serve::Reconnection;
 use crate::store::SharedRegion;
 use crate::sys::machine::ProcFile;
 use crate::sys::memory::SharedMemory;
@@ -314,12 +315,34 @@ impl Keeper {
         }
     }
 
+    /// Replaces the route's descriptor, if the kernel has given it up. There must be no worker.
+    fn reconnect(&mut self) -> anyhow::Result<()> {
+        let Record {
+            name, route, fds, ..
+        } = &self.record;
+        let reconnection = Reconnection {
+            name,
+            fd: process::inherited(fds.front)?,
+            journal: self.journal.as_ref(),
+            make_room: &mut || self.ballast.drop_as_needed(),
+        };
+        if let Some(fd) = route.frontend().reconnect(reconnection)? {
+            process::replace_inherited(fds.front, fd.as_fd())?;
+            log(
+                name,
+                format_args!("the driver gave up its socket, and has a new one"),
+            );
+        }
+        Ok(())
+    }
+
     /// Returns once the worker serves, or has ended.
     ///
     /// Two workers must never have the region open at once. So the child waits for a byte that
     /// is sent only when this keeper, and any other, can wait for its end.
     fn fork_worker(&mut self, timeout: Option<Duration>) -> anyhow::Result<OwnedFd> {
         self.boost.iter().for_each(Boost::turn_off);
+        self.reconnect()?;
         let (channel, child_channel) = UnixStream::pair()?;
         let number = self.state.count(Field::WorkersStarted);
         self.ballast.drop_as_needed();

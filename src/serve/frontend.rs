@@ -59,6 +59,11 @@ pub trait Frontend {
         false
     }
 
+    /// In a keeper that has no worker: if the kernel has given up its descriptor, returns another.
+    fn reconnect(&self, _: Reconnection) -> anyhow::Result<Option<OwnedFd>> {
+        Ok(None)
+    }
+
     /// In a worker: starts serving, and takes over from the last server.
     fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn Server>>;
 
@@ -124,6 +129,14 @@ pub struct Footprint {
     pub buffer_bytes: u64,
 }
 
+pub struct Reconnection<'a> {
+    pub name: &'a str,
+    pub fd: BorrowedFd<'a>,
+    pub journal: Option<&'a Arc<SharedMemory>>,
+    /// To be called before the kernel is asked for anything that takes memory.
+    pub make_room: &'a mut dyn FnMut(),
+}
+
 pub struct Startup<'a> {
     pub export: Export,
     pub name: &'a str,
@@ -138,6 +151,8 @@ pub struct Startup<'a> {
     /// A route that can carry swap calls this when every thread has its memory, just before
     /// requests flow.
     pub before_serving: &'a dyn Fn(),
+    /// Ends this worker, so that its keeper can [reconnect](Frontend::reconnect).
+    pub restart: Box<dyn FnOnce() + Send>,
 }
 
 pub struct Teardown<'a> {

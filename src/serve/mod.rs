@@ -28,7 +28,7 @@ pub use blocking::FLASH_READERS;
 use blocking::{BlockingQueue, Completion};
 pub use context::{Export, Runtime};
 use context::{IoContext, Mode, Operation, Request};
-pub use frontend::{Created, Footprint, Route, Server, Startup, Teardown, Wanted};
+pub use frontend::{Created, Footprint, Reconnection, Route, Server, Startup, Teardown, Wanted};
 pub use io_stats::{IoStats, Traffic};
 
 /// A thread that has been idle for this long gives its buffers back.

@@ -96,6 +96,13 @@ pub fn inherited(fd: RawFd) -> io::Result<BorrowedFd<'static>> {
     Ok(unsafe { BorrowedFd::borrow_raw(fd) })
 }
 
+/// Makes `fd`, which must be [`inherited`], another name for `file`.
+pub fn replace_inherited(fd: RawFd, file: BorrowedFd) -> io::Result<()> {
+    inherited(fd)?;
+    // SAFETY: takes no pointer. The descriptor stays open throughout, and nothing owns it.
+    checked(unsafe { libc::dup3(file.as_raw_fd(), fd, libc::O_CLOEXEC) }).map(drop)
+}
+
 /// Starts programs without changing this process's address space, which `posix_spawn` would.
 pub struct Spawner {
     stack: Buffer,

@@ -14,6 +14,7 @@
  *   doom:N      have the kernel send SIGKILL in N seconds
  *   lock        lock the program in RAM
  *   stop:PID    send SIGSTOP to a process; "resume:PID" sends SIGCONT
+ *   cut:PID:FD  shut down a socket of another process
  *   say:FILE    create FILE
  *   await:FILE  wait for FILE
  *   until:FILE  churn until FILE exists
@@ -28,6 +29,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -144,6 +147,9 @@ static void run(const char *step, const char *argument) {
         if (mlockall(MCL_CURRENT)) die("mlockall");
     } else if (!strcmp(step, "stop") || !strcmp(step, "resume")) {
         if (kill(atoi(argument), *step == 's' ? SIGSTOP : SIGCONT)) die(step);
+    } else if (!strcmp(step, "cut")) {
+        int process = syscall(SYS_pidfd_open, atoi(argument), 0);
+        if (shutdown(syscall(SYS_pidfd_getfd, process, atoi(strchr(argument, ':') + 1), 0), SHUT_RDWR)) die(step);
     } else if (!strcmp(step, "thin")) {
         for (size_t page = 0; page < pages; page += 8) free_pages(page + 1, 7);
     } else if (!strcmp(step, "churn")) {

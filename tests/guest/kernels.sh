@@ -1,5 +1,5 @@
 # shellcheck shell=dash
-# What every kernel must do, in short: swap, dead slots, crashes, an upgrade, a hog and a removal.
+# What every kernel must do, in short: swap, dead slots, crashes, a lost socket, an upgrade, a hog and a removal.
 sysctls() { cat /proc/sys/vm/watermark_* /proc/sys/vm/min_free_kbytes /proc/sys/vm/percpu_pagelist_*; }
 before=$(sysctls)
 device=$(denseram create s --size 1G --swap 2>/tmp/said) || fail "$(cat /tmp/said)"
@@ -19,6 +19,7 @@ denseram doctor | grep -q "swap route  *$ROUTE" || fail "doctor names another ro
 heap /dev/vda 240 fill say:/tmp/full until:/tmp/thin thin say:/tmp/thinned await:/tmp/go verify &
 eventually test -e /tmp/full
 kill_and_wait s worker_pid
+[ "$ROUTE" = ublk ] || cut_socket s
 kill_and_wait s keeper_pid
 kill_and_wait s worker_pid
 denseram upgrade s

@@ -78,6 +78,15 @@ kill_and_wait() {
     eventually replaced "$1" "$2" "$pid"
 }
 
+socket_of() { sed -n 's/.*"front": *\([0-9]*\).*/\1/p' "/run/denseram/$1.json"; }
+
+# cut_socket NAME: has the NBD driver give up its socket, as it does when a send gets no memory.
+cut_socket() {
+    pid=$(figure "$1" worker_pid)
+    heap text 1 "cut:$pid:$(socket_of "$1")" >/dev/null
+    eventually replaced "$1" worker_pid "$pid"
+}
+
 # Kills a keeper's worker, even one that does not answer yet.
 kill_children() {
     read -r children <"/proc/$1/task/$1/children" || true

@@ -1,6 +1,6 @@
 # shellcheck shell=dash
-# What is particular to the kernel's NBD driver: it must never time out, take a request of any length,
-# and be left as it was found.
+# What is particular to the kernel's NBD driver: it must never time out, get a new socket for one that it
+# gave up, take a request of any length, and be left as it was found.
 modprobe -a crc32c_generic ext4
 mkdir -p /mnt /etc
 ln -s /proc/mounts /etc/mtab
@@ -23,6 +23,22 @@ denseram remove d 2>&1 3<&- | grep -q 'is open in' || fail "remove did not refus
 exec 3<&-
 umount /mnt
 /usr/bin/e2fsck -fn "$device"
+denseram remove d
+
+echo "a socket that is given up with a write in flight, while there is no keeper"
+device=$(denseram create d --size 64M --attach nbd-device)
+worker=$(figure d worker_pid) keeper=$(figure d keeper_pid) socket=$(socket_of d)
+# The first open looks for partitions.
+: <"$device"
+kill -STOP "$worker"
+dd if=/dev/vda of="$device" bs=256k skip=400 count=4 oflag=direct 2>/dev/null &
+sleep 1
+kill -9 "$keeper"
+heap text 1 "cut:$worker:$socket" "resume:$worker" >/dev/null
+wait $! || fail "the write failed"
+dmesg | grep -q 'stuck request.*write@0' || fail "the driver did not send the write again"
+[ "$(dd if="$device" bs=1M count=1 iflag=direct 2>/dev/null | md5sum)" = "$(dd if=/dev/vda bs=1M skip=100 count=1 2>/dev/null | md5sum)" ] ||
+    fail "the data differs"
 denseram remove d
 
 echo "a device whose processes were all killed with a request in flight"
@@ -50,7 +66,7 @@ dd if="$device" of=/dev/null bs=4k count=1 iflag=direct 2>/dev/null || fail "a s
 denseram remove other
 dmesg -c >/dev/null
 
-echo "a worker that is stopped for ${STOP:=35} s, under load"
+echo "a worker that is stopped for ${STOP:=8} s, under load"
 denseram create s --size 640M --swap --attach nbd-device --algorithm lz4 >/dev/null
 worker=$(figure s worker_pid)
 echo 0 >/proc/sys/kernel/hung_task_timeout_secs

@@ -29,10 +29,11 @@ start_loads "$disk" "$picked" "$small"
 
 for _ in $(seq 10); do
     pick s s s d && name=$picked
-    pick worker worker starved starved twice keeper upgrade algorithm compact writeback freeze cgroup-kill cgroup-freeze budget
+    pick worker worker starved starved twice keeper upgrade algorithm compact writeback freeze cgroup-kill cgroup-freeze budget socket
     printf '%s:%s ' "$name" "$picked"
     case $picked in
         worker | keeper) kill_and_wait "$name" "${picked}_pid" ;;
+        socket) if [ "$ROUTE" = ublk ]; then kill_and_wait "$name" worker_pid; else cut_socket "$name"; fi ;;
         twice)
             keeper=$(figure "$name" keeper_pid)
             kill_children "$keeper"

@@ -15,7 +15,7 @@ use rustix::net::sockopt::socket_peercred;
 use rustix::process::{Pid, PidfdFlags, geteuid, getpid, pidfd_open};
 
 use super::limit::Limit;
-use super::{Device, report};
+use super::{Device, KEEPER_RETRY, report};
 use crate::daemon::log;
 use crate::daemon::probe::Ring;
 use crate::daemon::protocol::{self, MAX_REQUEST, Reply, Request, UNBOUNDED};
@@ -23,11 +23,11 @@ use crate::daemon::shared_state::Field;
 use crate::daemon::startup::{self, Role};
 use crate::serve::Server;
 use crate::store::{Algorithm, Job};
+use crate::sys::Unpoisoned;
 use crate::sys::process::{self, Spawner};
 
 /// A client has this long to send its request, and again to take the reply.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(2);
-const KEEPER_RETRY: Duration = Duration::from_millis(200);
 /// The wait after a call has run out of descriptors or memory, while its cause is still ready.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const NO_BACKING: &str = "it has no backing store; create it with --backing PATH";
@@ -37,7 +37,6 @@ pub struct ControlServer {
     listener: UnixListener,
     /// Closed to make room for a client when descriptors have run out.
     spare_fd: Option<OwnedFd>,
-    keeper: OwnedFd,
     own_pidfd: OwnedFd,
     own_program: File,
     spawner: Spawner,
@@ -54,7 +53,7 @@ pub struct Worker {
 }
 
 impl ControlServer {
-    pub(super) fn new(device: &Device, keeper: OwnedFd) -> anyhow::Result<Self> {
+    pub(super) fn new(device: &Device) -> anyhow::Result<Self> {
         let fds = &device.record.fds;
         // Swap hears of a shortage through its writes. Without this file, so do other devices.
         let shortage = File::options()
@@ -67,7 +66,7 @@ impl ControlServer {
             listener: process::inherited(fds.control)?
                 .try_clone_to_owned()?
                 .into(),
-            spare_fd: keeper.try_clone().ok(),
+            spare_fd: device.keeper().try_clone().ok(),
             own_pidfd: pidfd_open(getpid(), PidfdFlags::empty())?,
             own_program: File::open("/proc/self/exe")?,
             spawner: Spawner::new()?,
@@ -76,7 +75,6 @@ impl ControlServer {
                 .map(|[_, ring]| Ring::map(process::inherited(ring)?))
                 .transpose()?,
             shortage: shortage.filter(|mut file| file.write_all(b"some 20000 2000000\0").is_ok()),
-            keeper,
         })
     }
 
@@ -130,10 +128,10 @@ impl Worker {
             if self.control_server.spare_fd.is_none() {
                 self.control_server.spare_fd = self.control_server.own_pidfd.try_clone().ok();
             }
-            let control_server = &self.control_server;
+            let (control_server, keeper) = (&self.control_server, self.device.keeper());
             let (control, keeper) = (
                 (control_server.listener.as_fd(), PollFlags::IN),
-                (control_server.keeper.as_fd(), PollFlags::IN),
+                (keeper.as_fd(), PollFlags::IN),
             );
             let marks = control_server
                 .marks
@@ -177,7 +175,7 @@ impl Worker {
         let name = &self.device.record.name;
         match started.and_then(|pid| Ok((pid, pidfd_open(pid, PidfdFlags::empty())?))) {
             Ok((pid, keeper)) => {
-                self.control_server.keeper = keeper;
+                *self.device.keeper.lock().unpoisoned() = Arc::new(keeper);
                 self.device.monitor.outlived_keeper.store(true, Relaxed);
                 log(name, format_args!("keeper {pid} has taken over"));
             }

@@ -21,7 +21,7 @@ mod scheduling;
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -44,15 +44,18 @@ use super::shared_state::{Field, SharedState};
 use crate::serve::{Activity, Export, IoStats, Startup};
 use crate::store::{Marks, OpenOptions, Store};
 use crate::sys::memory::{self, SharedMemory};
-use crate::sys::{process, throttle, watermarks};
+use crate::sys::{Unpoisoned, process, throttle, watermarks};
 
 /// Room for the control thread's messages and for starting processes.
 const HEAP_BYTES: usize = 192 << 10;
+const KEEPER_RETRY: Duration = Duration::from_millis(200);
 
 /// What the worker's threads share.
 struct Device {
     record: Record,
     state: SharedState,
+    /// A pidfd.
+    keeper: Mutex<Arc<OwnedFd>>,
     store: Store,
     io_stats: Arc<IoStats>,
     activity: Arc<Activity>,
@@ -76,6 +79,18 @@ struct Device {
 impl Device {
     fn refresh_free_space(&self) -> Option<Duration> {
         self.free_space.as_ref()?.refresh(self)
+    }
+
+    fn keeper(&self) -> Arc<OwnedFd> {
+        self.keeper.lock().unpoisoned().clone()
+    }
+
+    /// Ends this worker as soon as there is a keeper to start the next.
+    fn restart(&self) -> ! {
+        while process::is_readable(&self.keeper(), Some(Duration::ZERO)) {
+            std::thread::sleep(KEEPER_RETRY);
+        }
+        process::exit(0)
     }
 
     fn spawn(
@@ -132,6 +147,7 @@ pub fn start(
         io_stats: Arc::default(),
         record: record.clone(),
         state: state.clone(),
+        keeper: Mutex::new(Arc::new(keeper)),
         store,
     });
     device.monitor.update(&device);
@@ -148,7 +164,7 @@ pub fn start(
     }
     let background = background::start(&device)?;
     helper::start(&device)?;
-    let control_server = control::ControlServer::new(&device, keeper)?;
+    let control_server = control::ControlServer::new(&device)?;
 
     let export = Export {
         store: device.store.clone(),
@@ -156,6 +172,7 @@ pub fn start(
         runtime: device.clone(),
         activity: device.activity.clone(),
     };
+    let restarted = device.clone();
     let server = record.route.frontend().start(Startup {
         export,
         name: &record.name,
@@ -172,6 +189,7 @@ pub fn start(
                 state.set(Field::WorkerBytes, device.monitor.anonymous_bytes());
             }
         },
+        restart: Box::new(move || restarted.restart()),
     })?;
     state.set(Field::LastServed, number);
     state.count(Field::WorkersServed);

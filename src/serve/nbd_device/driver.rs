@@ -21,12 +21,14 @@ pub const MISSING: &str =
 
 const NBD_CMD_CONNECT: u8 = 1;
 const NBD_CMD_DISCONNECT: u8 = 2;
+const NBD_CMD_RECONFIGURE: u8 = 3;
 const NBD_ATTR_INDEX: u16 = 1;
 const NBD_ATTR_SIZE_BYTES: u16 = 2;
 const NBD_ATTR_BLOCK_SIZE_BYTES: u16 = 3;
 const NBD_ATTR_SERVER_FLAGS: u16 = 5;
 const NBD_ATTR_CLIENT_FLAGS: u16 = 6;
 const NBD_ATTR_SOCKETS: u16 = 7;
+const NBD_ATTR_DEAD_CONN_TIMEOUT: u16 = 8;
 const NBD_ATTR_BACKEND_IDENTIFIER: u16 = 10;
 const NBD_SOCK_ITEM: u16 = 1;
 const NBD_SOCK_FD: u16 = 1;
@@ -34,6 +36,20 @@ const NBD_CFLAG_DESTROY_ON_DISCONNECT: u64 = 1;
 /// HAS_FLAGS, SEND_TRIM and SEND_WRITE_ZEROES. RAM has no cache to flush.
 const SERVER_FLAGS: u64 = 1 | 1 << 5 | 1 << 6;
 const MOST_DEVICES: u32 = 4096;
+/// Requests wait this long for a new socket, and then fail. Before Linux 5.18 a disconnect may have
+/// to wait it out, so it is not for ever.
+const RECONNECT_SECONDS: u64 = 300;
+
+/// The driver takes a new socket only under the same identifier as the first.
+fn socket_for(name: &str, socket: BorrowedFd) -> Vec<u8> {
+    let socket = attribute(NBD_SOCK_FD, &socket.as_raw_fd().to_ne_bytes());
+    let identifier = format!("denseram-{name}\0");
+    let attributes = [
+        nested(NBD_ATTR_SOCKETS, &nested(NBD_SOCK_ITEM, &socket)),
+        attribute(NBD_ATTR_BACKEND_IDENTIFIER, identifier.as_bytes()),
+    ];
+    attributes.concat()
+}
 
 pub struct Driver(Family);
 
@@ -53,18 +69,14 @@ impl Driver {
     ///
     /// It has one socket and no timeout: only then does the driver wait for as long as a reply takes.
     pub fn connect(&self, socket: BorrowedFd, wanted: Wanted) -> anyhow::Result<u32> {
-        let socket = attribute(NBD_SOCK_FD, &socket.as_raw_fd().to_ne_bytes());
         let number = |kind, value: u64| attribute(kind, &value.to_ne_bytes());
         let settings = [
             number(NBD_ATTR_SIZE_BYTES, wanted.size),
             number(NBD_ATTR_BLOCK_SIZE_BYTES, wanted.sector_bytes.into()),
             number(NBD_ATTR_SERVER_FLAGS, SERVER_FLAGS),
             number(NBD_ATTR_CLIENT_FLAGS, NBD_CFLAG_DESTROY_ON_DISCONNECT),
-            nested(NBD_ATTR_SOCKETS, &nested(NBD_SOCK_ITEM, &socket)),
-            attribute(
-                NBD_ATTR_BACKEND_IDENTIFIER,
-                format!("denseram-{}\0", wanted.name).as_bytes(),
-            ),
+            number(NBD_ATTR_DEAD_CONN_TIMEOUT, RECONNECT_SECONDS),
+            socket_for(wanted.name, socket),
         ];
         for index in (0..MOST_DEVICES).filter(|&index| !facts(index).exists()) {
             let message = [
@@ -84,6 +96,18 @@ impl Driver {
             }
         }
         bail!("the NBD driver takes no more devices; `dmesg` may say why")
+    }
+
+    /// Puts `socket` in the place of a dead one.
+    pub fn reconnect(&self, index: u32, name: &str, socket: BorrowedFd) -> anyhow::Result<()> {
+        let message = [
+            attribute(NBD_ATTR_INDEX, &index.to_ne_bytes()),
+            socket_for(name, socket),
+        ];
+        self.0
+            .request(NBD_CMD_RECONFIGURE, &message.concat())
+            .map(drop)
+            .context("cannot give the NBD driver a new socket")
     }
 
     /// Every request fails from then on. The device goes once nothing has it open.

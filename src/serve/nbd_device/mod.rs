@@ -1,32 +1,34 @@
 //! A block device through the kernel's NBD driver, for kernels without ublk.
 //!
-//! The keeper holds our end of one socket for the device's whole life, so the driver never sees a
-//! worker die, and never sends a request twice. A [journal](crate::sys::journal) in shared memory
-//! lets each worker go on at the byte where the last one stopped.
+//! The keeper holds our end of the socket, so the driver never sees a worker die. A
+//! [journal](crate::sys::journal) in shared memory lets each worker go on at the byte where the last
+//! one stopped. Only when the driver gives the [`socket`] up is a request sent twice.
 //!
 //! Its weakness: the kernel allocates a buffer for each reply. That works without free memory only
 //! because a real-time thread may go below the min watermark.
 
 mod driver;
 mod server;
+mod socket;
 #[cfg(test)]
 mod tests;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::thread::available_parallelism;
 use std::{fs, io};
 
 use anyhow::{Context, ensure};
-use rustix::net::sockopt::{set_socket_send_buffer_size, set_socket_send_buffer_size_force};
+use rustix::net::sockopt::set_socket_send_buffer_size;
 use rustix::param::page_size;
 use serde::{Deserialize, Serialize};
 
 use self::driver::Driver;
 use super::frontend::Frontend;
-use super::{Created, Footprint, Route, Server, Startup, Teardown, Wanted};
+use super::{Created, Footprint, Reconnection, Route, Server, Startup, Teardown, Wanted};
 use crate::size::{KIB, MIB};
 use crate::sys::block::Queue;
+use crate::sys::memory::SharedMemory;
 use crate::sys::watermarks::{self, Margin};
 use crate::sys::{journal, machine, programs, retry_briefly};
 
@@ -44,9 +46,9 @@ const MARGIN_PER_PROCESSOR: u64 = 512 * KIB;
 /// Swap-outs in the socket take the kernel's last free pages. They get this fraction of those that
 /// a real-time thread may have, so that some are left for the replies.
 const IN_FLIGHT_OF_MARGIN: u64 = 16;
-/// More than the queue can ever put in the socket. A sender that waited for room could be
-/// interrupted in mid-message, which the driver has mishandled.
-const SOCKET_BYTES: usize = 256 << 20;
+/// How often the driver looks at a request in flight. It sends one of an earlier socket again, and
+/// only logs any other.
+const TIMEOUT_MS: u32 = 5000;
 /// What one slab holds of objects as large as a page.
 const PIECES_IN_FLIGHT: usize = 8;
 
@@ -142,12 +144,7 @@ pub fn create(
     if let (Err(error), true) = (journal.pin(), wanted.is_swap) {
         return Err(error).context("cannot lock the journal in RAM; swap needs CAP_IPC_LOCK");
     }
-    let (ours, theirs) = UnixStream::pair()?;
-    for socket in [&ours, &theirs] {
-        set_socket_send_buffer_size_force(socket, SOCKET_BYTES)
-            .context("an NBD device needs CAP_NET_ADMIN, to size its socket")?;
-    }
-    let index = Driver::open()?.connect(theirs.as_fd(), wanted)?;
+    let (fd, index) = socket::connect(|theirs| Driver::open()?.connect(theirs, wanted))?;
     Ok(Created {
         route: Route::NbdDevice(Device {
             index,
@@ -156,12 +153,32 @@ pub fn create(
             journal: journal.id(),
             journal_format: JOURNAL_FORMAT,
         }),
-        fd: ours.into(),
+        fd,
         address: format!("/dev/nbd{index}"),
         publishing: None,
         journal: Some(journal),
         warning: None,
     })
+}
+
+impl Device {
+    /// Whether the driver is known to have ended it.
+    fn is_gone(&self) -> bool {
+        driver::connection(self.index).is_ok_and(|now| now != Some(self.connection))
+    }
+
+    fn entries(&self, journal: Option<&Arc<SharedMemory>>) -> anyhow::Result<Vec<journal::Entry>> {
+        ensure!(
+            self.journal_format == JOURNAL_FORMAT,
+            "the journal has format {}, and this denseram reads only format {JOURNAL_FORMAT}",
+            self.journal_format
+        );
+        let journal = journal.context("the keeper holds no journal")?;
+        #[allow(unsafe_code)]
+        // SAFETY: a worker starts one server, and only once the last worker has ended. A keeper
+        // reconnects between the two, and keeps no entry.
+        Ok(unsafe { journal::Entry::all_of(journal) })
+    }
 }
 
 impl Frontend for Device {
@@ -185,20 +202,37 @@ impl Frontend for Device {
         true
     }
 
+    fn reconnect(&self, reconnection: Reconnection) -> anyhow::Result<Option<OwnedFd>> {
+        if !socket::is_hung_up(reconnection.fd) {
+            return Ok(None);
+        }
+        socket::let_receiver_end();
+        (reconnection.make_room)();
+        if self.is_gone() {
+            return Ok(None);
+        }
+        // The driver sends all of these again, and none may be executed after that.
+        for mut entry in self.entries(reconnection.journal)? {
+            entry.free();
+        }
+        let give = |theirs: BorrowedFd<'_>| {
+            Driver::open()?.reconnect(self.index, reconnection.name, theirs)
+        };
+        socket::connect(give).map(|(ours, ())| Some(ours))
+    }
+
     fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn Server>> {
-        ensure!(
-            self.journal_format == JOURNAL_FORMAT,
-            "the journal has format {}, and this denseram reads only format {JOURNAL_FORMAT}",
-            self.journal_format
-        );
-        let journal = startup.journal.context("the keeper holds no journal")?;
-        #[allow(unsafe_code)]
-        // SAFETY: a worker starts one server, and only once the last worker has ended.
-        let entries = unsafe { journal::Entry::all_of(journal) };
+        let entries = self.entries(startup.journal)?;
         let (socket, usual) = (startup.fd, self.geometry.request_bytes);
         let piece = match startup.lacks_reply_pages {
             true => keep_replies_in_slabs(socket.as_fd())?,
             false => usize::MAX,
+        };
+        let is_gone = socket::is_hung_up(socket.as_fd()) && self.is_gone();
+        let when_lost = move || {
+            if !is_gone {
+                (startup.restart)();
+            }
         };
         server::start(
             &startup.export,
@@ -207,6 +241,7 @@ impl Frontend for Device {
             usual,
             piece,
             startup.before_serving,
+            when_lost,
         )?;
         Ok(Box::new(server::Server))
     }
@@ -216,6 +251,7 @@ impl Frontend for Device {
         queue
             .set_scheduler("none", self.geometry.depth)
             .and_then(|()| queue.set("max_sectors_kb", self.geometry.request_bytes >> 10))
+            .and_then(|()| queue.set("io_timeout", TIMEOUT_MS))
             .context("cannot tune the NBD device's queue")?;
         Ok(None)
     }

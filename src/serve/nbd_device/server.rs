@@ -46,8 +46,12 @@ impl serve::Server for Server {
     fn hand_over(self: Box<Self>, _: BorrowedFd) {}
 }
 
-/// The driver has disconnected, or the stream makes no sense.
-struct Ended;
+enum Ended {
+    /// The driver has disconnected, or the stream makes no sense. A new socket would do no better.
+    ForGood,
+    /// The driver has given the socket up, and waits for another.
+    SocketLost,
+}
 
 fn header(entry: &Entry) -> RequestHeader {
     transmute!(*entry.request())
@@ -57,11 +61,11 @@ fn parse(header: &RequestHeader) -> Result<Request, Ended> {
     let length = u64::from(header.length.get());
     let fits = length <= MAX_PAYLOAD as u64;
     let operation = match header.command.get() {
-        _ if header.is_last() => return Err(Ended),
+        _ if header.is_last() => return Err(Ended::ForGood),
         wire::CMD_READ if fits => Operation::Read,
         wire::CMD_WRITE if fits => Operation::Write,
         wire::CMD_TRIM | wire::CMD_WRITE_ZEROES => Operation::Discard,
-        _ => return Err(Ended),
+        _ => return Err(Ended::ForGood),
     };
     Ok(Request {
         operation,
@@ -151,7 +155,8 @@ impl Completion for Deferred {
 }
 
 /// Goes on from where `entries` were left. `usual_bytes` is the longest request to keep memory for,
-/// and `piece_bytes` the most of a reply to send at once.
+/// and `piece_bytes` the most of a reply to send at once. `when_lost` is called if the driver gives
+/// the socket up.
 pub fn start(
     export: &Export,
     socket: OwnedFd,
@@ -159,6 +164,7 @@ pub fn start(
     usual_bytes: usize,
     piece_bytes: usize,
     before_serving: &dyn Fn(),
+    when_lost: impl FnOnce() + Send + 'static,
 ) -> io::Result<()> {
     let is_locked = export.store.frames().has_reserve();
     for entry in entries.iter().filter(|_| is_locked) {
@@ -188,10 +194,12 @@ pub fn start(
         };
         let activity = receiver.connection.activity.clone();
         activity.set_awake(true);
-        let Err(Ended) = receiver.serve(&mut entries);
+        let Err(ended) = receiver.serve(&mut entries);
         activity.set_awake(false);
-        // Requests then fail, and do not hang. The worker stays, since the next would do no better.
         let _ = rustix::net::shutdown(&receiver.connection.socket, Shutdown::Both);
+        if let Ended::SocketLost = ended {
+            when_lost();
+        }
         loop {
             park();
         }
@@ -259,9 +267,9 @@ impl Receiver {
     fn receive(&mut self, entry: &mut Entry, payload: usize) -> Result<(), Ended> {
         while entry.received() < REQUEST_BYTES + payload {
             match entry.receive(self.connection.socket.as_fd(), payload) {
-                Ok(0) => return Err(Ended),
+                Ok(0) => return Err(Ended::SocketLost),
                 Ok(_) => {}
-                Err(error) if is_final(&error) => return Err(Ended),
+                Err(error) if is_final(&error) => return Err(Ended::SocketLost),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => self.sleep(entry),
                 Err(_) => sleep(RETRY_PAUSE),
             }

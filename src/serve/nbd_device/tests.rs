@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 use std::io::{Read, Write};
+use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
 use rustix::net::sockopt::set_socket_send_buffer_size;
@@ -14,6 +16,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::server;
+use super::socket::is_hung_up;
 use crate::serve::Export;
 use crate::serve::nbd_wire::*;
 use crate::serve::test_export::{SIZE, TOO_LONG, empty_export, full_export, noise};
@@ -69,12 +72,16 @@ fn connect() -> (Driver, UnixStream) {
     (Driver(driver), server)
 }
 
+/// The receiver hears when the socket is lost.
 #[allow(unsafe_code)]
-fn serve(export: &Export, socket: impl AsFd, journal: SharedMemory, piece: usize) {
+fn serve(export: &Export, socket: impl AsFd, journal: SharedMemory, piece: usize) -> Receiver<()> {
     // SAFETY: each test has one server at a time on its journal.
     let entries = unsafe { Entry::all_of(&Arc::new(journal)) };
     let socket = socket.as_fd().try_clone_to_owned().unwrap();
-    server::start(export, socket, entries, USUAL, piece, &|| {}).unwrap();
+    let (tell, lost) = channel();
+    let when_lost = move || tell.send(()).unwrap_or_default();
+    server::start(export, socket, entries, USUAL, piece, &|| {}, when_lost).unwrap();
+    lost
 }
 
 #[test]
@@ -96,6 +103,22 @@ fn a_write_that_waits_for_room_holds_up_no_read() {
     assert_eq!([driver.reply(), driver.reply()], [(3, EINVAL), (4, 0)]);
     driver.send(CMD_DISC, 5, 0, 0, &[]);
     assert_eq!((&driver.0).read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
+fn a_socket_that_ends_in_mid_write_is_lost_and_a_disconnected_one_is_not() {
+    for (command, patience) in [
+        (CMD_WRITE, TOO_LONG),
+        (CMD_DISC, Duration::from_millis(100)),
+    ] {
+        let (export, (driver, socket)) = (empty_export(), connect());
+        let lost = serve(&export, &socket, journal::create(ENTRIES).unwrap(), WHOLE);
+        driver.send(command, 1, 0, USUAL, &[]);
+        assert!(command == CMD_DISC || !is_hung_up(socket.as_fd()));
+        driver.0.shutdown(Shutdown::Both).unwrap();
+        assert!(is_hung_up(socket.as_fd()));
+        assert_eq!(lost.recv_timeout(patience).is_ok(), command == CMD_WRITE);
+    }
 }
 
 #[test]
