@@ -18,6 +18,8 @@ const WITH_EXT4: [&str; 8] = [
     "/etc/mke2fs.conf",
 ];
 
+const BOTH_ROUTES: [&str; 2] = ["WITHOUT=ublk", "WITHOUT=-"];
+
 const TWO_FLASHES: [&str; 4] = ["--flash", "fast", "--flash", "fast"];
 
 /// About the least RAM at which the processors' lists of free pages have their full size. Huge pages
@@ -70,7 +72,7 @@ fn run(script: &str, processors: &str, options: &[&str]) {
 }
 
 fn run_on_both_routes(script: &str, processors: &str, options: &[&str]) {
-    for without in ["WITHOUT=ublk", "WITHOUT=-"] {
+    for without in BOTH_ROUTES {
         run(script, processors, &[options, &["--set", without]].concat());
     }
 }
@@ -167,24 +169,26 @@ fn much_cma_on_the_newest_kernel() {
 }
 
 /// Large pages make each of the kernel's allocations take the most.
-fn run_on_arm64_without_ublk(script: &str, processors: &str) {
+fn run_on_arm64(script: &str, processors: &str, without: &str) {
     let program = "target/aarch64-unknown-linux-gnu/release/denseram";
     if !std::path::Path::new(program).exists() {
         return cannot_run("it needs the arm64 program; CONTRIBUTING.md has the set-up");
     }
     let machine = ["--denseram", program, "--arch", "arm64-16k"];
-    let options = [&machine[..], &TWO_FLASHES, &["--set", "WITHOUT=ublk"]];
+    let options = [&machine[..], &TWO_FLASHES, &["--set", without]];
     run(script, processors, &options.concat());
 }
 
 #[test]
 #[ignore = "slow, and needs the arm64 program and its emulator"]
 fn nbd_replies_with_cma_on_arm64() {
-    run_on_arm64_without_ublk("cma-replies", "2");
+    run_on_arm64("cma-replies", "2", "WITHOUT=ublk");
 }
 
 #[test]
 #[ignore = "slow, and needs the arm64 program and its emulator"]
-fn zswap_in_front_of_an_nbd_device() {
-    run_on_arm64_without_ublk("zswap", "1");
+fn zswap_on_arm64() {
+    for without in BOTH_ROUTES {
+        run_on_arm64("zswap", "1", without);
+    }
 }

@@ -6,7 +6,7 @@
 //! they must close with the worker.
 
 use std::io::{Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,7 +27,7 @@ use crate::serve::Reconnection;
 use crate::store::SharedRegion;
 use crate::sys::machine::ProcFile;
 use crate::sys::memory::SharedMemory;
-use crate::sys::process::{self, is_readable};
+use crate::sys::process::{self, is_hung_up, is_readable};
 use crate::sys::{cgroup, memory, throttle};
 
 /// The first tries come at once, before others can take the memory that a dead worker leaves.
@@ -221,6 +221,7 @@ impl Keeper {
 
     /// Waits for the worker's end. False if this keeper is told to end first.
     fn wait_for_worker(&mut self, worker: &OwnedFd) -> bool {
+        let mut front = self.losable_fd();
         loop {
             let timeout = self.commands.start_due(&self.record, &self.state);
             let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
@@ -229,27 +230,38 @@ impl Keeper {
                 signals.map(|pipe| pipe.as_ref().map_or(worker.as_fd(), AsFd::as_fd));
             let mounts = self.commands.mounts().unwrap_or(worker.as_fd());
             let mut watched = [
-                worker.as_fd(),
-                terminated,
-                shutting_down,
-                store_grew,
-                mounts,
+                (worker.as_fd(), PollFlags::IN),
+                (terminated, PollFlags::IN),
+                (shutting_down, PollFlags::IN),
+                (store_grew, PollFlags::IN),
+                (mounts, PollFlags::PRI),
+                (front.unwrap_or(worker.as_fd()), PollFlags::HUP),
             ]
-            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            watched[4] = PollFd::from_borrowed_fd(mounts, PollFlags::PRI);
+            .map(|(fd, events)| PollFd::from_borrowed_fd(fd, events));
             if let Err(errno) = poll(&mut watched, timeout.as_ref()) {
                 if errno != rustix::io::Errno::INTR {
                     std::thread::sleep(RETRY_PAUSE);
                 }
                 continue;
             }
-            let [ended, terminated, shutting_down, store_grew, mounts_changed] =
-                watched.map(|fd| !fd.revents().is_empty());
+            let [
+                ended,
+                terminated,
+                shutting_down,
+                store_grew,
+                mounts_changed,
+                hung_up,
+            ] = watched.map(|fd| !fd.revents().is_empty());
             if mounts_changed {
                 self.commands.note_mounts_changed();
             }
             if ended || terminated {
                 return !(terminated && self.terminated.is_some());
+            }
+            // There may be no free page at all, and the worker needs some even to end.
+            if hung_up && front.take().is_some() {
+                self.ballast
+                    .release_until(|pause| is_readable(worker, Some(pause)));
             }
             if shutting_down && self.shutting_down.take().is_some() {
                 self.commands.start_removal(&self.record);
@@ -259,6 +271,13 @@ impl Keeper {
                 self.grow_ballast(worker);
             }
         }
+    }
+
+    fn losable_fd(&self) -> Option<BorrowedFd<'static>> {
+        let may_lose = self.record.route.frontend().may_lose_fd();
+        process::inherited(self.record.fds.front)
+            .ok()
+            .filter(|_| may_lose)
     }
 
     /// Waits while an upgrade's keeper tries its worker; if that starts, this process is killed.
@@ -379,15 +398,17 @@ impl Keeper {
         Ok(worker)
     }
 
-    /// Takes as much memory as the next worker will need to start, unless this one dies first.
+    /// Takes as much memory as the next worker will need to start, unless this one has to end first.
     fn grow_ballast(&mut self, worker: &OwnedFd) {
         if self.record.is_swap() {
             let bytes = MemoryPlan::ballast_for(
                 self.state.get(Field::WorkerBytes),
                 self.state.0.mapped_bytes(),
             );
-            self.ballast
-                .resize(bytes, || is_readable(worker, Some(Duration::ZERO)));
+            let front = self.losable_fd();
+            self.ballast.resize(bytes, || {
+                is_readable(worker, Some(Duration::ZERO)) || front.is_some_and(is_hung_up)
+            });
         }
         if let [Some(mappings), Some(status)] = &self.own_memory {
             let ([unshared], [anonymous, tables]) = (

@@ -1,6 +1,7 @@
 //! The kernel's settings that swap needs, from the first swap device's start to the last one's end.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -20,6 +21,7 @@ const FILE: &str = "sysctls";
 const LOCK: &str = "sysctls-lock";
 const FORMAT: u32 = 1;
 
+const ZSWAP: &str = "/sys/module/zswap/parameters/enabled";
 /// Bounds the processors' own lists of free pages, from Linux 5.14.
 const LIST_FRACTION: &str = "percpu_pagelist_high_fraction";
 /// The largest that it takes, which gives the kernel's shortest lists. A length that followed from
@@ -28,10 +30,12 @@ const SHORTEST_LISTS: u64 = i32::MAX as u64;
 /// The min watermark is not raised beyond this fraction of RAM.
 const MIN_FREE_OF_RAM: u64 = 16;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Saved {
     format: u32,
     changes: BTreeMap<String, Change>,
+    #[serde(default)]
+    zswap_was_on: bool,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -62,6 +66,11 @@ impl Sysctls {
 
     /// The same, for a route that has needs of its own.
     pub fn prepare_with_margin(&self, margin: Margin) -> anyhow::Result<()> {
+        // Either of /proc/sys and /sys can be read-only.
+        self.change_sysctls(margin).and(self.turn_zswap_off())
+    }
+
+    fn change_sysctls(&self, margin: Margin) -> anyhow::Result<()> {
         // One boost can be more than programs have left, and only swapping that much ends it.
         self.change(BOOST_FACTOR, |_| 0)?;
         // A page on such a list does not count as free. Long lists can take a zone so far below its
@@ -85,17 +94,35 @@ impl Sysctls {
             client::usage(name).map_or(true, |usage| matches!(usage, Usage::Swap { .. }))
         };
         let mut others = client::names()?.into_iter().filter(|name| name != leaving);
-        let changes = self.load()?.changes;
-        if changes.is_empty() || others.any(|name| may_be_swap(&name)) {
+        let saved = self.load()?;
+        let has_changes = saved.zswap_was_on || !saved.changes.is_empty();
+        if !has_changes || others.any(|name| may_be_swap(&name)) {
             return Ok(());
         }
-        for (name, Change { old, new }) in changes {
+        for (name, Change { old, new }) in saved.changes {
             let setting = Sysctl::open_to_change(&name)?;
             if setting.get()? == new {
                 setting.set(old)?;
             }
         }
+        if saved.zswap_was_on {
+            fs::write(ZSWAP, "1")?;
+        }
         Ok(fs::remove_file(&self.path)?)
+    }
+
+    /// Its pool grows in reclaim, where it may take every free page, and does so as it starts. Pages
+    /// that it already holds stay there until they are used or written back.
+    fn turn_zswap_off(&self) -> anyhow::Result<()> {
+        if !fs::read_to_string(ZSWAP).is_ok_and(|enabled| enabled.trim() == "Y") {
+            return Ok(());
+        }
+        let turn_off = || -> anyhow::Result<()> {
+            let mut setting = fs::File::options().write(true).open(ZSWAP)?;
+            self.save(|saved| saved.zswap_was_on = true)?;
+            Ok(setting.write_all(b"0")?)
+        };
+        turn_off().with_context(|| format!("run `echo 0 > {ZSWAP}`"))
     }
 
     fn change(&self, name: &str, wanted: impl Fn(u64) -> u64) -> anyhow::Result<()> {
@@ -107,12 +134,19 @@ impl Sysctls {
         }
         let way_on = || format!("run `sysctl vm.{name}={new}`");
         let setting = Sysctl::open_to_change(name).with_context(way_on)?;
-        let mut saved = self.load().with_context(way_on)?;
-        let ours = saved.changes.get(name).filter(|change| change.new == now);
-        let old = ours.map_or(now, |change| change.old);
-        saved.changes.insert(name.into(), Change { old, new });
-        fs::write(&self.path, serde_json::to_vec(&saved)?).with_context(way_on)?;
+        let note = |saved: &mut Saved| {
+            let ours = saved.changes.get(name).filter(|change| change.new == now);
+            let old = ours.map_or(now, |change| change.old);
+            saved.changes.insert(name.into(), Change { old, new });
+        };
+        self.save(note).with_context(way_on)?;
         setting.set(new).with_context(way_on)
+    }
+
+    fn save(&self, update: impl FnOnce(&mut Saved)) -> anyhow::Result<()> {
+        let mut saved = self.load()?;
+        update(&mut saved);
+        Ok(fs::write(&self.path, serde_json::to_vec(&saved)?)?)
     }
 
     fn load(&self) -> anyhow::Result<Saved> {
@@ -122,8 +156,10 @@ impl Sysctls {
         };
         // It is empty if its writer was killed.
         if text.is_empty() {
-            let (format, changes) = (FORMAT, BTreeMap::new());
-            return Ok(Saved { format, changes });
+            return Ok(Saved {
+                format: FORMAT,
+                ..Saved::default()
+            });
         }
         let unreadable = || format!("{} is not of format {FORMAT}", self.path.display());
         let saved: Saved = serde_json::from_slice(&text).with_context(unreadable)?;

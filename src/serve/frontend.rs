@@ -59,6 +59,11 @@ pub trait Frontend {
         false
     }
 
+    /// Whether the kernel may give up its descriptor, which then hangs up.
+    fn may_lose_fd(&self) -> bool {
+        false
+    }
+
     /// In a keeper that has no worker: if the kernel has given up its descriptor, returns another.
     fn reconnect(&self, _: Reconnection) -> anyhow::Result<Option<OwnedFd>> {
         Ok(None)

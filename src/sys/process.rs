@@ -96,6 +96,12 @@ pub fn inherited(fd: RawFd) -> io::Result<BorrowedFd<'static>> {
     Ok(unsafe { BorrowedFd::borrow_raw(fd) })
 }
 
+/// Whether `fd` is a socket that has been shut down in both directions.
+pub fn is_hung_up(fd: BorrowedFd) -> bool {
+    let mut watched = [PollFd::new(&fd, PollFlags::empty())];
+    poll(&mut watched, Some(&Timespec::default())) == Ok(1)
+}
+
 /// Makes `fd`, which must be [`inherited`], another name for `file`.
 pub fn replace_inherited(fd: RawFd, file: BorrowedFd) -> io::Result<()> {
     inherited(fd)?;

@@ -1,9 +1,9 @@
 # shellcheck shell=dash
 # Programs that thrash keep half of the last free pages in CMA. A new keeper must get its memory even so.
 [ "$(meminfo CmaTotal)" -gt $(($(meminfo MemTotal) / 3)) ] || fail "boot with more CMA"
-echo 1 >/sys/module/zswap/parameters/enabled
 echo n >/sys/kernel/mm/lru_gen/enabled
 denseram create s --size 640M --swap --limit 36M --backing /dev/vdb --backing-size 192M --write-budget 4M >/dev/null
+echo 1 >"$ZSWAP"
 disk=$(denseram create d --size 64M --limit 11M --backing /dev/vdc --backing-size 8M --write-budget 2M)
 
 export SEED=1

@@ -50,11 +50,11 @@ fi
 [ "$(figure s free_slots)" = probe ] || fail "the probe is not in use"
 
 echo "zswap in front"
-echo 1 >/sys/module/zswap/parameters/enabled
+echo 1 >"$ZSWAP"
 echo 5 >/sys/module/zswap/parameters/max_pool_percent
 heap text 220 fill churn:4 verify
 grep -q '^zswpwb [1-9]' /proc/vmstat || fail "zswap wrote nothing back"
-echo 0 >/sys/module/zswap/parameters/enabled
+echo 0 >"$ZSWAP"
 
 echo "huge pages"
 echo always | tee /sys/kernel/mm/transparent_hugepage/defrag >/sys/kernel/mm/transparent_hugepage/enabled

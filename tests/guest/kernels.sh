@@ -1,12 +1,14 @@
 # shellcheck shell=dash
 # What every kernel must do, in short: swap, dead slots, crashes, a lost socket, an upgrade, a hog and a removal.
-sysctls() { cat /proc/sys/vm/watermark_* /proc/sys/vm/min_free_kbytes /proc/sys/vm/percpu_pagelist_*; }
+sysctls() { cat /proc/sys/vm/watermark_* /proc/sys/vm/min_free_kbytes /proc/sys/vm/percpu_pagelist_* "$ZSWAP"; }
+echo 1 >"$ZSWAP"
 before=$(sysctls)
 device=$(denseram create s --size 1G --swap 2>/tmp/said) || fail "$(cat /tmp/said)"
 echo "measured: Linux $(uname -rm), $(figure s attach), $(nproc) processors, without: ${WITHOUT:-}"
 [ "$(figure s attach) $(figure s free_slots)" = "$ROUTE probe" ] || fail "the route or the probe is another: $(cat /tmp/said)"
 
 [ "$(sysctl -n vm.watermark_boost_factor)" = 0 ] || fail "the watermarks can be boosted"
+[ "$(cat "$ZSWAP")" = N ] || fail "zswap is on"
 page_lists_fit
 
 # Whatever waits in a scheduler, the driver must get only a few requests at once.

@@ -134,6 +134,8 @@ clean_kernel_log() {
     ! dmesg | grep -E 'BUG:|WARNING:|Oops|blocked for more|Read-error on swap|Bad swap' || fail "the kernel complained"
 }
 
+# shellcheck disable=SC2034
+ZSWAP=/sys/module/zswap/parameters/enabled
 CGROUPS=/sys/fs/cgroup
 mount_cgroups() { mount -t cgroup2 none $CGROUPS && echo +memory >$CGROUPS/cgroup.subtree_control; }
 

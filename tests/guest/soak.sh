@@ -10,7 +10,7 @@ pick auto auto auto lz4 zstd && flags="--algorithm $picked"
 pick "" "--backing /dev/vdb" "--backing /dev/vdb --limit 36M --backing-size 192M" \
     "--backing /dev/vdb --limit 36M --backing-size 192M --write-budget 4M"
 backing=$picked flags="$flags $picked"
-pick 0 0 0 1 && echo "$picked" >/sys/module/zswap/parameters/enabled
+pick 0 0 0 1 && echo "$picked" >"$ZSWAP"
 zswap=$picked LRU=/sys/kernel/mm/lru_gen/enabled
 pick y y n && [ ! -e $LRU ] || echo "$picked" >$LRU
 echo "soak: $(uname -rm), $ROUTE, $flags, zswap $zswap, MGLRU $(cat $LRU 2>/dev/null)"

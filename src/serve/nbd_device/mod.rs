@@ -29,6 +29,7 @@ use super::{Created, Footprint, Reconnection, Route, Server, Startup, Teardown, 
 use crate::size::{KIB, MIB};
 use crate::sys::block::Queue;
 use crate::sys::memory::SharedMemory;
+use crate::sys::process::is_hung_up;
 use crate::sys::watermarks::{self, Margin};
 use crate::sys::{journal, machine, programs, retry_briefly};
 
@@ -202,8 +203,12 @@ impl Frontend for Device {
         true
     }
 
+    fn may_lose_fd(&self) -> bool {
+        true
+    }
+
     fn reconnect(&self, reconnection: Reconnection) -> anyhow::Result<Option<OwnedFd>> {
-        if !socket::is_hung_up(reconnection.fd) {
+        if !is_hung_up(reconnection.fd) {
             return Ok(None);
         }
         socket::let_receiver_end();
@@ -228,7 +233,7 @@ impl Frontend for Device {
             true => keep_replies_in_slabs(socket.as_fd())?,
             false => usize::MAX,
         };
-        let is_gone = socket::is_hung_up(socket.as_fd()) && self.is_gone();
+        let is_gone = is_hung_up(socket.as_fd()) && self.is_gone();
         let when_lost = move || {
             if !is_gone {
                 (startup.restart)();

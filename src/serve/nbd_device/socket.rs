@@ -10,8 +10,9 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::set_socket_send_buffer_size_force;
+
+use crate::sys::process::is_hung_up;
 
 /// More than the queue can ever put in the socket. A sender that waited for room could be
 /// interrupted in mid-message, which the driver has mishandled.
@@ -37,11 +38,6 @@ pub fn connect<T>(
         "the NBD driver did not take the socket"
     );
     Ok((ours.into(), given))
-}
-
-pub fn is_hung_up(socket: BorrowedFd) -> bool {
-    let mut watched = [PollFd::new(&socket, PollFlags::empty())];
-    poll(&mut watched, Some(&Timespec::default())) == Ok(1)
 }
 
 /// Gives the driver's thread for a dead socket the time to read what is left there, and end.

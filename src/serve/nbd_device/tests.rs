@@ -16,13 +16,13 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::server;
-use super::socket::is_hung_up;
 use crate::serve::Export;
 use crate::serve::nbd_wire::*;
 use crate::serve::test_export::{SIZE, TOO_LONG, empty_export, full_export, noise};
 use crate::store::{OpenOptions, Options, SharedRegion, Store};
 use crate::sys::journal::{self, Entry};
 use crate::sys::memory::SharedMemory;
+use crate::sys::process::is_hung_up;
 
 const ENTRIES: usize = 5;
 const USUAL: usize = 32 << 10;

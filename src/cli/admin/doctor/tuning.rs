@@ -61,7 +61,7 @@ fn zswap(enabled: &str, armbian: &str) -> Finding {
     let finding = Finding::new(
         "zswap",
         Grade::Warning,
-        "on: it takes pages first and packs them less densely",
+        "on: it can take the last free pages, so creating swap turns it off",
     )
     .remedy("echo 0 > /sys/module/zswap/parameters/enabled");
     finding.remedy(match armbian {
