@@ -21,11 +21,12 @@ const LEAST_MARGINS: u64 = 3;
 const SMALL_TABLES: u64 = 256 * KIB;
 
 /// The reserve has so much for each queue, or this fraction of RAM if that is more. It stays within
-/// these bounds, and within this fraction of a limit. What swap-outs free shows late: about 2 MiB of
-/// it waits for reclaim's next look, or on a processor's list. The least reserve lasts until then.
+/// these bounds, and within this fraction of a limit. What swap-outs free shows late: about 500 pages, of
+/// whatever size, wait for reclaim's next look or on a processor's list. The least reserve lasts until then.
 const RESERVE_PER_THREAD: u64 = 512 * KIB;
 const RESERVE_OF_RAM: u64 = 2048;
-const RESERVE_BYTES: (u64, u64) = (2 * MIB, 32 * MIB);
+const LEAST_RESERVE_PAGES: u64 = 512;
+const MOST_RESERVE_BYTES: u64 = 32 * MIB;
 const RESERVE_OF_LIMIT: u64 = 8;
 const MIN_FREE_BOOST: u64 = 4;
 /// Ballast beyond a worker's own memory: the kernel's for its threads and rings, and freed pages
@@ -55,6 +56,13 @@ const TOUCHED_SHARED_CONTEXTS: u64 = 3 * MIB / 2;
 const TOUCHED_INDEX: u64 = 256 * KIB;
 /// The log's two segments, and as much again for the threads that read flash.
 const TOUCHED_FLASH: u64 = MIB;
+
+fn usual_reserve(ram: u64, threads: u64, page_bytes: u64) -> u64 {
+    (ram / RESERVE_OF_RAM)
+        .max(threads * RESERVE_PER_THREAD)
+        .max(LEAST_RESERVE_PAGES * page_bytes)
+        .min(MOST_RESERVE_BYTES)
+}
 
 fn largest_reserve(limit: Option<u64>) -> u64 {
     limit.map_or(u64::MAX, |limit| limit / RESERVE_OF_LIMIT)
@@ -128,7 +136,7 @@ impl MemoryPlan {
     /// ordinary thread gets nothing below that mark, or four times it should boosts be on. The reserve
     /// must carry swap-outs until they have freed as much.
     pub fn reserve_without_real_time(&self, min_free: u64, limit: Option<u64>) -> u64 {
-        let wanted = (MIN_FREE_BOOST * min_free).min(RESERVE_BYTES.1);
+        let wanted = (MIN_FREE_BOOST * min_free).min(MOST_RESERVE_BYTES);
         self.reserve.max(
             wanted
                 .min(largest_reserve(limit))
@@ -184,12 +192,9 @@ impl MemoryPlan {
         let on_heap = handles * store.handle_on_heap + store.flash_tables;
         let worker_stacks = threads * STACK_BYTES as u64 + MAIN_STACK;
         let worker = worker_stacks + on_heap + WORKER_HEAP;
-        let reserve = (ram / RESERVE_OF_RAM)
-            .max(frontend.threads * RESERVE_PER_THREAD)
-            .clamp(RESERVE_BYTES.0, RESERVE_BYTES.1);
-        let reserve = reserve.min(largest_reserve(limit));
         let journal = u64::from(inputs.has_journal) * frontend.buffer_bytes;
         let frame_bytes = page_size() as u64;
+        let reserve = usual_reserve(ram, frontend.threads, frame_bytes).min(largest_reserve(limit));
         Self {
             tables: store.tables + store.slab_table + store.bitmaps,
             reserve: u64::from(Room::reserve_for(reserve, frame_bytes)) * frame_bytes,
@@ -280,5 +285,11 @@ mod tests {
         assert!(four.ballast - one.ballast < (four.scratch - one.scratch) / 2);
         assert!(one.check_limit(Some(one.least_limit())).is_ok());
         assert!(one.check_limit(Some(one.least_limit() - 1)).is_err());
+    }
+
+    #[test]
+    fn the_least_reserve_grows_with_the_size_of_a_page() {
+        let reserves = [4, 16, 64].map(|kib| usual_reserve(1024 * MIB, 1, kib * KIB) / MIB);
+        assert_eq!(reserves, [2, 8, 32]);
     }
 }
