@@ -107,6 +107,13 @@ impl Ballast {
         while watermarks::free_ram() < low_bytes(self.min) && self.chunks.pop().is_some() {}
     }
 
+    /// Whether none is left, and a real-time thread cannot get a chunk's worth even so.
+    pub fn is_spent_in_vain(&self) -> bool {
+        let min = self.min.refreshed();
+        let least = min.bytes() - min.real_time_margin() + CHUNK as u64;
+        self.chunks.is_empty() && watermarks::free_ram() < least
+    }
+
     /// Keeps a worker supplied until `has_started`, which may wait for the time that it is given.
     pub fn release_until(&mut self, has_started: impl Fn(Duration) -> bool) {
         if self.chunks.is_empty() {

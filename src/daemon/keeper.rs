@@ -22,6 +22,7 @@ use super::memory_plan::MemoryPlan;
 use super::record::{Record, SHUTDOWN_SIGNAL};
 use super::shared_state::{Field, SharedState};
 use super::startup::{READY, UPGRADE_TIMEOUT, wait_until_ready};
+use super::starvation::Starvation;
 use super::{log, worker};
 use crate::serve::Reconnection;
 use crate::store::SharedRegion;
@@ -260,8 +261,9 @@ impl Keeper {
             }
             // There may be no free page at all, and the worker needs some even to end.
             if hung_up && front.take().is_some() {
-                self.ballast
-                    .release_until(|pause| is_readable(worker, Some(pause)));
+                let has_ended = |pause| is_readable(worker, Some(pause));
+                self.ballast.release_until(has_ended);
+                self.starvation().end(has_ended);
             }
             if shutting_down && self.shutting_down.take().is_some() {
                 self.commands.start_removal(&self.record);
@@ -270,6 +272,14 @@ impl Keeper {
                 let _ = signals.read(&mut [0; 64]);
                 self.grow_ballast(worker);
             }
+        }
+    }
+
+    fn starvation(&self) -> Starvation<'_> {
+        Starvation {
+            record: &self.record,
+            state: &self.state,
+            ballast: &self.ballast,
         }
     }
 
@@ -336,14 +346,26 @@ impl Keeper {
 
     /// Replaces the route's descriptor, if the kernel has given it up. There must be no worker.
     fn reconnect(&mut self) -> anyhow::Result<()> {
+        let (record, state, ballast) = (&self.record, &self.state, &mut self.ballast);
         let Record {
             name, route, fds, ..
-        } = &self.record;
+        } = record;
         let reconnection = Reconnection {
             name,
             fd: process::inherited(fds.front)?,
             journal: self.journal.as_ref(),
-            make_room: &mut || self.ballast.drop_as_needed(),
+            make_room: &mut || {
+                ballast.drop_as_needed();
+                Starvation {
+                    record,
+                    state,
+                    ballast,
+                }
+                .end(|pause| {
+                    std::thread::sleep(pause);
+                    false
+                });
+            },
         };
         if let Some(fd) = route.frontend().reconnect(reconnection)? {
             process::replace_inherited(fds.front, fd.as_fd())?;
@@ -389,8 +411,12 @@ impl Keeper {
         let worker = pidfd_open(pid, PidfdFlags::empty())?;
         self.state.set(Field::WorkerPid, pid.as_raw_pid() as u64);
         let _ = channel.write_all(&[1]);
-        self.ballast
-            .release_until(|pause| is_readable(&channel, Some(pause)));
+        let has_started = |pause| is_readable(&channel, Some(pause));
+        self.ballast.release_until(has_started);
+        // An upgrade can fall back, and before the first worker there is nothing to save.
+        if timeout.is_none() && self.state.get(Field::WorkersServed) > 0 {
+            self.starvation().watch(has_started);
+        }
         wait_until_ready(channel, timeout, || {
             let _ = pidfd_send_signal(&worker, Signal::KILL);
         })

@@ -14,6 +14,7 @@ pub mod record;
 pub mod registry;
 pub mod shared_state;
 pub mod startup;
+mod starvation;
 pub mod status;
 mod stuck_cgroup;
 pub mod thaw;

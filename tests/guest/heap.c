@@ -15,6 +15,8 @@
  *   lock        lock the program in RAM
  *   stop:PID    send SIGSTOP to a process; "resume:PID" sends SIGCONT
  *   cut:PID:FD  shut down a socket of another process
+ *   min-free:N  set vm.min_free_kbytes
+ *   kill:PID    send SIGKILL to a process
  *   say:FILE    create FILE
  *   await:FILE  wait for FILE
  *   until:FILE  churn until FILE exists
@@ -147,6 +149,10 @@ static void run(const char *step, const char *argument) {
         if (mlockall(MCL_CURRENT)) die("mlockall");
     } else if (!strcmp(step, "stop") || !strcmp(step, "resume")) {
         if (kill(atoi(argument), *step == 's' ? SIGSTOP : SIGCONT)) die(step);
+    } else if (!strcmp(step, "kill")) {
+        if (kill(atoi(argument), SIGKILL)) die(step);
+    } else if (!strcmp(step, "min-free")) {
+        if (write(open("/proc/sys/vm/min_free_kbytes", O_WRONLY), argument, strlen(argument)) < 0) die(step);
     } else if (!strcmp(step, "cut")) {
         int process = syscall(SYS_pidfd_open, atoi(argument), 0);
         if (shutdown(syscall(SYS_pidfd_getfd, process, atoi(strchr(argument, ':') + 1), 0), SHUT_RDWR)) die(step);
