@@ -11,9 +11,9 @@ pick "" "--backing /dev/vdb" "--backing /dev/vdb --limit 36M --backing-size 192M
     "--backing /dev/vdb --limit 36M --backing-size 192M --write-budget 4M"
 backing=$picked flags="$flags $picked"
 pick 0 0 0 1 && echo "$picked" >"$ZSWAP"
-zswap=$picked LRU=/sys/kernel/mm/lru_gen/enabled
+zswap_at_first=$picked LRU=/sys/kernel/mm/lru_gen/enabled
 pick y y n && [ ! -e $LRU ] || echo "$picked" >$LRU
-echo "soak: $(uname -rm), $ROUTE, $flags, zswap $zswap, MGLRU $(cat $LRU 2>/dev/null)"
+echo "soak: $(uname -rm), $ROUTE, $flags, zswap at first $zswap_at_first, MGLRU $(cat $LRU 2>/dev/null)"
 mount_cgroups
 # shellcheck disable=SC2086
 inside creator denseram create s --size 640M --swap $flags >/dev/null
