@@ -12,6 +12,7 @@ use crate::pressure::Machine;
 use crate::sys::memory::{Buffer, SharedMemory};
 use crate::sys::process;
 use crate::sys::watermarks::{self, Free, MinWatermark};
+use crate::sys::zones::Zones;
 
 /// The worker tells the keeper with this that the next worker will need more page tables. A process
 /// that does not expect it ignores it.
@@ -19,6 +20,8 @@ pub const GROWTH_SIGNAL: i32 = libc::SIGURG;
 const CHUNK: usize = watermarks::LARGEST_STEP as usize;
 /// Ballast keeps free memory within this fraction of the real-time margin below the min watermark.
 const LOW_OF_MARGIN: u64 = 4;
+/// More than the keeper needs for a socket pair and a fork.
+const FORK_PAGES: u64 = 64;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// Free memory may lie in a zone that the worker cannot use, so a chunk goes this often anyway.
 const RELEASE_INTERVAL: Duration = Duration::from_millis(250);
@@ -43,6 +46,8 @@ fn may_take_without_patience(free: Free, min: MinWatermark) -> bool {
 
 pub struct Ballast {
     chunks: Vec<Buffer>,
+    /// Kept open: were the worker to die while the keeper waits for a page, both would wait for ever.
+    zones: Zones,
     min: MinWatermark,
 }
 
@@ -50,9 +55,11 @@ impl Ballast {
     pub fn new() -> Self {
         // It opens a file the first time, which must not be when a worker has just died.
         watermarks::free_ram();
+        let mut zones = Zones::open();
         Self {
             chunks: Vec::new(),
-            min: MinWatermark::read(),
+            min: MinWatermark::read(&mut zones),
+            zones,
         }
     }
 
@@ -84,7 +91,7 @@ impl Ballast {
     /// Comes to hold `bytes`, unless it is told to `stop` first.
     pub fn resize(&mut self, bytes: u64, stop: impl Fn() -> bool) {
         self.chunks.truncate((bytes as usize).div_ceil(CHUNK));
-        self.min = MinWatermark::read();
+        self.min = MinWatermark::read(&mut self.zones);
         let began = Instant::now();
         while ((self.chunks.len() * CHUNK) as u64) < bytes && self.wait_for_memory(began, &stop) {
             match Buffer::new(CHUNK).and_then(|chunk| chunk.keep_from_children().map(|()| chunk)) {
@@ -104,14 +111,16 @@ impl Ballast {
     }
 
     pub fn drop_as_needed(&mut self) {
+        self.min = self.min.refreshed();
         while watermarks::free_ram() < low_bytes(self.min) && self.chunks.pop().is_some() {}
     }
 
-    /// Whether none is left, and a real-time thread cannot get a chunk's worth even so.
+    /// Whether none is left, and a real-time thread cannot get enough for a fork even so.
     pub fn is_spent_in_vain(&self) -> bool {
         let min = self.min.refreshed();
-        let least = min.bytes() - min.real_time_margin() + CHUNK as u64;
-        self.chunks.is_empty() && watermarks::free_ram() < least
+        let fork = FORK_PAGES * rustix::param::page_size() as u64;
+        let least = min.bytes() - min.real_time_margin() + fork;
+        self.chunks.is_empty() && watermarks::free_ram() < least.min(floor_bytes(min))
     }
 
     /// Keeps a worker supplied until `has_started`, which may wait for the time that it is given.

@@ -14,7 +14,6 @@ pub mod record;
 pub mod registry;
 pub mod shared_state;
 pub mod startup;
-mod starvation;
 pub mod status;
 mod stuck_cgroup;
 pub mod thaw;
@@ -23,6 +22,8 @@ mod worker;
 use std::io::Write;
 use std::process::ExitCode;
 
+use self::record::Record;
+use self::shared_state::{Field, SharedState};
 pub use self::worker::may_use_real_time;
 use crate::store::{TRAINING_HEAP_BYTES, train_dictionary};
 use crate::sys::{memory, process};
@@ -86,6 +87,16 @@ fn train(is_urgent: bool) -> anyhow::Result<()> {
     // The worker may have ended meanwhile, and then nobody needs to know.
     let _ = train_dictionary(std::io::stdin().lock(), &mut out).and_then(|()| out.flush());
     Ok(())
+}
+
+/// False if this device may not. It neither allocates nor waits: the kernel kills on a thread of its own.
+fn start_oom_killer(record: &Record, state: &SharedState) -> bool {
+    let Some(Ok(trigger)) = record.fds.sysrq.map(process::inherited) else {
+        return false;
+    };
+    let _ = rustix::io::write(trigger, b"f");
+    state.count(Field::OomKills);
+    true
 }
 
 /// Writes one line to the device's log, in one piece and without allocating.

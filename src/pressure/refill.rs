@@ -8,6 +8,9 @@
 //! the highest zone first, and reclaim may free pages in just one zone for long. The others are then
 //! *drained* and stay so, and the sum never reaches its floor again. So once writes have waited,
 //! zones are read one by one, and the margins of drained ones no longer count.
+//!
+//! A refill must never ask for a page that is not there. It may not start I/O, so it would spin in
+//! reclaim, in real time, and keep kswapd and maintenance from the processor.
 
 use std::time::Duration;
 
@@ -21,6 +24,8 @@ pub struct ZoneMargin {
     pub usable: u64,
     /// The most of that which programs cannot take.
     pub margin: u64,
+    /// The most that one allocation moves to a processor's list, where it no longer counts as free.
+    pub lists: u64,
 }
 
 #[derive(Default)]
@@ -47,16 +52,18 @@ impl RefillGate {
     /// decides; the zones are then rarely read.
     pub fn allowance<Zones: Iterator<Item = ZoneMargin>>(
         &mut self,
+        frame_bytes: u64,
         read_zones: impl FnOnce() -> Zones,
     ) -> Option<u64> {
         let has_waited = self.waited >= ZONES_COUNT_AFTER;
         if self.kept.is_none() && !has_waited {
             return None;
         }
-        let (mut usable, mut undrained, mut any_is_drained) = (0, 0, false);
+        let (mut usable, mut certain, mut undrained, mut any_is_drained) = (0, 0, 0, false);
         for zone in read_zones() {
             let share = zone.margin - zone.margin / REFILL_OF_MARGIN;
             usable += zone.usable;
+            certain += zone.usable.saturating_sub(zone.lists);
             if zone.usable < share {
                 any_is_drained = true;
             } else {
@@ -72,6 +79,7 @@ impl RefillGate {
             _ if has_waited && undrained > 0 => Some(undrained),
             kept => kept.map(|kept| kept.max(undrained)),
         };
-        self.kept.map(|kept| usable.saturating_sub(kept))
+        self.kept
+            .map(|kept| usable.saturating_sub(kept).min(certain.max(frame_bytes)))
     }
 }

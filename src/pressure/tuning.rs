@@ -149,7 +149,7 @@ pub const KILL_AFTER: Duration = ms(1000);
 /// The same with a backing store: longer than the pause after an error there.
 pub const KILL_AFTER_WITH_FLASH: Duration = ms(3000);
 /// The same while there is no worker, and no memory to start one in. With CMA a restart that
-/// succeeds can look like that, so it is longer than any of those.
+/// will succeed can look like that for some seconds.
 pub const KILL_AFTER_WITHOUT_WORKER: Duration = ms(10_000);
 /// A reply for which the kernel has found no memory in this long counts as a refusal. It is longer
 /// than the second for which reclaim puts a thread to sleep.

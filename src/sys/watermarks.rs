@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use super::machine::{self, ProcFile};
 use super::sysctl::Sysctl;
-use super::zones::{self, Zone};
+use super::zones::{Zone, Zones};
 
 pub const MIN_FREE_KBYTES: &str = "min_free_kbytes";
 /// How far the kernel raises its watermarks when memory fragments, until kswapd has had its turn.
@@ -103,8 +103,7 @@ impl Margin {
     /// margin: in the upper, or the reserve might never be refilled again, and in the lower, or a
     /// real-time thread would get nothing.
     pub fn min_free_bytes(self) -> u64 {
-        // The shortest list holds four batches.
-        let lists: u64 = zones::read().iter().map(|zone| 4 * zone.batches).sum();
+        let lists: u64 = Zones::open().read().iter().map(Zone::lists).sum();
         (self.fixed + self.for_processors.max(2 * lists)) * real_time_fraction()
     }
 }
@@ -118,16 +117,17 @@ pub struct MinWatermark {
 }
 
 impl MinWatermark {
-    pub fn read() -> Self {
+    /// Only the first call allocates.
+    pub fn read(zones: &mut Zones) -> Self {
         Self {
-            protected: protected_ram(&zones::read()),
+            protected: protected_ram(zones.read()),
             min_free: min_free_bytes(),
             real_time_fraction: real_time_fraction(),
         }
     }
 
     /// Anyone may change the watermark, and once it is lowered the old one is never reached again.
-    /// This does not allocate.
+    /// This is quicker than reading the zones.
     pub fn refreshed(self) -> Self {
         let min_free = min_free_bytes();
         Self { min_free, ..self }

@@ -20,22 +20,23 @@ pub struct Zone {
 }
 
 /// `/proc/zoneinfo`. It is kept open, so that only its first reading allocates.
-pub struct ZoneInfo<R = File> {
-    text: BufReader<R>,
+pub struct Zones<R = File> {
+    /// Some sandboxes have no such file, and then there are no zones.
+    text: Option<BufReader<R>>,
     line: String,
     zones: Vec<Zone>,
 }
 
-impl ZoneInfo {
-    pub fn open() -> io::Result<Self> {
-        File::open("/proc/zoneinfo").map(Self::new)
+impl Zones {
+    pub fn open() -> Self {
+        Self::new(File::open("/proc/zoneinfo").ok())
     }
 }
 
-impl<R: io::Read + Seek> ZoneInfo<R> {
-    fn new(text: R) -> Self {
+impl<R: io::Read + Seek> Zones<R> {
+    fn new(text: Option<R>) -> Self {
         let mut info = Self {
-            text: BufReader::new(text),
+            text: text.map(BufReader::new),
             line: String::with_capacity(LINE_BYTES),
             zones: Vec::new(),
         };
@@ -51,10 +52,11 @@ impl<R: io::Read + Seek> ZoneInfo<R> {
 
     fn read_at_most(&mut self, most: usize) {
         self.zones.clear();
-        let _ = self.text.rewind();
+        let Some(text) = &mut self.text else { return };
+        let _ = text.rewind();
         loop {
             self.line.clear();
-            let has_line = self.text.read_line(&mut self.line).is_ok_and(|n| n > 0);
+            let has_line = text.read_line(&mut self.line).is_ok_and(|n| n > 0);
             let begins_zone = self.line.starts_with("Node");
             if !has_line || (begins_zone && self.zones.len() == most) {
                 return;
@@ -69,6 +71,11 @@ impl<R: io::Read + Seek> ZoneInfo<R> {
 }
 
 impl Zone {
+    /// What the processors' lists hold at their shortest.
+    pub fn lists(&self) -> u64 {
+        4 * self.batches
+    }
+
     fn take_in(&mut self, line: &str) {
         let bytes = || {
             let numbers = line.split(|letter: char| !letter.is_ascii_digit());
@@ -84,11 +91,6 @@ impl Zone {
             _ => {}
         }
     }
-}
-
-/// One reading, or no zones if there is no such file.
-pub fn read() -> Vec<Zone> {
-    ZoneInfo::open().map_or(Vec::new(), |info| info.zones)
 }
 
 #[cfg(test)]
@@ -121,7 +123,7 @@ Node 0, zone    DMA32
     #[test]
     fn every_reading_has_every_zone() {
         let page = rustix::param::page_size() as u64;
-        let mut info = ZoneInfo::new(io::Cursor::new(TEXT));
+        let mut info = Zones::new(Some(io::Cursor::new(TEXT)));
         for _ in 0..2 {
             let pages = |zone: &Zone| {
                 [
@@ -140,6 +142,11 @@ Node 0, zone    DMA32
 
     #[test]
     fn the_kernel_has_a_zone_with_free_pages_and_a_watermark() {
-        assert!(read().iter().any(|zone| zone.free > 0 && zone.min > 0));
+        assert!(
+            Zones::open()
+                .read()
+                .iter()
+                .any(|zone| zone.free > 0 && zone.min > 0)
+        );
     }
 }

@@ -13,10 +13,9 @@
  *   churn:N     for N seconds check, free and rewrite pages at random
  *   doom:N      have the kernel send SIGKILL in N seconds
  *   lock        lock the program in RAM
- *   stop:PID    send SIGSTOP to a process; "resume:PID" sends SIGCONT
+ *   stop:PID    send SIGSTOP to a process; "resume:PID" sends SIGCONT, and "kill:PID" SIGKILL
  *   cut:PID:FD  shut down a socket of another process
  *   min-free:N  set vm.min_free_kbytes
- *   kill:PID    send SIGKILL to a process
  *   say:FILE    create FILE
  *   await:FILE  wait for FILE
  *   until:FILE  churn until FILE exists
@@ -147,10 +146,8 @@ static void run(const char *step, const char *argument) {
         while (access(argument, F_OK)) continue;
     } else if (!strcmp(step, "lock")) {
         if (mlockall(MCL_CURRENT)) die("mlockall");
-    } else if (!strcmp(step, "stop") || !strcmp(step, "resume")) {
-        if (kill(atoi(argument), *step == 's' ? SIGSTOP : SIGCONT)) die(step);
-    } else if (!strcmp(step, "kill")) {
-        if (kill(atoi(argument), SIGKILL)) die(step);
+    } else if (!strcmp(step, "stop") || !strcmp(step, "resume") || !strcmp(step, "kill")) {
+        if (kill(atoi(argument), *step == 's' ? SIGSTOP : *step == 'r' ? SIGCONT : SIGKILL)) die(step);
     } else if (!strcmp(step, "min-free")) {
         if (write(open("/proc/sys/vm/min_free_kbytes", O_WRONLY), argument, strlen(argument)) < 0) die(step);
     } else if (!strcmp(step, "cut")) {

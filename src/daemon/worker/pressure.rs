@@ -5,11 +5,10 @@ use std::thread::sleep;
 use std::time::{Duration, SystemTime};
 
 use super::{Device, SERVING, SUPPORTING};
-use crate::daemon::shared_state::Field;
+use crate::daemon::start_oom_killer;
 use crate::pressure::tuning::POLL_INTERVAL;
 use crate::pressure::{Decision, Scope};
 use crate::serve::Runtime;
-use crate::sys::process;
 
 impl Runtime for Device {
     fn prepare_thread(&self) {
@@ -71,15 +70,9 @@ impl Device {
         }
     }
 
-    /// It does not wait: the kernel runs its OOM killer on a thread of its own.
     fn kill(&self, scope: Scope) {
-        if scope == Scope::Machine {
-            let Some(Ok(trigger)) = self.record.fds.sysrq.map(process::inherited) else {
-                return;
-            };
-            let _ = rustix::io::write(trigger, b"f");
-            self.state.count(Field::OomKills);
+        if scope == Scope::Cgroup || start_oom_killer(&self.record, &self.state) {
+            self.helper.note_kill(scope);
         }
-        self.helper.note_kill(scope);
     }
 }

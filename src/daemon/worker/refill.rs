@@ -7,23 +7,23 @@ use super::{Device, SUPPORTING};
 use crate::pressure::tuning::MEASURE_EVERY;
 use crate::pressure::{Machine, RefillGate, Room, ZoneMargin};
 use crate::sys::watermarks::{self, Free, MinWatermark};
-use crate::sys::zones::ZoneInfo;
+use crate::sys::zones::Zones;
 
 /// Keeps refills out of the kernel's reclaim, which would put them to sleep for long.
 pub struct Refill {
     min: MinWatermark,
     read_at: Instant,
-    /// Some sandboxes have none.
-    zones: Option<ZoneInfo>,
+    zones: Zones,
     gate: RefillGate,
 }
 
 impl Refill {
     pub fn new() -> Self {
+        let mut zones = Zones::open();
         Self {
-            min: MinWatermark::read(),
+            min: MinWatermark::read(&mut zones),
             read_at: Instant::now(),
-            zones: ZoneInfo::open().ok(),
+            zones,
             gate: RefillGate::default(),
         }
     }
@@ -59,14 +59,15 @@ impl Refill {
             false => free.total(),
         };
         let min = self.min;
-        let by_zone = self.gate.allowance(|| {
-            self.zones
-                .iter_mut()
-                .flat_map(ZoneInfo::read)
-                .map(move |&zone| {
-                    let (usable, margin) = min.for_real_time(zone);
-                    ZoneMargin { usable, margin }
-                })
+        let by_zone = self.gate.allowance(room.frame_bytes, || {
+            self.zones.read().iter().map(move |&zone| {
+                let (usable, margin) = min.for_real_time(zone);
+                ZoneMargin {
+                    usable,
+                    margin,
+                    lists: zone.lists(),
+                }
+            })
         });
         match by_zone {
             Some(bytes) => bytes.saturating_sub(free.total() - counted),

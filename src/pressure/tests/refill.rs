@@ -3,6 +3,7 @@
 use super::*;
 
 const KIB: u64 = 1 << 10;
+const FRAME: u64 = 4 * KIB;
 /// An x86-64 machine of 256 MiB, highest zone first.
 const MARGINS: [u64; 2] = [960 * KIB, 72 * KIB];
 
@@ -19,8 +20,12 @@ fn allowance<const N: usize>(
     margins: [u64; N],
     usable: [u64; N],
 ) -> Option<u64> {
-    let zone = |(usable, margin)| ZoneMargin { usable, margin };
-    gate.allowance(|| usable.into_iter().zip(margins).map(zone))
+    let zone = |(usable, margin)| ZoneMargin {
+        usable,
+        margin,
+        lists: 0,
+    };
+    gate.allowance(FRAME, || usable.into_iter().zip(margins).map(zone))
 }
 
 fn wait(gate: &mut RefillGate, room: Room, time: Duration) {
@@ -73,6 +78,21 @@ fn each_further_zone_takes_another_wait_and_counts_again_as_it_recovers() {
     wait(&mut gate, empty_reserve(), ZONES_COUNT_AFTER);
     assert_eq!(middle(&mut gate, 400), Some(432 * KIB));
     assert_eq!(middle(&mut gate, 512), Some(32 * KIB));
+}
+
+#[test]
+fn a_refill_does_not_count_on_pages_that_its_first_would_move_to_a_list() {
+    let steps = [[400, 72], [200, 72], [200, 16], [20, 16]].map(|usable| {
+        let mut gate = after_a_wait();
+        allowance(&mut gate, MARGINS, [0, 72 * KIB]);
+        let zone = |index: usize| ZoneMargin {
+            usable: usable[index] * KIB,
+            margin: MARGINS[index],
+            lists: [240, 16][index] * KIB,
+        };
+        gate.allowance(FRAME, || (0..2).map(zone)).unwrap() / KIB
+    });
+    assert_eq!(steps, [216, 56, 4, 0]);
 }
 
 /// Programs win every race for what is freed, and each page that is stored frees two.

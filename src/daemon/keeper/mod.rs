@@ -5,7 +5,10 @@
 //! lets go of ballast for the rest that a new worker needs. It never opens the ublk queues, since
 //! they must close with the worker.
 
-use std::io::{Read, Write};
+mod fork;
+mod supply;
+
+use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -15,21 +18,20 @@ use anyhow::{Context, bail};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal};
 
+use self::supply::Supply;
 use super::ballast::{Ballast, GROWTH_SIGNAL};
 use super::boost::Boost;
 use super::commands::Commands;
 use super::memory_plan::MemoryPlan;
 use super::record::{Record, SHUTDOWN_SIGNAL};
 use super::shared_state::{Field, SharedState};
-use super::startup::{READY, UPGRADE_TIMEOUT, wait_until_ready};
-use super::starvation::Starvation;
+use super::startup::{READY, UPGRADE_TIMEOUT};
 use super::{log, worker};
-use crate::serve::Reconnection;
 use crate::store::SharedRegion;
 use crate::sys::machine::ProcFile;
 use crate::sys::memory::SharedMemory;
 use crate::sys::process::{self, is_hung_up, is_readable};
-use crate::sys::{cgroup, memory, throttle};
+use crate::sys::{cgroup, memory};
 
 /// The first tries come at once, before others can take the memory that a dead worker leaves.
 const PROMPT_TRIES: u32 = 8;
@@ -261,9 +263,8 @@ impl Keeper {
             }
             // There may be no free page at all, and the worker needs some even to end.
             if hung_up && front.take().is_some() {
-                let has_ended = |pause| is_readable(worker, Some(pause));
-                self.ballast.release_until(has_ended);
-                self.starvation().end(has_ended);
+                self.supply(true)
+                    .until(|pause| is_readable(worker, Some(pause)));
             }
             if shutting_down && self.shutting_down.take().is_some() {
                 self.commands.start_removal(&self.record);
@@ -275,12 +276,8 @@ impl Keeper {
         }
     }
 
-    fn starvation(&self) -> Starvation<'_> {
-        Starvation {
-            record: &self.record,
-            state: &self.state,
-            ballast: &self.ballast,
-        }
+    fn supply(&mut self, may_kill: bool) -> Supply<'_> {
+        Supply::new(&self.record, &self.state, &mut self.ballast, may_kill)
     }
 
     fn losable_fd(&self) -> Option<BorrowedFd<'static>> {
@@ -344,86 +341,6 @@ impl Keeper {
         }
     }
 
-    /// Replaces the route's descriptor, if the kernel has given it up. There must be no worker.
-    fn reconnect(&mut self) -> anyhow::Result<()> {
-        let (record, state, ballast) = (&self.record, &self.state, &mut self.ballast);
-        let Record {
-            name, route, fds, ..
-        } = record;
-        let reconnection = Reconnection {
-            name,
-            fd: process::inherited(fds.front)?,
-            journal: self.journal.as_ref(),
-            make_room: &mut || {
-                ballast.drop_as_needed();
-                Starvation {
-                    record,
-                    state,
-                    ballast,
-                }
-                .end(|pause| {
-                    std::thread::sleep(pause);
-                    false
-                });
-            },
-        };
-        if let Some(fd) = route.frontend().reconnect(reconnection)? {
-            process::replace_inherited(fds.front, fd.as_fd())?;
-            log(
-                name,
-                format_args!("the driver gave up its socket, and has a new one"),
-            );
-        }
-        Ok(())
-    }
-
-    /// Returns once the worker serves, or has ended.
-    ///
-    /// Two workers must never have the region open at once. So the child waits for a byte that
-    /// is sent only when this keeper, and any other, can wait for its end.
-    fn fork_worker(&mut self, timeout: Option<Duration>) -> anyhow::Result<OwnedFd> {
-        self.boost.iter().for_each(Boost::turn_off);
-        self.reconnect()?;
-        let (channel, child_channel) = UnixStream::pair()?;
-        let number = self.state.count(Field::WorkersStarted);
-        self.ballast.drop_as_needed();
-        let floor = self.ballast.floor();
-        let (record, state, keeper) = (&self.record, &self.state, self.own_pidfd.try_clone()?);
-        let (scratch, journal, plan) = (self.scratch.clone(), self.journal.as_ref(), self.plan);
-        let child = move || {
-            throttle::begin(floor);
-            process::ignore_signals(&[libc::SIGTERM, SHUTDOWN_SIGNAL, GROWTH_SIGNAL]);
-            if let Some(segment) = scratch {
-                #[allow(unsafe_code)]
-                // SAFETY: only this keeper's workers use it, each once the last has ended.
-                unsafe {
-                    memory::take_scratch_from(segment)
-                };
-            }
-            let _ = rustix::stdio::dup2_stdout(rustix::stdio::stdin());
-            work(child_channel, || {
-                worker::start(record, state, journal, plan, keeper, number)
-            })
-        };
-        #[allow(unsafe_code)]
-        // SAFETY: a keeper starts no thread, and the child does not borrow the ballast.
-        let (pid, mut channel) = unsafe { process::fork(channel, child) }?;
-        let worker = pidfd_open(pid, PidfdFlags::empty())?;
-        self.state.set(Field::WorkerPid, pid.as_raw_pid() as u64);
-        let _ = channel.write_all(&[1]);
-        let has_started = |pause| is_readable(&channel, Some(pause));
-        self.ballast.release_until(has_started);
-        // An upgrade can fall back, and before the first worker there is nothing to save.
-        if timeout.is_none() && self.state.get(Field::WorkersServed) > 0 {
-            self.starvation().watch(has_started);
-        }
-        wait_until_ready(channel, timeout, || {
-            let _ = pidfd_send_signal(&worker, Signal::KILL);
-        })
-        .inspect_err(|_| wait_for_end(&worker))?;
-        Ok(worker)
-    }
-
     /// Takes as much memory as the next worker will need to start, unless this one has to end first.
     fn grow_ballast(&mut self, worker: &OwnedFd) {
         if self.record.is_swap() {
@@ -450,21 +367,6 @@ impl Keeper {
                 unshared.min(anonymous) + tables + scratch,
             );
         }
-    }
-}
-
-/// A worker's whole life. `channel` leads to the keeper.
-fn work(mut channel: UnixStream, start: impl FnOnce() -> anyhow::Result<worker::Worker>) {
-    if channel.read_exact(&mut [0]).is_err() {
-        return;
-    }
-    match start() {
-        Ok(worker) => {
-            let _ = channel.write_all(READY.as_bytes());
-            drop(channel);
-            worker.run()
-        }
-        Err(error) => drop(write!(channel, "{error:#}")),
     }
 }
 
