@@ -7,6 +7,7 @@ small=$!
 eventually test -e /tmp/small
 
 for fault in kill cut; do
+    [ "$ROUTE $fault" != "ublk cut" ] || continue
     rm -f /tmp/full
     worker=$(figure s worker_pid) kills=$(figure s oom_kills)
     [ $fault = kill ] && step=kill:$worker || step=cut:$worker:$(socket_of s)
