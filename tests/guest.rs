@@ -110,6 +110,7 @@ in_the_guest! {
     nbd_device: "nbd-device" super::WITH_EXT4, 1, #[ignore = "slow"] 2;
     neighbours: "neighbours" ["--with", "setpriv"], 1, #[ignore = "slow"] 2;
     running_out: "running-out" ["--memory", "192"], 1, #[ignore = "slow"] 2;
+    running_out_slowly: "running-out" ["--memory", "192", "--set", "SLOW=yes"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     spent_ballast: "spent-ballast" [], 1, #[ignore = "slow"] 2;
     spent_ballast_without_ublk: "spent-ballast" ["--set", "WITHOUT=ublk"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     starved_restarts: "starved-restarts" ["--flash", "fast"], #[ignore = "slow"] 1, 2;

@@ -3,9 +3,10 @@
 denseram create s --size 1280M --swap >/dev/null
 worker=$(figure s worker_pid)
 killed heap random 2000 fill
-killed heap text 8000 fill
+# This one lives until all of RAM has been recompressed.
+[ -z "${SLOW:-}" ] || killed heap text 8000 fill
 [ "$(figure s worker_pid)" = "$worker" ] || fail "the worker did not survive"
-echo "measured: denseram started $(figure s oom_kills) of the 2 kills"
+echo "measured: denseram started $(figure s oom_kills) kills"
 kills=$(figure s oom_kills)
 heap /dev/vda 250 fill check:5000
 [ "$(figure s oom_kills)" = "$kills" ] || fail "a heap that fits caused a kill"

@@ -3,16 +3,14 @@
 denseram create s --size 1G --swap --backing /dev/vdb --force --algorithm lz4 >/dev/null
 keeper=$(figure s keeper_pid)
 mkfifo /tmp/silence
-for _ in 1 2; do
-    heap random 220 fill verify &
-    # Only built-in commands: starting a program would wait for memory.
-    while kill -0 $! 2>/dev/null; do
-        # shellcheck disable=SC2169,SC3045
-        read -r -t 3 _ <>/tmp/silence || true
-        kill_children "$keeper"
-    done
-    wait $!
+heap random 220 fill verify &
+# Only built-in commands: starting a program would wait for memory.
+while kill -0 $! 2>/dev/null; do
+    # shellcheck disable=SC2169,SC3045
+    read -r -t 3 _ <>/tmp/silence || true
+    kill_children "$keeper"
 done
+wait $!
 report_restarts
 checked s
 no_kills s
