@@ -97,6 +97,7 @@ macro_rules! in_the_guest {
 }
 
 in_the_guest! {
+    below_the_floor: "below-the-floor" [], 1, #[ignore = "slow"] 2;
     cgroups: "cgroups" [], 1, #[ignore = "slow"] 2;
     crashes: "crashes" [], 1, #[ignore = "slow"] 2;
     dead_slots: "dead-slots" ["--flash", "fast", "--with", "/sbin/swapon"], 1, #[ignore = "slow"] 2;

@@ -17,14 +17,15 @@ use crate::sys::zones::Zones;
 /// The worker tells the keeper with this that the next worker will need more page tables. A process
 /// that does not expect it ignores it.
 pub const GROWTH_SIGNAL: i32 = libc::SIGURG;
-const CHUNK: usize = watermarks::LARGEST_STEP as usize;
+/// Small, so that taking one where programs take their pages leaves the reserve its floor.
+const CHUNK: usize = 64 << 10;
 /// Ballast keeps free memory within this fraction of the real-time margin below the min watermark.
 const LOW_OF_MARGIN: u64 = 4;
 /// More than the keeper needs for a socket pair and a fork.
 const FORK_PAGES: u64 = 64;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// Free memory may lie in a zone that the worker cannot use, so a chunk goes this often anyway.
-const RELEASE_INTERVAL: Duration = Duration::from_millis(250);
+const RELEASE_INTERVAL: Duration = Duration::from_millis(60);
 /// For this long in all the keeper lets the reserve go first. After that it takes memory as the reserve or a program does.
 const PATIENCE: Duration = Duration::from_secs(5);
 

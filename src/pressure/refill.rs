@@ -9,13 +9,17 @@
 //! *drained* and stay so, and the sum never reaches its floor again. So once writes have waited,
 //! zones are read one by one, and the margins of drained ones no longer count.
 //!
+//! Others can take free memory below that half too: real-time programs, a keeper, the processors' lists.
+//! With the reserve empty, nothing would then be freed again. So as a last resort before a refusal,
+//! refills take half of what is left, and again for as long as they are *stalled*.
+//!
 //! A refill must never ask for a page that is not there. It may not start I/O, so it would spin in
 //! reclaim, in real time, and keep kswapd and maintenance from the processor.
 
 use std::time::Duration;
 
 use super::Room;
-use super::tuning::{LONGEST_INTERVAL, REFILL_OF_MARGIN, ZONES_COUNT_AFTER};
+use super::tuning::{LONGEST_INTERVAL, REFILL_OF_MARGIN, REFILL_STALLED_AFTER, ZONES_COUNT_AFTER};
 
 /// One zone, in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +37,8 @@ pub struct RefillGate {
     /// What writes have waited for the reserve since it was last full, or since zones were counted.
     waited: Duration,
     refills: u32,
+    /// What they have waited since anything was refilled, or since requests last gave way.
+    stalled: Duration,
     /// While some zone is drained: the bytes that refills leave to requests.
     kept: Option<u64>,
 }
@@ -44,8 +50,16 @@ impl RefillGate {
             (self.waited, self.refills) = (Duration::ZERO, room.refills);
         }
         if !room.has_room() && !room.is_full() {
-            self.waited += interval.min(LONGEST_INTERVAL);
+            let interval = interval.min(LONGEST_INTERVAL);
+            (self.waited, self.stalled) = (self.waited + interval, self.stalled + interval);
+        } else {
+            self.stalled = Duration::ZERO;
         }
+    }
+
+    /// Takes note that something was refilled.
+    pub fn note_progress(&mut self) {
+        self.stalled = Duration::ZERO;
     }
 
     /// The bytes that a refill may take while some zone is drained. `None` if the sum of free pages
@@ -56,7 +70,8 @@ impl RefillGate {
         read_zones: impl FnOnce() -> Zones,
     ) -> Option<u64> {
         let has_waited = self.waited >= ZONES_COUNT_AFTER;
-        if self.kept.is_none() && !has_waited {
+        let is_stalled = self.stalled >= REFILL_STALLED_AFTER;
+        if self.kept.is_none() && !has_waited && !is_stalled {
             return None;
         }
         let (mut usable, mut certain, mut undrained, mut any_is_drained) = (0, 0, 0, false);
@@ -73,10 +88,16 @@ impl RefillGate {
         if has_waited {
             self.waited = Duration::ZERO;
         }
+        if is_stalled {
+            self.stalled = Duration::ZERO;
+        }
         self.kept = match self.kept {
             _ if !any_is_drained => None,
-            // With every zone drained, nothing is being freed, and requests need what is left.
-            _ if has_waited && undrained > 0 => Some(undrained),
+            _ if is_stalled => Some(usable / 2),
+            // All zones are drained whenever refills are ahead of reclaim, so a mere wait changes nothing.
+            // After a stall, requests get their half of what comes back.
+            kept if undrained == 0 => kept.map(|kept| kept.max(usable / 2)),
+            _ if has_waited => Some(undrained),
             kept => kept.map(|kept| kept.max(undrained)),
         };
         self.kept

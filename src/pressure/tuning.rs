@@ -67,6 +67,9 @@ pub const REFILL_OF_MARGIN: u64 = 2;
 /// Drained zones stop counting once writes have waited so long in all, without the reserve filling up.
 /// Reclaim sleeps for up to 100 ms, so by then it has freed what was written.
 pub const ZONES_COUNT_AFTER: Duration = ms(250);
+/// After this long without any refill while writes wait, what requests keep is halved. That fits
+/// twice before a refusal.
+pub const REFILL_STALLED_AFTER: Duration = ms(300);
 /// The pause after a refill has failed.
 pub const REFILL_RETRY: Duration = ms(1);
 /// The same in a full store, where writers wait for maintenance, which needs the processor more.

@@ -34,7 +34,9 @@ impl Refill {
         loop {
             while frames.room().can_refill() {
                 let began = Instant::now();
-                if !frames.refill(self.allowance(frames.room())) {
+                if frames.refill(self.allowance(frames.room())) {
+                    self.gate.note_progress();
+                } else {
                     sleep(frames.room().refill_retry());
                     self.gate.note_wait(frames.room(), began.elapsed());
                 }

@@ -28,8 +28,14 @@ fn allowance<const N: usize>(
     gate.allowance(FRAME, || usable.into_iter().zip(margins).map(zone))
 }
 
-fn wait(gate: &mut RefillGate, room: Room, time: Duration) {
+fn stall(gate: &mut RefillGate, room: Room, time: Duration) {
     (0..time.as_millis()).for_each(|_| gate.note_wait(room, MS));
+}
+
+/// A wait that ends with a refill.
+fn wait(gate: &mut RefillGate, room: Room, time: Duration) {
+    stall(gate, room, time);
+    gate.note_progress();
 }
 
 fn after_a_wait() -> RefillGate {
@@ -67,6 +73,34 @@ fn the_sum_decides_again_when_no_zone_is_drained() {
 fn requests_keep_their_half_of_a_single_zone_and_of_zones_that_are_all_drained() {
     assert_eq!(allowance(&mut after_a_wait(), [MIB], [MIB / 4]), None);
     assert_eq!(allowance(&mut after_a_wait(), MARGINS, [KIB, KIB]), None);
+}
+
+#[test]
+fn each_stall_halves_what_requests_keep_until_the_zone_recovers() {
+    let mut gate = RefillGate::default();
+    let mut after = |time, kib| {
+        stall(&mut gate, empty_reserve(), time);
+        allowance(&mut gate, [MIB], [kib * KIB]).map(|bytes| bytes / KIB)
+    };
+    assert_eq!(after(REFILL_STALLED_AFTER - MS, 160), None);
+    assert_eq!(after(MS, 160), Some(80));
+    assert_eq!(after(REFILL_STALLED_AFTER - MS, 80), Some(0));
+    assert_eq!(after(MS, 80), Some(40));
+    assert_eq!(after(MS, 400), Some(200));
+    assert_eq!(after(MS, 200), Some(0));
+    assert_eq!(after(MS, 512), None);
+    assert_eq!(after(MS, 160), None);
+}
+
+#[test]
+fn short_waits_never_add_up_to_a_stall() {
+    let mut gate = RefillGate::default();
+    for _ in 0..10 {
+        wait(&mut gate, empty_reserve(), REFILL_STALLED_AFTER - MS);
+        stall(&mut gate, empty_reserve(), REFILL_STALLED_AFTER - MS);
+        stall(&mut gate, room(512, ALLOWED), MS);
+        assert_eq!(allowance(&mut gate, [MIB], [MIB / 4]), None);
+    }
 }
 
 #[test]
@@ -112,7 +146,9 @@ fn the_reserve_fills_whichever_zone_reclaim_frees_pages_in() {
                 assert!(usable != [0, 0], "requests were left nothing");
                 usable[freeing] = margins[freeing].min(usable[freeing] + 2 * bytes);
                 taken += bytes;
-                if bytes == 0 {
+                if bytes > 0 {
+                    gate.note_progress();
+                } else {
                     gate.note_wait(empty_reserve(), MS);
                     waited += MS;
                     assert!(waited < RESERVE_TIMEOUT, "{margins:?}, zone {freeing}");
