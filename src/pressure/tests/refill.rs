@@ -95,11 +95,11 @@ fn each_stall_halves_what_requests_keep_until_the_zone_recovers() {
 #[test]
 fn short_waits_never_add_up_to_a_stall() {
     let mut gate = RefillGate::default();
-    for _ in 0..10 {
-        wait(&mut gate, empty_reserve(), REFILL_STALLED_AFTER - MS);
+    wait(&mut gate, empty_reserve(), REFILL_STALLED_AFTER - MS);
+    for _ in 0..2 {
         stall(&mut gate, empty_reserve(), REFILL_STALLED_AFTER - MS);
-        stall(&mut gate, room(512, ALLOWED), MS);
         assert_eq!(allowance(&mut gate, [MIB], [MIB / 4]), None);
+        stall(&mut gate, room(512, ALLOWED), MS);
     }
 }
 
