@@ -131,6 +131,12 @@ fn page_lists_on_four_processors() {
 }
 
 #[test]
+#[ignore = "slow"]
+fn moving_from_zram() {
+    run_on_both_routes("from-zram", "1", &["--with", "/sbin/swapon"]);
+}
+
+#[test]
 fn a_drained_zone() {
     run("zones", "2", &THREE_ZONES);
 }
