@@ -18,6 +18,8 @@ from .swap import denseram_swap, zram_swap
 COUNTED = ("--cpus", "1", "--timeout", "1800", "--qemu-arg", "-icount", "--qemu-arg", "shift=0")
 ON_NBD = "--attach nbd-device"
 TUNED = "echo 0 >/proc/sys/vm/page-cluster; echo 150 >/proc/sys/vm/swappiness\n"
+# How far a heap got, by the way it ended.
+ENDINGS = {"killed": "{:.0f}", "stalled": "{:.0f}, then stalled", "disk-ended": "at least {:.0f}"}
 
 
 class Workset(NamedTuple):
@@ -75,9 +77,12 @@ def capacity(directory: Path) -> Results:
         "denseram, NBD device": denseram_swap(ON_NBD),
     }
     runs = worksets(directory, set_ups, "1280 0", "--memory", "192")
+    for name, run in runs.items():
+        if run.outcome not in ENDINGS:
+            raise SystemExit(f"benchmark: on {name} the program ended as {run.outcome}")
     sizes = {name: run.filled_mib for name, run in runs.items()}
     rows = [
-        [name, f"{'at least ' * (runs[name].outcome == 'disk-ended')}{size:.0f}"]
+        [name, ENDINGS[runs[name].outcome].format(size)]
         + [f"{size / sizes[peer]:.2f}" for peer in ("zram lz4", "zram zstd")]
         for name, size in sizes.items()
     ]
