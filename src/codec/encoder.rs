@@ -159,9 +159,51 @@ impl ClusterEncoder {
 
     /// Encodes one to [`CLUSTER`] pages.
     pub fn encode(&mut self, pages: &[Page], dictionary: &EncodingDictionary) -> Object<'_> {
+        self.encode_expecting(pages, dictionary, usize::MAX)
+    }
+
+    /// The same, but if the word codec takes more than the `expected` bytes, zstd alone is tried too.
+    /// With a model of other data, the word codec can do a third worse than that.
+    pub fn encode_expecting(
+        &mut self,
+        pages: &[Page],
+        dictionary: &EncodingDictionary,
+        expected: usize,
+    ) -> Object<'_> {
+        let codebook = dictionary.codebook();
+        let (mut codec, mut length) = self.compress(pages, codebook, dictionary.parameters());
+        if codec == Codec::Word && header_length(pages.len()) + length > expected {
+            (codec, length) = match self.compress(pages, None, dictionary.parameters()) {
+                plain @ (_, shorter) if shorter <= length => plain,
+                _ => self.compress(pages, codebook, dictionary.parameters()),
+            };
+        }
+        if length <= pages.len() * WORTHWHILE {
+            return Object::seal(&mut self.out, pages, codec, dictionary.id(), length);
+        }
+        self.out[header_length(pages.len())..][..size_of_val(pages)]
+            .copy_from_slice(pages.as_flattened());
+        // A cluster names the dictionary that it was tried with, or it would be tried again and again.
+        let tried_with = if pages.len() > 1 { dictionary.id() } else { 0 };
+        Object::seal(
+            &mut self.out,
+            pages,
+            Codec::Raw,
+            tried_with,
+            size_of_val(pages),
+        )
+    }
+
+    /// Writes an object's payload, and returns its codec and length.
+    fn compress(
+        &mut self,
+        pages: &[Page],
+        codebook: Option<&Codebook>,
+        parameters: Parameters,
+    ) -> (Codec, usize) {
         let payload = &mut self.out[header_length(pages.len())..];
         let (mut codec, mut length, mut rest) = (Codec::Zstd, 0, pages.as_flattened());
-        if let Some(codebook) = dictionary.codebook() {
+        if let Some(codebook) = codebook {
             let (mut tokens, mut literals) = (pages.len() * Part::BYTES, 0);
             for (number, page) in pages.iter().enumerate() {
                 let rooms = payload[tokens..]
@@ -178,8 +220,7 @@ impl ClusterEncoder {
         }
         // A frame must be shorter than its contents, since that tells the two apart.
         let room = &mut payload[length..][..rest.len()];
-        let frame =
-            (!rest.is_empty()).then(|| self.zstd.compress(rest, room, dictionary.parameters()));
+        let frame = (!rest.is_empty()).then(|| self.zstd.compress(rest, room, parameters));
         length += frame
             .flatten()
             .filter(|&frame| frame < rest.len())
@@ -187,19 +228,7 @@ impl ClusterEncoder {
                 room.copy_from_slice(rest);
                 rest.len()
             });
-        if length <= pages.len() * WORTHWHILE {
-            return Object::seal(&mut self.out, pages, codec, dictionary.id(), length);
-        }
-        payload[..size_of_val(pages)].copy_from_slice(pages.as_flattened());
-        // A cluster names the dictionary that it was tried with, or it would be tried again and again.
-        let tried_with = if pages.len() > 1 { dictionary.id() } else { 0 };
-        Object::seal(
-            &mut self.out,
-            pages,
-            Codec::Raw,
-            tried_with,
-            size_of_val(pages),
-        )
+        (codec, length)
     }
 
     /// Encodes one page with zstd's first level, in a quarter of the time.

@@ -35,6 +35,12 @@ impl Codecs {
         self.dense.encode(pages, &self.encoding).0.to_vec()
     }
 
+    /// The same with a second try, whatever the first gives.
+    pub fn encode_twice(&mut self, pages: &[Page]) -> Vec<u8> {
+        let object = self.dense.encode_expecting(pages, &self.encoding, 0);
+        object.0.to_vec()
+    }
+
     pub fn decode(&mut self, object: &[u8]) -> Result<Vec<Page>, Damaged> {
         let (object, dictionary) = (Object(object), Some(&self.decoding));
         let (mut pages, mut unpacked) = (
@@ -94,7 +100,8 @@ pub fn fuzz_codecs(input: &[u8]) {
         let page = std::array::from_fn(|index| input[index % input.len()]);
         let fast = [Method::Fastest, Method::Lz4]
             .map(|method| codecs.fast.encode(&page, method).0.to_vec());
-        for object in fast.into_iter().chain([codecs.encode(&[page])]) {
+        let dense = [codecs.encode(&[page]), codecs.encode_twice(&[page])];
+        for object in fast.into_iter().chain(dense) {
             assert!(codecs.decode(&object).is_ok_and(|pages| pages == [page]));
         }
     });

@@ -114,6 +114,7 @@ fn lz4_finds_the_matches_behind_a_stretch_of_noise() {
 
 #[test]
 fn clusters_come_back_whatever_the_model_was_trained_on() {
+    let mut shrunk = 0;
     for sample in [Vec::new(), vec![[0; PAGE]; 3], pages(3, 200)] {
         let (mut codecs, pages) = (Codecs::trained_on(sample), pages(4, 600));
         let (mut rest, mut words) = (&pages[..], 0);
@@ -124,9 +125,14 @@ fn clusters_come_back_whatever_the_model_was_trained_on() {
             let object = codecs.encode(cluster);
             words += usize::from(Object(&object).codec() == Some(Codec::Word));
             assert!(codecs.decode(&object).unwrap() == cluster);
+            let better = codecs.encode_twice(cluster);
+            shrunk += usize::from(better.len() < object.len());
+            assert!(better.len() <= object.len());
+            assert!(codecs.decode(&better).unwrap() == cluster);
         }
         assert!(words > 50, "{words}");
     }
+    assert!(shrunk > 0, "zstd alone never won");
 }
 
 /// zstd fails if its context is too small, and the pages would then be stored as they are.

@@ -37,7 +37,7 @@ impl<'a> Supply<'a> {
         }
     }
 
-    /// Must come before each of the keeper's own system calls that allocate. One that finds no page
+    /// Must come before the keeper makes a socket or forks. A system call that finds no page
     /// never returns, and nobody else would free ballast or ask for a kill.
     pub fn make_room(&mut self) {
         self.ballast.drop_as_needed();

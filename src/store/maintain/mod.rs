@@ -57,7 +57,7 @@ pub struct Maintainer {
     repack: Repack,
     idle: Idle,
     /// `None` where the owner trains dictionaries in some other way.
-    trainer: Option<Trainer>,
+    pub(super) trainer: Option<Trainer>,
     swept_at: Duration,
     /// While set, recompression that can wait is put off and all else goes on.
     pub(crate) throttled: bool,

@@ -169,8 +169,23 @@ fn pack_all(
     }
 }
 
+/// The most that `pages` should come to. Hot ones shrink by far more than an eighth and others hardly
+/// change, unless the dictionary is for other data. They would then pass for pages that cannot shrink.
+fn expected_bytes(core: &Core, pages: &[u32]) -> usize {
+    let leaf = core.table.lock(pages[0]);
+    let members = pages.iter().filter_map(|&page| leaf.get(page).member());
+    let expected = members.map(|member| {
+        let share = core.slabs.size_at(member.address) / usize::from(member.of);
+        match member.tier {
+            Tier::Hot => share - share / 8,
+            _ => share + share / 8,
+        }
+    });
+    expected.sum()
+}
+
 fn pack(core: &Core, scratch: &mut Scratch, pages: &[u32], (tier, effort): (Tier, Effort)) {
-    let object = scratch.encode(core, pages.len(), effort);
+    let object = scratch.encode_expecting(core, pages.len(), effort, expected_bytes(core, pages));
     if tier == Tier::Hot && object.is_raw() {
         return;
     }

@@ -63,11 +63,22 @@ impl Scratch {
 
     /// Encodes the first `count` scratch pages as one object.
     pub fn encode(&mut self, core: &Core, count: usize, effort: Effort) -> Object<'_> {
+        self.encode_expecting(core, count, effort, usize::MAX)
+    }
+
+    /// The same, with [a second try](ClusterEncoder::encode_expecting) above the `expected` bytes.
+    pub fn encode_expecting(
+        &mut self,
+        core: &Core,
+        count: usize,
+        effort: Effort,
+        expected: usize,
+    ) -> Object<'_> {
         let dictionary = self
             .dictionary
             .prepare(&core.dictionaries, effort.min(self.most_effort));
         self.encoder
-            .encode(&self.bytes.as_chunks().0[..count], dictionary)
+            .encode_expecting(&self.bytes.as_chunks().0[..count], dictionary, expected)
     }
 
     pub fn encode_quickly(&mut self) -> Object<'_> {

@@ -182,3 +182,48 @@ fn pages_that_lz4_left_raw_are_tried_again() {
         fixture.expect(&model);
     }
 }
+
+/// How many pages of `data` swap takes within 4 MiB, with this dictionary and no training.
+fn pages_that_swap_takes(data: &[u8], dictionary: Option<&[u8]>) -> usize {
+    let options = Options::new(64 * MIB as u64).limit(4 * MIB as u64);
+    let swap = OpenOptions {
+        reserve: MIB as u64,
+        ..OpenOptions::default()
+    };
+    let mut fixture = TestStore::hosted(SharedRegion::create(&options, None).unwrap(), None, swap);
+    fixture.maintainer.trainer = None;
+    dictionary.inspect(|dictionary| install(&fixture.store, dictionary));
+    let maintain = |fixture: &mut TestStore| {
+        while fixture.store.frames().refill(u64::MAX) {}
+        fixture.now += Duration::from_millis(1);
+        fixture.maintainer.maintain(fixture.now, 64);
+    };
+    let mut taken = 0;
+    loop {
+        match fixture.handle.write(taken as u64, &data[taken..][..PAGE]) {
+            Ok(()) => taken += PAGE,
+            Err(Error::NoSpace) if fixture.wait_for_room(maintain) => {}
+            Err(Error::NoSpace) => break,
+            Err(error) => panic!("{error}"),
+        }
+    }
+    fixture.expect(&data[..taken]);
+    taken / PAGE
+}
+
+#[test]
+fn a_dictionary_of_other_data_does_not_end_swap_early() {
+    let mut random = Rng::with_seed(5);
+    let word = |number: usize| match number % 5 {
+        0 => random.u64(..),
+        _ => 77_777_777,
+    };
+    let records = Vec::from_iter((0..2_500_000).map(word).flat_map(u64::to_le_bytes));
+    let heap = pointers(&mut random, 30_000);
+    for (data, other) in [(&records, &heap), (&heap, &records)] {
+        let stale = dictionary(&other[..600 * PAGE]);
+        let [with, without] = [Some(&stale[..]), None].map(|it| pages_that_swap_takes(data, it));
+        // The dictionary itself takes a few percent of the limit.
+        assert!(with * 10 >= without * 9, "{with} pages, against {without}");
+    }
+}
