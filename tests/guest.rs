@@ -52,7 +52,7 @@ fn run(script: &str, processors: &str, options: &[&str]) {
     {
         return cannot_run("it needs QEMU and the mixed image; tools/test sets both up");
     }
-    if cfg!(debug_assertions) || !cfg!(target_arch = "x86_64") {
+    if PROGRAM.ends_with("/debug/denseram") || !cfg!(target_arch = "x86_64") {
         return cannot_run(
             "the emulated guest needs an x86-64 build that is optimised, as with --profile quick",
         );

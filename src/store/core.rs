@@ -16,6 +16,7 @@ use super::signals::Signals;
 use super::slabs::Slabs;
 use super::slot::{Place, RamPage, Slot, Tier};
 use super::table::{Leaf, Table};
+use super::watch::Watch;
 use super::{Algorithm, Error};
 use crate::codec::{Object, SharedCompressor};
 
@@ -86,10 +87,10 @@ impl Core {
             .add(Count::Bytes(Kind::of_tier(member.tier)), -(bytes as i64));
     }
 
-    /// Gives a page other contents.
+    /// Gives a page other contents, which ends any watch on it.
     pub fn change(&self, leaf: &mut Leaf, page: u32, slot: Slot) {
         leaf.note_change(page);
-        self.replace(leaf, page, slot);
+        self.replace(leaf, page, slot.with_watched(false));
         if self.counters.add(Count::Changes, 1) % CHANGES_PER_WAKE_UP == 0 {
             self.signals.maintenance.wake();
         }
@@ -100,6 +101,13 @@ impl Core {
         if leaf.get(page) != Slot::EMPTY {
             self.change(leaf, page, Slot::EMPTY);
         }
+    }
+
+    /// Moves a watched page to its copy at `place`. False if the page has changed since it was copied.
+    pub fn publish_copy(&self, leaf: &mut Leaf, watch: Watch, place: Place) -> bool {
+        leaf.unchanged(watch)
+            .map(|slot| self.replace(leaf, watch.page(), slot.moved_to(place)))
+            .is_some()
     }
 
     /// Publishes `slot`, and frees what the old one was the last to need.

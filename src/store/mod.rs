@@ -24,6 +24,7 @@ mod table;
 mod tests;
 mod training;
 mod verify;
+mod watch;
 
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -51,7 +52,7 @@ use crate::codec::Page;
 use self::counters::Count;
 pub(crate) use self::counters::Kind;
 #[cfg(test)]
-use self::tests::crash_point;
+use self::tests::{crash_point, race_point};
 pub(crate) use self::training::{TRAINING_BYTES, TRAINING_HEAP_BYTES, Trainer, train_dictionary};
 
 /// The largest store.
@@ -62,6 +63,10 @@ pub(crate) const MIN_LIMIT: u64 = 2 << 20;
 /// Where tests stop a mutation, as a kill would.
 #[cfg(not(test))]
 fn crash_point() {}
+
+/// Where tests run other requests or maintenance, as another thread could.
+#[cfg(not(test))]
+fn race_point() {}
 
 /// How to make a [`Store`].
 #[derive(Clone, Debug)]
@@ -182,7 +187,7 @@ impl Store {
         verify::invariants(&self.0.core).err()
     }
 
-    /// Watched slots belong to one maintainer, so there must never be two.
+    /// Flash segments and dictionaries belong to one maintainer, so there must never be two.
     pub(crate) fn maintainer_with(&self, trainer: Option<Trainer>) -> io::Result<Maintainer> {
         if self.0.has_maintainer.swap(true, SeqCst) {
             return Err(io::Error::new(

@@ -8,6 +8,7 @@ use super::flash::ReadAhead;
 use super::region::Word;
 use super::slot::{Place, RamPage, Slot};
 use super::table::Leaf;
+use super::watch::Watch;
 use super::{Error, PAGE, Page};
 use crate::codec::dictionary::DecodingDictionary;
 use crate::codec::{self, CLUSTER, Decoder, MAX_OBJECT, Object};
@@ -21,7 +22,7 @@ pub enum Access {
     Sequential,
     /// A user read it.
     Random,
-    /// Maintenance means to replace it; see [`Slot::is_watched`].
+    /// Maintenance means to replace it; the read gives a [`Watch`].
     Watched,
 }
 
@@ -34,6 +35,8 @@ pub struct Found {
     pub resolved_page: u32,
     pub slot: Slot,
     pub resolved_version: u32,
+    /// With [`Access::Watched`], for a page whose own slot points into RAM.
+    pub watch: Option<Watch>,
 }
 
 /// An unpacked cluster. It is known by its compressed bytes, so it can never be stale.
@@ -134,7 +137,9 @@ impl Reader {
             return Err(Error::WouldBlock);
         }
         let slot = mark_accessed(&mut leaf, resolved_page, access);
+        let is_watchable = resolved_page == page && matches!(place, Place::Ram(_));
         let seen = Found {
+            watch: (access == Access::Watched && is_watchable).then(|| leaf.watch(page)),
             version,
             resolved_page,
             slot,
@@ -220,7 +225,6 @@ fn mark_accessed(leaf: &mut Leaf, page: u32, access: Access) -> Slot {
         .with_age(0)
         .with_heat((slot.heat() + 1).min(Slot::MAX_HEAT));
     let marked = match (slot.place(), access) {
-        (Place::Ram(_) | Place::Flash(_), Access::Watched) => slot.watched(),
         (Place::Ram(_), Access::Sequential) => slot.with_age(0),
         (Place::Ram(_), Access::Random)
         | (Place::Flash(_), Access::Random | Access::Sequential) => heated,

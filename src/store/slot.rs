@@ -195,14 +195,13 @@ impl Slot {
         self.with(HEAT, heat)
     }
 
-    /// Maintenance sets this when it copies a page. Every write clears it, so if it is still set
-    /// the copy is still right, even should the same address have been freed and used again.
+    /// Only the table sets and reads this bit; see [`watch`](super::watch).
     pub fn is_watched(self) -> bool {
         self.get(WATCHED) != 0
     }
 
-    pub fn watched(self) -> Self {
-        self.with(WATCHED, true)
+    pub fn with_watched(self, is_watched: bool) -> Self {
+        self.with(WATCHED, is_watched)
     }
 
     /// For a shared page, how many pages link to it.

@@ -6,10 +6,11 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::Error;
 use super::frames::{Frames, Purpose};
 use super::region::{Region, Shared};
 use super::slot::Slot;
+use super::watch::{Rounds, Watch};
+use super::{Error, race_point};
 use crate::sys::Unpoisoned;
 
 /// The pages of a cluster lie in one aligned window, so its users are found without a count.
@@ -22,6 +23,8 @@ const SHARED_STRIPES: usize = 16;
 thread_local! {
     /// How many leaves this thread has locked.
     pub static LOCKS: std::cell::Cell<u64> = const { std::cell::Cell::new(0) };
+    /// How many it holds now.
+    pub static HELD: std::cell::Cell<u32> = const { std::cell::Cell::new(0) };
 }
 
 /// Counts of changes to contents, each for a share of the stripe's pages.
@@ -36,6 +39,7 @@ pub struct Table {
     region: Arc<Region>,
     frames: Arc<Frames>,
     stripes: Box<[Stripe]>,
+    rounds: Rounds,
     leaf_shift: u32,
     first_shared: u32,
 }
@@ -46,6 +50,7 @@ impl Table {
             stripes: (0..USER_STRIPES + SHARED_STRIPES)
                 .map(|_| Stripe::default())
                 .collect(),
+            rounds: Rounds::default(),
             leaf_shift: region.geometry.slots_per_leaf().ilog2(),
             first_shared: region.geometry.shared_pages().start,
             region,
@@ -105,8 +110,12 @@ impl Table {
         } else {
             number % USER_STRIPES
         };
+        race_point();
         #[cfg(test)]
-        LOCKS.set(LOCKS.get() + 1);
+        {
+            LOCKS.set(LOCKS.get() + 1);
+            HELD.set(HELD.get() + 1);
+        }
         let versions = self.stripes[stripe].0.lock().unpoisoned();
         let frame = self.region.leaves()[number].get();
         Leaf {
@@ -174,10 +183,25 @@ impl Leaf<'_> {
         (first..first + WINDOW).map(|page| (page, self.get(page)))
     }
 
-    /// Publishes a slot. Whatever the old one held is the caller's to free.
+    /// Publishes a slot. Whatever the old one held is the caller's to free. It can clear the watched
+    /// bit, but never sets it.
     pub fn set(&mut self, page: u32, slot: Slot) {
+        let slot = slot.with_watched(slot.is_watched() && self.get(page).is_watched());
         self.slots[self.index(page)].publish(slot.0);
         self.cleared = slot == Slot::EMPTY;
+    }
+
+    /// Watches a page that holds data. The caller copies the page before it unlocks the leaf.
+    pub fn watch(&mut self, page: u32) -> Watch {
+        let watch = self.table.rounds.watch(page);
+        self.slots[self.index(page)].publish(self.get(page).with_watched(true).0);
+        watch
+    }
+
+    /// The slot of a watched page, if the copy that was made with `watch` may still be published.
+    pub fn unchanged(&self, watch: Watch) -> Option<Slot> {
+        let slot = self.get(watch.page());
+        (slot.is_watched() && self.table.rounds.is_current(watch)).then_some(slot)
     }
 
     /// Empties a slot during recovery, which frees empty leaves itself.
@@ -204,6 +228,8 @@ impl Leaf<'_> {
 
 impl Drop for Leaf<'_> {
     fn drop(&mut self) {
+        #[cfg(test)]
+        HELD.set(HELD.get() - 1);
         // A simulated crash unwinds, and must leave the region as a real one would.
         if self.cleared
             && !std::thread::panicking()

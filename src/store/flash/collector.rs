@@ -178,9 +178,9 @@ impl Collector {
                     core.replace(&mut leaf, page, slot.moved_to(Place::Lost));
                 }
                 Some(object) if has_segment => {
-                    leaf.set(page, slot.watched());
+                    let watch = leaf.watch(page);
                     drop(leaf);
-                    log.push(flash, page, object);
+                    log.push(flash, watch, object);
                 }
                 Some(object) => {
                     let member = core.store(Object(object), Tier::Hot, Purpose::Maintenance);

@@ -13,6 +13,7 @@ use crate::codec::Object;
 use crate::store::core::Core;
 use crate::store::region::{Shared, Word};
 use crate::store::slot::{Place, Record};
+use crate::store::watch::Watch;
 use crate::sys::Unpoisoned;
 
 /// The most records in a batch.
@@ -67,7 +68,7 @@ impl WriteContext<'_> {
 pub struct Log {
     ledger: Ledger,
     batch: SharedBuffer,
-    pending: Vec<(u32, Record)>,
+    pending: Vec<(Watch, Record)>,
     /// The segment being filled, or last filled. Segments are taken in a circle, for even wear.
     segment: u32,
     /// Where the batch starts in it; `SEGMENT_BYTES` once it is closed.
@@ -121,7 +122,7 @@ impl Log {
     }
 
     /// Adds the object of a watched page to a batch that has room.
-    pub fn push(&mut self, flash: &Flash, page: u32, object: &[u8]) {
+    pub fn push(&mut self, flash: &Flash, watch: Watch, object: &[u8]) {
         let bytes = (object.len() + TAG_BYTES).next_multiple_of(Record::UNIT);
         let offset =
             u64::from(self.segment) * SEGMENT_BYTES as u64 + (self.start + self.length) as u64;
@@ -131,12 +132,13 @@ impl Log {
             dictionary: Object(object).dictionary(),
         };
         let mut batch = self.batch.lock().unpoisoned();
-        flash.seal(object, page, record, &mut batch[self.length..][..bytes]);
+        let sealed = &mut batch[self.length..][..bytes];
+        flash.seal(object, watch.page(), record, sealed);
         self.length += bytes;
-        self.pending.push((page, record));
+        self.pending.push((watch, record));
     }
 
-    /// Writes the batch, and moves the pages that are still watched. Returns the bytes written.
+    /// Writes the batch, and moves the pages that have not changed. Returns the bytes written.
     pub fn commit(&mut self, io: WriteContext) -> Result<u64, FlashStop> {
         let WriteContext { core, flash, .. } = io;
         let length = std::mem::take(&mut self.length);
@@ -157,12 +159,9 @@ impl Log {
         }
         flash.last_error.store(0, Relaxed);
         self.start += padded;
-        for (page, record) in self.pending.drain(..) {
-            let mut leaf = core.table.lock(page);
-            let slot = leaf.get(page);
-            if slot.is_watched() {
-                core.replace(&mut leaf, page, slot.moved_to(Place::Flash(record)));
-            }
+        for (watch, record) in self.pending.drain(..) {
+            let mut leaf = core.table.lock(watch.page());
+            core.publish_copy(&mut leaf, watch, Place::Flash(record));
         }
         Ok(padded as u64)
     }

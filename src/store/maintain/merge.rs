@@ -16,6 +16,7 @@ use crate::store::counters::{Count, Kind};
 use crate::store::frames::Purpose;
 use crate::store::slot::{Place, Slot, Tier};
 use crate::store::table::WINDOW;
+use crate::store::watch::Watch;
 use crate::sys::memory::Buffer;
 
 const ENTRY_BYTES: usize = 8;
@@ -159,22 +160,22 @@ impl Search {
 
     /// Links `page` to its `twin` if all their bytes are equal. Returns the page that they share.
     fn join(&mut self, core: &Core, scratch: &mut Scratch, page: u32, twin: u32) -> Option<u32> {
-        if !(scratch.watch(core, page, 0)
-            && scratch.watch(core, twin, 1)
-            && matches!(scratch.pages(), [one, other, ..] if one == other))
-        {
+        // Watches hold only in the order of their pages, and shared pages come last.
+        let lower = scratch.watch(core, page.min(twin), 0)?;
+        let higher = scratch.watch(core, page.max(twin), 1)?;
+        if !matches!(scratch.pages(), [one, other, ..] if one == other) {
             return None;
         }
         if core.table.is_shared(twin) {
-            return link(core, page, twin).then_some(twin);
+            return link(core, lower, higher).then_some(twin);
         }
         let age = core.table.lock(twin).get(twin).age();
         let shared = self.store_shared(core, scratch, age)?;
         // Both are tried: the shared page stays if either has not changed meanwhile.
-        if link(core, twin, shared) | link(core, page, shared) {
-            return Some(shared);
+        if link(core, lower, shared) | link(core, higher, shared) {
+            return Some(shared.page());
         }
-        core.clear(&mut core.table.lock(shared), shared);
+        core.clear(&mut core.table.lock(shared.page()), shared.page());
         None
     }
 
@@ -198,7 +199,7 @@ impl Search {
     }
 
     /// Stores scratch page 0 as a shared page, watched and with no links.
-    fn store_shared(&mut self, core: &Core, scratch: &mut Scratch, age: u8) -> Option<u32> {
+    fn store_shared(&mut self, core: &Core, scratch: &mut Scratch, age: u8) -> Option<Watch> {
         let shared = self.find_free(core)?;
         let member = core
             .store(
@@ -215,22 +216,26 @@ impl Search {
         core.change(
             &mut leaf,
             shared,
-            Slot::new(Place::Ram(member)).with_age(age).watched(),
+            Slot::new(Place::Ram(member)).with_age(age),
         );
-        Some(shared)
+        Some(leaf.watch(shared))
     }
 }
 
-fn link(core: &Core, page: u32, shared: u32) -> bool {
-    let mut leaf = core.table.lock(page);
-    let mut shared_leaf = core.table.lock(shared);
-    let target = shared_leaf.get(shared);
-    let unchanged = leaf.get(page).is_watched() && target.is_watched();
-    if !unchanged || target.links() == Slot::MAX_LINKS {
+/// Makes the `user` page a link to the `shared` one, unless either has changed since they were compared.
+fn link(core: &Core, user: Watch, shared: Watch) -> bool {
+    let mut leaf = core.table.lock(user.page());
+    let mut shared_leaf = core.table.lock(shared.page());
+    let target = leaf.unchanged(user).and(shared_leaf.unchanged(shared));
+    let Some(target) = target.filter(|target| target.links() < Slot::MAX_LINKS) else {
         return false;
-    }
-    shared_leaf.set(shared, target.with_links(target.links() + 1));
+    };
+    shared_leaf.set(shared.page(), target.with_links(target.links() + 1));
     drop(shared_leaf);
-    core.replace(&mut leaf, page, Slot::new(Place::Link(shared)));
+    core.replace(
+        &mut leaf,
+        user.page(),
+        Slot::new(Place::Link(shared.page())),
+    );
     true
 }

@@ -8,7 +8,8 @@ use crate::codec::zstd::Effort;
 use crate::store::core::Core;
 use crate::store::frames::Purpose;
 use crate::store::slot::{Place, RamPage, Slot, Tier};
-use crate::store::table::WINDOW;
+use crate::store::table::{Leaf, WINDOW};
+use crate::store::watch::Watch;
 
 /// Which pages to recompress.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -154,26 +155,21 @@ fn pack_all(
     most: usize,
     form: (Tier, Effort),
 ) {
-    let (mut members, mut count) = ([0; CLUSTER], 0);
+    let (mut members, mut count) = ([None; CLUSTER], 0);
     for page in pages {
-        if scratch.watch(core, page, count) {
-            members[count] = page;
-            count += 1;
-        }
+        members[count] = scratch.watch(core, page, count);
+        count += usize::from(members[count].is_some());
         if count == most {
             pack(core, scratch, &members[..std::mem::take(&mut count)], form);
         }
     }
-    if count > 0 {
-        pack(core, scratch, &members[..count], form);
-    }
+    pack(core, scratch, &members[..count], form);
 }
 
-/// The most that `pages` should come to. Hot ones shrink by far more than an eighth and others hardly
+/// The most that the watched pages should come to. Hot ones shrink by far more than an eighth and others hardly
 /// change, unless the dictionary is for other data. They would then pass for pages that cannot shrink.
-fn expected_bytes(core: &Core, pages: &[u32]) -> usize {
-    let leaf = core.table.lock(pages[0]);
-    let members = pages.iter().filter_map(|&page| leaf.get(page).member());
+fn expected_bytes(core: &Core, leaf: Leaf, watches: impl Iterator<Item = Watch>) -> usize {
+    let members = watches.filter_map(|watch| leaf.get(watch.page()).member());
     let expected = members.map(|member| {
         let share = core.slabs.size_at(member.address) / usize::from(member.of);
         match member.tier {
@@ -184,8 +180,19 @@ fn expected_bytes(core: &Core, pages: &[u32]) -> usize {
     expected.sum()
 }
 
-fn pack(core: &Core, scratch: &mut Scratch, pages: &[u32], (tier, effort): (Tier, Effort)) {
-    let object = scratch.encode_expecting(core, pages.len(), effort, expected_bytes(core, pages));
+/// Publishes the first scratch pages as one object. `members` has a watch for each, all in one window.
+fn pack(
+    core: &Core,
+    scratch: &mut Scratch,
+    members: &[Option<Watch>],
+    (tier, effort): (Tier, Effort),
+) {
+    let watches = || members.iter().copied().flatten();
+    let Some(window) = watches().next().map(Watch::page) else {
+        return;
+    };
+    let expected = expected_bytes(core, core.table.lock(window), watches());
+    let object = scratch.encode_expecting(core, members.len(), effort, expected);
     if tier == Tier::Hot && object.is_raw() {
         return;
     }
@@ -193,18 +200,10 @@ fn pack(core: &Core, scratch: &mut Scratch, pages: &[u32], (tier, effort): (Tier
     let Ok(first) = core.store(object, tier, Purpose::Maintenance) else {
         return;
     };
-    let mut leaf = core.table.lock(pages[0]);
+    let mut leaf = core.table.lock(window);
     let mut published = false;
-    for (number, &page) in (0..).zip(pages) {
-        let slot = leaf.get(page);
-        if slot.is_watched() {
-            core.replace(
-                &mut leaf,
-                page,
-                slot.moved_to(Place::Ram(RamPage { number, ..first })),
-            );
-            published = true;
-        }
+    for (number, watch) in (0..).zip(watches()) {
+        published |= core.publish_copy(&mut leaf, watch, Place::Ram(RamPage { number, ..first }));
     }
     if !published {
         core.free(first);

@@ -8,6 +8,7 @@ use crate::codec::{CLUSTER, ClusterEncoder, Object};
 use crate::store::core::Core;
 use crate::store::dictionaries::Current;
 use crate::store::reader::{Access, Reader};
+use crate::store::watch::Watch;
 use crate::store::{PAGE, Page};
 use crate::sys::memory::Buffer;
 
@@ -55,10 +56,12 @@ impl Scratch {
     }
 
     /// Reads a page that is itself in RAM into scratch page `number`, and watches it.
-    pub fn watch(&mut self, core: &Core, page: u32, number: usize) -> bool {
+    pub fn watch(&mut self, core: &Core, page: u32, number: usize) -> Option<Watch> {
         let out = &mut self.bytes.as_chunks_mut().0[number];
-        let found = self.reader.read(core, page, Access::Watched, out);
-        found.is_ok_and(|found| found.resolved_page == page && found.slot.is_watched())
+        self.reader
+            .read(core, page, Access::Watched, out)
+            .ok()?
+            .watch
     }
 
     /// Encodes the first `count` scratch pages as one object.

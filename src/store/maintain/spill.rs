@@ -15,6 +15,7 @@ use crate::store::flash::log::{BATCH_RECORDS, FlashStop, Log, WriteContext};
 use crate::store::region::Word;
 use crate::store::slot::{Slot, Tier};
 use crate::store::table::WINDOW;
+use crate::store::watch::Watch;
 
 /// The windows that one step searches.
 const WINDOWS_PER_STEP: usize = 1024;
@@ -41,8 +42,10 @@ impl Choice {
 pub struct FlashWriter {
     log: Log,
     collector: Collector,
-    /// Pages that were found, each with the reason, which is checked again when it is written.
-    found: VecDeque<(u32, Choice)>,
+    /// The pages that the last spill to take a step has found and not yet written, in rising order.
+    found: VecDeque<u32>,
+    /// Counts the steps of all spills, so that each can tell whether `found` is still its own.
+    steps: u64,
 }
 
 impl FlashWriter {
@@ -51,6 +54,7 @@ impl FlashWriter {
             log: Log::new(flash)?,
             collector: Collector::new(flash)?,
             found: VecDeque::with_capacity(BATCH_RECORDS + WINDOW as usize),
+            steps: 0,
         })
     }
 
@@ -67,7 +71,11 @@ impl FlashWriter {
 /// One walk over the table.
 pub struct Spill {
     choice: Choice,
+    /// Where the search goes on, and where it starts again if another spill has had the writer.
     next: u32,
+    first_unwritten: u32,
+    /// The writer's count of steps after this spill's last.
+    last_step: Option<u64>,
     /// How many pages it has sent.
     pub sent: u64,
 }
@@ -77,6 +85,8 @@ impl Spill {
         Self {
             choice,
             next: 0,
+            first_unwritten: 0,
+            last_step: None,
             sent: 0,
         }
     }
@@ -89,21 +99,37 @@ impl Spill {
         io: WriteContext,
         scratch: &mut Scratch,
     ) -> Result<bool, FlashStop> {
-        let (
-            WriteContext { core, flash, .. },
-            FlashWriter {
-                log,
-                collector,
-                found,
-            },
-        ) = (io, writer);
+        if self.last_step != Some(writer.steps) {
+            writer.found.clear();
+            self.next = self.first_unwritten;
+        }
+        let outcome = self.search_and_write(writer, io, scratch);
+        writer.steps += 1;
+        self.last_step = Some(writer.steps);
+        self.first_unwritten = writer.found.front().copied().unwrap_or(self.next);
+        outcome
+    }
+
+    fn search_and_write(
+        &mut self,
+        writer: &mut FlashWriter,
+        io: WriteContext,
+        scratch: &mut Scratch,
+    ) -> Result<bool, FlashStop> {
+        let WriteContext { core, flash, .. } = io;
+        let FlashWriter {
+            log,
+            collector,
+            found,
+            ..
+        } = writer;
         let at_end = self.search(core, found);
         if !at_end && found.len() < BATCH_RECORDS {
             return Ok(true);
         }
-        let still_applies =
-            |&(page, choice): &(u32, Choice)| choice.takes(core.table.lock(page).get(page));
-        while found.pop_front_if(|first| !still_applies(first)).is_some() {}
+        let choice = self.choice;
+        let still_applies = |page: u32| choice.takes(core.table.lock(page).get(page));
+        while found.pop_front_if(|first| !still_applies(*first)).is_some() {}
         if found.is_empty() {
             return Ok(!at_end);
         }
@@ -116,12 +142,12 @@ impl Spill {
         let is_hurried = core.frames.room().is_low() && !is_within_budget;
         log.begin(io)?;
         while log.has_room()
-            && let Some(next) = found.pop_front()
+            && let Some(page) = found.pop_front()
         {
-            if still_applies(&next)
-                && let Some(object) = single(core, scratch, next.0, is_hurried)
+            if still_applies(page)
+                && let Some((watch, object)) = single(core, scratch, page, is_hurried)
             {
-                log.push(flash, next.0, object);
+                log.push(flash, watch, object);
                 self.sent += 1;
             }
         }
@@ -129,7 +155,7 @@ impl Spill {
     }
 
     /// True at the end of the table.
-    fn search(&mut self, core: &Core, found: &mut VecDeque<(u32, Choice)>) -> bool {
+    fn search(&mut self, core: &Core, found: &mut VecDeque<u32>) -> bool {
         for _ in 0..WINDOWS_PER_STEP {
             if found.len() >= BATCH_RECORDS {
                 break;
@@ -137,12 +163,9 @@ impl Spill {
             let Some(first) = core.table.next_window(self.next) else {
                 return true;
             };
-            self.next = first + WINDOW;
+            self.next = (first + 1).next_multiple_of(WINDOW);
             let leaf = core.table.lock(first);
-            let chosen = leaf
-                .window(first)
-                .filter(|&(_, slot)| self.choice.takes(slot));
-            found.extend(chosen.map(|(page, _)| (page, self.choice)));
+            found.extend((first..self.next).filter(|&page| self.choice.takes(leaf.get(page))));
         }
         false
     }
@@ -154,25 +177,27 @@ fn single<'a>(
     scratch: &'a mut Scratch,
     page: u32,
     is_hurried: bool,
-) -> Option<&'a [u8]> {
+) -> Option<(Watch, &'a [u8])> {
     let mut leaf = core.table.lock(page);
-    let slot = leaf.get(page);
-    let member = slot.member()?;
+    let member = leaf.get(page).member()?;
     // A hot page is about half as large again as it need be.
     let is_worth_shrinking =
         member.tier == Tier::Hot && core.algorithm() == Algorithm::Auto && !is_hurried;
     if member.of > 1 || is_worth_shrinking {
         drop(leaf);
-        return scratch.watch(core, page, 0).then(|| match is_hurried {
-            true => scratch.encode_quickly().0,
-            false => scratch.encode(core, 1, Effort::Thorough).0,
-        });
+        let watch = scratch.watch(core, page, 0)?;
+        let object = match is_hurried {
+            true => scratch.encode_quickly(),
+            false => scratch.encode(core, 1, Effort::Thorough),
+        };
+        return Some((watch, object.0));
     }
-    leaf.set(page, slot.watched());
+    let watch = leaf.watch(page);
     let length = core.slabs.load(member.address, &mut scratch.bytes);
     // An object whose header is damaged stays in RAM, where it harms nothing else.
     let object = Object(&scratch.bytes[..length]);
     object
         .trimmed()
         .filter(|_| object.dictionary() == member.dictionary)
+        .map(|object| (watch, object))
 }

@@ -231,3 +231,34 @@ fn a_spent_budget_does_not_make_writers_wait_for_recompression() {
     let (unbounded, spent) = (steps_with(None), steps_with(Some(0)));
     assert!(spent <= 3 * unbounded, "{spent} steps against {unbounded}");
 }
+
+#[test]
+fn a_stopped_spill_leaves_nothing_for_the_next() {
+    let mut fixture = TestStore::with_flash(Options::new(MIB as u64), 8 * MIB);
+    let model = noise(&mut Rng::with_seed(9), 100);
+    fixture.write(0, &model).unwrap();
+    fixture.shared_region.set_write_budget(Some(0));
+    assert_eq!(fixture.run_job(ALL), Err(FlashStop::Budget));
+    fixture.shared_region.set_write_budget(None);
+    let long_idle = Job::WriteBack(Duration::from_secs(3600));
+    assert_eq!(fixture.run_job(long_idle), Ok(()));
+    assert_eq!(fixture.pages(Kind::Flash), 0);
+    assert_eq!(fixture.run_job(ALL), Ok(()));
+    assert!(fixture.store.flash_figures(TODAY).written < 110 * PAGE as u64);
+    fixture.expect(&model);
+}
+
+#[test]
+fn a_second_copy_of_a_page_does_not_vouch_for_the_first() {
+    let mut fixture = TestStore::new(Options::new(MIB as u64));
+    let core = fixture.store.0.core.clone();
+    let data = noise(&mut Rng::with_seed(10), 2);
+    fixture.write(0, &data).unwrap();
+    let [first, neighbour] = [0, 1].map(|page| core.table.lock(page).watch(page));
+    let is_valid = |watch| core.table.lock(0).unchanged(watch).is_some();
+    assert!(is_valid(first) && is_valid(neighbour));
+    fixture.write(0, &data[PAGE..]).unwrap();
+    assert!(!is_valid(first) && is_valid(neighbour));
+    let second = core.table.lock(0).watch(0);
+    assert!(!is_valid(first) && is_valid(second));
+}

@@ -1,40 +1,21 @@
 //! Years in the life of a backing store: random write budgets and fill levels, kills, and writes
 //! that fail or tear. Whatever has happened, it must fill up again once the trouble ends.
 
-use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Mutex;
 
 use super::crashes::Crash;
+use super::races::disk::FaultyDisk;
 use super::*;
 use crate::store::flash::collector::{RESERVED_SEGMENTS, WORTH_COLLECTING};
-use crate::store::flash::io::Operation;
 use crate::store::flash::{FIRST_SEGMENT, SEGMENT_BYTES};
 
 const BACKING_BYTES: usize = 8 * MIB;
 const SEGMENTS: usize = (BACKING_BYTES - FIRST_SEGMENT as usize) / SEGMENT_BYTES;
 const ALL: Job = Job::WriteBack(Duration::ZERO);
 
-/// A disk that fails a share of its transfers. A failed write is done in part.
-struct Faulty(Mutex<(Rng, f64)>);
-
-impl Executor for Faulty {
-    fn run(&self, mut transfer: Transfer, _: &dyn Fn()) -> io::Result<()> {
-        let (random, odds) = &mut *self.0.lock().unwrap();
-        if random.f64() >= *odds {
-            return transfer.run();
-        }
-        if matches!(transfer.operation, Operation::Write(_)) {
-            transfer.length = random.usize(..transfer.length);
-            transfer.run()?;
-        }
-        Err(io::ErrorKind::Other.into())
-    }
-}
-
 struct Simulation {
     fixture: TestStore,
-    disk: Arc<Faulty>,
+    disk: Arc<FaultyDisk>,
     random: Rng,
     model: Vec<u8>,
     kills: u32,
@@ -50,7 +31,7 @@ impl Simulation {
         let options = Options::new(model.len() as u64).algorithm(Algorithm::Lz4);
         let mut simulation = Self {
             fixture: TestStore::with_flash(options, BACKING_BYTES),
-            disk: Arc::new(Faulty(Mutex::new((random.fork(), 0.0)))),
+            disk: Arc::new(FaultyDisk::new(random.fork())),
             random,
             model,
             kills: 0,
@@ -76,7 +57,8 @@ impl Simulation {
     fn trouble(&mut self, days: u32) {
         let budget = self.random.u64(16 << 10..1200 << 10);
         self.fixture.shared_region.set_write_budget(Some(budget));
-        self.disk.0.lock().unwrap().1 = [0.0, 0.0, 0.1, 0.5][self.random.usize(..4)];
+        let failure_odds = [0.0, 0.0, 0.1, 0.5][self.random.usize(..4)];
+        self.disk.set_odds(failure_odds, 0.0);
         let kill_odds = [0.0, 0.2, 1.0][self.random.usize(..3)];
         for _ in 0..days {
             self.fixture.now += Duration::from_secs(DAY);
@@ -117,7 +99,7 @@ impl Simulation {
     /// With no budget and no fault, every page goes to flash, or flash is truly full.
     fn expect_recovery(&mut self) {
         self.fixture.shared_region.set_write_budget(None);
-        self.disk.0.lock().unwrap().1 = 0.0;
+        self.disk.set_odds(0.0, 0.0);
         self.fixture.now += Duration::from_secs(DAY);
         // The first walk may leave behind it what collection moved to RAM.
         let outcome = self

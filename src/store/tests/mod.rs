@@ -8,6 +8,7 @@ mod flash_simulation;
 mod format;
 mod memory;
 mod model;
+mod races;
 mod tiers;
 mod verify;
 
@@ -18,6 +19,7 @@ use std::time::{Duration, SystemTime};
 
 use fastrand::Rng;
 
+pub use self::races::race_point;
 use super::*;
 use crate::codec;
 use crate::pressure::{Decision, Machine};

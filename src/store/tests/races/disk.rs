@@ -1,0 +1,68 @@
+//! A backing store that fails, tears writes, and finishes them after it was given up on.
+
+use std::io;
+use std::sync::Mutex;
+
+use fastrand::Rng;
+
+use crate::store::flash::io::Operation;
+use crate::store::{Executor, Transfer};
+
+pub struct FaultyDisk(Mutex<State>);
+
+struct State {
+    random: Rng,
+    failure_odds: f64,
+    hang_odds: f64,
+    hanging: Option<Transfer>,
+}
+
+impl FaultyDisk {
+    pub fn new(random: Rng) -> Self {
+        Self(Mutex::new(State {
+            random,
+            failure_odds: 0.0,
+            hang_odds: 0.0,
+            hanging: None,
+        }))
+    }
+
+    /// The shares of later transfers that fail and that hang. One that hangs now ends.
+    pub fn set_odds(&self, failure_odds: f64, hang_odds: f64) {
+        let mut state = self.0.lock().unwrap();
+        (state.failure_odds, state.hang_odds) = (failure_odds, hang_odds);
+        drop(state);
+        self.end_hang();
+    }
+
+    pub fn end_hang(&self) {
+        if let Some(transfer) = self.0.lock().unwrap().hanging.take() {
+            transfer.run().unwrap();
+        }
+    }
+}
+
+impl Executor for FaultyDisk {
+    fn run(&self, mut transfer: Transfer, meanwhile: &dyn Fn()) -> io::Result<()> {
+        super::race_point();
+        meanwhile();
+        let state = &mut *self.0.lock().unwrap();
+        assert!(state.hanging.is_none(), "a transfer is under way");
+        if state.random.f64() < state.hang_odds {
+            state.hanging = Some(transfer);
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        if state.random.f64() >= state.failure_odds {
+            return transfer.run();
+        }
+        if matches!(transfer.operation, Operation::Write(_)) {
+            transfer.length = state.random.usize(..transfer.length);
+            transfer.run()?;
+        }
+        Err(io::ErrorKind::Other.into())
+    }
+
+    fn is_stalled(&self) -> bool {
+        self.0.lock().unwrap().hanging.is_some()
+    }
+}
