@@ -105,8 +105,7 @@ fn next_entry(region: &Region, block: &mut [u8], charged: u64) -> u64 {
     sequence % 2 * BLOCK as u64
 }
 
-/// What has been written on `day`. A clock that went back, as on a board without a battery,
-/// stays on the ledger's day.
+/// What has been written on `day`. A clock that went back keeps the ledger's count.
 pub fn written_on(region: &Region, day: u64) -> u64 {
     if day > region.get(Word::LedgerDay) {
         0
@@ -119,6 +118,8 @@ pub struct Ledger {
     block: SharedBuffer,
     /// What the stored count covers today.
     covered: u64,
+    /// The ledger's day before the clock went back.
+    day_before_setback: Option<u64>,
 }
 
 impl Ledger {
@@ -126,6 +127,7 @@ impl Ledger {
         Ok(Self {
             block: shared_buffer(BLOCK)?,
             covered: 0,
+            day_before_setback: None,
         })
     }
 
@@ -134,6 +136,25 @@ impl Ledger {
         region
             .get(Word::WriteBudget)
             .saturating_sub(written_on(region, day) + BLOCK as u64)
+    }
+
+    /// Moves today's count to the clock's day, if the clock has gone back or has returned from that.
+    /// Either date may be the wrong one. So neither step renews the budget, and the next midnight does.
+    pub fn follow_clock(&mut self, io: WriteContext) -> io::Result<()> {
+        let region = &io.flash.region;
+        let ledger_day = region.get(Word::LedgerDay);
+        if io.day == ledger_day {
+            return Ok(());
+        }
+        let day_before_setback = self.day_before_setback.take();
+        if io.day < ledger_day {
+            self.day_before_setback = day_before_setback.max(Some(ledger_day));
+        } else if day_before_setback != Some(io.day) {
+            return Ok(());
+        }
+        region.set(Word::LedgerDay, io.day);
+        region.add(Word::FlashWritten, BLOCK as u64);
+        self.store(io, self.covered.max(region.get(Word::LedgerToday)))
     }
 
     /// Counts `bytes` that are about to be written.
@@ -152,13 +173,19 @@ impl Ledger {
             let left = budget.checked_sub(today + bytes);
             let covered =
                 today + bytes + left.map_or(ADVANCE, |left| ADVANCE.min(budget / 32).min(left));
-            let offset = next_entry(region, &mut self.block.lock().unpoisoned(), covered);
-            flash.noted(io.transfer(Operation::Write(self.block.clone()), offset, BLOCK))?;
-            region.add(Word::LedgerSequence, 1);
-            self.covered = covered;
+            self.store(io, covered)?;
         }
         region.add(Word::LedgerToday, bytes);
         region.add(Word::FlashWritten, bytes);
+        Ok(())
+    }
+
+    fn store(&mut self, io: WriteContext, covered: u64) -> io::Result<()> {
+        let flash = io.flash;
+        let offset = next_entry(&flash.region, &mut self.block.lock().unpoisoned(), covered);
+        flash.noted(io.transfer(Operation::Write(self.block.clone()), offset, BLOCK))?;
+        flash.region.add(Word::LedgerSequence, 1);
+        self.covered = covered;
         Ok(())
     }
 }

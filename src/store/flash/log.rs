@@ -103,6 +103,13 @@ impl Log {
         }
     }
 
+    /// See [`Ledger::follow_clock`]. After an error the next batch stores the date.
+    pub fn follow_clock(&mut self, io: WriteContext) {
+        if !io.flash.is_stalled() {
+            let _ = self.ledger.follow_clock(io);
+        }
+    }
+
     /// Starts a batch, in the open segment or else in any free one.
     pub fn begin(&mut self, io: WriteContext) -> Result<(), FlashStop> {
         let (flash, allowance) = (io.flash, io.allowance()?);

@@ -102,6 +102,14 @@ impl Context {
         })
     }
 
+    /// Begins a step at `now`, since 1970.
+    pub fn set_time(&mut self, now: Duration) {
+        self.now = now;
+        if let (Ok(io), Some(writer)) = (self.io(&self.core, false), &mut self.flash_writer) {
+            writer.follow_clock(io);
+        }
+    }
+
     pub fn changes(&self) -> u64 {
         self.core.counters.get(Count::Changes)
     }

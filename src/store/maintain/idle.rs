@@ -43,7 +43,9 @@ impl Idle {
     /// False if nothing is left to do.
     pub fn step(&mut self, context: &mut Context, pages: usize) -> bool {
         let second = context.now.as_secs();
-        let retry = self.retry_at.take_if(|&mut due| due <= second).is_some();
+        // A time that is over a day away was worked out before the clock was set back.
+        let is_due = |due: &mut u64| !(second + 1..=second + DAY).contains(due);
+        let retry = self.retry_at.take_if(is_due).is_some();
         if retry || (self.next == Stage::Done && self.scans != context.scans) {
             (self.next, self.scans) = (Stage::Merge, context.scans);
         }

@@ -92,9 +92,8 @@ impl Maintainer {
         }
         let core = self.context.core.clone();
         let _unpaused = core.maintenance_quiesce.lock().unpoisoned();
-        self.context.now = now
-            .duration_since(SystemTime::UNIX_EPOCH)
-            .unwrap_or_default();
+        let since_1970 = now.duration_since(SystemTime::UNIX_EPOCH);
+        self.context.set_time(since_1970.unwrap_or_default());
         let next = self.step(pages);
         // With a reserve, the thread that refills it does this.
         let has_surplus = !core.frames.has_reserve() && core.frames.release_surplus();

@@ -62,6 +62,10 @@ impl FlashWriter {
         self.log.discard_one(io)
     }
 
+    pub fn follow_clock(&mut self, io: WriteContext) {
+        self.log.follow_clock(io);
+    }
+
     pub fn release(&mut self) {
         self.log.release();
         self.collector.release();

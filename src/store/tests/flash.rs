@@ -262,3 +262,57 @@ fn a_second_copy_of_a_page_does_not_vouch_for_the_first() {
     let second = core.table.lock(0).watch(0);
     assert!(!is_valid(first) && is_valid(second));
 }
+
+/// Starts a new device on the same backing store on `day`, and tries to write 2 MiB back.
+fn spends_budget_on(day: u64, file: &File) -> (TestStore, bool) {
+    let mut fixture =
+        TestStore::on_backing(Options::new(4 * MIB as u64), file.try_clone().unwrap());
+    fixture.shared_region.set_write_budget(Some(MIB as u64));
+    fixture
+        .write(0, &noise(&mut Rng::with_seed(day), 512))
+        .unwrap();
+    let has_written = writes_on(day, &mut fixture);
+    (fixture, has_written)
+}
+
+fn writes_on(day: u64, fixture: &mut TestStore) -> bool {
+    let before = fixture.pages(Kind::Flash);
+    fixture.now = SystemTime::UNIX_EPOCH + Duration::from_secs(day * DAY);
+    let _ = fixture.run_job(ALL);
+    fixture.pages(Kind::Flash) > before
+}
+
+#[test]
+fn a_wrong_date_neither_stops_the_budget_for_long_nor_renews_it() {
+    let file = TestStore::with_flash(Options::new(MIB as u64), 8 * MIB)
+        .backing
+        .unwrap();
+    let after_a_boot = |day| spends_budget_on(day, &file).1;
+    assert!(after_a_boot(TODAY + 9000));
+    assert!(!after_a_boot(TODAY));
+    assert!(after_a_boot(TODAY + 1));
+
+    // A board with no clock boots in 1970, and then learns the date.
+    let (mut board, has_written) = spends_budget_on(0, &file);
+    assert!(!has_written && !writes_on(TODAY + 1, &mut board));
+    assert!(!after_a_boot(TODAY + 1));
+    // Or it never does.
+    let (mut board, has_written) = spends_budget_on(0, &file);
+    assert!(!has_written && writes_on(1, &mut board));
+}
+
+#[test]
+fn idle_pages_do_not_wait_for_a_wrong_date() {
+    let mut fixture = TestStore::with_flash(Options::new(4 * MIB as u64), 8 * MIB);
+    let today = fixture.now;
+    fixture.now += Duration::from_secs(9000 * DAY);
+    fixture.shared_region.set_write_budget(Some(0));
+    fixture
+        .write(0, &noise(&mut Rng::with_seed(11), 512))
+        .unwrap();
+    fixture.wait(9 * DAY);
+    fixture.now = today;
+    fixture.shared_region.set_write_budget(None);
+    fixture.wait(2 * DAY);
+    assert_eq!(fixture.pages(Kind::Flash), 512);
+}
