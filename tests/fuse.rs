@@ -7,7 +7,6 @@ use std::fs;
 use std::process::Command;
 
 use common::{Device, MIB, MountPoint, Sandbox, can_attach, cannot_run, eventually, succeed};
-use rustix::process::Signal;
 
 fn create<'a>(sandbox: &'a Sandbox, size: &str, more: &[&str]) -> Device<'a> {
     sandbox.create(
@@ -104,12 +103,6 @@ fn upgrades_under_load_cause_no_error() {
 
 #[test]
 fn kills_under_load_cause_no_error() {
-    let system = rustix::system::uname();
-    let release = system.release().to_string_lossy();
-    let version = release.split('.').take(2).flat_map(str::parse::<u32>);
-    if version.lt([6, 9]) {
-        return cannot_run("FUSE resends requests only from Linux 6.9 on");
-    }
     if can_attach() {
         under_load(|device| device.kill("worker_pid"));
     }
@@ -132,18 +125,14 @@ fn at_the_limit_writes_fail_and_resume_after_a_discard() {
 }
 
 #[test]
-fn with_both_processes_dead_requests_fail_and_remove_frees_the_loop_device() {
+fn with_all_processes_dead_requests_fail_and_remove_frees_the_loop_device() {
     if !can_attach() {
         return;
     }
     let sandbox = Sandbox::new();
     let device = create(&sandbox, "8M", &[]);
     let label = backing_file(&device);
-    let pids = ["worker_pid", "keeper_pid"].map(|field| device.figure(field));
-    // Stopped first, so that neither replaces the other.
-    for signal in [Signal::STOP, Signal::KILL] {
-        pids.iter().for_each(|&pid| common::kill(pid, signal));
-    }
+    device.kill_all();
     let script = "dd if=$disk of=/dev/null bs=4k count=1 iflag=direct || echo failed";
     assert_eq!(succeed(&mut shell(&sandbox, &device, script)), "failed");
     device.run("remove", &[]);

@@ -7,7 +7,9 @@ use std::process::Command;
 
 use common::{PROGRAM, cannot_run, mixed_image, succeed};
 
-const WITH_EXT4: [&str; 8] = [
+const WITH_EXT4: [&str; 10] = [
+    "--with",
+    "ipcrm",
     "--flash",
     "fast",
     "--with",
@@ -98,18 +100,26 @@ macro_rules! in_the_guest {
 
 in_the_guest! {
     below_the_floor: "below-the-floor" [], 1, #[ignore = "slow"] 2;
+    by_hand: "by-hand" super::WITH_EXT4, 1, #[ignore = "slow"] 2;
+    by_hand_without_ublk: "by-hand" [&super::WITH_EXT4[..], &["--set", "WITHOUT=ublk,btf"]].concat(), #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     cgroups: "cgroups" [], 1, #[ignore = "slow"] 2;
     crashes: "crashes" [], 1, #[ignore = "slow"] 2;
     dead_slots: "dead-slots" ["--flash", "fast", "--with", "/sbin/swapon"], 1, #[ignore = "slow"] 2;
     disk: "disk" super::WITH_EXT4, #[ignore = "slow"] 1, 2;
+    disk_swap: "disk-swap" ["--flash", "fast"], 1, #[ignore = "slow"] 2;
+    disk_swap_without_btf: "disk-swap" ["--flash", "fast", "--set", "WITHOUT=ublk,btf"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     flash: "flash" ["--flash", "emmc"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     flash_file: "flash-file" ["--flash", "fast", "--with", "mkfs.ext4", "--file", "/etc/mke2fs.conf"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     hung_flash: "hung-flash" [], 1, #[ignore = "slow"] 2;
+    killed: "killed" ["--flash", "fast"], 1, #[ignore = "slow"] 2;
+    killed_without_ublk: "killed" ["--flash", "fast", "--set", "WITHOUT=ublk"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     memory_plan: "memory-plan" ["--flash", "fast"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     mounts: "mounts" super::WITH_EXT4, 1, #[ignore = "slow"] 2;
     mounts_without_ublk: "mounts" [&super::WITH_EXT4[..], &["--set", "WITHOUT=ublk"]].concat(), #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     nbd_device: "nbd-device" super::WITH_EXT4, 1, #[ignore = "slow"] 2;
     neighbours: "neighbours" ["--with", "setpriv"], 1, #[ignore = "slow"] 2;
+    overwrite: "overwrite" super::WITH_EXT4, 1, #[ignore = "slow"] 2;
+    overwrite_without_ublk: "overwrite" [&super::WITH_EXT4[..], &["--set", "WITHOUT=ublk"]].concat(), #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     running_out: "running-out" ["--memory", "192"], 1, #[ignore = "slow"] 2;
     running_out_slowly: "running-out" ["--memory", "192", "--set", "SLOW=yes"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     spent_ballast: "spent-ballast" [], 1, #[ignore = "slow"] 2;

@@ -2,7 +2,6 @@
 
 mod admin;
 mod device;
-mod hibernation;
 mod measure;
 mod output;
 
@@ -46,6 +45,7 @@ pub fn main() -> ExitCode {
     if let Some(status) = crate::daemon::run_if_started_as_one() {
         return status;
     }
+    crate::sys::process::expect_children();
     let outcome = measure::run_as_alias()
         .or_else(admin::run_as_mount_helper)
         .unwrap_or_else(|| match parse().verb {

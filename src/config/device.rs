@@ -14,11 +14,6 @@ use crate::device::{
 use crate::size::MIB;
 use crate::store::Algorithm;
 
-/// The size of swap unless one is given. Full of typical heaps, it costs half of RAM.
-const SWAP_SIZE: &str = "min(ram * 2, 32G)";
-/// Without the free-slot probe, dead slots may fill the whole device, so it is kept smaller.
-const SWAP_SIZE_WITHOUT_PROBE: &str = "min(ram, 16G)";
-
 /// A device that the configuration describes.
 #[derive(Debug)]
 pub struct Device {
@@ -26,6 +21,7 @@ pub struct Device {
     /// Why this machine is not to have it, if so.
     pub skipped: Option<&'static str>,
     pub size: u64,
+    has_default_size: bool,
     pub limit: Option<u64>,
     /// The limit as it was written, if it follows the machine's RAM.
     pub limit_formula: Option<String>,
@@ -72,11 +68,7 @@ impl Device {
         let size = match (section.parse("size", capacity)?, &role) {
             (Some(size), _) => size,
             (None, Role::Swap { .. }) => {
-                let rule = if (host.has_probe)() {
-                    SWAP_SIZE
-                } else {
-                    SWAP_SIZE_WITHOUT_PROBE
-                };
+                let rule = device::default_swap_size((host.has_probe)());
                 bytes(rule).map_err(|problem| section.place.error(problem))?
             }
             (None, Role::Mount(_) | Role::Nbd(_)) => {
@@ -114,6 +106,7 @@ impl Device {
             name: section.name.clone(),
             skipped,
             size,
+            has_default_size: section.get("size").is_none(),
             // As for zram, a limit of 0 is no limit.
             limit: section
                 .parse("limit", |text| {
@@ -147,6 +140,7 @@ impl Device {
         Spec {
             name: self.name.clone(),
             size: self.size,
+            has_default_size: self.has_default_size,
             limit: self.limit,
             limit_formula: self.limit_formula.clone(),
             supervised: false,

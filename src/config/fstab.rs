@@ -5,9 +5,7 @@ use std::path::Path;
 use super::section::{KEYS, Section};
 use super::text::Place;
 use super::{Device, Host};
-
-/// The size of a tmpfs, unless one is given.
-const DEFAULT_SIZE: &str = "50%";
+use crate::device::DEFAULT_MOUNT_SIZE;
 
 /// Of the `options`, the keys of the configuration are ours, as are tmpfs's `uid` and `gid`. The
 /// rest are for the mount, which starts from fstab's usual defaults.
@@ -19,7 +17,7 @@ pub fn from_fstab(
 ) -> anyhow::Result<Device> {
     let place = Place::whole(directory);
     let mut section = Section::new(name, place.clone());
-    section.set("size", DEFAULT_SIZE, &place);
+    section.set("size", DEFAULT_MOUNT_SIZE, &place);
     let (mut others, mut user, mut group) = (vec!["defaults"], "", "");
     for option in options.split(',') {
         let (key, value) = option.split_once('=').unwrap_or((option, "true"));

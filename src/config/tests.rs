@@ -51,6 +51,7 @@ fn every_key_of_version_1_keeps_its_meaning() {
         file_system: Default::default(),
         name: "swap".into(),
         size: 12 * GIB,
+        has_default_size: false,
         limit: Some(2 * GIB),
         limit_formula: Some("25%".into()),
         supervised: false,

@@ -1,4 +1,4 @@
-//! Memory that a swap device's keeper holds for the next worker to start in.
+//! Memory that a swap device's supplier holds for the next worker to start in.
 //!
 //! Whatever is freed above the kernel's min watermark goes to the programs that wait for some.
 //! Below that mark only real-time threads get any. So ballast is dropped a chunk at a time, and
@@ -7,26 +7,20 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::worker::{SERVING, SUPPORTING};
 use crate::pressure::Machine;
 use crate::sys::memory::{Buffer, SharedMemory};
-use crate::sys::process;
 use crate::sys::watermarks::{self, Free, MinWatermark};
 use crate::sys::zones::Zones;
 
-/// The worker tells the keeper with this that the next worker will need more page tables. A process
-/// that does not expect it ignores it.
-pub const GROWTH_SIGNAL: i32 = libc::SIGURG;
 /// Small, so that taking one where programs take their pages leaves the reserve its floor.
 const CHUNK: usize = 64 << 10;
 /// Ballast keeps free memory within this fraction of the real-time margin below the min watermark.
 const LOW_OF_MARGIN: u64 = 4;
 /// More than the keeper needs for a socket pair and a fork.
 const FORK_PAGES: u64 = 64;
-const POLL_INTERVAL: Duration = Duration::from_millis(1);
-/// Free memory may lie in a zone that the worker cannot use, so a chunk goes this often anyway.
-const RELEASE_INTERVAL: Duration = Duration::from_millis(60);
-/// For this long in all the keeper lets the reserve go first. After that it takes memory as the reserve or a program does.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// For this long in all the supplier lets the reserve go first. After that it takes memory as the
+/// reserve or a program does.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Ballast is dropped while less than this is free.
@@ -47,7 +41,7 @@ fn may_take_without_patience(free: Free, min: MinWatermark) -> bool {
 
 pub struct Ballast {
     chunks: Vec<Buffer>,
-    /// Kept open: were the worker to die while the keeper waits for a page, both would wait for ever.
+    /// Kept open: were the worker to die while the supplier waits for a page, both would wait for ever.
     zones: Zones,
     min: MinWatermark,
 }
@@ -66,7 +60,7 @@ impl Ballast {
 
     /// Waits until a chunk may be taken. False if it is told to `stop` first.
     ///
-    /// The keeper runs in real time, and so could take the pages that the worker's reserve needs.
+    /// The supplier runs in real time, and so could take the pages that the worker's reserve needs.
     /// Swap would then stop, and nothing would be freed again. From Linux 6.18 the kernel itself
     /// needs the last of them to find a swap slot.
     fn wait_for_memory(&self, began: Instant, stop: impl Fn() -> bool) -> bool {
@@ -95,7 +89,7 @@ impl Ballast {
         self.min = MinWatermark::read(&mut self.zones);
         let began = Instant::now();
         while ((self.chunks.len() * CHUNK) as u64) < bytes && self.wait_for_memory(began, &stop) {
-            match Buffer::new(CHUNK).and_then(|chunk| chunk.keep_from_children().map(|()| chunk)) {
+            match Buffer::new(CHUNK) {
                 Ok(chunk) => self.chunks.push(chunk),
                 Err(_) => break,
             }
@@ -124,21 +118,11 @@ impl Ballast {
         self.chunks.is_empty() && watermarks::free_ram() < least.min(floor_bytes(min))
     }
 
-    /// Keeps a worker supplied until `has_started`, which may wait for the time that it is given.
-    pub fn release_until(&mut self, has_started: impl Fn(Duration) -> bool) {
-        if self.chunks.is_empty() {
-            return;
-        }
-        // A worker that is short of memory spins, and must not keep us from the processor.
-        process::set_real_time(SERVING + 1);
-        let mut trickled = Instant::now();
-        while !self.chunks.is_empty() && !has_started(POLL_INTERVAL) {
-            self.drop_as_needed();
-            if trickled.elapsed() >= RELEASE_INTERVAL {
-                self.chunks.pop();
-                trickled = Instant::now();
-            }
-        }
-        process::set_real_time(SUPPORTING);
+    pub fn drop_chunk(&mut self) {
+        self.chunks.pop();
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.chunks.is_empty()
     }
 }

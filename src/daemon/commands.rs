@@ -1,4 +1,4 @@
-//! The commands that a keeper starts: a kept directory's syncs, and the device's own removal.
+//! The commands that a keeper starts: a kept directory's syncs, `recover`, and the device's own removal.
 //! They do the checks and the work, since a keeper must never wait for a file system.
 
 use std::fs::File;
@@ -21,6 +21,9 @@ pub struct Commands {
     /// The table of mounts, for a device that ends when it is unmounted.
     mounts: Option<File>,
     mounts_have_changed: bool,
+    /// The table of swap areas, for a block device.
+    swaps: Option<File>,
+    is_recovery_due: bool,
     last_sync: Option<Child>,
 }
 
@@ -28,20 +31,31 @@ impl Commands {
     pub fn new(record: &Record) -> std::io::Result<Self> {
         let is_watching = record.mount.ends_when_unmounted;
         let mounts = is_watching.then(|| File::open("/proc/self/mountinfo"));
+        let is_block_device = record.route.frontend().is_block_device();
         Ok(Self {
+            swaps: is_block_device
+                .then(|| File::open("/proc/swaps").ok())
+                .flatten(),
+            is_recovery_due: false,
             mounts: mounts.transpose()?,
             mounts_have_changed: is_watching,
             last_sync: None,
         })
     }
 
-    /// To be polled for priority data.
-    pub fn mounts(&self) -> Option<BorrowedFd<'_>> {
-        self.mounts.as_ref().map(AsFd::as_fd)
+    /// The tables of mounts and of swap areas, to be polled for priority data.
+    pub fn tables(&self) -> [Option<BorrowedFd<'_>>; 2] {
+        [&self.mounts, &self.swaps].map(|table| table.as_ref().map(AsFd::as_fd))
     }
 
-    pub fn note_mounts_changed(&mut self) {
-        self.mounts_have_changed = self.mounts.is_some();
+    pub fn note_changes(&mut self, of_mounts: bool, of_swaps: bool) {
+        self.mounts_have_changed |= of_mounts;
+        self.is_recovery_due |= of_swaps;
+    }
+
+    /// Has `denseram recover` run soon.
+    pub fn want_recovery(&mut self) {
+        self.is_recovery_due = true;
     }
 
     /// Starts what is due, and returns how long until something next is.
@@ -62,7 +76,7 @@ impl Commands {
             schedule();
         }
         let is_sync_due = until_sync() == Some(Duration::ZERO);
-        if !is_sync_due && !self.mounts_have_changed {
+        if !is_sync_due && !self.mounts_have_changed && !self.is_recovery_due {
             return until_sync();
         }
         // `create` has yet to mount it, or `remove` has just unmounted it.
@@ -72,8 +86,11 @@ impl Commands {
         let is_unmounted = std::mem::take(&mut self.mounts_have_changed)
             && machine::mounts_of(state.get(Field::FileSystem)).is_ok_and(|it| it.is_empty());
         drop(lock);
+        let is_recovery_due = std::mem::take(&mut self.is_recovery_due);
         if is_unmounted {
             self.start_removal(record);
+        } else if is_recovery_due {
+            start(record, &["recover", "--region", &record.region.to_string()]);
         }
         if is_sync_due {
             schedule();

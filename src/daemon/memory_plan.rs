@@ -44,7 +44,10 @@ const MAIN_STACK: u64 = 132 * KIB;
 /// The heap and the libraries' data, in the locked worker and in its keeper.
 const WORKER_HEAP: u64 = 950 * KIB;
 const KEEPER_HEAP: u64 = 400 * KIB;
-/// The page tables of either process for all but the store.
+/// What the standby or the supplier does not share with the keeper, besides its stack.
+const HELPER_HEAP: u64 = 160 * KIB;
+const HELPERS: u64 = 2;
+/// The page tables of each process for all but the store.
 const OWN_PAGE_TABLES: u64 = 84 * KIB;
 
 /// Allowances for what a device that is not locked touches. They hold at zstd's usual levels.
@@ -94,13 +97,13 @@ pub struct MemoryPlan {
     pub tables: u64,
     /// Swap: frames that are kept ready for swap-outs. They are a part of the room for data.
     pub reserve: u64,
-    /// Swap: what the keeper holds for the next worker to start in.
+    /// Swap: what the supplier holds for the next worker to start in.
     pub ballast: u64,
     /// For requests, flash, the probe and the search for duplicates.
     pub buffers: u64,
     pub codec_contexts: u64,
     pub stacks: u64,
-    /// Both processes' heaps, libraries' data and own page tables.
+    /// The processes' heaps, libraries' data and own page tables.
     pub heap: u64,
     /// The program and its libraries, which swap locks. They are page cache that every denseram
     /// shares, so neither `memory_bytes` nor the limit counts them.
@@ -204,8 +207,11 @@ impl MemoryPlan {
             scratch: buffers - journal + scratch_contexts + store.bitmaps,
             journal,
             shares_compressor: !inputs.writes_zstd,
-            stacks: worker_stacks + MAIN_STACK,
-            heap: WORKER_HEAP + KEEPER_HEAP + 2 * OWN_PAGE_TABLES,
+            stacks: worker_stacks + (1 + HELPERS) * MAIN_STACK,
+            heap: WORKER_HEAP
+                + KEEPER_HEAP
+                + HELPERS * HELPER_HEAP
+                + (2 + HELPERS) * OWN_PAGE_TABLES,
             program_text: inputs.program_bytes,
         }
     }

@@ -1,8 +1,9 @@
 //! The processes behind a device, and the formats through which commands reach them.
 //!
 //! A *keeper* holds the device's region and descriptors, and forks a *worker* that serves I/O.
-//! Each replaces the other when it dies. See `docs/design.md`.
+//! A *standby* takes the keeper's place when that dies. See `docs/design.md`.
 
+mod apart;
 mod ballast;
 mod boost;
 mod commands;
@@ -22,6 +23,7 @@ mod worker;
 use std::io::Write;
 use std::process::ExitCode;
 
+pub use self::apart::{CGROUP_PREFIX, leave_own_cgroup};
 use self::record::Record;
 use self::shared_state::{Field, SharedState};
 pub use self::worker::may_use_real_time;
@@ -30,6 +32,11 @@ use crate::sys::{memory, process};
 
 /// What the daemon's processes are started as. systemd spares such a name at shutdown.
 pub const PROGRAM: &str = "@denseram";
+
+/// Whether a process whose first argument is `program` is one of a device's own.
+pub fn is_daemon(program: &str) -> bool {
+    program.starts_with("@dense")
+}
 
 /// If this process was started as one of a device's own, runs it to its end. These arguments pass
 /// between releases at an upgrade, so their meaning is fixed.
@@ -89,9 +96,20 @@ fn train(is_urgent: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Whether swap-outs depend on a device whose processes run as those of swap. Until they do, it leaves
+/// the machine alone.
+fn is_swapped_on(record: &Record, state: &SharedState) -> bool {
+    !record.swap.is_expected || state.is_set(Field::IsSwappedOn)
+}
+
+fn may_kill(record: &Record, state: &SharedState) -> bool {
+    record.kills() && is_swapped_on(record, state)
+}
+
 /// False if this device may not. It neither allocates nor waits: the kernel kills on a thread of its own.
 fn start_oom_killer(record: &Record, state: &SharedState) -> bool {
-    let Some(Ok(trigger)) = record.fds.sysrq.map(process::inherited) else {
+    let trigger = record.fds.sysrq.filter(|_| may_kill(record, state));
+    let Some(Ok(trigger)) = trigger.map(process::inherited) else {
         return false;
     };
     let _ = rustix::io::write(trigger, b"f");

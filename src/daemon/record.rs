@@ -1,4 +1,4 @@
-//! What is fixed for a device's life. Every keeper is started with it, and `remove` reads it from
+//! What a device is. Every keeper is started with it, and `remove` reads it from
 //! the runtime directory. Other releases read it too, so fields are only ever added.
 
 use std::os::fd::RawFd;
@@ -12,13 +12,15 @@ use super::memory_plan::{Inputs, MemoryPlan};
 use super::registry::Entry;
 use crate::serve::{Route, Wanted};
 use crate::store::{Algorithm, PAGE, SharedRegion};
-use crate::sys::machine;
+use crate::sys::{machine, segments};
 
 /// The version of the record, the shared state and the keeper's arguments.
 pub const FORMAT: u32 = 1;
 
 /// Asks for the device to be removed as soon as nothing uses it.
 pub const SHUTDOWN_SIGNAL: i32 = libc::SIGPWR;
+/// Has a keeper look at the shared state. A process that does not expect it ignores it.
+pub const LOOK_SIGNAL: i32 = libc::SIGURG;
 
 /// The context of an error about a record that cannot be read at all.
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +45,17 @@ pub struct Record {
     pub route: Route,
     /// The System V id of the store's region.
     pub region: i32,
+    /// Its System V key. A region without one ends with the device's processes.
+    #[serde(default)]
+    pub region_key: Option<i32>,
+    /// 0 if it is not known.
+    #[serde(default)]
+    pub sector_bytes: u32,
+    /// Whether it was created to stay in its creator's cgroup.
+    #[serde(default)]
+    pub supervised: bool,
+    #[serde(default)]
+    pub swap: Swap,
     pub backing: Option<PathBuf>,
     /// The runtime directory.
     pub directory: PathBuf,
@@ -65,6 +78,20 @@ pub struct Record {
     #[serde(default)]
     pub kept: Option<Kept>,
     pub fds: Fds,
+}
+
+/// More about a device that is swap, or may become swap.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Swap {
+    /// A bare device that holds a swap header: its processes run as those of swap do.
+    pub is_expected: bool,
+    /// Whether nobody chose its size, so that the swap area may be cut beside other swap.
+    pub has_default_size: bool,
+    /// Whether a probe has passed the self-test on this kernel.
+    pub is_probe_proven: bool,
+    /// A thread of this name arms the probe when it turns swap on.
+    pub arming_thread: String,
 }
 
 /// More about a [`Usage::Mount`].
@@ -104,6 +131,18 @@ pub enum Usage {
     Mount(PathBuf),
     /// An NBD export at this socket path or HOST:PORT.
     Nbd(String),
+}
+
+impl Usage {
+    /// Its name in `status`.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Bare => "bare",
+            Self::Swap { .. } => "swap",
+            Self::Mount(_) => "mount",
+            Self::Nbd(_) => "nbd",
+        }
+    }
 }
 
 /// The descriptors that keeper and worker inherit, under the same numbers in each.
@@ -198,11 +237,30 @@ impl Record {
 
     /// Whether it may have programs killed when nothing more can be stored.
     pub fn kills(&self) -> bool {
-        matches!(self.usage, Usage::Swap { oom_kill: true, .. })
+        self.swap.is_expected || matches!(self.usage, Usage::Swap { oom_kill: true, .. })
     }
 
+    /// Whether its processes run as those of swap must.
     pub fn is_swap(&self) -> bool {
-        matches!(self.usage, Usage::Swap { .. })
+        self.swap.is_expected || matches!(self.usage, Usage::Swap { .. })
+    }
+
+    /// Whether someone may make it swap by hand, and it can then be protected.
+    pub fn may_become_swap(&self) -> bool {
+        self.usage == Usage::Bare && self.route.frontend().swap_margin().is_some()
+    }
+
+    /// Whether its region still exists, even if its processes do not.
+    pub fn has_lasting_region(&self) -> bool {
+        let id = self.region_key.and_then(|key| segments::id_of(key).ok());
+        id == Some(self.region)
+    }
+
+    /// Lets the region end with the last process that has it attached.
+    pub fn destroy_region(&self) {
+        if self.has_lasting_region() {
+            let _ = segments::destroy(self.region);
+        }
     }
 }
 

@@ -14,7 +14,7 @@ use anyhow::{Context, ensure};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::geteuid;
 
-use super::PROGRAM;
+use super::is_daemon;
 use super::record::{Damaged, Record};
 use crate::sys::machine::{self, Holder};
 use crate::sys::swap::is_same;
@@ -216,7 +216,7 @@ impl Entry {
         };
         let lock = fs::metadata(&path)?;
         let mut holders = machine::holders(&path, |open| is_same(open, &lock))?;
-        holders.retain(|holder| holder.program == PROGRAM || holder.program.is_empty());
+        holders.retain(|holder| is_daemon(&holder.program) || holder.program.is_empty());
         Ok(holders)
     }
 
@@ -275,7 +275,9 @@ impl Entry {
 
     /// Removes the files. The lock goes last, since it guards the others.
     pub fn erase(&self) {
-        for extension in ["json", "new", "ctl", "log", "index", "synced", "lock"] {
+        for extension in [
+            "json", "new", "ctl", "log", "index", "synced", "damaged", "alive", "lock",
+        ] {
             let _ = fs::remove_file(self.path(extension));
         }
     }

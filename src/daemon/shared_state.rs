@@ -1,4 +1,4 @@
-//! The few words that keeper and worker share, in the region's header.
+//! The few words that a device's processes share, in the region's header.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -30,6 +30,19 @@ pub enum Field {
     DataBlocks = 12,
     /// When a kept directory is next synced, in milliseconds of the monotonic clock.
     NextSync = 13,
+    /// The process that takes over if the keeper dies.
+    StandbyPid = 14,
+    /// The RAM that the standby alone holds, and that the supplier does.
+    StandbyBytes = 15,
+    SupplierBytes = 16,
+    /// [`WorkersServed`](Self::WorkersServed) when the device last got a new route.
+    ServedBeforeRoute = 17,
+    /// A bare device: 1 if the last write to its first page left a swap header there.
+    HasSwapHeader = 18,
+    /// 1 from a change of that field until a command has acted on the change.
+    SwapHeaderIsNew = 19,
+    /// A bare device: 1 while it is in `/proc/swaps`.
+    IsSwappedOn = 20,
 }
 
 /// The words that hold the limit's formula, padded with zeros.
@@ -47,6 +60,20 @@ impl SharedState {
 
     pub fn set(&self, field: Field, value: u64) {
         self.word(field).store(value, SeqCst);
+    }
+
+    pub fn is_set(&self, field: Field) -> bool {
+        self.get(field) != 0
+    }
+
+    /// Sets it, and returns what it was.
+    pub fn replace(&self, field: Field, value: u64) -> u64 {
+        self.word(field).swap(value, SeqCst)
+    }
+
+    /// Whether the last worker that was started has come to serve.
+    pub fn is_settled(&self) -> bool {
+        self.get(Field::LastServed) == self.get(Field::WorkersStarted)
     }
 
     /// Adds one, and returns the new count.

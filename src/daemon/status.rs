@@ -83,7 +83,9 @@ pub struct Status {
     pub worker_pid: u32,
     /// The process that replaces it.
     pub keeper_pid: u32,
-    /// The cgroup v2 of both, as `/proc/PID/cgroup` has it.
+    /// The process that replaces the keeper; 0 if there is none.
+    pub standby_pid: u32,
+    /// The cgroup v2 of keeper and worker, as `/proc/PID/cgroup` has it.
     pub cgroup: Option<String>,
     /// Times that the worker was replaced, upgrades included.
     pub restarts: u64,

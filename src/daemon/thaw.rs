@@ -4,16 +4,21 @@
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::stdio::{stdin, stdout};
+use rustix::stdio::{stderr, stdin, stdout};
 
+use super::apart;
 use super::record::SHUTDOWN_SIGNAL;
-use crate::sys::{ext4, process};
+use crate::sys::{cgroup, ext4, process};
 
 pub const LONGEST_FREEZE: Duration = Duration::from_secs(30);
 
-/// Standard input is a pipe from the sync, and standard output is in the file system.
+/// Standard input and error are pipes from and to the sync, and standard output is in the file system.
 pub fn watch() -> anyhow::Result<()> {
     process::ignore_signals(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP, SHUTDOWN_SIGNAL]);
+    apart::rename(c"dense-thaw", "");
+    let _ = cgroup::join_root();
+    // The sync freezes nothing before this.
+    rustix::io::write(stderr(), b"\n")?;
     let limit = Timespec::try_from(LONGEST_FREEZE)?;
     loop {
         let sync = &mut [PollFd::from_borrowed_fd(stdin(), PollFlags::IN)];

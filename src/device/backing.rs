@@ -40,6 +40,14 @@ pub fn open(backing: &Backing, spec: &Spec) -> anyhow::Result<Opened> {
     opened
 }
 
+/// Opens the backing store of a device whose processes have died.
+pub fn reopen(path: &Path, spec: &Spec) -> anyhow::Result<File> {
+    let backing = spec.backing.as_ref().filter(|_| path.exists());
+    let backing = backing
+        .with_context(|| format!("its backing store {} is gone; put it back", path.display()))?;
+    Ok(open(backing, spec)?.file)
+}
+
 impl Opened {
     /// Makes it ours: allocates a file, and erases what would identify foreign contents.
     pub fn claim(&self) -> anyhow::Result<()> {
@@ -175,7 +183,7 @@ fn examine(
     let flaw = in_ram
         .then_some("is itself in RAM")
         .or((!direct).then_some("has no direct I/O"));
-    if let (Some(flaw), Usage::Swap { .. }) = (flaw, &spec.usage) {
+    if let (Some(flaw), true) = (flaw, spec.is_swap()) {
         bail!(
             "its file system {flaw}, which swap cannot spill to; choose a partition or a file on flash"
         );
@@ -222,7 +230,7 @@ fn examine(
 }
 
 fn check_unused(path: &Path, facts: &Metadata) -> anyhow::Result<()> {
-    ensure!(swap::usage_of(facts)?.is_none(), "it is in use as swap");
+    ensure!(swap::area_of(facts)?.is_none(), "it is in use as swap");
     if facts.file_type().is_block_device()
         && let Some(directory) = machine::mounts_of(facts.rdev())?.first()
     {

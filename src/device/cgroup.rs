@@ -11,9 +11,11 @@ use std::process::{Child, Command, Stdio};
 use anyhow::{Context, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::{Spec, Usage};
-use crate::daemon::record::SHUTDOWN_SIGNAL;
+use super::{Spec, Usage, client};
+use crate::daemon::CGROUP_PREFIX;
+use crate::daemon::record::{Record, SHUTDOWN_SIGNAL};
 use crate::daemon::registry::Entry;
+use crate::store::SharedRegion;
 use crate::sys::{cgroup, programs, systemd};
 
 /// systemd neither stops the scope by itself nor ever kills what is in it.
@@ -51,21 +53,59 @@ pub struct Placement {
 /// Moves this process, from which the device's own descend.
 pub fn enter(spec: &Spec, entry: &Entry) -> Placement {
     if spec.supervised {
-        if matches!(spec.usage, Usage::Swap { .. }) {
+        if spec.is_swap() {
             leave_session();
         }
         return Placement::default();
     }
     let warn = |owner, why| {
         format!(
-            "it stays in {owner}: it is limited and frozen with that, and loses its data if that \
-             is killed, as by a logout or a service's stop ({why:#})"
+            "it stays in {owner}: it is limited and frozen with that, and stops until `denseram \
+             recover` if that is killed, as by a logout or a service's stop ({why:#})"
         )
     };
     move_out(spec, entry).unwrap_or_else(|why| Placement {
         warning: describe_owner().map(|owner| warn(owner, why)),
         ..Placement::default()
     })
+}
+
+/// Takes a keeper that is in the root cgroup, as after a takeover, back into the device's own. That is
+/// made anew if it has ended with the old processes.
+pub fn restore(record: &Record) -> anyhow::Result<()> {
+    let (entry, Ok(root), false) = (record.entry(), cgroup::root(), record.supervised) else {
+        return Ok(());
+    };
+    let path_of = |pid: u32| cgroup::path_of(&pid.to_string()).filter(|path| path != "/");
+    let status = client::ask_status(&entry)?;
+    if path_of(status.keeper_pid).is_some() || !rustix::process::geteuid().is_root() {
+        return Ok(());
+    }
+    let mut own = path_of(status.worker_pid);
+    if own.is_none() {
+        let spec = Spec::of(record, &SharedRegion::attach(record.region)?);
+        // `create` has warned of a machine that gives a device no cgroup.
+        let Ok(Placement { cgroup, .. }) = move_out(&spec, &entry) else {
+            return Ok(());
+        };
+        entry.save(&Record {
+            cgroup,
+            ..record.clone()
+        })?;
+        own = path_of(std::process::id());
+    }
+    let directory = root.join(own.unwrap_or_default().trim_start_matches('/'));
+    // The keeper comes first, so that any later worker is there too.
+    let admitted = cgroup::admit(&directory, status.keeper_pid)
+        .map_err(anyhow::Error::from)
+        .and_then(|()| {
+            Ok(cgroup::admit(
+                &directory,
+                client::ask_status(&entry)?.worker_pid,
+            )?)
+        });
+    let _ = cgroup::join_root();
+    admitted.with_context(|| format!("cannot move it to {}", directory.display()))
 }
 
 fn move_out(spec: &Spec, entry: &Entry) -> anyhow::Result<Placement> {
@@ -92,7 +132,7 @@ fn move_out(spec: &Spec, entry: &Entry) -> anyhow::Result<Placement> {
     }
     // The same name each time, so that a creation that is killed leaves at most one behind.
     let tag = xxhash_rust::xxh3::xxh3_64(entry.directory.as_os_str().as_bytes()) as u32;
-    let directory = root.join(format!("denseram-{}-{tag:08x}", spec.name));
+    let directory = root.join(format!("{CGROUP_PREFIX}{}-{tag:08x}", spec.name));
     match fs::create_dir(&directory) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
         made => made,
@@ -137,7 +177,7 @@ fn shutdown_order(spec: &Spec) -> Vec<String> {
 
 /// Has systemd make a transient scope around a placeholder process, and joins that.
 fn enter_scope(root: &Path, name: &str, newer: &[&str], order: &[String]) -> anyhow::Result<()> {
-    let unit = format!("denseram-{name}-{:08x}.scope", fastrand::u32(..));
+    let unit = format!("{CGROUP_PREFIX}{name}-{:08x}.scope", fastrand::u32(..));
     let mut properties = Vec::from_iter(
         SCOPE_PROPERTIES
             .iter()
@@ -223,6 +263,6 @@ fn describe_owner() -> Option<String> {
 /// outlast both. A service stays where its unit put it.
 fn leave_session() {
     if cgroup::path_of("self").is_some_and(|path| path.starts_with("/user.slice/")) {
-        let _ = cgroup::root().and_then(|root| cgroup::join(&root));
+        let _ = cgroup::join_root();
     }
 }

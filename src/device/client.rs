@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, bail, ensure};
 
 use super::sysctls::Sysctls;
-use super::{Status, Usage, persist, remove, route};
+use super::{Status, Usage, hibernation, persist, revive, route, swap_share};
 use crate::daemon::protocol::{self, Changes, CheckReport, MAX_REPLY, Reply, Request, UNBOUNDED};
 use crate::daemon::record::Record;
 use crate::daemon::registry::{self, CommandLock, Entry};
-use crate::sys::{cgroup, swap};
+use crate::sys::cgroup;
 
 /// A worker that is being replaced answers well within this.
 /// Longer than a keeper waits for a new program, so that the client hears how an upgrade ended.
@@ -51,6 +51,12 @@ pub(super) fn lock(name: &str) -> anyhow::Result<(Entry, CommandLock)> {
     Ok((entry, lock))
 }
 
+/// The same for a verb that needs the worker. A device whose processes have died is served again.
+pub(super) fn lock_served(name: &str) -> anyhow::Result<(Entry, CommandLock)> {
+    let (entry, command) = lock(name)?;
+    revive::ensure_served(&entry).map(|()| (entry, command))
+}
+
 /// Takes the command lock. A sync that has it may be waiting for a device that has died.
 pub(super) fn wait_for_turn(
     entry: &Entry,
@@ -60,12 +66,19 @@ pub(super) fn wait_for_turn(
     entry.lock_commands(|| {
         if looked.get().elapsed() >= LOOK_FOR_DEATH {
             looked.set(Instant::now());
-            let kept = entry.load().ok().flatten().filter(|it| it.kept.is_some());
-            kept.filter(|_| entry.has_ended())
-                .inspect(remove::fail_requests);
+            let may_hold_sync = |it: Record| it.kept.is_some() && it.route.outlasts_processes();
+            if entry.load().ok().flatten().is_some_and(may_hold_sync) && entry.has_ended() {
+                let _ = revive::serve_again(entry);
+            }
         }
         may_wait()
     })
+}
+
+/// The records that can be read, of dead devices too.
+pub(super) fn records() -> impl Iterator<Item = Record> {
+    let names = registry::names().unwrap_or_default().into_iter();
+    names.filter_map(|name| Entry::new(&name).ok()?.load().ok()?)
 }
 
 /// What a device was created for, even if its processes have ended.
@@ -73,10 +86,23 @@ pub fn usage(name: &str) -> anyhow::Result<Usage> {
     Ok(load(&Entry::new(name)?)?.usage)
 }
 
-pub(super) fn ended(name: &str) -> anyhow::Error {
-    anyhow!(
-        "the processes of {name} have ended, and its data with them; `denseram remove {name}` clears what is left"
-    )
+/// The error for a device that has no process.
+pub(super) fn ended(entry: &Entry) -> anyhow::Error {
+    let name = &entry.name;
+    match entry
+        .load()
+        .ok()
+        .flatten()
+        .as_ref()
+        .and_then(revive::lasting_state)
+    {
+        Some(_) => anyhow!(
+            "the processes of {name} have died, and its data waits in RAM; `denseram recover {name}` serves it again, and `denseram remove {name}` frees it"
+        ),
+        None => anyhow!(
+            "the processes of {name} have ended, and its data with them; `denseram remove {name}` clears what is left"
+        ),
+    }
 }
 
 /// Every request is harmless to repeat, so one that a dying worker dropped is sent again.
@@ -85,7 +111,7 @@ fn ask(entry: &Entry, request: &Request) -> anyhow::Result<Reply> {
     let mut tries = 0;
     loop {
         let stream = entry.connect().map_err(|error| match error.kind() {
-            ErrorKind::ConnectionRefused | ErrorKind::NotFound => ended(name),
+            ErrorKind::ConnectionRefused | ErrorKind::NotFound => ended(entry),
             _ => anyhow!(error).context(format!("cannot reach {name}")),
         })?;
         stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
@@ -122,16 +148,10 @@ pub fn status(name: &str) -> anyhow::Result<Status> {
         }
         read => read?,
     };
-    let is_swap = || {
-        let device = std::fs::metadata(&record.device);
-        matches!(
-            device.and_then(|device| swap::usage_of(&device)),
-            Ok(Some(_))
-        )
-    };
-    if record.usage == Usage::Bare && is_swap() {
-        status.warnings.push("it is used as swap but was not created with --swap, so it can hang the machine when memory runs out".into());
-    }
+    status
+        .warnings
+        .extend(swap_share::warning(&record, &status));
+    status.warnings.extend(persist::damage_warning(&entry));
     status.persist = record.kept.as_ref().map(|_| persist::status(&record));
     let failure = status.persist.as_ref().and_then(|it| it.error.as_ref());
     status
@@ -140,6 +160,11 @@ pub fn status(name: &str) -> anyhow::Result<Status> {
     status.cgroup = cgroup::path_of(&status.keeper_pid.to_string());
     status.device = record.device;
     Ok(status)
+}
+
+/// Serves a device again if its processes have died.
+pub fn ensure_served(name: &str) -> anyhow::Result<()> {
+    lock_served(name).map(drop)
 }
 
 /// Changes a live device.
@@ -152,9 +177,13 @@ pub fn set(name: &str, changes: &Changes) -> anyhow::Result<()> {
             .write_budget
             .map(|budget| budget.unwrap_or(UNBOUNDED)),
     };
-    let (entry, _command) = lock(name)?;
-    load(&entry)?;
-    ask(&entry, &request).map(drop)
+    let (entry, _command) = lock_served(name)?;
+    ask(&entry, &request)?;
+    // The change stands even if a lower limit calls for a smaller swap area, and that cannot be had.
+    if let Err(error) = swap_share::fit_area(&load(&entry)?) {
+        super::warn(format_args!("its swap area keeps its size: {error:#}"));
+    }
+    Ok(())
 }
 
 /// Makes a device as dense as it gets, reporting progress in thousandths.
@@ -184,7 +213,7 @@ pub fn write_back(name: &str, idle: Duration, progress: impl Fn(u32)) -> anyhow:
 
 /// The worker does one job at a time. Other commands may come between the requests.
 fn follow(name: &str, job: &Request, progress: impl Fn(u32)) -> anyhow::Result<Reply> {
-    let (mut request, region) = (job.clone(), load(&Entry::new(name)?)?.region);
+    let (mut request, region) = (job.clone(), load(&lock_served(name)?.0)?.region);
     loop {
         let (entry, command) = lock(name)?;
         ensure!(
@@ -210,11 +239,11 @@ fn follow(name: &str, job: &Request, progress: impl Fn(u32)) -> anyhow::Result<R
 
 /// Hands a live device to this program.
 pub fn upgrade(name: &str) -> anyhow::Result<()> {
-    let (entry, _command) = lock(name)?;
-    let is_swap = load(&entry)?.is_swap();
+    let (entry, _command) = lock_served(name)?;
+    let is_swap = matches!(load(&entry)?.usage, Usage::Swap { .. });
     let before = ask_status(&entry)?;
     // An older release has not set them.
-    let prepare = || Sysctls::lock(&entry.directory)?.prepare();
+    let prepare = || hibernation::forbid(name).and(Sysctls::lock(&entry.directory)?.prepare());
     if let Some(Err(why)) = is_swap.then(prepare) {
         super::warn(route::unprepared(&why));
     }
@@ -235,16 +264,21 @@ pub fn upgrade(name: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Returns once a device's processes have all ended, and fails unless it was removed.
+/// Returns once a device has been removed. Should all its processes die, it is served again.
 pub fn wait_until_gone(name: &str) -> anyhow::Result<()> {
     let entry = Entry::new(name)?;
-    if let Ok(lock) = File::open(entry.path("lock")) {
-        lock.lock_shared()?;
-    }
-    // `remove` erases the record just after it has ended the processes.
-    let _command = lock(name);
-    match entry.load()? {
-        Some(_) if entry.has_ended() => Err(ended(name)),
-        _ => Ok(()),
+    let region = || anyhow::Ok(entry.load()?.map(|record| record.region));
+    let ours = region()?;
+    loop {
+        if let Ok(lock) = File::open(entry.path("lock")) {
+            lock.lock_shared()?;
+        }
+        // `remove` erases the record just after it has ended the processes.
+        let _command = lock(name);
+        if ours.is_none() || region()? != ours {
+            return Ok(());
+        }
+        revive::ensure_served(&entry)?;
+        sleep(POLL);
     }
 }

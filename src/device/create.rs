@@ -3,40 +3,34 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
-use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, anyhow};
 use rustix::process::{WaitOptions, waitpid};
 
-use super::file_system::{self, mount_point};
+use super::file_system::{self, Unattached, mount_point};
+use super::launch::{self, Launch};
 use super::sysctls::Sysctls;
 use super::{
-    Force, Spec, Usage, backing, cgroup, checks, client, persist, remove, route, stable_name,
-    swap_area,
+    Force, Spec, Usage, backing, cgroup, checks, client, hibernation, persist, recovery_unit,
+    remove, revive, route, swap_area, swap_share,
 };
 use crate::daemon::probe::{self, Probe};
-use crate::daemon::record::{FORMAT, Fds, Mount, Record};
+use crate::daemon::record::{FORMAT, Mount, Record, Swap};
 use crate::daemon::registry::Entry;
 use crate::daemon::shared_state::SharedState;
-use crate::daemon::startup;
 use crate::serve::Created;
 use crate::size;
 use crate::store::{Options, SharedRegion};
-use crate::sys::process::{self, Spawner};
 use crate::sys::systemd::JournalClosed;
-use crate::sys::watermarks;
+use crate::sys::{machine, process, segments};
 
 const ENDING_SIGNALS: [i32; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP];
-
-const NO_REAL_TIME: &str = "real-time scheduling is refused, so swap runs at the best nice value \
-    and can stall when memory runs out; grant CAP_SYS_NICE, or on a kernel with \
-    CONFIG_RT_GROUP_SCHED boot with rt_group_sched=0 or cgroup_disable=cpu";
 
 /// Creates a device, and returns its path or URI once I/O works. Warnings go to standard error.
 /// It forks, so no other thread may be running.
@@ -59,17 +53,24 @@ fn create_unless(spec: &Spec, interrupted: &AtomicBool) -> anyhow::Result<String
         false => Ok(()),
     };
     // Both processes hold it, and whichever outlives the other clears it.
-    let mut command = Some(client::wait_for_turn(&Entry::new(&spec.name)?, check)?);
-    let (parent, child) = UnixStream::pair()?;
-    let build = || {
-        let _ = rustix::process::setsid();
-        process::ignore_signals(&ENDING_SIGNALS);
-        build_for(spec, child);
-        drop(command.take());
-    };
+    let entry = Entry::new(&spec.name)?;
+    let command = client::wait_for_turn(&entry, check)?;
+    if let Some(device) = resume(spec, &entry)? {
+        return Ok(device);
+    }
+    let (mut parent, child) = UnixStream::pair()?;
     #[allow(unsafe_code)]
     // SAFETY: the verbs that create devices start no thread before they have done so.
-    let (builder, mut parent) = unsafe { process::fork(parent, build) }?;
+    let Some(builder) = (unsafe { process::fork() })? else {
+        drop(parent);
+        process::exit_after(|| {
+            let _ = rustix::process::setsid();
+            process::ignore_signals(&ENDING_SIGNALS);
+            build_for(spec, child);
+            drop(command);
+        })
+    };
+    drop(child);
 
     parent.set_read_timeout(Some(Duration::from_millis(20)))?;
     let mut answer = Vec::new();
@@ -97,6 +98,45 @@ fn create_unless(spec: &Spec, interrupted: &AtomicBool) -> anyhow::Result<String
     outcome
 }
 
+/// Serves a dead device of the same name again, since creating another would destroy its data. Returns
+/// its address if it is what `spec` asks for, and `None` if there is no such device.
+fn resume(spec: &Spec, entry: &Entry) -> anyhow::Result<Option<String>> {
+    let dead = entry.load().ok().flatten().filter(|_| entry.has_ended());
+    let Some((state, record)) = dead.and_then(|it| Some((revive::lasting_state(&it)?, it))) else {
+        return Ok(None);
+    };
+    revive::ensure_served(entry).map_err(|error| {
+        anyhow!(
+            "{error:#}. Mend that, or drop its data with `denseram remove --force {}`",
+            spec.name
+        )
+    })?;
+    let wanted = checks::checked(spec)?;
+    let is_kept = wanted.file_system.persist.is_some();
+    if (&wanted.usage, wanted.size, is_kept)
+        != (&record.usage, state.0.size(), record.kept.is_some())
+    {
+        return Err(name_is_taken(&spec.name));
+    }
+    let record = client::load(entry)?;
+    if let Usage::Mount(directory) = &record.usage
+        && machine::mounts_of(record.device_number)?.is_empty()
+    {
+        Unattached::new(&record)?.attach(directory)?;
+    }
+    super::warn(format_args!(
+        "the processes of an earlier {} had died; it is served again, with its data and its settings",
+        spec.name
+    ));
+    Ok(Some(record.device))
+}
+
+fn name_is_taken(name: &str) -> anyhow::Error {
+    anyhow!(
+        "the name {name} is taken; choose another, or run `denseram remove {name}`, which deletes its data"
+    )
+}
+
 fn build_for(spec: &Spec, mut parent: UnixStream) {
     let mut site = Builder::default();
     let outcome = site.build(spec).map_err(|error| format!("{error:#}"));
@@ -116,14 +156,13 @@ struct Builder {
     new_backing: Option<PathBuf>,
     sysctls: Option<Sysctls>,
     record: Option<Record>,
-    /// What the keeper will inherit.
-    held: Vec<OwnedFd>,
+    launch: Launch,
 }
 
 impl Builder {
     fn build(&mut self, spec: &Spec) -> anyhow::Result<String> {
         let spec = &checks::checked(spec)?;
-        let swap = matches!(spec.usage, Usage::Swap { .. });
+        let swap = spec.is_swap();
         let lock = self.take_name(&spec.name)?;
         let entry = Entry::new(&spec.name)?;
         // Only now, since taking the name unmounts what a dead device has left.
@@ -152,13 +191,7 @@ impl Builder {
         // Examined before anything is locked, since it takes a few mebibytes for a moment.
         let kernel = swap.then(probe::Kernel::examine);
 
-        let (mailbox_in, mailbox_out) = UnixDatagram::pair()?;
-        self.hold(lock);
-        let mut fds = Fds {
-            control: self.hold(entry.listen()?),
-            mailbox: [self.hold(mailbox_in), self.hold(mailbox_out)],
-            ..Fds::default()
-        };
+        let mut fds = self.launch.open_common(&entry, lock)?;
         self.sysctls = swap.then(|| Sysctls::lock(&entry.directory)).transpose()?;
         let Created {
             route,
@@ -168,7 +201,7 @@ impl Builder {
             journal: _attached,
             warning,
         } = route::create(spec, self.sysctls.as_ref())?;
-        fds.front = self.hold(fd);
+        fds.front = self.launch.hold(fd);
         warnings.extend(warning);
         let mut record = Record {
             format: FORMAT,
@@ -181,6 +214,13 @@ impl Builder {
                 _ => 0,
             },
             region: -1,
+            region_key: None,
+            sector_bytes: spec.sector_bytes,
+            supervised: spec.supervised,
+            swap: Swap {
+                has_default_size: swap && spec.has_default_size,
+                ..Swap::default()
+            },
             device,
             device_number: 0,
             mount: Mount {
@@ -197,7 +237,7 @@ impl Builder {
             ends_at_shutdown: placement.ends_at_shutdown,
             fds,
         };
-        let finished = self.finish(spec, &entry, &mut record, backing, kernel, publishing);
+        let finished = self.finish(spec, &mut record, backing, kernel, publishing);
         let device = record.device.clone();
         self.record = Some(record);
         finished.map(|()| device)
@@ -207,7 +247,6 @@ impl Builder {
     fn finish(
         &mut self,
         spec: &Spec,
-        entry: &Entry,
         record: &mut Record,
         backing: Option<backing::Opened>,
         kernel: Option<anyhow::Result<probe::Kernel>>,
@@ -220,60 +259,35 @@ impl Builder {
             backing.as_ref().map_or(0, |backing| backing.bytes),
         );
         plan.check_limit(spec.limit)?;
-        (record.reserve_bytes, record.overhead_bytes) = (plan.reserve, plan.process_bytes());
-        if record.is_swap() && !crate::daemon::may_use_real_time() {
-            record.warnings.push(NO_REAL_TIME.into());
-            record.reserve_bytes =
-                plan.reserve_without_real_time(watermarks::min_free_bytes(), spec.limit);
-        }
+        let warning = launch::apply_plan(record, &plan, spec.limit);
+        record.warnings.extend(warning);
         if let (Usage::Mount(directory), 1..) = (&spec.usage, record.made_directories) {
             mount_point::make(directory)?;
         }
-        let shared_region = make_region(spec, backing.as_ref())?;
-        let state = SharedState(shared_region.clone());
+        let state = SharedState(make_region(spec, record, backing.as_ref())?);
         state.set_limit_formula(
             spec.limit.and(spec.limit_formula.as_deref()),
             size::total_ram(),
         );
-        record.region = shared_region.segment().id();
         if let Some(backing) = backing {
             record.warnings.extend(backing.warning);
-            record.fds.backing = Some(self.hold(backing.file));
+            record.fds.backing = Some(self.launch.hold(backing.file));
         }
         let probe = kernel.and_then(|kernel| self.prepare_swap(spec, record, kernel));
-        record.fds.all = self.held.iter().map(AsRawFd::as_raw_fd).collect();
-        entry.save(record)?;
+        self.launch.save(record)?;
         self.sysctls = None;
+        self.launch.start(record, &state)?;
 
-        let log = if record.is_swap() {
-            File::options().write(true).open("/dev/kmsg")
-        } else {
-            entry.create("log")
-        };
-        let log = log.or_else(|_| entry.create("log"))?;
-        startup::start_keeper(
-            &mut Spawner::new()?,
-            File::open("/proc/self/exe")?.as_fd(),
-            record,
-            startup::Role::First,
-            log.as_fd(),
-        )?;
-        // Close our copies of the descriptors: should the daemons die, nothing may wait on them.
-        self.held.clear();
-
-        publish(spec, record, publishing)?;
+        launch::publish(spec, record, publishing)?;
         match &spec.usage {
-            Usage::Swap { priority, .. } => {
-                let device = Path::new(&record.device);
-                if let Err(why) = swap_area::deepen_queue(device, &record.route) {
-                    record.warnings.push(format!("{why:#}"));
-                }
-                record
-                    .warnings
-                    .extend(swap_area::turn_on(spec, device, *priority, probe)?);
-            }
+            Usage::Swap { priority, .. } => turn_swap_on(spec, record, *priority, probe)?,
             Usage::Mount(directory) => file_system::set_up(spec, record, &state, directory)?,
             Usage::Bare | Usage::Nbd(_) => {}
+        }
+        if let Err(error) = recovery_unit::add(record) {
+            record.warnings.push(format!(
+                "should all its processes be killed, systemd will not start them again: {error:#}"
+            ));
         }
         record.warnings.iter().for_each(super::warn);
         Ok(())
@@ -286,42 +300,22 @@ impl Builder {
         record: &mut Record,
         kernel: anyhow::Result<probe::Kernel>,
     ) -> Option<Probe> {
-        match process::forbid_hibernation() {
-            Ok(guard) => _ = self.hold(guard),
-            Err(_) if can_hibernate() => record.warnings.push(
-                "hibernating would lose what is in this swap, and the kernel cannot be kept from it; boot with nohibernate".into(),
-            ),
-            Err(_) => {}
-        }
-        if let Usage::Swap { oom_kill: true, .. } = spec.usage {
-            match File::options().write(true).open("/proc/sysrq-trigger") {
-                Ok(trigger) => record.fds.sysrq = Some(self.hold(trigger)),
-                Err(error) => record.warnings.push(format!(
-                    "the OOM killer cannot be started (/proc/sysrq-trigger: {error}), so running out of memory can stall the machine; use a kernel with CONFIG_MAGIC_SYSRQ"
-                )),
-            }
-        }
-        let (probe, fds) = kernel
-            .and_then(|kernel| Probe::attach(kernel, spec.size))
-            .inspect_err(|why| {
-                record
-                    .warnings
-                    .push(swap_area::warning_without_probe(spec, why))
-            })
-            .ok()?;
-        record.fds.probe = Some([self.hold(fds.array), self.hold(fds.ring)]);
-        record.fds.swept = Some(self.hold(fds.swept));
-        self.held.extend(fds.events);
-        Some(probe)
+        let warnings = self.launch.open_for_swap(record);
+        record.warnings.extend(warnings);
+        let probe = kernel.and_then(|kernel| self.launch.attach_probe(record, kernel, spec.size));
+        let warn = |why: &_| {
+            record
+                .warnings
+                .push(swap_area::warning_without_probe(spec, why))
+        };
+        probe.inspect_err(warn).ok()
     }
 
     fn take_name(&mut self, name: &str) -> anyhow::Result<File> {
         let entry = Entry::new(name)?;
         // The socket counts too, in case a cleaner has deleted the lock's file.
         let Some(lock) = entry.lock_once_ended()?.filter(|_| entry.has_ended()) else {
-            bail!(
-                "the name {name} is taken; choose another, or run `denseram remove {name}`, which deletes its data"
-            )
+            return Err(name_is_taken(name));
         };
         if entry.is_damaged_remnant() {
             fs::remove_file(entry.path("json"))?;
@@ -335,15 +329,8 @@ impl Builder {
         Ok(copy)
     }
 
-    fn hold(&mut self, fd: impl Into<OwnedFd>) -> RawFd {
-        let fd = fd.into();
-        let number = fd.as_raw_fd();
-        self.held.push(fd);
-        number
-    }
-
     fn undo(mut self) {
-        self.held.clear();
+        self.launch = Launch::default();
         let Some((entry, _lock)) = &self.name else {
             return;
         };
@@ -372,30 +359,48 @@ impl Builder {
     }
 }
 
-/// Makes a device that is served ready for its users.
-fn publish(spec: &Spec, record: &mut Record, publishing: Option<OwnedFd>) -> anyhow::Result<()> {
-    let frontend = record.route.frontend();
-    if let Some(address) = frontend.publish(route::wanted(spec), publishing)? {
-        record.device = address;
-    }
-    if frontend.is_block_device() {
-        record.device_number = fs::metadata(&record.device).map_or(0, |node| node.rdev());
-        record.entry().save(record)?;
-        if let Err(error) = stable_name::add(record) {
-            let warning = format!("it has no link in /dev/disk/by-id: {error}");
-            record.warnings.push(warning);
-        }
-    }
-    Ok(())
+fn turn_swap_on(
+    spec: &Spec,
+    record: &mut Record,
+    priority: i16,
+    probe: Option<Probe>,
+) -> anyhow::Result<()> {
+    let deepened = swap_area::deepen_queue(Path::new(&record.device), &record.route);
+    let troubles = [deepened, hibernation::forbid(&record.name)].map(Result::err);
+    (record.warnings).extend(troubles.iter().flatten().map(|why| format!("{why:#}")));
+    let largest = swap_share::largest_area(record)?;
+    let warning = swap_area::turn_on(spec, record, largest, priority, probe)?;
+    record.warnings.extend(warning);
+    let entry = record.entry();
+    let status = client::ask_status(&entry)?;
+    swap_share::warning(record, &status)
+        .iter()
+        .for_each(super::warn);
+    entry.save(record)
 }
 
-fn make_region(spec: &Spec, backing: Option<&backing::Opened>) -> anyhow::Result<SharedRegion> {
-    let options = Options::new(spec.size).algorithm(spec.algorithm);
+/// Notes the region in `record` as soon as it exists, since only a removal frees it.
+fn make_region(
+    spec: &Spec,
+    record: &mut Record,
+    backing: Option<&backing::Opened>,
+) -> anyhow::Result<SharedRegion> {
+    let key = segments::free_key();
+    let options = Options::new(spec.size)
+        .algorithm(spec.algorithm)
+        .lasting(key);
     let options = spec
         .limit
         .map_or(options.clone(), |limit| options.limit(limit));
     backing.map(backing::Opened::claim).transpose()?;
-    let shared_region = SharedRegion::create(&options, backing.map(|backing| (&backing.file, backing.bytes))).context(
+    let made = SharedRegion::create(
+        &options,
+        backing.map(|backing| (&backing.file, backing.bytes)),
+    );
+    if let Ok(id) = segments::id_of(key) {
+        (record.region, record.region_key) = (id, Some(key));
+    }
+    let shared_region = made.context(
         "cannot make the store (it needs System V shared memory, kernel.shmmax and kernel.shmall at their \
          defaults, and vm.overcommit_memory below 2)",
     )?;
@@ -406,13 +411,9 @@ fn make_region(spec: &Spec, backing: Option<&backing::Opened>) -> anyhow::Result
     );
     // Any device is better off unswapped, but only swap cannot do without.
     match shared_region.segment().pin() {
-        Err(error) if matches!(spec.usage, Usage::Swap { .. }) => {
+        Err(error) if spec.is_swap() => {
             Err(error).context("cannot lock the store in RAM; swap needs CAP_IPC_LOCK")
         }
         _ => Ok(shared_region),
     }
-}
-
-fn can_hibernate() -> bool {
-    fs::read_to_string("/sys/power/state").is_ok_and(|states| states.contains("disk"))
 }

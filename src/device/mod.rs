@@ -6,29 +6,40 @@ mod checks;
 mod client;
 mod create;
 pub mod file_system;
+pub mod hibernation;
+mod launch;
 mod persist;
+mod recover;
+mod recovery_unit;
 mod release;
 mod remove;
+mod revive;
 mod route;
 mod signatures;
 mod spec;
 pub mod stable_name;
 mod swap_area;
+mod swap_by_hand;
+mod swap_share;
 mod sysctls;
 
 pub use checks::{
     check_address, check_any_limit, check_backing_size, check_size, parse_interval,
     parse_sector_size, parse_size,
 };
-pub use client::{check, compact, names, set, status, upgrade, usage, wait_until_gone, write_back};
+pub use client::{
+    check, compact, ensure_served, names, set, status, upgrade, usage, wait_until_gone, write_back,
+};
 pub use create::create;
 pub use file_system::options::{check_mkfs_options, check_mount_options};
 pub use persist::{count_unsynced, sync};
+pub use recover::recover;
 pub use remove::{Force, end, remove, remove_once_unused};
+pub use revive::{orphaned_regions, revive, status_while_dead};
 pub use route::{check_fuse, check_nbd_device, check_ublk};
 pub use spec::{
-    Attach, Backing, DEFAULT_PRIORITY, DEFAULT_SECTOR_BYTES, DEFAULT_SYNC_INTERVAL, FileSystem,
-    Spec,
+    Attach, Backing, DEFAULT_MOUNT_SIZE, DEFAULT_PRIORITY, DEFAULT_SECTOR_BYTES,
+    DEFAULT_SYNC_INTERVAL, FileSystem, Spec, default_swap_size,
 };
 
 pub use crate::daemon::probe::check as check_probe;

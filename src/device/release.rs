@@ -9,11 +9,11 @@ use anyhow::{Context, anyhow, bail, ensure};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
-use super::file_system::Unattached;
-use super::{Force, Usage, persist};
+use super::file_system::{self, Unattached};
+use super::{Force, Usage, persist, swap_area};
 use crate::daemon::record::Record;
 use crate::size;
-use crate::sys::machine::{self, ProcFile};
+use crate::sys::machine;
 use crate::sys::systemd::JournalClosed;
 use crate::sys::{retry_briefly, swap};
 
@@ -32,6 +32,9 @@ impl Release<'_> {
         let Record { name, device, .. } = self.record;
         let kept = self.record.kept.as_ref();
         let _closed = kept.and_then(|kept| JournalClosed::for_use_of(&kept.directory));
+        if !self.has_data {
+            file_system::shut_down(self.record);
+        }
         let node = match node {
             Ok(node) => node,
             Err(error) if self.has_data => {
@@ -51,8 +54,11 @@ impl Release<'_> {
         for directory in &mounts {
             self.unmount(directory, node.rdev())?;
         }
+        if !self.has_data {
+            return Ok(());
+        }
         let released = self.check_unclaimed().and_then(|()| self.sync(false));
-        if let (Err(_), true, Some(directory)) = (&released, self.has_data, mounts.first()) {
+        if let (Err(_), Some(directory)) = (&released, mounts.first()) {
             // Programs would write to the directory underneath.
             Unattached::new(self.record)?.attach(directory)?;
         }
@@ -100,25 +106,15 @@ impl Release<'_> {
 
     fn turn_swap_off(&self, node: &fs::Metadata) -> anyhow::Result<()> {
         let Record { name, device, .. } = self.record;
-        let Some((size, used)) = swap::usage_of(node).context("cannot read /proc/swaps")? else {
+        let Some(area) = swap::area_of(node).context("cannot read /proc/swaps")? else {
             return Ok(());
         };
         ensure!(
-            self.record.is_swap(),
+            matches!(self.record.usage, Usage::Swap { .. }),
             "{name} is in use as swap, and holds {}; once RAM has room for that, run `swapoff {device}`",
-            size::format(used)
+            size::format(area.used_bytes)
         );
-        let meminfo = ProcFile::open("/proc/meminfo")?;
-        let [free_swap] = meminfo.read(["SwapFree"]);
-        let room =
-            meminfo.available_ram() + self.held_bytes + free_swap.saturating_sub(size - used);
-        ensure!(
-            used <= room,
-            "{name} holds {} of swap, and only {} would fit elsewhere; end some programs first",
-            size::format(used),
-            size::format(room)
-        );
-        swap::turn_off(device.as_ref()).context("cannot turn swap off")
+        swap_area::turn_off(self.record, &area, self.held_bytes)
     }
 
     fn unmount(&self, directory: &Path, number: u64) -> anyhow::Result<()> {
@@ -127,7 +123,13 @@ impl Release<'_> {
             fs::metadata(directory).map_or(!self.has_data, |top| top.dev() == number),
             "something else is mounted over {shown}; unmount that first"
         );
-        rustix::mount::unmount(directory, UnmountFlags::empty()).map_err(|errno| match errno {
+        // Programs that still use a dead device have nothing to lose.
+        let flags = if self.has_data {
+            UnmountFlags::empty()
+        } else {
+            UnmountFlags::DETACH
+        };
+        rustix::mount::unmount(directory, flags).map_err(|errno| match errno {
             Errno::BUSY => anyhow!(
                 "{name} is busy: something still uses {shown}; `fuser -vm {shown}` shows what"
             ),
@@ -144,10 +146,10 @@ impl Release<'_> {
             Err(error) if error.kind() == io::ErrorKind::ResourceBusy => bail!(
                 "{name} is still in use: mounted in another namespace, or claimed by a driver; release it there first"
             ),
-            Err(error) if self.has_data => {
+            Err(error) => {
                 bail!("cannot tell whether {name} is in use, so it stays: {device}: {error}")
             }
-            _ => Ok(()),
+            Ok(_) => Ok(()),
         })
     }
 }

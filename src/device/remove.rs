@@ -15,8 +15,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::release::Release;
 use super::sysctls::Sysctls;
-use super::{Usage, client, persist, stable_name};
-use crate::daemon::PROGRAM;
+use super::{Usage, client, file_system, hibernation, persist, recovery_unit, revive, stable_name};
+use crate::daemon::is_daemon;
 use crate::daemon::record::Record;
 use crate::daemon::registry::Entry;
 use crate::serve::Teardown;
@@ -85,7 +85,7 @@ fn is_ours_to_end(record: &Record) -> anyhow::Result<bool> {
         return Ok(true);
     };
     Ok(record.kept.is_some() && !record.mount.ends_when_unmounted
-        || machine::mounts_of(node.rdev())?.is_empty() && swap::usage_of(&node)?.is_none())
+        || machine::mounts_of(node.rdev())?.is_empty() && swap::area_of(&node)?.is_none())
 }
 
 fn remove_after(
@@ -95,6 +95,7 @@ fn remove_after(
 ) -> anyhow::Result<()> {
     let (entry, _command) = client::lock(name)?;
     if !entry.is_damaged_remnant() {
+        serve_for_removal(&entry, force)?;
         let record = client::load(&entry)?;
         check(&entry, &record)?;
         let status = record
@@ -116,6 +117,26 @@ fn remove_after(
         path.display()
     );
     entry.erase();
+    Ok(())
+}
+
+/// A dead device is served again if anyone still needs its data: the directory underneath, programs whose
+/// pages it holds, or those that wait for it.
+fn serve_for_removal(entry: &Entry, force: Force) -> anyhow::Result<()> {
+    let record = client::load(entry)?;
+    let is_needed = record.kept.is_some() || record.route.outlasts_processes();
+    if !is_needed || revive::lasting_state(&record).is_none() {
+        return Ok(());
+    }
+    match revive::ensure_served(entry) {
+        Err(error) if record.kept.is_some() && force == Force::No => bail!(
+            "{error:#}. Its files stay in RAM; mend that, or drop the changes since the last sync \
+             with `denseram remove --force {}`",
+            entry.name
+        ),
+        Err(error) => super::warn(format_args!("{error:#}")),
+        Ok(()) => {}
+    }
     Ok(())
 }
 
@@ -168,7 +189,12 @@ pub(super) fn tear_down(
         address: device,
         has_data,
         release: &|| release.run(&node),
-        end_processes: &|| end_processes(entry),
+        // The region goes first, so that nobody serves it again.
+        end_processes: &|| {
+            recovery_unit::remove(record);
+            record.destroy_region();
+            end_processes(entry)
+        },
     };
     record.route.frontend().tear_down(&teardown)?;
     stable_name::remove(record);
@@ -178,8 +204,11 @@ pub(super) fn tear_down(
             "the kernel's settings stay as swap had them: {error:#}"
         ));
     }
-    if let Some(Err(error)) = record.kept.as_ref().map(persist::tidy) {
-        super::warn(format_args!("{error:#}"));
+    let allowed = record.is_swap().then(|| hibernation::allow(name));
+    for outcome in [allowed, record.kept.as_ref().map(persist::tidy)] {
+        if let Some(Err(error)) = outcome {
+            super::warn(format_args!("{error:#}"));
+        }
     }
     if let Usage::Mount(directory) = &record.usage {
         // A loop device outlives us, and so would this.
@@ -197,14 +226,17 @@ pub(super) fn tear_down(
     Ok(())
 }
 
-/// Fails the requests of a device whose processes have all died. They would wait for ever.
+/// Fails the requests of a device that cannot be served again. They would wait for ever.
 pub(super) fn fail_requests(record: &Record) {
     let go_no_further = || bail!("the rest is for `remove`");
     let _ = record.route.frontend().tear_down(&Teardown {
         name: &record.name,
         address: record.device.as_ref(),
         has_data: false,
-        release: &go_no_further,
+        release: &|| {
+            file_system::shut_down(record);
+            go_no_further()
+        },
         end_processes: &go_no_further,
     });
 }
@@ -219,13 +251,13 @@ pub(super) fn remove_cgroup(directory: &Path) {
     }
 }
 
-/// Keeper and worker replace each other, so all are stopped before any is killed, until none is left.
-fn end_processes(entry: &Entry) -> anyhow::Result<()> {
+/// A device's processes replace each other, so all are stopped before any is killed, until none is left.
+pub(super) fn end_processes(entry: &Entry) -> anyhow::Result<()> {
     let mut clear_rounds = 0;
     for _ in 0..6000 {
         let holders = entry.processes()?;
         for signal in [Signal::STOP, Signal::KILL] {
-            for holder in holders.iter().filter(|holder| holder.program == PROGRAM) {
+            for holder in holders.iter().filter(|holder| is_daemon(&holder.program)) {
                 let _ = kill_process(
                     Pid::from_raw(holder.pid).context("a process has no id")?,
                     signal,

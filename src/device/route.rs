@@ -9,7 +9,7 @@ use crate::serve::{Created, Wanted, fuse, nbd, nbd_device, ublk};
 use crate::store::PAGE;
 
 pub fn wanted(spec: &Spec) -> Wanted<'_> {
-    let is_swap = matches!(spec.usage, Usage::Swap { .. });
+    let is_swap = spec.is_swap();
     Wanted {
         name: &spec.name,
         size: spec.size,

@@ -1,17 +1,19 @@
 //! Making a device swap: how large an area to offer the kernel, and proving the probe on it first.
 
-use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
+use std::fs::File;
 use std::path::Path;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use rustix::param::page_size;
 
 use super::Spec;
-use crate::daemon::probe::{Probe, self_test};
+use crate::daemon::probe::{Probe, as_arming_thread, self_test};
+use crate::daemon::record::Record;
 use crate::serve::Route;
 use crate::size::{self, MIB};
 use crate::sys::block::Queue;
+use crate::sys::machine::ProcFile;
+use crate::sys::swap::Area;
 use crate::sys::{block, cgroup, machine, swap};
 
 /// Without the probe dead slots stay, so the whole swap area must fit in RAM at this density.
@@ -42,32 +44,60 @@ pub fn warning_without_probe(spec: &Spec, why: &anyhow::Error) -> String {
     )
 }
 
-/// Turns swap on. Returns a warning if the `probe` has failed its self-test.
+/// Turns swap on, in an area of at most `largest` bytes. Returns a warning if the `probe` has failed its
+/// self-test.
 pub fn turn_on(
     spec: &Spec,
-    device: &Path,
+    record: &mut Record,
+    largest: u64,
     priority: i16,
     probe: Option<Probe>,
 ) -> anyhow::Result<Option<String>> {
-    let area = Area {
-        device,
-        label: &spec.name,
-    };
-    let verdict = probe
-        .as_ref()
-        .map(|probe| area.prove(probe, spec.size))
-        .transpose()?;
+    let verdict = probe.as_ref().map(|probe| prove(record, probe, spec.size));
+    let verdict = verdict.transpose()?;
     if let (Some(probe), Some(Ok(()))) = (&probe, &verdict) {
-        return area
-            .turn_on(spec.size, priority, true, Some(probe))
-            .map(|()| None);
+        record.swap.is_probe_proven = true;
+        probe.arm_for_any_swapon(record.device_number);
+        return turn_on_area(record, spec.size.min(largest), priority, true).map(|()| None);
     }
-    // From Linux 6.18, a cluster that needs no discard is used again at once, over its dead pages.
-    let discards = machine::kernel_version() < (6, 18);
-    area.turn_on(bytes_without_probe(spec), priority, discards, None)?;
+    turn_on_area(
+        record,
+        bytes_without_probe(spec).min(largest),
+        priority,
+        false,
+    )?;
     Ok(verdict
         .and_then(Result::err)
         .map(|why| warning_without_probe(spec, &why)))
+}
+
+/// Makes the device's first `bytes` an active swap area.
+pub fn turn_on_area(
+    record: &Record,
+    bytes: u64,
+    priority: i16,
+    has_probe: bool,
+) -> anyhow::Result<()> {
+    // From Linux 6.18, a cluster that needs no discard is used again at once, over its dead pages.
+    let discards = has_probe || machine::kernel_version() < (6, 18);
+    let arming_thread = has_probe.then_some(&*record.swap.arming_thread);
+    activate(record, bytes, priority, discards, arming_thread)
+}
+
+/// Turns the device's `area` off, unless its pages would fit nowhere else. That frees `held_bytes` of RAM.
+pub fn turn_off(record: &Record, area: &Area, held_bytes: u64) -> anyhow::Result<()> {
+    let meminfo = ProcFile::open("/proc/meminfo")?;
+    let [free_swap] = meminfo.read(["SwapFree"]);
+    let other_swap = free_swap.saturating_sub(area.size_bytes - area.used_bytes);
+    let room = meminfo.available_ram() + held_bytes + other_swap;
+    ensure!(
+        area.used_bytes <= room,
+        "{} holds {} of swap, and only {} would fit elsewhere; end some programs first",
+        record.name,
+        size::format(area.used_bytes),
+        size::format(room)
+    );
+    swap::turn_off(record.device.as_ref()).context("cannot turn swap off")
 }
 
 fn bytes_without_probe(spec: &Spec) -> u64 {
@@ -81,47 +111,42 @@ fn bytes_without_probe(spec: &Spec) -> u64 {
         .min((ram + flash) * DENSITY_WITHOUT_PROBE / MIB * MIB)
 }
 
-struct Area<'a> {
-    device: &'a Path,
-    label: &'a str,
+fn activate(
+    record: &Record,
+    bytes: u64,
+    priority: i16,
+    discards: bool,
+    arming_thread: Option<&str>,
+) -> anyhow::Result<()> {
+    swap::write_header(&open(record)?, bytes, &record.name)
+        .context("cannot write the swap header")?;
+    let swap_on = || swap::turn_on(record.device.as_ref(), priority, discards);
+    match arming_thread {
+        Some(name) => as_arming_thread(name, swap_on),
+        None => swap_on(),
+    }
+    .context("cannot turn swap on")
 }
 
-impl Area<'_> {
-    fn turn_on(
-        &self,
-        bytes: u64,
-        priority: i16,
-        discards: bool,
-        probe: Option<&Probe>,
-    ) -> anyhow::Result<()> {
-        swap::write_header(&self.open()?, bytes, self.label)
-            .context("cannot write the swap header")?;
-        let swap_on = || swap::turn_on(self.device, priority, discards);
-        match probe {
-            Some(probe) => probe.arm(fs::metadata(self.device)?.rdev(), swap_on),
-            None => swap_on(),
-        }
-        .context("cannot turn swap on")
-    }
+/// Tests a twin of `probe` on a small area, which is then turned off again. The inner result is the verdict.
+fn prove(record: &Record, probe: &Probe, size: u64) -> anyhow::Result<anyhow::Result<()>> {
+    let slots = self_test::SLOTS.min(size / page_size() as u64);
+    let bytes = slots * page_size() as u64;
+    let (twin, _attached) = match Probe::attach(probe.kernel, bytes) {
+        Ok(attached) => attached,
+        Err(why) => return Ok(Err(why)),
+    };
+    // The device's own cgroup may not swap. Its processes are there by now, and this one is not needed.
+    let _ = cgroup::join_root();
+    twin.arm_for_any_swapon(record.device_number);
+    activate(record, bytes, i16::MAX, false, Some(&twin.thread_name))?;
+    let verdict = self_test::run(&twin, slots);
+    swap::turn_off(record.device.as_ref())
+        .context("cannot turn swap off after the probe's self-test")?;
+    block::discard(&open(record)?, 0, bytes).context("cannot discard the self-test's pages")?;
+    Ok(verdict)
+}
 
-    /// Tests a twin of `probe` on a small area, which is then turned off again. The inner result is the verdict.
-    fn prove(&self, probe: &Probe, size: u64) -> anyhow::Result<anyhow::Result<()>> {
-        let slots = self_test::SLOTS.min(size / page_size() as u64);
-        let bytes = slots * page_size() as u64;
-        let (twin, _attached) = match Probe::attach(probe.kernel, bytes) {
-            Ok(attached) => attached,
-            Err(why) => return Ok(Err(why)),
-        };
-        // The device's own cgroup may not swap. Its processes are there by now, and this one is not needed.
-        let _ = cgroup::root().and_then(|root| cgroup::join(&root));
-        self.turn_on(bytes, i16::MAX, false, Some(&twin))?;
-        let verdict = self_test::run(&twin, slots);
-        swap::turn_off(self.device).context("cannot turn swap off after the probe's self-test")?;
-        block::discard(&self.open()?, 0, bytes).context("cannot discard the self-test's pages")?;
-        Ok(verdict)
-    }
-
-    fn open(&self) -> std::io::Result<File> {
-        File::options().write(true).open(self.device)
-    }
+fn open(record: &Record) -> std::io::Result<File> {
+    File::options().write(true).open(&record.device)
 }

@@ -8,16 +8,18 @@ use std::{fs, io};
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Usage, client};
+use super::Usage;
 use crate::daemon::may_use_real_time;
-use crate::daemon::registry::CommandLock;
+use crate::daemon::registry::{self, CommandLock, Entry};
 use crate::size::{self, KIB};
 use crate::sys::machine::kernel_version;
+use crate::sys::swap;
 use crate::sys::sysctl::Sysctl;
 use crate::sys::watermarks::{BOOST_FACTOR, MIN_FREE_KBYTES, Margin};
 
 /// In the runtime directory. Every file of a device has a dot in its name.
 const FILE: &str = "sysctls";
+const NEW_FILE: &str = "sysctls-new";
 const LOCK: &str = "sysctls-lock";
 const FORMAT: u32 = 1;
 
@@ -91,9 +93,17 @@ impl Sysctls {
     /// someone else has changed since stays as it is.
     pub fn restore(&self, leaving: &str) -> anyhow::Result<()> {
         let may_be_swap = |name: &String| {
-            client::usage(name).map_or(true, |usage| matches!(usage, Usage::Swap { .. }))
+            let Ok(Some(record)) = Entry::new(name).and_then(|entry| entry.load()) else {
+                return true;
+            };
+            let node = fs::metadata(&record.device);
+            let is_on = node.is_ok_and(|node| swap::area_of(&node).is_ok_and(|it| it.is_some()));
+            let has_data = !record.entry().has_ended() || record.has_lasting_region();
+            has_data && (is_on || matches!(record.usage, Usage::Swap { .. }))
         };
-        let mut others = client::names()?.into_iter().filter(|name| name != leaving);
+        let mut others = registry::names()?
+            .into_iter()
+            .filter(|name| name != leaving);
         let saved = self.load()?;
         let has_changes = saved.zswap_was_on || !saved.changes.is_empty();
         if !has_changes || others.any(|name| may_be_swap(&name)) {
@@ -146,7 +156,10 @@ impl Sysctls {
     fn save(&self, update: impl FnOnce(&mut Saved)) -> anyhow::Result<()> {
         let mut saved = self.load()?;
         update(&mut saved);
-        Ok(fs::write(&self.path, serde_json::to_vec(&saved)?)?)
+        // A kill must leave the old values or the new, and never neither.
+        let new = self.path.with_file_name(NEW_FILE);
+        fs::write(&new, serde_json::to_vec(&saved)?)?;
+        Ok(fs::rename(new, &self.path)?)
     }
 
     fn load(&self) -> anyhow::Result<Saved> {
@@ -154,7 +167,7 @@ impl Sysctls {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
             text => text?,
         };
-        // It is empty if its writer was killed.
+        // An earlier release left it empty if its writer was killed.
         if text.is_empty() {
             return Ok(Saved {
                 format: FORMAT,
@@ -165,5 +178,24 @@ impl Sysctls {
         let saved: Saved = serde_json::from_slice(&text).with_context(unreadable)?;
         ensure!(saved.format == FORMAT, unreadable());
         Ok(saved)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A kill leaves whatever a reader could see at that moment.
+    #[test]
+    fn saved_settings_are_whole_at_every_moment() {
+        let directory = tempfile::tempdir().unwrap();
+        let sysctls = Sysctls::lock(directory.path()).unwrap();
+        sysctls.save(|saved| saved.zswap_was_on = true).unwrap();
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| (0..500).for_each(|_| sysctls.save(|_| {}).unwrap()));
+            while !writer.is_finished() {
+                assert!(sysctls.load().unwrap().zswap_was_on);
+            }
+        });
     }
 }

@@ -108,7 +108,7 @@ impl Advice {
 fn command(estimate: &Estimate, ram: u64) -> String {
     let size = estimate.denseram.size_bytes;
     match estimate.usage {
-        Usage::Swap if size == 2 * ram => "sudo denseram create swap --size 200% --swap".into(),
+        Usage::Swap if size == 2 * ram => "sudo denseram create swap --swap".into(),
         Usage::Swap => format!(
             "sudo denseram create swap --size {} --swap",
             amount::write(size)

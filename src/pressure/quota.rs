@@ -16,7 +16,8 @@ enum Stage {
     Ahead,
     /// At it, since reclaim could do no more.
     At,
-    /// At the higher of the two. Overwriting a file needs no free block, and may still need RAM.
+    /// Nowhere. Overwriting a file needs no free block, so the file system cannot refuse it, and it
+    /// may still need RAM. If the machine runs out, the kernel's OOM killer acts, as for a tmpfs.
     Beyond,
 }
 
@@ -51,8 +52,14 @@ impl Quota {
         }
     }
 
-    /// Takes the place of [`Room::watermarks`].
-    pub fn watermarks(&mut self, room: Room, allowed: u32, machine: Option<Machine>) -> Watermarks {
+    /// Takes the place of [`Room::watermarks`]. `all_frames` is what the region has addresses for.
+    pub fn watermarks(
+        &mut self,
+        room: Room,
+        allowed: u32,
+        all_frames: u32,
+        machine: Option<Machine>,
+    ) -> Watermarks {
         self.by_limit = allowed;
         self.by_machine = machine.map_or(u32::MAX, |machine| {
             // Swap is often in RAM too, so swapping frees only a part.
@@ -74,19 +81,22 @@ impl Quota {
             Stage::Beyond => Watermarks {
                 reclaim: within.reclaim,
                 pressing: within.pressing,
-                ..room.watermarks(self.by_limit.max(self.by_machine), machine)
+                ..room.watermarks(all_frames, machine)
             },
         }
     }
 
-    /// For a write that would be refused. True if the next watermarks may let it through.
-    pub fn give_way(&mut self, room: Room) -> bool {
+    /// For a write that would be refused. The next watermarks let it go further.
+    pub fn give_way(&mut self) {
         self.stage = match self.stage {
-            Stage::Ahead if !room.kernel_refused => Stage::At,
-            Stage::At if !room.kernel_refused => Stage::Beyond,
-            _ => return false,
+            Stage::Ahead => Stage::At,
+            Stage::At | Stage::Beyond => Stage::Beyond,
         };
-        true
+    }
+
+    /// Whether writes go on until the machine has no memory left.
+    pub fn is_unbounded(&self) -> bool {
+        self.stage == Stage::Beyond
     }
 
     /// `flash_bytes` is what the backing store can still take.

@@ -1,6 +1,7 @@
 //! A request, and what a serving thread executes it on.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
@@ -8,7 +9,7 @@ use super::Activity;
 use super::fence::Fence;
 use super::io_stats::{IoStats, Recorder};
 use crate::store::{Error, Extent, Handle, Store};
-use crate::sys::process;
+use crate::sys::{process, swap};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -39,6 +40,9 @@ pub trait Runtime: Send + Sync {
 
     /// Runs after `bytes` were written or discarded, and before the reply.
     fn note_change(&self, _bytes: u64) {}
+
+    /// Runs after a change to the first page, and before the reply.
+    fn note_first_page(&self, _has_swap_header: bool) {}
 }
 
 /// Whether a context may keep its thread waiting.
@@ -142,9 +146,20 @@ impl IoContext {
         };
         if operation != Operation::Read {
             self.runtime.note_change(length);
+            self.look_for_swap_header(offset..offset.saturating_add(length));
         }
         self.recorder.finish(request, started, result);
         result
+    }
+
+    fn look_for_swap_header(&mut self, changed: Range<u64>) {
+        let mut found = [0; swap::SIGNATURE.len()];
+        let end = rustix::param::page_size() as u64;
+        let start = end - found.len() as u64;
+        if changed.start < end && start < changed.end && self.handle.read(start, &mut found).is_ok()
+        {
+            self.runtime.note_first_page(found == *swap::SIGNATURE);
+        }
     }
 
     /// Describes the run of data or of holes that starts at `offset`, up to `length` bytes.

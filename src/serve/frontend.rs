@@ -4,7 +4,8 @@
 //! a line where `device::create` chooses.
 
 use std::fs::File;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Export, fuse, nbd, nbd_device, ublk};
 use crate::sys::memory::SharedMemory;
+use crate::sys::watermarks::Margin;
 use crate::sys::{machine, retry_briefly};
 
 /// What a device's record keeps of its route.
@@ -34,6 +36,19 @@ impl Route {
             Self::NbdDevice(device) => device,
         }
     }
+
+    /// The file of an export's listening socket, if it has one.
+    pub fn socket_path(&self) -> Option<&Path> {
+        match self {
+            Self::Nbd(address) => address.0.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// Whether requests wait, and do not fail, once all the device's processes have died.
+    pub fn outlasts_processes(&self) -> bool {
+        matches!(self, Self::Ublk(_) | Self::NbdDevice(_))
+    }
 }
 
 /// A route through a device's whole life. It outlasts any one [`Server`].
@@ -54,6 +69,11 @@ pub trait Frontend {
         None
     }
 
+    /// In a new keeper: the journal that it is to hold for its workers. `fd` is the route's descriptor.
+    fn hold_journal(&self, _fd: RawFd) -> io::Result<Option<SharedMemory>> {
+        self.journal().map(SharedMemory::attach).transpose()
+    }
+
     /// Whether the kernel needs pages of its own to take a reply.
     fn replies_allocate(&self) -> bool {
         false
@@ -69,10 +89,21 @@ pub trait Frontend {
         Ok(None)
     }
 
+    /// The free memory that swap on this route needs for real-time threads. `None` if it cannot carry swap.
+    fn swap_margin(&self) -> Option<Margin> {
+        None
+    }
+
+    /// Once all the device's processes have died: readies the route for a new keeper. Its users'
+    /// requests have waited. `None` if the route has ended with the processes, or since.
+    fn reopen(&self, _: Wanted) -> anyhow::Result<Option<Created>> {
+        Ok(None)
+    }
+
     /// In a worker: starts serving, and takes over from the last server.
     fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn Server>>;
 
-    /// In `create`, once the first server runs: makes the device ready for its users. It gets
+    /// Once a new keeper's first server runs: makes the device ready for its users. It gets
     /// [`Created::publishing`], and returns the device's address if that was not known before.
     fn publish(
         &self,
@@ -138,8 +169,6 @@ pub struct Reconnection<'a> {
     pub name: &'a str,
     pub fd: BorrowedFd<'a>,
     pub journal: Option<&'a Arc<SharedMemory>>,
-    /// To be called before the kernel is asked for anything that takes memory.
-    pub make_room: &'a mut dyn FnMut(),
 }
 
 pub struct Startup<'a> {
@@ -163,7 +192,7 @@ pub struct Startup<'a> {
 pub struct Teardown<'a> {
     pub name: &'a str,
     pub address: &'a Path,
-    /// False if its processes have ended. Then there is nothing left to protect.
+    /// False if nothing serves it any more. Then its users have nothing left to lose.
     pub has_data: bool,
     /// Takes our swap or mount off the block device. Fails if anyone else is seen to use it.
     pub release: &'a dyn Fn() -> anyhow::Result<()>,

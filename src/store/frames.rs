@@ -137,7 +137,9 @@ impl Frames {
         let before = self.room();
         let allowed = (allowed_bytes / before.frame_bytes).min(self.region.geometry.frames.into());
         self.set_marks(match &mut *self.quota() {
-            Some(quota) => quota.watermarks(before, allowed as u32, machine),
+            Some(quota) => {
+                quota.watermarks(before, allowed as u32, self.region.geometry.frames, machine)
+            }
             None => before.watermarks(allowed as u32, machine),
         });
         let room = self.room();

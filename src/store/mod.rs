@@ -75,6 +75,8 @@ pub struct Options {
     limit: Option<u64>,
     algorithm: Algorithm,
     frame_bytes: usize,
+    /// The System V key of a region that outlasts its processes.
+    key: Option<i32>,
 }
 
 impl Options {
@@ -85,6 +87,7 @@ impl Options {
             limit: None,
             algorithm: Algorithm::Auto,
             frame_bytes: rustix::param::page_size(),
+            key: None,
         }
     }
 

@@ -145,9 +145,12 @@ pub struct Region {
 }
 
 impl Region {
-    pub fn create(geometry: Geometry) -> io::Result<Self> {
+    pub fn create(geometry: Geometry, key: Option<i32>) -> io::Result<Self> {
         let layout = Layout::of(&geometry);
-        let segment = SharedMemory::create(layout.arena.end)?;
+        let segment = match key {
+            Some(key) => SharedMemory::create_lasting(layout.arena.end, key)?,
+            None => SharedMemory::create(layout.arena.end)?,
+        };
         let region = Self {
             segment,
             layout,

@@ -71,6 +71,12 @@ pub struct FlashFigures {
 }
 
 impl Options {
+    /// Makes the region last until the segment with `key` is destroyed.
+    pub(crate) fn lasting(self, key: i32) -> Self {
+        let key = Some(key);
+        Self { key, ..self }
+    }
+
     pub(super) fn geometry(&self, backing_bytes: u64) -> Geometry {
         // Addresses cost nothing, so leave ample room for raw pages, tables and holes.
         let arena = (self.size.min(2 * crate::size::total_ram()) * 2).saturating_add(64 * MIB);
@@ -113,7 +119,7 @@ impl SharedRegion {
                 ),
             ));
         }
-        let region = Region::create(geometry)?;
+        let region = Region::create(geometry, options.key)?;
         region.set(Word::Algorithm, options.algorithm.to_code());
         region.set(Word::Limit, options.limit.unwrap_or(0));
         if let Some((file, _)) = backing {

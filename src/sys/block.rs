@@ -38,6 +38,30 @@ pub fn by_name(disk: impl AsRef<Path>) -> PathBuf {
     Path::new("/sys/block").join(disk)
 }
 
+/// Checks that a `directory` of sysfs is the kernel's own. A sandbox may hide it behind an empty one,
+/// in which every device would seem to be gone.
+pub fn facts_in(directory: &str) -> io::Result<&Path> {
+    match rustix::fs::statfs(directory) {
+        Ok(facts) if facts.f_type == libc::SYSFS_MAGIC as rustix::fs::FsWord => {
+            Ok(Path::new(directory))
+        }
+        _ => Err(io::Error::other(format!(
+            "{directory} is missing or hidden; mount /sys"
+        ))),
+    }
+}
+
+/// Whether block device `upper` is `lower`, a partition of it, or a mapping on top of either.
+pub fn is_on(upper: u64, lower: u64) -> bool {
+    fn reaches(upper: &Path, lower: &Path) -> bool {
+        let below = fs::read_dir(upper.join("slaves")).into_iter().flatten();
+        upper.canonicalize().is_ok_and(|it| it.starts_with(lower))
+            || below.flatten().any(|below| reaches(&below.path(), lower))
+    }
+    let lower_path = by_number(lower).canonicalize();
+    upper == lower || lower_path.is_ok_and(|lower| reaches(&by_number(upper), &lower))
+}
+
 /// A disk's request queue, in sysfs.
 pub struct Queue(PathBuf);
 

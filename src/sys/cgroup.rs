@@ -45,7 +45,17 @@ pub fn path_of(process: &str) -> Option<String> {
 
 /// Moves this process, with all its threads.
 pub fn join(directory: &Path) -> io::Result<()> {
-    fs::write(directory.join("cgroup.procs"), "0")
+    admit(directory, 0)
+}
+
+/// Moves this process to the root cgroup, which nothing kills, limits or freezes.
+pub fn join_root() -> io::Result<()> {
+    join(&root()?)
+}
+
+/// Moves another process, with all its threads.
+pub fn admit(directory: &Path, pid: u32) -> io::Result<()> {
+    fs::write(directory.join("cgroup.procs"), pid.to_string())
 }
 
 /// Removes a cgroup in which no other process is left.

@@ -10,6 +10,8 @@ use super::{block, checked};
 
 const FIFREEZE: libc::Ioctl = libc::_IOWR::<libc::c_int>(b'X' as u32, 119);
 const FITHAW: libc::Ioctl = libc::_IOWR::<libc::c_int>(b'X' as u32, 120);
+const EXT4_IOC_SHUTDOWN: libc::Ioctl = libc::_IOR::<u32>(b'X' as u32, 125);
+const EXT4_GOING_FLAGS_NOLOGFLUSH: u32 = 2;
 
 /// Writes out what is dirty, and makes every writer wait until a [`thaw`], by any process.
 pub fn freeze(inside: BorrowedFd) -> io::Result<()> {
@@ -21,6 +23,13 @@ pub fn freeze(inside: BorrowedFd) -> io::Result<()> {
 pub fn thaw(inside: BorrowedFd) -> io::Result<()> {
     // SAFETY: the argument is not used.
     checked(unsafe { libc::ioctl(inside.as_raw_fd(), FITHAW, 0) }).map(drop)
+}
+
+/// Makes every later call on the file system fail, and writes nothing out.
+pub fn shut_down(inside: BorrowedFd) -> io::Result<()> {
+    let flags = &EXT4_GOING_FLAGS_NOLOGFLUSH;
+    // SAFETY: the kernel reads one 32-bit number.
+    checked(unsafe { libc::ioctl(inside.as_raw_fd(), EXT4_IOC_SHUTDOWN, flags) }).map(drop)
 }
 
 /// How often the file system on `device` was found damaged.

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::io;
 use std::ops::{Deref, DerefMut, Range};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MlockAllFlags, MprotectFlags, ProtFlags};
 use rustix::param::page_size;
 
-use super::{checked, throttle};
+use super::{checked, segments, throttle};
 
 /// The segment that scratch buffers come from, and how much of it they have taken.
 static SCRATCH: OnceLock<(Arc<SharedMemory>, AtomicUsize)> = OnceLock::new();
@@ -26,12 +26,12 @@ pub unsafe fn take_scratch_from(segment: Arc<SharedMemory>) {
     let _ = SCRATCH.set((segment, 0.into()));
 }
 
-/// Zeroed, page-aligned bytes that nothing else uses.
+/// Page-aligned bytes, zero at first, that nothing else uses.
 pub struct Buffer {
     start: NonNull<u8>,
     length: usize,
-    /// False for a part of the scratch segment, which is never given back.
-    is_own_mapping: bool,
+    /// The segment that it is a part of, if it is no mapping of its own.
+    segment: Option<Arc<SharedMemory>>,
 }
 
 // SAFETY: a buffer owns its bytes, like a `Box<[u8]>`.
@@ -57,15 +57,23 @@ impl Buffer {
         let Ok(offset) = taken.fetch_update(Relaxed, Relaxed, take) else {
             return Self::new(length);
         };
-        let start = NonNull::new(segment.at(offset..offset + length)).ok_or(Errno::NOMEM)?;
-        // The segment stays attached, and the count gives each of its bytes to one buffer.
-        let mut buffer = Self {
-            start,
-            length,
-            is_own_mapping: false,
-        };
+        // SAFETY: the segment is this process's alone, and the count gives each byte to one buffer.
+        let mut buffer = unsafe { Self::part_of(segment, offset..offset + length) }?;
         buffer.fill(0);
         Ok(buffer)
+    }
+
+    /// A `range` of `segment`, with the bytes that are there. Releasing it frees nothing.
+    ///
+    /// # Safety
+    ///
+    /// While the buffer exists, nothing else may touch that range, here or in another process.
+    pub unsafe fn part_of(segment: &Arc<SharedMemory>, range: Range<usize>) -> io::Result<Self> {
+        Ok(Self {
+            length: range.len(),
+            start: NonNull::new(segment.at(range)).ok_or(Errno::NOMEM)?,
+            segment: Some(segment.clone()),
+        })
     }
 
     /// Maps `length` bytes, at least one.
@@ -85,7 +93,7 @@ impl Buffer {
         let buffer = Self {
             start,
             length,
-            is_own_mapping: true,
+            segment: None,
         };
         if paced {
             buffer.populate_in_strides()?;
@@ -132,19 +140,6 @@ impl Buffer {
             )
         }?)
     }
-
-    /// Keeps it out of forked children, which must then neither use nor drop it.
-    pub fn keep_from_children(&self) -> io::Result<()> {
-        // SAFETY: changes nothing in this process.
-        unsafe {
-            mm::madvise(
-                self.start.as_ptr().cast(),
-                self.length,
-                Advice::LinuxDontFork,
-            )
-        }
-        .map_err(Into::into)
-    }
 }
 
 impl Deref for Buffer {
@@ -165,7 +160,7 @@ impl DerefMut for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if self.is_own_mapping {
+        if self.segment.is_none() {
             // SAFETY: no borrow of the mapping outlives `self`.
             let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.length) };
         }
@@ -198,8 +193,7 @@ impl Deref for Words {
     }
 }
 
-/// A System V shared memory segment that only its owner and root can attach. It ends with the
-/// last process that has it attached.
+/// A System V shared memory segment that only its owner and root can attach.
 pub struct SharedMemory {
     id: i32,
     start: NonNull<u8>,
@@ -212,15 +206,19 @@ unsafe impl Send for SharedMemory {}
 unsafe impl Sync for SharedMemory {}
 
 impl SharedMemory {
-    /// Makes and attaches a segment of zeros.
+    /// Makes and attaches a segment of zeros. It ends with the last process that has it attached.
     pub fn create(length: usize) -> io::Result<Self> {
-        let flags = libc::IPC_CREAT | libc::SHM_NORESERVE | 0o600;
+        let segment = Self::create_lasting(length, libc::IPC_PRIVATE)?;
+        // Linux lets a segment that is so marked be attached again.
+        segments::destroy(segment.id).map(|()| segment)
+    }
+
+    /// The same for a segment that lasts until it is [destroyed](segments::destroy).
+    pub fn create_lasting(length: usize, key: i32) -> io::Result<Self> {
+        let flags = libc::IPC_CREAT | libc::IPC_EXCL | libc::SHM_NORESERVE | 0o600;
         // SAFETY: takes no pointer.
-        let id = checked(unsafe { libc::shmget(libc::IPC_PRIVATE, length, flags) })?;
-        let segment = Self::attach(id);
-        // SAFETY: IPC_RMID reads no buffer. Linux lets a segment so marked be attached again.
-        unsafe { libc::shmctl(id, libc::IPC_RMID, ptr::null_mut()) };
-        segment
+        let id = checked(unsafe { libc::shmget(key, length, flags) })?;
+        Self::attach(id).inspect_err(|_| drop(segments::destroy(id)))
     }
 
     /// Attaches the segment that another process holds.
@@ -343,6 +341,13 @@ pub fn lock_process<'a>(
     Ok(locked?)
 }
 
+/// Keeps the pages that this process touches out of swap, and takes no others.
+pub fn lock_touched_pages() -> io::Result<()> {
+    Ok(mm::mlockall(
+        MlockAllFlags::CURRENT | MlockAllFlags::FUTURE | MlockAllFlags::ONFAULT,
+    )?)
+}
+
 /// A mapping of a kernel object's words.
 pub struct KernelWords {
     start: NonNull<AtomicU64>,
@@ -373,6 +378,13 @@ impl KernelWords {
             start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?,
             count,
         })
+    }
+
+    /// Zeros that this process shares with the children that it forks.
+    pub fn shared_with_children(count: usize) -> io::Result<Self> {
+        let file = rustix::fs::memfd_create("words", rustix::fs::MemfdFlags::CLOEXEC)?;
+        rustix::fs::ftruncate(&file, (count * size_of::<u64>()) as u64)?;
+        Self::map(file.as_fd(), 0, count, true)
     }
 }
 

@@ -23,10 +23,12 @@ pub mod memory;
 pub mod netlink;
 pub mod process;
 pub mod programs;
+pub mod segments;
 pub mod swap;
 pub mod sysctl;
 pub mod systemd;
 pub mod throttle;
+pub mod title;
 #[cfg(feature = "cli")]
 pub mod ublk;
 pub mod waker;

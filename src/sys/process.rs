@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::process::Pid;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::checked;
 use super::memory::Buffer;
@@ -21,21 +21,36 @@ pub const STACK_BYTES: usize = 96 << 10;
 /// The descriptors that this process was started with.
 static INHERITED: OnceLock<Vec<RawFd>> = OnceLock::new();
 
-/// Forks. The parent gets `kept` back; the child drops it, runs `child` and exits.
+/// Forks, and returns the child's id in the parent and `None` in the child.
 ///
 /// # Safety
 ///
-/// No other thread may be running, and `child` must not touch a buffer that is kept from children.
-pub unsafe fn fork<T>(kept: T, child: impl FnOnce()) -> io::Result<(Pid, T)> {
+/// No other thread may be running.
+pub unsafe fn fork() -> io::Result<Option<Pid>> {
     // SAFETY: with one thread, the child's copy of the process is consistent.
-    match Pid::from_raw(checked(unsafe { libc::fork() })?) {
-        Some(pid) => Ok((pid, kept)),
-        None => {
-            drop(kept);
-            let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child));
-            exit(outcome.map_or(101, |()| 0))
-        }
-    }
+    Ok(Pid::from_raw(checked(unsafe { libc::fork() })?))
+}
+
+/// Runs `work` and ends the process. A forked child must not return or unwind into its parent's code.
+pub fn exit_after(work: impl FnOnce()) -> ! {
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+    exit(outcome.map_or(101, |()| 0))
+}
+
+/// A pidfd, which is readable once the process has ended. `None` if there is no such process.
+pub fn watch(pid: u64) -> Option<OwnedFd> {
+    pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok()
+}
+
+/// Whether the process of a pidfd has ended.
+pub fn has_ended(process: &impl AsFd) -> bool {
+    is_readable(process, Some(Duration::ZERO))
+}
+
+/// Kills the process of a pidfd, and waits for its end.
+pub fn kill_and_wait(process: &impl AsFd) {
+    let _ = pidfd_send_signal(process, Signal::KILL);
+    is_readable(process, None);
 }
 
 /// Starts a thread, and returns once it has mapped all that it needs.
@@ -96,7 +111,7 @@ pub fn inherited(fd: RawFd) -> io::Result<BorrowedFd<'static>> {
     Ok(unsafe { BorrowedFd::borrow_raw(fd) })
 }
 
-/// Whether `fd` is a socket that has been shut down in both directions.
+/// Whether `fd` is a socket that has been shut down in both directions, or a pipe with no writer.
 pub fn is_hung_up(fd: BorrowedFd) -> bool {
     let mut watched = [PollFd::new(&fd, PollFlags::empty())];
     poll(&mut watched, Some(&Timespec::default())) == Ok(1)
@@ -242,6 +257,12 @@ pub fn ignore_signals(signals: &[c_int]) {
         // SAFETY: installs no handler.
         unsafe { libc::signal(signal, libc::SIG_IGN) };
     }
+}
+
+/// Lets this process wait for its children. A parent that ignores SIGCHLD, as a keeper does, hands that on.
+pub fn expect_children() {
+    // SAFETY: installs no handler.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
 }
 
 /// Schedules the calling thread in real time at `priority`, or normally at 0. False if that is

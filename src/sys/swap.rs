@@ -5,11 +5,13 @@ use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::checked;
 use super::machine::unescape;
 
+/// What ends the first page of a swap area.
+pub const SIGNATURE: &[u8; 10] = b"SWAPSPACE2";
 const PREFER: i32 = 0x8000;
 /// Discard clusters as they are freed, and nothing at the start.
 const DISCARD_PAGES: i32 = 0x10000 | 0x40000;
@@ -24,7 +26,7 @@ pub fn write_header(device: &File, bytes: u64, label: &str) -> io::Result<()> {
     fastrand::fill(&mut header[1036..1052]);
     let label = &label.as_bytes()[..label.len().min(15)];
     header[1052..][..label.len()].copy_from_slice(label);
-    header[page - 10..].copy_from_slice(b"SWAPSPACE2");
+    header[page - SIGNATURE.len()..].copy_from_slice(SIGNATURE);
     device.write_all_at(&header, 0)?;
     device.sync_all()
 }
@@ -56,26 +58,56 @@ pub fn is_same(one: &Metadata, other: &Metadata) -> bool {
     (one.dev(), one.ino()) == (other.dev(), other.ino())
 }
 
-/// The size of `area` and how much of it is used, in bytes, if it is active swap.
-pub fn usage_of(area: &Metadata) -> io::Result<Option<(u64, u64)>> {
-    let table = match fs::read("/proc/swaps") {
+/// A row of `/proc/swaps`.
+pub struct Area {
+    pub path: PathBuf,
+    pub size_bytes: u64,
+    pub used_bytes: u64,
+    pub priority: i32,
+}
+
+impl Area {
+    pub fn is_zram(&self) -> bool {
+        self.path.as_os_str().as_bytes().starts_with(b"/dev/zram")
+    }
+}
+
+/// The areas in the text of `/proc/swaps`.
+pub fn parse_areas(table: &[u8]) -> Vec<Area> {
+    let parse = |line: &[u8]| {
+        let mut fields = line
+            .split(u8::is_ascii_whitespace)
+            .filter(|it| !it.is_empty());
+        let path = unescape(fields.next()?);
+        let mut numbers = fields
+            .skip(1)
+            .map(|it| str::from_utf8(it).ok()?.parse::<i64>().ok());
+        Some(Area {
+            path,
+            size_bytes: (numbers.next()?? as u64) << 10,
+            used_bytes: (numbers.next()?? as u64) << 10,
+            priority: numbers.next()?? as i32,
+        })
+    };
+    table
+        .split(|&byte| byte == b'\n')
+        .filter_map(parse)
+        .collect()
+}
+
+/// The active swap areas.
+pub fn areas() -> io::Result<Vec<Area>> {
+    match fs::read("/proc/swaps") {
         // This kernel cannot swap.
         Err(error) if error.kind() == io::ErrorKind::NotFound && fs::exists("/proc/self")? => {
-            Vec::new()
+            Ok(Vec::new())
         }
-        table => table?,
-    };
-    Ok(String::from_utf8_lossy(&table)
-        .lines()
-        .skip(1)
-        .find_map(|line| {
-            let [path, _, size, used, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
-                return None;
-            };
-            is_same(area, &fs::metadata(unescape(path.as_bytes())).ok()?).then_some(())?;
-            Some((
-                size.parse::<u64>().ok()? << 10,
-                used.parse::<u64>().ok()? << 10,
-            ))
-        }))
+        table => Ok(parse_areas(&table?)),
+    }
+}
+
+/// The active swap area that is the device or file `node`.
+pub fn area_of(node: &Metadata) -> io::Result<Option<Area>> {
+    let is_it = |area: &Area| fs::metadata(&area.path).is_ok_and(|facts| is_same(node, &facts));
+    Ok(areas()?.into_iter().find(is_it))
 }

@@ -119,10 +119,13 @@ def start():
     run(DENSERAM, "create", NAME, "--size", "32M", "--mount", KEPT, "--persist", "--sync-interval", "never")
 
 
-def kill_both():
+def lose_ram():
+    """What a power cut does to the device."""
     status = json.loads(run(DENSERAM, "status", NAME, "--json"))
+    record = json.loads(Path(os.environ["DENSERAM_RUNTIME_DIR"], f"{NAME}.json").read_text())
+    run("ipcrm", "-m", str(record["region"]))
     for number in (signal.SIGSTOP, signal.SIGKILL):
-        for process in ("keeper_pid", "worker_pid"):
+        for process in ("keeper_pid", "worker_pid", "standby_pid"):
             os.kill(status[process], number)
     while subprocess.run([DENSERAM, "status", NAME], capture_output=True, check=False).returncode == 0:
         pass
@@ -170,7 +173,7 @@ def play(rounds):
             assert not differences(describe(), new), (number, differences(describe(), new))
             assert not (KEPT / ".denseram-sync").exists()
         else:
-            kill_both()
+            lose_ram()
         if event == "cut":
             cut_power()
         start()

@@ -202,7 +202,7 @@ impl Drop for Sandbox {
             .iter()
             .filter_map(|file| file.strip_suffix(".json"))
         {
-            let _ = self.command(&["remove", name]).output();
+            let _ = self.command(&["remove", "--force", name]).output();
         }
     }
 }
@@ -260,6 +260,23 @@ impl Device<'_> {
         eventually("the process was replaced", || self.figure(process) != pid);
     }
 
+    /// Kills these processes at one moment. They are stopped first, so that none replaces another.
+    pub fn kill_together(&self, processes: &[&str]) {
+        use rustix::process::Signal;
+        let pids = Vec::from_iter(processes.iter().map(|field| self.figure(field)));
+        for signal in [Signal::STOP, Signal::KILL] {
+            pids.iter().for_each(|&pid| kill(pid, signal));
+        }
+    }
+
+    /// Kills every process that it has, and waits for their end.
+    pub fn kill_all(&self) {
+        self.kill_together(&["keeper_pid", "worker_pid", "standby_pid"]);
+        // They hold this lock to their very end.
+        let lock = self.sandbox.path(&format!("run/{}.lock", self.name));
+        fs::File::open(lock).unwrap().lock().unwrap();
+    }
+
     /// The device's RAM as the kernel counts it for its processes, which other tests do not move.
     pub fn kernel_bytes(&self) -> u64 {
         let figure = |pid, file, name: &str| {
@@ -281,5 +298,6 @@ impl Device<'_> {
         segment[14].parse::<u64>().unwrap()
             + own(self.figure("worker_pid"))
             + own(self.figure("keeper_pid"))
+            + own(self.figure("standby_pid"))
     }
 }

@@ -231,22 +231,3 @@ fn a_signal_between_the_lock_and_the_fork_leaves_nothing() {
         assert_nothing_is_left(&sandbox, "early");
     }
 }
-
-#[test]
-fn the_name_of_a_device_whose_processes_died_can_be_used_again() {
-    let sandbox = Sandbox::new();
-    let device = sandbox.export("dead", &["--size", "8M"]);
-    let pids = ["worker_pid", "keeper_pid"].map(|field| device.figure(field));
-    // Stopped first, so that neither replaces the other.
-    for signal in [Signal::STOP, Signal::KILL] {
-        pids.iter().for_each(|&pid| kill(pid, signal));
-    }
-    // They hold this lock to their very end.
-    File::open(sandbox.path("run/dead.lock"))
-        .unwrap()
-        .lock()
-        .unwrap();
-    sandbox.refuse(&["status", "dead"], 1, "have ended, and its data with them");
-    let device = sandbox.export("dead", &["--size", "2M"]);
-    assert_eq!(device.figure("size_bytes"), 2 * MIB);
-}

@@ -98,7 +98,9 @@ fn a_device_stays_if_its_use_cannot_be_seen() {
         );
     };
     remove_without("/dev", "cannot tell whether unseen is in use");
-    remove_without("/sys", "cannot tell whether unseen is in use");
+    for hidden in ["/sys", "/sys/block", "/sys/dev/block"] {
+        remove_without(hidden, "mount /sys");
+    }
 
     // A descriptor in flight on a socket is in no process's table, as if another container had it.
     let (sender, receiver) = std::os::unix::net::UnixStream::pair().unwrap();

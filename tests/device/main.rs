@@ -12,6 +12,7 @@ mod limits;
 mod live;
 mod mounts;
 mod refusals;
+mod revival;
 mod trainer;
 mod upgrade;
 

@@ -192,7 +192,7 @@ fn ram_is_served_while_a_disk_stalls_and_after_it_has_gone() {
     let card = card(&slot, &[]);
     let device = export(&sandbox, &card.address, &[]);
     let data = half_on_flash(&device);
-    let keeper = card.figure("keeper_pid");
+    let others = ["standby_pid", "keeper_pid"].map(|process| card.figure(process));
     let stall = Stall::new(&card);
     let script = format!(
         "
@@ -209,7 +209,8 @@ os._exit(0)",
     );
     assert_eq!(libnbd(&device, &script), "True False");
 
-    kill(keeper, Signal::KILL);
+    others.iter().for_each(|&pid| kill(pid, Signal::STOP));
+    others.iter().for_each(|&pid| kill(pid, Signal::KILL));
     kill(stall.worker, Signal::KILL);
     std::mem::forget(stall);
     assert_eq!(unreadable_pages(&device, &data), Vec::from_iter(0..512));

@@ -2,7 +2,8 @@
 # A device outlives its creator's cgroup, and a cgroup that swap cannot serve is not left stuck.
 mount_cgroups
 own_cgroups() { find "$CGROUPS" -maxdepth 1 -name 'denseram-*' | wc -l; }
-mkdir "$CGROUPS"/job && echo 24M >"$CGROUPS"/job/memory.max
+mkdir "$CGROUPS"/job
+echo 24M >"$CGROUPS"/job/memory.max
 disk=$(inside job denseram create d --size 64M 2>/tmp/said)
 inside job denseram create s --size 640M --swap --limit 32M >/dev/null 2>>/tmp/said
 inside job denseram create n --size 8M --nbd /tmp/n.sock >/dev/null 2>>/tmp/said
@@ -14,7 +15,8 @@ dd if=/dev/urandom of="$disk" bs=1M count=30 oflag=direct 2>/dev/null
 sum=$(md5sum <"$disk")
 for name in d s; do
     charged=$(cat "$CGROUPS$(figure $name cgroup)/memory.current")
-    [ $((charged * 10)) -gt $(($(figure $name memory_bytes) * 9)) ] || fail "$name is charged only $charged bytes"
+    ballast=$(denseram status $name --json | sed -n 's/.*"ballast": \([0-9]*\).*/\1/p')
+    [ $(((charged + ballast) * 10)) -gt $(($(figure $name memory_bytes) * 9)) ] || fail "$name is charged only $charged bytes"
 done
 echo 1 >"$CGROUPS"/job/cgroup.freeze
 freeze_once 20000 || fail "the creator's frozen cgroup blocks a suspend"
@@ -43,7 +45,8 @@ denseram remove r
 echo "a program at its memory.max, on swap at its limit"
 dmesg -n 1
 mkdir "$CGROUPS"/hog "$CGROUPS"/bystander
-echo 40M >"$CGROUPS"/hog/memory.max && echo 500M >"$CGROUPS"/hog/memory.swap.max
+echo 40M >"$CGROUPS"/hog/memory.max
+echo 500M >"$CGROUPS"/hog/memory.swap.max
 echo 50M >"$CGROUPS"/bystander/memory.max
 inside bystander heap text 48 fill say:/tmp/full await:/tmp/go verify &
 eventually test -e /tmp/full

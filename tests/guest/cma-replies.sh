@@ -15,7 +15,7 @@ for _ in 1 2 3 4; do
     keeper=$(figure s keeper_pid)
     heap random 60 fill >/dev/null &
     usleep 1500000
-    kill_children "$keeper"
+    kill_worker_of "$keeper"
     wait $! || fail "a greedy program ended with status $?"
     timeout 1 denseram writeback s --all >/dev/null 2>&1 || true
     heap random 60 fill >/dev/null || fail "a greedy program ended with status $?"

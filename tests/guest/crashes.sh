@@ -19,7 +19,7 @@ kill_and_wait s worker_pid
 echo "kills in mid-recovery"
 keeper=$(figure s keeper_pid)
 for pause in 5 10 20 30 40 60 80 100 120 150 200 250; do
-    kill_children "$keeper"
+    kill_worker_of "$keeper"
     usleep "${pause}000"
 done
 
@@ -37,8 +37,8 @@ rm /tmp/newer
 checked s
 touch /tmp/stop
 wait $heap
-is_one_pair() { [ "$(daemons)" = 2 ]; }
-eventually is_one_pair
+has_four_processes() { [ "$(daemons)" = 4 ]; }
+eventually has_four_processes
 report_restarts
 no_kills s
 clean_kernel_log

@@ -30,17 +30,6 @@ denseram remove d 2>&1 3<&- | grep -q 'is open in' || fail "remove did not refus
 exec 3<&-
 denseram remove d
 
-echo "a device whose processes were all killed"
-denseram create d --size 64M --mount /mnt >/dev/null
-echo data >/mnt/file
-pids="$(figure d keeper_pid) $(figure d worker_pid)"
-# shellcheck disable=SC2086
-kill -STOP $pids && kill -9 $pids
-sleep 1
-denseram status d 2>&1 | grep -q 'have ended' || fail "status does not tell"
-denseram remove d
-! grep -q ' /mnt ' /proc/mounts || fail "the dead device is still mounted"
-
 for _ in $(seq "${CYCLES:-20}"); do
     denseram create c --size 1G >/dev/null
     denseram remove c
@@ -56,7 +45,8 @@ says 'cannot tell' unshare -m sh -c 'mount -t tmpfs none /tmp && mknod /tmp/c c 
     mount -t tmpfs none /dev && mv /tmp/c /dev/ublk-control && denseram remove d'
 sysctl -qw kernel.io_uring_disabled=2
 says 'cannot tell whether d is in use' denseram remove d
-sync && echo 3 >/proc/sys/vm/drop_caches
+sync
+echo 3 >/proc/sys/vm/drop_caches
 [ "$(cat /mnt/file)" = data ] || fail "the file is gone"
 sysctl -qw kernel.io_uring_disabled=0
 denseram remove d

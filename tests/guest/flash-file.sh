@@ -2,7 +2,8 @@
 # Swap spills to a small file on ext4, past its budget and through collection, until all is full.
 modprobe -a crc32c_generic ext4
 mkfs.ext4 -q -E nodiscard /dev/vdb 320M >/dev/null
-mkdir -p /mnt && mount /dev/vdb /mnt
+mkdir -p /mnt
+mount /dev/vdb /mnt
 denseram create s --size 1G --swap --limit 32M --algorithm lz4 \
     --backing /mnt/flash --backing-size 232M --write-budget 0 >/dev/null
 heap random 200 fill until:/tmp/stop verify &

@@ -15,6 +15,7 @@
  *   lock        lock the program in RAM
  *   stop:PID    send SIGSTOP to a process; "resume:PID" sends SIGCONT, and "kill:PID" SIGKILL
  *   cut:PID:FD  shut down a socket of another process
+ *   outlive:PID wait until a process has been killed, even if a request keeps it from ending
  *   min-free:N  set vm.min_free_kbytes
  *   say:FILE    create FILE
  *   await:FILE  wait for FILE
@@ -22,6 +23,7 @@
  *   spin:FILE   keep a processor busy at the highest real-time priority until FILE exists
  * Each step prints its seconds, and its longest wait for one page. A wrong page exits with 3. */
 #define _GNU_SOURCE
+#include <errno.h>
 #include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
@@ -127,6 +129,9 @@ static void doom(int seconds) {
     if (timer_create(CLOCK_MONOTONIC, &event, &timer) || timer_settime(timer, 0, &when, NULL)) die("timer");
 }
 
+/* Opened at the start, since there may be no memory for that later. */
+static int min_free;
+
 static void run(const char *step, const char *argument) {
     double began = last_page = now();
     longest_wait = 0;
@@ -149,10 +154,13 @@ static void run(const char *step, const char *argument) {
     } else if (!strcmp(step, "stop") || !strcmp(step, "resume") || !strcmp(step, "kill")) {
         if (kill(atoi(argument), *step == 's' ? SIGSTOP : *step == 'r' ? SIGCONT : SIGKILL)) die(step);
     } else if (!strcmp(step, "min-free")) {
-        if (write(open("/proc/sys/vm/min_free_kbytes", O_WRONLY), argument, strlen(argument)) < 0) die(step);
+        if (write(min_free, argument, strlen(argument)) < 0) die(step);
     } else if (!strcmp(step, "cut")) {
         int process = syscall(SYS_pidfd_open, atoi(argument), 0);
         if (shutdown(syscall(SYS_pidfd_getfd, process, atoi(strchr(argument, ':') + 1), 0), SHUT_RDWR)) die(step);
+    } else if (!strcmp(step, "outlive")) {
+        int process = syscall(SYS_pidfd_open, atoi(argument), 0);
+        while (syscall(SYS_process_mrelease, process, 0) && errno == EINVAL) usleep(100000);
     } else if (!strcmp(step, "thin")) {
         for (size_t page = 0; page < pages; page += 8) free_pages(page + 1, 7);
     } else if (!strcmp(step, "churn")) {
@@ -173,6 +181,7 @@ int main(int count, char **arguments) {
     if (count < 4) return fputs("usage: heap SOURCE MIB STEP...\n", stderr), 2;
     setlinebuf(stdout);
     source = arguments[1];
+    min_free = open("/proc/sys/vm/min_free_kbytes", O_WRONLY);
     pages = strtoul(arguments[2], NULL, 10) * ((1 << 20) / PAGE);
     if (getenv("SEED")) state += strtoull(getenv("SEED"), NULL, 10) * 0x9e3779b97f4a7c15u;
     if (*source == '/') {

@@ -25,7 +25,8 @@ copy 0 "$disk"
 late=$(denseram create late --size 64M)
 for _ in $(seq 8); do kill_and_wait s worker_pid; done
 echo 1 >/sys/devices/system/cpu/cpu1/online
-copy 1 "$disk" && copy 1 "$late"
+copy 1 "$disk"
+copy 1 "$late"
 restarts="$(figure d restarts) $(figure s restarts) $(figure late restarts)"
 [ "$restarts" = "1 8 0" ] || fail "a worker restarted unasked: $restarts"
 clean_kernel_log

@@ -5,7 +5,8 @@ flash=$(DENSERAM_RUNTIME_DIR=/tmp/other denseram create flash --size 64M --algor
 server=$(DENSERAM_RUNTIME_DIR=/tmp/other figure flash worker_pid)
 device=$(denseram create s --size 640M --swap --backing "$flash")
 mount_cgroups
-mkdir "$CGROUPS"/small && echo 16M >"$CGROUPS"/small/memory.max
+mkdir "$CGROUPS"/small
+echo 16M >"$CGROUPS"/small/memory.max
 inside small heap text 64 fill say:/tmp/full await:/tmp/thin thin say:/tmp/thinned await:/tmp/go verify &
 eventually test -e /tmp/full
 

@@ -1,5 +1,15 @@
 # shellcheck shell=dash
-# What every kernel must do, in short: swap, dead slots, crashes, a lost socket, an upgrade, a hog and a removal.
+# What every kernel must do, in short: kills on FUSE, swap, dead slots, crashes, a lost socket, an upgrade, a hog and a removal.
+disk=$(denseram create f --size 16M --attach fuse)
+scribble "$disk" 7 /tmp/scribbled &
+for _ in 1 2 3 4; do kill_and_wait f worker_pid; done
+kill_both f
+denseram upgrade f
+kill_and_wait f worker_pid
+touch /tmp/scribbled
+wait $! || fail "a request to FUSE failed or was lost"
+denseram remove f
+
 sysctls() { cat /proc/sys/vm/watermark_* /proc/sys/vm/min_free_kbytes /proc/sys/vm/percpu_pagelist_* "$ZSWAP"; }
 echo 1 >"$ZSWAP"
 before=$(sysctls)
@@ -23,7 +33,7 @@ eventually test -e /tmp/full
 kill_and_wait s worker_pid
 [ "$ROUTE" = ublk ] || cut_socket s
 kill_and_wait s keeper_pid
-kill_and_wait s worker_pid
+kill_both s
 denseram upgrade s
 touch /tmp/thin
 eventually test -e /tmp/thinned
@@ -41,6 +51,6 @@ killed heap random 2000 fill
 heap text 220 fill verify
 checked s
 denseram remove s
-[ ! -e "$device" ] && [ -z "$(ls /run/denseram)" ] && [ "$(daemons)" = 0 ] && [ "$(wc -l </proc/sysvipc/shm)" = 1 ] &&
-    [ "$(sysctls)" = "$before" ] || fail "something is left"
+[ ! -e "$device" ] && [ "$(sysctls)" = "$before" ] || fail "something is left"
+nothing_is_left
 clean_kernel_log

@@ -28,7 +28,7 @@ fi
 fail() { echo "FAILED: $*" && exit 1; }
 
 # A failure may never come again, so each shows the kernel's log: enough for an OOM report and what led to it.
-trap '[ $? = 0 ] || dmesg | grep -v "^\[ *[0-4]\." | tail -n 150' EXIT
+trap '[ $? = 0 ] || { cat /run/denseram/*.log 2>/dev/null || true; dmesg | grep -v "^\[ *[0-4]\." | tail -n 150; }' EXIT
 
 # figure NAME FIELD: one top-level value of `status --json`. It fails if there is none.
 figure() { denseram status "$1" --json | sed -n "s/^  \"$2\": \"\{0,1\}\([^\",]*\).*/\1/p" | grep .; }
@@ -39,8 +39,8 @@ thread_stat() {
     for thread; do grep -h "($thread)" /proc/"$process"/task/*/stat || fail "there is no thread $thread" >&2; done
 }
 
-# How many keepers, workers and helper processes there are.
-daemons() { grep -las '^@denseram' /proc/[0-9]*/cmdline | wc -l; }
+# How many processes all devices have.
+daemons() { grep -las '^@dense' /proc/[0-9]*/cmdline | wc -l; }
 
 # meminfo FIELD...: their sum in bytes.
 meminfo() { awk -v fields=" $* " 'index(fields, " " substr($1, 1, length($1) - 1) " ") { sum += $2 } END { printf "%.0f\n", sum * 1024 }' /proc/meminfo; }
@@ -78,6 +78,42 @@ kill_and_wait() {
     eventually replaced "$1" "$2" "$pid"
 }
 
+# named PATTERN: the ids of the processes whose name has it, as pgrep would find them.
+named() { grep -ls "$1" /proc/[0-9]*/comm | cut -d/ -f3; }
+
+# As `pkill -9 PATTERN`.
+kill_named() { named "$1" | xargs kill -9 2>/dev/null || true; }
+
+# processes_of NAME: the ids of its keeper, worker and standby, and of any supplier.
+processes_of() {
+    figure "$1" keeper_pid
+    figure "$1" worker_pid
+    figure "$1" standby_pid
+    named dense-supplier
+}
+
+# kill_together PID...: they are stopped first, so that none replaces another.
+kill_together() {
+    kill -STOP "$@"
+    kill -9 "$@"
+}
+
+# Whether the keeper is back in the device's own cgroup, if there are cgroups, and has a standby.
+is_whole() {
+    [ "$(cat "/proc/$(figure "$1" standby_pid)/comm" 2>/dev/null)" = dense-standby ] &&
+        { [ ! -e /sys/fs/cgroup/cgroup.procs ] || [ "$(figure "$1" cgroup)" != / ]; }
+}
+
+# kill_both NAME: kills keeper and worker at one moment, and waits for the next two.
+kill_both() {
+    eventually is_whole "$1"
+    keeper=$(figure "$1" keeper_pid)
+    pid=$(figure "$1" worker_pid)
+    # This program is locked in RAM, since nothing else may be able to run between the signals.
+    heap text 1 lock "stop:$keeper" "stop:$pid" "kill:$keeper" "kill:$pid" >/dev/null
+    eventually replaced "$1" worker_pid "$pid"
+}
+
 socket_of() { sed -n 's/.*"front": *\([0-9]*\).*/\1/p' "/run/denseram/$1.json"; }
 
 # cut_socket NAME: has the NBD driver give up its socket, as it does when a send gets no memory.
@@ -88,10 +124,12 @@ cut_socket() {
 }
 
 # Kills a keeper's worker, even one that does not answer yet.
-kill_children() {
+kill_worker_of() {
     read -r children <"/proc/$1/task/$1/children" || true
-    # shellcheck disable=SC2086
-    kill -9 $children 2>/dev/null || true
+    for child in $children; do
+        read -r program 2>/dev/null <"/proc/$child/comm" || continue
+        [ "$program" != denseram ] || kill -9 "$child" 2>/dev/null || true
+    done
 }
 
 # Freezes every process as a suspend does, and thaws them. Fails if the freezer gave up.
@@ -134,10 +172,15 @@ clean_kernel_log() {
     ! dmesg | grep -E 'BUG:|WARNING:|Oops|blocked for more|Read-error on swap|Bad swap' || fail "the kernel complained"
 }
 
+nothing_is_left() {
+    [ -z "$(ls /run/denseram)" ] && [ "$(daemons)" = 0 ] && [ "$(wc -l </proc/sysvipc/shm)" = 1 ] ||
+        fail "something is left: $(ls /run/denseram; cat /proc/sysvipc/shm)"
+}
+
 # shellcheck disable=SC2034
 ZSWAP=/sys/module/zswap/parameters/enabled
 CGROUPS=/sys/fs/cgroup
-mount_cgroups() { mount -t cgroup2 none $CGROUPS && echo +memory >$CGROUPS/cgroup.subtree_control; }
+mount_cgroups() { mount -t cgroup2 none $CGROUPS; echo +memory >$CGROUPS/cgroup.subtree_control; }
 
 # inside CGROUP COMMAND...: runs it there, as the same process.
 inside() {

@@ -3,7 +3,8 @@
 
 # planned NAME LINE...: the sum of those lines.
 planned() {
-    denseram status "$1" --json | sed -n '/"memory_plan": {/,/}/p' >/tmp/plan && shift
+    denseram status "$1" --json | sed -n '/"memory_plan": {/,/}/p' >/tmp/plan
+    shift
     for line; do grep "\"$line\":" /tmp/plan || fail "the plan has no line $line" >&2; done >/tmp/lines
     awk '{ sum += $2 } END { printf "%.0f\n", sum }' /tmp/lines
 }
@@ -45,9 +46,10 @@ kill_and_wait s worker_pid
 [ "$(anonymous worker_pid)" -lt $((worker + 128)) ] || fail "a new worker took memory that the ballast lacks"
 denseram set s --algorithm auto
 sleep 1
-keeper=$(anonymous keeper_pid)
+ballast() { awk '/^RssAnon/ { print $2 }' "/proc/$(named dense-supplier)/status"; }
+before=$(ballast)
 heap /dev/vda 300 fill
-[ "$(anonymous keeper_pid)" -ge $((keeper + 200)) ] || fail "the ballast did not grow with the store"
+[ "$(ballast)" -ge $((before + 200)) ] || fail "the ballast did not grow with the store"
 denseram remove s
 dmesg -c >/dev/null
 

@@ -25,25 +25,41 @@ umount /mnt
 /usr/bin/e2fsck -fn "$device" >/dev/null
 denseram remove d
 
-echo "a sync that waits for a dead device holds up neither writers nor the next start"
+echo "a sync that waits for a dead device goes on at the next verb"
 /usr/bin/mkfs.ext4 -q -I 256 /dev/vdb 64M
 mount -t ext4 /dev/vdb /disk
-keep() { denseram create k --size 64M --mount /disk/kept --persist >/dev/null; }
 mkdir /disk/kept
+keep() { denseram create k --size 64M --mount /disk/kept --persist >/dev/null; }
+# Kills all its processes while a sync and a write wait for them.
+kill_in_sync() {
+    echo "$1" >/disk/kept/file
+    pids=$(processes_of k)
+    # shellcheck disable=SC2086
+    kill -STOP $pids
+    denseram sync k 2>/dev/null &
+    syncing=$!
+    eventually test -e /run/denseram/k.command
+    sleep 1
+    # shellcheck disable=SC2086
+    kill -9 $pids
+}
 keep
-echo old >/disk/kept/file
-denseram sync k
-echo new >/disk/kept/file
-pids="$(figure k keeper_pid) $(figure k worker_pid)"
-# shellcheck disable=SC2086
-kill -STOP $pids
-denseram sync k 2>/dev/null &
-eventually test -e /run/denseram/k.command
-sleep 1
-# shellcheck disable=SC2086
-kill -9 $pids
-keep
-! wait $! || fail "the sync succeeded"
-[ "$(cat /disk/kept/file)" = old ] || fail "the last sync is not there"
+kill_in_sync first
 denseram remove k
-[ "$(ls -A /disk/kept)" = file ] && [ -z "$(ls /run/denseram)" ] && [ "$(daemons)" = 0 ] || fail "something is left"
+wait $syncing
+[ "$(cat /disk/kept/file)" = first ] || fail "the file was not synced"
+
+echo "if its region is gone too, requests fail, and the next start is not held up"
+keep
+region=$(sed -n 's/.*"region": *\([0-9]*\).*/\1/p' /run/denseram/k.json)
+ipcrm -m "$region"
+kill_in_sync second
+says 'its data with them' denseram set k --algorithm lz4
+! wait $syncing || fail "the sync succeeded"
+! { echo more >>/disk/kept/file; } 2>/dev/null || fail "a dead disk accepts writes"
+grep -q 'its requests fail' /run/denseram/k.log || fail "the log does not say why"
+keep
+[ "$(cat /disk/kept/file)" = first ] || fail "the last sync is not there"
+denseram remove k
+[ "$(ls -A /disk/kept)" = file ] || fail "something is left underneath"
+nothing_is_left

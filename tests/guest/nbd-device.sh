@@ -27,33 +27,19 @@ denseram remove d
 
 echo "a socket that is given up with a write in flight, while there is no keeper"
 device=$(denseram create d --size 64M --attach nbd-device)
-worker=$(figure d worker_pid) keeper=$(figure d keeper_pid) socket=$(socket_of d)
+worker=$(figure d worker_pid) keeper=$(figure d keeper_pid) standby=$(figure d standby_pid) socket=$(socket_of d)
 # The first open looks for partitions.
 : <"$device"
 kill -STOP "$worker"
 dd if=/dev/vda of="$device" bs=256k skip=400 count=4 oflag=direct 2>/dev/null &
 sleep 1
-kill -9 "$keeper"
+kill_together "$keeper" "$standby"
 heap text 1 "cut:$worker:$socket" "resume:$worker" >/dev/null
 wait $! || fail "the write failed"
 dmesg | grep -q 'stuck request.*write@0' || fail "the driver did not send the write again"
 [ "$(dd if="$device" bs=1M count=1 iflag=direct 2>/dev/null | md5sum)" = "$(dd if=/dev/vda bs=1M skip=100 count=1 2>/dev/null | md5sum)" ] ||
     fail "the data differs"
 denseram remove d
-
-echo "a device whose processes were all killed with a request in flight"
-device=$(denseram create d --size 64M --attach nbd-device --mount /mnt)
-pids="$(figure d keeper_pid) $(figure d worker_pid)"
-# shellcheck disable=SC2086
-kill -STOP $pids
-dd if=/dev/vda of=/mnt/file bs=4k count=1 oflag=direct 2>/dev/null &
-sleep 1
-# shellcheck disable=SC2086
-kill -9 $pids
-sleep 1
-# The first try ends the request, and may find the writer's file still open.
-denseram remove d || { ! wait $! && denseram remove d; }
-! grep -q ' /mnt ' /proc/mounts || fail "the dead device is still mounted"
 
 echo "someone else's device under the same number"
 device=$(denseram create d --size 64M --attach nbd-device)

@@ -10,7 +10,8 @@ pick auto auto auto lz4 zstd && flags="--algorithm $picked"
 pick "" "--backing /dev/vdb" "--backing /dev/vdb --limit 36M --backing-size 192M" \
     "--backing /dev/vdb --limit 36M --backing-size 192M --write-budget 4M"
 backing=$picked flags="$flags $picked"
-pick 0 0 0 1 && echo "$picked" >"$ZSWAP"
+pick 0 0 0 1
+echo "$picked" >"$ZSWAP"
 zswap_at_first=$picked LRU=/sys/kernel/mm/lru_gen/enabled
 pick y y n && [ ! -e $LRU ] || echo "$picked" >$LRU
 echo "soak: $(uname -rm), $ROUTE, $flags, zswap at first $zswap_at_first, MGLRU $(cat $LRU 2>/dev/null)"
@@ -29,16 +30,29 @@ start_loads "$disk" "$picked" "$small"
 
 for _ in $(seq 10); do
     pick s s s d && name=$picked
-    pick worker worker starved starved twice keeper upgrade algorithm compact writeback freeze cgroup-kill cgroup-freeze budget socket
+    pick worker worker starved starved twice keeper both both pkill helper upgrade algorithm compact writeback freeze cgroup-kill cgroup-freeze budget socket
     printf '%s:%s ' "$name" "$picked"
     case $picked in
         worker | keeper) kill_and_wait "$name" "${picked}_pid" ;;
+        both) kill_both "$name" ;;
+        pkill)
+            # Both devices lose their keeper and their worker, and any command that they have started.
+            eventually is_whole s
+            eventually is_whole d
+            pid=$(figure s worker_pid)
+            kill_named denseram
+            eventually replaced s worker_pid "$pid"
+            ;;
+        helper)
+            pick standby supplier
+            kill_named "dense-$picked"
+            ;;
         socket) if [ "$ROUTE" = ublk ]; then kill_and_wait "$name" worker_pid; else cut_socket "$name"; fi ;;
         twice)
             keeper=$(figure "$name" keeper_pid)
-            kill_children "$keeper"
+            kill_worker_of "$keeper"
             roll 200 && usleep "${rolled}000"
-            kill_children "$keeper"
+            kill_worker_of "$keeper"
             ;;
         starved)
             # A new program takes every page that is freed. Only flash has room for all of it.
@@ -46,7 +60,7 @@ for _ in $(seq 10); do
             [ "$backing" ] && greed=60 || greed=15
             heap random "$greed" fill >/dev/null &
             roll 1000 && usleep "$((1000 + rolled))000"
-            kill_children "$keeper"
+            kill_worker_of "$keeper"
             wait $! || fail "the greedy program ended with status $?"
             ;;
         upgrade) inside creator denseram upgrade "$name" ;;

@@ -8,7 +8,7 @@ heap random 220 fill verify &
 while kill -0 $! 2>/dev/null; do
     # shellcheck disable=SC2169,SC3045
     read -r -t 3 _ <>/tmp/silence || true
-    kill_children "$keeper"
+    kill_worker_of "$keeper"
 done
 wait $!
 report_restarts

@@ -18,7 +18,7 @@ worker=$(figure s worker_pid)
 claimed=$(figure s memory_bytes) counted=$(($(kernel_bytes) - before))
 [ $((claimed * 10)) -gt $((counted * 9)) ] && [ $((claimed * 10)) -lt $((counted * 11)) ] ||
     fail "status says $claimed bytes, the kernel $counted"
-[ "$(daemons)" = 2 ] || fail "there is not one keeper and one worker"
+[ "$(daemons)" = 4 ] || fail "there is not one each of keeper, worker, standby and supplier"
 
 # Neither page faults on the I/O threads nor a change of the address space may come of serving.
 faults() { thread_stat "$worker" "$SERVER" blocking-io >/tmp/stat && awk '{ sum += $10 + $12 } END { print sum }' /tmp/stat; }

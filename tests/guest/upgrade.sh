@@ -1,5 +1,5 @@
 # shellcheck shell=dash
-# Swap that the last release made, and has filled in every tier, is upgraded under load. `released` is
+# Swap that an earlier release made, and has filled in every tier, is upgraded under load. `released` is
 # that release's program.
 serves() { [ "$(readlink "/proc/$(figure s worker_pid)/exe")" = "/usr/bin/$1" ] || fail "$1 does not serve"; }
 
@@ -17,6 +17,7 @@ released compact s >/dev/null
 [ "$(denseram status s | awk '$1 == "cold" { print $2 }')" -gt 0 ] && [ "$(figure s dictionaries)" -gt 0 ] && [ "$(figure s backing_bytes)" -gt 0 ] || fail "a tier is empty"
 
 touch /tmp/go
+old_format=$(denseram status s --json | sed -n 's/^  "format": \([0-9]*\).*/\1/p')
 
 # The new keeper inherits this limit. It starts within it, and its worker cannot.
 prlimit --pid "$(figure s worker_pid)" --data=1400000
@@ -24,20 +25,22 @@ says "the old one goes on" denseram upgrade s
 dmesg | grep -q 'cannot start a worker' || fail "the upgrade did not get as far as a worker"
 serves released
 sleep 3
-# Only a store that is still of format 1 lets the old program attach again.
+# Only a store that is still of its own format lets the old program attach again.
 released upgrade s
 
 denseram upgrade s
 serves denseram
 [ "$(figure s format)" = 2 ] || fail "the format was not raised"
-says "the store has format 2" released upgrade s
+[ "$old_format" = 2 ] || says "the store has format 2" released upgrade s
 sleep 3
 denseram compact s >/dev/null
 kill_and_wait s worker_pid
+kill_both s
 checked s
 touch /tmp/stop
 wait $still
 wait $busy
 no_kills s
-released remove s
+denseram remove s
+nothing_is_left
 clean_kernel_log

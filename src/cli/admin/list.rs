@@ -8,7 +8,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::{each, print, read_all_once, tables, terse_size};
 use crate::config::printable;
-use crate::device::Status;
+use crate::device::{self, Status};
 
 #[derive(clap::Args)]
 #[command(after_help = column_help())]
@@ -96,7 +96,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     }
     let mut devices = Vec::new();
     let outcome = each(readings, |(name, status)| {
-        status.map(|s| devices.push(s)).context(name)
+        let status = status.inspect_err(|_| devices.extend(device::status_while_dead(&name)));
+        status.map(|status| devices.push(status)).context(name)
     });
     if args.json {
         print(&format!(

@@ -19,7 +19,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 pub use self::mount_helper::run_as_mount_helper;
-use super::hibernation;
 use super::output::{print, tell};
 use crate::device::{self, Status};
 use crate::size;

@@ -9,9 +9,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, bail, ensure};
 
 use super::selection::Selection;
-use super::{each, flag_signals, hibernation, print, tables, tell};
+use super::{each, flag_signals, print, tables, tell};
 use crate::config::{Device, Owner, Role, printable};
-use crate::device::{self, Changes, Force, Spec, Status};
+use crate::device::{self, Changes, Force, Spec, Status, hibernation};
 use crate::size::{self, MIB};
 
 #[derive(clap::Args)]
@@ -77,16 +77,7 @@ pub(super) fn start(device: &Device, owner: Owner, attempt: Attempt) -> anyhow::
                 .or_else(|error| device::remove(&device.name, Force::No).and(Err(error)))?;
             path
         }
-        Role::Swap { .. } => {
-            hibernation::forbid(&device.name)?;
-            create(device.spec(), attempt).or_else(|error| {
-                // The device may be there after all, if another `start` was quicker.
-                if !device::names()?.contains(&device.name) {
-                    hibernation::allow(&device.name)?;
-                }
-                Err(error)
-            })?
-        }
+        Role::Swap { .. } => create(device.spec(), attempt)?,
     };
     Ok(format!("started on {path}, {}", describe_use(device)))
 }
@@ -250,7 +241,7 @@ fn swap_priority(status: &Status) -> Option<i32> {
     let swaps = tables::swaps(Path::new("/"));
     swaps
         .iter()
-        .find(|swap| swap.path == status.device)
+        .find(|swap| swap.path == Path::new(&status.device))
         .map(|swap| swap.priority)
 }
 

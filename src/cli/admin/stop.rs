@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow};
 
 use super::selection::Selection;
-use super::{each, hibernation, hint_at_sudo, print};
+use super::{each, hint_at_sudo, print};
 use crate::device::{self, Usage};
 
 const RETRY_EVERY: Duration = Duration::from_millis(250);
@@ -46,7 +46,6 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         } else {
             hint_at_sudo().map_or(Ok("not running"), |hint| Err(anyhow!("{name}: {hint}")))?
         };
-        hibernation::allow(name)?;
         print(&format!("{name}: {outcome}\n"))
     }))
 }

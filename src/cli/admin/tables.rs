@@ -4,14 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::sys::machine::unescape;
-
-/// A row of /proc/swaps.
-pub struct Swap {
-    pub path: String,
-    pub size_bytes: u64,
-    pub used_bytes: u64,
-    pub priority: i32,
-}
+use crate::sys::swap::{Area, parse_areas};
 
 /// A row of /proc/mounts or /etc/fstab.
 pub struct FileSystem {
@@ -28,15 +21,8 @@ impl FileSystem {
 }
 
 /// The active swap areas of the system at `root`.
-pub fn swaps(root: &Path) -> Vec<Swap> {
-    rows(&root.join("proc/swaps"), |fields| {
-        Some(Swap {
-            path: (*fields.first()?).into(),
-            size_bytes: fields.get(2)?.parse::<u64>().ok()? << 10,
-            used_bytes: fields.get(3)?.parse::<u64>().ok()? << 10,
-            priority: fields.get(4)?.parse().ok()?,
-        })
-    })
+pub fn swaps(root: &Path) -> Vec<Area> {
+    parse_areas(&fs::read(root.join("proc/swaps")).unwrap_or_default())
 }
 
 /// What is mounted now.
@@ -53,7 +39,10 @@ pub fn fstab() -> Vec<FileSystem> {
 
 /// Where a block device is in use now, in zramctl's words: a directory, or `[SWAP]`.
 pub fn use_of(device: &str) -> Option<PathBuf> {
-    if swaps(Path::new("/")).iter().any(|swap| swap.path == device) {
+    if swaps(Path::new("/"))
+        .iter()
+        .any(|swap| swap.path == Path::new(device))
+    {
         return Some("[SWAP]".into());
     }
     mounted()
@@ -73,7 +62,7 @@ fn file_systems(table: &Path) -> Vec<FileSystem> {
     })
 }
 
-/// A missing table is an empty one: kernels without swap and systems without an fstab exist.
+/// A missing table is an empty one: systems without an fstab exist.
 fn rows<T>(table: &Path, parse: impl Fn(&[&str]) -> Option<T>) -> Vec<T> {
     let bytes = fs::read(table).unwrap_or_default();
     String::from_utf8_lossy(&bytes)

@@ -14,8 +14,8 @@ use crate::device::{
     self, Attach, Backing, DEFAULT_PRIORITY, DEFAULT_SECTOR_BYTES, DEFAULT_SYNC_INTERVAL,
     FileSystem, Spec, Usage, parse_name,
 };
-use crate::size;
 use crate::store::Algorithm;
+use crate::{amount, size};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("usage"))]
@@ -23,9 +23,9 @@ pub struct Arguments {
     /// Its name [default: the first free one of dense0, dense1, ...]
     #[arg(value_parser = parse_name)]
     name: Option<String>,
-    /// Its capacity: 512M, 1.5G, or 200% of RAM. Units are binary
-    #[arg(long, value_parser = device::parse_size, allow_hyphen_values = true)]
-    size: u64,
+    /// Its capacity: 512M, 1.5G, or 200% of RAM. Units are binary [default: 200% for --swap, at most 32G; 50% for --mount]
+    #[arg(long, value_parser = device::parse_size, allow_hyphen_values = true, required_unless_present_any = ["swap", "mount"])]
+    size: Option<u64>,
     /// The most RAM that it may cost, everything included
     #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
     limit: Option<Limit>,
@@ -107,7 +107,8 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let sync_interval = arguments.sync_interval.unwrap_or(DEFAULT_SYNC_INTERVAL);
     let spec = Spec {
         name: arguments.name.map_or_else(free_name, Ok)?,
-        size: arguments.size,
+        size: arguments.size.map_or_else(|| default_size(&usage), Ok)?,
+        has_default_size: arguments.size.is_none(),
         limit: limit.bytes,
         limit_formula: limit.formula,
         supervised: arguments.foreground,
@@ -135,8 +136,16 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     signals.map_or(Ok(()), |signals| stay(&spec.name, signals))
 }
 
+fn default_size(usage: &Usage) -> anyhow::Result<u64> {
+    let rule = match usage {
+        Usage::Swap { .. } => device::default_swap_size(device::check_probe().is_ok()),
+        _ => device::DEFAULT_MOUNT_SIZE,
+    };
+    amount::parse(rule, size::total_ram()).map_err(anyhow::Error::msg)
+}
+
 fn free_name() -> anyhow::Result<String> {
-    let taken = device::names()?;
+    let taken = device::recorded_names()?;
     (0..)
         .map(|number| format!("dense{number}"))
         .find(|name| !taken.contains(name))

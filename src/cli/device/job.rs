@@ -106,6 +106,7 @@ fn with_progress(
     doing: &'static str,
     work: impl FnOnce(&dyn Fn(u32)) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
+    device::ensure_served(name)?;
     let before = device::status(name)?;
     with_bar(doing, work)?;
     let after = device::status(name)?;

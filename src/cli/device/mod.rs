@@ -7,7 +7,6 @@ mod status;
 
 use std::process::ExitCode;
 
-use super::hibernation;
 use super::output::{note, tell};
 use crate::device::{self, parse_name};
 use crate::store::Algorithm;
@@ -48,6 +47,20 @@ pub enum Verb {
     Writeback(job::WriteBack),
     /// Hand a live device to this program
     Upgrade(Named),
+    /// Serve a device again after all its processes were killed
+    ///
+    /// Every verb that changes a device does this first, and so does systemd where it runs. A device
+    /// that is being served keeps running.
+    Recover {
+        #[command(flatten)]
+        device: Named,
+        /// Only if it still is the device with this region. The keeper and systemd give this.
+        #[arg(long, hide = true)]
+        region: Option<i32>,
+        /// The step that runs in a process of its own
+        #[arg(long, hide = true, conflicts_with = "region")]
+        start_processes: bool,
+    },
 }
 
 #[derive(clap::Args)]
@@ -67,7 +80,7 @@ impl Verb {
                 region,
                 ..
             } => device::remove_once_unused(&device.name, region),
-            Self::Remove { device, force, .. } => remove(&device.name, force.into()),
+            Self::Remove { device, force, .. } => device::remove(&device.name, force.into()),
             Self::Sync(Named { name }) => device::sync(&name).map(drop),
             Self::Status(arguments) => status::run(&arguments),
             Self::Set(arguments) => set::run(&arguments),
@@ -75,20 +88,14 @@ impl Verb {
             Self::Check(arguments) => job::check(&arguments),
             Self::Writeback(arguments) => job::write_back(&arguments),
             Self::Upgrade(Named { name }) => device::upgrade(&name),
+            Self::Recover {
+                device,
+                start_processes: true,
+                ..
+            } => device::revive(&device.name),
+            Self::Recover { device, region, .. } => device::recover(&device.name, region),
         }
         .map(|()| ExitCode::SUCCESS)
-    }
-}
-
-fn remove(name: &str, force: device::Force) -> anyhow::Result<()> {
-    let was_swap =
-        device::usage(name).is_ok_and(|usage| matches!(usage, device::Usage::Swap { .. }));
-    device::remove(name, force)?;
-    // `start` may have made it.
-    if was_swap {
-        hibernation::allow(name)
-    } else {
-        Ok(())
     }
 }
 

@@ -1,28 +1,37 @@
 //! Starting a worker.
 
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use rustix::process::{PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
-use super::supply::Supply;
-use super::{Keeper, wait_for_end};
-use crate::daemon::ballast::GROWTH_SIGNAL;
-use crate::daemon::boost::Boost;
-use crate::daemon::record::{Record, SHUTDOWN_SIGNAL};
+use super::Keeper;
+use super::supplier::{Order, Supplier};
+use crate::daemon::record::{LOOK_SIGNAL, Record, SHUTDOWN_SIGNAL};
 use crate::daemon::shared_state::Field;
 use crate::daemon::startup::{READY, wait_until_ready};
-use crate::daemon::{log, worker};
+use crate::daemon::{is_swapped_on, log, worker};
 use crate::serve::Reconnection;
-use crate::sys::process::{self, is_readable};
-use crate::sys::{memory, throttle};
+use crate::sys::{memory, process, throttle, title};
 
 impl Keeper {
+    /// Returns the child's id in the keeper, and `None` in the child.
+    pub(super) fn fork(&mut self) -> io::Result<Option<Pid>> {
+        #[allow(unsafe_code)]
+        // SAFETY: a keeper starts no thread.
+        let child = unsafe { process::fork() }?;
+        if child.is_none() {
+            self.hibernation_ban = None;
+            // Whoever started the keeper reads its standard output to the end.
+            let _ = rustix::stdio::dup2_stdout(rustix::stdio::stdin());
+        }
+        Ok(child)
+    }
+
     /// Replaces the route's descriptor, if the kernel has given it up. There must be no worker.
-    fn reconnect(&mut self, may_kill: bool) -> anyhow::Result<()> {
-        let mut supply = Supply::new(&self.record, &self.state, &mut self.ballast, may_kill);
+    fn reconnect(&self) -> anyhow::Result<()> {
         let Record {
             name, route, fds, ..
         } = &self.record;
@@ -30,62 +39,68 @@ impl Keeper {
             name,
             fd: process::inherited(fds.front)?,
             journal: self.journal.as_ref(),
-            make_room: &mut || supply.make_room(),
         };
         if let Some(fd) = route.frontend().reconnect(reconnection)? {
             process::replace_inherited(fds.front, fd.as_fd())?;
-            log(
-                name,
-                format_args!("the driver gave up its socket, and has a new one"),
-            );
+            log(name, format_args!("the driver has a new socket"));
         }
         Ok(())
     }
 
-    /// Returns once the worker serves, or has ended.
+    /// Returns once the worker serves, or has ended. The supplier feeds it until the next order.
     ///
     /// Two workers must never have the region open at once. So the child waits for a byte that
     /// is sent only when this keeper, and any other, can wait for its end.
     pub(super) fn fork_worker(&mut self, timeout: Option<Duration>) -> anyhow::Result<OwnedFd> {
         // An upgrade can fall back, and before the first worker there is nothing to save.
-        let may_kill = timeout.is_none() && self.state.get(Field::WorkersServed) > 0;
-        self.supply(may_kill).make_room();
-        self.boost.iter().for_each(Boost::turn_off);
-        self.reconnect(may_kill)?;
-        let (channel, child_channel) = UnixStream::pair()?;
+        let may_kill = timeout.is_none() && self.state.is_set(Field::WorkersServed);
+        self.mend_supplier();
+        self.order_and_wait(Order::MakeRoom { may_kill }, || false);
+        if let (Some(boost), true) = (&self.boost, is_swapped_on(&self.record, &self.state)) {
+            boost.turn_off();
+        }
+        self.reconnect()?;
+        self.order_and_wait(Order::Feed { may_kill }, || false);
+        let (mut channel, child_channel) = UnixStream::pair()?;
         let number = self.state.count(Field::WorkersStarted);
-        self.supply(may_kill).make_room();
-        let floor = self.ballast.floor();
-        let (record, state, keeper) = (&self.record, &self.state, self.own_pidfd.try_clone()?);
-        let (scratch, journal, plan) = (self.scratch.clone(), self.journal.as_ref(), self.plan);
-        let child = move || {
-            throttle::begin(floor);
-            process::ignore_signals(&[libc::SIGTERM, SHUTDOWN_SIGNAL, GROWTH_SIGNAL]);
-            if let Some(segment) = scratch {
-                #[allow(unsafe_code)]
-                // SAFETY: only this keeper's workers use it, each once the last has ended.
-                unsafe {
-                    memory::take_scratch_from(segment)
-                };
-            }
-            let _ = rustix::stdio::dup2_stdout(rustix::stdio::stdin());
-            work(child_channel, || {
-                worker::start(record, state, journal, plan, keeper, number)
-            })
+        let Some(pid) = self.fork()? else {
+            drop(channel);
+            process::exit_after(|| work(child_channel, || self.start_worker(number)))
         };
-        #[allow(unsafe_code)]
-        // SAFETY: a keeper starts no thread, and the child does not borrow the ballast.
-        let (pid, mut channel) = unsafe { process::fork(channel, child) }?;
+        drop(child_channel);
         let worker = pidfd_open(pid, PidfdFlags::empty())?;
         self.state.set(Field::WorkerPid, pid.as_raw_pid() as u64);
         let _ = channel.write_all(&[1]);
-        self.supply(may_kill)
-            .until(|pause| is_readable(&channel, Some(pause)));
         wait_until_ready(channel, timeout, || {
             let _ = pidfd_send_signal(&worker, Signal::KILL);
         })
-        .inspect_err(|_| wait_for_end(&worker))?;
+        .inspect_err(|_| _ = process::is_readable(&worker, None))?;
         Ok(worker)
+    }
+
+    /// Runs in the forked child.
+    fn start_worker(&mut self, number: u64) -> anyhow::Result<worker::Worker> {
+        throttle::begin(self.supplier.take().as_ref().map_or(0, Supplier::floor));
+        process::ignore_signals(&[libc::SIGTERM, SHUTDOWN_SIGNAL, LOOK_SIGNAL]);
+        if self.has_taken_over {
+            let _ = title::set(c"denseram", &self.command_line);
+        }
+        if let Some(segment) = self.scratch.clone() {
+            #[allow(unsafe_code)]
+            // SAFETY: only the workers of this keeper and its standbys use it, each once the last has ended.
+            unsafe {
+                memory::take_scratch_from(segment)
+            };
+        }
+        let (journal, keeper) = (self.journal.as_ref(), self.own_pidfd.try_clone()?);
+        worker::start(
+            &self.record,
+            &self.state,
+            journal,
+            self.plan,
+            keeper,
+            number,
+        )
     }
 }
 

@@ -1,246 +1,197 @@
 //! The keeper: holds the region and the descriptors, and forks a new worker whenever one ends.
 //!
 //! On a swap device that has to work when the machine has no memory and no swap. So the keeper is
-//! locked in RAM, forks rather than execs, touches no file, holds the worker's scratch memory, and
-//! lets go of ballast for the rest that a new worker needs. It never opens the ublk queues, since
-//! they must close with the worker.
+//! locked in RAM, forks rather than execs, touches no file, and holds the worker's scratch memory.
+//! Its [`supplier`] frees memory for the rest that a new worker needs. The keeper never opens the
+//! ublk queues, since they must close with the worker.
 
 mod fork;
-mod supply;
+mod signals;
+mod standby;
+mod start;
+mod supplier;
 
-use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal};
+use rustix::process::{Signal, pidfd_send_signal};
 
-use self::supply::Supply;
-use super::ballast::{Ballast, GROWTH_SIGNAL};
+use self::signals::Signals;
+use self::standby::Forked;
+pub use self::start::run;
+use self::supplier::{Order, Supplier};
 use super::boost::Boost;
 use super::commands::Commands;
+use super::log;
 use super::memory_plan::MemoryPlan;
-use super::record::{Record, SHUTDOWN_SIGNAL};
+use super::record::Record;
 use super::shared_state::{Field, SharedState};
-use super::startup::{READY, UPGRADE_TIMEOUT};
-use super::{log, worker};
-use crate::store::SharedRegion;
+use super::startup::UPGRADE_TIMEOUT;
+use crate::sys::cgroup;
 use crate::sys::machine::ProcFile;
 use crate::sys::memory::SharedMemory;
-use crate::sys::process::{self, is_hung_up, is_readable};
-use crate::sys::{cgroup, memory};
+use crate::sys::process::{self, has_ended, is_readable, kill_and_wait};
 
 /// The first tries come at once, before others can take the memory that a dead worker leaves.
 const PROMPT_TRIES: u32 = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
+const SETTLE_POLL: Duration = Duration::from_millis(10);
 /// A new release's keeper has this much longer to give up by itself, and again to end once killed.
 const GRACE: Duration = Duration::from_secs(2);
-
-/// A keeper's whole life.
-pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
-    let record = Record::parse(record)?;
-    let state = SharedState(SharedRegion::attach(record.region)?);
-    let journal = record.route.frontend().journal().map(SharedMemory::attach);
-    let journal = journal
-        .transpose()
-        .context("cannot attach the journal")?
-        .map(Arc::new);
-    let starter = role
-        .get(1)
-        .map(|fd| fd.parse())
-        .transpose()?
-        .filter(|&fd| fd >= 0);
-    process::adopt_inherited(record.fds.all.iter().copied().chain(starter).collect())?;
-    let starter = || process::inherited(starter.unwrap_or(-1))?.try_clone_to_owned();
-    std::env::set_current_dir("/")?;
-    process::ignore_signals(&[
-        libc::SIGINT,
-        libc::SIGTERM,
-        libc::SIGHUP,
-        libc::SIGCHLD,
-        SHUTDOWN_SIGNAL,
-    ]);
-    memory::fix_heap_size(0);
-    // Killing a device's processes frees nothing. Only swap cannot do without this protection.
-    let protected = process::set_oom_score(-1000).and(process::set_io_flusher(true));
-    if record.is_swap() {
-        protected
-            .context("swap needs CAP_SYS_RESOURCE, to be safe from reclaim and the OOM killer")?;
-        process::set_real_time(worker::SUPPORTING);
-    }
-    let mut keeper = Keeper::new(record, state, journal)?;
-    if keeper.record.is_swap() {
-        let sparse = keeper.journal.as_deref().into_iter();
-        memory::lock_process(sparse.chain([keeper.state.0.segment()]))
-            .context("cannot lock the keeper in RAM; swap needs CAP_IPC_LOCK")?;
-    }
-    let own_pid = getpid().as_raw_pid() as u64;
-    let (worker, predecessor) = match role {
-        ["first", ..] => {
-            keeper.state.set(Field::KeeperPid, own_pid);
-            (keeper.fork_worker(None)?, None)
-        }
-        ["replace", ..] => {
-            keeper.state.set(Field::KeeperPid, own_pid);
-            (starter()?, None)
-        }
-        ["succeed", ..] => {
-            keeper.is_successor = true;
-            (starter()?, keeper.watch(Field::KeeperPid))
-        }
-        _ => bail!("this denseram does not know the role {role:?}"),
-    };
-    keeper.grow_ballast(&worker);
-    // If nobody hears this, the worker that started us has died, and it is for us to replace.
-    let _ = rustix::io::write(rustix::stdio::stdout(), READY.as_bytes());
-    rustix::stdio::dup2_stdout(rustix::stdio::stdin())?;
-    keeper.keep(worker, predecessor, own_pid);
-    Ok(())
-}
 
 struct Keeper {
     record: Record,
     state: SharedState,
+    own_pid: u64,
     own_pidfd: OwnedFd,
-    own_memory: [Option<ProcFile>; 2],
-    ballast: Ballast,
+    own_memory: OwnMemory,
+    /// What a standby shows again once it is the keeper.
+    command_line: Vec<u8>,
+    signals: Signals,
+    commands: Commands,
+    /// A pidfd.
+    standby: Option<OwnedFd>,
+    /// Swap only.
+    supplier: Option<Supplier>,
     /// Swap only.
     boost: Option<Boost>,
-    commands: Commands,
     /// Swap: the segment for a worker's buffers and codec contexts. The keeper never touches it.
     scratch: Option<Arc<SharedMemory>>,
     /// The route's, if it has one. The keeper never touches that either.
     journal: Option<Arc<SharedMemory>>,
     /// Workers follow the plan that the segment was sized by, even if settings have changed since.
     plan: MemoryPlan,
+    /// Held while a bare device is swap. Any other swap has one among its descriptors.
+    hibernation_ban: Option<OwnedFd>,
     /// Whether an upgrade has started it, and is not complete.
     is_successor: bool,
-    /// Readable after SIGTERM, which ends an NBD export. A block device needs `remove`.
-    terminated: Option<UnixStream>,
-    /// Readable after [`SHUTDOWN_SIGNAL`].
-    shutting_down: Option<UnixStream>,
-    /// Readable after [`GROWTH_SIGNAL`].
-    store_grew: Option<UnixStream>,
+    /// An upgrade: a pidfd of the keeper that resumes if this one cannot start a worker.
+    predecessor: Option<OwnedFd>,
+    /// Whether it was a standby until just now.
+    has_taken_over: bool,
+}
+
+/// Why a keeper has stopped waiting.
+enum Event {
+    WorkerEnded,
+    /// The standby or the supplier has ended.
+    HelperEnded,
+    Terminated,
 }
 
 impl Keeper {
-    fn new(
-        record: Record,
-        state: SharedState,
-        journal: Option<Arc<SharedMemory>>,
-    ) -> anyhow::Result<Self> {
-        let catch = |wanted: bool, signal| -> std::io::Result<_> {
-            if !wanted {
-                return Ok(None);
-            }
-            let (reader, writer) = UnixStream::pair()?;
-            signal_hook::low_level::pipe::register(signal, writer)?;
-            Ok(Some(reader))
-        };
-        let (plan, ballast) = (record.plan(&state.0), Ballast::new());
-        let scratch = || -> std::io::Result<_> {
-            let segment = SharedMemory::create(plan.scratch as usize)?;
-            segment.pin()?;
-            ballast.populate(&segment).map(|()| Arc::new(segment))
-        };
-        Ok(Self {
-            scratch: record
-                .is_swap()
-                .then(scratch)
-                .transpose()
-                .context("cannot make the scratch memory")?,
-            store_grew: catch(record.is_swap(), GROWTH_SIGNAL)?,
-            own_pidfd: pidfd_open(getpid(), PidfdFlags::empty())
-                .context("denseram needs Linux 5.10 or later")?,
-            own_memory: ["/proc/self/smaps_rollup", "/proc/self/status"]
-                .map(|path| ProcFile::open(path).ok()),
-            ballast,
-            boost: record.is_swap().then(Boost::open).and_then(Result::ok),
-            commands: Commands::new(&record)?,
-            is_successor: false,
-            journal,
-            plan,
-            terminated: catch(!record.route.frontend().is_block_device(), libc::SIGTERM)?,
-            shutting_down: catch(record.ends_at_shutdown, SHUTDOWN_SIGNAL)?,
-            record,
-            state,
-        })
-    }
-
-    fn keep(&mut self, mut worker: OwnedFd, mut predecessor: Option<OwnedFd>, own_pid: u64) {
+    /// Returns when this keeper is to end. `worker` is a pidfd, and `None` if the worker has ended.
+    fn keep(&mut self, mut worker: Option<OwnedFd>) {
         loop {
-            if !self.wait_for_worker(&worker) {
-                return self.end(&worker);
-            }
-            if self.state.get(Field::KeeperPid) != own_pid
-                && (predecessor.is_some() || !self.stand_by())
-            {
-                return;
-            }
-            self.state.set(Field::KeeperPid, own_pid);
-            let (began, mut tries) = (Instant::now(), 0);
-            worker = loop {
-                match self.fork_worker(predecessor.as_ref().map(|_| UPGRADE_TIMEOUT)) {
-                    Ok(worker) => break worker,
-                    Err(error) => log(
-                        &self.record.name,
-                        format_args!("cannot start a worker: {error:#}"),
-                    ),
-                }
-                // An upgrade has failed, and the keeper before this one is standing by.
-                if predecessor
-                    .as_ref()
-                    .is_some_and(|keeper| !is_readable(keeper, Some(Duration::ZERO)))
-                {
-                    return;
-                }
-                tries += 1;
-                if tries >= PROMPT_TRIES {
-                    std::thread::sleep(RETRY_PAUSE);
+            let Some(running) = &worker else {
+                worker = self.replace_worker();
+                match worker {
+                    Some(_) => continue,
+                    None => return,
                 }
             };
-            if let Some(keeper) = predecessor.take() {
-                let _ = pidfd_send_signal(&keeper, Signal::KILL);
-                wait_for_end(&keeper);
+            // Only a worker that serves can free the memory that the helpers take.
+            if !self.is_successor
+                && self.settles(running, Duration::MAX)
+                && let Some(Forked::Standby) = self.mend_helpers()
+            {
+                worker = self.watch(Field::WorkerPid);
+                continue;
             }
-            // Until now the old release could have resumed, and must have found its own format.
-            if std::mem::take(&mut self.is_successor) {
-                self.state.0.raise_format();
+            match self.wait(running) {
+                Event::WorkerEnded => worker = None,
+                Event::HelperEnded => {}
+                Event::Terminated => return self.end(running),
             }
-            log(
-                &self.record.name,
-                format_args!(
-                    "worker {} has taken over after {} ms",
-                    self.state.get(Field::WorkerPid),
-                    began.elapsed().as_millis()
-                ),
-            );
-            self.grow_ballast(&worker);
         }
     }
 
-    /// Waits for the worker's end. False if this keeper is told to end first.
-    fn wait_for_worker(&mut self, worker: &OwnedFd) -> bool {
+    /// Starts a worker in place of one that has ended. `None` if another keeper is to do that.
+    fn replace_worker(&mut self) -> Option<OwnedFd> {
+        if self.state.get(Field::KeeperPid) != self.own_pid
+            && (self.predecessor.is_some() || !self.outlasts_upgrade())
+        {
+            return None;
+        }
+        self.state.set(Field::KeeperPid, self.own_pid);
+        let (began, mut tries) = (Instant::now(), 0);
+        let worker = loop {
+            match self.fork_worker(self.predecessor.as_ref().map(|_| UPGRADE_TIMEOUT)) {
+                Ok(worker) => break worker,
+                Err(error) => log(
+                    &self.record.name,
+                    format_args!("cannot start a worker: {error:#}"),
+                ),
+            }
+            // An upgrade has failed, and the keeper before this one is waiting.
+            if self.predecessor.as_ref().is_some_and(|it| !has_ended(it)) {
+                return None;
+            }
+            tries += 1;
+            if tries >= PROMPT_TRIES {
+                std::thread::sleep(RETRY_PAUSE);
+            }
+        };
+        if std::mem::take(&mut self.is_successor) {
+            self.complete_upgrade();
+        }
+        log(
+            &self.record.name,
+            format_args!(
+                "worker {} has taken over after {} ms",
+                self.state.get(Field::WorkerPid),
+                began.elapsed().as_millis()
+            ),
+        );
+        Some(worker)
+    }
+
+    fn complete_upgrade(&mut self) {
+        // This dismisses the old keeper's standby.
+        self.state.set(Field::StandbyPid, 0);
+        self.predecessor.take().inspect(kill_and_wait);
+        // Until now the old release could have resumed, and must have found its own format.
+        self.state.0.raise_format();
+        self.commands.want_recovery();
+    }
+
+    /// Waits for the worker's end, and meanwhile acts on signals and starts the commands that are due.
+    fn wait(&mut self, worker: &OwnedFd) -> Event {
         let mut front = self.losable_fd();
         loop {
+            self.follow_swap_use();
             let timeout = self.commands.start_due(&self.record, &self.state);
+            let lacks_helper = !self.is_successor && self.lacks_helper();
+            let timeout = timeout
+                .into_iter()
+                .chain(lacks_helper.then_some(RETRY_PAUSE))
+                .min();
             let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-            let signals = [&self.terminated, &self.shutting_down, &self.store_grew];
-            let [terminated, shutting_down, store_grew] =
-                signals.map(|pipe| pipe.as_ref().map_or(worker.as_fd(), AsFd::as_fd));
-            let mounts = self.commands.mounts().unwrap_or(worker.as_fd());
+            let supplier = self.supplier.as_ref().map(|it| it.process.as_fd());
+            let [mounts, swaps] = self.commands.tables();
             let mut watched = [
-                (worker.as_fd(), PollFlags::IN),
-                (terminated, PollFlags::IN),
-                (shutting_down, PollFlags::IN),
-                (store_grew, PollFlags::IN),
+                (Some(worker.as_fd()), PollFlags::IN),
+                (self.standby.as_ref().map(AsFd::as_fd), PollFlags::IN),
+                (supplier.filter(|_| !self.is_successor), PollFlags::IN),
+                (
+                    self.signals.terminate.as_ref().map(AsFd::as_fd),
+                    PollFlags::IN,
+                ),
+                (
+                    self.signals.shut_down.as_ref().map(AsFd::as_fd),
+                    PollFlags::IN,
+                ),
+                (self.signals.look.as_ref().map(AsFd::as_fd), PollFlags::IN),
                 (mounts, PollFlags::PRI),
-                (front.unwrap_or(worker.as_fd()), PollFlags::HUP),
+                (swaps, PollFlags::PRI),
+                (front, PollFlags::HUP),
             ]
-            .map(|(fd, events)| PollFd::from_borrowed_fd(fd, events));
+            .map(|(fd, events)| match fd {
+                Some(fd) => PollFd::from_borrowed_fd(fd, events),
+                None => PollFd::new(&self.own_pidfd, PollFlags::empty()),
+            });
             if let Err(errno) = poll(&mut watched, timeout.as_ref()) {
                 if errno != rustix::io::Errno::INTR {
                     std::thread::sleep(RETRY_PAUSE);
@@ -248,36 +199,112 @@ impl Keeper {
                 continue;
             }
             let [
-                ended,
+                worker_ended,
+                standby_ended,
+                supplier_ended,
                 terminated,
                 shutting_down,
-                store_grew,
+                must_look,
                 mounts_changed,
+                swaps_changed,
                 hung_up,
             ] = watched.map(|fd| !fd.revents().is_empty());
-            if mounts_changed {
-                self.commands.note_mounts_changed();
+            self.commands.note_changes(mounts_changed, swaps_changed);
+            if terminated {
+                return Event::Terminated;
             }
-            if ended || terminated {
-                return !(terminated && self.terminated.is_some());
+            if worker_ended {
+                return Event::WorkerEnded;
             }
             // There may be no free page at all, and the worker needs some even to end.
             if hung_up && front.take().is_some() {
-                self.supply(true)
-                    .until(|pause| is_readable(worker, Some(pause)));
+                self.order(Order::Feed { may_kill: true });
+                is_readable(worker, None);
+                return Event::WorkerEnded;
             }
-            if shutting_down && self.shutting_down.take().is_some() {
+            if standby_ended || supplier_ended || lacks_helper {
+                return Event::HelperEnded;
+            }
+            if shutting_down && self.signals.shut_down.take().is_some() {
                 self.commands.start_removal(&self.record);
             }
-            if let (true, Some(signals)) = (store_grew, &mut self.store_grew) {
-                let _ = signals.read(&mut [0; 64]);
-                self.grow_ballast(worker);
+            if must_look {
+                self.signals.clear_look();
+                // The store may have grown, so that the next worker needs more page tables.
+                self.order(Order::Hold);
+                if self.state.is_set(Field::SwapHeaderIsNew) {
+                    self.commands.want_recovery();
+                }
             }
         }
     }
 
-    fn supply(&mut self, may_kill: bool) -> Supply<'_> {
-        Supply::new(&self.record, &self.state, &mut self.ballast, may_kill)
+    /// Keeps the kernel from hibernating while a bare device is swap.
+    fn follow_swap_use(&mut self) {
+        let ban = self.hibernation_ban.take();
+        if self.state.is_set(Field::IsSwappedOn) {
+            self.hibernation_ban = ban.or_else(|| process::forbid_hibernation().ok());
+        }
+    }
+
+    fn lacks_helper(&self) -> bool {
+        self.standby.is_none() || self.record.is_swap() && self.supplier.is_none()
+    }
+
+    /// Replaces a standby or supplier that has ended, and has the ballast filled. A worker must be
+    /// serving. `None` if no standby was forked.
+    fn mend_helpers(&mut self) -> Option<Forked> {
+        self.finish_takeover();
+        self.mend_supplier();
+        self.order(Order::Hold);
+        let mut forked = None;
+        if self.standby.as_ref().is_none_or(has_ended) {
+            self.standby = None;
+            match self.fork_standby() {
+                Ok(Forked::Keeper(standby)) => self.standby = Some(standby),
+                Ok(standby) => forked = Some(standby),
+                Err(error) => self.log_failed_fork("standby", &error),
+            }
+        }
+        self.note_own_memory();
+        forked
+    }
+
+    fn mend_supplier(&mut self) {
+        let has_supplier = (self.supplier.as_ref()).is_some_and(|it| !has_ended(&it.process));
+        if has_supplier || !self.record.is_swap() {
+            return;
+        }
+        // The standby knows only the old supplier.
+        if let Some(standby) = self.standby.take() {
+            let _ = pidfd_send_signal(standby, Signal::KILL);
+        }
+        self.supplier = None;
+        match self.fork_supplier() {
+            Ok(supplier) => self.supplier = Some(supplier),
+            Err(error) => self.log_failed_fork("supplier", &error),
+        }
+    }
+
+    fn log_failed_fork(&self, role: &str, error: &anyhow::Error) {
+        log(
+            &self.record.name,
+            format_args!("cannot start a {role}: {error:#}"),
+        );
+        std::thread::sleep(RETRY_PAUSE);
+    }
+
+    fn order(&self, order: Order) {
+        self.supplier
+            .iter()
+            .for_each(|supplier| supplier.order(order));
+    }
+
+    fn order_and_wait(&self, order: Order, stop: impl Fn() -> bool) {
+        self.order(order);
+        self.supplier
+            .iter()
+            .for_each(|supplier| supplier.wait(&stop));
     }
 
     fn losable_fd(&self) -> Option<BorrowedFd<'static>> {
@@ -289,7 +316,7 @@ impl Keeper {
 
     /// Waits while an upgrade's keeper tries its worker; if that starts, this process is killed.
     /// True if the device is left with neither.
-    fn stand_by(&mut self) -> bool {
+    fn outlasts_upgrade(&mut self) -> bool {
         let (began, patience) = (Instant::now(), UPGRADE_TIMEOUT + GRACE);
         // Opened now, since a dead worker's id may go to another process during the wait.
         let first = (
@@ -307,33 +334,33 @@ impl Keeper {
             (pid, worker) if pid == self.state.get(Field::WorkerPid) => worker,
             _ => self.watch(Field::WorkerPid),
         };
-        let Some(worker) = worker else { return true };
         // Only a worker that serves can start a keeper, so until then it has just this one.
-        let state = &self.state;
-        let is_settled = |pause| {
-            is_readable(&worker, Some(pause))
-                || state.get(Field::LastServed) == state.get(Field::WorkersStarted)
-        };
-        self.ballast.release_until(is_settled);
-        while !is_settled(RETRY_PAUSE) {
+        worker.is_none_or(|worker| !self.settles(&worker, patience.saturating_sub(began.elapsed())))
+    }
+
+    /// Waits until a worker that another keeper has forked serves, and feeds it meanwhile. It is
+    /// killed if it takes longer than `patience`. False if it has ended.
+    fn settles(&self, worker: &OwnedFd, patience: Duration) -> bool {
+        let began = Instant::now();
+        if !self.state.is_settled() {
+            self.order(Order::Feed { may_kill: true });
+        }
+        while !self.state.is_settled() && !is_readable(worker, Some(SETTLE_POLL)) {
             if began.elapsed() >= patience {
-                let _ = pidfd_send_signal(&worker, Signal::KILL);
+                let _ = pidfd_send_signal(worker, Signal::KILL);
             }
         }
-        is_readable(&worker, Some(Duration::ZERO))
+        !has_ended(worker)
     }
 
     fn watch(&self, process: Field) -> Option<OwnedFd> {
-        pidfd_open(
-            Pid::from_raw(self.state.get(process) as i32)?,
-            PidfdFlags::empty(),
-        )
-        .ok()
+        process::watch(self.state.get(process))
     }
 
     fn end(&self, worker: &OwnedFd) {
-        let _ = pidfd_send_signal(worker, Signal::KILL);
-        wait_for_end(worker);
+        self.record.destroy_region();
+        self.standby.iter().for_each(kill_and_wait);
+        kill_and_wait(worker);
         self.record.route.frontend().unlink();
         self.record.entry().erase();
         if let Some(directory) = &self.record.cgroup {
@@ -341,35 +368,30 @@ impl Keeper {
         }
     }
 
-    /// Takes as much memory as the next worker will need to start, unless this one has to end first.
-    fn grow_ballast(&mut self, worker: &OwnedFd) {
-        if self.record.is_swap() {
-            let bytes = MemoryPlan::ballast_for(
-                self.state.get(Field::WorkerBytes),
-                self.state.0.mapped_bytes(),
-            );
-            let front = self.losable_fd();
-            self.ballast.resize(bytes, || {
-                is_readable(worker, Some(Duration::ZERO)) || front.is_some_and(is_hung_up)
-            });
-        }
-        if let [Some(mappings), Some(status)] = &self.own_memory {
-            let ([unshared], [anonymous, tables]) = (
-                mappings.read(["Private_Dirty"]),
-                status.read(["RssAnon", "VmPTE"]),
-            );
-            let scratch = self
-                .scratch
-                .as_ref()
-                .map_or(0, |segment| segment.length() as u64);
-            self.state.set(
-                Field::KeeperBytes,
-                unshared.min(anonymous) + tables + scratch,
-            );
-        }
+    fn note_own_memory(&self) {
+        let scratch = self.scratch.as_ref().map_or(0, |it| it.length() as u64);
+        self.state
+            .set(Field::KeeperBytes, self.own_memory.bytes() + scratch);
     }
 }
 
-fn wait_for_end(process: &OwnedFd) {
-    is_readable(process, None);
+/// The files that tell how much RAM this process alone holds. They are kept open, so that reading
+/// them allocates nothing.
+struct OwnMemory([Option<ProcFile>; 2]);
+
+impl OwnMemory {
+    fn open() -> Self {
+        Self(["/proc/self/smaps_rollup", "/proc/self/status"].map(|path| ProcFile::open(path).ok()))
+    }
+
+    fn bytes(&self) -> u64 {
+        let [Some(mappings), Some(status)] = &self.0 else {
+            return 0;
+        };
+        let ([unshared], [anonymous, tables]) = (
+            mappings.read(["Private_Dirty"]),
+            status.read(["RssAnon", "VmPTE"]),
+        );
+        unshared.min(anonymous) + tables
+    }
 }

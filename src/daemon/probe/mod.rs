@@ -43,7 +43,7 @@ pub struct Probe {
     pub kernel: Kernel,
     words: KernelWords,
     /// A thread of this name is turning our swap on.
-    thread_name: String,
+    pub thread_name: String,
 }
 
 impl Probe {
@@ -89,17 +89,31 @@ impl Probe {
         ))
     }
 
-    /// Has it mark the slots of block device `device`, which `swap_on` turns on as swap.
-    pub fn arm(&self, device: u64, swap_on: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-        if let Identity::Followed { .. } = self.kernel.identity {
+    /// Has it mark the slots of block device `device`, whenever that is swap. On a kernel that cannot
+    /// [follow](Kernel::follows_device) a slot to its device, only [`as_arming_thread`] arms it.
+    pub fn arm_for_any_swapon(&self, device: u64) {
+        if self.kernel.follows_device() {
             let as_the_kernel_has_it = rustix::fs::major(device) << 20 | rustix::fs::minor(device);
             self.words[ARMED].store(as_the_kernel_has_it.into(), SeqCst);
-            return swap_on();
         }
-        let usual_name = rustix::thread::name()?;
-        rustix::thread::set_name(&CString::new(&*self.thread_name)?)?;
-        let outcome = swap_on();
-        rustix::thread::set_name(&usual_name)?;
-        outcome
     }
+}
+
+impl Kernel {
+    /// Whether a probe can tell a slot's device by itself. If not, it must see our own swapon.
+    pub fn follows_device(&self) -> bool {
+        matches!(self.identity, Identity::Followed { .. })
+    }
+}
+
+/// Runs `swap_on` under the `thread_name` of a [`Probe`], by which the probe knows our swapon.
+pub fn as_arming_thread(
+    thread_name: &str,
+    swap_on: impl FnOnce() -> io::Result<()>,
+) -> io::Result<()> {
+    let usual_name = rustix::thread::name()?;
+    rustix::thread::set_name(&CString::new(thread_name)?)?;
+    let outcome = swap_on();
+    rustix::thread::set_name(&usual_name)?;
+    outcome
 }

@@ -24,12 +24,15 @@ use crate::daemon::startup::{self, Role};
 use crate::serve::Server;
 use crate::store::{Algorithm, Job};
 use crate::sys::Unpoisoned;
-use crate::sys::process::{self, Spawner};
+use crate::sys::process::{self, Spawner, has_ended};
 
 /// A client has this long to send its request, and again to take the reply.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(2);
 /// The wait after a call has run out of descriptors or memory, while its cause is still ready.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// A standby has 10 s to take over. They are counted in pauses, so that a suspend uses up only one.
+const TAKEOVER_PAUSES: u32 = 1000;
+const TAKEOVER_PAUSE: Duration = Duration::from_millis(10);
 const NO_BACKING: &str = "it has no backing store; create it with --backing PATH";
 
 /// All that the thread needs, made before requests flow.
@@ -168,7 +171,12 @@ impl Worker {
         }
     }
 
+    /// The standby does that by itself. Only if it has died too is a new keeper started.
     fn replace_keeper(&mut self) {
+        if let Some(keeper) = self.promoted_standby() {
+            *self.device.keeper.lock().unpoisoned() = Arc::new(keeper);
+            return;
+        }
         let started = self
             .control_server
             .start_keeper(&self.device, None, Role::Replace);
@@ -184,6 +192,21 @@ impl Worker {
                 std::thread::sleep(KEEPER_RETRY);
             }
         }
+    }
+
+    /// Waits for the standby to take over, and returns its pidfd. One that does not is killed, so
+    /// that it cannot do so later beside another keeper.
+    fn promoted_standby(&self) -> Option<OwnedFd> {
+        let live = |field| process::watch(self.device.state.get(field)).filter(|it| !has_ended(it));
+        let standby = live(Field::StandbyPid);
+        for _ in 0..TAKEOVER_PAUSES {
+            let keeper = live(Field::KeeperPid);
+            if keeper.is_some() || process::is_readable(standby.as_ref()?, Some(TAKEOVER_PAUSE)) {
+                return keeper;
+            }
+        }
+        standby.inspect(process::kill_and_wait);
+        None
     }
 
     /// True if this worker has a successor now.

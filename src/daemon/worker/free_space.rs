@@ -26,6 +26,8 @@ pub struct FreeSpace {
     may_be_mounted: AtomicBool,
     /// The bytes that may change before the next update.
     valid_bytes: AtomicI64,
+    /// Whether the serving threads run in real time.
+    is_real_time: AtomicBool,
 }
 
 struct Settings {
@@ -41,6 +43,7 @@ impl FreeSpace {
             settings: Mutex::default(),
             may_be_mounted: true.into(),
             valid_bytes: 0.into(),
+            is_real_time: false.into(),
         }
     }
 
@@ -59,14 +62,16 @@ impl FreeSpace {
         if number == 0 {
             return None;
         }
+        // Even where ext4 cannot be told of the room, what it has accepted must be stored.
+        if device.store.frames().quota().is_none() {
+            *device.store.frames().quota() = Some(Quota::new(device.store.has_flash()));
+            device.monitor.update(device);
+        }
         let is_open = self.settings.lock().unpoisoned().is_some();
         if !is_open
             && self.may_be_mounted.swap(false, Relaxed)
             && let Ok(reserved) = ReservedBlocks::open(number)
         {
-            let quota = Quota::new(device.store.has_flash());
-            device.store.frames().quota().get_or_insert(quota);
-            device.monitor.update(device);
             *self.settings.lock().unpoisoned() = Some(Settings {
                 reserved,
                 dirty: DirtyLimit::open(number).ok(),
@@ -77,19 +82,30 @@ impl FreeSpace {
         allowance.follows_machine.then_some(MEASURE_EVERY_WHEN_IDLE)
     }
 
-    /// For a write that would be refused. True if it should try again.
+    /// For a write that would be refused. True if it should try again, as it must once the file
+    /// system exists: that has accepted the write, and could not tell the writer of a failure.
     pub(super) fn give_way(&self, device: &Device) -> bool {
-        let frames = device.store.frames();
-        let has_given = (frames.quota().as_mut()).is_some_and(|it| it.give_way(frames.room()));
-        if has_given {
+        let has_given = device.store.frames().quota().as_mut().map(Quota::give_way);
+        if has_given.is_some() {
             device.monitor.update(device);
+            self.update(device);
         }
-        has_given
+        has_given.is_some()
+    }
+
+    /// A thread that serves I/O cannot start the OOM killer, so it must never be the one that finds no
+    /// page: the writer would wait for it for ever. In real time it gets pages that programs do not.
+    fn follow_quota(&self, device: &Device, quota: Quota) {
+        if self.is_real_time.swap(quota.is_unbounded(), Relaxed) != quota.is_unbounded() {
+            device.scheduler.apply(quota.is_unbounded());
+        }
     }
 
     fn update(&self, device: &Device) -> Option<Allowance> {
         let (store, mut guard) = (&device.store, self.settings.lock().unpoisoned());
-        let (settings, quota) = guard.as_mut().zip(*store.frames().quota())?;
+        let quota = (*store.frames().quota())?;
+        self.follow_quota(device, quota);
+        let settings = guard.as_mut()?;
         // Counted before the room, so that a page that is stored meanwhile errs on the safe side.
         let [first, blocks] =
             [Field::FirstDataBlock, Field::DataBlocks].map(|it| device.state.get(it));
@@ -100,8 +116,6 @@ impl FreeSpace {
         if settings.reserved.set(lacking.max(usual)).is_err() {
             *guard = None;
             self.valid_bytes.store(0, Relaxed);
-            // Something else may be using the device now, which has been promised nothing.
-            *store.frames().quota() = None;
             return None;
         }
         let dirty_bytes = 1 << allowance.dirty_bytes.ilog2();

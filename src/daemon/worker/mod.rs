@@ -17,6 +17,7 @@ mod refill;
 mod reply_pages;
 mod report;
 mod scheduling;
+mod swap_header;
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -39,7 +40,7 @@ use self::scheduling::Scheduler;
 pub use self::scheduling::{SERVING, SUPPORTING, may_use_real_time};
 use super::memory_plan::MemoryPlan;
 use super::probe::Bitmap;
-use super::record::{Record, Usage};
+use super::record::{LOOK_SIGNAL, Record, Usage};
 use super::shared_state::{Field, SharedState};
 use crate::serve::{Activity, Export, IoStats, Startup};
 use crate::store::{Marks, OpenOptions, Store};
@@ -85,9 +86,14 @@ impl Device {
         self.keeper.lock().unpoisoned().clone()
     }
 
+    /// Has the keeper look at the shared state.
+    fn alert_keeper(&self) {
+        process::signal(self.state.get(Field::KeeperPid) as i32, LOOK_SIGNAL);
+    }
+
     /// Ends this worker as soon as there is a keeper to start the next.
     fn restart(&self) -> ! {
-        while process::is_readable(&self.keeper(), Some(Duration::ZERO)) {
+        while process::has_ended(&self.keeper()) {
             std::thread::sleep(KEEPER_RETRY);
         }
         process::exit(0)
@@ -179,7 +185,7 @@ pub fn start(
         fd: process::inherited(record.fds.front)?.try_clone_to_owned()?,
         mailbox: process::inherited(record.fds.mailbox[1])?,
         journal,
-        resumed: state.get(Field::WorkersServed) > 0,
+        resumed: state.get(Field::WorkersServed) > state.get(Field::ServedBeforeRoute),
         interrupted: state.get(Field::LastServed) + 1 != number,
         lacks_reply_pages,
         before_serving: &|| {
@@ -193,7 +199,7 @@ pub fn start(
     })?;
     state.set(Field::LastServed, number);
     state.count(Field::WorkersServed);
-    // Until now the keeper's ballast was for this start, not for the reserve.
+    // Until now the ballast was for this start, not for the reserve.
     background.begin();
     Ok(control_server.open(device, server))
 }

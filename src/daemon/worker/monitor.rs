@@ -6,14 +6,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use super::Device;
-use crate::daemon::ballast::GROWTH_SIGNAL;
 use crate::daemon::memory_plan::MemoryPlan;
 use crate::daemon::shared_state::Field;
 use crate::pressure::Machine;
 use crate::pressure::tuning::MEASURE_EVERY;
 use crate::store::Environment;
+use crate::sys::Unpoisoned;
 use crate::sys::machine::{self, ProcFile};
-use crate::sys::{Unpoisoned, process};
 
 pub struct Monitor {
     meminfo: ProcFile,
@@ -21,9 +20,9 @@ pub struct Monitor {
     latest: Mutex<Option<(Instant, Machine)>>,
     /// RAM outside both processes that counts against the limit for the moment.
     set_aside: AtomicU64,
-    /// Whether the keeper whose scratch segment this worker uses has died. Its successor has another.
+    /// Whether this worker has started a keeper, which has another scratch segment than the one in use.
     pub outlived_keeper: AtomicBool,
-    /// The ballast that the keeper was last told to hold.
+    /// The ballast that the supplier was last told to hold.
     ballast: AtomicU64,
 }
 
@@ -70,7 +69,14 @@ impl Monitor {
             + probe
             + scratch
             + device.plan.journal
-            + device.state.get(Field::KeeperBytes);
+            + [
+                Field::KeeperBytes,
+                Field::StandbyBytes,
+                Field::SupplierBytes,
+            ]
+            .map(|field| device.state.get(field))
+            .iter()
+            .sum::<u64>();
         let memory_bytes = processes + device.store.stats().memory_bytes;
         device.state.raise(Field::PeakBytes, memory_bytes);
         // Buffers and ballast come and go, so the limit always leaves room for the whole plan.
@@ -89,7 +95,7 @@ impl Monitor {
         }
         let wanted = MemoryPlan::ballast_for(0, device.state.0.mapped_bytes());
         if self.ballast.fetch_max(wanted, Relaxed) < wanted {
-            process::signal(device.state.get(Field::KeeperPid) as i32, GROWTH_SIGNAL);
+            device.alert_keeper();
         }
         wanted - MemoryPlan::ballast_for(0, 0)
     }

@@ -5,14 +5,17 @@ use std::thread::sleep;
 use std::time::{Duration, SystemTime};
 
 use super::{Device, SERVING, SUPPORTING};
-use crate::daemon::start_oom_killer;
+use crate::daemon::{may_kill, start_oom_killer};
 use crate::pressure::tuning::POLL_INTERVAL;
 use crate::pressure::{Decision, Scope};
 use crate::serve::Runtime;
 
 impl Runtime for Device {
     fn prepare_thread(&self) {
-        self.scheduler.set_priority(SERVING);
+        match self.free_space {
+            Some(_) => self.scheduler.register(SERVING),
+            None => self.scheduler.set_priority(SERVING),
+        }
     }
 
     fn wait_for_room(&self) -> bool {
@@ -25,7 +28,10 @@ impl Runtime for Device {
                     sleep(POLL_INTERVAL);
                 }
                 Decision::Kill(scope) => self.kill(scope),
-                Decision::Refuse if self.free_space.iter().any(|it| it.give_way(self)) => {}
+                Decision::Refuse if self.free_space.iter().any(|it| it.give_way(self)) => {
+                    sleep(POLL_INTERVAL);
+                    return true;
+                }
                 Decision::Refuse => {
                     self.refusals.fetch_add(1, SeqCst);
                     return false;
@@ -42,6 +48,12 @@ impl Runtime for Device {
     fn note_change(&self, bytes: u64) {
         if let Some(free_space) = &self.free_space {
             free_space.note_change(self, bytes);
+        }
+    }
+
+    fn note_first_page(&self, has_swap_header: bool) {
+        if self.record.may_become_swap() {
+            self.follow_swap_header(has_swap_header);
         }
     }
 }
@@ -71,7 +83,11 @@ impl Device {
     }
 
     fn kill(&self, scope: Scope) {
-        if scope == Scope::Cgroup || start_oom_killer(&self.record, &self.state) {
+        let is_started = match scope {
+            Scope::Cgroup => may_kill(&self.record, &self.state),
+            Scope::Machine => start_oom_killer(&self.record, &self.state),
+        };
+        if is_started {
             self.helper.note_kill(scope);
         }
     }

@@ -26,11 +26,9 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
     let (stats, flash) = (store.stats(), store.flash_figures(today()));
     let refusals = device.refusals.load(SeqCst);
     let [reads, writes, discards] = device.io_stats.totals();
-    let (usage, mount_point) = match &record.usage {
-        Usage::Bare => ("bare", None),
-        Usage::Swap { .. } => ("swap", None),
-        Usage::Mount(directory) => ("mount", Some(directory.display().to_string())),
-        Usage::Nbd(_) => ("nbd", None),
+    let mount_point = match &record.usage {
+        Usage::Mount(directory) => Some(directory.display().to_string()),
+        _ => None,
     };
     let is_probing = device.marks.as_ref().is_some_and(|marks| marks.is_armed());
     let mut status = Status {
@@ -40,7 +38,7 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
         format: Some(state.0.format()),
         attach: record.route.frontend().name().into(),
         memory_plan: Some(device.plan),
-        usage: usage.into(),
+        usage: record.usage.name().into(),
         mount_point,
         algorithm: store.algorithm().to_string(),
         size_bytes: store.size(),
@@ -76,6 +74,7 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
         clients: server.clients() as u64,
         worker_pid: std::process::id(),
         keeper_pid: state.get(Field::KeeperPid) as u32,
+        standby_pid: state.get(Field::StandbyPid) as u32,
         restarts: state.get(Field::WorkersServed).saturating_sub(1),
         reads,
         writes,

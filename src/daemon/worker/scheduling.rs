@@ -62,14 +62,19 @@ impl Scheduler {
         if !self.is_swap {
             return;
         }
+        self.register(priority);
+        if priority == 0 || !self.demoted.load(SeqCst) {
+            process::set_real_time(priority);
+        }
+    }
+
+    /// Notes the priority that [`apply`](Self::apply) gives the calling thread.
+    pub fn register(&self, priority: u8) {
         let id = rustix::thread::gettid();
         let add = || &self.threads[self.count.fetch_add(1, SeqCst)];
         let (thread, wanted) = self.find(id).unwrap_or_else(add);
         wanted.store(priority, SeqCst);
         thread.store(id.as_raw_pid(), SeqCst);
-        if priority == 0 || !self.demoted.load(SeqCst) {
-            process::set_real_time(priority);
-        }
     }
 
     /// Gives a real-time priority to another thread, which has called [`Self::set_priority`].
@@ -93,7 +98,8 @@ impl Scheduler {
         threads.find(|(thread, _)| thread.load(SeqCst) == id.as_raw_pid())
     }
 
-    fn apply(&self, real_time: bool) {
+    /// Gives every thread the priority that it asked for, or makes all of them ordinary.
+    pub fn apply(&self, real_time: bool) {
         for (thread, wanted) in &self.threads {
             if let Some(thread) = Pid::from_raw(thread.load(SeqCst)) {
                 process::set_policy(thread, if real_time { wanted.load(SeqCst) } else { 0 });

@@ -3,8 +3,8 @@
 pub mod mount_point;
 pub mod options;
 
-use std::fs;
-use std::os::fd::OwnedFd;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -12,13 +12,13 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, anyhow, ensure};
 use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
-use rustix::mount::{self, FsMountFlags, FsOpenFlags, MoveMountFlags};
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, MoveMountFlags, UnmountFlags};
 
-use super::{Spec, client, persist};
+use super::{Spec, Usage, client, persist};
 use crate::daemon::record::Record;
 use crate::daemon::shared_state::{Field, SharedState};
 use crate::store::PAGE;
-use crate::sys::ext4::ReservedBlocks;
+use crate::sys::ext4::{self, ReservedBlocks};
 use crate::sys::{machine, programs};
 
 pub fn mkfs() -> anyhow::Result<PathBuf> {
@@ -90,11 +90,72 @@ fn start_quota(record: &mut Record, state: &SharedState, top: &OwnedFd) -> anyho
     state.set(Field::FileSystem, record.device_number);
     if let Err(error) = ReservedBlocks::open(record.device_number) {
         record.warnings.push(format!(
-            "df does not show how much RAM is left, and files that are written once there is none \
-             are lost; mount /sys writable ({error})"
+            "df does not show how much RAM is left, so writers are not stopped at the limit or when \
+             the machine runs short; mount /sys writable ({error})"
         ));
     }
     client::update_free_space(&record.entry())
+}
+
+/// Mends a file system whose mount has ended without writing all that it held.
+pub fn repair(device: &Path) -> anyhow::Result<()> {
+    let program = programs::find("e2fsck").context("e2fsck is missing; install e2fsprogs")?;
+    let checked = Command::new(program)
+        .arg("-fy")
+        .arg(device)
+        .stdin(Stdio::null())
+        .output()
+        .context("cannot run e2fsck")?;
+    // The two lowest bits say that errors were mended.
+    ensure!(
+        checked.status.code().is_some_and(|code| code < 4),
+        "e2fsck cannot mend its file system: {}",
+        String::from_utf8_lossy(&checked.stderr).trim()
+    );
+    Ok(())
+}
+
+/// Where the file system of a device that was made to be mounted is, each with its top directory open.
+/// This reads nothing from the device.
+fn open_mounts(record: &Record) -> Vec<(PathBuf, File)> {
+    let is_ours = matches!(record.usage, Usage::Mount(_));
+    let open = |mount: machine::Mount| {
+        let top = File::open(&mount.directory).ok()?;
+        (top.metadata().ok()?.dev() == record.device_number).then_some((mount.directory, top))
+    };
+    let mounts = machine::mounts().unwrap_or_default().into_iter();
+    mounts
+        .filter(|mount| is_ours && mount.is_whole && mount.device == record.device_number)
+        .filter_map(open)
+        .collect()
+}
+
+/// Lets writers go on that a killed sync has left frozen. The caller keeps other syncs away.
+pub fn thaw(record: &Record) {
+    for (_, top) in open_mounts(record).iter().filter(|_| record.kept.is_some()) {
+        let _ = ext4::thaw(top.as_fd());
+    }
+}
+
+/// For a device that nothing serves: makes its file system refuse writes, which it would accept and
+/// lose. Returns where it is mounted.
+pub fn shut_down(record: &Record) -> Vec<PathBuf> {
+    let shut_down = |(directory, top): (PathBuf, File)| {
+        let _ = ext4::shut_down(top.as_fd());
+        let _ = ext4::thaw(top.as_fd());
+        directory
+    };
+    open_mounts(record).into_iter().map(shut_down).collect()
+}
+
+/// The same, and also unmounts it, even if it is busy.
+pub fn abandon(record: &Record) -> anyhow::Result<Vec<PathBuf>> {
+    let directories = shut_down(record);
+    for directory in &directories {
+        mount::unmount(directory, UnmountFlags::DETACH)
+            .with_context(|| format!("cannot unmount {}", directory.display()))?;
+    }
+    Ok(directories)
 }
 
 /// A device's file system, mounted on no directory. If it is mounted elsewhere too, the two are one.

@@ -6,7 +6,8 @@ use std::{fs, io};
 
 use anyhow::{Context, ensure};
 
-use crate::daemon::registry::{self, Entry};
+use crate::daemon::registry;
+use crate::device::client;
 use crate::sys::machine::{self, Mount};
 
 /// Checks a mount point, which need not exist yet.
@@ -49,11 +50,7 @@ pub fn check(directory: &Path, is_kept: bool) -> anyhow::Result<()> {
 }
 
 fn is_ours(device: u64) -> bool {
-    let names = registry::names().unwrap_or_default();
-    let mut records = names
-        .iter()
-        .filter_map(|name| Entry::new(name).ok()?.load().ok()?);
-    records.any(|record| record.device_number == device)
+    client::records().any(|record| record.device_number == device)
 }
 
 /// How many directories [`make`] would make.

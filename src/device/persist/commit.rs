@@ -5,10 +5,12 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
+use std::path::Path;
 
 use anyhow::{Context, ensure};
 use rustix::fs::OFlags;
 
+use super::damage::{Damage, rescued_path};
 use super::index::{Index, Synced};
 use super::inode::{self, Attributes, Template};
 use super::journal::{Commit, Patch};
@@ -23,11 +25,19 @@ const BYTES_PER_DIRECTORY: u64 = 4096;
 impl Staging<'_, '_> {
     /// Stages the rest of `new`, all of whose changed inodes have been read. An inode underneath that
     /// no sync made is somebody else's, and stays unless it is in the way or `all_are_copies`.
-    pub fn prepare(&mut self, new: &Tree, all_are_copies: bool) -> anyhow::Result<Commit> {
+    pub fn prepare(
+        &mut self,
+        new: &Tree,
+        all_are_copies: bool,
+        damage: Option<&Damage>,
+    ) -> anyhow::Result<Commit> {
         let mut commit = Commit {
             removals: self.removals(new, all_are_copies),
             ..Commit::default()
         };
+        if let Some(damage) = damage {
+            self.spare_what_may_be_lost(new, damage, &mut commit)?;
+        }
         for (path, node) in new.iter().filter(|(_, node)| node.is_directory()) {
             let copy = if self.old.get(path).is_some_and(|old| old.is_directory()) {
                 let present = Attributes::of(&self.disk.find(path)?)?;
@@ -90,6 +100,40 @@ impl Staging<'_, '_> {
         }
         let with_kind = |path: &OsStr| (path.into(), self.old[path].is_directory());
         removed.into_iter().rev().map(with_kind).collect()
+    }
+
+    /// Takes out of the removals what the `damage` may have hidden or lost.
+    fn spare_what_may_be_lost(
+        &mut self,
+        new: &Tree,
+        damage: &Damage,
+        commit: &mut Commit,
+    ) -> anyhow::Result<()> {
+        commit.removals.retain(|(path, _)| !damage.hides(path));
+        if !damage.is_new {
+            return Ok(());
+        }
+        // A copy whose file is still there under another name is not lost.
+        let copies = new
+            .values()
+            .filter_map(|node| self.index.inodes.get(&node.id));
+        let in_use = BTreeSet::from_iter(copies.map(|synced| synced.copy));
+        let is_in_the_way = |path: &OsStr| {
+            let mut ancestors = Path::new(path).ancestors().map(Path::as_os_str);
+            ancestors.any(|it| new.get(it).is_some_and(|node| !node.is_directory()))
+        };
+        commit
+            .removals
+            .retain(|(path, is_directory)| !is_directory || is_in_the_way(path));
+        for (path, is_directory) in &commit.removals {
+            if !is_directory && !is_in_the_way(path) && !in_use.contains(&self.old[path].id) {
+                let staged = self.new_name();
+                let linked = inode::link(self.disk, path, &staged);
+                linked.with_context(|| format!("cannot keep the copy of {path:?}"))?;
+                commit.renames.push((staged, rescued_path(path)));
+            }
+        }
+        Ok(())
     }
 
     /// The commit changes the times of the directories that it works in, and may need room there.

@@ -1,5 +1,6 @@
 //! Holding a file system's writers for a moment. A [second process](crate::daemon::thaw) stands by.
 
+use std::io::Read;
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
@@ -25,17 +26,26 @@ pub struct Frozen<'a> {
 impl<'a> Frozen<'a> {
     pub fn new(root: &'a Root) -> anyhow::Result<Self> {
         // Freezing writes out what is dirty, and most of that need not keep anyone waiting.
-        rustix::fs::syncfs(&root.0).context("the disk in RAM gave an error")?;
+        // After a failed write the page cache has the only good copy, so the sync must go on.
+        let _ = rustix::fs::syncfs(&root.0);
         let watchdog = Command::new("/proc/self/exe")
             .arg0(PROGRAM)
             .arg("thaw")
             .process_group(0)
             .stdin(Stdio::piped())
             .stdout(root.0.try_clone()?)
-            .stderr(Stdio::null())
+            .stderr(Stdio::piped())
             .spawn()
             .context("cannot start a process")?;
-        let frozen = Self { root, watchdog };
+        let mut frozen = Self { root, watchdog };
+        let ready = frozen
+            .watchdog
+            .stderr
+            .as_mut()
+            .context("there is no pipe")?;
+        ready
+            .read_exact(&mut [0])
+            .context("the process that would thaw it has died")?;
         ext4::freeze(root.0.as_fd()).context("cannot freeze the file system")?;
         wait_for_tick();
         Ok(frozen)

@@ -6,6 +6,7 @@
 
 mod commit;
 mod contents;
+mod damage;
 mod freeze;
 mod index;
 mod inode;
@@ -26,13 +27,15 @@ use std::{fs, io};
 use anyhow::{Context, bail, ensure};
 use rustix::fs::OFlags;
 
+pub use self::damage::note as note_damage;
+use self::damage::{Damage, RESCUED_SUFFIX};
 use self::index::{History, Index};
 use self::journal::Journal;
 use self::load::Loader;
 use self::sync::{Syncer, scan_underneath};
 use self::tree::{Node, Root};
-use super::client;
 use super::file_system::Unattached;
+use super::{client, revive};
 use crate::daemon::record::{Kept, Record};
 use crate::daemon::registry::Entry;
 use crate::daemon::status::PersistStatus;
@@ -118,10 +121,8 @@ pub fn sync(name: &str) -> anyhow::Result<u64> {
     let kept = record.kept.as_ref().with_context(|| {
         format!("{name} is not a kept directory; create it with --mount DIR --persist")
     })?;
-    if entry.has_ended() {
-        return Err(client::ended(name));
-    }
-    write_back(&record, kept, true)
+    revive::ensure_served(&entry)?;
+    write_back(&client::load(&entry)?, kept, true)
 }
 
 /// [`sync`], for one who has the lock.
@@ -136,21 +137,37 @@ pub fn write_back(record: &Record, kept: &Kept, has_writers: bool) -> anyhow::Re
         // An earlier sync may have been killed along with its watchdog.
         let _ = ext4::thaw(ram.0.as_fd());
         let device = Node::of(&ram.0)?.device;
-        let check_intact = || {
-            ensure!(
-                ext4::errors(device)? == 0 && !entry.has_ended(),
-                "the file system in RAM is damaged, and a sync would spread that; copy off what you need"
-            );
-            Ok(())
+        let disk = &underneath::open(kept)?;
+        let mut attempt = |damage: Option<Damage>| {
+            let expects_damage = damage.is_some();
+            let check_intact = || {
+                ensure!(
+                    (expects_damage || ext4::errors(device)? == 0) && !entry.has_ended(),
+                    "the file system in RAM failed during the sync; try again"
+                );
+                Ok(())
+            };
+            let mut syncer = Syncer {
+                entry,
+                ram: &ram,
+                disk,
+                has_writers,
+                damage,
+                check_intact: &check_intact,
+            };
+            let bytes = syncer.run(history)?;
+            for path in syncer.damage.iter().flat_map(|damage| &damage.unreadable) {
+                super::warn(format_args!(
+                    "{path:?} cannot be read, and keeps its last synced copy"
+                ));
+            }
+            anyhow::Ok(bytes)
         };
-        let syncer = Syncer {
-            entry,
-            ram: &ram,
-            disk: &underneath::open(kept)?,
-            has_writers,
-            check_intact: &check_intact,
-        };
-        syncer.run(history)
+        // The sync itself may be the first to meet the damage.
+        attempt(Damage::of(entry, device)?).or_else(|error| match Damage::of(entry, device)? {
+            Some(damage) => attempt(Some(damage)),
+            None => Err(error),
+        })
     };
     let noting = || {
         let (mut history, began) = (History::load(entry)?, now());
@@ -165,6 +182,16 @@ pub fn write_back(record: &Record, kept: &Kept, has_writers: bool) -> anyhow::Re
         outcome.and_then(|bytes| saved.map(|()| bytes))
     };
     noting().with_context(|| format!("{} was not synced", kept.directory.display()))
+}
+
+/// What a user should know of a kept directory whose file system in RAM has been damaged.
+pub fn damage_warning(entry: &Entry) -> Option<String> {
+    damage::is_noted(entry).then(|| {
+        format!(
+            "its file system in RAM has been damaged, so check the files that changed lately; the copies \
+             of files that went missing are kept underneath as *{RESCUED_SUFFIX}. Remove it and create it anew"
+        )
+    })
 }
 
 /// Once the device has ended: settles a sync that was interrupted, and deletes the journal.

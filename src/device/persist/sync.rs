@@ -2,6 +2,7 @@
 
 use anyhow::{Context, ensure};
 
+use super::damage::Damage;
 use super::freeze::{Frozen, wait_for_tick};
 use super::index::{History, Index};
 use super::journal::{self, Journal, Record};
@@ -22,16 +23,17 @@ pub struct Syncer<'a> {
     pub disk: &'a Root,
     /// False if nobody else can reach the file system.
     pub has_writers: bool,
-    /// Fails if the file system in RAM may have hidden a file from a scan.
+    pub damage: Option<Damage>,
+    /// Fails if the file system in RAM may have hidden a file from a scan that expected no damage.
     pub check_intact: &'a dyn Fn() -> anyhow::Result<()>,
 }
 
 impl Syncer<'_> {
     /// Returns the bytes of files that it carried over. Without changes it writes nothing.
-    pub fn run(&self, history: &mut History) -> anyhow::Result<u64> {
+    pub fn run(&mut self, history: &mut History) -> anyhow::Result<u64> {
         let mut index = Index::load(self.entry)?;
         // This needs no freeze: the last one made even a write through a mapping change the ctime.
-        if self.ram.scan()?.values().all(|node| index.has(node)) {
+        if self.scan(|_| false)?.values().all(|node| index.has(node)) {
             return (self.check_intact)().map(|()| 0);
         }
         let mut journal = Journal::open(self.disk)?;
@@ -43,8 +45,16 @@ impl Syncer<'_> {
         outcome
     }
 
+    /// With damage, the files that are `wanted` are left out if they cannot be read.
+    fn scan(&mut self, wanted: impl Fn(&Node) -> bool) -> anyhow::Result<Tree> {
+        match &mut self.damage {
+            Some(damage) => damage.scan(self.ram, wanted),
+            None => self.ram.scan(),
+        }
+    }
+
     fn write(
-        &self,
+        &mut self,
         journal: &mut Journal,
         index: &mut Index,
         history: &mut History,
@@ -53,7 +63,7 @@ impl Syncer<'_> {
         let mut staging = Staging::new(self.disk, journal, index, &old)?;
         let new = self.read_changes(&mut staging)?;
         (self.check_intact)()?;
-        let commit = staging.prepare(&new, history.is_ahead_of_index)?;
+        let commit = staging.prepare(&new, history.is_ahead_of_index, self.damage.as_ref())?;
         journal::flush(self.disk)?;
 
         history.is_ahead_of_index = true;
@@ -70,16 +80,19 @@ impl Syncer<'_> {
         let bytes = staging.bytes;
         staging.into_index(&new)?.save(self.entry)?;
         history.is_ahead_of_index = false;
+        if let Some(damage) = &self.damage {
+            damage.note_synced(self.entry)?;
+        }
         Ok(bytes)
     }
 
     /// Returns the tree of one moment, with every inode read as it was then.
-    fn read_changes(&self, staging: &mut Staging) -> anyhow::Result<Tree> {
+    fn read_changes(&mut self, staging: &mut Staging) -> anyhow::Result<Tree> {
         let (mut passes, mut last_work) = (0, u64::MAX);
         loop {
             let frozen = self.has_writers.then(|| Frozen::new(self.ram));
             let mut frozen = frozen.transpose()?;
-            let tree = self.ram.scan()?;
+            let tree = self.scan(|node| staging.lacks(node))?;
             let cost = |node: &Node| node.allocated + BYTES_PER_INODE;
             let lacking = tree.values().filter(|node| staging.lacks(node));
             let work: u64 = lacking.map(cost).sum();

@@ -179,15 +179,31 @@ impl Root {
 
     /// Lists the tree. What is deleted meanwhile is left out.
     pub fn scan(&self) -> anyhow::Result<Tree> {
+        self.scan_past_errors(|path, error| Err(error).context(format!("cannot list {path:?}")))
+    }
+
+    /// The same, but it goes on past a name that cannot be examined or listed, unless `on_error` fails.
+    pub fn scan_past_errors(
+        &self,
+        mut on_error: impl FnMut(&OsStr, io::Error) -> anyhow::Result<()>,
+    ) -> anyhow::Result<Tree> {
         let top = Node::of(&self.0)?;
         let mut tree = Tree::from([(OsString::new(), top)]);
         let mut unread = vec![OsString::new()];
         while let Some(directory) = unread.pop() {
             let children = match self.children(&directory) {
                 Err(error) if is_absent(&error) => continue,
-                listed => listed.with_context(|| format!("cannot list {directory:?}"))?,
+                Err(error) => on_error(&directory, error).map(|()| Vec::new())?,
+                Ok(listed) => listed,
             };
             for (path, node) in children {
+                let node = match node {
+                    Ok(node) => node,
+                    Err(errno) => {
+                        on_error(&path, errno.into())?;
+                        continue;
+                    }
+                };
                 if node.is_directory() {
                     ensure!(
                         node.device == top.device,
@@ -201,7 +217,7 @@ impl Root {
         Ok(tree)
     }
 
-    fn children(&self, directory: &OsStr) -> io::Result<Vec<(OsString, Node)>> {
+    fn children(&self, directory: &OsStr) -> io::Result<Vec<(OsString, Result<Node, Errno>)>> {
         let open = self.open(directory, OFlags::DIRECTORY | OFlags::NOATIME)?;
         let mut children = Vec::new();
         for name in names_in(&open)? {
@@ -210,7 +226,7 @@ impl Root {
             }
             match examine(&open, &name) {
                 Err(Errno::NOENT) => {}
-                facts => children.push((join(directory, name), facts?.into())),
+                facts => children.push((join(directory, name), facts.map(Node::from))),
             }
         }
         Ok(children)

@@ -101,15 +101,13 @@ pub fn keep_loop(path: &Path, label: &str) -> anyhow::Result<bool> {
 
 /// Whether the loop device at `path` still is the one attached with `label`.
 pub fn is_attached(path: &Path, label: &str) -> anyhow::Result<bool> {
-    let (devices, Some(name)) = (Path::new("/sys/block"), path.file_name()) else {
+    let Some(name) = path.file_name() else {
         return Ok(false);
     };
-    ensure!(
-        devices.exists(),
-        "{} is missing; mount /sys",
-        devices.display()
-    );
-    Ok(has_label(&devices.join(name), label)?)
+    Ok(has_label(
+        &block::facts_in("/sys/block")?.join(name),
+        label,
+    )?)
 }
 
 /// Asks sysfs, because LOOP_GET_STATUS would ask the server.

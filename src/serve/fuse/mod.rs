@@ -1,6 +1,9 @@
 //! A block device for kernels without ublk: a loop device over the one file of a FUSE mount.
 //!
 //! Both layers use direct I/O, so the page cache holds no copy of the file.
+//!
+//! From Linux 6.9 the kernel sends a dead worker's requests again. On an older kernel there is one
+//! reader, whose buffer is a journal: the keeper holds it, and the next worker finds the request there.
 
 mod attach;
 mod channel;
@@ -12,7 +15,7 @@ mod wire;
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
@@ -26,10 +29,12 @@ pub use mount::Mount;
 use super::frontend::Frontend;
 use super::{BlockingQueue, Created, Export, Footprint, Mode, Route, Startup, Teardown, Wanted};
 use crate::sys::loop_device::join_fuse_connection;
-use crate::sys::{machine, programs};
+use crate::sys::memory::{Buffer, SharedMemory};
+use crate::sys::{machine, process, programs};
 use channel::{Channel, Deferred};
 use reader::Reader;
 
+const RESENDS_FROM: (u32, u32) = (6, 9);
 /// One kernel thread feeds them all, and each has a buffer.
 const MAX_READERS: usize = 6;
 /// The kernel takes no smaller buffer for a request.
@@ -71,12 +76,19 @@ impl Frontend for LoopDevice {
         FOOTPRINT
     }
 
+    fn hold_journal(&self, fd: RawFd) -> io::Result<Option<SharedMemory>> {
+        if machine::kernel_version() >= RESENDS_FROM {
+            return Ok(None);
+        }
+        // Should the journal be lost, so is this descriptor, and its request fails and does not hang.
+        process::replace_inherited(fd, own_device(process::inherited(fd)?)?.as_fd())?;
+        SharedMemory::create(reader::BUFFER_BYTES).map(Some)
+    }
+
     fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn super::Server>> {
-        Ok(Box::new(Server::start(
-            startup.export,
-            startup.fd,
-            startup.resumed,
-        )?))
+        let journal = startup.journal.map(take_over).transpose()?;
+        let server = Server::start(startup.export, startup.fd, startup.resumed, journal)?;
+        Ok(Box::new(server))
     }
 
     fn publish(&self, wanted: Wanted, root: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
@@ -100,6 +112,14 @@ impl Frontend for LoopDevice {
     }
 }
 
+fn take_over(journal: &Arc<SharedMemory>) -> io::Result<Buffer> {
+    #[allow(unsafe_code)]
+    // SAFETY: a worker starts one server, and only once the last worker has ended.
+    unsafe {
+        Buffer::part_of(journal, 0..reader::BUFFER_BYTES)
+    }
+}
+
 /// A running server. Dropping it answers every request that it has taken, and the others wait in
 /// the kernel for the next server.
 struct Server {
@@ -109,28 +129,32 @@ struct Server {
 }
 
 impl Server {
-    /// Serves a [`Mount`]'s connection. `resumed` says that another server has done so before.
-    ///
-    /// What that one left unanswered is done again from Linux 6.9 on. On older kernels it
-    /// failed when that server died.
-    fn start(export: Export, connection: OwnedFd, resumed: bool) -> io::Result<Self> {
-        let size = export.store.size();
+    /// Serves a [`Mount`]'s connection. `resumed` says that another server has done so before. What
+    /// that one left unanswered is done again: from the `journal` if there is one.
+    fn start(
+        export: Export,
+        device: OwnedFd,
+        resumed: bool,
+        journal: Option<Buffer>,
+    ) -> io::Result<Self> {
         if !resumed {
-            answer_init(&connection, size)?;
+            answer_init(&device, export.store.size())?;
         }
-        let device = match wire::ask_to_resend(connection.as_fd()) {
-            Ok(()) => connection,
-            Err(_) => own_device(&connection)?,
+        let mut server = Self::without_readers(&export, device)?;
+        let readers = match journal {
+            // It waits by itself, since a request must stay in the journal until it is answered.
+            Some(journal) => vec![server.reader_on(&export, Mode::Blocking, journal)?],
+            None => {
+                wire::ask_to_resend(server.channel.device.as_fd())?;
+                let readers = 0..machine::processors().min(MAX_READERS);
+                (readers.map(|_| server.reader(&export))).collect::<io::Result<_>>()?
+            }
         };
-        Self::serve(&export, device)
-    }
-
-    fn serve(export: &Export, device: OwnedFd) -> io::Result<Self> {
-        let mut server = Self::without_readers(export, device)?;
-        for _ in 0..machine::processors().min(MAX_READERS) {
-            let mut reader = server.reader(export)?;
-            let thread = export.spawn("fuse", move || reader.serve())?;
-            server.readers.push(thread);
+        for mut reader in readers {
+            server.readers.push(export.spawn("fuse", move || {
+                reader.finish_request();
+                reader.serve()
+            })?);
         }
         Ok(server)
     }
@@ -147,8 +171,16 @@ impl Server {
     }
 
     fn reader(&self, export: &Export) -> io::Result<Reader> {
-        let context = export.context(Mode::NonBlocking)?;
-        Reader::new(self.channel.clone(), self.blocking.clone(), context)
+        self.reader_on(
+            export,
+            Mode::NonBlocking,
+            Buffer::new(reader::BUFFER_BYTES)?,
+        )
+    }
+
+    fn reader_on(&self, export: &Export, mode: Mode, buffer: Buffer) -> io::Result<Reader> {
+        let context = export.context(mode)?;
+        Reader::new(self.channel.clone(), self.blocking.clone(), context, buffer)
     }
 }
 
@@ -180,11 +212,11 @@ fn answer_init(connection: &OwnedFd, size: u64) -> io::Result<()> {
     Ok(())
 }
 
-/// A way into the connection that ends with this process. The kernel then fails the requests
-/// that were read through it, which would otherwise wait for as long as the keeper lives.
-fn own_device(connection: &OwnedFd) -> io::Result<OwnedFd> {
+/// Another way into the connection. Once it is closed, the kernel fails the requests that were read
+/// through it.
+fn own_device(connection: BorrowedFd) -> io::Result<OwnedFd> {
     let path = mount::FUSE_DEVICE;
     let device = File::options().read(true).write(true).open(path)?;
-    join_fuse_connection(device.as_fd(), connection.as_fd())?;
+    join_fuse_connection(device.as_fd(), connection)?;
     Ok(device.into())
 }

@@ -20,6 +20,7 @@ use crate::sys::memory::Buffer;
 
 /// Where data lies in the buffer. A message starts just before, so that data is page-aligned.
 const DATA: usize = BLOCK as usize;
+pub(super) const BUFFER_BYTES: usize = DATA + MAX_DATA;
 
 pub(super) struct Reader {
     channel: Arc<Channel>,
@@ -34,6 +35,7 @@ impl Reader {
         channel: Arc<Channel>,
         blocking: Arc<BlockingQueue<Deferred>>,
         context: IoContext,
+        buffer: Buffer,
     ) -> io::Result<Self> {
         let (events, unused) = (epoll::create(CreateFlags::CLOEXEC)?, EventData::new_u64(0));
         // A request wakes only the first reader that is idle, so light load keeps one warm.
@@ -44,9 +46,17 @@ impl Reader {
             channel,
             blocking,
             context,
-            buffer: Buffer::new(DATA + MAX_DATA)?,
+            buffer,
             events,
         })
+    }
+
+    /// Answers the request that a dead reader has left in this buffer, if any.
+    pub fn finish_request(&mut self) {
+        let message = &self.buffer[DATA - WRITE_HEAD..];
+        if let Some(length) = wire::unanswered_length(self.channel.device.as_fd(), message) {
+            self.answer(length);
+        }
     }
 
     /// Serves until the server stops or the file system ends.

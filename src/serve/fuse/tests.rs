@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::thread;
@@ -10,10 +10,12 @@ use std::thread;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FallocateFlags, fallocate};
 
-use super::{Mount, Server, answer_init, attach_loop, detach_loop, own_device, wire};
+use super::reader::BUFFER_BYTES;
+use super::{Mount, RESENDS_FROM, Server, answer_init, attach_loop, detach_loop, own_device, wire};
 use crate::serve::test_export::{SIZE, empty_export, full_export, noise};
 use crate::serve::{Export, Operation};
 use crate::sys::counting::allocations;
+use crate::sys::machine::kernel_version;
 use crate::sys::memory::Buffer;
 
 fn mount() -> Option<Mount> {
@@ -26,12 +28,9 @@ fn mount() -> Option<Mount> {
 }
 
 fn start(export: &Export, mount: &Mount, resumed: bool) -> Server {
-    Server::start(
-        export.clone(),
-        mount.connection.try_clone().unwrap(),
-        resumed,
-    )
-    .unwrap()
+    let journal = (kernel_version() < RESENDS_FROM).then(|| Buffer::new(BUFFER_BYTES).unwrap());
+    let device = mount.connection.try_clone().unwrap();
+    Server::start(export.clone(), device, resumed, journal).unwrap()
 }
 
 /// An attached loop device, used with direct I/O.
@@ -160,42 +159,44 @@ fn a_write_goes_through_once_room_has_come() {
     assert!(disk.read(SIZE / 2, 4 << 20) == noise(9, 4 << 20));
 }
 
-/// Takes requests as a server does, and dies with the first write unanswered.
-fn swallow_a_write(device: OwnedFd) {
-    rustix::io::ioctl_fionbio(&device, true).unwrap();
-    let mut message = vec![0; wire::WRITE_HEAD + wire::MAX_DATA];
+/// Takes requests as a server does, and dies with the first write unanswered. Returns its buffer.
+fn swallow_a_write(device: BorrowedFd) -> Buffer {
+    rustix::io::ioctl_fionbio(device, true).unwrap();
+    let mut buffer = Buffer::new(BUFFER_BYTES).unwrap();
     loop {
+        let message = &mut buffer[BUFFER_BYTES - wire::MAX_DATA - wire::WRITE_HEAD..];
         poll(&mut [PollFd::new(&device, PollFlags::IN)], None).unwrap();
-        let length = rustix::io::read(&device, &mut message).unwrap();
-        match wire::parse(device.as_fd(), &message[..length], SIZE) {
-            Some((_, request)) if request.operation == Operation::Write => return,
-            Some((unique, _)) => unique.reply(device.as_fd(), Err(rustix::io::Errno::IO)),
+        let length = rustix::io::read(device, &mut *message).unwrap();
+        match wire::parse(device, &message[..length], SIZE) {
+            Some((_, request)) if request.operation == Operation::Write => return buffer,
+            Some((unique, _)) => unique.reply(device, Err(rustix::io::Errno::IO)),
             None => {}
         }
     }
 }
 
 #[test]
-fn a_dead_servers_request_is_resent_or_fails_but_never_hangs() {
+fn a_dead_servers_request_is_done_again_unless_it_has_failed() {
     let Some(mount) = mount() else { return };
     let export = empty_export();
     let mut server = start(&export, &mount, false);
     let disk = Disk::attach(&mount);
-    let can_resend = wire::ask_to_resend(mount.connection.as_fd()).is_ok();
-    for resending in [false, can_resend] {
+    let must_journal = kernel_version() < RESENDS_FROM;
+    for (seed, is_closed, has_journal) in
+        [(1, true, true), (2, false, true), (3, false, must_journal)]
+    {
         drop(server);
-        let device = match resending {
-            true => mount.connection.try_clone(),
-            false => own_device(&mount.connection),
-        };
+        let device = own_device(mount.connection.as_fd()).unwrap();
         server = thread::scope(|scope| {
-            let write = scope.spawn(|| disk.write(0, &noise(1, 4096)));
-            swallow_a_write(device.unwrap());
-            let server = start(&export, &mount, true);
-            assert_eq!(write.join().unwrap().is_ok(), resending);
+            let write = scope.spawn(|| disk.write(0, &noise(seed, 4096)));
+            let journal = Some(swallow_a_write(device.as_fd())).filter(|_| has_journal);
+            let device = Some(device).filter(|_| !is_closed);
+            let device = device.unwrap_or_else(|| mount.connection.try_clone().unwrap());
+            let server = Server::start(export.clone(), device, true, journal).unwrap();
+            assert_eq!(write.join().unwrap().is_err(), is_closed);
             server
         });
-        assert_eq!(disk.read(0, 4096) == noise(1, 4096), resending);
+        assert_eq!(disk.read(0, 4096) != noise(seed, 4096), is_closed);
     }
 }
 

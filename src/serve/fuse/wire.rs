@@ -37,6 +37,7 @@ const FUSE_BATCH_FORGET: u32 = 42;
 const FUSE_FALLOCATE: u32 = 43;
 
 const FUSE_NOTIFY_RESEND: i32 = 7;
+const FUSE_INT_REQ_BIT: u64 = 1;
 
 const FUSE_ASYNC_READ: u32 = 1;
 const FUSE_BIG_WRITES: u32 = 1 << 5;
@@ -140,6 +141,12 @@ impl Unique {
         self.reply(device, Ok([length as u32, 0].as_bytes()));
     }
 
+    /// Whether the kernel still waits for the reply. It takes an answer to an interruption, which
+    /// changes nothing, only for such a request.
+    fn is_awaited(self, device: BorrowedFd) -> bool {
+        send(device, self.0 | FUSE_INT_REQ_BIT, 0, [&[], &[]]).is_ok()
+    }
+
     fn reply_in_parts(self, device: BorrowedFd, outcome: Result<[&[u8]; 2], Errno>) {
         let error = outcome.err().map_or(0, |errno| -errno.raw_os_error());
         // It fails only when the kernel has already ended the request.
@@ -150,6 +157,12 @@ impl Unique {
 /// Asks for every request again that was read and never answered. Linux knows how from 6.9 on.
 pub(super) fn ask_to_resend(device: BorrowedFd) -> Result<(), Errno> {
     send(device, 0, FUSE_NOTIFY_RESEND, [&[], &[]])
+}
+
+/// The length of the message that `buffer` starts with, if that has not been answered.
+pub(super) fn unanswered_length(device: BorrowedFd, buffer: &[u8]) -> Option<usize> {
+    let (header, _) = fuse_in_header::read_from_prefix(buffer).ok()?;
+    (Unique(header.unique).is_awaited(device)).then_some(header.len as usize)
 }
 
 fn send(device: BorrowedFd, unique: u64, error: i32, body: [&[u8]; 2]) -> Result<(), Errno> {

@@ -62,7 +62,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// The file of the listening socket, if it has one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Address(Option<PathBuf>);
+pub struct Address(pub(super) Option<PathBuf>);
 
 /// Listens at a socket path or HOST:PORT.
 pub fn create(address: &str) -> anyhow::Result<Created> {

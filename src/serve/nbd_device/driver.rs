@@ -125,7 +125,7 @@ pub fn facts(index: u32) -> PathBuf {
 /// file `pid` for each, and sysfs does not reuse inode numbers. The number in the file is no good:
 /// before Linux 5.16 it is read from the task that connected, even once that has ended.
 pub fn connection(index: u32) -> io::Result<Option<u64>> {
-    fs::metadata("/sys/block").map_err(|_| io::Error::other("/sys is not mounted"))?;
+    block::facts_in("/sys/block")?;
     match fs::metadata(facts(index).join("pid")) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         file => Ok(Some(file?.ino())),

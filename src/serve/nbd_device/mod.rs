@@ -14,8 +14,8 @@ mod socket;
 mod tests;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::thread::available_parallelism;
 use std::{fs, io};
 
 use anyhow::{Context, ensure};
@@ -128,41 +128,59 @@ pub fn create(
         machine::has_devtmpfs()?,
         "/dev will not show a new NBD device; in a container, share the host's /dev"
     );
+    check_real_time(wanted)?;
+    if wanted.is_swap {
+        secure_margin(margin()).context("swap on an NBD device could deadlock")?;
+    }
+    let geometry = Geometry::new(wanted);
+    let journal = make_journal(geometry, wanted)?;
+    let (fd, index) = socket::connect(|theirs| Driver::open()?.connect(theirs, wanted))?;
+    let device = Device {
+        index,
+        connection: driver::connection(index)?.context("the new NBD device is gone")?,
+        geometry,
+        journal: journal.id(),
+        journal_format: JOURNAL_FORMAT,
+    };
+    Ok(device.served_through(fd, journal))
+}
+
+fn check_real_time(wanted: Wanted) -> anyhow::Result<()> {
     ensure!(
         !wanted.is_swap || wanted.has_real_time,
         "swap on an NBD device would deadlock without real-time scheduling, which is refused; grant \
          CAP_SYS_NICE, or on a kernel with CONFIG_RT_GROUP_SCHED boot with cgroup_disable=cpu"
     );
-    if wanted.is_swap {
-        let margin = Margin {
-            fixed: MARGIN,
-            for_processors: MARGIN_PER_PROCESSOR * available_parallelism()?.get() as u64,
-        };
-        secure_margin(margin).context("swap on an NBD device could deadlock")?;
+    Ok(())
+}
+
+fn margin() -> Margin {
+    Margin {
+        fixed: MARGIN,
+        for_processors: MARGIN_PER_PROCESSOR * machine::processors() as u64,
     }
-    let geometry = Geometry::new(wanted);
+}
+
+fn make_journal(geometry: Geometry, wanted: Wanted) -> anyhow::Result<SharedMemory> {
     let journal = journal::create(geometry.entries()).context("cannot make the journal")?;
     if let (Err(error), true) = (journal.pin(), wanted.is_swap) {
         return Err(error).context("cannot lock the journal in RAM; swap needs CAP_IPC_LOCK");
     }
-    let (fd, index) = socket::connect(|theirs| Driver::open()?.connect(theirs, wanted))?;
-    Ok(Created {
-        route: Route::NbdDevice(Device {
-            index,
-            connection: driver::connection(index)?.context("the new NBD device is gone")?,
-            geometry,
-            journal: journal.id(),
-            journal_format: JOURNAL_FORMAT,
-        }),
-        fd,
-        address: format!("/dev/nbd{index}"),
-        publishing: None,
-        journal: Some(journal),
-        warning: None,
-    })
+    Ok(journal)
 }
 
 impl Device {
+    fn served_through(self, socket: OwnedFd, journal: SharedMemory) -> Created {
+        Created {
+            fd: socket,
+            address: format!("/dev/nbd{}", self.index),
+            route: Route::NbdDevice(self),
+            publishing: None,
+            journal: Some(journal),
+            warning: None,
+        }
+    }
+
     /// Whether the driver is known to have ended it.
     fn is_gone(&self) -> bool {
         driver::connection(self.index).is_ok_and(|now| now != Some(self.connection))
@@ -207,12 +225,33 @@ impl Frontend for Device {
         true
     }
 
+    fn swap_margin(&self) -> Option<Margin> {
+        Some(margin())
+    }
+
+    /// The socket and the journal have ended with the processes. The keeper gets a socket that has
+    /// hung up, and so [reconnects](Self::reconnect).
+    fn reopen(&self, wanted: Wanted) -> anyhow::Result<Option<Created>> {
+        if self.is_gone() {
+            return Ok(None);
+        }
+        check_real_time(wanted)?;
+        let geometry = Geometry::new(wanted);
+        let (journal, (hung_up, _)) = (make_journal(geometry, wanted)?, UnixStream::pair()?);
+        let device = Self {
+            geometry,
+            journal: journal.id(),
+            journal_format: JOURNAL_FORMAT,
+            ..*self
+        };
+        Ok(Some(device.served_through(hung_up.into(), journal)))
+    }
+
     fn reconnect(&self, reconnection: Reconnection) -> anyhow::Result<Option<OwnedFd>> {
         if !is_hung_up(reconnection.fd) {
             return Ok(None);
         }
         socket::let_receiver_end();
-        (reconnection.make_room)();
         if self.is_gone() {
             return Ok(None);
         }

@@ -16,8 +16,9 @@ use serde::{Deserialize, Serialize};
 
 use super::frontend::Frontend;
 use super::{Created, Footprint, Route, Server, Startup, Teardown, Wanted};
-use crate::sys::block::Queue;
+use crate::sys::block::{self, Queue};
 use crate::sys::ublk::{Control, UBLK_S_DEV_DEAD, ublksrv_ctrl_dev_info};
+use crate::sys::watermarks::Margin;
 use crate::sys::{machine, programs};
 
 const DRIVER: &str = "/dev/ublk-control";
@@ -165,18 +166,13 @@ pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
         }
         _ => anyhow!(error).context("cannot add a ublk device"),
     })?;
-    Ok(Created {
-        route: Route::Ublk(Device {
-            id,
-            token,
-            geometry: Some(geometry),
-        }),
-        fd: driver,
-        address: format!("/dev/ublkb{id}"),
-        publishing: None,
-        journal: None,
-        warning: None,
-    })
+    let geometry = Some(geometry);
+    Ok(Device {
+        id,
+        token,
+        geometry,
+    }
+    .served_through(driver))
 }
 
 impl Frontend for Device {
@@ -188,6 +184,18 @@ impl Frontend for Device {
         self.geometry
             .unwrap_or_else(|| Geometry::unrecorded(wanted))
             .footprint()
+    }
+
+    fn swap_margin(&self) -> Option<Margin> {
+        Some(Margin::default())
+    }
+
+    fn reopen(&self, _: Wanted) -> anyhow::Result<Option<Created>> {
+        let found = self.find()?;
+        let is_waiting = found.is_some_and(|(_, info)| info.state != UBLK_S_DEV_DEAD);
+        is_waiting
+            .then(|| Ok(self.served_through(open_driver()?)))
+            .transpose()
     }
 
     fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn Server>> {
@@ -235,10 +243,21 @@ impl Frontend for Device {
 }
 
 impl Device {
+    fn served_through(self, driver: OwnedFd) -> Created {
+        Created {
+            route: Route::Ublk(self),
+            fd: driver,
+            address: format!("/dev/ublkb{}", self.id),
+            publishing: None,
+            journal: None,
+            warning: None,
+        }
+    }
+
     /// `None` if it is gone, even if the driver has a later device with its id.
     fn find(self) -> anyhow::Result<Option<(Control, ublksrv_ctrl_dev_info)>> {
         // The module cannot be unloaded while it has a device.
-        if fs::exists("/sys/class/misc")? && !fs::exists(DRIVER_IN_SYSFS)? {
+        if block::facts_in("/sys/class/misc").is_ok() && !fs::exists(DRIVER_IN_SYSFS)? {
             return Ok(None);
         }
         let mut control = Control::new(open_driver()?)?;

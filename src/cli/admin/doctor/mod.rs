@@ -9,6 +9,7 @@ use std::process::ExitCode;
 use super::selection::ConfigFile;
 use super::{Reading, print, read_all};
 use crate::config::printable;
+use crate::{device, size};
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit status is 1 if a check says FAIL; a warning leaves it at 0.")]
@@ -110,6 +111,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let swaps = Vec::from_iter(statuses.filter(|status| status.usage == "swap"));
     findings.extend(tuning::examine(Path::new("/"), &swaps));
     findings.extend(readings.iter().flat_map(device_health));
+    findings.extend(device::orphaned_regions().into_iter().map(orphan));
     print(&String::from_iter(findings.iter().map(Finding::render)))?;
     let failed = findings
         .iter()
@@ -119,6 +121,18 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     } else {
         ExitCode::SUCCESS
     })
+}
+
+fn orphan((id, bytes): (i32, u64)) -> Finding {
+    let text = format!(
+        "{} of RAM holds the data of a dead device that has no record here",
+        size::format(bytes)
+    );
+    Finding::new("leftovers", Grade::Warning, text)
+        .remedy(
+            "If it was made with DENSERAM_RUNTIME_DIR, set that and run `denseram list`. If not:",
+        )
+        .remedy(format!("ipcrm -m {id}"))
 }
 
 fn device_health((name, status): &Reading) -> Vec<Finding> {

@@ -4,11 +4,12 @@ use std::fs;
 use std::path::Path;
 
 use super::{Finding, Grade};
-use crate::cli::admin::hibernation;
-use crate::cli::admin::tables::{self, Swap};
+use crate::cli::admin::tables;
+use crate::device::hibernation;
 use crate::device::{DEFAULT_PRIORITY, Status};
 use crate::size;
 use crate::sys::machine::ProcFile;
+use crate::sys::swap::Area;
 
 /// At 100 the kernel takes swap to be as costly as reading a file back; ours is cheaper.
 const LEAST_SWAPPINESS: u32 = 100;
@@ -88,19 +89,20 @@ fn earlyoom(root: &Path) -> Option<Finding> {
 
 /// Other swap that the kernel fills before ours, or along with it.
 fn rivals(root: &Path, ours: &[&Status]) -> Vec<Finding> {
-    let is_ours = |swap: &Swap| ours.iter().any(|status| status.device == swap.path);
+    let is_ours = |swap: &Area| {
+        ours.iter()
+            .any(|status| swap.path == Path::new(&status.device))
+    };
     let (own, others): (Vec<_>, Vec<_>) = tables::swaps(root).into_iter().partition(is_ours);
     let priority = own
         .iter()
         .map(|swap| swap.priority)
         .max()
         .unwrap_or(DEFAULT_PRIORITY.into());
-    let (zrams, disks): (Vec<_>, Vec<_>) = others
-        .into_iter()
-        .partition(|swap| swap.path.starts_with("/dev/zram"));
+    let (zrams, disks): (Vec<_>, Vec<_>) = others.into_iter().partition(|swap| swap.is_zram());
     let mut findings = vec![zram(root, &zrams, &own, priority)];
     for disk in disks.iter().filter(|disk| disk.priority >= priority) {
-        let (path, theirs) = (&disk.path, disk.priority);
+        let (path, theirs) = (disk.path.display(), disk.priority);
         let text = format!("{path} has priority {theirs}, so it is used ahead of or beside ours");
         let remedy = format!("Give it pri=0 in /etc/fstab, or our swap a priority above {theirs}.");
         findings.push(Finding::new("other swap", Grade::Warning, text).remedy(remedy));
@@ -110,7 +112,7 @@ fn rivals(root: &Path, ours: &[&Status]) -> Vec<Finding> {
 
 /// The step that takes zram's swap away, if that can be done with no program killed: all of it
 /// must fit in free RAM, and our swap must have room to take it again.
-fn turn_off(root: &Path, paths: &str, zrams: &[Swap], own: &[Swap]) -> Result<String, String> {
+fn turn_off(root: &Path, paths: &str, zrams: &[Area], own: &[Area]) -> Result<String, String> {
     if own.is_empty() {
         return Err("Leave it on until our swap runs: systemctl enable --now denseram".into());
     }
@@ -131,11 +133,11 @@ fn turn_off(root: &Path, paths: &str, zrams: &[Swap], own: &[Swap]) -> Result<St
     })
 }
 
-fn zram(root: &Path, zrams: &[Swap], own: &[Swap], priority: i32) -> Finding {
+fn zram(root: &Path, zrams: &[Area], own: &[Area], priority: i32) -> Finding {
     if zrams.is_empty() {
         return Finding::new("zram", Grade::Good, "holds no swap");
     }
-    let paths = Vec::from_iter(zrams.iter().map(|swap| swap.path.as_str())).join(" ");
+    let paths = Vec::from_iter(zrams.iter().map(|swap| swap.path.to_string_lossy())).join(" ");
     let effect = if own.is_empty() {
         "is swap, and ours is not running"
     } else if zrams.iter().any(|swap| swap.priority >= priority) {
@@ -194,7 +196,7 @@ fn hibernation(root: &Path, ours: &[&Status], sleep_states: &str, resume: &str) 
             )
             .remedy("systemctl mask --runtime hibernate.target hybrid-sleep.target")
             .remedy("systemctl mask --runtime suspend-then-hibernate.target")
-            .remedy("Swap that `denseram start` makes is guarded without this.")
+            .remedy("`denseram upgrade` gives swap of an earlier release the same guard.")
         }
         _ if !matches!(resume.trim(), "" | "0:0") && (possible || !ours.is_empty()) => finding(
             Grade::Warning,

@@ -15,7 +15,7 @@ use anyhow::Context;
 /// Below the root. It is in RAM, so a ban ends with the device at the latest.
 const DIRECTORY: &str = "run/systemd/sleep.conf.d";
 const BAN: &str = "\
-# Written by `denseram start`, removed by `denseram stop`: swap in RAM cannot hold a hibernated system.
+# Written and removed by denseram: swap in RAM cannot hold a hibernated system.
 [Sleep]
 AllowHibernation=no
 AllowHybridSleep=no
@@ -33,7 +33,12 @@ pub fn forbid(name: &str) -> anyhow::Result<()> {
     let file = ban_file(root, name);
     fs::create_dir_all(root.join(DIRECTORY))
         .and_then(|()| fs::write(&file, BAN))
-        .with_context(|| format!("swap needs root, to write {} among others", file.display()))
+        .with_context(|| {
+            format!(
+                "systemd may hibernate into this swap; cannot write {}",
+                file.display()
+            )
+        })
 }
 
 pub fn allow(name: &str) -> anyhow::Result<()> {

@@ -1,0 +1,40 @@
+//! The signals that a keeper acts on, as descriptors that it can poll.
+
+use std::io::{self, Read};
+use std::os::unix::net::UnixStream;
+
+use crate::daemon::record::{LOOK_SIGNAL, Record, SHUTDOWN_SIGNAL};
+
+/// Each is readable once its signal has come, and `None` if this device ignores the signal.
+pub struct Signals {
+    /// SIGTERM ends an NBD export. A block device needs `remove`.
+    pub terminate: Option<UnixStream>,
+    pub shut_down: Option<UnixStream>,
+    pub look: Option<UnixStream>,
+}
+
+impl Signals {
+    pub fn catch(record: &Record) -> io::Result<Self> {
+        let catch = |wanted: bool, signal| -> io::Result<_> {
+            if !wanted {
+                return Ok(None);
+            }
+            let (reader, writer) = UnixStream::pair()?;
+            signal_hook::low_level::pipe::register(signal, writer)?;
+            Ok(Some(reader))
+        };
+        let is_block_device = record.route.frontend().is_block_device();
+        Ok(Self {
+            terminate: catch(!is_block_device, libc::SIGTERM)?,
+            shut_down: catch(record.ends_at_shutdown, SHUTDOWN_SIGNAL)?,
+            look: catch(is_block_device, LOOK_SIGNAL)?,
+        })
+    }
+
+    /// Call it only while `look` is readable.
+    pub fn clear_look(&mut self) {
+        if let Some(signals) = &mut self.look {
+            let _ = signals.read(&mut [0; 64]);
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! A keeper's start, up to the moment when it reports that it is ready.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
+
+use super::signals::Signals;
+use super::standby::Forked;
+use super::supplier::Order;
+use super::{Keeper, OwnMemory};
+use crate::daemon::ballast::Ballast;
+use crate::daemon::boost::Boost;
+use crate::daemon::commands::Commands;
+use crate::daemon::record::{Record, SHUTDOWN_SIGNAL};
+use crate::daemon::shared_state::{Field, SharedState};
+use crate::daemon::startup::READY;
+use crate::daemon::worker;
+use crate::store::SharedRegion;
+use crate::sys::memory::{self, SharedMemory};
+use crate::sys::process::{self, has_ended, is_hung_up};
+use crate::sys::title;
+
+/// A keeper's whole life.
+pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
+    let record = Record::parse(record)?;
+    let starter = role
+        .get(1)
+        .map(|fd| fd.parse())
+        .transpose()?
+        .filter(|&fd| fd >= 0);
+    process::adopt_inherited(record.fds.all.iter().copied().chain(starter).collect())?;
+    let starter = || process::inherited(starter.unwrap_or(-1))?.try_clone_to_owned();
+    let mut keeper = Keeper::new(record)?;
+    keeper.lock_in_ram()?;
+    let worker = match role {
+        ["first", ..] => {
+            keeper.state.set(Field::KeeperPid, keeper.own_pid);
+            // The device is not new, so its processes have been killed, and its cgroup may be gone.
+            if keeper.state.is_set(Field::WorkersServed) {
+                keeper.commands.want_recovery();
+            }
+            keeper.fork_worker(None)?
+        }
+        ["replace", ..] => {
+            keeper.state.set(Field::KeeperPid, keeper.own_pid);
+            starter()?
+        }
+        ["succeed", ..] => {
+            (keeper.is_successor, keeper.predecessor) = (true, keeper.watch(Field::KeeperPid));
+            starter()?
+        }
+        _ => bail!("this denseram does not know the role {role:?}"),
+    };
+    keeper.fill_ballast(&worker);
+    if !keeper.is_successor
+        && !has_ended(&worker)
+        && let Some(Forked::Standby) = keeper.mend_helpers()
+    {
+        let worker = keeper.watch(Field::WorkerPid);
+        keeper.keep(worker);
+        return Ok(());
+    }
+    // If nobody hears this, the worker that started us has died, and it is for us to replace.
+    let _ = rustix::io::write(rustix::stdio::stdout(), READY.as_bytes());
+    rustix::stdio::dup2_stdout(rustix::stdio::stdin())?;
+    keeper.keep(Some(worker));
+    Ok(())
+}
+
+impl Keeper {
+    fn new(record: Record) -> anyhow::Result<Self> {
+        let state = SharedState(SharedRegion::attach(record.region)?);
+        let journal = record.route.frontend().hold_journal(record.fds.front);
+        let journal = journal.context("cannot attach the journal")?;
+        std::env::set_current_dir("/")?;
+        process::ignore_signals(&[
+            libc::SIGINT,
+            libc::SIGTERM,
+            libc::SIGHUP,
+            libc::SIGCHLD,
+            SHUTDOWN_SIGNAL,
+        ]);
+        memory::fix_heap_size(0);
+        // Killing a device's processes frees nothing. Only swap cannot do without this protection.
+        let protected = process::set_oom_score(-1000).and(process::set_io_flusher(true));
+        if record.is_swap() {
+            protected.context(
+                "swap needs CAP_SYS_RESOURCE, to be safe from reclaim and the OOM killer",
+            )?;
+            process::set_real_time(worker::SUPPORTING);
+        }
+        let plan = record.plan(&state.0);
+        let scratch = || -> io::Result<_> {
+            let segment = SharedMemory::create(plan.scratch as usize)?;
+            segment.pin()?;
+            Ballast::new()
+                .populate(&segment)
+                .map(|()| Arc::new(segment))
+        };
+        let scratch = record.is_swap().then(scratch).transpose();
+        Ok(Self {
+            scratch: scratch.context("cannot make the scratch memory")?,
+            own_pid: getpid().as_raw_pid() as u64,
+            own_pidfd: pidfd_open(getpid(), PidfdFlags::empty())
+                .context("denseram needs Linux 5.10 or later")?,
+            own_memory: OwnMemory::open(),
+            command_line: title::command_line()?,
+            signals: Signals::catch(&record)?,
+            commands: Commands::new(&record)?,
+            standby: None,
+            supplier: None,
+            boost: record.is_swap().then(Boost::open).and_then(Result::ok),
+            journal: journal.map(Arc::new),
+            plan,
+            hibernation_ban: None,
+            is_successor: false,
+            predecessor: None,
+            has_taken_over: false,
+            record,
+            state,
+        })
+    }
+
+    /// On swap, locks this process in RAM. A forked child must do that again.
+    pub(super) fn lock_in_ram(&self) -> anyhow::Result<()> {
+        if !self.record.is_swap() {
+            return Ok(());
+        }
+        // The scratch segment is pinned, and only workers need page tables for it.
+        let segments = self.journal.iter().chain(&self.scratch).map(Arc::as_ref);
+        memory::lock_process(segments.chain([self.state.0.segment()]))
+            .context("cannot lock the keeper in RAM; swap needs CAP_IPC_LOCK")
+    }
+
+    /// Waits until the supplier holds what the next worker will need, unless this one has to end first.
+    fn fill_ballast(&mut self, worker: &OwnedFd) {
+        let front = self.losable_fd();
+        self.mend_supplier();
+        self.order_and_wait(Order::Hold, || {
+            has_ended(worker) || front.is_some_and(is_hung_up)
+        });
+    }
+}

@@ -1,0 +1,235 @@
+//! The supplier: the process that finds memory for a restart on swap. It frees ballast, and once that
+//! is gone it has a program killed.
+//!
+//! Nothing is freed without a worker, and the kernel kills nobody while it sees free swap. A system
+//! call that finds no page then never returns. So the keeper, which must fork, cannot be the one to
+//! free memory, and the supplier makes no call that allocates while there is no worker.
+
+use std::io::{PipeReader, PipeWriter};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+use rustix::process::{PidfdFlags, pidfd_open};
+
+use super::{Keeper, OwnMemory};
+use crate::daemon::ballast::{Ballast, POLL_INTERVAL};
+use crate::daemon::memory_plan::MemoryPlan;
+use crate::daemon::record::Record;
+use crate::daemon::shared_state::{Field, SharedState};
+use crate::daemon::worker::{SERVING, SUPPORTING};
+use crate::daemon::{apart, log, may_kill, start_oom_killer};
+use crate::pressure::tuning::{BETWEEN_KILLS, KILL_AFTER_WITHOUT_WORKER};
+use crate::sys::event_fd::EventFd;
+use crate::sys::memory::KernelWords;
+use crate::sys::process::{self, is_hung_up, is_readable};
+
+/// With no ballast left, there is only a kill to time.
+const SLOW_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// Free memory may lie in a zone that the worker cannot use, so a chunk goes this often anyway.
+const TRICKLE_INTERVAL: Duration = Duration::from_millis(60);
+
+/// The shared words: the last order with its serial number, the last that was carried out, and
+/// [`Ballast::floor`].
+const ORDERED: usize = 0;
+const DONE: usize = 1;
+const FLOOR: usize = 2;
+/// The bits of an order, below its serial number.
+const SUPPLIES: u64 = 1;
+const TRICKLES: u64 = 2;
+const KILLS: u64 = 4;
+const SERIAL: u64 = 8;
+
+/// What the supplier does until the next order.
+#[derive(Clone, Copy)]
+pub enum Order {
+    /// Take as much ballast as the next worker will need.
+    Hold,
+    /// See that real-time threads can get memory. The order is done once they can.
+    MakeRoom { may_kill: bool },
+    /// The same for a worker that is starting, or ending.
+    Feed { may_kill: bool },
+}
+
+/// What the keeper and the supplier share.
+struct Channel {
+    words: KernelWords,
+    wake_up: EventFd,
+}
+
+/// The keeper's way to its supplier.
+pub struct Supplier {
+    pub process: OwnedFd,
+    channel: Channel,
+    /// The supplier ends once neither the keeper nor its standby holds this.
+    _lifeline: PipeWriter,
+}
+
+impl Supplier {
+    /// It neither allocates nor waits.
+    pub fn order(&self, order: Order) {
+        let bits = match order {
+            Order::Hold => 0,
+            Order::MakeRoom { may_kill } => SUPPLIES + KILLS * u64::from(may_kill),
+            Order::Feed { may_kill } => SUPPLIES + TRICKLES + KILLS * u64::from(may_kill),
+        };
+        let next = |last: u64| (last / SERIAL + 1) * SERIAL + bits;
+        self.channel.words[ORDERED].update(SeqCst, SeqCst, next);
+        self.channel.wake_up.wake();
+    }
+
+    /// Waits until the last order is carried out, the supplier has died, or it is told to `stop`.
+    pub fn wait(&self, stop: impl Fn() -> bool) {
+        let words = &self.channel.words;
+        while words[DONE].load(SeqCst) != words[ORDERED].load(SeqCst)
+            && !stop()
+            && !is_readable(&self.process, Some(POLL_INTERVAL))
+        {}
+    }
+
+    /// The free memory that a starting worker should wait for.
+    pub fn floor(&self) -> u64 {
+        self.channel.words[FLOOR].load(SeqCst)
+    }
+}
+
+impl Keeper {
+    /// The new supplier holds no ballast yet.
+    pub(super) fn fork_supplier(&mut self) -> anyhow::Result<Supplier> {
+        let channel = Channel {
+            words: KernelWords::shared_with_children(FLOOR + 1)?,
+            wake_up: EventFd::new()?,
+        };
+        let (lifeline, kept_end) = std::io::pipe()?;
+        channel.words[ORDERED].store(SERIAL + SUPPLIES, SeqCst);
+        let Some(pid) = self.fork()? else {
+            drop(kept_end);
+            process::exit_after(|| {
+                apart::rename(c"dense-supplier", &self.record.name);
+                apart::leave_own_cgroup();
+                if self.lock_in_ram().is_ok() {
+                    Process::new(&self.record, &self.state, channel, lifeline).run();
+                }
+            })
+        };
+        Ok(Supplier {
+            process: pidfd_open(pid, PidfdFlags::empty())?,
+            channel,
+            _lifeline: kept_end,
+        })
+    }
+}
+
+/// The supplier itself.
+struct Process<'a> {
+    record: &'a Record,
+    state: &'a SharedState,
+    channel: Channel,
+    lifeline: PipeReader,
+    ballast: Ballast,
+    own_memory: OwnMemory,
+}
+
+impl<'a> Process<'a> {
+    fn new(
+        record: &'a Record,
+        state: &'a SharedState,
+        channel: Channel,
+        lifeline: PipeReader,
+    ) -> Self {
+        Self {
+            record,
+            state,
+            channel,
+            lifeline,
+            ballast: Ballast::new(),
+            own_memory: OwnMemory::open(),
+        }
+    }
+
+    fn run(&mut self) {
+        let mut has_killed = false;
+        while !is_hung_up(self.lifeline.as_fd()) {
+            let order = self.channel.words[ORDERED].load(SeqCst);
+            if order & SUPPLIES != 0 {
+                has_killed |= self.supply(order);
+                continue;
+            }
+            // Only now, since the log takes memory.
+            if std::mem::take(&mut has_killed) {
+                let why = "there was no memory to restart the worker in";
+                log(
+                    &self.record.name,
+                    format_args!("{why}; started the OOM killer"),
+                );
+            }
+            self.hold(order);
+        }
+    }
+
+    fn hold(&mut self, order: u64) {
+        let bytes = MemoryPlan::ballast_for(
+            self.state.get(Field::WorkerBytes),
+            self.state.0.mapped_bytes(),
+        );
+        let (channel, lifeline) = (&self.channel, &self.lifeline);
+        process::set_real_time(SUPPORTING);
+        self.ballast.resize(bytes, || {
+            channel.is_over(order, lifeline, Some(Duration::ZERO))
+        });
+        // A worker that is short of memory spins, and must not keep us from the processor.
+        process::set_real_time(SERVING + 1);
+        self.state
+            .set(Field::SupplierBytes, self.own_memory.bytes());
+        self.report_done(order);
+        while !channel.is_over(order, lifeline, None) {}
+    }
+
+    /// True if it has had a program killed.
+    fn supply(&mut self, order: u64) -> bool {
+        let may_kill = order & KILLS != 0 && may_kill(self.record, self.state);
+        // Counted in rounds, so that a suspend does not look like a wait.
+        let mut until_kill = KILL_AFTER_WITHOUT_WORKER;
+        let (mut trickled, mut has_killed) = (Instant::now(), false);
+        process::set_real_time(SERVING + 1);
+        loop {
+            self.ballast.drop_as_needed();
+            if order & TRICKLES != 0 && trickled.elapsed() >= TRICKLE_INTERVAL {
+                self.ballast.drop_chunk();
+                trickled = Instant::now();
+            }
+            let pause = match self.ballast.is_empty() {
+                true => SLOW_POLL_INTERVAL,
+                false => POLL_INTERVAL,
+            };
+            if !(may_kill && self.ballast.is_spent_in_vain()) {
+                until_kill = KILL_AFTER_WITHOUT_WORKER;
+                self.report_done(order);
+            } else if until_kill.is_zero() {
+                has_killed |= start_oom_killer(self.record, self.state);
+                until_kill = BETWEEN_KILLS;
+            }
+            if self.channel.is_over(order, &self.lifeline, Some(pause)) {
+                return has_killed;
+            }
+            until_kill = until_kill.saturating_sub(pause);
+        }
+    }
+
+    fn report_done(&self, order: u64) {
+        self.channel.words[FLOOR].store(self.ballast.floor(), SeqCst);
+        self.channel.words[DONE].store(order, SeqCst);
+    }
+}
+
+impl Channel {
+    /// Waits up to `limit` for the order after `order`, or for the end of the keeper and its standby.
+    fn is_over(&self, order: u64, lifeline: &PipeReader, limit: Option<Duration>) -> bool {
+        let is_replaced = || self.words[ORDERED].load(SeqCst) != order;
+        let lifeline = lifeline.as_fd();
+        is_replaced()
+            || self.wake_up.wait(Some((lifeline, PollFlags::HUP)), limit)
+                && (is_replaced() || is_hung_up(lifeline))
+    }
+}

@@ -1,0 +1,83 @@
+//! Having systemd run `denseram recover` when all of a device's processes have died.
+//!
+//! They share one open file in the runtime directory. A transient path unit hears when the last of
+//! them closes it, so no further process has to wait for that.
+
+use std::ffi::OsString;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, ensure};
+
+use crate::daemon::record::Record;
+use crate::sys::{programs, systemd};
+
+const SERVICE_PROPERTIES: [&str; 7] = [
+    "Type=oneshot",
+    "DefaultDependencies=no",
+    "KillMode=process",
+    // What kills the device's processes may kill this one too.
+    "Restart=on-abnormal",
+    "StartLimitIntervalSec=0",
+    "OOMScoreAdjust=-1000",
+    "MemorySwapMax=0",
+];
+
+fn unit(record: &Record) -> Option<String> {
+    let key = record.region_key.filter(|_| !record.supervised)?;
+    let may_have_one = systemd::is_running() && rustix::process::geteuid().is_root();
+    may_have_one.then(|| format!("denseram-{}-recover-{key:08x}", record.name))
+}
+
+pub fn add(record: &Record) -> anyhow::Result<()> {
+    let Some(unit) = unit(record) else {
+        return Ok(());
+    };
+    let with_path =
+        |flag: &str, path: &std::path::Path| OsString::from_iter([flag.as_ref(), path.as_os_str()]);
+    let name = &record.name;
+    let output = Command::new(programs::find("systemd-run").context("there is no systemd-run")?)
+        .args(["--quiet", "--collect", "--no-block", "--no-ask-password"])
+        .arg(format!("--unit={unit}"))
+        .arg(format!(
+            "--description=Recovery of the compressed RAM device {name} (denseram)"
+        ))
+        .args(SERVICE_PROPERTIES.map(|property| format!("--property={property}")))
+        .args([
+            "--path-property=DefaultDependencies=no",
+            "--path-property=IgnoreOnIsolate=yes",
+        ])
+        .arg(with_path(
+            "--path-property=PathChanged=",
+            &record.entry().path("alive"),
+        ))
+        .arg(with_path(
+            "--setenv=DENSERAM_RUNTIME_DIR=",
+            &record.directory,
+        ))
+        .arg(std::env::current_exe()?)
+        .args(["recover", name, "--region", &record.region.to_string()])
+        .stdin(Stdio::null())
+        .output()?;
+    ensure!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(())
+}
+
+/// A unit that stays by mistake does nothing, since no device has its region.
+pub fn remove(record: &Record) {
+    if let (Some(unit), Some(systemctl)) = (unit(record), programs::find("systemctl")) {
+        let arguments = [
+            "stop",
+            "--no-block",
+            "--no-ask-password",
+            &format!("{unit}.path"),
+        ];
+        let _ = Command::new(systemctl)
+            .args(arguments)
+            .stdin(Stdio::null())
+            .output();
+    }
+}

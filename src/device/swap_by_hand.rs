@@ -1,0 +1,149 @@
+//! Swap that someone else has made of a device, with `mkswap` and `swapon`.
+//!
+//! A bare device gets the processes of swap when its header is written, and the kernel's settings when
+//! it is turned on. Swap that cannot be protected would hang the machine, so it is turned off again.
+
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+
+use anyhow::{Context, ensure};
+
+use super::sysctls::Sysctls;
+use super::{
+    Attach, Force, Spec, Usage, client, create, hibernation, launch, remove, revive, route,
+};
+use crate::daemon::probe::{Kernel, self_test};
+use crate::daemon::record::{LOOK_SIGNAL, Record};
+use crate::daemon::shared_state::{Field, SharedState};
+use crate::store::SharedRegion;
+use crate::sys::{block, memory, process, swap};
+
+/// Brings the device's processes and the kernel's settings in line with how the device is used now.
+pub fn follow(record: &Record) -> anyhow::Result<()> {
+    if matches!(record.usage, Usage::Swap { .. } | Usage::Nbd(_)) {
+        return Ok(());
+    }
+    let node = fs::metadata(&record.device)?;
+    let mut record = record.clone();
+    let mut obstacle = "only a bare device on ublk or the NBD driver can be swap".to_string();
+    if record.may_become_swap() {
+        let state = SharedState(SharedRegion::attach(record.region)?);
+        if let Err(error) = follow_header(&mut record, &state, swap::area_of(&node)?.is_some()) {
+            obstacle = format!("{error:#}");
+            launch::log(&record, format_args!("it cannot be swap: {obstacle}"));
+        }
+        let is_on = record.swap.is_expected && swap::area_of(&node)?.is_some();
+        follow_use(&record, &state, is_on)?;
+    }
+    for area in swap::areas()? {
+        let Ok(facts) = fs::metadata(&area.path) else {
+            continue;
+        };
+        let is_device = facts.file_type().is_block_device();
+        let is_protected = record.swap.is_expected && swap::is_same(&facts, &node);
+        if !is_protected
+            && block::is_on(
+                if is_device { facts.rdev() } else { facts.dev() },
+                node.rdev(),
+            )
+        {
+            let shown = area.path.display();
+            swap::turn_off(&area.path)
+                .with_context(|| format!("cannot turn swap on {shown} off"))?;
+            launch::log(
+                &record,
+                format_args!(
+                    "swap on {shown} would hang the machine, and was turned off: {obstacle}; \
+                     `denseram create --swap` makes swap"
+                ),
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Gives the device the processes of swap, or the usual ones again.
+fn follow_header(record: &mut Record, state: &SharedState, is_on: bool) -> anyhow::Result<()> {
+    // An earlier release did not note the header.
+    let has_header = state.raise(Field::HasSwapHeader, is_on.into()) != 0;
+    let is_due = is_on || state.is_set(Field::SwapHeaderIsNew);
+    let wanted = (is_due && has_header != record.swap.is_expected)
+        .then(|| record_for(record, state, has_header, is_on))
+        .transpose();
+    let Ok(Some(wanted)) = wanted else {
+        state.set(Field::SwapHeaderIsNew, 0);
+        return wanted.map(drop);
+    };
+    if is_on {
+        // This process must not be swapped out to a device that nothing serves.
+        memory::lock_touched_pages()?;
+    }
+    let entry = record.entry();
+    let restart = |record: &Record| {
+        entry.save(record)?;
+        remove::end_processes(&entry)?;
+        state.set(Field::SwapHeaderIsNew, 0);
+        revive::start_processes(&entry)
+    };
+    let outcome = restart(&wanted).or_else(|error| restart(record).and(Err(error)));
+    *record = client::load(&entry)?;
+    outcome
+}
+
+fn record_for(
+    record: &Record,
+    state: &SharedState,
+    is_swap: bool,
+    is_on: bool,
+) -> anyhow::Result<Record> {
+    let mut wanted = record.clone();
+    wanted.swap.is_expected = is_swap;
+    if is_swap {
+        wanted.plan(&state.0).check_limit(state.0.limit())?;
+        launch::open_sysrq_trigger().context("cannot open /proc/sysrq-trigger")?;
+        // The test takes a moment, for which swap that is already on cannot wait.
+        wanted.swap.is_probe_proven |= !is_on && prove_probe(&Spec::of(&wanted, &state.0)).is_ok();
+    }
+    Ok(wanted)
+}
+
+/// The self-test needs a swap area of its own, so it runs on a small device that is removed again.
+fn prove_probe(like: &Spec) -> anyhow::Result<()> {
+    ensure!(Kernel::examine()?.follows_device());
+    let spec = Spec {
+        name: format!("self-test-{}", std::process::id()),
+        size: self_test::SLOTS * rustix::param::page_size() as u64,
+        usage: Usage::Swap {
+            priority: -1,
+            oom_kill: false,
+        },
+        attach: Attach::Auto,
+        supervised: true,
+        limit: None,
+        backing: None,
+        ..like.clone()
+    };
+    create(&spec)?;
+    let status = client::status(&spec.name);
+    remove::remove(&spec.name, Force::No)?;
+    ensure!(status?.free_slots.is_some_and(|way| way == "probe"));
+    Ok(())
+}
+
+/// Sets, or puts back, what swap needs of the whole machine.
+fn follow_use(record: &Record, state: &SharedState, is_on: bool) -> anyhow::Result<()> {
+    let was_on = state.replace(Field::IsSwappedOn, is_on.into()) != 0;
+    if !is_on && !was_on {
+        return Ok(());
+    }
+    process::signal(state.get(Field::KeeperPid) as i32, LOOK_SIGNAL);
+    let sysctls = Sysctls::lock(&record.directory)?;
+    if !is_on {
+        return hibernation::allow(&record.name).and(sysctls.restore(&record.name));
+    }
+    let margin = record.route.frontend().swap_margin().unwrap_or_default();
+    if let Err(why) = sysctls.prepare_with_margin(margin) {
+        launch::log(record, route::unprepared(&why));
+    }
+    hibernation::forbid(&record.name)
+}

@@ -1,0 +1,32 @@
+//! What `ps` and `pkill` see of this process: its name and its command line.
+
+use std::ffi::CStr;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+
+/// The field of `/proc/self/stat` with the command line's address, counted from after the name.
+const ARG_START: usize = 45;
+
+/// The command line, with a zero after each argument.
+pub fn command_line() -> io::Result<Vec<u8>> {
+    fs::read("/proc/self/cmdline")
+}
+
+/// Sets both. `command_line` is cut or padded to the length that the process was started with, and
+/// nothing may be reading the process's arguments.
+pub fn set(name: &CStr, command_line: &[u8]) -> io::Result<()> {
+    rustix::thread::set_name(name)?;
+    let stat = fs::read_to_string("/proc/self/stat")?;
+    let fields = stat.rsplit(')').next().unwrap_or_default();
+    let mut addresses = fields.split_whitespace().skip(ARG_START);
+    let mut next = || {
+        let address = addresses.next().and_then(|field| field.parse::<u64>().ok());
+        address.ok_or(io::ErrorKind::InvalidData)
+    };
+    let (start, end) = (next()?, next()?);
+    let mut bytes = command_line.to_vec();
+    bytes.resize(end.saturating_sub(start + 1) as usize, 0);
+    let memory = File::options().write(true).open("/proc/self/mem")?;
+    memory.write_all_at(&bytes, start)
+}
