@@ -111,13 +111,13 @@ in_the_guest! {
     flash: "flash" ["--flash", "emmc"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     flash_file: "flash-file" ["--flash", "fast", "--with", "mkfs.ext4", "--file", "/etc/mke2fs.conf"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     hung_flash: "hung-flash" [], 1, #[ignore = "slow"] 2;
-    killed: "killed" ["--flash", "fast"], 1, #[ignore = "slow"] 2;
-    killed_without_ublk: "killed" ["--flash", "fast", "--set", "WITHOUT=ublk"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
+    killed: "killed" super::WITH_EXT4, 1, #[ignore = "slow"] 2;
+    killed_without_ublk: "killed" [&super::WITH_EXT4[..], &["--set", "WITHOUT=ublk"]].concat(), #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     memory_plan: "memory-plan" ["--flash", "fast"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     mounts: "mounts" super::WITH_EXT4, 1, #[ignore = "slow"] 2;
     mounts_without_ublk: "mounts" [&super::WITH_EXT4[..], &["--set", "WITHOUT=ublk"]].concat(), #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     nbd_device: "nbd-device" super::WITH_EXT4, 1, #[ignore = "slow"] 2;
-    neighbours: "neighbours" ["--with", "setpriv"], 1, #[ignore = "slow"] 2;
+    neighbours: "neighbours" ["--with", "setpriv"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     overwrite: "overwrite" super::WITH_EXT4, 1, #[ignore = "slow"] 2;
     overwrite_without_ublk: "overwrite" [&super::WITH_EXT4[..], &["--set", "WITHOUT=ublk"]].concat(), #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     running_out: "running-out" ["--memory", "192"], 1, #[ignore = "slow"] 2;
@@ -165,6 +165,7 @@ fn a_kernel_that_is_too_old_for_ublk() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_kernel_without_ublk_or_btf() {
     run("kernels", "1", &["--set", "WITHOUT=ublk,btf"]);
 }

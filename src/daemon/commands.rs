@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
@@ -16,6 +16,8 @@ use crate::sys::{machine, process};
 
 /// The pause when another command is at work.
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// A `recover` that has not succeeded is started again after this long, doubling up to the second.
+const RECOVERY_PAUSES: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(3600));
 
 pub struct Commands {
     /// The table of mounts, for a device that ends when it is unmounted.
@@ -24,6 +26,8 @@ pub struct Commands {
     /// The table of swap areas, for a block device.
     swaps: Option<File>,
     is_recovery_due: bool,
+    /// When the last `recover` was started and how long it gets, until it has succeeded.
+    recovery: Option<(Instant, Duration)>,
     last_sync: Option<Child>,
 }
 
@@ -37,6 +41,7 @@ impl Commands {
                 .then(|| File::open("/proc/swaps").ok())
                 .flatten(),
             is_recovery_due: false,
+            recovery: None,
             mounts: mounts.transpose()?,
             mounts_have_changed: is_watching,
             last_sync: None,
@@ -60,6 +65,20 @@ impl Commands {
 
     /// Starts what is due, and returns how long until something next is.
     pub fn start_due(&mut self, record: &Record, state: &SharedState) -> Option<Duration> {
+        if state.get(Field::RecoveriesDone) == state.get(Field::RecoveriesAsked) {
+            self.recovery = None;
+        }
+        self.is_recovery_due |= self.until_recovery() == Some(Duration::ZERO);
+        let until_sync = self.start_commands(record, state);
+        let until_recovery = self.until_recovery().map(|time| time.max(RETRY_PAUSE));
+        until_sync.into_iter().chain(until_recovery).min()
+    }
+
+    fn until_recovery(&self) -> Option<Duration> {
+        (self.recovery).map(|(began, pause)| pause.saturating_sub(began.elapsed()))
+    }
+
+    fn start_commands(&mut self, record: &Record, state: &SharedState) -> Option<Duration> {
         let interval = record.mount.sync_interval;
         let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
         let schedule = || {
@@ -90,6 +109,14 @@ impl Commands {
         if is_unmounted {
             self.start_removal(record);
         } else if is_recovery_due {
+            let (first, longest) = RECOVERY_PAUSES;
+            let is_repeated = self.until_recovery() == Some(Duration::ZERO);
+            let pause = self
+                .recovery
+                .filter(|_| is_repeated)
+                .map_or(first, |(_, last)| 2 * last);
+            self.recovery = Some((Instant::now(), pause.min(longest)));
+            state.count(Field::RecoveriesAsked);
             start(record, &["recover", "--region", &record.region.to_string()]);
         }
         if is_sync_due {

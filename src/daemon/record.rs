@@ -77,6 +77,9 @@ pub struct Record {
     /// Set only once the directory's files are all in RAM.
     #[serde(default)]
     pub kept: Option<Kept>,
+    /// The device as it was on a route that has died, until its mounts have moved to this one.
+    #[serde(default)]
+    pub replaced: Option<Box<Record>>,
     pub fds: Fds,
 }
 

@@ -43,6 +43,11 @@ pub enum Field {
     SwapHeaderIsNew = 19,
     /// A bare device: 1 while it is in `/proc/swaps`.
     IsSwappedOn = 20,
+    /// How often a keeper has started `recover`, and that count when the last success began.
+    RecoveriesAsked = 21,
+    RecoveriesDone = 22,
+    /// 1 while swap is off for its area to be cut.
+    IsAreaBeingCut = 23,
 }
 
 /// The words that hold the limit's formula, padded with zeros.

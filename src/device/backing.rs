@@ -6,10 +6,11 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
-use rustix::fs::{FallocateFlags, OFlags};
+use rustix::fs::{FallocateFlags, MemfdFlags, OFlags, SealFlags};
 use rustix::io::Errno;
 
-use super::{Backing, Spec, Usage, signatures};
+use super::{Backing, Spec, Usage, client, signatures};
+use crate::daemon::record::Record;
 use crate::daemon::registry::{self, Entry};
 use crate::size::{self, MIB};
 use crate::store::{MAX_BACKING, MIN_BACKING};
@@ -46,6 +47,27 @@ pub fn reopen(path: &Path, spec: &Spec) -> anyhow::Result<File> {
     let backing = backing
         .with_context(|| format!("its backing store {} is gone; put it back", path.display()))?;
     Ok(open(backing, spec)?.file)
+}
+
+/// Takes the place of a backing store that is gone. Every read and write of it fails.
+pub fn stand_in() -> io::Result<File> {
+    let file = rustix::fs::memfd_create("gone", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::GROW)?;
+    Ok(file.into())
+}
+
+/// Fails unless the backing store that the process `keeper` holds could be opened again.
+pub fn check_reopens(record: &Record, keeper: u64) -> anyhow::Result<()> {
+    let Some((path, fd)) = record.backing.as_ref().zip(record.fds.backing) else {
+        return Ok(());
+    };
+    let held = fs::metadata(format!("/proc/{keeper}/fd/{fd}"))?;
+    ensure!(
+        fs::metadata(path).is_ok_and(|named| swap::is_same(&named, &held)),
+        "its backing store is no longer at {}",
+        path.display()
+    );
+    Ok(())
 }
 
 impl Opened {
@@ -121,6 +143,15 @@ fn check_place(path: &Path, spec: &Spec) -> anyhow::Result<()> {
         is_block || path.exists() || !path.starts_with("/dev") || path.starts_with("/dev/shm"),
         "there is no such device"
     );
+    // A dead device has no lock on its backing store, and still has pages there.
+    for other in client::records().filter(|it| it.name != spec.name && it.has_lasting_region()) {
+        let theirs = other.backing.and_then(|path| fs::metadata(path).ok());
+        ensure!(
+            !(path.exists() && theirs.is_some_and(|theirs| swap::is_same(&theirs, &facts))),
+            "it is in use by the denseram device {}",
+            other.name
+        );
+    }
     for name in registry::names()? {
         let entry = Entry::new(&name)?;
         if entry.has_ended() {

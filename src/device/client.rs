@@ -152,6 +152,11 @@ pub fn status(name: &str) -> anyhow::Result<Status> {
         .warnings
         .extend(swap_share::warning(&record, &status));
     status.warnings.extend(persist::damage_warning(&entry));
+    status.warnings.extend(record.replaced.as_ref().map(|_| {
+        format!(
+            "its file system refuses writes until `denseram recover {name}` has mounted it again"
+        )
+    }));
     status.persist = record.kept.as_ref().map(|_| persist::status(&record));
     let failure = status.persist.as_ref().and_then(|it| it.error.as_ref());
     status

@@ -229,6 +229,7 @@ impl Builder {
                 ends_when_unmounted: spec.file_system.ends_when_unmounted,
             },
             kept: None,
+            replaced: None,
             route,
             reserve_bytes: 0,
             overhead_bytes: 0,

@@ -22,14 +22,13 @@ const SERVICE_PROPERTIES: [&str; 7] = [
     "MemorySwapMax=0",
 ];
 
-fn unit(record: &Record) -> Option<String> {
-    let key = record.region_key.filter(|_| !record.supervised)?;
+fn unit(name: &str, region: i32) -> Option<String> {
     let may_have_one = systemd::is_running() && rustix::process::geteuid().is_root();
-    may_have_one.then(|| format!("denseram-{}-recover-{key:08x}", record.name))
+    may_have_one.then(|| format!("denseram-{name}-recover-{region}"))
 }
 
 pub fn add(record: &Record) -> anyhow::Result<()> {
-    let Some(unit) = unit(record) else {
+    let Some(unit) = unit(&record.name, record.region).filter(|_| !record.supervised) else {
         return Ok(());
     };
     let with_path =
@@ -67,8 +66,8 @@ pub fn add(record: &Record) -> anyhow::Result<()> {
 }
 
 /// A unit that stays by mistake does nothing, since no device has its region.
-pub fn remove(record: &Record) {
-    if let (Some(unit), Some(systemctl)) = (unit(record), programs::find("systemctl")) {
+pub fn remove(name: &str, region: i32) {
+    if let (Some(unit), Some(systemctl)) = (unit(name, region), programs::find("systemctl")) {
         let arguments = [
             "stop",
             "--no-block",

@@ -6,8 +6,8 @@
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::thread::sleep;
+use std::path::{Path, PathBuf};
+use std::thread::{JoinHandle, sleep};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -25,6 +25,7 @@ use crate::sys::{cgroup, machine, swap};
 
 const PAUSE: Duration = Duration::from_millis(5);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
+const TO_OPEN_SWAP: Duration = Duration::from_secs(1);
 /// Each try to remove a kept directory writes to the disk underneath.
 const BETWEEN_SYNCS: Duration = Duration::from_secs(3);
 
@@ -175,6 +176,9 @@ pub(super) fn tear_down(
     force: Force,
 ) -> anyhow::Result<()> {
     let (device, name) = (Path::new(&record.device), &record.name);
+    if let Some(replaced) = &record.replaced {
+        revive::end_route(replaced, &|| file_system::abandon(replaced))?;
+    }
     let has_data = !entry.has_ended();
     // Stopping a ublk device takes its node away.
     let node = fs::metadata(device);
@@ -191,7 +195,7 @@ pub(super) fn tear_down(
         release: &|| release.run(&node),
         // The region goes first, so that nobody serves it again.
         end_processes: &|| {
-            recovery_unit::remove(record);
+            recovery_unit::remove(name, record.region);
             record.destroy_region();
             end_processes(entry)
         },
@@ -229,6 +233,13 @@ pub(super) fn tear_down(
 /// Fails the requests of a device that cannot be served again. They would wait for ever.
 pub(super) fn fail_requests(record: &Record) {
     let go_no_further = || bail!("the rest is for `remove`");
+    // Once the device has stopped, it cannot be opened to turn its swap off.
+    let device = PathBuf::from(&record.device);
+    let turning_off = record.is_swap().then(|| {
+        let turning_off = std::thread::spawn(move || swap::turn_off(&device));
+        sleep(TO_OPEN_SWAP);
+        turning_off
+    });
     let _ = record.route.frontend().tear_down(&Teardown {
         name: &record.name,
         address: record.device.as_ref(),
@@ -239,6 +250,7 @@ pub(super) fn fail_requests(record: &Record) {
         },
         end_processes: &go_no_further,
     });
+    let _ = turning_off.map(JoinHandle::join);
 }
 
 /// A process that has closed its files takes a moment more to leave its cgroup.

@@ -3,25 +3,30 @@
 //! Requests to a ublk or NBD device have waited meanwhile, and go on. A loop device has failed them,
 //! so it is replaced, and its file system is checked as after a power cut.
 
-use std::cell::RefCell;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, chown};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 
-use super::file_system::{self, Unattached};
 use super::launch::{self, Launch};
-use super::{Spec, Status, Usage, backing, client, persist, remove, route, swap_area};
+use super::{Spec, Status, Usage, backing, client, file_system, persist, remove, route, swap_area};
 use crate::daemon::probe::Kernel;
 use crate::daemon::record::Record;
 use crate::daemon::registry::Entry;
 use crate::daemon::shared_state::{Field, SharedState};
 use crate::serve::{Created, Teardown};
 use crate::store::SharedRegion;
-use crate::sys::{cgroup, memory, segments};
+use crate::sys::{cgroup, machine, memory, segments};
+
+const RETRY_PAUSES: [Duration; 3] = [
+    Duration::ZERO,
+    Duration::from_millis(500),
+    Duration::from_secs(2),
+];
 
 /// The state in a device's region, if the region outlasts its processes and may hold data.
 pub fn lasting_state(record: &Record) -> Option<SharedState> {
@@ -37,13 +42,12 @@ pub fn lasting_state(record: &Record) -> Option<SharedState> {
 /// Serves the device again if its processes have died. The caller has the command lock.
 pub fn ensure_served(entry: &Entry) -> anyhow::Result<()> {
     client::load(entry)?;
-    if entry.lock_once_ended()?.is_none() || !entry.has_ended() {
-        return Ok(());
+    if entry.lock_once_ended()?.is_some() && entry.has_ended() {
+        serve_again(entry)?;
+        // A sync may have died with the others, and left the file system frozen.
+        file_system::thaw(&client::load(entry)?);
     }
-    serve_again(entry)?;
-    // A sync may have died with the others, and left the file system frozen.
-    file_system::thaw(&client::load(entry)?);
-    Ok(())
+    remount(client::load(entry)?)
 }
 
 /// Serves a dead device again. If that fails, so do its requests from then on.
@@ -51,7 +55,7 @@ pub fn serve_again(entry: &Entry) -> anyhow::Result<()> {
     let record = client::load(entry)?;
     let name = &entry.name;
     let outcome = match lasting_state(&record) {
-        Some(_) => start_processes(entry).with_context(|| {
+        Some(_) => try_starting(entry).with_context(|| {
             format!("the processes of {name} have died, and it cannot be served again")
         }),
         None => Err(client::ended(entry)),
@@ -68,6 +72,17 @@ pub fn serve_again(entry: &Entry) -> anyhow::Result<()> {
         Err(error) => launch::log(&record, format_args!("{error:#}")),
     }
     outcome
+}
+
+/// Failing its requests cannot be taken back, so a failure that passes must not lead to that.
+fn try_starting(entry: &Entry) -> anyhow::Result<()> {
+    for pause in RETRY_PAUSES {
+        match start_processes(entry) {
+            Err(_) if entry.has_ended() => std::thread::sleep(pause),
+            outcome => return outcome,
+        }
+    }
+    start_processes(entry)
 }
 
 /// Runs [`revive`] in a process of its own, since the device's processes inherit its session and cgroup.
@@ -120,13 +135,20 @@ pub fn revive(name: &str) -> anyhow::Result<()> {
         .backing
         .as_deref()
         .map(|path| backing::reopen(path, &spec));
-    let backing = backing.transpose()?;
+    let backing = match backing {
+        // Swap gets no second try, so it goes on with the pages that are in RAM.
+        Some(Err(why)) if record.is_swap() => {
+            launch::log(&record, format_args!("its spilled pages are lost: {why:#}"));
+            Some(backing::stand_in()?)
+        }
+        backing => backing.transpose()?,
+    };
     let old = record.clone();
     let reopened = record.route.frontend().reopen(route::wanted(&spec))?;
     let (is_new_route, socket) = (reopened.is_none(), socket_access(&record));
-    let (created, mount_points) = match reopened {
-        Some(created) => (created, Vec::new()),
-        None => replace_route(&spec, &record)?,
+    let created = match reopened {
+        Some(created) => created,
+        None => replace_route(&spec, &mut record)?,
     };
     record.fds = launch.open_common(&entry, lock)?;
     record.fds.front = launch.hold(created.fd);
@@ -167,10 +189,7 @@ pub fn revive(name: &str) -> anyhow::Result<()> {
         chown(&path, Some(facts.uid()), Some(facts.gid()))?;
         fs::set_permissions(&path, facts.permissions())?;
     }
-    match record.usage {
-        Usage::Mount(_) if is_new_route => remount(&record, &state, &mount_points),
-        _ => Ok(()),
-    }
+    Ok(())
 }
 
 /// An export's socket file, whose owner and mode the new one gets.
@@ -179,22 +198,31 @@ fn socket_access(record: &Record) -> Option<(PathBuf, fs::Metadata)> {
     Some((path.into(), fs::symlink_metadata(path).ok()?))
 }
 
-/// Ends what is left of the old route, and makes another of its kind. Also returns where the old
-/// block device was mounted.
-fn replace_route(spec: &Spec, record: &Record) -> anyhow::Result<(Created, Vec<PathBuf>)> {
+/// Makes another route of the same kind. A dead file system stays mounted for now, and refuses writes:
+/// without it, programs would write to the directory underneath.
+fn replace_route(spec: &Spec, record: &mut Record) -> anyhow::Result<Created> {
     ensure!(
         !record.is_swap(),
         "the kernel no longer has its block device"
     );
-    let mount_points = RefCell::default();
-    record.route.frontend().tear_down(&Teardown {
-        name: &record.name,
-        address: record.device.as_ref(),
+    if matches!(record.usage, Usage::Mount(_)) && record.replaced.is_none() {
+        file_system::shut_down(record);
+        record.replaced = Some(Box::new(record.clone()));
+    } else {
+        end_route(record, &|| Ok(()))?;
+    }
+    route::create(spec, None)
+}
+
+/// Ends what is left of a dead route. `release` runs first, unless the block device is gone.
+pub fn end_route(dead: &Record, release: &dyn Fn() -> anyhow::Result<()>) -> anyhow::Result<()> {
+    dead.route.frontend().tear_down(&Teardown {
+        name: &dead.name,
+        address: dead.device.as_ref(),
         has_data: false,
-        release: &|| file_system::abandon(record).map(|all| _ = mount_points.replace(all)),
+        release,
         end_processes: &|| Ok(()),
-    })?;
-    Ok((route::create(spec, None)?, mount_points.take()))
+    })
 }
 
 /// Marks that were made while there was no probe are missing, which costs only memory.
@@ -213,17 +241,22 @@ fn attach_probe(launch: &mut Launch, record: &mut Record, size: u64) -> anyhow::
     Ok(())
 }
 
-/// What the old mount had not written is lost, as in a power cut.
-fn remount(record: &Record, state: &SharedState, mount_points: &[PathBuf]) -> anyhow::Result<()> {
+/// Moves the mounts of a replaced route to the new one. What they had not written is lost, as in a power cut.
+fn remount(mut record: Record) -> anyhow::Result<()> {
+    let (entry, Some(dead)) = (record.entry(), record.replaced.take()) else {
+        return Ok(());
+    };
     if record.kept.is_some() {
-        persist::note_damage(&record.entry())?;
+        persist::note_damage(&entry)?;
     }
-    file_system::repair(Path::new(&record.device))?;
+    if machine::mounts_of(record.device_number)?.is_empty() {
+        file_system::repair(&record)?;
+    }
+    end_route(&dead, &|| file_system::take_over_mounts(&dead, &record))?;
+    let state = SharedState(SharedRegion::attach(record.region)?);
     state.set(Field::FileSystem, record.device_number);
-    for directory in mount_points {
-        Unattached::new(record)?.attach(directory)?;
-    }
-    client::update_free_space(&record.entry())
+    entry.save(&record)?;
+    client::update_free_space(&entry)
 }
 
 /// What can be said of a device that waits to be served again.

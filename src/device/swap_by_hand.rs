@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 
 use super::sysctls::Sysctls;
 use super::{
-    Attach, Force, Spec, Usage, client, create, hibernation, launch, remove, revive, route,
+    Attach, Force, Spec, Usage, backing, client, create, hibernation, launch, remove, revive, route,
 };
 use crate::daemon::probe::{Kernel, self_test};
 use crate::daemon::record::{LOOK_SIGNAL, Record};
@@ -86,6 +86,9 @@ fn follow_header(record: &mut Record, state: &SharedState, is_on: bool) -> anyho
         revive::start_processes(&entry)
     };
     let outcome = restart(&wanted).or_else(|error| restart(record).and(Err(error)));
+    if entry.has_ended() {
+        remove::fail_requests(record);
+    }
     *record = client::load(&entry)?;
     outcome
 }
@@ -96,6 +99,7 @@ fn record_for(
     is_swap: bool,
     is_on: bool,
 ) -> anyhow::Result<Record> {
+    backing::check_reopens(record, state.get(Field::KeeperPid))?;
     let mut wanted = record.clone();
     wanted.swap.is_expected = is_swap;
     if is_swap {

@@ -10,8 +10,9 @@ use std::path::{Path, PathBuf};
 
 use super::{Status, Usage, client, launch, swap_area};
 use crate::daemon::record::Record;
+use crate::daemon::shared_state::{Field, SharedState};
 use crate::size::{self, MIB};
-use crate::store::TRAINING_BYTES;
+use crate::store::{SharedRegion, TRAINING_BYTES};
 use crate::sys::swap;
 
 /// Pages that do not compress may take this fraction of RAM, as on zram with its usual size.
@@ -59,14 +60,25 @@ pub fn fit_area(record: &Record) -> anyhow::Result<()> {
         return Ok(());
     };
     let (device, largest) = (Path::new(&record.device), largest_area(record)?);
+    let state = SharedState(SharedRegion::attach(record.region)?);
     let area = swap::area_of(&fs::metadata(device)?)?;
-    let Some(area) = area.filter(|area| area.size_bytes > largest) else {
-        return Ok(());
+    let is_due = match &area {
+        Some(area) => area.size_bytes > largest,
+        None => state.is_set(Field::IsAreaBeingCut),
     };
+    if !is_due {
+        state.set(Field::IsAreaBeingCut, 0);
+        return Ok(());
+    }
     let status = client::ask_status(&record.entry())?;
-    swap_area::turn_off(record, &area, status.memory_bytes)?;
+    state.set(Field::IsAreaBeingCut, 1);
+    if let Some(area) = area {
+        swap_area::turn_off(record, &area, status.memory_bytes)?;
+    }
     let has_probe = status.free_slots.is_some_and(|way| way == "probe");
+    let largest = largest.min(status.size_bytes);
     swap_area::turn_on_area(record, largest, priority, has_probe)?;
+    state.set(Field::IsAreaBeingCut, 0);
     let bytes = size::format(largest);
     launch::log(
         record,

@@ -19,7 +19,7 @@ pub fn root() -> io::Result<PathBuf> {
     }
     let mount = machine::mounts()?
         .into_iter()
-        .find(|mount| mount.kind == "cgroup2" && mount.is_whole);
+        .find(|mount| mount.kind == "cgroup2" && mount.is_whole());
     mount
         .map(|mount| mount.directory)
         .ok_or_else(|| io::Error::other("cgroup2 is not mounted"))

@@ -126,10 +126,17 @@ pub fn unescape(field: &[u8]) -> PathBuf {
 /// A row of `/proc/self/mountinfo`.
 pub struct Mount {
     pub device: u64,
-    /// Whether it shows the file system from its root, and not a part of it.
-    pub is_whole: bool,
+    /// The directory of the file system that it shows.
+    pub root: PathBuf,
     pub directory: PathBuf,
     pub kind: String,
+}
+
+impl Mount {
+    /// Whether it shows the file system from its root, and not a part of it.
+    pub fn is_whole(&self) -> bool {
+        self.root.as_os_str() == "/"
+    }
 }
 
 pub fn mounts() -> io::Result<Vec<Mount>> {
@@ -139,7 +146,7 @@ pub fn mounts() -> io::Result<Vec<Mount>> {
         let kind = fields.iter().skip_while(|&&field| field != b"-").nth(1)?;
         Some(Mount {
             device: rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?),
-            is_whole: fields.get(3)? == b"/",
+            root: unescape(fields.get(3)?),
             directory: unescape(fields.get(4)?),
             kind: String::from_utf8_lossy(kind).into(),
         })

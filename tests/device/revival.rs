@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use crate::assert_nothing_is_left;
 use crate::common::clients::{assert_holds, fill, has_clients, text, tool};
-use crate::common::{Device, MIB, Sandbox, can_attach, eventually, succeed};
+use crate::common::{Device, MIB, MountPoint, Sandbox, can_attach, eventually, succeed};
 
 const BOTH: [&str; 2] = ["keeper_pid", "worker_pid"];
 
@@ -242,4 +242,69 @@ fn a_damaged_file_system_syncs_what_can_be_read_and_drops_no_copy() {
             "unreadable:old"
         ]
     );
+}
+
+#[test]
+fn a_file_that_was_garbled_by_a_kill_does_not_cost_its_copy() {
+    if !can_attach() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let device = keep(&sandbox, "garbled");
+    let run = |script| succeed(&mut sandbox.program("sh", &["-ec", script]));
+    run("seq 50000 >kept/db");
+    device.run("sync", &[]);
+    // ext4 reuses the old file's blocks before it has written that file's inode.
+    run(
+        "echo more >>kept/db; sync -f kept; seq 2 50001 >kept/new; mv kept/new kept/db
+         dd if=/dev/urandom of=kept/other bs=64k count=8 oflag=direct",
+    );
+    device.kill_all();
+    device.run("remove", &[]);
+    let found = run(
+        "seq 50000 >old; cd kept; for file in db*; do cmp -s -n 288894 $file ../old && echo kept; done; ls",
+    );
+    assert!(found.starts_with("kept"), "{found}");
+}
+
+#[test]
+fn a_remount_that_fails_hides_the_directory_underneath_until_it_is_finished() {
+    if !can_attach() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let device = keep(&sandbox, "remounted");
+    let run = |script| succeed(&mut sandbox.program("sh", &["-ec", script]));
+    run("mkdir kept/part bin; echo inner >kept/part/file; sync -f kept; mount --mkdir --bind kept/part bound
+         printf '#!/bin/sh\\nexit 8' >bin/e2fsck; chmod +x bin/e2fsck");
+    let bound = MountPoint(sandbox.path("bound"));
+    device.kill_all();
+    let mut broken = sandbox.command(&["recover", "remounted"]);
+    let said = broken.env("PATH", sandbox.path("bin")).output().unwrap();
+    assert!(String::from_utf8_lossy(&said.stderr).contains("e2fsck cannot mend"));
+    eventually("the keeper has had it mounted", || {
+        fs::write(sandbox.path("kept/file"), "kept").is_ok()
+    });
+    eventually("the bind mount is back", || {
+        fs::read(sandbox.path("bound/file")).is_ok_and(|it| it == b"inner\n")
+    });
+    drop(bound);
+    device.run("remove", &[]);
+    assert_eq!(run("ls kept; cat kept/file"), "file\npart\nkept");
+}
+
+#[test]
+fn a_dead_devices_backing_store_is_not_given_to_another() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .export("first", &["--size=8M", "--backing=flash"])
+        .kill_all();
+    let second = [
+        "create",
+        "second",
+        "--size=8M",
+        "--nbd=second.sock",
+        "--backing=flash",
+    ];
+    sandbox.refuse(&second, 1, "in use by the denseram device first");
 }

@@ -44,6 +44,9 @@ turned_off() {
 turned_off f "$(denseram create f --size 64M --attach fuse)" 'only a bare device'
 turned_off l "$(denseram create l --size 64M --limit 9M)" 'leaves no room'
 mkdir -p /mnt /etc
+disk=$(denseram create g --size 64M --backing /tmp/flash --backing-size 8M 2>/dev/null)
+rm /tmp/flash
+turned_off g "$disk" 'backing store is no longer at'
 denseram create m --mount /mnt >/dev/null
 dd if=/dev/zero of=/mnt/file bs=1M count=4 2>/dev/null
 turned_off m /mnt/file 'only a bare device'

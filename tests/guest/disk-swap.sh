@@ -8,7 +8,11 @@ echo "the disk comes second"
 device=$(denseram create s --swap)
 [ "$(area_bytes)" -gt $(($(meminfo MemTotal) * 19 / 10)) ] || fail "swap is small with no cause"
 [ -e /run/systemd/sleep.conf.d/zz-denseram-s.conf ] || fail "systemd may hibernate into it"
+# The first try to cut the area finds no record, and does nothing.
+mv /run/denseram/s.json /tmp/record
 swapon /dev/vdb
+sleep 2
+mv /tmp/record /run/denseram/s.json
 eventually fits_uncompressed
 heap random 260 fill verify >/dev/null
 [ "$(figure s free_slots)" = probe ] || fail "the probe is off"

@@ -26,7 +26,7 @@ eventually test -e /tmp/full
 kill_both s
 eventually is_whole s
 worker=$(figure s worker_pid)
-kill_named denseram
+for _ in $(seq 10); do kill_named denseram; done
 eventually replaced s worker_pid "$worker"
 eventually is_whole s
 worker=$(figure s worker_pid)
@@ -40,6 +40,33 @@ wait $heap
 checked s
 no_kills s
 denseram remove s
+clean_kernel_log
+
+echo "all of them, and the backing store is gone"
+denseram create s --size 64M --swap --backing /dev/vdb --backing-size 32M --algorithm lz4 >/dev/null
+rm /tmp/small /tmp/go
+inside small heap text 30 fill say:/tmp/small await:/tmp/go verify >/dev/null &
+eventually test -e /tmp/small
+# shellcheck disable=SC2046
+kill_together $(processes_of s)
+mv /dev/vdb /dev/away
+denseram recover s
+touch /tmp/go
+wait $!
+
+echo "all of them, and it cannot be served again"
+rm /tmp/small
+inside small heap text 30 fill say:/tmp/small await:/tmp/never >/dev/null &
+eventually test -e /tmp/small
+eventually is_whole s
+# shellcheck disable=SC2046
+kill_together $(processes_of s)
+ipcrm -m "$(sed -n 's/.*"region": *\([0-9]*\).*/\1/p' /run/denseram/s.json)"
+says 'and its data with them' denseram recover s
+kill -9 $!
+denseram remove s
+[ "$(wc -l </proc/swaps)" = 1 ] || fail "its swap is still on"
+dmesg -c | grep -v 'Read-error on swap' >/tmp/log
+! grep -E 'BUG:|WARNING:|Oops|blocked for more' /tmp/log || fail "the kernel complained"
 nothing_is_left
 [ -z "$(find "$CGROUPS" -maxdepth 1 -name 'denseram-*')" ] || fail "a cgroup is left"
-clean_kernel_log

@@ -254,7 +254,6 @@ impl Keeper {
     /// Replaces a standby or supplier that has ended, and has the ballast filled. A worker must be
     /// serving. `None` if no standby was forked.
     fn mend_helpers(&mut self) -> Option<Forked> {
-        self.finish_takeover();
         self.mend_supplier();
         self.order(Order::Hold);
         let mut forked = None;
@@ -265,6 +264,10 @@ impl Keeper {
                 Ok(standby) => forked = Some(standby),
                 Err(error) => self.log_failed_fork("standby", &error),
             }
+        }
+        // Until it has a standby, it keeps the name that a `pkill denseram` misses.
+        if forked.is_none() && self.standby.is_some() {
+            self.finish_takeover();
         }
         self.note_own_memory();
         forked

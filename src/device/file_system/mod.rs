@@ -12,7 +12,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, anyhow, ensure};
 use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
-use rustix::mount::{self, FsMountFlags, FsOpenFlags, MoveMountFlags, UnmountFlags};
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 
 use super::{Spec, Usage, client, persist};
 use crate::daemon::record::Record;
@@ -56,8 +56,7 @@ pub fn set_up(
     )?;
     let mount = Unattached::new(record)?;
     let top = mount.open()?;
-    // It serves only fsck, and gets in the way of programs that expect an empty directory.
-    let _ = rustix::fs::unlinkat(&top, "lost+found", AtFlags::REMOVEDIR);
+    drop_lost_and_found(&top);
     start_quota(record, state, &top)?;
     if spec.file_system.persist.is_some() {
         let kept = persist::load(record, directory)
@@ -76,6 +75,11 @@ pub fn set_up(
     }
     record.entry().save(record)?;
     mount.attach(directory)
+}
+
+/// An empty one serves only fsck, and gets in the way of programs that expect an empty directory.
+fn drop_lost_and_found(top: &OwnedFd) {
+    let _ = rustix::fs::unlinkat(top, "lost+found", AtFlags::REMOVEDIR);
 }
 
 fn start_quota(record: &mut Record, state: &SharedState, top: &OwnedFd) -> anyhow::Result<()> {
@@ -98,11 +102,11 @@ fn start_quota(record: &mut Record, state: &SharedState, top: &OwnedFd) -> anyho
 }
 
 /// Mends a file system whose mount has ended without writing all that it held.
-pub fn repair(device: &Path) -> anyhow::Result<()> {
+pub fn repair(record: &Record) -> anyhow::Result<()> {
     let program = programs::find("e2fsck").context("e2fsck is missing; install e2fsprogs")?;
     let checked = Command::new(program)
         .arg("-fy")
-        .arg(device)
+        .arg(&record.device)
         .stdin(Stdio::null())
         .output()
         .context("cannot run e2fsck")?;
@@ -112,6 +116,7 @@ pub fn repair(device: &Path) -> anyhow::Result<()> {
         "e2fsck cannot mend its file system: {}",
         String::from_utf8_lossy(&checked.stderr).trim()
     );
+    drop_lost_and_found(&Unattached::new(record)?.open()?);
     Ok(())
 }
 
@@ -125,7 +130,7 @@ fn open_mounts(record: &Record) -> Vec<(PathBuf, File)> {
     };
     let mounts = machine::mounts().unwrap_or_default().into_iter();
     mounts
-        .filter(|mount| is_ours && mount.is_whole && mount.device == record.device_number)
+        .filter(|mount| is_ours && mount.is_whole() && mount.device == record.device_number)
         .filter_map(open)
         .collect()
 }
@@ -137,25 +142,48 @@ pub fn thaw(record: &Record) {
     }
 }
 
-/// For a device that nothing serves: makes its file system refuse writes, which it would accept and
-/// lose. Returns where it is mounted.
-pub fn shut_down(record: &Record) -> Vec<PathBuf> {
-    let shut_down = |(directory, top): (PathBuf, File)| {
+/// For a device that nothing serves: makes its file system refuse writes, which it would accept and lose.
+pub fn shut_down(record: &Record) {
+    for (_, top) in open_mounts(record) {
         let _ = ext4::shut_down(top.as_fd());
         let _ = ext4::thaw(top.as_fd());
-        directory
-    };
-    open_mounts(record).into_iter().map(shut_down).collect()
+    }
 }
 
-/// The same, and also unmounts it, even if it is busy.
-pub fn abandon(record: &Record) -> anyhow::Result<Vec<PathBuf>> {
-    let directories = shut_down(record);
-    for directory in &directories {
-        mount::unmount(directory, UnmountFlags::DETACH)
-            .with_context(|| format!("cannot unmount {}", directory.display()))?;
+/// Unmounts the file system of a device that has died, even if it is busy.
+pub fn abandon(record: &Record) -> anyhow::Result<()> {
+    shut_down(record);
+    let directories = machine::mounts_of(record.device_number)?;
+    directories.iter().rev().try_for_each(|it| detach(it))
+}
+
+fn detach(directory: &Path) -> anyhow::Result<()> {
+    mount::unmount(directory, UnmountFlags::DETACH)
+        .with_context(|| format!("cannot unmount {}", directory.display()))
+}
+
+/// Puts the file system of `record` wherever that of `dead` is mounted, bind mounts included.
+pub fn take_over_mounts(dead: &Record, record: &Record) -> anyhow::Result<()> {
+    let mut mounts = machine::mounts()?;
+    mounts.retain(|mount| mount.device == dead.device_number);
+    mounts.sort_by_key(|mount| !mount.is_whole());
+    let mut whole: Option<PathBuf> = None;
+    for old in mounts {
+        let new = match (old.is_whole(), &whole) {
+            (true, _) => Ok(Unattached::new(record)?),
+            (false, Some(top)) => Unattached::bind(&top.join(old.root.strip_prefix("/")?)),
+            (false, None) => Err(anyhow!("the whole file system is mounted nowhere")),
+        };
+        match new {
+            Ok(new) => detach(&old.directory).and_then(|()| new.attach(&old.directory))?,
+            Err(why) => super::launch::log(
+                record,
+                format_args!("{} is not mounted again: {why:#}", old.directory.display()),
+            ),
+        }
+        whole = whole.or(old.is_whole().then_some(old.directory));
     }
-    Ok(directories)
+    Ok(())
 }
 
 /// A device's file system, mounted on no directory. If it is mounted elsewhere too, the two are one.
@@ -183,6 +211,17 @@ impl Unattached {
             .and_then(|()| mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags))
             .map(Self)
             .context("cannot mount the file system; `dmesg` says why")
+    }
+
+    /// A bind mount of `source`, with the mounts below it.
+    pub fn bind(source: &Path) -> anyhow::Result<Self> {
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE
+            | OpenTreeFlags::OPEN_TREE_CLOEXEC
+            | OpenTreeFlags::AT_RECURSIVE
+            | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
+        let tree = mount::open_tree(CWD, source, flags);
+        tree.map(Self)
+            .with_context(|| format!("cannot bind {}", source.display()))
     }
 
     /// Opens its top directory, which keeps it mounted.

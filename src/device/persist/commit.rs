@@ -116,6 +116,7 @@ impl Staging<'_, '_> {
         // A copy whose file is still there under another name is not lost.
         let copies = new
             .values()
+            .filter(|node| !self.suspects.contains(&node.id))
             .filter_map(|node| self.index.inodes.get(&node.id));
         let in_use = BTreeSet::from_iter(copies.map(|synced| synced.copy));
         let is_in_the_way = |path: &OsStr| {
@@ -125,8 +126,15 @@ impl Staging<'_, '_> {
         commit
             .removals
             .retain(|(path, is_directory)| !is_directory || is_in_the_way(path));
-        for (path, is_directory) in &commit.removals {
-            if !is_directory && !is_in_the_way(path) && !in_use.contains(&self.old[path].id) {
+        let replaced = new
+            .keys()
+            .filter(|&path| self.old.get(path).is_some_and(|old| old.is_file()));
+        let removed = commit
+            .removals
+            .iter()
+            .filter(|(_, is_directory)| !is_directory);
+        for path in BTreeSet::from_iter(replaced.chain(removed.map(|(path, _)| path))) {
+            if !is_in_the_way(split(path).0) && !in_use.contains(&self.old[path].id) {
                 let staged = self.new_name();
                 let linked = inode::link(self.disk, path, &staged);
                 linked.with_context(|| format!("cannot keep the copy of {path:?}"))?;

@@ -1,7 +1,7 @@
 //! Syncing from a file system in RAM that has had an error, or that was repaired after a crash.
 //!
-//! What cannot be read keeps its old copy underneath. And a file that is missing may have been lost,
-//! not deleted. So the first sync after new damage renames its copy, which any other sync would delete.
+//! What cannot be read keeps its old copy underneath. A file that is missing may have been lost, and one
+//! with other bytes may have been garbled. So the first sync after new damage keeps their copies too.
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};

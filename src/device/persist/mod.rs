@@ -161,6 +161,9 @@ pub fn write_back(record: &Record, kept: &Kept, has_writers: bool) -> anyhow::Re
                     "{path:?} cannot be read, and keeps its last synced copy"
                 ));
             }
+            if syncer.damage.is_some_and(|damage| damage.is_new) {
+                damage_warning(entry).iter().for_each(super::warn);
+            }
             anyhow::Ok(bytes)
         };
         // The sync itself may be the first to meet the damage.
@@ -189,7 +192,7 @@ pub fn damage_warning(entry: &Entry) -> Option<String> {
     damage::is_noted(entry).then(|| {
         format!(
             "its file system in RAM has been damaged, so check the files that changed lately; the copies \
-             of files that went missing are kept underneath as *{RESCUED_SUFFIX}. Remove it and create it anew"
+             of files that went missing or were overwritten are kept underneath as *{RESCUED_SUFFIX}. Remove it and create it anew"
         )
     })
 }

@@ -1,7 +1,7 @@
 //! The first half of a sync: reading the inodes that changed, and writing to the directory
 //! underneath what can be undone.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 
@@ -37,6 +37,8 @@ pub struct Staging<'a, 'j> {
     pub old: &'a Tree,
     old_paths: BTreeMap<Id, &'a OsStr>,
     pub items: BTreeMap<Id, Item>,
+    /// The files in RAM that may have been damaged, and so must not change their copies.
+    pub suspects: BTreeSet<Id>,
     /// The bytes of files that the sync carries over.
     pub bytes: u64,
     /// What is not yet on the disk, in the order to write it.
@@ -76,6 +78,7 @@ impl<'a, 'j> Staging<'a, 'j> {
             old,
             old_paths,
             items: BTreeMap::new(),
+            suspects: BTreeSet::new(),
             bytes: 0,
             undo: Vec::new(),
             new: Vec::new(),
@@ -87,8 +90,30 @@ impl<'a, 'j> Staging<'a, 'j> {
 
     /// Where the last sync's copy of an inode is.
     pub fn old_copy(&self, id: Id) -> Option<&'a OsStr> {
-        let synced = self.index.inodes.get(&id)?;
+        let synced = self
+            .index
+            .inodes
+            .get(&id)
+            .filter(|_| !self.suspects.contains(&id))?;
         self.old_paths.get(&synced.copy).copied()
+    }
+
+    /// After damage: notes each file that no longer starts with its copy's bytes, whatever its ctime.
+    pub fn find_suspects(&mut self, ram: &Root, tree: &Tree) -> anyhow::Result<()> {
+        for (path, node) in tree.iter().filter(|(_, node)| node.is_file()) {
+            let Some(copy) = self.old_copy(node.id) else {
+                continue;
+            };
+            let (old_size, seed) = (self.old[copy].size, self.index.seed);
+            let mut contents = self.index.inodes[&node.id].contents.clone();
+            let mut is_suspect = node.size < old_size;
+            contents.update(&ram.file(path, OFlags::RDONLY)?, node.size, seed, |edit| {
+                is_suspect |= edit.range.start < old_size;
+                Ok(())
+            })?;
+            self.suspects.extend(is_suspect.then_some(node.id));
+        }
+        Ok(())
     }
 
     /// Whether an inode must be read.

@@ -33,7 +33,7 @@ impl Syncer<'_> {
     pub fn run(&mut self, history: &mut History) -> anyhow::Result<u64> {
         let mut index = Index::load(self.entry)?;
         // This needs no freeze: the last one made even a write through a mapping change the ctime.
-        if self.scan(|_| false)?.values().all(|node| index.has(node)) {
+        if !self.has_new_damage() && self.scan(|_| false)?.values().all(|node| index.has(node)) {
             return (self.check_intact)().map(|()| 0);
         }
         let mut journal = Journal::open(self.disk)?;
@@ -43,6 +43,10 @@ impl Syncer<'_> {
             let _ = journal.settle();
         }
         outcome
+    }
+
+    fn has_new_damage(&self) -> bool {
+        self.damage.as_ref().is_some_and(|damage| damage.is_new)
     }
 
     /// With damage, the files that are `wanted` are left out if they cannot be read.
@@ -61,6 +65,9 @@ impl Syncer<'_> {
     ) -> anyhow::Result<u64> {
         let old = scan_underneath(self.disk)?;
         let mut staging = Staging::new(self.disk, journal, index, &old)?;
+        if self.has_new_damage() {
+            staging.find_suspects(self.ram, &self.scan(|_| true)?)?;
+        }
         let new = self.read_changes(&mut staging)?;
         (self.check_intact)()?;
         let commit = staging.prepare(&new, history.is_ahead_of_index, self.damage.as_ref())?;
