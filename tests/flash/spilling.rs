@@ -48,7 +48,11 @@ fn the_mixed_image_goes_through_48_mib_of_ram() {
     assert!(longest_text(&sandbox.path("flash")) < 40);
     // Whether it can leave its creator's cgroup depends on the machine.
     let mut warnings = device.status()["warnings"].as_array().unwrap().clone();
-    warnings.retain(|warning| !warning.to_string().contains("loses its data"));
+    warnings.retain(|warning| {
+        !["its creator", "a container"]
+            .iter()
+            .any(|owner| warning.to_string().contains(owner))
+    });
     assert!(warnings.is_empty(), "{warnings:?}");
 }
 

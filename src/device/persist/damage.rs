@@ -44,7 +44,7 @@ pub fn is_noted(entry: &Entry) -> bool {
 
 /// What one sync knows of the damage.
 pub struct Damage {
-    errors: u64,
+    device: u64,
     /// Whether any has come since the last sync that wrote something.
     pub is_new: bool,
     /// The paths that could not be read.
@@ -57,7 +57,7 @@ impl Damage {
         let errors = ext4::errors(device)?;
         let noted = fs::read_to_string(entry.path(FILE)).ok();
         Ok((errors > 0 || noted.is_some()).then(|| Self {
-            errors,
+            device,
             is_new: noted != Some(errors.to_string()),
             unreadable: BTreeSet::new(),
         }))
@@ -87,9 +87,9 @@ impl Damage {
         ancestors.any(|ancestor| self.unreadable.contains(ancestor.as_os_str()))
     }
 
-    /// Call it once a sync has written what it found.
+    /// Call it once a sync has written what it found. The errors that its own reads met are not new.
     pub fn note_synced(&self, entry: &Entry) -> io::Result<()> {
         note(entry)?;
-        write!(entry.create(FILE)?, "{}", self.errors)
+        write!(entry.create(FILE)?, "{}", ext4::errors(self.device)?)
     }
 }
