@@ -158,10 +158,13 @@ fn shutdown_order(spec: &Spec) -> Vec<String> {
             systemd::mount_unit(&mount).replace('\\', "\\\\")
         )
     };
-    let backing = spec.backing.as_ref().and_then(|it| mount_under(&it.path));
+    let backing = spec
+        .backing
+        .as_ref()
+        .and_then(|it| mount_under(&it.path, spec));
     let mut order = Vec::from_iter(backing.map(after));
     if let (Usage::Mount(directory), Some(_)) = (&spec.usage, spec.file_system.persist) {
-        order.extend(mount_under(directory).map(after));
+        order.extend(mount_under(directory, spec).map(after));
         // systemd would not move journald aside, so we unmount it, once the services have stopped.
         // The unit of a line of fstab is waiting for us just now, and must not be waited for.
         if !spec.file_system.ends_when_unmounted {
@@ -231,14 +234,18 @@ fn join_placeholder(root: &Path, unit: &str, placeholder: &mut Child) -> anyhow:
     Ok(cgroup::join(&root.join(path.trim_start_matches('/')))?)
 }
 
-/// The mount point above a file, which need not exist yet. `None` for a block device.
-fn mount_under(file: &Path) -> Option<PathBuf> {
+/// The mount point above a file, which need not exist yet. `None` for a block device. A device that
+/// gets a new scope is mounted already, and its own mount does not count.
+fn mount_under(file: &Path, spec: &Spec) -> Option<PathBuf> {
     let is_known = |path: &Path| super::backing::resolve(path).ok();
     let path = file.ancestors().find_map(is_known)?;
     let mounts = crate::sys::machine::mounts().ok()?;
+    let own = client::records()
+        .find(|record| record.name == spec.name)
+        .map(|it| it.device_number);
     let above = mounts
         .into_iter()
-        .filter(|mount| path.starts_with(&mount.directory));
+        .filter(|mount| Some(mount.device) != own && path.starts_with(&mount.directory));
     let nearest = above.max_by_key(|mount| mount.directory.as_os_str().len())?;
     (nearest.kind != "devtmpfs").then_some(nearest.directory)
 }
