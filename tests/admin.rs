@@ -143,7 +143,7 @@ fn a_changed_file_is_applied_without_losing_data() {
     let site = Site::new(ONE_MOUNT);
     site.ok("start");
     site.write("a b/file", "kept");
-    let larger = ONE_MOUNT.replace("32M", "64M");
+    let larger = ONE_MOUNT.replace("32M", "640M");
     site.write(
         "denseram.toml",
         &format!("{larger}limit = '40M'\nalgorithm = 'lz4'"),
@@ -402,11 +402,24 @@ fn the_services_wait_only_for_what_the_boot_waits_for() {
     };
     assert_eq!(
         waits("denseram-swap.service.d"),
-        r"var.mount var-my\x2dflash.mount"
+        r"var.mount var-card-f.mount var-my\x2dflash.mount var-my\x2dflash-f.mount"
     );
     assert_eq!(
         waits("denseram.service.d"),
-        "tmp.mount systemd-udev-trigger.service"
+        "net-b.mount tmp.mount tmp-a.mount zfs-mount.service systemd-udev-trigger.service"
+    );
+
+    std::os::unix::fs::symlink("/data/../flash", site.path("link")).unwrap();
+    let through_link = site.path("link/log");
+    site.write(
+        "denseram.toml",
+        &format!("[device.log]\nsize = '1G'\nmount = {through_link:?}"),
+    );
+    site.write("fstab", "ubi0:data /flash ubifs defaults");
+    site.ok("generate ordering units");
+    assert_eq!(
+        waits("denseram.service.d"),
+        "flash.mount flash-log.mount zfs-mount.service"
     );
 }
 

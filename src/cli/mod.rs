@@ -48,6 +48,7 @@ pub fn main() -> ExitCode {
     crate::sys::process::expect_children();
     let outcome = measure::run_as_alias()
         .or_else(admin::run_as_mount_helper)
+        .or_else(admin::run_as_umount_helper)
         .unwrap_or_else(|| match parse().verb {
             Verb::Admin(verb) => verb.run(),
             Verb::Device(verb) => verb.run(),

@@ -257,6 +257,7 @@ fn file_system(section: &Section, role: &Role) -> anyhow::Result<FileSystem> {
         let keys = [
             "persist",
             "sync-interval",
+            "pass-through",
             "mount-options",
             "mkfs-options",
             "sector-size",
@@ -265,7 +266,7 @@ fn file_system(section: &Section, role: &Role) -> anyhow::Result<FileSystem> {
     }
     let is_kept = section.parse("persist", parse_flag)?.unwrap_or(false);
     if section.get("persist").is_none() {
-        section.forbid(&["sync-interval"], "needs persist = true")?;
+        section.forbid(&["sync-interval", "pass-through"], "needs persist = true")?;
     }
     let interval = section.parse("sync-interval", device::parse_interval)?;
     let mount_options = section.parse("mount-options", device::check_mount_options)?;
@@ -274,6 +275,9 @@ fn file_system(section: &Section, role: &Role) -> anyhow::Result<FileSystem> {
         mount_options: mount_options.unwrap_or_default(),
         mkfs_options: mkfs_options.unwrap_or_default(),
         persist: is_kept.then_some(interval.unwrap_or(DEFAULT_SYNC_INTERVAL)),
+        pass_through: section
+            .parse("pass-through", device::parse_pass_through)?
+            .unwrap_or_default(),
         ends_when_unmounted: false,
     })
 }

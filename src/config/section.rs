@@ -7,7 +7,7 @@ use super::MAX_DEVICES;
 use super::text::Place;
 
 /// The keys of a `[device.NAME]` table, in the order that they are written out.
-pub const KEYS: [&str; 19] = [
+pub const KEYS: [&str; 20] = [
     "enabled",
     "host-memory-limit",
     "size",
@@ -18,6 +18,7 @@ pub const KEYS: [&str; 19] = [
     "mount",
     "persist",
     "sync-interval",
+    "pass-through",
     "mount-options",
     "mkfs-options",
     "sector-size",

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::log;
-use super::record::{Record, SHUTDOWN_SIGNAL};
+use super::record::{Record, SHUTDOWN_SIGNAL, Usage};
 use super::shared_state::{Field, SharedState};
 use crate::sys::{machine, process};
 
@@ -20,7 +20,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(200);
 const RECOVERY_PAUSES: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(3600));
 
 pub struct Commands {
-    /// The table of mounts, for a device that ends when it is unmounted.
+    /// The table of mounts, for a device that was created to be mounted.
     mounts: Option<File>,
     mounts_have_changed: bool,
     /// The table of swap areas, for a block device.
@@ -33,7 +33,7 @@ pub struct Commands {
 
 impl Commands {
     pub fn new(record: &Record) -> std::io::Result<Self> {
-        let is_watching = record.mount.ends_when_unmounted;
+        let is_watching = matches!(record.usage, Usage::Mount(_));
         let mounts = is_watching.then(|| File::open("/proc/self/mountinfo"));
         let is_block_device = record.route.frontend().is_block_device();
         Ok(Self {
@@ -79,7 +79,8 @@ impl Commands {
     }
 
     fn start_commands(&mut self, record: &Record, state: &SharedState) -> Option<Duration> {
-        let interval = record.mount.sync_interval;
+        let changed = state.get(Field::SyncInterval).checked_sub(1);
+        let interval = changed.map_or(record.mount.sync_interval, Duration::from_secs);
         let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
         let schedule = || {
             state.set(
@@ -102,12 +103,15 @@ impl Commands {
         let Ok(lock) = record.entry().try_lock_commands() else {
             return Some(RETRY_PAUSE);
         };
+        // Once a kept directory is unmounted, people work on the files underneath.
+        let ends = || record.mount.ends_when_unmounted || record.entry().path("index").exists();
         let is_unmounted = std::mem::take(&mut self.mounts_have_changed)
+            && ends()
             && machine::mounts_of(state.get(Field::FileSystem)).is_ok_and(|it| it.is_empty());
         drop(lock);
         let is_recovery_due = std::mem::take(&mut self.is_recovery_due);
         if is_unmounted {
-            self.start_removal(record);
+            self.start_removal(record, "--once-unmounted");
         } else if is_recovery_due {
             let (first, longest) = RECOVERY_PAUSES;
             let is_repeated = self.until_recovery() == Some(Duration::ZERO);
@@ -130,19 +134,14 @@ impl Commands {
         until_sync()
     }
 
-    /// The keeper serves until that command kills it.
-    pub fn start_removal(&mut self, record: &Record) {
+    /// `when` is a flag of `remove`. The keeper serves until that command kills it.
+    pub fn start_removal(&mut self, record: &Record, when: &str) {
         (self.mounts, self.mounts_have_changed) = (None, false);
         // systemd goes on signalling whatever appears in the cgroup. The command inherits this.
         process::ignore_signals(&[SHUTDOWN_SIGNAL]);
         start(
             record,
-            &[
-                "remove",
-                "--once-unused",
-                "--region",
-                &record.region.to_string(),
-            ],
+            &["remove", when, "--region", &record.region.to_string()],
         );
     }
 }
@@ -153,8 +152,6 @@ fn start(record: &Record, arguments: &[&str]) -> Option<Child> {
         .args(arguments)
         .arg(&record.name)
         .env("DENSERAM_RUNTIME_DIR", &record.directory)
-        // A keeper has no environment, and a removal may need journalctl.
-        .env("PATH", "/usr/bin:/bin")
         .spawn();
     let complain = |error: &_| {
         log(

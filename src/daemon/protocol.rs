@@ -16,6 +16,10 @@ pub const MAX_REPLY: u64 = 1 << 20;
 /// What `set` changes. `Some(None)` takes a bound away.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Changes {
+    /// A mounted disk's size.
+    pub size: Option<u64>,
+    /// The time between a kept directory's syncs; zero for none.
+    pub sync_interval: Option<std::time::Duration>,
     /// The most RAM that the device may cost.
     pub limit: Option<Option<u64>>,
     /// With a limit: how it was written, if it is to follow the machine's RAM.

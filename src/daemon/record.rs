@@ -115,6 +115,9 @@ pub struct Kept {
     pub directory: PathBuf,
     pub device: u64,
     pub inode: u64,
+    /// What in it stays underneath, and shows through a bind mount.
+    #[serde(default)]
+    pub passed: Vec<PathBuf>,
 }
 
 /// What a device is for.

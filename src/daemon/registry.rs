@@ -276,7 +276,7 @@ impl Entry {
     /// Removes the files. The lock goes last, since it guards the others.
     pub fn erase(&self) {
         for extension in [
-            "json", "new", "ctl", "log", "index", "synced", "damaged", "alive", "lock",
+            "json", "new", "ctl", "log", "index", "next", "synced", "damaged", "alive", "lock",
         ] {
             let _ = fs::remove_file(self.path(extension));
         }

@@ -48,6 +48,10 @@ pub enum Field {
     RecoveriesDone = 22,
     /// 1 while swap is off for its area to be cut.
     IsAreaBeingCut = 23,
+    /// The seconds between a kept directory's syncs plus one, if that was changed since its creation.
+    SyncInterval = 24,
+    /// The bytes of a file system that has room to grow; 0 if it has the whole device.
+    FileSystemBytes = 25,
 }
 
 /// The words that hold the limit's formula, padded with zeros.
@@ -74,6 +78,14 @@ impl SharedState {
     /// Sets it, and returns what it was.
     pub fn replace(&self, field: Field, value: u64) -> u64 {
         self.word(field).swap(value, SeqCst)
+    }
+
+    /// The device's size as its user knows it.
+    pub fn capacity(&self) -> u64 {
+        match self.get(Field::FileSystemBytes) {
+            0 => self.0.size(),
+            bytes => bytes,
+        }
     }
 
     /// Whether the last worker that was started has come to serve.

@@ -25,12 +25,16 @@ pub struct Status {
     pub usage: String,
     /// Where it was mounted at creation.
     pub mount_point: Option<String>,
+    /// Only while the file system that was made for it is mounted.
+    pub space: Option<SpaceStatus>,
     /// Only for a kept directory.
     pub persist: Option<PersistStatus>,
     /// As `--algorithm` takes it.
     pub algorithm: String,
     /// Its capacity.
     pub size_bytes: u64,
+    /// What a mounted disk can grow to.
+    pub largest_size_bytes: Option<u64>,
     /// Live data, uncompressed, wherever it is.
     pub data_bytes: u64,
     /// The compressed objects in RAM.
@@ -116,6 +120,21 @@ pub struct PersistStatus {
     /// next sync would write. Not known while a sync runs.
     pub unsynced_files: Option<u64>,
     pub unsynced_bytes: Option<u64>,
+    /// What in the directory stays underneath.
+    pub passed_through: Vec<String>,
+}
+
+/// How full a mounted disk is, as `df` shows it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SpaceStatus {
+    /// What its files take.
+    pub used_bytes: u64,
+    /// What more it accepts.
+    pub available_bytes: u64,
+    /// The most files and directories that it can have, and how many more.
+    pub inodes: u64,
+    pub available_inodes: u64,
 }
 
 /// The keys of [`Status::tiers`], in the order to show them.

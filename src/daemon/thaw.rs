@@ -17,6 +17,8 @@ pub fn watch() -> anyhow::Result<()> {
     process::ignore_signals(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP, SHUTDOWN_SIGNAL]);
     apart::rename(c"dense-thaw", "");
     let _ = cgroup::join_root();
+    // The OOM killer may end the sync.
+    let _ = process::set_oom_score(-1000);
     // The sync freezes nothing before this.
     rustix::io::write(stderr(), b"\n")?;
     let limit = Timespec::try_from(LONGEST_FREEZE)?;

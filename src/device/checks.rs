@@ -1,5 +1,6 @@
 //! What can be checked before anything is created.
 
+use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -107,4 +108,25 @@ pub fn checked(spec: &Spec) -> anyhow::Result<Spec> {
         file_system::mkfs()?;
     }
     Ok(spec)
+}
+
+/// Accepts a kept directory's subdirectories, with colons between them.
+pub fn parse_pass_through(text: &str) -> Result<Vec<PathBuf>, String> {
+    let parse = |part: &str| {
+        let path = PathBuf::from_iter(
+            Path::new(part)
+                .components()
+                .filter(|&it| it != Component::CurDir),
+        );
+        let is_below = path
+            .components()
+            .all(|it| matches!(it, Component::Normal(_)));
+        match is_below && !path.as_os_str().is_empty() && !part.contains(char::is_control) {
+            true => Ok(path),
+            false => Err(format!(
+                "{part:?} is not a path within the directory, such as archive or apt/old"
+            )),
+        }
+    };
+    text.split(':').map(parse).collect()
 }

@@ -3,17 +3,20 @@
 use std::cell::Cell;
 use std::fs::File;
 use std::io::ErrorKind;
+use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail, ensure};
 
 use super::sysctls::Sysctls;
-use super::{Status, Usage, hibernation, persist, revive, route, swap_share};
+use super::{Status, Usage, file_system, hibernation, persist, revive, route, swap_share};
 use crate::daemon::protocol::{self, Changes, CheckReport, MAX_REPLY, Reply, Request, UNBOUNDED};
-use crate::daemon::record::Record;
+use crate::daemon::record::{LOOK_SIGNAL, Record};
 use crate::daemon::registry::{self, CommandLock, Entry};
-use crate::sys::cgroup;
+use crate::daemon::shared_state::{Field, SharedState};
+use crate::store::SharedRegion;
+use crate::sys::{cgroup, process, swap};
 
 /// A worker that is being replaced answers well within this.
 /// Longer than a keeper waits for a new program, so that the client hears how an upgrade ended.
@@ -151,17 +154,18 @@ pub fn status(name: &str) -> anyhow::Result<Status> {
     status
         .warnings
         .extend(swap_share::warning(&record, &status));
-    status.warnings.extend(persist::damage_warning(&entry));
+    status.space = file_system::space(&record);
+    status.warnings.extend(file_system::space_warning(&status));
     status.warnings.extend(record.replaced.as_ref().map(|_| {
         format!(
             "its file system refuses writes until `denseram recover {name}` has mounted it again"
         )
     }));
-    status.persist = record.kept.as_ref().map(|_| persist::status(&record));
-    let failure = status.persist.as_ref().and_then(|it| it.error.as_ref());
-    status
-        .warnings
-        .extend(failure.map(|why| format!("the last sync failed: {why}")));
+    if record.kept.is_some() {
+        let (persist, warnings) = persist::status(&record);
+        status.persist = Some(persist);
+        status.warnings.extend(warnings);
+    }
     status.cgroup = cgroup::path_of(&status.keeper_pid.to_string());
     status.device = record.device;
     Ok(status)
@@ -183,12 +187,49 @@ pub fn set(name: &str, changes: &Changes) -> anyhow::Result<()> {
             .map(|budget| budget.unwrap_or(UNBOUNDED)),
     };
     let (entry, _command) = lock_served(name)?;
+    let record = load(&entry)?;
+    ensure!(
+        changes.sync_interval.is_none() || record.kept.is_some(),
+        "{name} is not a kept directory, so it has no syncs"
+    );
+    changes
+        .size
+        .map(|bytes| file_system::grow(&record, bytes, true))
+        .transpose()?;
     ask(&entry, &request)?;
+    changes
+        .size
+        .map(|bytes| file_system::grow(&record, bytes, false))
+        .transpose()?;
+    changes
+        .sync_interval
+        .map(|interval| set_sync_interval(&entry, interval))
+        .transpose()?;
     // The change stands even if a lower limit calls for a smaller swap area, and that cannot be had.
     if let Err(error) = swap_share::fit_area(&load(&entry)?) {
         super::warn(format_args!("its swap area keeps its size: {error:#}"));
     }
     Ok(())
+}
+
+/// Starts the time to the next sync anew.
+fn set_sync_interval(entry: &Entry, interval: Duration) -> anyhow::Result<()> {
+    // A keeper of an earlier release does not look for it.
+    hand_over_unless_ours(entry)?;
+    let mut record = load(entry)?;
+    record.mount.sync_interval = interval;
+    entry.save(&record)?;
+    let state = SharedState(SharedRegion::attach(record.region)?);
+    state.set(Field::SyncInterval, interval.as_secs() + 1);
+    state.set(Field::NextSync, 0);
+    process::signal(state.get(Field::KeeperPid) as i32, LOOK_SIGNAL);
+    Ok(())
+}
+
+/// The device that was created to be mounted on `directory`, a path without symbolic links.
+pub fn mounted_on(directory: &Path) -> Option<String> {
+    let is_it = |record: &Record| matches!(&record.usage, Usage::Mount(own) if own == directory || own.canonicalize().is_ok_and(|it| it == directory));
+    records().find(is_it).map(|record| record.name)
 }
 
 /// Makes a device as dense as it gets, reporting progress in thousandths.
@@ -245,23 +286,37 @@ fn follow(name: &str, job: &Request, progress: impl Fn(u32)) -> anyhow::Result<R
 /// Hands a live device to this program.
 pub fn upgrade(name: &str) -> anyhow::Result<()> {
     let (entry, _command) = lock_served(name)?;
-    let is_swap = matches!(load(&entry)?.usage, Usage::Swap { .. });
-    let before = ask_status(&entry)?;
+    hand_over(&entry)
+}
+
+/// The same for one who has the lock, unless this program serves it already.
+pub(super) fn hand_over_unless_ours(entry: &Entry) -> anyhow::Result<()> {
+    let program = |process: &str| std::fs::metadata(format!("/proc/{process}/exe"));
+    let keeper = ask_status(entry)?.keeper_pid.to_string();
+    match swap::is_same(&program(&keeper)?, &program("self")?) {
+        true => Ok(()),
+        false => hand_over(entry),
+    }
+}
+
+fn hand_over(entry: &Entry) -> anyhow::Result<()> {
+    let (name, before) = (&entry.name, ask_status(entry)?);
+    let is_swap = matches!(load(entry)?.usage, Usage::Swap { .. });
     // An older release has not set them.
     let prepare = || hibernation::forbid(name).and(Sysctls::lock(&entry.directory)?.prepare());
     if let Some(Err(why)) = is_swap.then(prepare) {
         super::warn(route::unprepared(&why));
     }
-    ask(&entry, &Request::Upgrade)?;
+    ask(entry, &Request::Upgrade)?;
     // The old worker takes no further request, so the answer comes from its successor.
-    let after = ask_status(&entry)?;
+    let after = ask_status(entry)?;
     ensure!(
         after.keeper_pid != before.keeper_pid,
         "this denseram could not serve {name}, so the old one goes on; the device's log has the reason"
     );
     // The keeper raises the format in a moment. Until then the lock keeps an older release away.
     for _ in 0..100 {
-        if ask_status(&entry)?.format == Some(crate::store::FORMAT_VERSION) {
+        if ask_status(entry)?.format == Some(crate::store::FORMAT_VERSION) {
             break;
         }
         sleep(POLL);

@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use rustix::process::{WaitOptions, waitpid};
 
-use super::file_system::{self, Unattached, mount_point};
+use super::file_system::{self, mount_point};
 use super::launch::{self, Launch};
 use super::sysctls::Sysctls;
 use super::{
@@ -114,7 +114,7 @@ fn resume(spec: &Spec, entry: &Entry) -> anyhow::Result<Option<String>> {
     let wanted = checks::checked(spec)?;
     let is_kept = wanted.file_system.persist.is_some();
     if (&wanted.usage, wanted.size, is_kept)
-        != (&record.usage, state.0.size(), record.kept.is_some())
+        != (&record.usage, state.capacity(), record.kept.is_some())
     {
         return Err(name_is_taken(&spec.name));
     }
@@ -122,7 +122,7 @@ fn resume(spec: &Spec, entry: &Entry) -> anyhow::Result<Option<String>> {
     if let Usage::Mount(directory) = &record.usage
         && machine::mounts_of(record.device_number)?.is_empty()
     {
-        Unattached::new(&record)?.attach(directory)?;
+        file_system::mount(&record, directory)?;
     }
     super::warn(format_args!(
         "the processes of an earlier {} had died; it is served again, with its data and its settings",
@@ -171,7 +171,7 @@ impl Builder {
             mount_point::check(directory, spec.file_system.persist.is_some())?;
             if let (Some(_), Ok(real)) = (spec.file_system.persist, directory.canonicalize()) {
                 _closed = JournalClosed::for_use_of(&real);
-                persist::check(&real)?;
+                persist::check(&real, &spec.file_system.pass_through)?;
             }
         }
         // Before the queues are counted: the creator's cgroup may allow fewer processors.
@@ -193,6 +193,7 @@ impl Builder {
 
         let mut fds = self.launch.open_common(&entry, lock)?;
         self.sysctls = swap.then(|| Sysctls::lock(&entry.directory)).transpose()?;
+        let whole = &spec.whole();
         let Created {
             route,
             fd,
@@ -200,7 +201,7 @@ impl Builder {
             publishing,
             journal: _attached,
             warning,
-        } = route::create(spec, self.sysctls.as_ref())?;
+        } = route::create(whole, self.sysctls.as_ref())?;
         fds.front = self.launch.hold(fd);
         warnings.extend(warning);
         let mut record = Record {
@@ -254,7 +255,7 @@ impl Builder {
         publishing: Option<OwnedFd>,
     ) -> anyhow::Result<()> {
         let plan = record.plan_for(
-            spec.size,
+            spec.whole().size,
             spec.limit,
             spec.algorithm,
             backing.as_ref().map_or(0, |backing| backing.bytes),
@@ -279,7 +280,7 @@ impl Builder {
         self.sysctls = None;
         self.launch.start(record, &state)?;
 
-        launch::publish(spec, record, publishing)?;
+        launch::publish(&spec.whole(), record, publishing)?;
         match &spec.usage {
             Usage::Swap { priority, .. } => turn_swap_on(spec, record, *priority, probe)?,
             Usage::Mount(directory) => file_system::set_up(spec, record, &state, directory)?,
@@ -387,7 +388,7 @@ fn make_region(
     backing: Option<&backing::Opened>,
 ) -> anyhow::Result<SharedRegion> {
     let key = segments::free_key();
-    let options = Options::new(spec.size)
+    let options = Options::new(spec.whole().size)
         .algorithm(spec.algorithm)
         .lasting(key);
     let options = spec

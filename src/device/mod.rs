@@ -25,16 +25,18 @@ mod sysctls;
 
 pub use checks::{
     check_address, check_any_limit, check_backing_size, check_size, parse_interval,
-    parse_sector_size, parse_size,
+    parse_pass_through, parse_sector_size, parse_size,
 };
 pub use client::{
-    check, compact, ensure_served, names, set, status, upgrade, usage, wait_until_gone, write_back,
+    check, compact, ensure_served, mounted_on, names, set, status, upgrade, usage, wait_until_gone,
+    write_back,
 };
 pub use create::create;
 pub use file_system::options::{check_mkfs_options, check_mount_options};
-pub use persist::{count_unsynced, sync};
+pub use persist::{Incomplete, count_unsynced, sync};
 pub use recover::recover;
-pub use remove::{Force, end, remove, remove_once_unused};
+pub use release::unmount_passed;
+pub use remove::{Force, end, remove, remove_once_unmounted, remove_once_unused};
 pub use revive::{orphaned_regions, revive, status_while_dead};
 pub use route::{check_fuse, check_nbd_device, check_ublk};
 pub use spec::{
@@ -46,7 +48,7 @@ pub use crate::daemon::probe::check as check_probe;
 pub use crate::daemon::protocol::{Changes, CheckReport};
 pub use crate::daemon::record::Usage;
 pub use crate::daemon::registry::{lock_names, names as recorded_names, parse_name};
-pub use crate::daemon::status::{PersistStatus, Status, TIERS, TierStatus};
+pub use crate::daemon::status::{PersistStatus, SpaceStatus, Status, TIERS, TierStatus};
 pub use crate::serve::ublk::check_io_uring;
 
 fn warn(warning: impl std::fmt::Display) {

@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use rustix::io::Errno;
-use rustix::mount::UnmountFlags;
+use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change};
 
-use super::file_system::{self, Unattached};
-use super::{Force, Usage, persist, swap_area};
+use super::file_system::{self, Unattached, umount_helper};
+use super::{Force, Usage, client, persist, swap_area};
 use crate::daemon::record::Record;
+use crate::daemon::registry::Entry;
 use crate::size;
 use crate::sys::machine;
 use crate::sys::systemd::JournalClosed;
@@ -60,7 +61,7 @@ impl Release<'_> {
         let released = self.check_unclaimed().and_then(|()| self.sync(false));
         if let (Err(_), Some(directory)) = (&released, mounts.first()) {
             // Programs would write to the directory underneath.
-            Unattached::new(self.record)?.attach(directory)?;
+            file_system::mount(self.record, directory)?;
         }
         released
     }
@@ -71,10 +72,15 @@ impl Release<'_> {
         };
         let name = &self.record.name;
         match persist::write_back(self.record, kept, has_writers) {
-            Err(error) if self.force == Force::No => bail!(
-                "{error:#}. Its files stay in RAM; mend that, or drop the changes since the last \
+            Err(error)
+                if self.force == Force::No
+                    || self.force == Force::AtShutdown && !error.is::<persist::Incomplete>() =>
+            {
+                bail!(
+                    "{error:#}. Its files stay in RAM; mend that, or drop the changes since the last \
                  sync with `denseram remove --force {name}`"
-            ),
+                )
+            }
             Err(error) if !has_writers => super::warn(format_args!("{error:#}")),
             _ => {}
         }
@@ -129,7 +135,16 @@ impl Release<'_> {
         } else {
             UnmountFlags::DETACH
         };
-        rustix::mount::unmount(directory, flags).map_err(|errno| match errno {
+        let restore = unmount_parts(self.record)?;
+        umount_helper::unregister(directory);
+        let unmounted = rustix::mount::unmount(directory, flags).inspect_err(|_| {
+            self.record
+                .kept
+                .iter()
+                .for_each(|kept| umount_helper::register(&self.record.device, &kept.directory));
+            restore();
+        });
+        unmounted.map_err(|errno| match errno {
             Errno::BUSY => anyhow!(
                 "{name} is busy: something still uses {shown}; `fuser -vm {shown}` shows what"
             ),
@@ -152,4 +167,34 @@ impl Release<'_> {
             Ok(_) => Ok(()),
         })
     }
+}
+
+/// Takes off a kept directory what it passes through. Returns how to put that back.
+///
+/// Programs may go on using those parts, since they are the very directories underneath.
+fn unmount_parts(record: &Record) -> anyhow::Result<impl FnOnce() + use<>> {
+    let mut taken = Vec::new();
+    for part in file_system::passed_mounts(record)? {
+        taken.push((Unattached::bind(&part)?, part.clone()));
+        // The unmount of a mount inside it would otherwise spread to the original.
+        mount_change(
+            &part,
+            MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+        )?;
+        rustix::mount::unmount(&part, UnmountFlags::DETACH)?;
+    }
+    Ok(|| {
+        taken
+            .into_iter()
+            .for_each(|(bind, part)| drop(bind.attach(&part)))
+    })
+}
+
+/// Runs `unmount` on a device's file system, with what it passes through out of the way.
+pub fn unmount_passed(
+    name: &str,
+    unmount: impl FnOnce() -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    let restore = unmount_parts(&client::load(&Entry::new(name)?)?)?;
+    unmount().inspect_err(|_| restore())
 }

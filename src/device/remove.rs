@@ -28,11 +28,14 @@ const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
 const TO_OPEN_SWAP: Duration = Duration::from_secs(1);
 /// Each try to remove a kept directory writes to the disk underneath.
 const BETWEEN_SYNCS: Duration = Duration::from_secs(3);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// Whether to end a kept directory whose changes cannot be synced.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Force {
     No,
+    /// Only if all that is left are entries that the disk underneath can never hold.
+    AtShutdown,
     Yes,
 }
 
@@ -63,12 +66,12 @@ pub fn remove_once_unused(name: &str, region: Option<i32>) -> anyhow::Result<()>
     let mut is_first = true;
     while let Some(record) = Entry::new(name)?.load()?.filter(is_meant) {
         let outcome = match is_ours_to_end(&record)? {
-            true => match remove_after(name, Force::No, check) {
+            true => match remove_after(name, Force::AtShutdown, check) {
                 Ok(()) => break,
                 failed => failed,
             },
             // It may stay mounted until the power goes.
-            false if is_first && record.kept.is_some() => persist::sync(name).map(drop),
+            false if is_first && record.kept.is_some() => persist::sync(name),
             false => Ok(()),
         };
         is_first = false;
@@ -76,6 +79,34 @@ pub fn remove_once_unused(name: &str, region: Option<i32>) -> anyhow::Result<()>
             Err(_) if record.kept.is_some() => sleep(BETWEEN_SYNCS),
             _ => sleep(BETWEEN_LOOKS),
         }
+    }
+    Ok(())
+}
+
+/// Like [`remove`], but it keeps trying whenever the device is not mounted, as when another namespace
+/// still has it or the disk underneath is full. A later device of the same name stays.
+pub fn remove_once_unmounted(name: &str, region: Option<i32>) -> anyhow::Result<()> {
+    let is_meant = |record: &Record| region.is_none_or(|region| record.region == region);
+    let is_unmounted =
+        |record: &Record| machine::mounts_of(record.device_number).is_ok_and(|it| it.is_empty());
+    let check = |_: &Entry, record: &Record| {
+        ensure!(is_meant(record) && is_unmounted(record));
+        Ok(())
+    };
+    let mut pause = BETWEEN_LOOKS;
+    while let Some(record) = Entry::new(name)?.load()?.filter(is_meant) {
+        if is_unmounted(&record) {
+            let Err(error) = remove_after(name, Force::No, check) else {
+                break;
+            };
+            if pause == BETWEEN_LOOKS {
+                super::warn(format_args!(
+                    "{name} is unmounted, but stays for now: {error:#}"
+                ));
+            }
+            pause = (2 * pause).min(LONGEST_PAUSE);
+        }
+        sleep(pause);
     }
     Ok(())
 }
@@ -130,7 +161,7 @@ fn serve_for_removal(entry: &Entry, force: Force) -> anyhow::Result<()> {
         return Ok(());
     }
     match revive::ensure_served(entry) {
-        Err(error) if record.kept.is_some() && force == Force::No => bail!(
+        Err(error) if record.kept.is_some() && force != Force::Yes => bail!(
             "{error:#}. Its files stay in RAM; mend that, or drop the changes since the last sync \
              with `denseram remove --force {}`",
             entry.name
@@ -209,7 +240,10 @@ pub(super) fn tear_down(
         ));
     }
     let allowed = record.is_swap().then(|| hibernation::allow(name));
-    for outcome in [allowed, record.kept.as_ref().map(persist::tidy)] {
+    for outcome in [
+        allowed,
+        record.kept.as_ref().map(|kept| persist::tidy(entry, kept)),
+    ] {
         if let Some(Err(error)) = outcome {
             super::warn(format_args!("{error:#}"));
         }

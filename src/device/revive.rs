@@ -263,7 +263,8 @@ fn remount(mut record: Record) -> anyhow::Result<()> {
 pub fn status_while_dead(name: &str) -> Option<Status> {
     let entry = Entry::new(name).ok().filter(Entry::has_ended)?;
     let record = entry.load().ok()??;
-    let region = lasting_state(&record)?.0;
+    let state = lasting_state(&record)?;
+    let region = &state.0;
     let segment = segments::lasting()
         .into_iter()
         .find(|it| it.id == record.region)?;
@@ -271,7 +272,7 @@ pub fn status_while_dead(name: &str) -> Option<Status> {
         attach: record.route.frontend().name().into(),
         usage: record.usage.name().into(),
         algorithm: region.algorithm().to_string(),
-        size_bytes: region.size(),
+        size_bytes: state.capacity(),
         limit_bytes: region.limit(),
         memory_bytes: segment.resident_bytes,
         warnings: vec![client::ended(&entry).to_string()],

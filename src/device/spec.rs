@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Usage;
 use crate::daemon::record::Record;
 use crate::serve::Route;
-use crate::store::{Algorithm, SharedRegion};
+use crate::store::{Algorithm, MAX_SIZE, SharedRegion};
 
 /// The priority of swap unless one is given: above any disk's, as is usual for zram.
 pub const DEFAULT_PRIORITY: i16 = 100;
@@ -14,6 +14,9 @@ pub const DEFAULT_PRIORITY: i16 = 100;
 pub const DEFAULT_SECTOR_BYTES: u32 = 4096;
 /// The most that a power cut costs a kept directory, unless another is given.
 pub const DEFAULT_SYNC_INTERVAL: Duration = Duration::from_secs(3600);
+
+/// A mounted disk can grow to this many times its first size.
+pub const GROWTH: u64 = 8;
 
 /// The size of a mounted disk unless one is given, as for a tmpfs.
 pub const DEFAULT_MOUNT_SIZE: &str = "50%";
@@ -89,6 +92,7 @@ impl Spec {
             file_system: FileSystem {
                 mount_options: record.mount.options.clone(),
                 mkfs_options: String::new(),
+                pass_through: Vec::new(),
                 persist: record.kept.as_ref().map(|_| record.mount.sync_interval),
                 ends_when_unmounted: record.mount.ends_when_unmounted,
             },
@@ -98,6 +102,19 @@ impl Spec {
                 write_budget: None,
                 force: false,
             }),
+        }
+    }
+
+    /// The same with the size of the whole block device, in which a file system has room to grow.
+    pub(super) fn whole(&self) -> Self {
+        let growth = if matches!(self.usage, Usage::Mount(_)) {
+            GROWTH
+        } else {
+            1
+        };
+        Self {
+            size: self.size.saturating_mul(growth).min(MAX_SIZE),
+            ..self.clone()
         }
     }
 
@@ -115,6 +132,8 @@ pub struct FileSystem {
     pub mkfs_options: String,
     /// For a kept directory: the time between syncs, or zero for none but on request.
     pub persist: Option<Duration>,
+    /// For a kept directory: the subdirectories that stay underneath.
+    pub pass_through: Vec<PathBuf>,
     /// Whether unmounting it removes the device.
     pub ends_when_unmounted: bool,
 }

@@ -35,6 +35,10 @@ pub struct Quota {
 pub struct Allowance {
     /// What it may hold beyond what the store has.
     pub free_bytes: u64,
+    /// The most that it may be offered instead, and in how many 256ths it should be. While the limit is
+    /// far off, the bound on dirty data is enough to keep it, and an empty disk can look empty.
+    pub hoped_bytes: u64,
+    pub hope: u64,
     /// What may be dirty. That counts in full until it is compressed, so with no bound a fast
     /// writer would be refused early.
     pub dirty_bytes: u64,
@@ -103,7 +107,12 @@ impl Quota {
     pub fn allowance(&self, room: Room, flash_bytes: u64) -> Allowance {
         let bytes = u64::from(self.free_frames(room)) * room.frame_bytes + flash_bytes;
         let slack = (bytes / QUOTA_SLACK).clamp(QUOTA_SLACK_BYTES.0, QUOTA_SLACK_BYTES.1);
+        let on_machine = u64::from(self.by_machine.saturating_sub(room.used + room.margin()));
+        let used = u64::from(room.used) * 256 / u64::from(self.by_limit.max(1));
+        let (all, none) = HOPE_WHILE_USED;
         Allowance {
+            hoped_bytes: (on_machine * room.frame_bytes + flash_bytes).saturating_sub(slack),
+            hope: (none.saturating_sub(used) * 256 / (none - all)).min(256),
             free_bytes: bytes.saturating_sub(slack),
             dirty_bytes: (bytes / DIRTY_OF_ROOM).clamp(DIRTY_BYTES.0, DIRTY_BYTES.1),
             valid_bytes: slack / 2,

@@ -48,6 +48,9 @@ pub const MOST_HEADROOM_BYTES: u64 = 32 * MIB;
 /// tables and partly filled slabs.
 pub const QUOTA_SLACK: u64 = 32;
 pub const QUOTA_SLACK_BYTES: (u64, u64) = (MIB / 4, 4 * MIB);
+/// A disk offers all of its free blocks until so many 256ths of its limit are used, and only what is sure
+/// to fit from the second figure on. By then little can be dirty.
+pub const HOPE_WHILE_USED: (u64, u64) = (32, 160);
 /// This fraction of the room may be dirty. The kernel lets writers overshoot it.
 pub const DIRTY_OF_ROOM: u64 = 4;
 /// The least and the most. With more, the kernel would leave all compression until after a burst of

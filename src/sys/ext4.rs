@@ -11,6 +11,7 @@ use super::{block, checked};
 const FIFREEZE: libc::Ioctl = libc::_IOWR::<libc::c_int>(b'X' as u32, 119);
 const FITHAW: libc::Ioctl = libc::_IOWR::<libc::c_int>(b'X' as u32, 120);
 const EXT4_IOC_SHUTDOWN: libc::Ioctl = libc::_IOR::<u32>(b'X' as u32, 125);
+const EXT4_IOC_RESIZE_FS: libc::Ioctl = libc::_IOW::<u64>(b'f' as u32, 16);
 const EXT4_GOING_FLAGS_NOLOGFLUSH: u32 = 2;
 
 /// Writes out what is dirty, and makes every writer wait until a [`thaw`], by any process.
@@ -30,6 +31,12 @@ pub fn shut_down(inside: BorrowedFd) -> io::Result<()> {
     let flags = &EXT4_GOING_FLAGS_NOLOGFLUSH;
     // SAFETY: the kernel reads one 32-bit number.
     checked(unsafe { libc::ioctl(inside.as_raw_fd(), EXT4_IOC_SHUTDOWN, flags) }).map(drop)
+}
+
+/// Grows it to this many blocks. That needs `CAP_SYS_RESOURCE`.
+pub fn resize(inside: BorrowedFd, blocks: u64) -> io::Result<()> {
+    // SAFETY: the kernel reads one 64-bit number.
+    checked(unsafe { libc::ioctl(inside.as_raw_fd(), EXT4_IOC_RESIZE_FS, &blocks) }).map(drop)
 }
 
 /// How often the file system on `device` was found damaged.

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -33,6 +33,18 @@ pub fn open_input(path: &Path) -> io::Result<File> {
     }
     rustix::io::ioctl_fionbio(&file, false)?;
     Ok(file)
+}
+
+/// The project whose quota a directory puts its files under, if it has one.
+pub fn inherited_project(directory: BorrowedFd) -> Option<u32> {
+    const FS_IOC_FSGETXATTR: libc::Ioctl = libc::_IOR::<[u32; 7]>(b'X' as u32, 31);
+    const FS_XFLAG_PROJINHERIT: u32 = 0x200;
+    let mut facts = [0u32; 7];
+    // SAFETY: the kernel writes a `struct fsxattr`, which has that size.
+    checked(unsafe { libc::ioctl(directory.as_raw_fd(), FS_IOC_FSGETXATTR, &raw mut facts) })
+        .ok()?;
+    let [flags, _, _, project, ..] = facts;
+    (flags & FS_XFLAG_PROJINHERIT != 0).then_some(project)
 }
 
 /// Whether the kernel knows of another open of this plain file, by a process that `/proc` hides

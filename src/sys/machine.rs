@@ -5,7 +5,7 @@ use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// A file of `Name: 123 kB` lines. It is kept open, so that neither side allocates to read it.
 pub struct ProcFile(File);
@@ -125,6 +125,9 @@ pub fn unescape(field: &[u8]) -> PathBuf {
 
 /// A row of `/proc/self/mountinfo`.
 pub struct Mount {
+    /// Its own number, and that of the mount that it is on.
+    pub id: u32,
+    pub parent: u32,
     pub device: u64,
     /// The directory of the file system that it shows.
     pub root: PathBuf,
@@ -140,18 +143,38 @@ impl Mount {
 }
 
 pub fn mounts() -> io::Result<Vec<Mount>> {
+    mounts_in("/proc/self".as_ref())
+}
+
+/// The mounts of every namespace that has a process which we may look at.
+pub fn mounts_everywhere() -> io::Result<Vec<Mount>> {
+    let mut namespaces = std::collections::BTreeSet::new();
+    let is_first = |process: &PathBuf| {
+        fs::read_link(process.join("ns/mnt")).is_ok_and(|it| namespaces.insert(it))
+    };
+    let firsts = processes()?.map(|process| process.path()).filter(is_first);
+    Ok(firsts
+        .flat_map(|process| mounts_in(&process))
+        .flatten()
+        .collect())
+}
+
+fn mounts_in(process: &Path) -> io::Result<Vec<Mount>> {
     let parse = |line: &[u8]| {
         let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
         let (major, minor) = str::from_utf8(fields.get(2)?).ok()?.split_once(':')?;
         let kind = fields.iter().skip_while(|&&field| field != b"-").nth(1)?;
+        let number = |index: usize| str::from_utf8(fields[index]).ok()?.parse().ok();
         Some(Mount {
+            id: number(0)?,
+            parent: number(1)?,
             device: rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?),
             root: unescape(fields.get(3)?),
             directory: unescape(fields.get(4)?),
             kind: String::from_utf8_lossy(kind).into(),
         })
     };
-    let table = fs::read("/proc/self/mountinfo")?;
+    let table = fs::read(process.join("mountinfo"))?;
     Ok(table
         .split(|&byte| byte == b'\n')
         .filter_map(parse)
@@ -184,6 +207,17 @@ pub struct Holder {
     pub program: String,
 }
 
+impl Holder {
+    /// `None` for this process.
+    fn of(process: &fs::DirEntry) -> Option<Self> {
+        let pid = process.file_name().to_str()?.parse().ok();
+        let pid = pid.filter(|&pid| pid != std::process::id() as i32)?;
+        let command = fs::read(process.path().join("cmdline")).ok()?;
+        let program = String::from_utf8_lossy(command.split(|&byte| byte == 0).next()?).into();
+        Some(Self { pid, program })
+    }
+}
+
 impl std::fmt::Display for Holder {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(
@@ -197,17 +231,8 @@ impl std::fmt::Display for Holder {
 
 /// The other processes, of those we may look at, that have a file open which `is_it` accepts.
 /// Only files whose path starts with `under` are examined, since a dead mount can hang `stat`.
-pub fn holders(
-    under: &std::path::Path,
-    is_it: impl Fn(&Metadata) -> bool,
-) -> io::Result<Vec<Holder>> {
+pub fn holders(under: &Path, is_it: impl Fn(&Metadata) -> bool) -> io::Result<Vec<Holder>> {
     let holder = |process: fs::DirEntry| {
-        let pid = process
-            .file_name()
-            .to_str()?
-            .parse()
-            .ok()
-            .filter(|&pid| pid != std::process::id() as i32)?;
         let mut open = fs::read_dir(process.path().join("fd"))
             .ok()?
             .flatten()
@@ -216,11 +241,44 @@ pub fn holders(
             fs::read_link(fd).is_ok_and(|path| path.starts_with(under))
                 && fs::metadata(fd).is_ok_and(|facts| is_it(&facts))
         })?;
-        let command = fs::read(process.path().join("cmdline")).ok()?;
-        let program = String::from_utf8_lossy(command.split(|&byte| byte == 0).next()?).into();
-        Some(Holder { pid, program })
+        Holder::of(&process)
     };
     Ok(processes()?.filter_map(holder).collect())
+}
+
+/// Another process that has a path in use which `is_it` accepts, and in what way. A process with
+/// another root has other files under the same paths, and is passed over.
+pub fn user_of(is_it: impl Fn(&Path) -> bool) -> io::Result<Option<(Holder, &'static str)>> {
+    let root = fs::metadata("/")?;
+    let user = |process: fs::DirEntry| {
+        let path = process.path();
+        // A file that was deleted is of no account.
+        let is_live = |target: &Path| {
+            is_it(target)
+                && !target
+                    .as_os_str()
+                    .as_encoded_bytes()
+                    .ends_with(b" (deleted)")
+        };
+        let leads_there = |link: PathBuf| fs::read_link(link).is_ok_and(|target| is_live(&target));
+        let has_one = |directory| {
+            fs::read_dir(path.join(directory))
+                .is_ok_and(|all| all.flatten().any(|it| leads_there(it.path())))
+        };
+        let ways = [
+            (leads_there(path.join("root")), "its root directory"),
+            (leads_there(path.join("cwd")), "its working directory"),
+            (has_one("fd"), "a file open"),
+            (has_one("map_files"), "a file mapped"),
+        ];
+        let (_, way) = ways.into_iter().find(|&(is_so, _)| is_so)?;
+        let is_beside_us = ways[0].0
+            || fs::metadata(path.join("root")).is_ok_and(|it| super::swap::is_same(&it, &root));
+        Holder::of(&process)
+            .filter(|_| is_beside_us)
+            .map(|holder| (holder, way))
+    };
+    Ok(processes()?.find_map(user))
 }
 
 /// A process whose open files we may not look at, if there is one.

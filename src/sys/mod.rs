@@ -15,6 +15,7 @@ pub mod epoll;
 pub mod event_fd;
 pub mod ext4;
 pub mod files;
+pub mod inode_table;
 #[cfg(feature = "cli")]
 pub mod journal;
 pub mod loop_device;

@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 /// Finds a program. `su` and cron leave the system directories out of the search path.
 pub fn find(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let directories = std::env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
+    let directories = std::env::split_paths(&path)
+        .chain(["/usr/sbin", "/sbin", "/usr/bin", "/bin"].map(PathBuf::from));
     directories
         .map(|directory| directory.join(name))
         .find(|program| program.is_file())

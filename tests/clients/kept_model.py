@@ -1,7 +1,7 @@
 """Changes a kept directory at random, and interrupts its syncs at seeded system calls.
 
-Usage: kept_model.py DENSERAM NAME SEED ROUNDS, in an empty directory. The disk underneath is ext4 on a
-loop device, and a power cut is its shutdown with nothing written out.
+Usage: kept_model.py DENSERAM NAME SEED ROUNDS FILE_SYSTEM, in an empty directory. The disk underneath is on a
+loop device, and a power cut is its shutdown with nothing written out. An overlay has both its layers on ext4.
 """
 
 import fcntl
@@ -19,12 +19,14 @@ from collections import Counter
 from pathlib import Path
 
 DENSERAM, NAME = sys.argv[1:3]
-DISK, KEPT = Path("disk"), Path("disk/kept")
+FILE_SYSTEM = sys.argv[5]
+IS_OVERLAY = FILE_SYSTEM == "overlay"
+DISK, KEPT = Path("disk"), Path("disk/all/kept")
 EXT4_IOC_SHUTDOWN, NO_LOG_FLUSH = 0x8004587D, 2
 # Each with about how often a sync calls it.
 CALLS = {
-    "pwrite64": 14, "fdatasync": 3, "syncfs": 3, "ioctl": 3, "ftruncate": 3, "mknodat": 5, "linkat": 2,
-    "/^renameat2?$": 9, "unlinkat": 5, "utimensat": 16, "setxattr": 3, "fchownat": 3,
+    "pwrite64": 14, "fdatasync": 3, "syncfs": 6, "ioctl": 3, "ftruncate": 3, "mknodat": 5, "linkat": 2,
+    "/^rename(at2?)?$": 14, "unlinkat": 5, "utimensat": 16, "setxattr": 3, "fchownat": 3,
 }
 dice = random.Random(int(sys.argv[3]))
 
@@ -52,7 +54,7 @@ def describe():
         if stat.S_ISREG(facts.st_mode):
             contents = hashlib.md5(path.read_bytes()).hexdigest()
             assert facts.st_blocks * 512 < 1 << 20, f"{path} has lost its holes"
-        names = os.listxattr(path, follow_symlinks=False)
+        names = [name for name in os.listxattr(path, follow_symlinks=False) if "SGI_ACL" not in name]
         extended = {name: os.getxattr(path, name, follow_symlinks=False) for name in names}
         first = first_names.setdefault(facts.st_ino, path)
         tree[path] = (facts.st_mode, facts.st_uid, facts.st_gid, facts.st_mtime_ns, contents, extended, first)
@@ -136,12 +138,24 @@ def cut_power():
     if dice.randrange(2):
         with (DISK / "other").open("w") as other:
             os.fsync(other.fileno())
-    top = os.open(DISK, os.O_RDONLY)
-    fcntl.ioctl(top, EXT4_IOC_SHUTDOWN, struct.pack("I", NO_LOG_FLUSH))
-    os.close(top)
+    if FILE_SYSTEM == "btrfs":
+        # It has no shutdown, and writes nothing for 30 s by itself.
+        run("cp", "--sparse=always", "image", "cut")
+    else:
+        top = os.open(DISK, os.O_RDONLY)
+        fcntl.ioctl(top, EXT4_IOC_SHUTDOWN, struct.pack("I", NO_LOG_FLUSH))
+        os.close(top)
     run(DENSERAM, "remove", NAME)
-    run("umount", DISK)
+    run("umount", "-R", DISK)
+    if FILE_SYSTEM == "btrfs":
+        os.replace("cut", "image")
+    mount()
+
+
+def mount():
     run("mount", "-o", "loop", "image", DISK)
+    if IS_OVERLAY and (DISK / "lower").exists():
+        run("mount", "-t", "overlay", "-o", "lowerdir=disk/lower,upperdir=disk/upper,workdir=disk/work", "none", KEPT.parent)
 
 
 def interrupted_sync():
@@ -157,6 +171,12 @@ def play(rounds):
     outcomes = Counter()
     for _ in range(60):
         change()
+    if IS_OVERLAY:
+        KEPT.parent.rename(DISK / "lower")
+        for name in ("all", "upper", "work"):
+            (DISK / name).mkdir()
+        run("umount", DISK)
+        mount()
     old = describe()
     run("sync", "-f", DISK)
     start()
@@ -185,12 +205,13 @@ def play(rounds):
     print(*sorted(outcomes))
 
 
-run("mkfs.ext4", "-q", "-I", "256", "image", "64M")
+run("truncate", "-s", "320M" if FILE_SYSTEM == "xfs" else "128M", "image")
+run("mkfs.ext4" if IS_OVERLAY else f"mkfs.{FILE_SYSTEM}", "-q", "image")
 DISK.mkdir()
-run("mount", "-o", "loop", "image", DISK)
+mount()
 try:
-    KEPT.mkdir()
+    KEPT.mkdir(parents=True)
     play(int(sys.argv[4]))
 finally:
     subprocess.run([DENSERAM, "remove", "--force", NAME], capture_output=True, check=False)
-    run("umount", DISK)
+    run("umount", "-R", DISK)

@@ -48,9 +48,9 @@ fn the_writer_hears_of_the_limit_and_compression_counts() {
     let sandbox = Sandbox::new();
     let device = sandbox.create("full", &["--size=512M", "--limit=64M", "--mount=mnt"]);
     let (empty, random) = (free_bytes(&sandbox), noise(100 * MIB));
-    assert!((48 * MIB..64 * MIB).contains(&empty), "{empty}");
+    assert!(empty > 512 * MIB * 9 / 10, "{empty}");
     let taken = fill(&sandbox, &random);
-    assert!(taken.abs_diff(empty) < 4 * MIB, "{taken} of {empty}");
+    assert!((48 * MIB..64 * MIB).contains(&taken), "{taken}");
     assert!(free_bytes(&sandbox) < 2 * MIB);
     fs::remove_file(sandbox.path("mnt/file")).unwrap();
     assert!(free_bytes(&sandbox).abs_diff(empty) < 4 * MIB);
@@ -122,6 +122,7 @@ fn a_small_disk_takes_a_hundred_thousand_files() {
     tool("sync", &["-f", &sandbox.path("mnt")]);
     // The inodes' blocks are stored too, and are not mistaken for files' or for room.
     let left = 32 * MIB - device.figure("memory_bytes");
-    assert!((MIB..left).contains(&free_bytes(&sandbox)), "{left}");
+    let taken = fill(&sandbox, &noise(32 * MIB));
+    assert!((MIB..left).contains(&taken), "{taken} of {left}");
     assert_clean(&sandbox, &device);
 }

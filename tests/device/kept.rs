@@ -23,24 +23,41 @@ fn small_disk(sandbox: &Sandbox) -> [MountPoint; 2] {
     ["under", "disk"].map(|name| MountPoint(sandbox.path(name)))
 }
 
-fn interrupt_syncs(name: &str, seed: &str, rounds: &str) {
+fn interrupt_syncs(name: &str, seed: &str, rounds: &str, file_system: &str) {
     let model = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/kept_model.py");
     if can_attach() {
         let sandbox = Sandbox::new();
-        let outcomes = succeed(&mut sandbox.program(PYTHON, &[model, PROGRAM, name, seed, rounds]));
+        let outcomes = succeed(
+            &mut sandbox.program(PYTHON, &[model, PROGRAM, name, seed, rounds, file_system]),
+        );
         assert_eq!(outcomes, "done new old");
     }
 }
 
 #[test]
 fn everything_carries_over_and_an_interrupted_sync_leaves_the_old_or_the_new() {
-    interrupt_syncs("modelled", "1", "30");
+    interrupt_syncs("modelled", "1", "30", "ext4");
+}
+
+#[test]
+fn so_it_does_on_xfs() {
+    interrupt_syncs("on-xfs", "3", "30", "xfs");
+}
+
+#[test]
+fn so_it_does_on_btrfs() {
+    interrupt_syncs("on-btrfs", "4", "30", "btrfs");
+}
+
+#[test]
+fn so_it_does_on_an_overlay() {
+    interrupt_syncs("on-overlay", "5", "30", "overlay");
 }
 
 #[test]
 #[ignore = "slow"]
 fn so_it_does_a_thousand_times() {
-    interrupt_syncs("thorough", "2", "1000");
+    interrupt_syncs("thorough", "2", "1000", "ext4");
 }
 
 #[test]
@@ -60,7 +77,11 @@ fn files_that_do_not_fit_or_are_open_are_refused_and_stay_as_they_are() {
         sandbox.refuse(&[&create[..], &flags].concat(), 1, "do not fit");
     }
     let open = File::open(&file).unwrap();
-    sandbox.refuse(&[&create[..], &["--size=64M"]].concat(), 1, "has a file in");
+    sandbox.refuse(
+        &[&create[..], &["--size=64M"]].concat(),
+        1,
+        "has a file open in",
+    );
     drop(open);
     assert_nothing_is_left(&sandbox, "unfit");
     assert_eq!(fs::read_dir(sandbox.path("logs")).unwrap().count(), 1);
@@ -195,10 +216,14 @@ fn a_partition_of_its_own_can_be_kept_once() {
     }
     let sandbox = Sandbox::new();
     let _mounts = small_disk(&sandbox);
+    // A bind mount of the kept directory itself would be refused.
+    tool("umount", &[&sandbox.path("under")]);
+    let source = tool("findmnt", &["-no", "SOURCE", &sandbox.path("disk")]);
     // An unmount in a copy of the namespace would then spread.
     tool("mount", &["--make-shared", &sandbox.path("disk")]);
     let flags = ["--size=64M", "--mount=disk", "--persist"];
     let device = sandbox.create("partition", &flags);
+    tool("mount", &[&source, &sandbox.path("under")]);
     sandbox.refuse(&[&["create"], &flags[..]].concat(), 1, "already mounted");
     for contents in ["synced", "removed"] {
         fs::write(sandbox.path("disk/kept/file"), contents).unwrap();

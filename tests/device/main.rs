@@ -4,6 +4,7 @@
 mod common;
 mod control;
 mod create;
+mod directories;
 mod doubt;
 mod estimate;
 mod full;

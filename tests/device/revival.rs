@@ -222,9 +222,9 @@ fn a_damaged_file_system_syncs_what_can_be_read_and_drops_no_copy() {
     let script = format!(
         "set -e; mkdir kept/folder; for file in unreadable unlinked folder/inner changed later; do
             echo old >kept/$file; done
-        {0} sync damaged; umount kept
+        {0} sync damaged; exec 3>run/damaged.command; flock 3; umount kept
         for request in 'clri unreadable' 'clri folder' 'unlink unlinked'; do debugfs -w -R \"$request\" {1}; done
-        mount {1} kept; echo new >kept/changed; {0} sync damaged
+        mount {1} kept; exec 3>&-; echo new >kept/changed; {0} sync damaged
         {0} status damaged | grep -q 'has been damaged'
         rm kept/changed; echo new >kept/later; {0} remove damaged
         cd kept; grep -r . | sort",

@@ -62,4 +62,14 @@ keep
 [ "$(cat /disk/kept/file)" = first ] || fail "the last sync is not there"
 denseram remove k
 [ "$(ls -A /disk/kept)" = file ] || fail "something is left underneath"
+
+echo "a disk grows while it is in use"
+denseram create g --size 32M --mount /mnt >/dev/null
+exec 3>/mnt/file
+denseram set g --size 256M
+dd if=/dev/zero bs=1M count=200 2>/dev/null >&3
+exec 3>&-
+sync /mnt/file
+[ "$(stat -fc %c /mnt)" -ge 16384 ] || fail "it has got no inodes"
+denseram remove g
 nothing_is_left

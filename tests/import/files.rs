@@ -73,8 +73,8 @@ fn the_other_formats_give_swap() {
         ),
         (
             "ztab",
-            json!([750 * MIB, 1024 * MIB, 150 * MIB]),
-            json!([250 * MIB, null, 50 * MIB]),
+            json!([750 * MIB, 1024 * MIB, 188 * MIB]),
+            json!([250 * MIB, null, 58 * MIB]),
             json!([75, 70, null]),
             "/var/log",
         ),
@@ -311,19 +311,19 @@ fn log2ram_gives_kept_directories_and_never_swap() {
         import_text(&fs::read_to_string(&file).unwrap()),
     ] {
         let imported = imported.unwrap();
-        assert_sizes(&imported, &[200]);
+        assert_sizes(&imported, &[250]);
         let found = ["usage", "mount_point", "limit_bytes"].map(|key| &imported["devices"][0][key]);
-        assert_eq!(json!(found), json!(["mount", "/var/log", 96 * MIB]));
+        assert_eq!(json!(found), json!(["mount", "/var/log", 104 * MIB]));
         assert_eq!(imported["commands"][0], "systemctl disable log2ram");
     }
     assert!(toml_of(&file).contains("persist = true"));
     let on_tmpfs = "SIZE=40M\nLOG_DISK_SIZE=100M\nPATH_DISK='/var/log;/home/a b/log/;/srv/.x y'";
     let on_tmpfs = import_text(on_tmpfs).unwrap();
-    assert_sizes(&on_tmpfs, &[40; 3]);
+    assert_sizes(&on_tmpfs, &[50; 3]);
     assert_eq!(column(&on_tmpfs, "name"), json!(["log", "log2", "kept"]));
     assert_sizes(
         &import_text("SIZE=40M\nUSE_RSYNC=false\nMAIL=true").unwrap(),
-        &[40],
+        &[50],
     );
 }
 

@@ -102,7 +102,7 @@ fn of_a_systems_tools_only_those_that_start_are_imported() {
         link(&root, &name, "/usr/lib/systemd/system/some.service");
     }
     let imported = import(root.path()).unwrap();
-    assert_sizes(&imported, &[2048, 40]);
+    assert_sizes(&imported, &[2048, 50]);
     assert_eq!(imported["commands"][0], "systemctl disable --now zramswap");
     let notes = ["pop-zram is not enabled", "zram-generator is not installed"];
     assert_noted(&imported, &notes);

@@ -3,10 +3,12 @@
 import os
 import random
 import shutil
+import sqlite3
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
 from .common import GIB, MIB, ask, denseram, run
@@ -125,3 +127,62 @@ def logging(directory: Path) -> Results:
             written[name] = sent() - before
     rows = [[name, f"{size / MIB:.1f}", f"{size / written['direct writes']:.3f}"] for name, size in written.items()]
     return Results([f"{logged / MIB:.1f} MiB of logs", "MiB written", "× direct"], rows)
+
+
+def commits(directory: Path) -> Results:
+    """2,000 SQLite commits of one row, with a rollback journal and with WAL"""
+    target = directory / "target"
+    places: dict[str, Callable[[], AbstractContextManager[object]]] = {
+        "tmpfs": lambda: mounted(target, "-t", "tmpfs", "none"),
+        "denseram": lambda: denseram("--mount", target),
+    }
+
+    def seconds(name: str, mode: str) -> float:
+        with places[name](), closing(sqlite3.connect(target / "db", isolation_level=None)) as database:
+            database.executescript(f"pragma journal_mode = {mode}; create table t(text)")
+            began = time.monotonic()
+            for number in range(2000):
+                database.execute("insert into t values (?)", [f"row {number} " * 10])
+            return time.monotonic() - began
+
+    rows = []
+    for mode in ("delete", "wal"):
+        rounds = [[seconds(name, mode) for name in places] for _ in range(ROUNDS)]
+        theirs, ours = map(statistics.median, zip(*rounds, strict=True))
+        rows.append([mode, f"{theirs:.3f}", f"{ours:.3f}", f"{ours / theirs:.1f}"])
+    return Results(["Journal", "tmpfs, s", "denseram, s", "× tmpfs"], rows)
+
+
+def longest_wait(file: Path, during: Callable[[], object]) -> tuple[float, float]:
+    """The seconds that `during` takes, and the longest that an append to `file` takes meanwhile."""
+    longest, done = 0.0, threading.Event()
+
+    def append() -> None:
+        nonlocal longest
+        with file.open("ab", buffering=0) as log:
+            while not done.wait(0.001):
+                began = time.monotonic()
+                log.write(b"a line\n")
+                longest = max(longest, time.monotonic() - began)
+
+    writer, began = threading.Thread(target=append), time.monotonic()
+    writer.start()
+    during()
+    done.set()
+    writer.join()
+    return time.monotonic() - began, longest
+
+
+def pause(directory: Path) -> Results:
+    """how long a sync holds a writer, with one changing file among 200,000"""
+    kept = directory / "kept"
+    kept.mkdir()
+    with denseram("--mount", kept, "--persist", "--sync-interval", "never", size=GIB):
+        for number in range(200_000):
+            folder = kept / str(number // 500)
+            folder.mkdir(exist_ok=True)
+            (folder / f"{number:032x}").touch()
+        rounds = [longest_wait(kept / "log", lambda: ask("sync")) for _ in range(1 + ROUNDS)]
+    later = map(statistics.median, zip(*rounds[1:], strict=True))
+    rows = [["all 200,000 files", *(f"{it:.2f}" for it in rounds[0])], ["one file", *(f"{it:.2f}" for it in later)]]
+    return Results(["Changed", "Sync, s", "Longest pause, s"], rows)

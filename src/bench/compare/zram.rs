@@ -37,7 +37,7 @@ impl PreparedZram {
             .context("cannot size the zram device")?;
         let device = PathBuf::from(format!("/dev/zram{}", prepared.number));
         // Made as our own is, so that only the devices are compared.
-        file_system::make(&device, bytes, "")?;
+        file_system::make(&device, bytes, bytes, "")?;
         let options = CString::new(OWN_MOUNT_OPTIONS)?;
         prepared.mount_point.mount(&device, "ext4", &options)?;
         Ok(prepared)

@@ -18,6 +18,10 @@ const OF_DEVICE: &[Metric<Status, Option<u64>>] = &[
     ("memory_bytes", "All the RAM that the device costs.", |s| Some(s.memory_bytes)),
     ("peak_memory_bytes", "The most RAM that it has cost.", |s| Some(s.peak_memory_bytes)),
     ("limit_bytes", "The bound on its RAM.", |s| s.limit_bytes),
+    ("available_bytes", "What a mounted disk still accepts.", |s| Some(s.space?.available_bytes)),
+    ("used_bytes", "What its files take.", |s| Some(s.space?.used_bytes)),
+    ("inodes", "The most files and directories that it can have.", |s| Some(s.space?.inodes)),
+    ("available_inodes", "How many more it can have.", |s| Some(s.space?.available_inodes)),
     ("dictionaries", "Trained dictionaries in use.", |s| Some(s.dictionaries)),
     ("clients", "Connected NBD clients.", |s| Some(s.clients)),
     ("warnings", "Warnings that status shows.", |s| Some(s.warnings.len() as u64)),
@@ -155,9 +159,9 @@ struct Page {
 
 impl Page {
     fn family(&mut self, name: &str, help: &str) {
-        let kind = match name.rsplit('_').next() {
-            Some("total") => "counter",
-            Some("seconds") => "summary",
+        let kind = match name {
+            _ if name.ends_with("_total") => "counter",
+            _ if name.ends_with("_duration_seconds") => "summary",
             _ => "gauge",
         };
         let name = format!("denseram_{name}");

@@ -11,6 +11,7 @@ mod start;
 mod stop;
 mod tables;
 mod top;
+mod umount_helper;
 
 use std::io;
 use std::path::Path;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 pub use self::mount_helper::run_as_mount_helper;
+pub use self::umount_helper::run_as_umount_helper;
 use super::output::{print, tell};
 use crate::device::{self, Status};
 use crate::size;

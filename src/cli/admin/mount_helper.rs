@@ -1,25 +1,29 @@
 //! `mount.denseram`, which mount(8) runs for a file system of that type.
 
+use std::fs::File;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
 use clap::Parser;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::selection::this_host;
 use super::{start, tables, tell};
-use crate::config;
-use crate::device::{self, Force, Usage, stable_name};
+use crate::config::{self, Device};
+use crate::device::{self, Force, file_system, stable_name};
+use crate::size::{self, MIB};
 
 const PROGRAM: &str = "mount.denseram";
 /// What mount(8) exits with when a mount fails.
-const MOUNT_FAILURE: u8 = 32;
+pub(super) const MOUNT_FAILURE: u8 = 32;
 
 /// Mounts a new denseram disk, which ends when it is unmounted
 #[derive(Parser)]
 #[command(name = PROGRAM, version)]
 struct Arguments {
-    /// The device's name
+    /// The device's name. If that is taken, a number is added
     source: PathBuf,
     directory: PathBuf,
     /// The keys of denseram.toml(5), such as size=1G,limit=25%,persist, and ext4's options
@@ -33,8 +37,14 @@ struct Arguments {
     verbose: bool,
     #[arg(short = 'n', hide = true)]
     _no_mtab: bool,
-    #[arg(short = 's', hide = true)]
-    _sloppy: bool,
+    /// Leave out the options that ext4 does not know
+    #[arg(short)]
+    sloppy: bool,
+    /// Mount in this namespace: its file, or the id of a process
+    #[arg(short = 'N', value_name = "NAMESPACE")]
+    namespace: Option<PathBuf>,
+    #[arg(short = 't', hide = true)]
+    _kind: Option<String>,
 }
 
 /// Acts as the helper, if this process is named after it.
@@ -47,47 +57,108 @@ pub fn run_as_mount_helper() -> Option<anyhow::Result<ExitCode>> {
 }
 
 fn mount(arguments: &Arguments) -> anyhow::Result<()> {
-    // mount(8) makes a path of a name that is also a file's.
-    let name = arguments
-        .source
-        .file_name()
-        .unwrap_or_default()
-        .to_string_lossy();
-    let name = name.strip_prefix(stable_name::PREFIX).unwrap_or(&name);
-    let name = device::parse_name(name).map_err(anyhow::Error::msg)?;
+    arguments.namespace.as_deref().map(enter).transpose()?;
     let directory = arguments.directory.canonicalize();
     let directory = directory.with_context(|| format!("cannot use {:?}", arguments.directory))?;
-    let options = arguments.options.join(",");
-    ensure!(
-        !options.split(',').any(|option| option == "remount"),
-        "`denseram set {name}` changes the limit, and `mount -i -o remount` ext4's options"
-    );
-    let disk = config::from_fstab(&name, &directory, &options, this_host())?;
+    let mut options = Vec::from_iter(arguments.options.iter().flat_map(|list| list.split(',')));
+    let is_remount = options.contains(&"remount");
+    let is_read_only = options.iter().rfind(|&&it| it == "ro" || it == "rw") == Some(&"ro");
+    options.retain(|&option| !["remount", "ro", "rw"].contains(&option));
+    let existing = device::mounted_on(&directory);
+    let status = existing.as_ref().and_then(|name| device::status(name).ok());
+    let mounted =
+        status.filter(|status| tables::use_of(&status.device).is_some_and(|it| it == directory));
+    // systemd mounts lines side by side.
+    let choosing = (!arguments.fake && mounted.is_none())
+        .then(device::lock_names)
+        .transpose()?;
+    let name = existing
+        .clone()
+        .map_or_else(|| free_name(&arguments.source), Ok)?;
+    let present = mounted
+        .as_ref()
+        .map(|status| status.size_bytes)
+        .filter(|_| is_remount);
+    let mut disk = config::from_fstab(&name, &directory, &options.join(","), present, this_host())?;
+    let own = &mut disk.file_system.mount_options;
+    *own = file_system::known_options(own, arguments.sloppy)?;
     let owner = disk.owner()?;
-    if arguments.fake || is_mounted(&name, &directory)? {
-        return Ok(());
+    let done = match mounted {
+        _ if arguments.fake => return Ok(()),
+        Some(status) if is_remount => {
+            ensure!(
+                disk.size + MIB > status.size_bytes,
+                "{name} cannot shrink; lower its limit instead"
+            );
+            let largest = status.largest_size_bytes.unwrap_or(status.size_bytes);
+            ensure!(
+                disk.size < largest + MIB,
+                "{name} can grow to at most {}",
+                size::format(largest)
+            );
+            remount(&directory, &disk, false)?;
+            start::update(&disk, owner)?
+        }
+        // `mount -a` does not know its own line in the table of mounts, and asks again.
+        Some(_) => return Ok(()),
+        None if is_remount => bail!(
+            "no disk of denseram's is mounted on {}",
+            directory.display()
+        ),
+        None => {
+            // It was unmounted a moment ago, and is about to end by itself.
+            if let Some(Err(error)) = existing.map(|name| device::remove(&name, Force::No)) {
+                ensure!(device::usage(&name).is_err(), error);
+            }
+            start::start(&disk, owner, &device::create)?
+        }
+    };
+    drop(choosing);
+    if is_read_only {
+        remount(&directory, &disk, true)?;
     }
-    let done = start::start(&disk, owner, &device::create)?;
     if arguments.verbose {
         tell(format!("{name}: {done}"));
     }
     Ok(())
 }
 
-/// `mount -a` does not know its own line in the table of mounts, and asks again.
-fn is_mounted(name: &str, directory: &Path) -> anyhow::Result<bool> {
-    let Ok(status) = device::status(name) else {
-        return Ok(false);
+fn enter(namespace: &Path) -> anyhow::Result<()> {
+    let is_process = namespace
+        .to_str()
+        .is_some_and(|text| text.parse::<u32>().is_ok());
+    let path = if is_process {
+        Path::new("/proc").join(namespace).join("ns/mnt")
+    } else {
+        namespace.into()
     };
-    if device::usage(name).is_ok_and(|usage| usage != Usage::Mount(directory.into())) {
-        bail!("the name {name} is taken; give this line of fstab another first field");
-    }
-    if tables::use_of(&status.device).is_some_and(|mounted| mounted == directory) {
-        return Ok(true);
-    }
-    // It was unmounted a moment ago, and is about to end by itself.
-    match device::remove(name, Force::No) {
-        Err(error) if device::names()?.iter().any(|other| other == name) => Err(error),
-        _ => Ok(false),
-    }
+    let entered = File::open(&path).and_then(|file| {
+        Ok(move_into_link_name_space(
+            file.as_fd(),
+            Some(LinkNameSpaceType::Mount),
+        )?)
+    });
+    entered.with_context(|| format!("cannot enter the namespace {path:?}"))
+}
+
+/// The line's first field. Lines may share that, so the second gets `-2`, and so on.
+fn free_name(source: &Path) -> anyhow::Result<String> {
+    // mount(8) makes a path of a name that is also a file's.
+    let name = source.file_name().unwrap_or_default().to_string_lossy();
+    let name = name.strip_prefix(stable_name::PREFIX).unwrap_or(&name);
+    let taken = device::recorded_names()?;
+    let mut names =
+        std::iter::once(name.into()).chain((2..).map(|count| format!("{name}-{count}")));
+    let free = names.find(|name| !taken.contains(name)).unwrap_or_default();
+    device::parse_name(&free).map_err(anyhow::Error::msg)
+}
+
+/// Gives a mount the flags and ext4's options of its line.
+fn remount(directory: &Path, disk: &Device, is_read_only: bool) -> anyhow::Result<()> {
+    file_system::remount(
+        &disk.name,
+        directory,
+        &disk.file_system.mount_options,
+        is_read_only,
+    )
 }

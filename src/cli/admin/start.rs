@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -142,7 +142,7 @@ fn set_access(device: &Device, owner: Owner) -> anyhow::Result<()> {
 }
 
 /// Applies what can change under a running device, and names what cannot. It never loses data.
-fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
+pub(super) fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
     let name = &device.name;
     let status = device::status(name)?;
     let loss = if status.usage == "swap" || status.persist.is_some() {
@@ -173,7 +173,12 @@ fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
         .and_then(|backing| backing.write_budget);
     let formula = device.limit.and(device.limit_formula.clone());
     let same_limit = device.limit == status.limit_bytes && formula == status.limit_formula;
+    let intervals = device.file_system.persist.zip(status.persist.as_ref());
     let changes = Changes {
+        size: Some(device.size).filter(|_| grows(device, &status)),
+        sync_interval: intervals
+            .filter(|(ours, its)| ours.as_secs() != its.interval_seconds)
+            .map(|(ours, _)| ours),
         limit: (!same_limit).then_some(device.limit),
         limit_formula: formula,
         algorithm: Some(device.algorithm).filter(|new| new.to_string() != status.algorithm),
@@ -181,6 +186,8 @@ fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
             .then_some(budget),
     };
     let changed = named(&[
+        ("size", changes.size.is_some()),
+        ("sync-interval", changes.sync_interval.is_some()),
         ("limit", changes.limit.is_some()),
         ("algorithm", changes.algorithm.is_some()),
         ("write-budget", changes.write_budget.is_some()),
@@ -197,6 +204,12 @@ fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
     }
 }
 
+/// Sizes are rounded at creation, and the RAM that they depend on drifts a little.
+fn grows(device: &Device, status: &Status) -> bool {
+    let largest = status.largest_size_bytes.unwrap_or(0);
+    (status.size_bytes + MIB..=largest).contains(&device.size)
+}
+
 /// The keys that differ from the running device and are fixed at creation.
 fn fixed_differences(device: &Device, status: &Status) -> Option<String> {
     let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
@@ -210,20 +223,21 @@ fn fixed_differences(device: &Device, status: &Status) -> Option<String> {
         _ => None,
     };
     let persist = device.file_system.persist;
-    let interval = status.persist.as_ref().map(|it| it.interval_seconds);
+    let passed = status.persist.iter().flat_map(|it| &it.passed_through);
+    let is_passed = |part: &PathBuf| passed.clone().any(|it| part.starts_with(it));
     named(&[
-        // Sizes are rounded at creation, and the RAM that they depend on drifts a little.
-        ("size", device.size.abs_diff(status.size_bytes) >= MIB),
+        (
+            "size",
+            device.size.abs_diff(status.size_bytes) >= MIB && !grows(device, status),
+        ),
         (
             "priority",
             priority.is_some() && priority != swap_priority(status),
         ),
-        ("persist", persist.is_some() != interval.is_some()),
+        ("persist", persist.is_some() != status.persist.is_some()),
         (
-            "sync-interval",
-            persist
-                .zip(interval)
-                .is_some_and(|(ours, its)| ours.as_secs() != its),
+            "pass-through",
+            !device.file_system.pass_through.iter().all(is_passed),
         ),
         (
             "backing",

@@ -11,7 +11,7 @@ pub struct FileSystem {
     pub source: String,
     pub directory: PathBuf,
     pub kind: String,
-    options: String,
+    pub options: String,
 }
 
 impl FileSystem {

@@ -50,6 +50,9 @@ pub struct Arguments {
     /// How often to write them back, such as 30m, or never [default: 1h]
     #[arg(long, value_name = "DURATION", requires = "persist", value_parser = device::parse_interval)]
     sync_interval: Option<Duration>,
+    /// Subdirectories of DIR that stay on its disk, such as an archive, with colons between them
+    #[arg(long, value_name = "PATHS", requires = "persist", value_parser = device::parse_pass_through)]
+    pass_through: Option<std::vec::Vec<PathBuf>>,
     /// Options as for mount(8), on top of noatime,nodev,nosuid: such as dev,suid
     #[arg(long, value_name = "OPTIONS", requires = "mount", conflicts_with_all = ["swap", "nbd"], value_parser = device::check_mount_options)]
     mount_options: Option<String>,
@@ -119,6 +122,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
             mount_options: arguments.mount_options.unwrap_or_default(),
             mkfs_options: arguments.mkfs_options.unwrap_or_default(),
             persist: arguments.persist.then_some(sync_interval),
+            pass_through: arguments.pass_through.unwrap_or_default(),
             ends_when_unmounted: false,
         },
         usage,

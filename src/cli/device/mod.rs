@@ -14,7 +14,7 @@ use crate::store::Algorithm;
 #[derive(clap::Subcommand)]
 pub enum Verb {
     /// Create a device, and print its path or NBD URI
-    Create(create::Arguments),
+    Create(Box<create::Arguments>),
     /// End a device and its data, unless someone else is using it
     ///
     /// A kept directory is synced first, and stays if that fails.
@@ -24,18 +24,21 @@ pub enum Verb {
         /// End a kept directory even if its changes cannot be synced
         #[arg(long)]
         force: bool,
-        /// Wait for others to unmount it, or to turn its swap off. The keeper runs this.
-        #[arg(long, hide = true)]
+        /// At shutdown: wait for others to unmount it, or to turn its swap off. The keeper runs this.
+        #[arg(long, hide = true, group = "later")]
         once_unused: bool,
+        /// Keep trying for as long as it is not mounted. The keeper runs this too.
+        #[arg(long, hide = true, group = "later")]
+        once_unmounted: bool,
         /// Only if it still is the device with this region
-        #[arg(long, hide = true, requires = "once_unused")]
+        #[arg(long, hide = true, requires = "later")]
         region: Option<i32>,
     },
     /// Write a kept directory's changes back to the directory underneath
     Sync(Named),
     /// Show what a device holds, and what that costs
     Status(status::Arguments),
-    /// Change a live device's limit, algorithm or write budget
+    /// Change a live device's size, limit, algorithm, write budget or sync interval
     Set(set::Arguments),
     /// Make a device as dense as it gets, now
     Compact(Named),
@@ -73,15 +76,21 @@ pub struct Named {
 impl Verb {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self {
-            Self::Create(arguments) => create::run(arguments),
+            Self::Create(arguments) => create::run(*arguments),
             Self::Remove {
                 device,
                 once_unused: true,
                 region,
                 ..
             } => device::remove_once_unused(&device.name, region),
+            Self::Remove {
+                device,
+                once_unmounted: true,
+                region,
+                ..
+            } => device::remove_once_unmounted(&device.name, region),
             Self::Remove { device, force, .. } => device::remove(&device.name, force.into()),
-            Self::Sync(Named { name }) => device::sync(&name).map(drop),
+            Self::Sync(Named { name }) => device::sync(&name),
             Self::Status(arguments) => status::run(&arguments),
             Self::Set(arguments) => set::run(&arguments),
             Self::Compact(Named { name }) => job::compact(&name),

@@ -9,6 +9,12 @@ use crate::store::Algorithm;
 pub struct Arguments {
     #[command(flatten)]
     device: Named,
+    /// A mounted disk's size: larger, and up to 8 times its first
+    #[arg(long, group = "change", value_parser = device::parse_size)]
+    size: Option<u64>,
+    /// How often to sync a kept directory, such as 30m, or never
+    #[arg(long, group = "change", value_name = "DURATION", value_parser = device::parse_interval)]
+    sync_interval: Option<std::time::Duration>,
     /// The most RAM that it may cost, or none
     #[arg(long, group = "change", value_name = "SIZE", value_parser = parse_limit)]
     limit: Option<Limit>,
@@ -22,6 +28,8 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     let changes = Changes {
+        size: arguments.size,
+        sync_interval: arguments.sync_interval,
         limit: arguments.limit.as_ref().map(|limit| limit.bytes),
         limit_formula: arguments.limit.clone().and_then(|limit| limit.formula),
         algorithm: arguments.algorithm,

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::Draft;
 use super::shell::Variables;
-use super::values::{kept_directory, kernel_size, set_algorithm, set_limit};
+use super::values::{kept_directory, kernel_size, set_algorithm, set_disk_limit, with_room};
 use crate::config::section::Setting;
 use crate::config::text::{Place, Text};
 
@@ -35,9 +35,9 @@ pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
         let mut disk = kept_directory(Path::new(path), &paths.place);
         disk.set("mount-options", "noexec", &file);
         let Setting { text, place } = if is_zram { &capacity } else { &ram };
-        disk.set("size", kernel_size(text, place)?, place);
+        disk.set("size", with_room(&kernel_size(text, place)?), place);
         if is_zram {
-            set_limit(&mut disk, &ram.text, &ram.place)?;
+            set_disk_limit(&mut disk, &ram.text, &ram.place)?;
             set_algorithm(
                 &mut disk,
                 &algorithm.text,
@@ -48,8 +48,8 @@ pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
         draft.add(disk)?;
     }
     if !is_zram {
-        let note = "the size is the tmpfs's, of which ext4 takes a 14th; logs compress well, so \
-                    several times as much would cost no more RAM";
+        let note = "the size is the tmpfs's and a quarter more, for ext4's tables and directories; logs \
+                    compress well, so several times as much would cost no more RAM";
         draft.notes.add(&ram.place, note);
     }
     let note =

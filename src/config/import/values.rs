@@ -195,3 +195,28 @@ pub fn set_limit(section: &mut Section, text: &str, place: &Place) -> anyhow::Re
     }
     Ok(())
 }
+
+/// A size that holds all that another tool's disk of this size does, besides ext4's tables and directories.
+pub fn with_room(size: &str) -> String {
+    match (
+        size.strip_suffix('%').map(str::parse::<f64>),
+        size::parse(size),
+    ) {
+        (Some(Ok(share)), _) => format!("{}%", share * 1.25),
+        (None, Ok(bytes)) => crate::amount::write((bytes + bytes / 4).next_multiple_of(size::MIB)),
+        _ => size.into(),
+    }
+}
+
+/// Sets a disk's limit from zram's `mem_limit`, which counts only the compressed data.
+pub fn set_disk_limit(section: &mut Section, text: &str, place: &Place) -> anyhow::Result<()> {
+    const OWN_COSTS: u64 = 8 * size::MIB;
+    let limit = kernel_size(text, place)?;
+    match size::parse(&limit) {
+        Ok(bytes @ 1..) if !limit.contains('%') => {
+            section.set("limit", crate::amount::write(bytes + OWN_COSTS), place)
+        }
+        _ => set_limit(section, text, place)?,
+    }
+    Ok(())
+}

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use super::Draft;
 use super::values::{
-    kept_directory, kernel_size, note_sysctl, set_algorithm, set_limit, set_priority,
+    kept_directory, kernel_size, note_sysctl, set_algorithm, set_disk_limit, set_limit,
+    set_priority, with_room,
 };
 use crate::config::section::Section;
 use crate::config::text::Text;
@@ -46,8 +47,8 @@ pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
                 ..,
             ] => {
                 let mut disk = kept_directory(Path::new(directory), &place);
-                disk.set("size", kernel_size(size, &place)?, &place);
-                set_limit(&mut disk, limit, &place)?;
+                disk.set("size", with_room(&kernel_size(size, &place)?), &place);
+                set_disk_limit(&mut disk, limit, &place)?;
                 set_algorithm(&mut disk, algorithm, &place, notes);
                 let note =
                     "is kept in RAM whole, not just its changes, so the size must hold all of it";

@@ -226,7 +226,7 @@ impl Keeper {
                 return Event::HelperEnded;
             }
             if shutting_down && self.signals.shut_down.take().is_some() {
-                self.commands.start_removal(&self.record);
+                self.commands.start_removal(&self.record, "--once-unused");
             }
             if must_look {
                 self.signals.clear_look();

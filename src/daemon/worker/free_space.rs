@@ -111,7 +111,15 @@ impl FreeSpace {
             [Field::FirstDataBlock, Field::DataBlocks].map(|it| device.state.get(it));
         let unused = blocks.saturating_sub(store.pages_from(first as u32));
         let allowance = quota.allowance(store.frames().room(), store.flash_room());
-        let lacking = unused.saturating_sub(allowance.free_bytes / PAGE as u64);
+        let [sure, hoped] =
+            [allowance.free_bytes, allowance.hoped_bytes].map(|it| it / PAGE as u64);
+        let hope = if settings.dirty.is_some() {
+            allowance.hope
+        } else {
+            0
+        };
+        let lacking =
+            unused.saturating_sub(sure + hoped.min(unused).saturating_sub(sure) * hope / 256);
         let usual = (blocks / USUALLY_RESERVED.0).min(USUALLY_RESERVED.1);
         if settings.reserved.set(lacking.max(usual)).is_err() {
             *guard = None;

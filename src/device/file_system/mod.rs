@@ -1,7 +1,11 @@
 //! Making ext4 on a device, and mounting it.
 
+mod grow;
 pub mod mount_point;
 pub mod options;
+mod space;
+pub mod umount_helper;
+mod unattached;
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
@@ -10,12 +14,14 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, anyhow, ensure};
-use rustix::fs::{AtFlags, CWD, Gid, Mode, OFlags, Uid};
-use rustix::io::Errno;
-use rustix::mount::{self, FsMountFlags, FsOpenFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
+use rustix::fs::{AtFlags, Gid, Mode, Uid};
+use rustix::mount::{self, UnmountFlags};
 
+pub use self::grow::grow;
+pub use self::space::{space, space_warning};
+pub use self::unattached::{Unattached, known_options, remount};
 use super::{Spec, Usage, client, persist};
-use crate::daemon::record::Record;
+use crate::daemon::record::{Kept, Record};
 use crate::daemon::shared_state::{Field, SharedState};
 use crate::store::PAGE;
 use crate::sys::ext4::{self, ReservedBlocks};
@@ -25,11 +31,12 @@ pub fn mkfs() -> anyhow::Result<PathBuf> {
     programs::find("mkfs.ext4").context("mkfs.ext4 is missing; install e2fsprogs")
 }
 
-/// Makes ext4 on a device of `size` bytes. `options` are the user's.
-pub fn make(device: &Path, size: u64, options: &str) -> anyhow::Result<()> {
+/// Makes ext4 of `size` bytes on a device of the `largest`. `options` are the user's.
+pub fn make(device: &Path, size: u64, largest: u64, options: &str) -> anyhow::Result<()> {
     let made = Command::new(mkfs()?)
-        .args(options::for_mkfs(size, options))
+        .args(options::for_mkfs(size, largest, options))
         .arg(device)
+        .arg(format!("{}k", size / 1024))
         .stdin(Stdio::null())
         .output()
         .context("cannot run mkfs.ext4")?;
@@ -52,14 +59,19 @@ pub fn set_up(
     make(
         record.device.as_ref(),
         spec.size,
+        state.0.size(),
         &spec.file_system.mkfs_options,
     )?;
-    let mount = Unattached::new(record)?;
-    let top = mount.open()?;
+    if spec.file_system.persist.is_some() {
+        record.mount.options =
+            options::within(&File::open(directory)?.into(), &record.mount.options)?;
+    }
+    let top = Unattached::new(record)?.open()?;
     drop_lost_and_found(&top);
+    state.set(Field::FileSystemBytes, spec.size);
     start_quota(record, state, &top)?;
     if spec.file_system.persist.is_some() {
-        let kept = persist::load(record, directory)
+        let kept = persist::load(record, state, directory, &spec.file_system.pass_through)
             .with_context(|| format!("cannot keep {}", directory.display()))?;
         record.kept = Some(kept);
         if rustix::fs::statfs(directory).is_ok_and(|facts| machine::is_tmpfs(&facts)) {
@@ -74,7 +86,56 @@ pub fn set_up(
         rustix::fs::fchmod(&top, Mode::from_raw_mode(covered.mode()))?;
     }
     record.entry().save(record)?;
-    mount.attach(directory)
+    mount(record, directory)
+}
+
+/// Mounts a device's file system, with what a kept directory passes through.
+pub fn mount(record: &Record, directory: &Path) -> anyhow::Result<()> {
+    let is_underneath = |kept: &&Kept| {
+        fs::metadata(directory).is_ok_and(|it| (it.dev(), it.ino()) == (kept.device, kept.inode))
+    };
+    let kept = record.kept.as_ref().filter(is_underneath);
+    let mut parts = Vec::from_iter(
+        kept.iter()
+            .flat_map(|kept| kept.passed.iter().map(|it| kept.directory.join(it))),
+    );
+    parts.retain(|part| part.exists());
+    let binds: Vec<_> = parts
+        .iter()
+        .map(|part| Unattached::bind(part))
+        .collect::<Result<_, _>>()?;
+    Unattached::new(record)?.attach(directory)?;
+    for (bind, part) in binds.into_iter().zip(&parts) {
+        // The name may have become a link since the start, and no link of a user's may lead a mount astray.
+        ensure!(
+            part.canonicalize()? == *part,
+            "{} is a symbolic link now",
+            part.display()
+        );
+        bind.attach(part)?;
+    }
+    kept.inspect(|kept| umount_helper::register(&record.device, &kept.directory));
+    Ok(())
+}
+
+/// Where the mounts are by which a kept directory passes parts of itself through.
+pub fn passed_mounts(record: &Record) -> std::io::Result<Vec<PathBuf>> {
+    let mounts = machine::mounts()?;
+    let is_on_ours = |mount: &&machine::Mount| {
+        mounts
+            .iter()
+            .any(|it| it.id == mount.parent && it.device == record.device_number)
+    };
+    // A directory above one may have been renamed, but a mount point itself cannot be.
+    let parts = record.kept.iter().flat_map(|kept| &kept.passed);
+    let names = Vec::from_iter(parts.map(|part| part.file_name()));
+    let directories = mounts
+        .iter()
+        .filter(is_on_ours)
+        .map(|mount| mount.directory.clone());
+    Ok(directories
+        .filter(|directory| names.contains(&directory.file_name()))
+        .collect())
 }
 
 /// An empty one serves only fsck, and gets in the way of programs that expect an empty directory.
@@ -88,7 +149,7 @@ fn start_quota(record: &mut Record, state: &SharedState, top: &OwnedFd) -> anyho
         facts.f_frsize == PAGE as u64,
         "the file system's blocks must be 4 KiB; take -b out of the mkfs options"
     );
-    let tables = (state.0.size() / PAGE as u64).saturating_sub(facts.f_blocks);
+    let tables = (state.capacity() / PAGE as u64).saturating_sub(facts.f_blocks);
     state.set(Field::FirstDataBlock, tables);
     state.set(Field::DataBlocks, facts.f_blocks);
     state.set(Field::FileSystem, record.device_number);
@@ -103,6 +164,12 @@ fn start_quota(record: &mut Record, state: &SharedState, top: &OwnedFd) -> anyho
 
 /// Mends a file system whose mount has ended without writing all that it held.
 pub fn repair(record: &Record) -> anyhow::Result<()> {
+    check(record)?;
+    drop_lost_and_found(&Unattached::new(record)?.open()?);
+    Ok(())
+}
+
+fn check(record: &Record) -> anyhow::Result<()> {
     let program = programs::find("e2fsck").context("e2fsck is missing; install e2fsprogs")?;
     let checked = Command::new(program)
         .arg("-fy")
@@ -116,7 +183,6 @@ pub fn repair(record: &Record) -> anyhow::Result<()> {
         "e2fsck cannot mend its file system: {}",
         String::from_utf8_lossy(&checked.stderr).trim()
     );
-    drop_lost_and_found(&Unattached::new(record)?.open()?);
     Ok(())
 }
 
@@ -169,10 +235,17 @@ pub fn take_over_mounts(dead: &Record, record: &Record) -> anyhow::Result<()> {
     mounts.sort_by_key(|mount| !mount.is_whole());
     let mut whole: Option<PathBuf> = None;
     for old in mounts {
-        let new = match (old.is_whole(), &whole) {
-            (true, _) => Ok(Unattached::new(record)?),
-            (false, Some(top)) => Unattached::bind(&top.join(old.root.strip_prefix("/")?)),
-            (false, None) => Err(anyhow!("the whole file system is mounted nowhere")),
+        if old.is_whole() {
+            // Held meanwhile, so that a failure shows while the old mount still covers the directory.
+            let _new = Unattached::new(record)?;
+            detach(&old.directory)?;
+            mount(record, &old.directory)?;
+            whole.get_or_insert(old.directory);
+            continue;
+        }
+        let new = match &whole {
+            Some(top) => Unattached::bind(&top.join(old.root.strip_prefix("/")?)),
+            None => Err(anyhow!("the whole file system is mounted nowhere")),
         };
         match new {
             Ok(new) => detach(&old.directory).and_then(|()| new.attach(&old.directory))?,
@@ -181,58 +254,6 @@ pub fn take_over_mounts(dead: &Record, record: &Record) -> anyhow::Result<()> {
                 format_args!("{} is not mounted again: {why:#}", old.directory.display()),
             ),
         }
-        whole = whole.or(old.is_whole().then_some(old.directory));
     }
     Ok(())
-}
-
-/// A device's file system, mounted on no directory. If it is mounted elsewhere too, the two are one.
-pub struct Unattached(OwnedFd);
-
-impl Unattached {
-    pub fn new(record: &Record) -> anyhow::Result<Self> {
-        let context = mount::fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC);
-        let context = context.map_err(|errno| match errno {
-            Errno::NODEV => anyhow!("the kernel has no ext4; run `modprobe ext4`"),
-            errno => anyhow!(errno).context("cannot mount"),
-        })?;
-        mount::fsconfig_set_string(&context, "source", &record.device)?;
-        let (flags, options) = options::for_mount(&record.mount.options);
-        for option in options {
-            let set = match option.split_once('=') {
-                Some((key, value)) => {
-                    mount::fsconfig_set_string(&context, key, value.trim_matches('"'))
-                }
-                None => mount::fsconfig_set_flag(&context, option),
-            };
-            set.map_err(|_| anyhow!("ext4 does not take the option {option:?}; see ext4(5)"))?;
-        }
-        mount::fsconfig_create(&context)
-            .and_then(|()| mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags))
-            .map(Self)
-            .context("cannot mount the file system; `dmesg` says why")
-    }
-
-    /// A bind mount of `source`, with the mounts below it.
-    pub fn bind(source: &Path) -> anyhow::Result<Self> {
-        let flags = OpenTreeFlags::OPEN_TREE_CLONE
-            | OpenTreeFlags::OPEN_TREE_CLOEXEC
-            | OpenTreeFlags::AT_RECURSIVE
-            | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
-        let tree = mount::open_tree(CWD, source, flags);
-        tree.map(Self)
-            .with_context(|| format!("cannot bind {}", source.display()))
-    }
-
-    /// Opens its top directory, which keeps it mounted.
-    pub fn open(&self) -> std::io::Result<OwnedFd> {
-        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
-        Ok(rustix::fs::openat(&self.0, ".", flags, Mode::empty())?)
-    }
-
-    pub fn attach(self, directory: &Path) -> anyhow::Result<()> {
-        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
-        mount::move_mount(&self.0, "", CWD, directory, flags)
-            .with_context(|| format!("cannot mount on {}", directory.display()))
-    }
 }

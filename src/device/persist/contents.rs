@@ -1,6 +1,6 @@
 //! Finding the parts of a file that differ from its copy, without reading the copy.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-const BLOCK: u64 = 4096;
+pub const BLOCK: u64 = 4096;
 /// The most that is read, or reported, at once.
 const CHUNK: u64 = 256 << 10;
 static ZEROS: [u8; BLOCK as usize] = [0; BLOCK as usize];
@@ -60,7 +60,7 @@ impl Edit {
 }
 
 /// What a copy holds. A block of zeros and a hole are the same here.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Contents {
     length: u64,
     /// The hash of each block that is not all zeros. The last is padded with zeros.
@@ -68,8 +68,36 @@ pub struct Contents {
 }
 
 impl Contents {
-    /// Reports the edits that make the copy like the first `size` bytes of `file`, and takes note
-    /// of them. The copy is never shortened: that is for [`truncate`](Self::truncate).
+    pub fn of(file: &File, size: u64, seed: u64) -> anyhow::Result<Self> {
+        let mut contents = Self::default();
+        contents
+            .update(file, size, seed, |_, _| Ok(()))
+            .map(|()| contents)
+    }
+
+    pub fn encode(&self) -> anyhow::Result<Vec<u8>> {
+        Ok(postcard::to_allocvec(self)?)
+    }
+
+    pub fn decode(bytes: &[u8]) -> anyhow::Result<Self> {
+        Ok(postcard::from_bytes(bytes)?)
+    }
+
+    pub fn length(&self) -> u64 {
+        self.length
+    }
+
+    /// The hashes of the blocks that have a byte from `offset` on.
+    pub fn hashes_from(&self, offset: u64) -> Vec<u64> {
+        self.blocks
+            .range(offset / BLOCK..)
+            .map(|(_, &hash)| hash)
+            .collect()
+    }
+
+    /// Reports the edits that make the copy like the first `size` bytes of `file`, each with the old and
+    /// new hashes of its blocks, and takes note of them.
+    /// The copy is never shortened: that is for [`truncate`](Self::truncate).
     ///
     /// Should the file change meanwhile, this still describes the copy, so another pass mends it.
     pub fn update(
@@ -77,13 +105,13 @@ impl Contents {
         file: &File,
         size: u64,
         seed: u64,
-        mut report: impl FnMut(Edit) -> anyhow::Result<()>,
+        mut report: impl FnMut(Edit, Vec<u64>) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let (mut offset, mut compared) = (0, 0);
         while let Some(start) = next_data(file, offset)?.filter(|&start| start < size) {
             let chunk = read_chunk(file, start..size.min(start + CHUNK))?;
             offset = start + chunk.len() as u64;
-            let mut runs: Vec<Range<u64>> = Vec::new();
+            let mut runs: Vec<(Range<u64>, Vec<u64>)> = Vec::new();
             for (number, block) in (start / BLOCK..).zip(chunk.chunks(ZEROS.len())) {
                 let Some(new) = hash(block, seed) else {
                     continue;
@@ -103,14 +131,17 @@ impl Contents {
                     }
                 }
                 match runs.last_mut() {
-                    Some(run) if run.end == range.start => run.end = range.end,
-                    _ => runs.push(range),
+                    Some((run, _)) if run.end == range.start => run.end = range.end,
+                    _ => runs.push((range, Vec::new())),
                 }
+                runs.last_mut()
+                    .into_iter()
+                    .for_each(|(_, hashes)| hashes.extend(old.into_iter().chain([new])));
             }
-            for range in runs {
+            for (range, hashes) in runs {
                 let data = &chunk[(range.start - start) as usize..(range.end - start) as usize];
                 let data = Some(data.to_vec());
-                report(Edit { range, data })?;
+                report(Edit { range, data }, hashes)?;
             }
         }
         self.clear(compared..size.div_ceil(BLOCK), &mut report)?;
@@ -127,20 +158,37 @@ impl Contents {
     fn clear(
         &mut self,
         numbers: Range<u64>,
-        report: &mut impl FnMut(Edit) -> anyhow::Result<()>,
+        report: &mut impl FnMut(Edit, Vec<u64>) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         while let Some((&first, _)) = self.blocks.range(numbers.clone()).next() {
-            let mut end = first;
-            while end < numbers.end && self.blocks.remove(&end).is_some() {
-                end += 1;
-            }
-            report(Edit {
-                range: first * BLOCK..end * BLOCK,
-                data: None,
-            })?;
+            let hashes =
+                Vec::from_iter((first..numbers.end).map_while(|it| self.blocks.remove(&it)));
+            let range = first * BLOCK..(first + hashes.len() as u64) * BLOCK;
+            report(Edit { range, data: None }, hashes)?;
         }
         Ok(())
     }
+}
+
+/// Whether each block of `file` in `range` has a `known` hash, or only zeros from the range's start on.
+pub fn has_only(
+    file: &File,
+    range: Range<u64>,
+    seed: u64,
+    known: &BTreeSet<u64>,
+) -> io::Result<bool> {
+    let mut offset = range.start;
+    while let Some(start) = next_data(file, offset)?.filter(|&start| start.max(offset) < range.end)
+    {
+        let block = read_chunk(file, start..start + BLOCK)?;
+        let part = &block[offset.saturating_sub(start) as usize..];
+        if part != &ZEROS[..part.len()] && !hash(&block, seed).is_some_and(|it| known.contains(&it))
+        {
+            return Ok(false);
+        }
+        offset = start + BLOCK;
+    }
+    Ok(true)
 }
 
 fn hash(block: &[u8], seed: u64) -> Option<u64> {
@@ -184,7 +232,7 @@ mod tests {
     /// Updates the copy, and returns the bytes that took.
     fn update(contents: &mut Contents, file: &File, copy: &File) -> usize {
         let (size, mut written) = (file.metadata().unwrap().len(), 0);
-        let apply = |edit: Edit| {
+        let apply = |edit: Edit, _| {
             written += edit.data.as_ref().map_or(0, Vec::len);
             Ok(edit.apply(copy)?)
         };

@@ -1,7 +1,7 @@
 //! Holding a file system's writers for a moment. A [second process](crate::daemon::thaw) stands by.
 
 use std::io::Read;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -9,7 +9,6 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::tree::Root;
 use crate::daemon::PROGRAM;
 use crate::daemon::thaw::LONGEST_FREEZE;
 use crate::sys::ext4;
@@ -19,21 +18,21 @@ const LONGEST_TICK_MS: u32 = 20;
 
 /// While it lives, nothing in the file system changes.
 pub struct Frozen<'a> {
-    root: &'a Root,
+    root: &'a OwnedFd,
     watchdog: Child,
 }
 
 impl<'a> Frozen<'a> {
-    pub fn new(root: &'a Root) -> anyhow::Result<Self> {
+    pub fn new(root: &'a OwnedFd) -> anyhow::Result<Self> {
         // Freezing writes out what is dirty, and most of that need not keep anyone waiting.
         // After a failed write the page cache has the only good copy, so the sync must go on.
-        let _ = rustix::fs::syncfs(&root.0);
+        let _ = rustix::fs::syncfs(root);
         let watchdog = Command::new("/proc/self/exe")
             .arg0(PROGRAM)
             .arg("thaw")
             .process_group(0)
             .stdin(Stdio::piped())
-            .stdout(root.0.try_clone()?)
+            .stdout(root.try_clone()?)
             .stderr(Stdio::piped())
             .spawn()
             .context("cannot start a process")?;
@@ -46,7 +45,7 @@ impl<'a> Frozen<'a> {
         ready
             .read_exact(&mut [0])
             .context("the process that would thaw it has died")?;
-        ext4::freeze(root.0.as_fd()).context("cannot freeze the file system")?;
+        ext4::freeze(root.as_fd()).context("cannot freeze the file system")?;
         wait_for_tick();
         Ok(frozen)
     }
@@ -54,7 +53,7 @@ impl<'a> Frozen<'a> {
     /// Fails unless it was frozen all along.
     pub fn thaw(self) -> anyhow::Result<()> {
         ensure!(
-            ext4::thaw(self.root.0.as_fd()).is_ok(),
+            ext4::thaw(self.root.as_fd()).is_ok(),
             "writers cannot be held for over {} s, and the changes were not read in that time; try \
              again when fewer files are changing",
             LONGEST_FREEZE.as_secs()
@@ -65,7 +64,7 @@ impl<'a> Frozen<'a> {
 
 impl Drop for Frozen<'_> {
     fn drop(&mut self) {
-        let _ = ext4::thaw(self.root.0.as_fd());
+        let _ = ext4::thaw(self.root.as_fd());
         let _ = self.watchdog.kill();
         let _ = self.watchdog.wait();
     }

@@ -1,102 +1,137 @@
-//! What is known of the last sync. It is in the runtime directory, and ends with the device.
+//! The tree as it was last synced. It is in the runtime directory, and ends with the device.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
-use std::io::Write;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::contents::Contents;
-use super::tree::{Id, Node, Time};
+use super::inode::Shape;
+use super::table::{Row, Table};
 use crate::daemon::registry::Entry;
+use crate::sys::inode_table::{Inode, ROOT_INODE};
 
-/// The first byte of both files. A later release reads them after an upgrade.
-const VERSION: u8 = 1;
+/// The first byte of the file. A later release reads it after an upgrade.
+const VERSION: u8 = 2;
+pub const FILE: &str = "index";
+/// The index of a sync that is not yet committed.
+const NEXT_FILE: &str = "next";
 
-/// Each inode in RAM as it was last synced.
-#[derive(Default, Serialize, Deserialize)]
+/// A name in a directory. `parent` is that directory's inode in RAM.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Link {
+    pub parent: u32,
+    pub name: OsString,
+}
+
+/// An inode in RAM, and so its copy. A file's row has its [`Contents`] as the tail.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Synced {
+    pub shape: Shape,
+    /// The top has none.
+    pub links: Vec<Link>,
+    /// Whether it is only a mount point, for what stays underneath.
+    pub is_passed: bool,
+}
+
 pub struct Index {
     /// For the hashes. It is random, so that nobody can prepare two blocks with the same one.
     pub seed: u64,
-    pub inodes: BTreeMap<Id, Synced>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Synced {
-    /// The ctime in RAM. Any later change makes it differ.
-    pub changed: Time,
-    /// The inode underneath, and its ctime when it held `contents`.
-    pub copy: Id,
-    pub copy_changed: Time,
-    pub contents: Contents,
-}
-
-/// The little that `status` needs.
-#[derive(Default, Serialize, Deserialize)]
-pub struct History {
-    /// Seconds since 1970.
-    pub last_sync: u64,
-    pub syncs: u64,
-    pub written_bytes: u64,
-    /// Why the last try failed.
-    pub error: Option<String>,
-    /// Whether a sync may have been committed that the index does not show.
-    pub is_ahead_of_index: bool,
+    pub table: Table<Synced>,
+    /// Every directory but the top.
+    pub directories: BTreeMap<u32, (Inode, Link)>,
 }
 
 impl Index {
-    pub fn load(entry: &Entry) -> anyhow::Result<Self> {
-        load(entry, "index")
+    pub fn open(entry: &Entry) -> anyhow::Result<Self> {
+        let path = entry.path(FILE);
+        let read = || {
+            let (mut file, mut head) =
+                (File::options().read(true).write(true).open(&path)?, [0; 9]);
+            file.read_exact(&mut head)?;
+            let [version, seed @ ..] = head;
+            ensure!(
+                version == VERSION,
+                "it has format {version}, and this denseram reads only formats up to {VERSION}"
+            );
+            let (table, mut directories) = (Table::<Synced>::open(file)?, BTreeMap::new());
+            for row in table.rows() {
+                let Row {
+                    inode, mut value, ..
+                } = row?;
+                let link = value.links.pop().filter(|_| value.shape.is_directory());
+                directories.extend(link.map(|link| (inode.number, (inode, link))));
+            }
+            Ok(Self {
+                seed: u64::from_le_bytes(seed),
+                table,
+                directories,
+            })
+        };
+        read().with_context(|| format!("cannot read {}", path.display()))
     }
 
-    pub fn save(&self, entry: &Entry) -> anyhow::Result<()> {
-        save(entry, "index", self)
+    /// Starts the index that [`promote`](Self::promote) makes the current one.
+    pub fn next(entry: &Entry, seed: u64) -> anyhow::Result<Table<Synced>> {
+        let mut options = File::options();
+        options
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(true)
+            .mode(0o600);
+        let make = || {
+            let mut file = options.open(entry.path(NEXT_FILE))?;
+            file.write_all(&[&[VERSION][..], &seed.to_le_bytes()].concat())?;
+            Table::open(file)
+        };
+        make().context("cannot write to the runtime directory")
     }
 
-    pub fn has(&self, node: &Node) -> bool {
-        let synced = self.inodes.get(&node.id);
-        synced.is_some_and(|synced| synced.changed == node.changed)
+    /// Ends a sync: its index counts if the sync `is_committed`. It may have been ended already.
+    pub fn promote(entry: &Entry, is_committed: bool) -> io::Result<()> {
+        let outcome = match is_committed {
+            true => fs::rename(entry.path(NEXT_FILE), entry.path(FILE)),
+            false => fs::remove_file(entry.path(NEXT_FILE)),
+        };
+        match outcome {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
+        }
     }
 
-    /// The inodes underneath that are copies.
-    pub fn copies(&self) -> BTreeSet<Id> {
-        self.inodes.values().map(|synced| synced.copy).collect()
+    pub fn contents(&self, row: &Row<Synced>) -> anyhow::Result<Contents> {
+        Contents::decode(&self.table.tail(row)?)
+    }
+
+    /// Where a directory's copy is.
+    pub fn link_of(&self, directory: u32) -> Option<&Link> {
+        self.directories.get(&directory).map(|(_, link)| link)
+    }
+
+    pub fn path_of(&self, link: &Link) -> OsString {
+        path_of(link, |directory| self.link_of(directory))
     }
 }
 
-impl History {
-    pub fn load(entry: &Entry) -> anyhow::Result<Self> {
-        load(entry, "synced")
-    }
-
-    pub fn save(&self, entry: &Entry) -> anyhow::Result<()> {
-        save(entry, "synced", self)
-    }
+/// A link, and those of the directories above it. The last one's parent is the top, unless the tree is broken.
+pub fn ancestry<'a>(
+    link: &'a Link,
+    link_of: impl Fn(u32) -> Option<&'a Link>,
+) -> impl Iterator<Item = &'a Link> {
+    std::iter::successors(Some(link), move |link| {
+        (link.parent != ROOT_INODE)
+            .then(|| link_of(link.parent))
+            .flatten()
+    })
 }
 
-fn load<T: DeserializeOwned>(entry: &Entry, extension: &str) -> anyhow::Result<T> {
-    let path = entry.path(extension);
-    let read = || {
-        let bytes = fs::read(&path)?;
-        let (version, value) = postcard::take_from_bytes::<u8>(&bytes)?;
-        ensure!(
-            version == VERSION,
-            "it has format {version}, and this denseram reads only format {VERSION}"
-        );
-        Ok(postcard::from_bytes(value)?)
-    };
-    read().with_context(|| format!("cannot read {}", path.display()))
-}
-
-fn save(entry: &Entry, extension: &str, value: &impl Serialize) -> anyhow::Result<()> {
-    let (new, path) = (entry.path("new"), entry.path(extension));
-    let _ = fs::remove_file(&new);
-    let write = || {
-        let mut file = entry.create("new")?;
-        file.write_all(&postcard::to_allocvec(&(VERSION, value))?)?;
-        anyhow::Ok(fs::rename(&new, &path)?)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
+pub fn path_of<'a>(link: &'a Link, link_of: impl Fn(u32) -> Option<&'a Link>) -> OsString {
+    let names = Vec::from_iter(ancestry(link, link_of).map(|link| &link.name));
+    PathBuf::from_iter(names.into_iter().rev()).into()
 }

@@ -1,14 +1,24 @@
 //! One sync, from the freeze to the commit.
 
-use anyhow::{Context, ensure};
+use std::collections::BTreeSet;
+use std::fs::File;
 
+use anyhow::Context;
+use rustix::fs::{Mode, OFlags};
+
+use super::audit::{self, Audit};
 use super::damage::Damage;
 use super::freeze::{Frozen, wait_for_tick};
-use super::index::{History, Index};
-use super::journal::{self, Journal, Record};
+use super::history::Notes;
+use super::index::Index;
+use super::journal::Journal;
+use super::plan::Plan;
+use super::ram::{Ram, changes};
 use super::staging::Staging;
-use super::tree::{Node, Root, Tree};
+use super::tree::Node;
+use super::underneath::Disk;
 use crate::daemon::registry::Entry;
+use crate::sys::inode_table::Inodes;
 
 /// Writers wait while this much is read. With more to read, it is copied while they run, and a
 /// further pass takes what they have changed meanwhile.
@@ -19,123 +29,169 @@ const MOST_PASSES: usize = 4;
 
 pub struct Syncer<'a> {
     pub entry: &'a Entry,
-    pub ram: &'a Root,
-    pub disk: &'a Root,
+    pub ram: &'a Ram,
+    pub disk: &'a Disk,
     /// False if nobody else can reach the file system.
     pub has_writers: bool,
     pub damage: Option<Damage>,
-    /// Fails if the file system in RAM may have hidden a file from a scan that expected no damage.
+    /// Fails if the file system in RAM may have hidden a file from a sync that expected no damage.
     pub check_intact: &'a dyn Fn() -> anyhow::Result<()>,
 }
 
+#[derive(Default)]
+pub struct Outcome {
+    /// The bytes of files that were carried over.
+    pub bytes: u64,
+    /// Why the first entry that the disk can never hold was left out, and how many were.
+    pub skipped: Option<(String, u64)>,
+}
+
 impl Syncer<'_> {
-    /// Returns the bytes of files that it carried over. Without changes it writes nothing.
-    pub fn run(&mut self, history: &mut History) -> anyhow::Result<u64> {
-        let mut index = Index::load(self.entry)?;
-        // This needs no freeze: the last one made even a write through a mapping change the ctime.
-        if !self.has_new_damage() && self.scan(|_| false)?.values().all(|node| index.has(node)) {
-            return (self.check_intact)().map(|()| 0);
+    /// Without changes on either side it writes nothing.
+    pub fn run(&self, notes: &mut Notes) -> anyhow::Result<Outcome> {
+        let open = |notes: &mut Notes| Journal::open(self.disk, self.entry, notes);
+        let journal = Journal::is_in_use(self.disk)
+            .then(|| open(notes))
+            .transpose()?;
+        let index = Index::open(self.entry)?;
+        let audit = Audit::of(self.disk, &index)?;
+        if audit.stale.is_empty() && !self.has_new_damage() && self.is_unchanged(&index)? {
+            return (self.check_intact)().map(|()| Outcome::default());
         }
-        let mut journal = Journal::open(self.disk)?;
-        let outcome = self.write(&mut journal, &mut index, history);
-        if outcome.is_err() {
+        let mut journal = journal.map_or_else(|| open(notes), Ok)?;
+        let outcome = self.write(&mut journal, &index, audit, notes);
+        drop(index);
+        let Ok(outcome) = outcome else {
             // Should this fail too, the next sync or start does it.
-            let _ = journal.settle();
-        }
-        outcome
+            let _ = journal.settle(false, notes);
+            return outcome;
+        };
+        self.damage
+            .iter()
+            .try_for_each(|damage| damage.note_synced(self.entry))?;
+        audit::note_stamps(self.disk, &Index::open(self.entry)?)?;
+        Ok(outcome)
     }
 
     fn has_new_damage(&self) -> bool {
-        self.damage.as_ref().is_some_and(|damage| damage.is_new)
+        self.damage.is_some_and(|damage| damage.is_new)
     }
 
-    /// With damage, the files that are `wanted` are left out if they cannot be read.
-    fn scan(&mut self, wanted: impl Fn(&Node) -> bool) -> anyhow::Result<Tree> {
-        match &mut self.damage {
-            Some(damage) => damage.scan(self.ram, wanted),
-            None => self.ram.scan(),
-        }
+    /// This needs no freeze: the last one made even a write through a mapping change the ctime.
+    fn is_unchanged(&self, index: &Index) -> anyhow::Result<bool> {
+        // With lazytime, the tables get new times only now.
+        let _ = rustix::fs::syncfs(&self.ram.top);
+        let (changed, deleted) = changes(index, &self.ram.inodes()?)?;
+        Ok(changed.is_empty() && (deleted == 0 || self.damage.is_some()))
     }
 
     fn write(
-        &mut self,
+        &self,
         journal: &mut Journal,
-        index: &mut Index,
-        history: &mut History,
-    ) -> anyhow::Result<u64> {
-        let old = scan_underneath(self.disk)?;
-        let mut staging = Staging::new(self.disk, journal, index, &old)?;
-        if self.has_new_damage() {
-            staging.find_suspects(self.ram, &self.scan(|_| true)?)?;
-        }
-        let new = self.read_changes(&mut staging)?;
+        index: &Index,
+        audit: Audit,
+        notes: &mut Notes,
+    ) -> anyhow::Result<Outcome> {
+        let mut staging = Staging::new(
+            (self.disk, index),
+            journal,
+            audit,
+            self.damage,
+            self.scratch()?,
+        )?;
+        let now = self.read_changes(&mut staging)?;
         (self.check_intact)()?;
-        let commit = staging.prepare(&new, history.is_ahead_of_index, self.damage.as_ref())?;
-        journal::flush(self.disk)?;
-
-        history.is_ahead_of_index = true;
-        history.save(self.entry)?;
-        if commit.is_empty() {
-            staging.journal.clear()?;
-        } else {
-            let record = Record::Commit(commit);
-            staging.journal.write(&record)?;
-            if let Record::Commit(commit) = &record {
-                staging.journal.finish(commit)?;
-            }
+        let restored = staging
+            .audit
+            .gone
+            .iter()
+            .map(|&number| index.table.get(number));
+        let mut restored = restored
+            .flatten()
+            .flatten()
+            .filter(|row| now.has(&row.inode));
+        if let Some(link) = restored.next().and_then(|mut row| row.value.links.pop()) {
+            notes.add(format!(
+                "{} copies underneath, such as {:?}, were deleted or emptied, and are written again",
+                1 + restored.count(),
+                index.path_of(&link)
+            ));
         }
+        let mut next = Index::next(self.entry, index.seed)?;
+        let Plan {
+            has_detaches,
+            skipped,
+            ..
+        } = Plan::make(&mut staging, &now, &mut next, notes)?;
         let bytes = staging.bytes;
-        staging.into_index(&new)?.save(self.entry)?;
-        history.is_ahead_of_index = false;
-        if let Some(damage) = &self.damage {
-            damage.note_synced(self.entry)?;
-        }
-        Ok(bytes)
+        drop((staging, next, now));
+        journal.commit(has_detaches, notes)?;
+        Ok(Outcome { bytes, skipped })
     }
 
-    /// Returns the tree of one moment, with every inode read as it was then.
-    fn read_changes(&mut self, staging: &mut Staging) -> anyhow::Result<Tree> {
-        let (mut passes, mut last_work) = (0, u64::MAX);
-        loop {
-            let frozen = self.has_writers.then(|| Frozen::new(self.ram));
-            let mut frozen = frozen.transpose()?;
-            let tree = self.scan(|node| staging.lacks(node))?;
-            let cost = |node: &Node| node.allocated + BYTES_PER_INODE;
-            let lacking = tree.values().filter(|node| staging.lacks(node));
-            let work: u64 = lacking.map(cost).sum();
-            passes += 1;
-            let is_last = work <= BRIEF_BYTES
-                || work > last_work / 2
-                || passes == MOST_PASSES
-                || !self.has_writers;
+    fn scratch(&self) -> anyhow::Result<File> {
+        let flags = OFlags::CREATE | OFlags::TRUNC | OFlags::RDWR | OFlags::CLOEXEC;
+        let make = || {
+            let path = self.entry.path("new");
+            let file = rustix::fs::open(&path, flags, Mode::RUSR | Mode::WUSR)?;
+            std::fs::remove_file(path).map(|()| File::from(file))
+        };
+        make().context("cannot write to the runtime directory")
+    }
+
+    /// Returns the inodes of one moment, with each that has changed read as it was then.
+    fn read_changes(&self, staging: &mut Staging) -> anyhow::Result<Inodes> {
+        let freeze = || {
+            self.has_writers
+                .then(|| Frozen::new(&self.ram.top))
+                .transpose()
+        };
+        // The first pass compares with the index, which takes too long to hold writers for.
+        let frozen = freeze()?;
+        let mut now = self.ram.inodes()?;
+        frozen.map(Frozen::thaw).transpose()?;
+        let mut pending = match self.has_new_damage() {
+            true => now.0.iter().map(|inode| inode.number).collect(),
+            false => changes(staging.index, &now)?.0,
+        };
+        pending.append(&mut staging.audit.stale);
+        staging.read_all(self.ram, &now, pending, false)?;
+        let mut last_work = u64::MAX;
+        for pass in (2..=MOST_PASSES).filter(|_| self.has_writers) {
+            staging.flush()?;
+            let mut frozen = freeze()?;
+            let before = std::mem::replace(&mut now, self.ram.inodes()?);
+            let changed = now
+                .0
+                .iter()
+                .filter(|&inode| before.get(inode.number) != Some(inode));
+            let pending = BTreeSet::from_iter(changed.map(|inode| inode.number));
+            drop(before);
+            let work = self.work(&now, &pending);
+            let is_last = work <= BRIEF_BYTES || work > last_work / 2 || pass == MOST_PASSES;
             if !is_last {
                 frozen.take().map(Frozen::thaw).transpose()?;
             }
-            for (path, node) in &tree {
-                if staging.lacks(node) {
-                    let read = staging.read(self.ram, path, node);
-                    read.with_context(|| format!("cannot copy {path:?}"))?;
-                }
+            staging.read_all(self.ram, &now, pending, is_last)?;
+            if let Some(frozen) = frozen {
+                frozen.thaw()?;
+                break;
             }
-            if is_last {
-                frozen.map(Frozen::thaw).transpose()?;
-                wait_for_tick();
-                let is_read =
-                    |node: &Node| staging.items.contains_key(&node.id) || !staging.lacks(node);
-                ensure!(tree.values().all(is_read), "files changed while frozen");
-                return Ok(tree);
-            }
-            staging.flush()?;
             last_work = work;
         }
+        wait_for_tick();
+        Ok(now)
     }
-}
 
-/// Lists the directory underneath, unless a commit could fail halfway through it.
-pub fn scan_underneath(disk: &Root) -> anyhow::Result<Tree> {
-    let tree = disk.scan()?;
-    if let Some((path, _)) = tree.iter().find(|(_, node)| node.is_locked) {
-        anyhow::bail!("{path:?} is immutable or append-only; clear that with `chattr -ia`");
+    /// About how many bytes it takes to read these inodes.
+    fn work(&self, now: &Inodes, pending: &BTreeSet<u32>) -> u64 {
+        let allocated = |number: &u32| {
+            let found = self.ram.find(now.get(*number)?).ok()??;
+            Some(Node::of(found).ok()?.allocated)
+        };
+        let sample = pending
+            .iter()
+            .take((BRIEF_BYTES / BYTES_PER_INODE) as usize);
+        pending.len() as u64 * BYTES_PER_INODE + sample.filter_map(allocated).sum::<u64>()
     }
-    Ok(tree)
 }

@@ -1,7 +1,6 @@
 //! Walking a directory tree as root while its owners may be changing it. No symbolic link is ever
 //! followed, and nothing is opened for I/O before it is known to be a plain file.
 
-use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
@@ -12,12 +11,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use rustix::fs::{
     AtFlags, Dir, FileType, Mode, OFlags, ResolveFlags, Statx, StatxAttributes, StatxFlags,
-    StatxTimestamp, openat2, statx,
+    StatxTimestamp, openat2, statx, unlinkat,
 };
 use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+use zerocopy::IntoBytes;
 
-/// The journal's directory, at the top of the directory underneath. No scan includes it.
+/// The journal's directory, at the top of the directory underneath. No walk includes it.
 pub const JOURNAL_DIRECTORY: &str = ".denseram-sync";
 /// A longer path is resolved in pieces, to stay under `PATH_MAX`.
 const PIECE_BYTES: usize = 3000;
@@ -29,19 +29,10 @@ pub fn time(stamp: StatxTimestamp) -> Time {
     (stamp.tv_sec, stamp.tv_nsec)
 }
 
-/// An inode. Its time of birth tells it from an earlier one with the same number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Id(u64, Time);
-
-impl Id {
-    pub fn has_birth_time(self) -> bool {
-        self.1 != (0, 0)
-    }
-}
-
 #[derive(Clone, Copy)]
 pub struct Node {
-    pub id: Id,
+    pub number: u64,
+    pub links: u64,
     pub kind: FileType,
     pub size: u64,
     /// The bytes that are not in holes.
@@ -61,6 +52,12 @@ impl Node {
         Ok(Self::from(examine(fd, OsStr::new(""))?))
     }
 
+    /// Differs once the inode has changed, or another has taken its place. It is never 0.
+    pub fn stamp(&self) -> u64 {
+        let (seconds, nanoseconds) = self.changed;
+        xxh3_64([self.number, self.size, seconds as u64, nanoseconds.into()].as_bytes()).max(1)
+    }
+
     pub fn is_directory(&self) -> bool {
         self.kind == FileType::Directory
     }
@@ -74,7 +71,8 @@ impl From<Statx> for Node {
     fn from(facts: Statx) -> Self {
         let locks = StatxAttributes::IMMUTABLE | StatxAttributes::APPEND;
         Self {
-            id: Id(facts.stx_ino, time(facts.stx_btime)),
+            number: facts.stx_ino,
+            links: facts.stx_nlink.into(),
             kind: FileType::from_raw_mode(facts.stx_mode.into()),
             size: facts.stx_size,
             allocated: facts.stx_size.min(facts.stx_blocks * 512),
@@ -91,9 +89,6 @@ pub fn examine(fd: impl AsFd, name: &OsStr) -> rustix::io::Result<Statx> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
     statx(fd, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)
 }
-
-/// Every name in a tree, each directory before what is in it. The top's path is empty.
-pub type Tree = BTreeMap<OsString, Node>;
 
 pub fn join(directory: &OsStr, name: impl AsRef<Path>) -> OsString {
     Path::new(directory).join(name).into()
@@ -128,16 +123,149 @@ pub fn reopen(found: &OwnedFd, access: OFlags) -> io::Result<File> {
     Ok(rustix::fs::open(path_to(found), flags, Mode::empty())?.into())
 }
 
-/// The names in an open directory.
-pub fn names_in(directory: impl AsFd) -> io::Result<Vec<OsString>> {
-    let mut names = Vec::new();
-    for entry in Dir::read_from(directory)? {
-        match entry?.file_name().to_bytes() {
-            b"." | b".." => {}
-            name => names.push(OsStr::from_bytes(name).into()),
+/// A handle on `name` in `directory`, which allows no I/O.
+pub fn find_in(directory: &OwnedFd, name: &OsStr, flags: OFlags) -> io::Result<OwnedFd> {
+    let flags = flags | OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    Ok(rustix::fs::openat(directory, name, flags, Mode::empty())?)
+}
+
+/// The inode numbers and names in a directory.
+pub fn entries_in(
+    directory: &OwnedFd,
+) -> io::Result<impl Iterator<Item = io::Result<(u64, OsString)>> + use<>> {
+    let flags = OFlags::DIRECTORY | OFlags::NOATIME | OFlags::CLOEXEC;
+    let entries = Dir::new(rustix::fs::open(path_to(directory), flags, Mode::empty())?)?;
+    let entries = entries.map(|entry| {
+        let entry = entry?;
+        Ok((
+            entry.ino(),
+            OsStr::from_bytes(entry.file_name().to_bytes()).to_owned(),
+        ))
+    });
+    Ok(entries.filter(|entry| {
+        !entry
+            .as_ref()
+            .is_ok_and(|(_, name)| name == "." || name == "..")
+    }))
+}
+
+pub fn names_in(
+    directory: &OwnedFd,
+) -> io::Result<impl Iterator<Item = io::Result<OsString>> + use<>> {
+    Ok(entries_in(directory)?.map(|entry| entry.map(|(_, name)| name)))
+}
+
+#[derive(Clone, Copy)]
+pub enum Visit<'a> {
+    /// For a directory, the visitor says whether to enter it.
+    Entry {
+        parent: &'a OwnedFd,
+        name: &'a OsStr,
+        node: &'a Node,
+    },
+    /// All that is in a directory has been visited.
+    Leave {
+        parent: &'a OwnedFd,
+        name: &'a OsStr,
+        directory: &'a OwnedFd,
+    },
+}
+
+/// Visits what is below `top`, each with its path, but not the journal. One directory is open at a time.
+pub fn walk(
+    top: &OwnedFd,
+    mut visit: impl FnMut(Visit, &OsStr) -> anyhow::Result<bool>,
+) -> anyhow::Result<()> {
+    let (mut directory, mut path) = (top.try_clone()?, PathBuf::new());
+    // For each level, its directory's inode and the directories in it that are still to be visited.
+    let mut levels: Vec<(u64, Vec<(OsString, Node)>)> = Vec::new();
+    loop {
+        let mut directories = Vec::new();
+        for name in names_in(&directory).with_context(|| format!("cannot list {path:?}"))? {
+            let name = name?;
+            let node = match examine(&directory, &name) {
+                Err(Errno::NOENT) => continue,
+                _ if levels.is_empty() && name == JOURNAL_DIRECTORY => continue,
+                facts => Node::from(
+                    facts.with_context(|| format!("cannot examine {:?}", path.join(&name)))?,
+                ),
+            };
+            if node.is_directory() {
+                directories.push((name, node));
+                continue;
+            }
+            path.push(&name);
+            visit(
+                Visit::Entry {
+                    parent: &directory,
+                    name: &name,
+                    node: &node,
+                },
+                path.as_os_str(),
+            )?;
+            path.pop();
+        }
+        levels.push((Node::of(&directory)?.number, directories));
+        loop {
+            if let Some((name, node)) = levels.last_mut().and_then(|(_, rest)| rest.pop()) {
+                path.push(&name);
+                if visit(
+                    Visit::Entry {
+                        parent: &directory,
+                        name: &name,
+                        node: &node,
+                    },
+                    path.as_os_str(),
+                )? {
+                    directory = find_in(&directory, &name, OFlags::DIRECTORY)?;
+                    break;
+                }
+            } else {
+                levels.pop();
+                let Some(&(number, _)) = levels.last() else {
+                    return Ok(());
+                };
+                let parent = find_in(&directory, "..".as_ref(), OFlags::DIRECTORY)?;
+                ensure!(
+                    Node::of(&parent)?.number == number,
+                    "{path:?} was moved meanwhile"
+                );
+                let name = path.file_name().unwrap_or_default();
+                visit(
+                    Visit::Leave {
+                        parent: &parent,
+                        name,
+                        directory: &directory,
+                    },
+                    path.as_os_str(),
+                )?;
+                directory = parent;
+            }
+            path.pop();
         }
     }
-    Ok(names)
+}
+
+/// Deletes `name` in `directory`, and all that is below it.
+pub fn remove_all(directory: &OwnedFd, name: &OsStr) -> anyhow::Result<()> {
+    match unlinkat(directory, name, AtFlags::empty()) {
+        Err(Errno::ISDIR) => {}
+        unlinked => return Ok(unlinked?),
+    }
+    let top = find_in(directory, name, OFlags::DIRECTORY)?;
+    walk(&top, |visit, _| {
+        match visit {
+            Visit::Entry { node, .. } if node.is_directory() => {}
+            Visit::Entry { parent, name, .. } => unlinkat(parent, name, AtFlags::empty())?,
+            Visit::Leave { parent, name, .. } => unlinkat(parent, name, AtFlags::REMOVEDIR)?,
+        }
+        Ok(true)
+    })?;
+    // The walk passes over that name.
+    if examine(&top, JOURNAL_DIRECTORY.as_ref()).is_ok() {
+        remove_all(&top, JOURNAL_DIRECTORY.as_ref())?;
+    }
+    Ok(unlinkat(directory, name, AtFlags::REMOVEDIR)?)
 }
 
 /// The top of a tree, on a mount that has no other mount in it.
@@ -175,60 +303,5 @@ impl Root {
     pub fn parent<'a>(&self, path: &'a OsStr) -> io::Result<(OwnedFd, &'a OsStr)> {
         let (parent, name) = split(path);
         Ok((self.open(parent, OFlags::PATH | OFlags::DIRECTORY)?, name))
-    }
-
-    /// Lists the tree. What is deleted meanwhile is left out.
-    pub fn scan(&self) -> anyhow::Result<Tree> {
-        self.scan_past_errors(|path, error| Err(error).context(format!("cannot list {path:?}")))
-    }
-
-    /// The same, but it goes on past a name that cannot be examined or listed, unless `on_error` fails.
-    pub fn scan_past_errors(
-        &self,
-        mut on_error: impl FnMut(&OsStr, io::Error) -> anyhow::Result<()>,
-    ) -> anyhow::Result<Tree> {
-        let top = Node::of(&self.0)?;
-        let mut tree = Tree::from([(OsString::new(), top)]);
-        let mut unread = vec![OsString::new()];
-        while let Some(directory) = unread.pop() {
-            let children = match self.children(&directory) {
-                Err(error) if is_absent(&error) => continue,
-                Err(error) => on_error(&directory, error).map(|()| Vec::new())?,
-                Ok(listed) => listed,
-            };
-            for (path, node) in children {
-                let node = match node {
-                    Ok(node) => node,
-                    Err(errno) => {
-                        on_error(&path, errno.into())?;
-                        continue;
-                    }
-                };
-                if node.is_directory() {
-                    ensure!(
-                        node.device == top.device,
-                        "{path:?} is a subvolume, and files cannot be renamed into one; keep it as a directory of its own"
-                    );
-                    unread.push(path.clone());
-                }
-                tree.insert(path, node);
-            }
-        }
-        Ok(tree)
-    }
-
-    fn children(&self, directory: &OsStr) -> io::Result<Vec<(OsString, Result<Node, Errno>)>> {
-        let open = self.open(directory, OFlags::DIRECTORY | OFlags::NOATIME)?;
-        let mut children = Vec::new();
-        for name in names_in(&open)? {
-            if directory.is_empty() && name == JOURNAL_DIRECTORY {
-                continue;
-            }
-            match examine(&open, &name) {
-                Err(Errno::NOENT) => {}
-                facts => children.push((join(directory, name), facts.map(Node::from))),
-            }
-        }
-        Ok(children)
     }
 }

@@ -1,10 +1,11 @@
 //! What the two services must wait for at boot, which depends on the configuration.
 //!
-//! They wait only for file systems that the boot waits for anyway. Waiting for an optional disk
-//! that is absent would stall it, and waiting for the network would make a cycle.
+//! They come after the mount unit of every directory above their paths, so systemd works out which of
+//! those exist. Some are left out: waiting for an optional disk that is absent would stall the boot, and
+//! waiting for the network would make a cycle.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
 use crate::cli::admin::selection::Kind;
@@ -19,29 +20,53 @@ After=systemd-udev-trigger.service
 [Service]
 ExecStartPre=-udevadm settle --timeout=5
 ";
+const UNIT_DIRECTORIES: [&str; 3] = [
+    "/etc/systemd/system",
+    "/usr/local/lib/systemd/system",
+    "/usr/lib/systemd/system",
+];
+const NETWORK_KINDS: [&str; 9] = [
+    "nfs",
+    "nfs4",
+    "cifs",
+    "smb3",
+    "ceph",
+    "glusterfs",
+    "sshfs",
+    "davfs",
+    "lustre",
+];
 
 pub fn write(devices: &[Device], directory: &Path) -> io::Result<()> {
     let fstab = tables::fstab();
     for (kind, service) in [(Kind::Swap, "denseram-swap"), (Kind::Mounts, "denseram")] {
         let own = |device: &&Device| device.skipped.is_none() && Kind::of(device) == kind;
         let paths = Vec::from_iter(devices.iter().filter(own).flat_map(Device::paths));
-        let local = fstab.iter().filter(|entry| is_awaited(entry, kind));
-        let mut awaited = BTreeSet::from_iter(local.map(|entry| entry.directory.as_path()));
-        if kind == Kind::Mounts
-            && !fstab
+        let real = Vec::from_iter(paths.iter().map(|path| resolved(path)));
+        let above = real.iter().flat_map(|path| path.ancestors());
+        let mut awaited = BTreeSet::from_iter(
+            above.filter(|it| it.parent().is_some() && !it.starts_with("/dev")),
+        );
+        awaited.retain(|&directory| {
+            let line = fstab
                 .iter()
-                .any(|entry| entry.directory == Path::new("/tmp"))
-        {
-            // systemd may mount this one without an fstab line.
-            awaited.insert(Path::new("/tmp"));
-        }
-        awaited.retain(|mount| paths.iter().any(|path| path.starts_with(mount)));
+                .find(|entry| resolved(&entry.directory) == directory);
+            let unit = native_unit(directory);
+            // systemd mounts a tmpfs on /tmp by itself.
+            let usual = kind == Kind::Mounts || directory != Path::new("/tmp");
+            line.or(unit.as_ref())
+                .map_or(usual, |entry| is_awaited(entry, kind))
+        });
         let mut text = String::from("# Generated from denseram's configuration.\n[Unit]\n");
         text.extend(
             awaited
-                .into_iter()
+                .iter()
                 .map(|mount| format!("After={}\n", mount_unit(mount))),
         );
+        if kind == Kind::Mounts && !awaited.is_empty() {
+            // It mounts datasets that have no unit.
+            text += "After=zfs-mount.service\n";
+        }
         if paths.iter().any(|path| path.starts_with("/dev")) {
             text += AWAIT_UDEV;
         }
@@ -52,13 +77,59 @@ pub fn write(devices: &[Device], directory: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// A path without the symbolic links that can be seen this early.
+fn resolved(path: &Path) -> PathBuf {
+    const MOST_LINKS: usize = 40;
+    let mut path = path.to_owned();
+    for _ in 0..MOST_LINKS {
+        // A link may lead to a file system that is not mounted yet.
+        let link = path
+            .ancestors()
+            .filter_map(|it| Some((it, fs::read_link(it).ok()?)))
+            .last();
+        let Some((link, target)) = link else { break };
+        let mut real = link.parent().unwrap_or(link).to_owned();
+        for part in target
+            .components()
+            .chain(path.components().skip(link.components().count()))
+        {
+            match part {
+                Component::ParentDir => _ = real.pop(),
+                part => real.push(part),
+            }
+        }
+        path = real;
+    }
+    path
+}
+
+/// The mount on `directory` that a unit file describes.
+fn native_unit(directory: &Path) -> Option<FileSystem> {
+    let name = mount_unit(directory);
+    let text = UNIT_DIRECTORIES
+        .iter()
+        .find_map(|it| fs::read_to_string(Path::new(it).join(&name)).ok())?;
+    let value = |key| {
+        text.lines()
+            .rev()
+            .find_map(|line| line.trim().strip_prefix(key))
+            .unwrap_or_default()
+            .into()
+    };
+    Some(FileSystem {
+        source: value("What="),
+        directory: directory.into(),
+        kind: value("Type="),
+        options: value("Options="),
+    })
+}
+
 fn is_awaited(entry: &FileSystem, kind: Kind) -> bool {
     let optional = ["nofail", "noauto", "_netdev", "x-systemd.automount"];
-    let disks = ["/dev/", "UUID=", "LABEL=", "PARTUUID=", "PARTLABEL="];
-    let on_disk = disks.iter().any(|prefix| entry.source.starts_with(prefix));
-    // systemd mounts a tmpfs after swap, so swap cannot wait for one.
-    let after_swap = entry.kind == "tmpfs" || entry.has_option("bind");
-    (on_disk || after_swap && kind == Kind::Mounts)
-        && entry.directory.parent().is_some()
+    // systemd mounts a tmpfs after swap, so swap cannot wait for one, nor for what may be on one.
+    let after_swap =
+        ["tmpfs", "overlay", "denseram"].contains(&&*entry.kind) || entry.has_option("bind");
+    (kind == Kind::Mounts || !after_swap)
+        && !NETWORK_KINDS.contains(&entry.kind.trim_start_matches("fuse."))
         && !optional.iter().any(|option| entry.has_option(option))
 }

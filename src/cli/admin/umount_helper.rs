@@ -1,0 +1,56 @@
+//! `umount.denseram`, which umount(8) runs for a kept directory. It returns once the files are underneath.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, ensure};
+
+use super::mount_helper::MOUNT_FAILURE;
+use super::tell;
+use crate::device::file_system::umount_helper::PROGRAM;
+use crate::device::{self, Force, Incomplete};
+use crate::sys::programs;
+
+/// Acts as the helper, if this process is named after it.
+pub fn run_as_umount_helper() -> Option<anyhow::Result<ExitCode>> {
+    let mut arguments = std::env::args_os();
+    (PathBuf::from(arguments.next()?).file_name()? == PROGRAM).then(|| {
+        let outcome = unmount(&Vec::from_iter(arguments)).map_err(tell);
+        Ok(outcome.map_or(MOUNT_FAILURE.into(), |()| ExitCode::SUCCESS))
+    })
+}
+
+/// The directory comes first, and then flags that umount(8) takes too.
+fn unmount(arguments: &[OsString]) -> anyhow::Result<()> {
+    let plain = || {
+        let umount = programs::find("umount").context("umount is missing")?;
+        let status = Command::new(umount).arg("-i").args(arguments).status()?;
+        ensure!(status.success(), "it stays mounted");
+        Ok(())
+    };
+    let directory = PathBuf::from(arguments.first().context("name the directory to unmount")?);
+    let name = directory
+        .canonicalize()
+        .ok()
+        .and_then(|it| device::mounted_on(&it));
+    let Some(name) = name.filter(|name| device::status(name).is_ok_and(|it| it.persist.is_some()))
+    else {
+        return plain();
+    };
+    // While the disk is still mounted, so that a failure leaves the files in view.
+    match device::sync(&name) {
+        Err(error) if error.is::<Incomplete>() => {}
+        Err(error) if arguments.iter().any(|flag| flag == "-f" || flag == "-l") => tell(error),
+        synced => synced.context("it stays mounted; `umount -f` unmounts it all the same")?,
+    }
+    device::unmount_passed(&name, plain)?;
+    let is_gone = || device::usage(&name).is_err();
+    match device::remove(&name, Force::No) {
+        // It is mounted elsewhere too, or its last sync has failed. The keeper goes on trying.
+        Err(_) if !is_gone() => {
+            device::sync(&name).or_else(|error| is_gone().then_some(()).ok_or(error))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,95 @@
+//! Growing a mounted disk, within the block device that was reserved for that.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, bail, ensure};
+use rustix::mount::UnmountFlags;
+
+use super::{Unattached, check, drop_lost_and_found, mount};
+use crate::daemon::record::Record;
+use crate::daemon::shared_state::{Field, SharedState};
+use crate::device::{Usage, client, unmount_passed};
+use crate::size::{self, MIB};
+use crate::store::{PAGE, SharedRegion};
+use crate::sys::{ext4, inode_table, machine, programs};
+
+/// Gives a device's file system `bytes`. With `is_trial`, only checks that it could have those.
+pub fn grow(record: &Record, bytes: u64, is_trial: bool) -> anyhow::Result<()> {
+    let (name, state) = (
+        &record.name,
+        SharedState(SharedRegion::attach(record.region)?),
+    );
+    let [present, largest] = [state.capacity(), state.0.size()];
+    // Sizes are rounded, and the RAM that they may depend on drifts a little.
+    if bytes.abs_diff(present) < MIB {
+        return Ok(());
+    }
+    ensure!(
+        matches!(record.usage, Usage::Mount(_)),
+        "only a mounted disk can change its size; create {name} anew"
+    );
+    ensure!(
+        bytes > present,
+        "{name} has {} and cannot shrink; lower its limit instead",
+        size::format(present)
+    );
+    ensure!(
+        bytes <= largest,
+        "{name} can grow to at most {}; for more, create it anew",
+        size::format(largest)
+    );
+    ensure!(
+        record.kept.is_none() || inode_table::can_grow(&File::open(&record.device)?)?,
+        "{name} was made without ext4's resize_inode, which a kept directory needs to grow"
+    );
+    if is_trial {
+        return Ok(());
+    }
+    let (blocks, top) = (bytes / PAGE as u64, Unattached::new(record)?.open()?);
+    let resized = ext4::resize(top.as_fd(), blocks);
+    drop(top);
+    match resized {
+        Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
+            grow_unmounted(record, blocks)
+                .context("without CAP_SYS_RESOURCE, a disk grows only while nothing uses it")?
+        }
+        resized => resized.context("ext4 cannot grow; `dmesg` says why")?,
+    }
+    state.set(
+        Field::DataBlocks,
+        rustix::fs::fstatvfs(Unattached::new(record)?.open()?)?.f_blocks,
+    );
+    state.set(Field::FileSystemBytes, blocks * PAGE as u64);
+    // The worker finds a new mount's settings at a write.
+    rustix::fs::syncfs(Unattached::new(record)?.open()?)?;
+    client::update_free_space(&record.entry())
+}
+
+fn grow_unmounted(record: &Record, blocks: u64) -> anyhow::Result<()> {
+    let program = programs::find("resize2fs").context("resize2fs is missing; install e2fsprogs")?;
+    let [directory] = &machine::mounts_of(record.device_number)?[..] else {
+        bail!("it is not mounted in exactly one place");
+    };
+    unmount_passed(&record.name, || {
+        Ok(rustix::mount::unmount(directory, UnmountFlags::empty())?)
+    })?;
+    let resize = || {
+        // It refuses a file system that another namespace has mounted.
+        check(record)?;
+        let mut resize = Command::new(program);
+        let done = resize
+            .args([&record.device, &blocks.to_string()])
+            .stdin(Stdio::null())
+            .output()?;
+        ensure!(
+            done.status.success(),
+            "resize2fs failed: {}",
+            String::from_utf8_lossy(&done.stderr).trim()
+        );
+        drop_lost_and_found(&Unattached::new(record)?.open()?);
+        Ok(())
+    };
+    resize().and(mount(record, directory))
+}

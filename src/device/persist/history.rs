@@ -1,0 +1,69 @@
+//! What `status` says of a kept directory's syncs. It is in the runtime directory.
+
+use std::fs;
+use std::io::Write;
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+
+use super::format_1;
+use crate::daemon::registry::Entry;
+
+const FILE: &str = "synced";
+/// The log has them all.
+const MOST_NOTES: usize = 10;
+
+/// Other releases read it too, so fields are only ever added.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct History {
+    /// Seconds since 1970.
+    pub last_sync: u64,
+    pub syncs: u64,
+    pub written_bytes: u64,
+    /// Why the last try failed.
+    pub error: Option<String>,
+    /// The latest things that syncs did about changes underneath, or that they could not carry over.
+    pub notes: Vec<String>,
+}
+
+impl History {
+    pub fn load(entry: &Entry) -> anyhow::Result<Self> {
+        let path = entry.path(FILE);
+        let read = || match fs::read(&path)?.as_slice() {
+            [format_1::VERSION, rest @ ..] => format_1::history(rest),
+            json => Ok(serde_json::from_slice(json)?),
+        };
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn save(&self, entry: &Entry) -> anyhow::Result<()> {
+        let (new, path) = (entry.path("new"), entry.path(FILE));
+        let _ = fs::remove_file(&new);
+        let write = || {
+            entry.create("new")?.write_all(&serde_json::to_vec(self)?)?;
+            anyhow::Ok(fs::rename(&new, &path)?)
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    pub fn add_notes(&mut self, notes: Notes) {
+        self.notes.retain(|note| !notes.0.contains(note));
+        self.notes.extend(notes.0);
+        self.notes
+            .drain(..self.notes.len().saturating_sub(MOST_NOTES));
+    }
+}
+
+/// Sentences for the user. Each is printed at once, and the first few are kept.
+#[derive(Default)]
+pub struct Notes(Vec<String>);
+
+impl Notes {
+    pub fn add(&mut self, note: String) {
+        crate::device::warn(&note);
+        if self.0.len() < MOST_NOTES {
+            self.0.push(note);
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Kept directories and lines of fstab, as an administrator meets them. The cases are the functions in
+//! `tests/directories`.
+
+use std::process::Command;
+
+use crate::common::{PROGRAM, can_attach, succeed};
+
+fn run(file: &str, case: &str) {
+    if can_attach() {
+        let mut script = Command::new("tests/directories/run");
+        println!("{}", succeed(script.args([PROGRAM, file, case])));
+    }
+}
+
+macro_rules! cases {
+    ($($file:ident: $($case:ident)*;)*) => {$(
+        mod $file {$(
+            #[test]
+            fn $case() {
+                super::run(stringify!($file), stringify!($case));
+            }
+        )*}
+    )*};
+}
+
+cases! {
+    conflicts:
+        whoever_would_go_on_with_the_hidden_copy_is_named
+        both_versions_are_kept
+        a_damaged_copy_is_written_again
+        an_interrupted_sync_deletes_nothing_of_others
+        what_is_written_after_a_crash_outlives_the_journal
+        unmounting_ends_it
+        an_unmount_whose_sync_fails_keeps_the_data
+        the_journals_name_costs_no_file
+        a_journal_of_format_1_is_settled
+        copies_that_were_linked_underneath_part_again;
+    file_systems:
+        acls_on_xfs
+        a_project_quota_is_passed_through_and_a_late_one_jams_nothing
+        flags_and_subvolumes_on_btrfs
+        the_partitions_restrictions_hold
+        links_and_directories_of_an_overlays_lower_layer
+        a_failed_write_below_an_overlay_fails_the_sync;
+    wedges:
+        many_files_and_a_deep_tree_take_little_memory
+        a_sync_may_be_killed_like_any_program
+        deleting_and_cutting_logs_frees_a_full_card
+        a_lack_of_room_parts_no_database_from_its_journal
+        what_the_card_can_never_hold_is_named_and_holds_up_nothing
+        an_attribute_that_the_card_cannot_hold_is_named
+        a_full_card_keeps_the_old_version_of_a_replaced_file
+        a_read_only_disk_still_syncs
+        a_directory_that_went_past_its_limit_starts_again
+        each_sync_is_of_one_moment_while_files_move;
+    fit:
+        subdirectories_and_mounts_stay_underneath
+        an_imported_set_up_starts_on_what_the_old_tool_held
+        a_pass_through_that_is_moved_or_unmounted_loses_nothing
+        a_disk_that_is_nearly_full_says_so
+        node_exporter_shows_every_metric;
+    fstab:
+        lines_share_their_first_field_and_take_the_options_of_tmpfs
+        the_flags_of_mount_are_taken
+        a_disk_grows_by_a_remount_by_set_and_by_a_reload;
+}
