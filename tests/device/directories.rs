@@ -34,6 +34,7 @@ cases! {
         an_unmount_whose_sync_fails_keeps_the_data
         the_journals_name_costs_no_file
         a_journal_of_format_1_is_settled
+        a_directory_that_is_remade_after_a_crash_is_kept
         copies_that_were_linked_underneath_part_again;
     file_systems:
         acls_on_xfs

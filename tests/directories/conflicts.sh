@@ -150,3 +150,17 @@ copies_that_were_linked_underneath_part_again() {
     denseram remove k
     is "a:a a:same b:b b:same" "$(files)"
 }
+
+a_directory_that_is_remade_after_a_crash_is_kept() {
+    card 32M
+    mkdir card/k/folder
+    echo old >card/k/folder/file
+    keep
+    rm -r card/k/folder
+    killed_sync syncfs 5
+    lose_ram
+    mkdir card/k/folder
+    echo card >card/k/folder/file
+    keep
+    is "folder.denseram-conflict/file:card folder/file:old" "$(files)"
+}

@@ -178,7 +178,8 @@ impl<'a> Replay<'a> {
             found => found?,
         };
         // On an overlay, a directory may have been moved only in part.
-        let merges = |there: Node| is_undoing && there.is_directory() && ours.is_directory();
+        let may_be_parted = is_undoing && self.disk.is_overlay();
+        let merges = |there: Node| may_be_parted && there.is_directory() && ours.is_directory();
         if examine(&parent, name).is_ok_and(|there| !merges(there.into())) {
             self.keep((&parent, name), path, false)?;
         }
