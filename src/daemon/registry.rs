@@ -266,11 +266,16 @@ impl Entry {
     }
 
     pub fn save(&self, record: &Record) -> anyhow::Result<()> {
+        Ok(self.replace("json", record.to_json()?.as_bytes())?)
+    }
+
+    /// Gives one of the files new contents. A kill leaves the old or the new.
+    pub fn replace(&self, extension: &str, contents: &[u8]) -> io::Result<()> {
         let _ = fs::remove_file(self.path("new"));
         let mut new = self.create("new")?;
-        io::Write::write_all(&mut new, record.to_json()?.as_bytes())?;
+        io::Write::write_all(&mut new, contents)?;
         new.sync_all()?;
-        Ok(fs::rename(self.path("new"), self.path("json"))?)
+        fs::rename(self.path("new"), self.path(extension))
     }
 
     /// Removes the files. The lock goes last, since it guards the others.

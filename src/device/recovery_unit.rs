@@ -6,7 +6,7 @@
 use std::ffi::OsString;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 
 use crate::daemon::record::Record;
 use crate::sys::{programs, systemd};
@@ -34,7 +34,9 @@ pub fn add(record: &Record) -> anyhow::Result<()> {
     let with_path =
         |flag: &str, path: &std::path::Path| OsString::from_iter([flag.as_ref(), path.as_os_str()]);
     let name = &record.name;
-    let output = Command::new(programs::find("systemd-run").context("there is no systemd-run")?)
+    let mut command =
+        Command::new(programs::find("systemd-run").context("there is no systemd-run")?);
+    command
         .args(["--quiet", "--collect", "--no-block", "--no-ask-password"])
         .arg(format!("--unit={unit}"))
         .arg(format!(
@@ -54,15 +56,8 @@ pub fn add(record: &Record) -> anyhow::Result<()> {
             &record.directory,
         ))
         .arg(std::env::current_exe()?)
-        .args(["recover", name, "--region", &record.region.to_string()])
-        .stdin(Stdio::null())
-        .output()?;
-    ensure!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr).trim()
-    );
-    Ok(())
+        .args(["recover", name, "--region", &record.region.to_string()]);
+    Ok(programs::run("systemd-run", &mut command)?)
 }
 
 /// A unit that stays by mistake does nothing, since no device has its region.

@@ -1,5 +1,6 @@
 //! The administrator's programs that we run.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -11,6 +12,17 @@ pub fn find(name: &str) -> Option<PathBuf> {
     directories
         .map(|directory| directory.join(name))
         .find(|program| program.is_file())
+}
+
+/// Runs the program `name` to its end. If it fails, the error has what it said.
+pub fn run(name: &str, command: &mut Command) -> io::Result<()> {
+    let output = command.stdin(Stdio::null()).output();
+    let output = output.map_err(|error| io::Error::other(format!("cannot run {name}: {error}")))?;
+    let said = String::from_utf8_lossy(&output.stderr);
+    match output.status.success() {
+        true => Ok(()),
+        false => Err(io::Error::other(format!("{name} failed: {}", said.trim()))),
+    }
 }
 
 /// Loads a kernel module unless `sign` exists. A failure shows when its driver is opened, with a

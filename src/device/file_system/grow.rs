@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::AsFd;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use anyhow::{Context, bail, ensure};
 use rustix::mount::UnmountFlags;
@@ -57,13 +57,11 @@ pub fn grow(record: &Record, bytes: u64, is_trial: bool) -> anyhow::Result<()> {
         }
         resized => resized.context("ext4 cannot grow; `dmesg` says why")?,
     }
-    state.set(
-        Field::DataBlocks,
-        rustix::fs::fstatvfs(Unattached::new(record)?.open()?)?.f_blocks,
-    );
+    let top = Unattached::new(record)?.open()?;
+    state.set(Field::DataBlocks, rustix::fs::fstatvfs(&top)?.f_blocks);
     state.set(Field::FileSystemBytes, blocks * PAGE as u64);
     // The worker finds a new mount's settings at a write.
-    rustix::fs::syncfs(Unattached::new(record)?.open()?)?;
+    rustix::fs::syncfs(top)?;
     client::update_free_space(&record.entry())
 }
 
@@ -78,16 +76,8 @@ fn grow_unmounted(record: &Record, blocks: u64) -> anyhow::Result<()> {
     let resize = || {
         // It refuses a file system that another namespace has mounted.
         check(record)?;
-        let mut resize = Command::new(program);
-        let done = resize
-            .args([&record.device, &blocks.to_string()])
-            .stdin(Stdio::null())
-            .output()?;
-        ensure!(
-            done.status.success(),
-            "resize2fs failed: {}",
-            String::from_utf8_lossy(&done.stderr).trim()
-        );
+        let arguments = [&record.device, &blocks.to_string()];
+        programs::run("resize2fs", Command::new(program).args(arguments))?;
         drop_lost_and_found(&Unattached::new(record)?.open()?);
         Ok(())
     };

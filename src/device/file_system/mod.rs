@@ -33,19 +33,12 @@ pub fn mkfs() -> anyhow::Result<PathBuf> {
 
 /// Makes ext4 of `size` bytes on a device of the `largest`. `options` are the user's.
 pub fn make(device: &Path, size: u64, largest: u64, options: &str) -> anyhow::Result<()> {
-    let made = Command::new(mkfs()?)
+    let mut command = Command::new(mkfs()?);
+    command
         .args(options::for_mkfs(size, largest, options))
         .arg(device)
-        .arg(format!("{}k", size / 1024))
-        .stdin(Stdio::null())
-        .output()
-        .context("cannot run mkfs.ext4")?;
-    ensure!(
-        made.status.success(),
-        "mkfs.ext4 failed: {}",
-        String::from_utf8_lossy(&made.stderr).trim()
-    );
-    Ok(())
+        .arg(format!("{}k", size / 1024));
+    Ok(programs::run("mkfs.ext4", &mut command)?)
 }
 
 /// Makes the file system and mounts it. It has the owner and mode of the directory that it covers,

@@ -1,7 +1,6 @@
 //! What `status` says of a kept directory's syncs. It is in the runtime directory.
 
 use std::fs;
-use std::io::Write;
 
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
@@ -38,13 +37,8 @@ impl History {
     }
 
     pub fn save(&self, entry: &Entry) -> anyhow::Result<()> {
-        let (new, path) = (entry.path("new"), entry.path(FILE));
-        let _ = fs::remove_file(&new);
-        let write = || {
-            entry.create("new")?.write_all(&serde_json::to_vec(self)?)?;
-            anyhow::Ok(fs::rename(&new, &path)?)
-        };
-        write().with_context(|| format!("cannot write {}", path.display()))
+        let written = entry.replace(FILE, &serde_json::to_vec(self)?);
+        written.with_context(|| format!("cannot write {}", entry.path(FILE).display()))
     }
 
     pub fn add_notes(&mut self, notes: Notes) {
