@@ -5,6 +5,7 @@ mod common;
 
 use std::process::Command;
 
+use common::clients::PYTHON;
 use common::{PROGRAM, cannot_run, mixed_image, succeed};
 
 const WITH_EXT4: [&str; 10] = [
@@ -127,6 +128,23 @@ in_the_guest! {
     starved_restarts: "starved-restarts" ["--flash", "fast"], #[ignore = "slow"] 1, 2;
     suspend: "suspend" [], #[ignore = "slow"] 1, 2;
     swap: "swap" [], 1, #[ignore = "slow"] 2;
+}
+
+#[test]
+#[ignore = "slow"]
+fn kept_directories_on_f2fs() {
+    let model = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/kept_model.py");
+    let library = succeed(
+        Command::new(PYTHON).args(["-c", "import os; print(os.path.dirname(os.__file__))"]),
+    );
+    let setting = format!("MODEL={model}");
+    let mut options = vec![
+        "--memory", "1024", "--set", &setting, "--file", model, "--file", &library,
+    ];
+    for program in [PYTHON, "mkfs.f2fs", "chattr", "mount", "umount", "strace"] {
+        options.extend(["--with", program]);
+    }
+    run("kept-f2fs", "1", &[&options[..], &WITH_EXT4].concat());
 }
 
 #[test]

@@ -194,12 +194,12 @@ pub fn set(name: &str, changes: &Changes) -> anyhow::Result<()> {
     );
     changes
         .size
-        .map(|bytes| file_system::grow(&record, bytes, true))
+        .map(|bytes| file_system::check_growth(&record, bytes))
         .transpose()?;
     ask(&entry, &request)?;
     changes
         .size
-        .map(|bytes| file_system::grow(&record, bytes, false))
+        .map(|bytes| file_system::grow(&record, bytes))
         .transpose()?;
     changes
         .sync_interval
@@ -210,6 +210,11 @@ pub fn set(name: &str, changes: &Changes) -> anyhow::Result<()> {
         super::warn(format_args!("its swap area keeps its size: {error:#}"));
     }
     Ok(())
+}
+
+/// Fails, with the reason, unless the disk could be given this size.
+pub fn check_resize(name: &str, bytes: u64) -> anyhow::Result<()> {
+    file_system::check_growth(&load(&Entry::new(name)?)?, bytes).map(drop)
 }
 
 /// Starts the time to the next sync anew.

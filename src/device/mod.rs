@@ -28,8 +28,8 @@ pub use checks::{
     parse_pass_through, parse_sector_size, parse_size,
 };
 pub use client::{
-    check, compact, ensure_served, mounted_on, names, set, status, upgrade, usage, wait_until_gone,
-    write_back,
+    check, check_resize, compact, ensure_served, mounted_on, names, set, status, upgrade, usage,
+    wait_until_gone, write_back,
 };
 pub use create::create;
 pub use file_system::options::{check_mkfs_options, check_mount_options};

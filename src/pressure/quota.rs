@@ -114,7 +114,7 @@ impl Quota {
             hoped_bytes: (on_machine * room.frame_bytes + flash_bytes).saturating_sub(slack),
             hope: (none.saturating_sub(used) * 256 / (none - all)).min(256),
             free_bytes: bytes.saturating_sub(slack),
-            dirty_bytes: (bytes / DIRTY_OF_ROOM).clamp(DIRTY_BYTES.0, DIRTY_BYTES.1),
+            dirty_bytes: (bytes / DIRTY_OF_ROOM).max(LEAST_DIRTY_BYTES),
             valid_bytes: slack / 2,
             follows_machine: self.by_machine < self.by_limit && room.is_low(),
         }

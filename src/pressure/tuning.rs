@@ -53,9 +53,9 @@ pub const QUOTA_SLACK_BYTES: (u64, u64) = (MIB / 4, 4 * MIB);
 pub const HOPE_WHILE_USED: (u64, u64) = (32, 160);
 /// This fraction of the room may be dirty. The kernel lets writers overshoot it.
 pub const DIRTY_OF_ROOM: u64 = 4;
-/// The least and the most. With more, the kernel would leave all compression until after a burst of
-/// writing, and hold the burst uncompressed meanwhile.
-pub const DIRTY_BYTES: (u64, u64) = (MIB / 4, 64 * MIB);
+/// The bound on dirty data is never lower than this. It has no fixed upper end: the kernel keeps the bound
+/// as a share of the machine's dirty threshold, and gives a cgroup only that share of its own threshold.
+pub const LEAST_DIRTY_BYTES: u64 = MIB / 4;
 /// A full file system makes no request, so a machine that is short is measured this often.
 pub const MEASURE_EVERY_WHEN_IDLE: Duration = ms(1000);
 

@@ -42,6 +42,8 @@ cases! {
         flags_and_subvolumes_on_btrfs
         the_partitions_restrictions_hold
         links_and_directories_of_an_overlays_lower_layer
+        an_undo_on_an_overlay_keeps_what_was_written_since
+        encryption_on_ext4
         a_failed_write_below_an_overlay_fails_the_sync;
     wedges:
         many_files_and_a_deep_tree_take_little_memory

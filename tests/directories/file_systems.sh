@@ -92,3 +92,38 @@ a_failed_write_below_an_overlay_fails_the_sync() {
     head -c 4M /dev/urandom >card/all/k/file
     refuses 'was not synced' denseram sync k
 }
+
+an_undo_on_an_overlay_keeps_what_was_written_since() {
+    card 64M
+    mkdir -p card/lower/k/folder
+    echo old >card/lower/k/folder/file
+    overlay
+    rm -r card/all/k/folder
+    killed_sync syncfs 5
+    mount --mkdir --bind card/all below
+    mkdir below/k/folder
+    echo card >below/k/folder/file
+    denseram remove k
+    has ":card" "$(files card/all/k)"
+}
+
+encryption_on_ext4() {
+    card 32M mkfs.ext4 -q -O encrypt
+    encrypt() { xfs_io -c "set_encpolicy $(head -c 64 /dev/urandom | xfs_io -c add_enckey card | awk '{ print $NF }')" "$1"; }
+    mkdir card/k/{secret,late}
+    encrypt card/k/secret
+    keep
+    echo new | tee card/k/secret/file >card/k/late/file
+    is "secret/file:new" "$(files)"
+    encrypt under/k/late
+    refuses '"late" has got .*encryption' denseram sync k
+    rmdir under/k/late
+    denseram remove k
+    is "late/file:new secret/file:new" "$(files)"
+
+    mkdir card/k/secret/other
+    denseram create k --size 32M --mount card/k/secret --persist >/dev/null
+    echo more >card/k/secret/other/file
+    denseram remove k
+    is "file:new other/file:more" "$(files card/k/secret)"
+}

@@ -13,7 +13,6 @@ use super::selection::this_host;
 use super::{start, tables, tell};
 use crate::config::{self, Device};
 use crate::device::{self, Force, file_system, stable_name};
-use crate::size::{self, MIB};
 
 const PROGRAM: &str = "mount.denseram";
 /// What mount(8) exits with when a mount fails.
@@ -85,17 +84,8 @@ fn mount(arguments: &Arguments) -> anyhow::Result<()> {
     let owner = disk.owner()?;
     let done = match mounted {
         _ if arguments.fake => return Ok(()),
-        Some(status) if is_remount => {
-            ensure!(
-                disk.size + MIB > status.size_bytes,
-                "{name} cannot shrink; lower its limit instead"
-            );
-            let largest = status.largest_size_bytes.unwrap_or(status.size_bytes);
-            ensure!(
-                disk.size < largest + MIB,
-                "{name} can grow to at most {}",
-                size::format(largest)
-            );
+        Some(_) if is_remount => {
+            device::check_resize(&name, disk.size)?;
             remount(&directory, &disk, false)?;
             start::update(&disk, owner)?
         }

@@ -15,8 +15,8 @@ use crate::size::{self, MIB};
 use crate::store::{PAGE, SharedRegion};
 use crate::sys::{ext4, inode_table, machine, programs};
 
-/// Gives a device's file system `bytes`. With `is_trial`, only checks that it could have those.
-pub fn grow(record: &Record, bytes: u64, is_trial: bool) -> anyhow::Result<()> {
+/// Fails unless a device's file system can have the size `bytes`. False means that it has that size already.
+pub fn check_growth(record: &Record, bytes: u64) -> anyhow::Result<bool> {
     let (name, state) = (
         &record.name,
         SharedState(SharedRegion::attach(record.region)?),
@@ -24,7 +24,7 @@ pub fn grow(record: &Record, bytes: u64, is_trial: bool) -> anyhow::Result<()> {
     let [present, largest] = [state.capacity(), state.0.size()];
     // Sizes are rounded, and the RAM that they may depend on drifts a little.
     if bytes.abs_diff(present) < MIB {
-        return Ok(());
+        return Ok(false);
     }
     ensure!(
         matches!(record.usage, Usage::Mount(_)),
@@ -44,9 +44,15 @@ pub fn grow(record: &Record, bytes: u64, is_trial: bool) -> anyhow::Result<()> {
         record.kept.is_none() || inode_table::can_grow(&File::open(&record.device)?)?,
         "{name} was made without ext4's resize_inode, which a kept directory needs to grow"
     );
-    if is_trial {
+    Ok(true)
+}
+
+/// Grows a device's file system to `bytes`.
+pub fn grow(record: &Record, bytes: u64) -> anyhow::Result<()> {
+    if !check_growth(record, bytes)? {
         return Ok(());
     }
+    let state = SharedState(SharedRegion::attach(record.region)?);
     let (blocks, top) = (bytes / PAGE as u64, Unattached::new(record)?.open()?);
     let resized = ext4::resize(top.as_fd(), blocks);
     drop(top);

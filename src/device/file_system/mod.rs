@@ -17,7 +17,7 @@ use anyhow::{Context, anyhow, ensure};
 use rustix::fs::{AtFlags, Gid, Mode, Uid};
 use rustix::mount::{self, UnmountFlags};
 
-pub use self::grow::grow;
+pub use self::grow::{check_growth, grow};
 pub use self::space::{space, space_warning};
 pub use self::unattached::{Unattached, known_options, remount};
 use super::{Spec, Usage, client, persist};

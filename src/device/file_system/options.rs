@@ -15,8 +15,9 @@ const MKFS: &str = "-q -F -b 4096 -I 256 -m 0 -O ^has_journal,resize_inode";
 const MKFS_EXTENDED: &str = "nodiscard,lazy_itable_init=1,packed_meta_blocks=1";
 /// Up to this size there is an inode for every block, and above it for every fourth.
 const MANY_INODES_UP_TO: u64 = 16 * GIB;
-/// What is never written reads as zeros already.
-pub const OWN_MOUNT_OPTIONS: &str = "discard,noinit_itable";
+/// `discard` gives a deleted file's RAM back. The other three save work that only a real disk needs:
+/// zeroing inode tables, flushing a cache, and marking new blocks as written in a second step.
+pub const OWN_MOUNT_OPTIONS: &str = "discard,noinit_itable,nobarrier,dioread_lock";
 
 /// The options of the mount itself, each with the flags that it clears and sets.
 const FLAGS: [(&str, Flags, Flags); 18] = {

@@ -14,8 +14,8 @@ use super::history::History;
 use super::index::{self, Index, Link, Synced};
 use super::inode::{Attributes, Template};
 use super::ram::Ram;
-use super::steps::{Patch, Replay, Restore, Step};
-use super::tree::{Time, Visit, examine, find_in, is_absent, time, walk};
+use super::steps::{Patch, Replay, Restore, Step, unless_absent};
+use super::tree::{Time, Visit, examine, find_in, time, walk};
 use super::underneath::Disk;
 use crate::daemon::registry::Entry;
 use crate::sys::inode_table::{Inode, ROOT_INODE};
@@ -55,9 +55,6 @@ pub fn settle(bodies: &[Vec<u8>], disk: &Disk, replay: &mut Replay) -> anyhow::R
                 attributes,
             } => (removals, renames, patches, attributes),
         };
-        // What is absent, or of the other kind, was dealt with by an earlier try.
-        let is_done =
-            |error: &io::Error| is_absent(error) || error.kind() == io::ErrorKind::IsADirectory;
         for (path, is_directory) in removals {
             let flags = if is_directory {
                 AtFlags::REMOVEDIR
@@ -68,12 +65,17 @@ pub fn settle(bodies: &[Vec<u8>], disk: &Disk, replay: &mut Replay) -> anyhow::R
                 .root
                 .parent(&path)
                 .and_then(|(parent, name)| Ok(unlinkat(parent, name, flags)?));
-            removed.or_else(|error| is_done(&error).then_some(()).ok_or(error))?;
+            // A directory in a file's place means that an earlier try got past this step.
+            if !removed
+                .as_ref()
+                .is_err_and(|error| error.kind() == io::ErrorKind::IsADirectory)
+            {
+                unless_absent(removed)?;
+            }
         }
         for (staged, path) in renames {
             let ((from, old), (to, new)) = (disk.root.parent(&staged)?, disk.root.parent(&path)?);
-            let renamed = renameat(from, old, to, new).map_err(io::Error::from);
-            renamed.or_else(|error| is_absent(&error).then_some(()).ok_or(error))?;
+            unless_absent(renameat(from, old, to, new).map_err(io::Error::from))?;
         }
         let attributes = attributes
             .into_iter()
@@ -122,12 +124,7 @@ pub fn migrate_index(entry: &Entry, ram: &Ram, disk: &Disk) -> anyhow::Result<()
         stamp: 0,
         ..*now.get(ROOT_INODE).context("there is no top directory")?
     };
-    let top = Synced {
-        shape: Template::DIRECTORY.shape(),
-        links: Vec::new(),
-        is_passed: false,
-    };
-    next.put(root, 0, &top, &[])?;
+    next.put(root, 0, &Synced::top(), &[])?;
     let mut above = vec![ROOT_INODE];
     walk(&disk.root.0, |visit, _| {
         let Visit::Entry { parent, name, node } = visit else {

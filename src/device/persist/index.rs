@@ -11,7 +11,7 @@ use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::contents::Contents;
-use super::inode::Shape;
+use super::inode::{Shape, Template};
 use super::table::{Row, Table};
 use crate::daemon::registry::Entry;
 use crate::sys::inode_table::{Inode, ROOT_INODE};
@@ -37,6 +37,17 @@ pub struct Synced {
     pub links: Vec<Link>,
     /// Whether it is only a mount point, for what stays underneath.
     pub is_passed: bool,
+}
+
+impl Synced {
+    /// The row of the top directory.
+    pub fn top() -> Self {
+        Self {
+            shape: Template::DIRECTORY.shape(),
+            links: Vec::new(),
+            is_passed: false,
+        }
+    }
 }
 
 pub struct Index {

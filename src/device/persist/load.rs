@@ -43,12 +43,7 @@ impl Loader<'_> {
             "it ignores the case of names, so two files in RAM could have one copy; choose another directory"
         );
         let root = Inode::of(self.ram.top.as_fd())?;
-        let synced = Synced {
-            shape: Template::DIRECTORY.shape(),
-            links: Vec::new(),
-            is_passed: false,
-        };
-        self.index.put(root, 0, &synced, &[])?;
+        self.index.put(root, 0, &Synced::top(), &[])?;
         let (mut above, mut directory) = (Vec::new(), (root, self.ram.top.try_clone()?));
         // The files with several names, by their numbers underneath.
         let mut shared = BTreeMap::<_, (Inode, Vec<Link>)>::new();

@@ -26,6 +26,7 @@ mod table;
 mod tree;
 mod underneath;
 mod users;
+mod write_queue;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};

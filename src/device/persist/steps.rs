@@ -172,18 +172,35 @@ impl<'a> Replay<'a> {
 
     /// An empty slot has been moved by an earlier try.
     fn attach(&mut self, slot: &str, path: &OsStr, is_undoing: bool) -> io::Result<()> {
-        let ours = Node::from(examine(&self.slots, slot.as_ref())?);
+        examine(&self.slots, slot.as_ref())?;
         let (parent, name) = match self.disk.root.parent(path) {
             Err(error) if is_absent(&error) => return self.set_aside(slot, path, false),
             found => found?,
         };
-        // On an overlay, a directory may have been moved only in part.
         let may_be_parted = is_undoing && self.disk.is_overlay();
-        let merges = |there: Node| may_be_parted && there.is_directory() && ours.is_directory();
-        if examine(&parent, name).is_ok_and(|there| !merges(there.into())) {
-            self.keep((&parent, name), path, false)?;
+        self.put(
+            (&self.slots.try_clone()?, slot.as_ref()),
+            (&parent, name),
+            path,
+            may_be_parted,
+        )
+    }
+
+    /// Moves an entry to `path`, and keeps whatever is there under another name. A directory that
+    /// `may_be_parted` by an interrupted [`transfer`](Self::transfer) is merged with its other part.
+    fn put(&mut self, from: Place, to: Place, path: &OsStr, may_be_parted: bool) -> io::Result<()> {
+        let is_directory =
+            |(parent, name): Place| examine(parent, name).map(|it| Node::from(it).is_directory());
+        match is_directory(to) {
+            Ok(true) if may_be_parted && is_directory(from)? => {
+                return move_children(from, to, |from, to| {
+                    self.put(from, to, &join(path, to.1), true)
+                });
+            }
+            Ok(_) => self.keep(to, path, false)?,
+            Err(_) => {}
         }
-        self.transfer((&self.slots, slot.as_ref()), (&parent, name))
+        self.transfer(from, to)
     }
 
     fn set_aside(&mut self, slot: &str, path: &OsStr, is_lost: bool) -> io::Result<()> {
@@ -225,27 +242,15 @@ impl<'a> Replay<'a> {
         Ok(())
     }
 
-    /// Renames, or merges two directories. An overlay renames no directory of its lower layer, so that
-    /// moves in parts too.
+    /// Renames an entry to a free name. An overlay cannot rename a directory of its lower layer, so
+    /// such a directory moves one entry at a time.
     fn transfer(&self, from: Place, to: Place) -> io::Result<()> {
         match fs::renameat(from.0, from.1, to.0, to.1) {
             Err(Errno::XDEV) if self.disk.is_overlay() => {}
-            Err(Errno::NOTEMPTY | Errno::EXIST) => {}
             renamed => return Ok(renamed?),
         }
-        let source = find_in(from.0, from.1, OFlags::DIRECTORY)?;
-        let attributes = Attributes::of(&source)?;
-        match fs::mkdirat(to.0, to.1, Mode::RWXU) {
-            Err(Errno::EXIST) => {}
-            made => made?,
-        }
-        let target = find_in(to.0, to.1, OFlags::DIRECTORY)?;
-        for name in names_in(&source)? {
-            let name = name?;
-            self.transfer((&source, &name), (&target, &name))?;
-        }
-        attributes.apply(&target)?;
-        Ok(fs::unlinkat(from.0, from.1, AtFlags::REMOVEDIR)?)
+        fs::mkdirat(to.0, to.1, Mode::RWXU)?;
+        move_children(from, to, |from, to| self.transfer(from, to))
     }
 
     fn restore(&mut self, restore: &Restore) -> io::Result<()> {
@@ -317,8 +322,25 @@ impl<'a> Replay<'a> {
     }
 }
 
+/// Empties one directory into another with `move_entry`, copies its attributes, and deletes it.
+fn move_children(
+    from: Place,
+    to: Place,
+    mut move_entry: impl FnMut(Place, Place) -> io::Result<()>,
+) -> io::Result<()> {
+    let source = find_in(from.0, from.1, OFlags::DIRECTORY)?;
+    let target = find_in(to.0, to.1, OFlags::DIRECTORY)?;
+    let attributes = Attributes::of(&source)?;
+    for name in names_in(&source)? {
+        let name = name?;
+        move_entry((&source, &name), (&target, &name))?;
+    }
+    attributes.apply(&target)?;
+    Ok(fs::unlinkat(from.0, from.1, AtFlags::REMOVEDIR)?)
+}
+
 /// What is absent was moved by an earlier try, or deleted by someone else.
-fn unless_absent(outcome: io::Result<()>) -> io::Result<()> {
+pub fn unless_absent(outcome: io::Result<()>) -> io::Result<()> {
     outcome.or_else(|error| {
         if is_absent(&error) {
             Ok(())

@@ -17,6 +17,7 @@ use super::ram::{Ram, changes};
 use super::staging::Staging;
 use super::tree::Node;
 use super::underneath::Disk;
+use super::write_queue::WriteQueue;
 use crate::daemon::registry::Entry;
 use crate::sys::inode_table::Inodes;
 
@@ -92,13 +93,8 @@ impl Syncer<'_> {
         audit: Audit,
         notes: &mut Notes,
     ) -> anyhow::Result<Outcome> {
-        let mut staging = Staging::new(
-            (self.disk, index),
-            journal,
-            audit,
-            self.damage,
-            self.scratch()?,
-        )?;
+        let queue = WriteQueue::new(self.disk, index, journal);
+        let mut staging = Staging::new(queue, audit, self.damage, self.scratch()?)?;
         let now = self.read_changes(&mut staging)?;
         (self.check_intact)()?;
         let restored = staging
@@ -158,7 +154,7 @@ impl Syncer<'_> {
         staging.read_all(self.ram, &now, pending, false)?;
         let mut last_work = u64::MAX;
         for pass in (2..=MOST_PASSES).filter(|_| self.has_writers) {
-            staging.flush()?;
+            staging.queue.flush()?;
             let mut frozen = freeze()?;
             let before = std::mem::replace(&mut now, self.ram.inodes()?);
             let changed = now

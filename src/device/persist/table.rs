@@ -1,6 +1,7 @@
 //! Rows about inodes, in a file of the runtime directory. Memory holds only where each row is, so a
 //! sync of many files stays small. A later row of an inode replaces an earlier.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
@@ -15,8 +16,10 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::sys::inode_table::Inode;
 
-/// Most rows are this short, and take one read.
+/// Most rows are this short, and take one write.
 const USUAL_BYTES: usize = 256;
+/// One read fetches this many bytes, which is about 50 rows.
+const WINDOW_BYTES: usize = 4096;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -42,6 +45,8 @@ pub struct Table<T> {
     file: File,
     end: u64,
     offsets: BTreeMap<u32, u64>,
+    /// The offset and bytes of the last read. Rows are mostly read in the order of the file.
+    window: RefCell<(u64, Vec<u8>)>,
     values: PhantomData<T>,
 }
 
@@ -63,6 +68,7 @@ impl<T: Serialize + DeserializeOwned> Table<T> {
             file,
             end,
             offsets,
+            window: RefCell::default(),
             values: PhantomData,
         })
     }
@@ -89,8 +95,19 @@ impl<T: Serialize + DeserializeOwned> Table<T> {
     }
 
     pub fn bytes_at(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; length];
-        self.file.read_exact_at(&mut bytes, offset).map(|()| bytes)
+        let read = |length| {
+            let mut bytes = vec![0; length];
+            self.file.read_exact_at(&mut bytes, offset).map(|()| bytes)
+        };
+        if length > WINDOW_BYTES {
+            return read(length);
+        }
+        let (start, window) = &mut *self.window.borrow_mut();
+        if offset < *start || offset + length as u64 > *start + window.len() as u64 {
+            *window = read((self.end.saturating_sub(offset) as usize).clamp(length, WINDOW_BYTES))?;
+            *start = offset;
+        }
+        Ok(window[(offset - *start) as usize..][..length].to_vec())
     }
 
     pub fn put(
@@ -125,19 +142,18 @@ impl<T: Serialize + DeserializeOwned> Table<T> {
     /// Changes a row in place.
     pub fn set_stamps(&self, number: u32, stamp: u64, copy_stamp: u64) -> io::Result<()> {
         let offset = self.offsets[&number] + offset_of!(Header, stamp) as u64;
+        self.window.borrow_mut().1.clear();
         self.file
             .write_all_at([stamp, copy_stamp].as_bytes(), offset)
     }
 
     fn read(&self, offset: u64) -> anyhow::Result<Row<T>> {
-        let mut bytes = self.bytes_at(offset, USUAL_BYTES.min((self.end - offset) as usize))?;
-        let (header, _) = Header::read_from_prefix(&bytes)
+        let header = self.bytes_at(offset, size_of::<Header>())?;
+        let header = Header::read_from_bytes(&header)
             .ok()
             .context("a row is cut short")?;
-        let length = size_of::<Header>() + header.value_bytes as usize;
-        if length > bytes.len() {
-            bytes = self.bytes_at(offset, length)?;
-        }
+        let value_offset = offset + size_of::<Header>() as u64;
+        let value = self.bytes_at(value_offset, header.value_bytes as usize)?;
         Ok(Row {
             inode: Inode {
                 number: header.number,
@@ -145,8 +161,11 @@ impl<T: Serialize + DeserializeOwned> Table<T> {
                 stamp: header.stamp,
             },
             copy_stamp: header.copy_stamp,
-            value: postcard::from_bytes(&bytes[size_of::<Header>()..length])?,
-            tail: (offset + length as u64, header.tail_bytes as usize),
+            value: postcard::from_bytes(&value)?,
+            tail: (
+                value_offset + value.len() as u64,
+                header.tail_bytes as usize,
+            ),
         })
     }
 }

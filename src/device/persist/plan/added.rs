@@ -10,10 +10,11 @@ use rustix::fs::OFlags;
 use super::{Added, MOST_LEVELS, Plan};
 use crate::device::persist::inode::is_unrepresentable;
 use crate::device::persist::listing::Listing;
-use crate::device::persist::staging::{Copy, slot};
+use crate::device::persist::staging::Copy;
 use crate::device::persist::table::Row;
 use crate::device::persist::tree::{JOURNAL_DIRECTORY, Node, examine, reopen};
 use crate::device::persist::underneath::Domain;
+use crate::device::persist::write_queue::slot;
 use crate::sys::inode_table::{Inode, ROOT_INODE};
 
 impl Plan<'_, '_, '_> {
@@ -24,15 +25,15 @@ impl Plan<'_, '_, '_> {
                 continue;
             };
             let is_staged = matches!(item.copy, Copy::Staged { .. });
-            if self.staging.refused.contains_key(&slot(inode)) {
+            if self.staging.queue.refused.contains_key(&slot(inode)) {
                 continue;
             } else if item.shape.is_directory() {
                 self.listed.insert(inode.number, !is_staged);
             } else if is_staged && item.shape.is_file() {
-                let found = self.staging.find_slot(inode)?;
+                let found = self.staging.queue.find_slot(inode)?;
                 if Node::of(&found)?.size != item.size {
                     let sized = reopen(&found, OFlags::WRONLY)?.set_len(item.size);
-                    self.staging.refuse_if_unrepresentable(inode, sized)?;
+                    self.staging.queue.refuse_if_unrepresentable(inode, sized)?;
                 }
             }
         }
@@ -80,7 +81,7 @@ impl Plan<'_, '_, '_> {
         // From here on, only a surviving name is asked for.
         self.entries = surviving;
 
-        let (top, mut left_out) = (Domain::of(&self.staging.disk.root.0)?, Vec::new());
+        let (top, mut left_out) = (Domain::of(&self.staging.queue.disk.root.0)?, Vec::new());
         self.each_listing(|plan, parent, start, listing| {
             let directory = plan.open_listed(parent)?;
             let mut is_checked = !plan.listed[&parent];
@@ -129,7 +130,7 @@ impl Plan<'_, '_, '_> {
         let refusal = self
             .now
             .get(added.child)
-            .and_then(|inode| self.staging.refused.get(&slot(inode)));
+            .and_then(|inode| self.staging.queue.refused.get(&slot(inode)));
         let error = examine(directory, name)
             .err()
             .map(std::io::Error::from)

@@ -9,10 +9,11 @@ use super::{BYTES_PER_DIRECTORY, BYTES_PER_NAME, Plan};
 use crate::device::persist::contents::Contents;
 use crate::device::persist::index::Link;
 use crate::device::persist::inode::Attributes;
-use crate::device::persist::staging::{Copy, Item, slot};
+use crate::device::persist::staging::{Copy, Item};
 use crate::device::persist::steps::{Patch, Step};
 use crate::device::persist::table::Row;
 use crate::device::persist::tree::{Node, reopen};
+use crate::device::persist::write_queue::slot;
 use crate::sys::inode_table::Inode;
 
 impl Plan<'_, '_, '_> {
@@ -20,7 +21,7 @@ impl Plan<'_, '_, '_> {
         let is_first = self.changed.insert(link.parent);
         self.needed_bytes += BYTES_PER_NAME + u64::from(is_first) * BYTES_PER_DIRECTORY;
         let path = self.path_of(link);
-        self.staging.journal.add(&Step::Attach { slot, path })
+        self.staging.queue.journal.add(&Step::Attach { slot, path })
     }
 
     /// The placed directories, each after those above it.
@@ -94,10 +95,10 @@ impl Plan<'_, '_, '_> {
 
     /// Gives the copy at `old`, or else in the inode's slot, one more name.
     fn add_link(&mut self, inode: &Inode, old: Option<&Link>, link: &Link) -> anyhow::Result<()> {
-        let (new, slots) = (self.new_slot(), &self.staging.journal.slots);
+        let (new, slots) = (self.new_slot(), &self.staging.queue.journal.slots);
         match old {
             Some(old) => linkat(
-                &*self.staging.copies.directory(old.parent)?,
+                &*self.staging.queue.copies.directory(old.parent)?,
                 &old.name,
                 slots,
                 &new,
@@ -114,7 +115,7 @@ impl Plan<'_, '_, '_> {
             return self.attach(slot, link);
         }
         Ok(renameat(
-            &self.staging.journal.slots,
+            &self.staging.queue.journal.slots,
             slot,
             &*self.open_listed(link.parent)?,
             &link.name,
@@ -133,11 +134,11 @@ impl Plan<'_, '_, '_> {
         else {
             return self.apply(
                 &item.attributes,
-                &self.staging.find_slot(&row.inode)?,
+                &self.staging.queue.find_slot(&row.inode)?,
                 Some(link),
             );
         };
-        let found = self.staging.find_copy(old.as_ref())?;
+        let found = self.staging.queue.find_copy(old.as_ref())?;
         if item.shape.is_file() {
             let for_now = item.size.max(*old_size);
             let is_patched = !patches.is_empty() || for_now != item.size;
@@ -149,7 +150,7 @@ impl Plan<'_, '_, '_> {
                 let (path, seed) = (self.path_of(link), self.staging.index.seed);
                 let hashes =
                     Contents::decode(&self.staging.items.tail(row)?)?.hashes_from(item.size);
-                let journal = &mut self.staging.journal;
+                let journal = &mut self.staging.queue.journal;
                 journal.add(&Step::Known { seed, hashes })?;
                 journal.add(&Step::Patch(Patch {
                     path: path.clone(),
@@ -209,6 +210,7 @@ impl Plan<'_, '_, '_> {
             if self.changed.contains(&number) {
                 let path = self.path_of_directory(number);
                 self.staging
+                    .queue
                     .journal
                     .add(&Step::Attributes { path, attributes })?;
             }

@@ -4,10 +4,11 @@ use anyhow::ensure;
 
 use super::Plan;
 use crate::device::persist::damage;
-use crate::device::persist::index::{Link, ancestry};
-use crate::device::persist::staging::slot;
+use crate::device::persist::index::{Link, Synced, ancestry};
 use crate::device::persist::steps::Step;
+use crate::device::persist::table::Row;
 use crate::device::persist::tree::names_in;
+use crate::device::persist::write_queue::slot;
 use crate::sys::inode_table::ROOT_INODE;
 
 impl Plan<'_, '_, '_> {
@@ -15,88 +16,25 @@ impl Plan<'_, '_, '_> {
     /// the bottom up, so that each is still at its old path.
     pub(super) fn detach(&mut self) -> anyhow::Result<()> {
         let index = self.staging.index;
-        let is_damaged = self
-            .staging
-            .damage
-            .as_ref()
-            .is_some_and(|damage| damage.is_new);
-        let (mut directories, mut ours) = (Vec::new(), Vec::new());
+        let mut removed = Removed::default();
         for row in index.table.rows() {
             let row = row?;
-            let (inode, links) = (&row.inode, &row.value.links);
-            if self.staging.unreadable.contains(&inode.number)
-                || links
-                    .iter()
-                    .any(|link| self.survives(inode, link) && !self.now.has(inode))
-            {
-                ensure!(self.staging.damage.is_some(), damage::Found);
-                let path = links
-                    .first()
-                    .map(|link| index.path_of(link))
-                    .unwrap_or_default();
-                self.notes.add(format!(
-                    "{path:?} cannot be read, and keeps its last synced copy"
-                ));
-            }
-            let has_name = || {
-                !self.added_for(inode.number).is_empty()
-                    || links.iter().any(|link| self.survives(inode, link))
-            };
-            // Its new name is left out, or its file may be damaged.
-            let is_needed = match self.is_kept(inode) {
-                true => !has_name(),
-                false => is_damaged,
-            };
-            let removed = Vec::from_iter(links.iter().filter(|link| !self.survives(inode, link)));
-            for link in removed {
-                let is_moved = row.value.shape.is_directory() && self.is_kept(inode) && !is_needed;
-                let is_inside = !self.is_kept_directory(link.parent);
-                if !is_moved && (row.value.is_passed || self.staging.audit.foreign.contains(link)) {
-                    if !is_inside && !self.now.has(inode) {
-                        let path = index.path_of(link);
-                        self.notes.add(format!(
-                            "{path:?} was deleted in RAM and written underneath, where it stays"
-                        ));
-                    }
-                    continue;
-                }
-                if is_inside {
-                    ours.push(self.hash(link.parent, &link.name, 0));
-                }
-                let fate = match (is_moved, is_needed) {
-                    (true, _) => Fate::Moved(slot(inode)),
-                    _ if is_inside && (is_damaged || !is_needed) => continue,
-                    (_, true) => Fate::SetAside { is_lost: true },
-                    _ => Fate::Deleted,
-                };
-                match row.value.shape.is_directory() {
-                    true => directories.push((link.clone(), fate)),
-                    false => self.take_out(link, fate)?,
-                }
+            self.report_if_unreadable(&row)?;
+            self.remove_names(&row, &mut removed)?;
+        }
+        let Removed {
+            mut directories,
+            mut in_deleted_directories,
+        } = removed;
+        in_deleted_directories.sort_unstable();
+        for (&number, (inode, link)) in &index.directories {
+            let is_deleted = !self.now.has(inode) && !self.survives(inode, link);
+            if is_deleted && !self.has_new_damage() && !self.staging.audit.lost.contains(&number) {
+                directories.extend(self.foreign_in(number, &in_deleted_directories)?);
             }
         }
-        ours.sort_unstable();
-        for (&number, (inode, link)) in index.directories.iter().filter(|_| !is_damaged) {
-            if !self.now.has(inode)
-                && !self.survives(inode, link)
-                && !self.staging.audit.lost.contains(&number)
-            {
-                directories.extend(self.foreign_in(number, &ours)?);
-            }
-        }
-        if self.staging.disk.is_overlay() && !directories.is_empty() {
-            // They may move in parts, which changes their times.
-            for (_, link) in index
-                .directories
-                .values()
-                .filter(|(inode, _)| {
-                    !self.staging.audit.lost.contains(&inode.number)
-                        && !self.listed.contains_key(&inode.number)
-                })
-                .collect::<Vec<_>>()
-            {
-                self.staging.note_restore(Some(link))?;
-            }
+        if self.staging.queue.disk.is_overlay() && !directories.is_empty() {
+            self.note_directory_times()?;
         }
         directories.sort_by_cached_key(|(link, _)| {
             std::cmp::Reverse(ancestry(link, |it| index.link_of(it)).count())
@@ -104,6 +42,79 @@ impl Plan<'_, '_, '_> {
         directories
             .into_iter()
             .try_for_each(|(link, fate)| self.take_out(&link, fate))
+    }
+
+    fn has_new_damage(&self) -> bool {
+        self.staging.damage.is_some_and(|damage| damage.is_new)
+    }
+
+    /// An inode that cannot be read, or is missing although a directory still names it, shows damage.
+    fn report_if_unreadable(&mut self, row: &Row<Synced>) -> anyhow::Result<()> {
+        let (inode, links) = (&row.inode, &row.value.links);
+        let is_missing =
+            !self.now.has(inode) && links.iter().any(|link| self.survives(inode, link));
+        if is_missing || self.staging.unreadable.contains(&inode.number) {
+            ensure!(self.staging.damage.is_some(), damage::Found);
+            let path = links
+                .first()
+                .map(|link| self.staging.index.path_of(link))
+                .unwrap_or_default();
+            self.notes.add(format!(
+                "{path:?} cannot be read, and keeps its last synced copy"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Decides the fate of each name of an inode that does not survive. Files are taken out at once.
+    fn remove_names(&mut self, row: &Row<Synced>, removed: &mut Removed) -> anyhow::Result<()> {
+        let (inode, links) = (&row.inode, &row.value.links);
+        let gone = Vec::from_iter(links.iter().filter(|link| !self.survives(inode, link)));
+        // The copy is the only good one if the inode's new name was left out, or if RAM may be damaged.
+        let is_needed = match self.is_kept(inode) {
+            true => gone.len() == links.len() && self.added_for(inode.number).is_empty(),
+            false => self.has_new_damage(),
+        };
+        let is_moved = row.value.shape.is_directory() && self.is_kept(inode) && !is_needed;
+        for link in gone {
+            let is_inside = !self.is_kept_directory(link.parent);
+            if !is_moved && (row.value.is_passed || self.staging.audit.foreign.contains(link)) {
+                if !is_inside && !self.now.has(inode) {
+                    let path = self.staging.index.path_of(link);
+                    self.notes.add(format!(
+                        "{path:?} was deleted in RAM and written underneath, where it stays"
+                    ));
+                }
+                continue;
+            }
+            if is_inside {
+                removed
+                    .in_deleted_directories
+                    .push(self.hash(link.parent, &link.name, 0));
+            }
+            let fate = match (is_moved, is_needed) {
+                (true, _) => Fate::Moved(slot(inode)),
+                _ if is_inside && (self.has_new_damage() || !is_needed) => continue,
+                (_, true) => Fate::SetAside { is_lost: true },
+                _ => Fate::Deleted,
+            };
+            match row.value.shape.is_directory() {
+                true => removed.directories.push((link.clone(), fate)),
+                false => self.take_out(link, fate)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// On an overlay a directory may move one entry at a time, which changes the times of the
+    /// directories in it. An undo must be able to restore those times.
+    fn note_directory_times(&mut self) -> anyhow::Result<()> {
+        for (number, (_, link)) in &self.staging.index.directories {
+            if !self.staging.audit.lost.contains(number) && !self.listed.contains_key(number) {
+                self.staging.queue.note_restore(Some(link))?;
+            }
+        }
+        Ok(())
     }
 
     /// What no sync has put in the copy of a directory that was deleted.
@@ -115,7 +126,8 @@ impl Plan<'_, '_, '_> {
             .table
             .get(number)?
             .is_some_and(|row| row.value.is_passed);
-        for name in names_in(&*self.staging.copies.directory(number)?)?.filter(|_| !is_passed) {
+        for name in names_in(&*self.staging.queue.copies.directory(number)?)?.filter(|_| !is_passed)
+        {
             let name = name?;
             if ours.binary_search(&self.hash(number, &name, 0)).is_err() {
                 foreign.push((
@@ -143,7 +155,7 @@ impl Plan<'_, '_, '_> {
         let parent = parent.unwrap_or(ROOT_INODE);
         self.changed.insert(parent);
         self.has_detaches = true;
-        self.staging.journal.add(&Step::Detach {
+        self.staging.queue.journal.add(&Step::Detach {
             path: index.path_of(link),
             slot: slot.clone(),
         })?;
@@ -152,7 +164,7 @@ impl Plan<'_, '_, '_> {
                 parent,
                 name: link.name.clone(),
             });
-            self.staging.journal.add(&Step::SetAside {
+            self.staging.queue.journal.add(&Step::SetAside {
                 slot,
                 path,
                 is_lost,
@@ -160,6 +172,14 @@ impl Plan<'_, '_, '_> {
         }
         Ok(())
     }
+}
+
+#[derive(Default)]
+struct Removed {
+    /// The directories that are still to be taken out.
+    directories: Vec<(Link, Fate)>,
+    /// The hashes of the synced names whose parent directory goes too.
+    in_deleted_directories: Vec<u64>,
 }
 
 /// What becomes of a name that is taken out of the tree.

@@ -70,7 +70,7 @@ impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
         next: &mut Table<Synced>,
         notes: &'p mut Notes,
     ) -> anyhow::Result<Self> {
-        staging.flush()?;
+        staging.queue.flush()?;
         let mut plan = Self {
             needed_bytes: staging.patch_bytes,
             staging,
@@ -88,7 +88,7 @@ impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
         };
         plan.size_new_files()?;
         plan.find_added()?;
-        plan.staging.journal.sync()?;
+        plan.staging.queue.journal.sync()?;
         plan.attach_directories()?;
         plan.attach_files()?;
         plan.detach()?;
@@ -193,8 +193,8 @@ impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
     fn open_listed(&self, number: u32) -> anyhow::Result<Rc<OwnedFd>> {
         Ok(
             match self.now.get(number).filter(|_| !self.listed[&number]) {
-                Some(inode) => Rc::new(self.staging.find_slot(inode)?),
-                None => self.staging.copies.directory(number)?,
+                Some(inode) => Rc::new(self.staging.queue.find_slot(inode)?),
+                None => self.staging.queue.copies.directory(number)?,
             },
         )
     }
@@ -206,7 +206,7 @@ impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
 
     /// Overwriting takes room too, in a hole or on a file system that copies on write.
     fn check_room(&self) -> anyhow::Result<()> {
-        match self.staging.disk.free_bytes()? {
+        match self.staging.queue.disk.free_bytes()? {
             Some(free) if free < self.needed_bytes => {
                 Err(std::io::Error::from(rustix::io::Errno::NOSPC)).context(format!(
                     "the disk underneath needs {} free to finish",
