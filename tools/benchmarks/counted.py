@@ -15,7 +15,7 @@ from .common import guest
 from .results import Chart, Results
 from .swap import denseram_swap, zram_swap
 
-COUNTED = ("--cpus", "1", "--timeout", "1800", "--qemu-arg", "-icount", "--qemu-arg", "shift=0")
+COUNTED = ("--cpus", "1", "--timeout", "1800", "--qemu-arg", "-icount", "--qemu-arg", "shift=0,sleep=off")
 ON_NBD = "--attach nbd-device"
 TUNED = "echo 0 >/proc/sys/vm/page-cluster; echo 150 >/proc/sys/vm/swappiness\n"
 # How far a heap got, by the way it ended.
