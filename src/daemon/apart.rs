@@ -1,22 +1,22 @@
-//! Setting a process apart, so that what kills a device's keeper and worker misses it: a
-//! `pkill denseram`, or a kill of their cgroup.
+//! Hides a helper process from the two things that kill a device's keeper and worker together: `pkill
+//! denseram`, and a kill of their cgroup.
 
 use std::ffi::CStr;
 
 use crate::sys::{cgroup, title};
 
-/// What the name of a device's own cgroup starts with.
+/// The prefix of the name of a cgroup that is created for a device.
 pub const CGROUP_PREFIX: &str = "denseram-";
 
-/// Gives this process a `name` that does not contain "denseram". The command line starts with an
-/// `@`, which systemd spares at shutdown.
+/// Renames this process to `name`, which must not contain "denseram". The new command line starts with `@`,
+/// which tells systemd not to kill the process at shutdown.
 pub fn rename(name: &CStr, device: &str) {
     let command_line = [b"@", name.to_bytes_with_nul(), device.as_bytes()].concat();
     let _ = title::set(name, &command_line);
 }
 
-/// Moves this process out of a cgroup that was made for a device. It stays in any other, which is a
-/// supervisor's or its creator's.
+/// Moves this process to the root cgroup, if its present cgroup was created for a device. Any other cgroup
+/// belongs to a supervisor or to the device's creator, and the process stays in it.
 pub fn leave_own_cgroup() {
     let path = cgroup::path_of("self").unwrap_or_default();
     let name = path.rsplit('/').next().unwrap_or_default();

@@ -1,8 +1,10 @@
-//! Memory that a swap device's supplier holds for the next worker to start in.
+//! The ballast: memory that a swap device's supplier process holds, and frees so that a new worker can
+//! start.
 //!
-//! Whatever is freed above the kernel's min watermark goes to the programs that wait for some.
-//! Below that mark only real-time threads get any. So ballast is dropped a chunk at a time, and
-//! only as the starting worker takes free memory down to the mark.
+//! A restart needs memory at a time when nothing can be swapped out. Freeing all the ballast at once would
+//! not help, because waiting programs take whatever is free above the kernel's min watermark. Only
+//! real-time threads, such as ours, can allocate below that watermark. So the ballast is freed one chunk at
+//! a time, only as fast as the fork and the starting worker use it.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -12,43 +14,49 @@ use crate::sys::memory::{Buffer, SharedMemory};
 use crate::sys::watermarks::{self, Free, MinWatermark};
 use crate::sys::zones::Zones;
 
-/// Small, so that taking one where programs take their pages leaves the reserve its floor.
+/// The bytes of ballast that are allocated or freed at a time. A chunk is small, so that allocating one at
+/// the min watermark still leaves enough free memory to refill the worker's reserve.
 const CHUNK: usize = 64 << 10;
-/// Ballast keeps free memory within this fraction of the real-time margin below the min watermark.
+/// The supplier keeps free memory at most 1/N of the real-time margin below the min watermark.
 const LOW_OF_MARGIN: u64 = 4;
-/// More than the keeper needs for a socket pair and a fork.
+/// An upper bound on the pages that the keeper needs to create a socket pair and fork.
 const FORK_PAGES: u64 = 64;
+/// How often the supplier checks free memory, and how often the keeper checks on the supplier.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(1);
-/// For this long in all the supplier lets the reserve go first. After that it takes memory as the
-/// reserve or a program does.
+/// How long one round of allocations gives priority to refills of the worker's reserve. After this time,
+/// the supplier allocates on the same terms as the reserve or an ordinary program.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Ballast is dropped while less than this is free.
+/// The free memory, in bytes, below which the supplier frees ballast.
 fn low_bytes(min: MinWatermark) -> u64 {
     min.bytes() - min.real_time_margin() / LOW_OF_MARGIN
 }
 
-/// A starting worker waits while less than this is free, as the reserve does.
+/// The free memory, in bytes, below which a starting worker waits. Refills of the reserve stop there too.
 fn floor_bytes(min: MinWatermark) -> u64 {
     Machine::refill_floor(min.bytes(), min.real_time_margin())
 }
 
-/// Programs can keep half of the last free pages in CMA for as long as they run. So a chunk may also
-/// be taken where they have just taken theirs.
+/// True if a chunk may be allocated once [`YIELD_TIMEOUT`] has passed.
+///
+/// Programs can leave half of the last free pages in CMA for as long as they run. If free CMA never
+/// counted, a new keeper would never start. So it is also enough that all free memory, CMA included, is
+/// within one chunk of the min watermark.
 fn may_take_without_patience(free: Free, min: MinWatermark) -> bool {
     free.without_harm() >= floor_bytes(min) || free.total() + CHUNK as u64 >= min.bytes()
 }
 
 pub struct Ballast {
     chunks: Vec<Buffer>,
-    /// Kept open: were the worker to die while the supplier waits for a page, both would wait for ever.
+    /// Kept open, because opening a file allocates. If the worker died while the supplier was waiting for a
+    /// page, the supplier could never free memory for the next worker.
     zones: Zones,
     min: MinWatermark,
 }
 
 impl Ballast {
     pub fn new() -> Self {
-        // It opens a file the first time, which must not be when a worker has just died.
+        // The first call opens a file. Do that now, and not when a worker has just died.
         watermarks::free_ram();
         let mut zones = Zones::open();
         Self {
@@ -58,11 +66,11 @@ impl Ballast {
         }
     }
 
-    /// Waits until a chunk may be taken. False if it is told to `stop` first.
+    /// Waits until enough memory is free to allocate a chunk. False if `stop` returns true first.
     ///
-    /// The supplier runs in real time, and so could take the pages that the worker's reserve needs.
-    /// Swap would then stop, and nothing would be freed again. From Linux 6.18 the kernel itself
-    /// needs the last of them to find a swap slot.
+    /// The supplier runs at real-time priority, so it could take the pages that the worker's reserve needs.
+    /// Swap-outs would then stop, and no memory would ever be freed. From Linux 6.18 the kernel also needs
+    /// the last free pages to find a swap slot.
     fn wait_for_memory(&self, began: Instant, stop: impl Fn() -> bool) -> bool {
         let may_take = |free: Free| match began.elapsed() < PATIENCE {
             true => free.without_harm() >= low_bytes(self.min),
@@ -74,7 +82,7 @@ impl Ballast {
         !stop()
     }
 
-    /// Gives `segment` its pages at the pace at which ballast is taken.
+    /// Faults in the pages of `segment` one chunk at a time, and waits for free memory before each chunk.
     pub fn populate(&self, segment: &SharedMemory) -> io::Result<()> {
         let began = Instant::now();
         (0..segment.length()).step_by(CHUNK).try_for_each(|start| {
@@ -83,7 +91,7 @@ impl Ballast {
         })
     }
 
-    /// Comes to hold `bytes`, unless it is told to `stop` first.
+    /// Grows or shrinks the ballast to `bytes`. Growing ends early if `stop` returns true.
     pub fn resize(&mut self, bytes: u64, stop: impl Fn() -> bool) {
         self.chunks.truncate((bytes as usize).div_ceil(CHUNK));
         self.min = MinWatermark::read(&mut self.zones);
@@ -96,7 +104,7 @@ impl Ballast {
         }
     }
 
-    /// The free memory that a starting worker should wait for; zero if there is no ballast.
+    /// The free memory, in bytes, that a starting worker should wait for. 0 if there is no ballast to free.
     pub fn floor(&self) -> u64 {
         if self.chunks.is_empty() {
             0
@@ -110,7 +118,7 @@ impl Ballast {
         while watermarks::free_ram() < low_bytes(self.min) && self.chunks.pop().is_some() {}
     }
 
-    /// Whether none is left, and a real-time thread cannot get enough for a fork even so.
+    /// True if all the ballast is freed, and a real-time thread still cannot get enough memory for a fork.
     pub fn is_spent_in_vain(&self) -> bool {
         let min = self.min.refreshed();
         let fork = FORK_PAGES * rustix::param::page_size() as u64;

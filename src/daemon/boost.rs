@@ -1,7 +1,9 @@
-//! Ending the kernel's watermark boost, should someone have turned it on again beside swap.
+//! Turns off the kernel's watermark boost before a fork, in case someone has turned it on again.
 //!
-//! A boost can raise the min watermark by more than all of the ballast, and only swapping ends it.
-//! Real-time threads may ignore it for single pages, but a fork or a new thread needs larger blocks.
+//! One boost can raise the min watermark by more than the whole ballast (32 MiB with 16 KiB pages). Only
+//! swapping ends a boost, and nothing can be swapped out without a worker. A boost blocks the multi-page
+//! allocations that a fork or a new thread needs. Before Linux 6.3 it also blocks a real-time thread's
+//! single pages.
 
 use std::io;
 
@@ -10,7 +12,7 @@ use crate::sys::watermarks::BOOST_FACTOR;
 
 pub struct Boost {
     factor: Sysctl,
-    /// Writing it has the kernel work out its watermarks anew, which ends a boost that has begun.
+    /// Writing this sysctl makes the kernel recompute its watermarks, which ends a boost in progress.
     scale: Sysctl,
 }
 
@@ -22,7 +24,7 @@ impl Boost {
         })
     }
 
-    /// It opens no file, so it works without free memory.
+    /// Disables boosts, and ends any current one. It opens no file, so it works without free memory.
     pub fn turn_off(&self) {
         let Self { factor, scale } = self;
         let _ = factor.set(0).and_then(|()| scale.set(scale.get()?));

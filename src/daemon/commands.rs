@@ -1,5 +1,6 @@
-//! The commands that a keeper starts: a kept directory's syncs, `recover`, and the device's own removal.
-//! They do the checks and the work, since a keeper must never wait for a file system.
+//! Starts the commands that a keeper needs run: `sync` for a kept directory, `recover` and `remove`.
+//!
+//! They run as separate processes, because a keeper must never wait for a file system.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -14,19 +15,21 @@ use super::record::{Record, SHUTDOWN_SIGNAL, Usage};
 use super::shared_state::{Field, SharedState};
 use crate::sys::{machine, process};
 
-/// The pause when another command is at work.
+/// How long to wait before trying again while another command holds the device's lock.
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
-/// A `recover` that has not succeeded is started again after this long, doubling up to the second.
+/// The first and the longest delay before a `recover` that has not succeeded is started again. The delay
+/// doubles each time.
 const RECOVERY_PAUSES: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(3600));
 
 pub struct Commands {
-    /// The table of mounts, for a device that was created to be mounted.
+    /// `/proc/self/mountinfo`, if the device was created to be mounted.
     mounts: Option<File>,
     mounts_have_changed: bool,
-    /// The table of swap areas, for a block device.
+    /// `/proc/swaps`, for a block device. The keeper watches it to notice a `swapon` or `swapoff` by
+    /// others.
     swaps: Option<File>,
     is_recovery_due: bool,
-    /// When the last `recover` was started and how long it gets, until it has succeeded.
+    /// When the last `recover` started, and the delay before it is repeated. `None` once it has succeeded.
     recovery: Option<(Instant, Duration)>,
     last_sync: Option<Child>,
 }
@@ -48,7 +51,7 @@ impl Commands {
         })
     }
 
-    /// The tables of mounts and of swap areas, to be polled for priority data.
+    /// The mount table and the swap table. Each signals `POLLPRI` when it changes.
     pub fn tables(&self) -> [Option<BorrowedFd<'_>>; 2] {
         [&self.mounts, &self.swaps].map(|table| table.as_ref().map(AsFd::as_fd))
     }
@@ -58,12 +61,13 @@ impl Commands {
         self.is_recovery_due |= of_swaps;
     }
 
-    /// Has `denseram recover` run soon.
+    /// Schedules a run of `denseram recover`.
     pub fn want_recovery(&mut self) {
         self.is_recovery_due = true;
     }
 
-    /// Starts what is due, and returns how long until something next is.
+    /// Starts the commands that are due. Returns the time until the next is due, or `None` if none is
+    /// planned.
     pub fn start_due(&mut self, record: &Record, state: &SharedState) -> Option<Duration> {
         if state.get(Field::RecoveriesDone) == state.get(Field::RecoveriesAsked) {
             self.recovery = None;
@@ -99,11 +103,13 @@ impl Commands {
         if !is_sync_due && !self.mounts_have_changed && !self.is_recovery_due {
             return until_sync();
         }
-        // `create` has yet to mount it, or `remove` has just unmounted it.
+        // Another command holds the lock, so a missing mount means nothing yet: `create` may be about to
+        // mount the device, or `remove` may just have unmounted it.
         let Ok(lock) = record.entry().try_lock_commands() else {
             return Some(RETRY_PAUSE);
         };
-        // Once a kept directory is unmounted, people work on the files underneath.
+        // A kept directory (it has an index) always ends when it is unmounted, because users then change
+        // the files underneath.
         let ends = || record.mount.ends_when_unmounted || record.entry().path("index").exists();
         let is_unmounted = std::mem::take(&mut self.mounts_have_changed)
             && ends()
@@ -125,7 +131,8 @@ impl Commands {
         }
         if is_sync_due {
             schedule();
-            // Children are reaped by the kernel, so one that has ended gives an error.
+            // The keeper ignores SIGCHLD, so the kernel reaps children, and waiting for one that has ended
+            // gives an error.
             let last = self.last_sync.as_mut().map(Child::try_wait);
             if !is_unmounted && !matches!(last, Some(Ok(None))) {
                 self.last_sync = start(record, &["sync"]);
@@ -134,10 +141,11 @@ impl Commands {
         until_sync()
     }
 
-    /// `when` is a flag of `remove`. The keeper serves until that command kills it.
+    /// Starts `denseram remove` with the flag `when`. The keeper runs on until that command kills it.
     pub fn start_removal(&mut self, record: &Record, when: &str) {
         (self.mounts, self.mounts_have_changed) = (None, false);
-        // systemd goes on signalling whatever appears in the cgroup. The command inherits this.
+        // systemd signals every process that appears in the cgroup. The command inherits the ignored
+        // signal.
         process::ignore_signals(&[SHUTDOWN_SIGNAL]);
         start(
             record,

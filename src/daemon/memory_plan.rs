@@ -1,8 +1,9 @@
-//! What a device costs besides its data, line by line. `create`'s refusals, the limit and `status`
-//! all read it.
+//! Computes how much RAM a device needs besides its data. `create`, the limit and `status` all use this
+//! plan.
 //!
-//! Swap locks its memory, so its lines are what it holds from the start. Any other device touches
-//! memory only as it works and gives it back when idle, so its lines are allowances for a busy one.
+//! A swap device locks its memory, so its figures are what it holds from the start. Any other device
+//! touches memory only as it works, and returns it when idle, so its figures are allowances for a busy
+//! device.
 
 use anyhow::ensure;
 use rustix::param::page_size;
@@ -15,49 +16,57 @@ use crate::size::{self, KIB, MIB};
 use crate::store;
 use crate::sys::process::STACK_BYTES;
 
-/// A limit must leave this many of maintenance's margins: that, the dictionaries, and some data.
+/// The least room that a limit must leave, in margins (usually 1 MiB each): one for maintenance, and the
+/// rest for dictionaries and some data.
 const LEAST_MARGINS: u64 = 3;
-/// Tables up to this size come out of that room.
+/// Tables smaller than this many bytes fit in that room, and so do not raise the smallest limit.
 const SMALL_TABLES: u64 = 256 * KIB;
 
-/// The reserve has so much for each queue, or this fraction of RAM if that is more. It stays within
-/// these bounds, and within this fraction of a limit. What swap-outs free shows late: about 500 pages, of
-/// whatever size, wait for reclaim's next look or on a processor's list. The least reserve lasts until then.
+/// The least bytes of swap's reserve for each thread that serves requests.
 const RESERVE_PER_THREAD: u64 = 512 * KIB;
+/// The reserve is also at least 1/N of RAM.
 const RESERVE_OF_RAM: u64 = 2048;
+/// The smallest reserve, in system pages. The memory that a swap-out frees appears late: about 500 pages,
+/// whatever their size, wait for reclaim's next scan or on a per-CPU list. The reserve must last until
+/// then.
 const LEAST_RESERVE_PAGES: u64 = 512;
 const MOST_RESERVE_BYTES: u64 = 32 * MIB;
+/// The reserve is at most 1/N of the device's limit.
 const RESERVE_OF_LIMIT: u64 = 8;
+/// A watermark boost can raise the kernel's min watermark to this many times its usual level.
 const MIN_FREE_BOOST: u64 = 4;
-/// Ballast beyond a worker's own memory: the kernel's for its threads and rings, and freed pages
-/// that stay on a processor's list.
+/// Bytes of ballast beyond the worker's own memory. They cover the kernel's memory for the worker's threads
+/// and rings, and freed pages that stay on a per-CPU list.
 const BALLAST_MARGIN: u64 = 3 * MIB / 2;
-/// The ballast for page tables grows in steps of this much of the store, and half a step ahead.
+/// The ballast for page tables grows each time the store grows by this many bytes, half a step in advance.
 const MAPPED_STEP: u64 = 128 * MIB;
-/// One byte of page table maps this many.
+/// The bytes of memory that one byte of page table maps.
 const MAPPED_PER_TABLE_BYTE: u64 = 512;
 
-/// Maintenance, refill, helper, canary and watchdog. Flash I/O and the front end add theirs.
+/// The threads that every swap worker has: maintenance, refill, helper, canary and watchdog. Flash I/O and
+/// the front end add more.
 const SWAP_THREADS: u64 = 5;
-/// A locked process's first stack.
+/// The bytes that the main thread's stack takes in a process that is locked in RAM.
 const MAIN_STACK: u64 = 132 * KIB;
-/// The heap and the libraries' data, in the locked worker and in its keeper.
+/// The bytes of heap and library data in a locked worker, and in its keeper.
 const WORKER_HEAP: u64 = 950 * KIB;
 const KEEPER_HEAP: u64 = 400 * KIB;
-/// What the standby or the supplier does not share with the keeper, besides its stack.
+/// The bytes that the standby or the supplier does not share with the keeper, not counting its stack.
 const HELPER_HEAP: u64 = 160 * KIB;
+/// The number of helper processes: the standby and the supplier.
 const HELPERS: u64 = 2;
-/// The page tables of each process for all but the store.
+/// The bytes of page tables in each process, not counting those that map the store.
 const OWN_PAGE_TABLES: u64 = 84 * KIB;
 
-/// Allowances for what a device that is not locked touches. They hold at zstd's usual levels.
+/// Allowances, in bytes, for what a device that is not locked in RAM touches. They are enough for the usual
+/// zstd levels.
 const TOUCHED_HEAP: u64 = 512 * KIB;
 const TOUCHED_STACK: u64 = 32 * KIB;
 const TOUCHED_SHARED_STACKS: u64 = 256 * KIB;
 const TOUCHED_CONTEXT: u64 = 608 * KIB;
 const TOUCHED_SHARED_CONTEXTS: u64 = 3 * MIB / 2;
 const TOUCHED_INDEX: u64 = 256 * KIB;
-/// The log's two segments, and as much again for the threads that read flash.
+/// Two segment buffers for the flash log. The threads that read flash are allowed the same amount again.
 const TOUCHED_FLASH: u64 = MIB;
 
 fn usual_reserve(ram: u64, threads: u64, page_bytes: u64) -> u64 {
@@ -71,50 +80,51 @@ fn largest_reserve(limit: Option<u64>) -> u64 {
     limit.map_or(u64::MAX, |limit| limit / RESERVE_OF_LIMIT)
 }
 
-/// What a plan depends on.
+/// The facts from which a plan is computed. Sizes are in bytes.
 #[derive(Clone, Copy)]
 pub struct Inputs {
     pub ram: u64,
     pub size: u64,
     pub limit: Option<u64>,
     pub is_swap: bool,
-    /// Whether each thread needs a zstd context of its own.
+    /// True if writes are compressed with zstd, so that each thread needs a zstd context of its own.
     pub writes_zstd: bool,
-    /// 0 for no backing store.
+    /// The backing store's size, or 0 if there is none.
     pub backing_bytes: u64,
-    /// The route's needs on this many processors.
+    /// The threads and buffers that the front end needs on this machine.
     pub frontend: serve::Footprint,
-    /// Whether its buffers are in a journal, and so not in the scratch segment.
+    /// True if the front end's buffers are in its journal, and so not in the scratch segment.
     pub has_journal: bool,
     pub program_bytes: u64,
 }
 
-/// Bytes of RAM. This is a part of `status --json`.
+/// The RAM that a device needs besides its data, in bytes. This is a part of `status --json`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct MemoryPlan {
     /// The store's fixed tables.
     pub tables: u64,
-    /// Swap: frames that are kept ready for swap-outs. They are a part of the room for data.
+    /// Swap only: frames that are kept ready for swap-outs. They count as a part of the room for data.
     pub reserve: u64,
-    /// Swap: what the supplier holds for the next worker to start in.
+    /// Swap only: memory that the supplier holds, so that the next worker can start.
     pub ballast: u64,
-    /// For requests, flash, the probe and the search for duplicates.
+    /// Buffers for requests, flash, the probe and the search for duplicates.
     pub buffers: u64,
     pub codec_contexts: u64,
     pub stacks: u64,
-    /// The processes' heaps, libraries' data and own page tables.
+    /// The processes' heaps, library data and own page tables.
     pub heap: u64,
-    /// The program and its libraries, which swap locks. They are page cache that every denseram
-    /// shares, so neither `memory_bytes` nor the limit counts them.
+    /// The code of the program and its libraries, which swap locks in RAM. It is page cache that all
+    /// denseram processes share, so neither `memory_bytes` nor the limit counts it.
     pub program_text: u64,
-    /// Swap: how much of `tables`, `buffers` and `codec_contexts` the keeper holds for every worker in turn.
+    /// Swap only: the part of `tables`, `buffers` and `codec_contexts` that is in the scratch segment,
+    /// which the keeper holds and each worker reuses.
     #[serde(skip)]
     pub scratch: u64,
-    /// Swap: how much of `buffers` is in the route's journal.
+    /// Swap only: the part of `buffers` that is in the front end's journal.
     #[serde(skip)]
     pub journal: u64,
-    /// Swap that does not write with zstd: its threads have one zstd context among them.
+    /// True for swap that does not compress writes with zstd. Its threads share one zstd context.
     #[serde(skip)]
     pub shares_compressor: bool,
 }
@@ -129,15 +139,18 @@ impl MemoryPlan {
         }
     }
 
-    /// The ballast for a worker that took `worker_bytes` to start, and must map so much of the store.
+    /// The bytes of ballast for a worker that needs `worker_bytes` to start, and that must also build page
+    /// tables for `mapped` bytes of the store.
     pub fn ballast_for(worker_bytes: u64, mapped: u64) -> u64 {
         let mapped = (mapped + MAPPED_STEP / 2).next_multiple_of(MAPPED_STEP);
         worker_bytes + mapped / MAPPED_PER_TABLE_BYTE + BALLAST_MARGIN
     }
 
-    /// The reserve for swap without real-time scheduling, given `vm.min_free_kbytes` in bytes. An
-    /// ordinary thread gets nothing below that mark, or four times it should boosts be on. The reserve
-    /// must carry swap-outs until they have freed as much.
+    /// The reserve, in bytes, for swap that may not use real-time scheduling. `min_free` is
+    /// `vm.min_free_kbytes` in bytes.
+    ///
+    /// An ordinary thread cannot allocate below that watermark, or below four times the watermark during a
+    /// boost. So the reserve must last until swap-outs have freed that much.
     pub fn reserve_without_real_time(&self, min_free: u64, limit: Option<u64>) -> u64 {
         let wanted = (MIN_FREE_BOOST * min_free).min(MOST_RESERVE_BYTES);
         self.reserve.max(
@@ -147,12 +160,12 @@ impl MemoryPlan {
         )
     }
 
-    /// The probe's bitmaps, which are the kernel's memory: two bits for each swap slot.
+    /// The kernel memory that the probe's two bitmaps take. Each has one bit for each swap slot.
     pub fn probe_bytes(size: u64) -> u64 {
         size / page_size() as u64 / 4
     }
 
-    /// All that counts against the limit outside the store.
+    /// All the memory outside the store that counts against the limit.
     pub fn process_bytes(&self) -> u64 {
         self.ballast + self.buffers + self.codec_contexts + self.stacks + self.heap
     }
@@ -283,7 +296,7 @@ mod tests {
             [2, 4, 32, 2]
         );
         let [one, four] = [1, 4].map(|processors| plan(true, GIB, processors, None, 0));
-        // Buffers follow RAM, however many processors there are, and need no ballast.
+        // The amount of RAM bounds the buffers, however many CPUs there are. Buffers need no ballast.
         assert_eq!(
             plan(true, GIB, 64, None, 0).buffers,
             plan(true, GIB, 8, None, 0).buffers

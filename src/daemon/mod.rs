@@ -1,7 +1,8 @@
-//! The processes behind a device, and the formats through which commands reach them.
+//! The processes that run a device, and the formats through which commands talk to them.
 //!
-//! A *keeper* holds the device's region and descriptors, and forks a *worker* that serves I/O.
-//! A *standby* takes the keeper's place when that dies. See `docs/design.md`.
+//! The *keeper* holds the device's shared memory (the region) and file descriptors. It forks the *worker*,
+//! which serves I/O. The *standby* takes over if the keeper dies. On swap, the *supplier* frees memory for
+//! a restart. See `docs/internals/design.md`.
 
 mod apart;
 mod ballast;
@@ -30,22 +31,25 @@ pub use self::worker::may_use_real_time;
 use crate::store::{TRAINING_HEAP_BYTES, train_dictionary};
 use crate::sys::{memory, process};
 
-/// What the daemon's processes are started as. systemd spares such a name at shutdown.
+/// The `argv[0]` of a device's processes. At shutdown, systemd spares processes whose name starts with `@`.
 pub const PROGRAM: &str = "@denseram";
 
-/// Whether a process whose first argument is `program` is one of a device's own.
+/// True if a process whose `argv[0]` is `program` belongs to a device.
 pub fn is_daemon(program: &str) -> bool {
     program.starts_with("@dense")
 }
 
-/// If this process was started as one of a device's own, runs it to its end. These arguments pass
-/// between releases at an upgrade, so their meaning is fixed.
+/// If this process was started as one of a device's processes, runs it and returns its exit code. `None`
+/// for an ordinary command.
+///
+/// During an upgrade one release passes these arguments to another, so their meaning must never change.
 pub fn run_if_started_as_one() -> Option<ExitCode> {
     std::env::args_os()
         .next()
         .filter(|program| program == PROGRAM)?;
     let _ = rustix::thread::set_name(c"denseram");
-    // A worker with one dead thread would hang its device, while a dead worker is replaced.
+    // Exit on any panic. A worker with one dead thread would hang its device, but a dead worker is
+    // replaced.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
@@ -71,16 +75,19 @@ pub fn run_if_started_as_one() -> Option<ExitCode> {
             "this denseram does not know the request {arguments:?}"
         )),
     };
-    // Whoever started it reads the reason from standard output.
+    // The parent reads the reason for a failure from our standard output.
     let failed = outcome
         .inspect_err(|error| drop(write!(std::io::stdout(), "{error:#}")))
         .is_err();
     Some(ExitCode::from(u8::from(failed)))
 }
 
-/// Trains a dictionary as an ordinary process, which the kernel may kill. If that `is_urgent`, it must
-/// be done before programs have filled the store, so it runs ahead of them. It also takes and locks
-/// all its memory at once: when the store is full, each page would cost it seconds in reclaim.
+/// Trains a dictionary from the sample on standard input. Training allocates, which a swap worker must not,
+/// so it runs in this short-lived process, which the OOM killer may end.
+///
+/// `is_urgent` means that room is short, and a fast program could fill the store before training ends. Each
+/// new page would then cost this process seconds in reclaim. So it raises its priority above other
+/// programs, and allocates and locks all its memory at the start.
 fn train(is_urgent: bool) -> anyhow::Result<()> {
     process::set_real_time(0);
     let _ = process::set_io_flusher(false);
@@ -91,13 +98,13 @@ fn train(is_urgent: bool) -> anyhow::Result<()> {
         memory::fix_heap_size(TRAINING_HEAP_BYTES);
     }
     let mut out = std::io::stdout().lock();
-    // The worker may have ended meanwhile, and then nobody needs to know.
+    // A failure means that the worker has ended, so nobody is left to tell.
     let _ = train_dictionary(std::io::stdin().lock(), &mut out).and_then(|()| out.flush());
     Ok(())
 }
 
-/// Whether swap-outs depend on a device whose processes run as those of swap. Until they do, it leaves
-/// the machine alone.
+/// False for a bare device that has a swap header but is not yet in `/proc/swaps`, and otherwise true.
+/// Until swap-outs depend on such a device, it must not change kernel settings or kill programs.
 fn is_swapped_on(record: &Record, state: &SharedState) -> bool {
     !record.swap.is_expected || state.is_set(Field::IsSwappedOn)
 }
@@ -106,7 +113,8 @@ fn may_kill(record: &Record, state: &SharedState) -> bool {
     record.kills() && is_swapped_on(record, state)
 }
 
-/// False if this device may not. It neither allocates nor waits: the kernel kills on a thread of its own.
+/// Starts the kernel's OOM killer. False if this device is not allowed to. The call neither allocates nor
+/// waits, because the kernel does the kill on a thread of its own.
 fn start_oom_killer(record: &Record, state: &SharedState) -> bool {
     let trigger = record.fds.sysrq.filter(|_| may_kill(record, state));
     let Some(Ok(trigger)) = trigger.map(process::inherited) else {
@@ -117,7 +125,7 @@ fn start_oom_killer(record: &Record, state: &SharedState) -> bool {
     true
 }
 
-/// Writes one line to the device's log, in one piece and without allocating.
+/// Writes one line to the device's log, with a single `write` and without allocating.
 fn log(name: &str, message: std::fmt::Arguments) {
     let mut line = std::io::Cursor::new([0; 512]);
     let _ = writeln!(line, "denseram: {name}: {message}");

@@ -1,5 +1,7 @@
-//! The control socket: one line of JSON each way for each connection. A release's verbs talk to
-//! older and newer workers, so requests, replies and fields are only ever added.
+//! The control socket's protocol: each connection carries one line of JSON in each direction.
+//!
+//! Commands talk to workers of older and newer releases, so requests, replies and fields may be added, but
+//! never changed or removed.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 
@@ -9,20 +11,21 @@ use serde::{Deserialize, Serialize};
 use super::status::Status;
 use crate::store::Algorithm;
 
-/// A longer request is refused.
+/// The longest request that is accepted, in bytes.
 pub const MAX_REQUEST: u64 = 1024;
+/// The longest reply that is accepted, in bytes.
 pub const MAX_REPLY: u64 = 1 << 20;
 
-/// What `set` changes. `Some(None)` takes a bound away.
+/// The changes that `set` asks for. `None` leaves a setting alone, and `Some(None)` removes a bound.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Changes {
     /// A mounted disk's size.
     pub size: Option<u64>,
-    /// The time between a kept directory's syncs; zero for none.
+    /// The time between a kept directory's syncs. Zero turns periodic syncs off.
     pub sync_interval: Option<std::time::Duration>,
     /// The most RAM that the device may cost.
     pub limit: Option<Option<u64>>,
-    /// With a limit: how it was written, if it is to follow the machine's RAM.
+    /// The limit as the user wrote it, such as `25%`, if it should follow the machine's amount of RAM.
     pub limit_formula: Option<String>,
     /// How new pages are compressed.
     pub algorithm: Option<Algorithm>,
@@ -30,7 +33,7 @@ pub struct Changes {
     pub write_budget: Option<Option<u64>>,
 }
 
-/// A bound that is absent, on the wire.
+/// The value that means "no bound" in a request.
 pub const UNBOUNDED: u64 = u64::MAX;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -48,11 +51,11 @@ pub enum Request {
         idle_seconds: u64,
     },
     Check,
-    /// How the job with this ticket is going.
+    /// Asks for the progress of the job that has this ticket number.
     Progress {
         ticket: u64,
     },
-    /// Hand the device to the program of the process that asks.
+    /// Upgrades the device to the executable of the process that sends this request.
     Upgrade,
 }
 
@@ -67,15 +70,15 @@ pub enum Reply {
         ticket: u64,
         thousandths: u32,
     },
-    /// Another job is under way, or this one was lost with its worker.
+    /// Another job is running, or the worker that ran this job has died. Submit the job again.
     AskAgain,
 }
 
-/// What `check` found. This is `check --json`.
+/// What `check` found. This is the output of `check --json`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CheckReport {
-    /// The invariant that does not hold, if any.
+    /// The store's invariant that is broken, if any.
     pub violation: Option<String>,
     pub pages: u64,
     pub unreadable_pages: u64,
@@ -88,13 +91,14 @@ pub fn send(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> 
     stream.write_all(&line)
 }
 
+/// Reads and parses one line of at most `most` bytes.
 pub fn receive<T: DeserializeOwned>(stream: impl Read, most: u64) -> io::Result<T> {
     let mut line = Vec::new();
     BufReader::with_capacity(1024, stream.take(most)).read_until(b'\n', &mut line)?;
     if !line.ends_with(b"\n") {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
-    // Deep nesting would grow the stack, which a swap server must not.
+    // Deep nesting would make the parser grow the stack, which a swap worker must never do.
     if line.iter().filter(|byte| b"[{".contains(byte)).count() as u64 > most / 128 {
         return Err(io::Error::new(
             io::ErrorKind::InvalidData,

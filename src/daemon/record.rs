@@ -1,5 +1,7 @@
-//! What a device is. Every keeper is started with it, and `remove` reads it from
-//! the runtime directory. Other releases read it too, so fields are only ever added.
+//! The device record, which describes one device. Each keeper gets it as an argument, and commands read it
+//! from the runtime directory.
+//!
+//! Other releases read it too, so fields may be added, but never changed or removed.
 
 use std::os::fd::RawFd;
 use std::path::PathBuf;
@@ -14,15 +16,15 @@ use crate::serve::{Route, Wanted};
 use crate::store::{Algorithm, PAGE, SharedRegion};
 use crate::sys::{machine, segments};
 
-/// The version of the record, the shared state and the keeper's arguments.
+/// The format version of the record, the shared state and the keeper's arguments.
 pub const FORMAT: u32 = 1;
 
-/// Asks for the device to be removed as soon as nothing uses it.
+/// The signal that asks a keeper to remove its device as soon as nothing uses it.
 pub const SHUTDOWN_SIGNAL: i32 = libc::SIGPWR;
-/// Has a keeper look at the shared state. A process that does not expect it ignores it.
+/// The signal that makes a keeper read the shared state again. A process without a handler ignores SIGURG.
 pub const LOOK_SIGNAL: i32 = libc::SIGURG;
 
-/// The context of an error about a record that cannot be read at all.
+/// The error context that marks a record as impossible to parse.
 #[derive(Clone, Copy, Debug)]
 pub struct Damaged;
 
@@ -37,21 +39,21 @@ pub struct Record {
     pub format: u32,
     pub name: String,
     pub usage: Usage,
-    /// The block device's path or the NBD URI; empty until it is known.
+    /// The block device's path, or the NBD URI. It is empty until the device exists.
     pub device: String,
-    /// The block device's number, which outlasts its node; 0 if it is not known.
+    /// The block device's number, which still identifies it if its node is deleted. 0 if it is not known.
     #[serde(default)]
     pub device_number: u64,
     pub route: Route,
-    /// The System V id of the store's region.
+    /// The System V shared memory id of the store's region.
     pub region: i32,
-    /// Its System V key. A region without one ends with the device's processes.
+    /// The region's System V key. A region without a key is freed when the device's processes end.
     #[serde(default)]
     pub region_key: Option<i32>,
-    /// 0 if it is not known.
+    /// The device's sector size, or 0 if it is not known.
     #[serde(default)]
     pub sector_bytes: u32,
-    /// Whether it was created to stay in its creator's cgroup.
+    /// True if the device's processes stay in the cgroup of whoever created the device.
     #[serde(default)]
     pub supervised: bool,
     #[serde(default)]
@@ -59,76 +61,79 @@ pub struct Record {
     pub backing: Option<PathBuf>,
     /// The runtime directory.
     pub directory: PathBuf,
-    /// How many directories, from the mount point up, were made for the device and go with it.
+    /// How many directories were created for the mount point, counted from the mount point upwards. They
+    /// are removed with the device.
     pub made_directories: usize,
-    /// RAM to keep ready for swap-outs.
+    /// The RAM that is kept ready for swap-outs.
     pub reserve_bytes: u64,
-    /// The plan's [`process_bytes`](MemoryPlan::process_bytes), for releases that make no plan.
+    /// The plan's [`process_bytes`](MemoryPlan::process_bytes), for older releases that compute no plan.
     pub overhead_bytes: u64,
     pub warnings: Vec<String>,
-    /// A cgroup that was made for the device, and is ours to remove. systemd removes its own.
+    /// The cgroup that we created for the device, and must remove. `None` if systemd created it.
     #[serde(default)]
     pub cgroup: Option<PathBuf>,
-    /// Whether systemd sends the keeper [`SHUTDOWN_SIGNAL`] when the machine shuts down.
+    /// True if systemd sends the keeper [`SHUTDOWN_SIGNAL`] when the machine shuts down.
     #[serde(default)]
     pub ends_at_shutdown: bool,
     #[serde(default)]
     pub mount: Mount,
-    /// Set only once the directory's files are all in RAM.
+    /// For a kept directory. It is set only once all of the directory's files are loaded into RAM.
     #[serde(default)]
     pub kept: Option<Kept>,
-    /// The device as it was on a route that has died, until its mounts have moved to this one.
+    /// The previous record, if the device's front end died and was replaced. It stays until the mounts have
+    /// moved to the new block device.
     #[serde(default)]
     pub replaced: Option<Box<Record>>,
     pub fds: Fds,
 }
 
-/// More about a device that is swap, or may become swap.
+/// The record's fields for a device that is swap, or may become swap.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Swap {
-    /// A bare device that holds a swap header: its processes run as those of swap do.
+    /// True for a bare device on which someone has written a swap header. Its processes run in swap mode
+    /// (locked in RAM and real-time), so that they are ready for a `swapon`.
     pub is_expected: bool,
-    /// Whether nobody chose its size, so that the swap area may be cut beside other swap.
+    /// True if the user chose no size. The swap area may then be shrunk while other swap is on.
     pub has_default_size: bool,
-    /// Whether a probe has passed the self-test on this kernel.
+    /// True if the probe has passed its self-test on this kernel.
     pub is_probe_proven: bool,
-    /// A thread of this name arms the probe when it turns swap on.
+    /// The thread name that marks a `swapon` as ours, and so arms the probe.
     pub arming_thread: String,
 }
 
-/// More about a [`Usage::Mount`].
+/// The record's fields for a [`Usage::Mount`].
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Mount {
-    /// As `--mount-options` takes them.
+    /// The mount options, in the syntax of `--mount-options`.
     pub options: String,
-    /// The time between a kept directory's syncs; 0 for none.
+    /// The time between a kept directory's syncs. Zero turns periodic syncs off.
     pub sync_interval: Duration,
     pub ends_when_unmounted: bool,
 }
 
-/// The directory underneath a kept one.
+/// The directory on disk that lies underneath a kept directory's mount, and receives its syncs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Kept {
-    /// Its path without symbolic links.
+    /// The directory's path, with symbolic links resolved.
     pub directory: PathBuf,
     pub device: u64,
     pub inode: u64,
-    /// What in it stays underneath, and shows through a bind mount.
+    /// The paths in the directory that stay on disk, and are visible through bind mounts.
     #[serde(default)]
     pub passed: Vec<PathBuf>,
 }
 
-/// What a device is for.
+/// What a device was created for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Usage {
-    /// A block device with nothing on it.
+    /// A block device that we neither format nor mount.
     Bare,
-    /// Swap, turned on.
+    /// A swap area that we turn on.
     Swap {
-        /// From -1 (the kernel chooses) to 32767.
+        /// The swap priority, from -1 (the kernel chooses) to 32767.
         priority: i16,
         /// Whether to start the OOM killer when nothing more can be stored.
         oom_kill: bool,
@@ -140,7 +145,7 @@ pub enum Usage {
 }
 
 impl Usage {
-    /// Its name in `status`.
+    /// The name that `status` shows.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Bare => "bare",
@@ -151,24 +156,26 @@ impl Usage {
     }
 }
 
-/// The descriptors that keeper and worker inherit, under the same numbers in each.
+/// The file descriptors that the keeper and the worker inherit. The numbers are the same in each process.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Fds {
     /// The listening control socket.
     pub control: RawFd,
-    /// The ublk driver, the NBD driver's socket, the FUSE connection or the listening NBD socket.
+    /// The front end's descriptor: the ublk driver, the NBD driver's socket, the FUSE connection or the
+    /// listening NBD socket.
     pub front: RawFd,
-    /// A socket pair in which NBD clients wait for the next worker.
+    /// A socket pair that holds the connections of NBD clients until the next worker takes them.
     pub mailbox: [RawFd; 2],
     pub backing: Option<RawFd>,
-    /// The free-slot probe's array and ring.
+    /// The probe's BPF array and ring buffer.
     pub probe: Option<[RawFd; 2]>,
-    /// An array with a bit for each slot whose page was swept. The first release made none.
+    /// A BPF array with one bit for each swap slot whose page was swept. Devices of the first release have
+    /// none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub swept: Option<RawFd>,
     /// `/proc/sysrq-trigger`, if the OOM killer may be started.
     pub sysrq: Option<RawFd>,
-    /// Every descriptor to hand on: those above, and those that work by being open.
+    /// Every descriptor that a new keeper must inherit: those above, and those that only have to stay open.
     pub all: Vec<RawFd>,
 }
 
@@ -197,7 +204,7 @@ impl Record {
         serde_json::to_string(self).context("paths must be valid UTF-8")
     }
 
-    /// The plan for a device of `size` bytes on this machine, with this program.
+    /// The memory plan for a device of `size` bytes, on this machine and with this executable.
     pub fn plan_for(
         &self,
         size: u64,
@@ -227,7 +234,7 @@ impl Record {
         })
     }
 
-    /// The plan for the live device, which keeps the reserve that it was created with.
+    /// The memory plan for the running device. The reserve keeps the size that it was created with.
     pub fn plan(&self, region: &SharedRegion) -> MemoryPlan {
         let plan = self.plan_for(
             region.size(),
@@ -241,28 +248,28 @@ impl Record {
         }
     }
 
-    /// Whether it may have programs killed when nothing more can be stored.
+    /// True if the device may have programs killed when nothing more can be stored.
     pub fn kills(&self) -> bool {
         self.swap.is_expected || matches!(self.usage, Usage::Swap { oom_kill: true, .. })
     }
 
-    /// Whether its processes run as those of swap must.
+    /// True if the device's processes run in swap mode: locked in RAM, and at real-time priority.
     pub fn is_swap(&self) -> bool {
         self.swap.is_expected || matches!(self.usage, Usage::Swap { .. })
     }
 
-    /// Whether someone may make it swap by hand, and it can then be protected.
+    /// True for a bare device whose front end is safe for swap, so that someone may run `mkswap` on it.
     pub fn may_become_swap(&self) -> bool {
         self.usage == Usage::Bare && self.route.frontend().swap_margin().is_some()
     }
 
-    /// Whether its region still exists, even if its processes do not.
+    /// True if the device's region still exists, even if its processes are gone.
     pub fn has_lasting_region(&self) -> bool {
         let id = self.region_key.and_then(|key| segments::id_of(key).ok());
         id == Some(self.region)
     }
 
-    /// Lets the region end with the last process that has it attached.
+    /// Marks the region for deletion. The kernel frees it when the last process detaches.
     pub fn destroy_region(&self) {
         if self.has_lasting_region() {
             let _ = segments::destroy(self.region);
@@ -274,7 +281,7 @@ impl Record {
 mod tests {
     use super::*;
 
-    /// One record of each route, as format 1 was released.
+    /// One record for each route, as the release that introduced format 1 wrote them.
     const RELEASED: &str = include_str!("../../tests/fixtures/formats/records-1.jsonl");
 
     #[test]

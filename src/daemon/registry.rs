@@ -1,5 +1,7 @@
-//! The runtime directory. A device has a lock there that its processes hold, a control socket, a
-//! record and a log. A command that changes it holds a second lock meanwhile.
+//! The runtime directory, in which commands find devices.
+//!
+//! Each device has a record there, a control socket, a log, and a lock file that its processes hold. A
+//! command holds a second lock while it changes the device.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io;
@@ -21,9 +23,10 @@ use crate::sys::swap::is_same;
 
 const MAX_NAME_BYTES: usize = 32;
 const LOCK_RETRY: Duration = Duration::from_millis(5);
+/// The longest wait for a device's exiting processes to release its lock.
 const ENDING_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Accepts a device's name. Names become file names and metric labels, so they are plain.
+/// Validates a device name. Names become file names and metric labels, so few characters are allowed.
 pub fn parse_name(text: &str) -> Result<String, String> {
     let plain = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
     if (1..=MAX_NAME_BYTES).contains(&text.len())
@@ -54,19 +57,19 @@ pub fn directory() -> anyhow::Result<PathBuf> {
         _ => format!("/tmp/denseram-{}", geteuid().as_raw()).into(),
     };
     if let Ok(facts) = fs::symlink_metadata(&path) {
-        // Root may look after a user's devices, but only when told where they are.
+        // Root may manage another user's devices, but only through an explicit DENSERAM_RUNTIME_DIR.
         let owned = facts.uid() == geteuid().as_raw()
             || (geteuid().is_root() && from("DENSERAM_RUNTIME_DIR").is_some());
         ensure!(
             owned && (facts.is_symlink() || facts.mode() & 0o022 == 0),
-            "{} is another user's, or others can write to it; set DENSERAM_RUNTIME_DIR to a private directory",
+            "{} belongs to another user, or others can write to it; set DENSERAM_RUNTIME_DIR to a private directory",
             path.display()
         );
     }
     Ok(path)
 }
 
-/// The names that have a record, in order.
+/// The names of all devices that have a record, sorted.
 pub fn names() -> anyhow::Result<Vec<String>> {
     let entries = match fs::read_dir(directory()?) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -79,7 +82,8 @@ pub fn names() -> anyhow::Result<Vec<String>> {
     Ok(names)
 }
 
-/// Makes others who choose a free name wait, for as long as the result is open.
+/// Locks the runtime directory until the returned file is closed, so that two commands cannot choose the
+/// same free name.
 pub fn lock_names() -> anyhow::Result<File> {
     let directory = directory()?;
     make_directory(&directory)
@@ -92,14 +96,16 @@ fn make_directory(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-/// Keeps other commands off a name, or off what devices share, until it is dropped. A forked child shares it.
+/// A lock that keeps other commands away from one device, or from settings that all devices share. Dropping
+/// it unlocks. A forked child shares the lock.
 pub struct CommandLock {
     file: File,
     path: PathBuf,
 }
 
 impl CommandLock {
-    /// Waits for the lock that is the file `name`, for as long as `may_wait` succeeds.
+    /// Locks the file `name` in `directory`. While another process has the lock, it waits until `may_wait`
+    /// returns an error.
     pub fn take(
         directory: &Path,
         name: &str,
@@ -109,7 +115,7 @@ impl CommandLock {
         make_directory(directory).with_context(trouble)?;
         let path = directory.join(name);
         loop {
-            // Readable by all, since root may lock a name in a user's directory.
+            // The file is readable by all, because root may create it in a user's directory.
             let flags = OFlags::CREATE | OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOFOLLOW;
             let file = File::from(
                 rustix::fs::open(&path, flags, Mode::from(0o644)).with_context(trouble)?,
@@ -132,12 +138,13 @@ impl Drop for CommandLock {
     }
 }
 
-/// A lock's last holder removes its file just before letting go, so a new holder must check this.
+/// True if `path` still names the open file `lock`. A holder deletes the lock file just before it unlocks,
+/// so the next holder may have locked a deleted file.
 fn is_named(lock: &File, path: &Path) -> bool {
     matches!((lock.metadata(), fs::metadata(path)), (Ok(held), Ok(named)) if is_same(&named, &held))
 }
 
-/// One name's files.
+/// The files of one device in the runtime directory.
 pub struct Entry {
     pub directory: PathBuf,
     pub name: String,
@@ -155,7 +162,7 @@ impl Entry {
         self.directory.join(format!("{}.{extension}", self.name))
     }
 
-    /// Takes the name, unless some process has it.
+    /// Takes the lock that a device's processes hold. `None` if another process has it.
     pub fn lock(&self) -> anyhow::Result<Option<File>> {
         let trouble = || format!("cannot write to {}", self.directory.display());
         make_directory(&self.directory).with_context(trouble)?;
@@ -171,7 +178,8 @@ impl Entry {
         }
     }
 
-    /// The same, but waits for processes that are ending. A large region takes a while to free.
+    /// Like [`lock`](Self::lock), but waits for holders that are exiting, because freeing a large region
+    /// takes a while. `None` if the device is alive, or the wait timed out.
     pub fn lock_once_ended(&self) -> anyhow::Result<Option<File>> {
         let is_ending = |holder: &Holder| holder.program.is_empty();
         let began = Instant::now();
@@ -186,7 +194,8 @@ impl Entry {
         }
     }
 
-    /// Waits until no other command is changing this name, for as long as `may_wait` succeeds.
+    /// Takes the device's command lock. While another command has it, waits until `may_wait` returns an
+    /// error.
     pub fn lock_commands(
         &self,
         may_wait: impl Fn() -> anyhow::Result<()>,
@@ -194,12 +203,13 @@ impl Entry {
         CommandLock::take(&self.directory, &format!("{}.command", self.name), may_wait)
     }
 
-    /// The same without waiting.
+    /// Takes the device's command lock, or fails at once if another command has it.
     pub fn try_lock_commands(&self) -> anyhow::Result<CommandLock> {
         self.lock_commands(|| anyhow::bail!("another command is changing {}", self.name))
     }
 
-    /// Whether its processes are known to be gone. A socket that is merely out of reach is not that.
+    /// True if the device's processes are known to be gone. A control socket that is merely unreachable
+    /// does not prove that.
     pub fn has_ended(&self) -> bool {
         match self.connect().map_err(|error| error.kind()) {
             Err(io::ErrorKind::ConnectionRefused) => true,
@@ -208,7 +218,8 @@ impl Entry {
         }
     }
 
-    /// The device's own processes. One that is ending, or in mid-exec, shows no name.
+    /// The device's processes. A process that is exiting, or in the middle of an exec, has an empty program
+    /// name.
     pub fn processes(&self) -> io::Result<Vec<Holder>> {
         let path = match self.path("lock").canonicalize() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -220,12 +231,13 @@ impl Entry {
         Ok(holders)
     }
 
-    /// Whether all that is left of it is a record that cannot be read, as a crash can leave one.
+    /// True if the device's processes are gone and its record cannot be parsed, as can happen after a
+    /// crash.
     pub fn is_damaged_remnant(&self) -> bool {
         self.load().is_err_and(|error| error.is::<Damaged>()) && self.has_ended()
     }
 
-    /// Opens one of the files for appending.
+    /// Opens the device's file with this `extension` for appending, and creates it if necessary.
     pub fn create(&self, extension: &str) -> io::Result<File> {
         File::options()
             .create(true)
@@ -269,7 +281,8 @@ impl Entry {
         Ok(self.replace("json", record.to_json()?.as_bytes())?)
     }
 
-    /// Gives one of the files new contents. A kill leaves the old or the new.
+    /// Replaces the contents of one of the device's files atomically: a kill leaves the old or the new
+    /// contents.
     pub fn replace(&self, extension: &str, contents: &[u8]) -> io::Result<()> {
         let _ = fs::remove_file(self.path("new"));
         let mut new = self.create("new")?;
@@ -278,7 +291,7 @@ impl Entry {
         fs::rename(self.path("new"), self.path(extension))
     }
 
-    /// Removes the files. The lock goes last, since it guards the others.
+    /// Removes the device's files. The lock file goes last, because it guards the others.
     pub fn erase(&self) {
         for extension in [
             "json", "new", "ctl", "log", "index", "next", "synced", "damaged", "alive", "lock",
@@ -287,7 +300,8 @@ impl Entry {
         }
     }
 
-    /// A socket's address is short, so it is reached through a descriptor of the directory.
+    /// Calls `act` with a path to the control socket. A Unix socket's path is limited to about 100 bytes,
+    /// so the path goes through a descriptor of the directory.
     fn at_socket<T>(&self, act: impl FnOnce(String) -> io::Result<T>) -> io::Result<T> {
         let directory = File::open(&self.directory)?;
         act(format!(

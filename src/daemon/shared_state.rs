@@ -1,62 +1,65 @@
-//! The few words that a device's processes share, in the region's header.
+//! The counters and flags that a device's processes share. Each is a 64-bit word in the region's header.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use crate::store::SharedRegion;
 
+/// The index of a word. Other releases use the same indices, so they must never change.
 #[derive(Clone, Copy)]
 pub enum Field {
-    /// The keeper in charge.
+    /// The process id of the current keeper.
     KeeperPid = 0,
     WorkerPid = 1,
-    /// Workers that have been started, and those of them that came to serve.
+    /// How many workers have been started, and how many of them got as far as serving requests.
     WorkersStarted = 2,
     WorkersServed = 3,
-    /// The number of the last worker that came to serve.
+    /// The number of the last worker that got as far as serving, as counted by `WorkersStarted`.
     LastServed = 4,
-    /// The RAM that the keeper alone holds.
+    /// The bytes of RAM that the keeper holds and does not share.
     KeeperBytes = 5,
-    /// The RAM that the worker took to start.
+    /// The bytes of RAM that the worker needed to start.
     WorkerBytes = 6,
     PeakBytes = 7,
     OomKills = 8,
-    /// The machine's RAM when the limit was last worked out; 0 if the limit has no formula.
+    /// The machine's RAM, in bytes, when the limit's formula was last evaluated. 0 if there is no formula.
     LimitRam = 9,
-    /// The number of the block device, once its ext4 is to be held to a quota; else 0.
+    /// The block device's number, once its ext4 file system must be held to a quota. Otherwise 0.
     FileSystem = 10,
-    /// Where that one's own tables end, and the blocks that it has for files.
+    /// The first block after ext4's own tables, and the number of blocks that ext4 has for files.
     FirstDataBlock = 11,
     DataBlocks = 12,
-    /// When a kept directory is next synced, in milliseconds of the monotonic clock.
+    /// When a kept directory's next sync is due, in milliseconds of the monotonic clock.
     NextSync = 13,
-    /// The process that takes over if the keeper dies.
+    /// The id of the process that takes over if the keeper dies.
     StandbyPid = 14,
-    /// The RAM that the standby alone holds, and that the supplier does.
+    /// The bytes of RAM that the standby, and the supplier, hold and do not share.
     StandbyBytes = 15,
     SupplierBytes = 16,
-    /// [`WorkersServed`](Self::WorkersServed) when the device last got a new route.
+    /// The value of [`WorkersServed`](Self::WorkersServed) when the device last got a new route.
     ServedBeforeRoute = 17,
-    /// A bare device: 1 if the last write to its first page left a swap header there.
+    /// For a bare device: 1 if the last write to its first page left a swap header there.
     HasSwapHeader = 18,
-    /// 1 from a change of that field until a command has acted on the change.
+    /// 1 from the moment that `HasSwapHeader` changes until `recover` has acted on the change.
     SwapHeaderIsNew = 19,
-    /// A bare device: 1 while it is in `/proc/swaps`.
+    /// For a bare device: 1 while it is listed in `/proc/swaps`.
     IsSwappedOn = 20,
-    /// How often a keeper has started `recover`, and that count when the last success began.
+    /// How many times a keeper has started `recover`, and what that count was when the last successful
+    /// `recover` began.
     RecoveriesAsked = 21,
     RecoveriesDone = 22,
-    /// 1 while swap is off for its area to be cut.
+    /// 1 while swap is turned off so that the swap area can be shrunk.
     IsAreaBeingCut = 23,
-    /// The seconds between a kept directory's syncs plus one, if that was changed since its creation.
+    /// One more than the seconds between a kept directory's syncs. 0 if the record's interval still
+    /// applies.
     SyncInterval = 24,
-    /// The bytes of a file system that has room to grow; 0 if it has the whole device.
+    /// The size in bytes of a file system that is smaller than the device. 0 if it fills the device.
     FileSystemBytes = 25,
 }
 
-/// The words that hold the limit's formula, padded with zeros.
+/// The indices of the words that hold the text of the limit's formula, padded with zeros.
 const FORMULA: Range<usize> = 32..64;
-/// A limit with a longer formula is a fixed one.
+/// The longest formula that can be stored. A limit with a longer formula stays fixed.
 const MAX_FORMULA_BYTES: usize = (FORMULA.end - FORMULA.start) * size_of::<u64>();
 
 #[derive(Clone)]
@@ -75,12 +78,12 @@ impl SharedState {
         self.get(field) != 0
     }
 
-    /// Sets it, and returns what it was.
+    /// Sets the field, and returns its previous value.
     pub fn replace(&self, field: Field, value: u64) -> u64 {
         self.word(field).swap(value, SeqCst)
     }
 
-    /// The device's size as its user knows it.
+    /// The size that the user sees, in bytes: that of the file system, if it is smaller than the device.
     pub fn capacity(&self) -> u64 {
         match self.get(Field::FileSystemBytes) {
             0 => self.0.size(),
@@ -88,22 +91,22 @@ impl SharedState {
         }
     }
 
-    /// Whether the last worker that was started has come to serve.
+    /// True if the most recently started worker has got as far as serving requests.
     pub fn is_settled(&self) -> bool {
         self.get(Field::LastServed) == self.get(Field::WorkersStarted)
     }
 
-    /// Adds one, and returns the new count.
+    /// Adds one to the field, and returns the new value.
     pub fn count(&self, field: Field) -> u64 {
         self.word(field).fetch_add(1, SeqCst) + 1
     }
 
-    /// Raises it to at least `value`, and returns what it then is.
+    /// Raises the field to at least `value`, and returns the new value.
     pub fn raise(&self, field: Field, value: u64) -> u64 {
         self.word(field).fetch_max(value, SeqCst).max(value)
     }
 
-    /// Makes the limit follow the machine's RAM by `formula`, or stay as it is.
+    /// Stores the `formula` by which the limit follows the machine's `ram`. `None` makes the limit fixed.
     pub fn set_limit_formula(&self, formula: Option<&str>, ram: u64) {
         self.set(Field::LimitRam, 0);
         let Some(formula) = formula.filter(|text| text.len() <= MAX_FORMULA_BYTES) else {

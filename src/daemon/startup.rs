@@ -1,4 +1,4 @@
-//! Starting a keeper, and hearing from a new keeper or worker whether it is ready.
+//! Starts a keeper, and waits for a new keeper or worker to report that it is ready.
 
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
@@ -11,18 +11,21 @@ use super::PROGRAM;
 use super::record::Record;
 use crate::sys::process::{Spawner, is_readable};
 
-/// What a keeper or a worker writes to whoever started it; anything else is why it failed.
+/// The text that a new keeper or worker sends its parent on success. Any other text is an error message.
 pub(super) const READY: &str = "ready";
-/// A new release's keeper or worker that takes longer to start is killed, and the old goes on.
+/// How long a new release's keeper or worker may take to start. After that it is killed, and the old
+/// release continues.
 pub(super) const UPGRADE_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Why a keeper is started. The descriptor is a pidfd of the worker that starts it.
+/// Why a keeper is started. The descriptor is a pidfd of the worker that starts the keeper.
 #[derive(Clone, Copy)]
 pub enum Role {
+    /// The device has no processes: it is new, or all of them have died.
     First,
-    /// The last keeper has died.
+    /// The previous keeper has died.
     Replace(RawFd),
-    /// The worker will end once this keeper is ready, so that it can fork one of its own kind.
+    /// An upgrade. The old worker exits once this keeper is ready, and the keeper then forks a worker of
+    /// the new release.
     Succeed(RawFd),
 }
 
@@ -63,7 +66,8 @@ pub fn start_keeper(
     Ok(pid)
 }
 
-/// Reads a new process's report. One that is silent for `timeout` gets `kill`, which ends the report.
+/// Reads a new process's report, and fails unless it is [`READY`]. If the process says nothing within
+/// `timeout`, this calls `kill`, which also closes the other end of `report`.
 pub(super) fn wait_until_ready(
     report: impl Read + AsFd,
     timeout: Option<Duration>,
@@ -74,13 +78,14 @@ pub(super) fn wait_until_ready(
         kill();
     }
     let mut said = String::new();
-    // A socket whose reader was killed is reset, which says no more than silence does.
+    // Killing the process may reset the socket. That error says no more than an empty report does.
     let _ = report.take(4096).read_to_string(&mut said);
     match (said.as_str(), missed) {
-        // Even if it was killed: it may have acted as one that is ready, so its end counts as a crash.
+        // This is a success even if the process was killed. It may already have acted as a ready process,
+        // so its end must be handled as a crash.
         (READY, _) => Ok(()),
         (_, Some(timeout)) => bail!(
-            "the new one did not start within {} s; if memory was short, try again once it is not",
+            "the new release did not start within {} s; if memory was short, free some and try again",
             timeout.as_secs()
         ),
         ("", None) => bail!("a process of the device died as it started"),
@@ -94,7 +99,8 @@ mod tests {
 
     use super::*;
 
-    /// What comes of a process that says `words` and ends: at once, or only as it is killed.
+    /// The result for a process that reports `words` and exits: at once, or, if `is_late`, only when
+    /// killed.
     fn outcome(words: &str, is_late: bool) -> Result<(), String> {
         let (report, mut writer) = std::io::pipe().unwrap();
         let end = move || {

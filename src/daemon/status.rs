@@ -1,4 +1,4 @@
-//! What a device says about itself. This is `status --json`, so fields are only ever added.
+//! A device's status. This is the output of `status --json`, so fields may be added but never changed.
 
 use std::collections::BTreeMap;
 
@@ -13,41 +13,41 @@ use crate::serve::Traffic;
 pub struct Status {
     /// The device's name.
     pub name: String,
-    /// The release that serves it.
+    /// The release of denseram that serves the device.
     pub version: String,
-    /// The version of its store's format. A release that knows only the first gives none.
+    /// The format version of the device's store. A release that knows only format 1 leaves this out.
     pub format: Option<u64>,
     /// The block device's path, or the NBD URI.
     pub device: String,
     /// `ublk`, `nbd-device`, `fuse` or `nbd`.
     pub attach: String,
-    /// `bare`, `swap`, `mount` or `nbd`: what it was created for.
+    /// What the device was created for: `bare`, `swap`, `mount` or `nbd`.
     pub usage: String,
-    /// Where it was mounted at creation.
+    /// Where the device was mounted when it was created.
     pub mount_point: Option<String>,
-    /// Only while the file system that was made for it is mounted.
+    /// Present only while the file system that was created on the device is mounted.
     pub space: Option<SpaceStatus>,
-    /// Only for a kept directory.
+    /// Present only for a kept directory.
     pub persist: Option<PersistStatus>,
-    /// As `--algorithm` takes it.
+    /// The compression algorithm, in the syntax of `--algorithm`.
     pub algorithm: String,
-    /// Its capacity.
+    /// The device's capacity.
     pub size_bytes: u64,
-    /// What a mounted disk can grow to.
+    /// The size that a mounted disk can grow to.
     pub largest_size_bytes: Option<u64>,
-    /// Live data, uncompressed, wherever it is.
+    /// The uncompressed size of all live data, in RAM and on flash.
     pub data_bytes: u64,
-    /// The compressed objects in RAM.
+    /// The size of the compressed objects in RAM.
     pub compressed_bytes: u64,
     /// All the RAM that the device costs, its processes included.
     pub memory_bytes: u64,
-    /// What it costs besides its data. A release that makes no plan gives none.
+    /// The RAM that the device needs besides its data. A release that computes no plan leaves this out.
     pub memory_plan: Option<MemoryPlan>,
     /// The highest `memory_bytes` seen.
     pub peak_memory_bytes: u64,
     /// The bound on `memory_bytes`.
     pub limit_bytes: Option<u64>,
-    /// How the limit follows the machine's RAM, if it does.
+    /// The formula by which the limit follows the machine's RAM, if there is one.
     pub limit_formula: Option<String>,
     /// Pages and stored bytes in each of [`TIERS`].
     pub tiers: BTreeMap<String, TierStatus>,
@@ -55,27 +55,29 @@ pub struct Status {
     pub dictionaries: u64,
     /// Objects that slab compaction has moved.
     pub moved_objects: u64,
-    /// Times that a page failed its check.
+    /// How many times a page has failed its checksum.
     pub damaged_reads: u64,
     /// The backing store's path.
     pub backing: Option<String>,
-    /// Its capacity.
+    /// The backing store's capacity.
     pub backing_size_bytes: u64,
-    /// Live records in it.
+    /// The size of the live records in the backing store.
     pub backing_bytes: u64,
-    /// All that this device has written to it.
+    /// All the bytes that this device has written to the backing store.
     pub backing_written_bytes: u64,
-    /// The part of that which garbage collection wrote.
+    /// The part of `backing_written_bytes` that garbage collection wrote.
     pub backing_collected_bytes: u64,
-    /// Charged to today's budget, earlier devices on the same backing store included.
+    /// The bytes charged to today's write budget, including those of earlier devices on the same backing
+    /// store.
     pub backing_written_today_bytes: u64,
-    /// The cap on that figure.
+    /// The daily write budget.
     pub write_budget_bytes: Option<u64>,
     /// Pages read from the backing store.
     pub backing_read_pages: u64,
-    /// Its failed reads and writes.
+    /// Failed reads and writes on the backing store.
     pub backing_errors: u64,
-    /// For swap: `probe` if every freed slot is noticed, else `discard`.
+    /// For swap, how the device learns of freed slots: `probe` (every slot) or `discard` (whole clusters
+    /// only).
     pub free_slots: Option<String>,
     /// Times that the device started the OOM killer.
     pub oom_kills: u64,
@@ -85,11 +87,11 @@ pub struct Status {
     pub clients: u64,
     /// The process that serves I/O.
     pub worker_pid: u32,
-    /// The process that replaces it.
+    /// The process that replaces a dead worker.
     pub keeper_pid: u32,
-    /// The process that replaces the keeper; 0 if there is none.
+    /// The process that replaces a dead keeper, or 0 if there is none.
     pub standby_pid: u32,
-    /// The cgroup v2 of keeper and worker, as `/proc/PID/cgroup` has it.
+    /// The cgroup v2 path of the keeper and the worker, as in `/proc/PID/cgroup`.
     pub cgroup: Option<String>,
     /// Times that the worker was replaced, upgrades included.
     pub restarts: u64,
@@ -103,24 +105,24 @@ pub struct Status {
     pub warnings: Vec<String>,
 }
 
-/// How a kept directory stands with the one underneath.
+/// The state of the syncs from a kept directory to the directory on disk underneath it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PersistStatus {
-    /// Between syncs; 0 if there are none but on request.
+    /// The time between syncs. 0 if syncs happen only on request.
     pub interval_seconds: u64,
-    /// When the two were last alike, in seconds since 1970.
+    /// When the two directories were last identical, in seconds since 1970.
     pub last_sync: u64,
-    /// Syncs that succeeded, and the bytes of files that they wrote.
+    /// The number of successful syncs, and the bytes of file data that they wrote.
     pub syncs: u64,
     pub synced_bytes: u64,
-    /// Why the last one failed.
+    /// Why the last sync failed, if it did.
     pub error: Option<String>,
-    /// The files and directories that were made, changed or deleted since, and the bytes that the
-    /// next sync would write. Not known while a sync runs.
+    /// The number of files and directories that were created, changed or deleted since the last sync, and
+    /// the bytes that the next sync would write. Both are unknown while a sync runs.
     pub unsynced_files: Option<u64>,
     pub unsynced_bytes: Option<u64>,
-    /// What in the directory stays underneath.
+    /// The paths in the directory that stay on disk.
     pub passed_through: Vec<String>,
 }
 
@@ -128,11 +130,11 @@ pub struct PersistStatus {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SpaceStatus {
-    /// What its files take.
+    /// The space that files use.
     pub used_bytes: u64,
-    /// What more it accepts.
+    /// The space that can still be written.
     pub available_bytes: u64,
-    /// The most files and directories that it can have, and how many more.
+    /// The most files and directories that the disk can hold, and how many more can be created.
     pub inodes: u64,
     pub available_inodes: u64,
 }
@@ -144,8 +146,8 @@ pub const TIERS: [&str; 7] = ["same", "duplicate", "hot", "warm", "cold", "raw",
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TierStatus {
-    /// Pages of 4 KiB.
+    /// The number of 4 KiB pages.
     pub pages: u64,
-    /// What they take there.
+    /// The bytes that these pages take in the tier.
     pub bytes: u64,
 }

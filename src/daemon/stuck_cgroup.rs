@@ -1,12 +1,12 @@
-//! Ending the livelock of a cgroup that is at its `memory.max` while swap refuses pages.
+//! Ends the livelock of a cgroup that is at its memory limit while swap refuses pages.
 //!
-//! The kernel still sees free swap, so the cgroup's reclaim offers every page again and again, and
-//! its programs neither run nor die. The machine's OOM killer would pick its victim anywhere. But
-//! with `memory.swap.max` at 0 the cgroup is treated as with any full swap: it reclaims what else
-//! it can, or has one of its own programs killed.
+//! The kernel still sees free swap slots, so the cgroup's reclaim tries every page again and again, and its
+//! programs neither run nor die. The machine-wide OOM killer is no answer, because it could pick a victim
+//! in any cgroup. So we set the cgroup's `memory.swap.max` to 0 for a while. The kernel then acts as if
+//! swap were full: it reclaims other memory, or kills one of the cgroup's own programs.
 //!
-//! This runs in a short-lived process, since it allocates, and must put the setting back even if
-//! the worker dies.
+//! This runs in a separate, short-lived process, because it allocates, and because it must restore the
+//! setting even if the worker dies.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,13 +16,15 @@ use std::time::Duration;
 use super::log;
 use crate::sys::cgroup;
 
+/// The time between two readings of a cgroup's counters.
 const SAMPLE: Duration = Duration::from_millis(300);
-/// Reclaim is stuck if it frees less than one page in this many that it scans.
+/// Reclaim counts as stuck if it scans more than this many pages for each page that it frees.
 const MAX_SCANS_PER_PAGE: u64 = 16;
-/// Swap stays off for the cgroup until it is under its limit, or for this many samples.
+/// The most sample intervals for which the cgroup's swap stays off. It is turned on earlier if the cgroup
+/// falls below its limit.
 const LONGEST_HOLD: u32 = 30;
 
-/// Deals with one cgroup: of those that are stuck, the one that holds most swap.
+/// Turns swap off for a while in one stuck cgroup: the one that uses the most swap.
 pub fn relieve(device: &str) -> anyhow::Result<()> {
     let Some(directory) = find_stuck() else {
         return Ok(());
@@ -43,7 +45,7 @@ pub fn relieve(device: &str) -> anyhow::Result<()> {
             break;
         }
     }
-    // The cgroup may be gone, or its owner may have set something else meanwhile.
+    // The cgroup may be gone, or its owner may have changed the setting meanwhile.
     if cgroup::read_number(&directory, "memory.swap.max") == Some(0) {
         fs::write(&setting, before)?;
     }
@@ -76,7 +78,7 @@ fn is_at_limit(directory: &Path) -> bool {
         .filter_map(|file| cgroup::read_number(directory, file))
         .min();
     let current = cgroup::read_number(directory, "memory.current");
-    // A charge takes up to a huge page at once.
+    // One charge can be as large as a huge page, so a cgroup can be stuck slightly below its limit.
     limit
         .zip(current)
         .is_some_and(|(limit, current)| current + (4 << 20).min(limit / 8) >= limit)

@@ -1,5 +1,5 @@
-//! The process that stands by while a sync has a file system frozen. The kernel would leave its
-//! writers waiting if the sync were killed or stopped.
+//! A watchdog process that thaws a file system which a sync has frozen. Without it, a sync that was killed or
+//! stopped would leave all writers waiting for ever.
 
 use std::time::Duration;
 
@@ -10,16 +10,18 @@ use super::apart;
 use super::record::SHUTDOWN_SIGNAL;
 use crate::sys::{cgroup, ext4, process};
 
+/// How long the watchdog lets a sync run before it thaws the file system anyway.
 pub const LONGEST_FREEZE: Duration = Duration::from_secs(30);
 
-/// Standard input and error are pipes from and to the sync, and standard output is in the file system.
+/// Runs until the sync ends. Standard input is a pipe from the sync, and standard error is a pipe
+/// to the sync. Standard output is a descriptor in the file system to thaw.
 pub fn watch() -> anyhow::Result<()> {
     process::ignore_signals(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP, SHUTDOWN_SIGNAL]);
     apart::rename(c"dense-thaw", "");
     let _ = cgroup::join_root();
-    // The OOM killer may end the sync.
+    // The OOM killer may end the sync, and this process must survive that.
     let _ = process::set_oom_score(-1000);
-    // The sync freezes nothing before this.
+    // Report that we are ready. The sync freezes nothing until it has read this line.
     rustix::io::write(stderr(), b"\n")?;
     let limit = Timespec::try_from(LONGEST_FREEZE)?;
     loop {

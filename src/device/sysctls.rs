@@ -1,4 +1,5 @@
-//! The kernel's settings that swap needs, from the first swap device's start to the last one's end.
+//! Changes the kernel settings that swap needs when the first swap device starts, and restores them when
+//! the last one is removed.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -17,19 +18,20 @@ use crate::sys::swap;
 use crate::sys::sysctl::Sysctl;
 use crate::sys::watermarks::{BOOST_FACTOR, MIN_FREE_KBYTES, Margin};
 
-/// In the runtime directory. Every file of a device has a dot in its name.
+/// The file in the runtime directory that holds the old values. Its name cannot clash with a device's
+/// files, which all have a dot in their names.
 const FILE: &str = "sysctls";
 const NEW_FILE: &str = "sysctls-new";
 const LOCK: &str = "sysctls-lock";
 const FORMAT: u32 = 1;
 
 const ZSWAP: &str = "/sys/module/zswap/parameters/enabled";
-/// Bounds the processors' own lists of free pages, from Linux 5.14.
+/// The sysctl that bounds the per-CPU lists of free pages. It exists from Linux 5.14.
 const LIST_FRACTION: &str = "percpu_pagelist_high_fraction";
-/// The largest that it takes, which gives the kernel's shortest lists. A length that followed from
-/// the min watermark would be too long once someone had lowered that.
+/// The largest value of that sysctl, which gives the shortest lists. A length computed from the min
+/// watermark would be too long if someone lowered `vm.min_free_kbytes` later.
 const SHORTEST_LISTS: u64 = i32::MAX as u64;
-/// The min watermark is not raised beyond this fraction of RAM.
+/// `vm.min_free_kbytes` is never raised beyond 1/N of RAM.
 const MIN_FREE_OF_RAM: u64 = 16;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -46,8 +48,8 @@ struct Change {
     new: u64,
 }
 
-/// The right to change the settings. A new swap device keeps it until it has a record, so that
-/// another's removal cannot overlook it.
+/// A lock that gives the right to change the settings. A new swap device holds it until its record is
+/// saved. Otherwise the removal of another device could overlook the new one, and restore the settings.
 pub struct Sysctls {
     path: PathBuf,
     _lock: CommandLock,
@@ -61,36 +63,40 @@ impl Sysctls {
         })
     }
 
-    /// Sets what swap needs on any route. The error names a setting that could not be changed.
+    /// Applies the settings that swap needs on every front end. An error names the setting that could not
+    /// be changed.
     pub fn prepare(&self) -> anyhow::Result<()> {
         self.prepare_with_margin(Margin::default())
     }
 
-    /// The same, for a route that has needs of its own.
+    /// Like [`prepare`](Self::prepare), for a front end that needs a larger real-time `margin`.
     pub fn prepare_with_margin(&self, margin: Margin) -> anyhow::Result<()> {
-        // Either of /proc/sys and /sys can be read-only.
+        // Try both, because /proc/sys or /sys may be read-only while the other is not.
         self.change_sysctls(margin).and(self.turn_zswap_off())
     }
 
     fn change_sysctls(&self, margin: Margin) -> anyhow::Result<()> {
-        // One boost can be more than programs have left, and only swapping that much ends it.
+        // Turn watermark boosts off. One boost (32 MiB with 16 KiB pages) can exceed the memory that
+        // programs have left, and only swapping out that much ends it.
         self.change(BOOST_FACTOR, |_| 0)?;
-        // A page on such a list does not count as free. Long lists can take a zone so far below its
-        // watermark that the reserve gets nothing, or that programs are throttled while kswapd sleeps.
+        // Keep the per-CPU lists of free pages short, because their pages do not count as free. Long lists
+        // can take a zone so far below its watermark that the reserve is never refilled. Programs can also
+        // be throttled on that zone while kswapd sleeps, because another zone has enough free pages.
         if kernel_version() >= (5, 14) {
             self.change(LIST_FRACTION, |_| SHORTEST_LISTS)?;
         }
         if !may_use_real_time() {
             return Ok(());
         }
-        // Only now, since that change has the kernel work out its batches anew.
+        // Raise the min watermark until the per-CPU lists fit in the real-time margin. This comes last,
+        // because the change above makes the kernel recompute the lists' batch sizes.
         let least = margin.min_free_bytes();
         let least = least.min(size::total_ram() / MIN_FREE_OF_RAM);
         self.change(MIN_FREE_KBYTES, |old| old.max(least / KIB))
     }
 
-    /// Puts the old values back, unless a device other than `leaving` may be swap. A setting that
-    /// someone else has changed since stays as it is.
+    /// Restores the old values, unless a device other than `leaving` may still be swap. A sysctl that
+    /// someone else has changed in the meantime keeps its value.
     pub fn restore(&self, leaving: &str) -> anyhow::Result<()> {
         let may_be_swap = |name: &String| {
             let Ok(Some(record)) = Entry::new(name).and_then(|entry| entry.load()) else {
@@ -121,8 +127,11 @@ impl Sysctls {
         Ok(fs::remove_file(&self.path)?)
     }
 
-    /// Its pool grows in reclaim, where it may take every free page, and does so as it starts. Pages
-    /// that it already holds stay there until they are used or written back.
+    /// Turns zswap off. Its pool grows during reclaim, where it may take every free page, and it does so as
+    /// soon as it starts, because each size class takes several pages. Our reserve could then not be
+    /// refilled, and the NBD driver could not send.
+    ///
+    /// Pages that zswap already holds stay there until they are used or written back.
     fn turn_zswap_off(&self) -> anyhow::Result<()> {
         if !fs::read_to_string(ZSWAP).is_ok_and(|enabled| enabled.trim() == "Y") {
             return Ok(());
@@ -156,7 +165,7 @@ impl Sysctls {
     fn save(&self, update: impl FnOnce(&mut Saved)) -> anyhow::Result<()> {
         let mut saved = self.load()?;
         update(&mut saved);
-        // A kill must leave the old values or the new, and never neither.
+        // Write a new file and rename it, so that a kill leaves either the old contents or the new.
         let new = self.path.with_file_name(NEW_FILE);
         fs::write(&new, serde_json::to_vec(&saved)?)?;
         Ok(fs::rename(new, &self.path)?)
@@ -167,7 +176,7 @@ impl Sysctls {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
             text => text?,
         };
-        // An earlier release left it empty if its writer was killed.
+        // An older release left the file empty if it was killed while writing.
         if text.is_empty() {
             return Ok(Saved {
                 format: FORMAT,
@@ -185,7 +194,8 @@ impl Sysctls {
 mod tests {
     use super::*;
 
-    /// A kill leaves whatever a reader could see at that moment.
+    /// A kill leaves the file as a reader would see it at that moment, so a concurrent reader stands in for
+    /// kills.
     #[test]
     fn saved_settings_are_whole_at_every_moment() {
         let directory = tempfile::tempdir().unwrap();

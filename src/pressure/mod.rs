@@ -1,8 +1,8 @@
-//! When to make room, and when a write waits, is refused, or has a program killed.
+//! The memory pressure policy: when to free memory, and when a write waits, fails, or causes a kill.
 //!
-//! [`Policy`] is a state machine with no I/O, clock or thread. Maintenance asks it for a
-//! [`Remedy`], and a write that found no room asks it for a [`Decision`]. Both give it readings and
-//! the time. All its thresholds are in [`tuning`].
+//! [`Policy`] is a state machine with no I/O, clock or thread. Maintenance asks it which [`Remedy`] (way to
+//! free memory) to run next. A write that found no room asks it for a [`Decision`]. Both callers pass in
+//! the current memory readings and the time. All thresholds are in [`tuning`].
 //!
 //! ```text
 //! flowing ──no room──▶ waiting for the reserve ──full, or slow──▶ waiting for reclaim
@@ -34,39 +34,42 @@ use self::tuning::*;
 /// What a write that found no room does next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Decision {
-    /// There is room.
+    /// There is room now, so try the write again.
     Retry,
-    /// Ask again after [`POLL_INTERVAL`].
+    /// Sleep for [`POLL_INTERVAL`], then ask again.
     Wait,
-    /// Wake maintenance, and then the same.
+    /// Wake maintenance, sleep for [`POLL_INTERVAL`], then ask again.
     Reclaim,
     /// Fail the write.
     Refuse,
-    /// Have a program killed, and ask again at once. The kernel takes a failed swap-out as a reason
-    /// to try again, for ever.
+    /// Have a program killed, then ask again at once. Failing the write is not enough: the kernel retries
+    /// failed swap-outs for ever, so the machine would hang.
     Kill(Scope),
 }
 
-/// Where the victim is to be found.
+/// Where to look for the program to kill.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
+    /// The whole machine is out of memory, so the kernel's OOM killer chooses.
     Machine,
-    /// The machine has RAM left, so whatever swaps is a cgroup at its own limit.
+    /// The machine has RAM left, so the swap-outs must come from a cgroup that is at its own limit.
     Cgroup,
 }
 
-/// The one write that is waiting. Any others queue behind it.
+/// The state of the write that is waiting for room. There is only one: other writes queue behind it.
 #[derive(Clone, Copy)]
 struct Wait {
+    /// When the write last asked for a decision.
     asked_at: Duration,
-    /// The time since it began, or since reclaim last made progress for it.
+    /// The time since the write began to wait, or since reclaim last made progress for it.
     stalled: Duration,
+    /// True once waiting for a refill of the reserve is not enough, and maintenance must free memory.
     needs_reclaim: bool,
-    /// Whether reclaim has since found no remedy.
+    /// True if maintenance has looked for a remedy for this write, and found none.
     no_remedy: bool,
 }
 
-/// A run of refusals.
+/// A period in which swap is stuck: when the period began, and when swap was last seen to be stuck.
 #[derive(Clone, Copy)]
 struct Stuck {
     since: Duration,
@@ -79,13 +82,14 @@ pub struct Policy {
     kill_after: Option<Duration>,
     clock: Clock,
     reclaim: Reclaim,
-    /// Whether maintenance owes a write every remedy that there is.
+    /// True while a write lacks room, so that maintenance must try even the most costly remedies.
     urgent: bool,
     wait: Option<Wait>,
     refused_at: Option<Duration>,
-    /// Whether the last refusal took a timeout.
+    /// True if the last refusal came only after a long wait.
     timed_out: bool,
-    /// What writes have waited for the reserve since it was last full, at this count of refills.
+    /// The total time that writes have waited for the reserve since it was last full, and the value of
+    /// [`Room::refills`] when that total was last reset.
     reserve_wait: (Duration, u32),
     stuck: Option<Stuck>,
     killed_at: Option<Duration>,
@@ -104,7 +108,7 @@ impl Policy {
         }
     }
 
-    /// What maintenance does next to win memory. `None` if there is no need, or no remedy.
+    /// The remedy that maintenance should run next. `None` if there is enough room, or no remedy is left.
     pub fn next_remedy(&mut self, now: Duration, room: Room, contents: Contents) -> Option<Remedy> {
         let now = self.clock.advance(now);
         self.urgent = (self.urgent || contents.write_failed) && !room.has_room();
@@ -119,7 +123,7 @@ impl Policy {
         remedy
     }
 
-    /// Takes note of how a step of `remedy` went.
+    /// Records the result of one step of `remedy`. Progress restarts the waiting write's timeout.
     pub fn report(&mut self, remedy: Remedy, outcome: Outcome) {
         self.reclaim.report(remedy, outcome);
         if let Some(wait) = self
@@ -131,7 +135,7 @@ impl Policy {
         }
     }
 
-    /// What a write that found no room does next.
+    /// Decides what a write that found no room does next.
     pub fn decide(&mut self, now: Duration, room: Room, machine: Machine) -> Decision {
         let now = self.clock.advance(now);
         let Some(mut wait) = self.wait else {
@@ -159,7 +163,8 @@ impl Policy {
             return Decision::Retry;
         }
         if refuses {
-            // Only a slow refusal shortens the timeout of the writes behind it.
+            // After a slow refusal, the writes behind it get a short timeout. A prompt refusal leaves their
+            // timeout as it is.
             self.timed_out = wait.stalled >= timeout.min(RESERVE_TIMEOUT);
             (self.wait, self.refused_at) = (None, Some(now));
             return Decision::Refuse;
@@ -167,8 +172,9 @@ impl Policy {
         self.keep_waiting(wait, room)
     }
 
-    /// Whether to start the OOM killer for a reply that has `waited` for the kernel's memory. No
-    /// swap-out ends before it, so only a kill can free any.
+    /// True if the OOM killer should start because an NBD reply has `waited` too long for the kernel to
+    /// allocate its buffer. No swap-out can complete until that reply is sent, so only a kill can free
+    /// memory.
     pub fn kills_for_reply(&mut self, now: Duration, waited: Duration, machine: Machine) -> bool {
         let now = self.clock.advance(now);
         waited >= REPLY_STUCK_AFTER && self.note_stuck(now, machine) == Some(Scope::Machine)
@@ -197,7 +203,7 @@ impl Policy {
             || self.is_thrashing()
             || wait.stalled >= REFILL_TIMEOUT;
         self.wait = Some(wait);
-        // Other writes may have taken the room that reclaim made, so it is asked each time.
+        // Other writes may have used up the room that reclaim made, so request reclaim on every poll.
         self.urgent |= wait.needs_reclaim;
         if wait.needs_reclaim {
             Decision::Reclaim
@@ -214,11 +220,12 @@ impl Policy {
         }
     }
 
+    /// True if writes succeed but free no memory, so that the reserve never fills up again.
     fn is_thrashing(&self) -> bool {
         self.reserve_wait.0 >= THRASHING_AFTER
     }
 
-    /// Notes that swap is stuck, and says where to kill if it has been for long enough.
+    /// Records that swap is stuck. Returns where to kill a program, or `None` if no kill is due.
     fn note_stuck(&mut self, now: Duration, machine: Machine) -> Option<Scope> {
         let ongoing = self
             .stuck
@@ -240,7 +247,7 @@ impl Policy {
     }
 }
 
-/// Makes the callers' wall clock one that never goes back.
+/// Turns the callers' wall clock into a clock that never goes backwards.
 #[derive(Default)]
 struct Clock {
     wall: Duration,
@@ -248,7 +255,8 @@ struct Clock {
 }
 
 impl Clock {
-    /// Two threads read the clock before they take turns, so a small step back is no new time.
+    /// The largest backward step that is ignored. Two threads may read the wall clock in one order and
+    /// reach the policy in the other. A larger step means that someone has set the clock.
     const JITTER: Duration = Duration::from_secs(1);
 
     fn advance(&mut self, wall: Duration) -> Duration {

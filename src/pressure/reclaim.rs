@@ -1,37 +1,37 @@
-//! Which remedy wins memory next: the cheapest that has anything left to give.
+//! Chooses the next way to free memory: the cheapest one that can still free any.
 
 use std::time::Duration;
 
 use super::tuning::*;
 use super::{Contents, Flash, Room};
 
-/// One step's worth of a way to win memory.
+/// A way to free memory. Maintenance runs one step of it, and then asks again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Remedy {
     CompactSlabs,
     Spill {
         over_budget: bool,
     },
-    /// Pack the pages of at least this age into clusters.
+    /// Recompress pages into clusters, if their age is at least `youngest`.
     Recompress {
         youngest: u8,
     },
-    /// Compress the pages that a weaker algorithm left raw.
+    /// Try again to compress the pages that a weaker algorithm stored uncompressed.
     RetryRaw,
     MergeDuplicates,
 }
 
-/// How a step of a remedy went.
+/// The result of one step of a remedy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Progress,
-    /// Its walk over the table has ended.
+    /// The remedy has ended its pass over the page table.
     Finished,
-    /// It found nothing at all to do.
+    /// The remedy found nothing at all to do.
     Exhausted,
 }
 
-/// The store at the time of a decision.
+/// The store's change count, and whether a write was waiting, when a remedy was chosen.
 #[derive(Clone, Copy, Default)]
 struct Snapshot {
     changes: u64,
@@ -39,8 +39,9 @@ struct Snapshot {
 }
 
 impl Snapshot {
-    /// Whether a remedy that had done all it could then still has nothing to do `now`. Up to
-    /// `ignored` changes do not count.
+    /// True if too little has changed between this snapshot and `now` to retry a remedy that had run out of
+    /// work. Up to `ignored` page changes do not count. A remedy that last ran while no write waited is
+    /// always retried for a waiting write.
     fn is_unchanged(self, now: Self, ignored: u64) -> bool {
         match now.urgent {
             true => self.urgent && now.changes <= self.changes + ignored,
@@ -49,23 +50,26 @@ impl Snapshot {
     }
 }
 
+/// Remembers which remedies have run out of work, and whether the write budget is being exceeded.
 #[derive(Default)]
 pub(super) struct Reclaim {
     latest: Snapshot,
     spill_exhausted: Option<Snapshot>,
-    /// When the recompression that is under way began, and when the last finished one did.
+    /// Snapshots from the start of the current recompression pass, and of the last finished pass.
     recompressing: Option<Snapshot>,
     recompressed: Option<Snapshot>,
-    /// When the present shortage last showed.
+    /// When a write last waited, or a spill last exceeded the budget. A *shortage* lasts until
+    /// [`SHORTAGE_ENDS_AFTER`] past this time.
     short_at: Duration,
-    /// The pages' worth of work that writes have waited for in it.
+    /// The maintenance work, in pages, that writes have waited for during this shortage.
     waited_for: u64,
-    /// Whether it has outlasted what RAM alone can do.
+    /// True once the remedies in RAM have failed to end this shortage, so that spills may exceed the
+    /// budget.
     over_budget: bool,
 }
 
 impl Reclaim {
-    /// `urgent` says that a write waits for it.
+    /// The cheapest remedy that has work to do, or `None`. `urgent` means that a write is waiting.
     pub fn choose(
         &mut self,
         now: Duration,
@@ -87,7 +91,8 @@ impl Reclaim {
             }
         };
         let least_waste = too_little(room.used_bytes()).max(LEAST_WASTE_BYTES);
-        // Recompression takes new frames and leaves holes in old ones, so it needs those closed.
+        // Recompression takes new frames and leaves holes in old ones. So the less room there is, the
+        // sooner the holes must be compacted.
         let tolerated_waste = match (room.maintenance_lacks_room(), urgent) {
             (true, _) => LEAST_WASTE_BYTES,
             (false, true) => least_waste.max(USUAL_WASTE_BYTES),
@@ -99,8 +104,9 @@ impl Reclaim {
         let can_spill = contents.flash != Flash::Unavailable && !is_spent(self.spill_exhausted, 0);
         let can_recompress = contents.can_recompress
             && !is_spent(self.recompressed, too_little(contents.compressed_pages));
-        // Once the write budget has yielded, more recompression would only slow writers down.
-        // Without a frame it would walk on in vain, and writes would take that for progress.
+        // Once spills exceed the write budget, more recompression would only slow writers down. Without a
+        // spare frame, recompression would scan on and store nothing, and waiting writes would mistake that
+        // for progress.
         let works_in_ram = (urgent || !self.over_budget) && !room.starves_maintenance();
 
         if contents.is_compacting || contents.slab_waste > tolerated_waste {
@@ -144,7 +150,8 @@ impl Reclaim {
         }
     }
 
-    /// Whether a spill may exceed the write budget now, ahead of the remedies in RAM.
+    /// Updates the state of the shortage. True if a spill may now exceed the write budget, and so go before
+    /// the remedies in RAM.
     fn follow_shortage(
         &mut self,
         now: Duration,

@@ -1,50 +1,54 @@
-//! How much swap's reserve may take of the kernel's last free pages.
+//! Decides how much of the kernel's last free memory may go to refill swap's reserve.
 //!
-//! Programs take whatever a zone has above its min watermark. Only real-time threads get the
-//! *margin* below it, and refills leave half of that to requests. So a refill can count on what its
-//! writes will free only if the zone where that is freed has its share of the margin to offer.
+//! Programs take all the memory that a zone has above its min watermark. Only real-time threads can
+//! allocate below that watermark, by an amount called the *real-time margin*. Refills use half of this
+//! margin, and leave the other half for I/O requests. Normally the total of free memory shows whether a
+//! refill may go ahead. [`RefillGate`] handles two cases in which the total stays too low for ever, so that
+//! a program would be killed although its data fits:
 //!
-//! It usually does, and the sum of free pages then says enough. But the kernel serves a refill from
-//! the highest zone first, and reclaim may free pages in just one zone for long. The others are then
-//! *drained* and stay so, and the sum never reaches its floor again. So once writes have waited,
-//! zones are read one by one, and the margins of drained ones no longer count.
+//! - The kernel serves a refill from the highest zone first, while reclaim may free pages in just one zone
+//!   for a long time, and programs take what is freed there. The other zones stay *drained*: under half of
+//!   their real-time margin is left. So once writes have waited [`CHECK_ZONES_AFTER`], each zone is read
+//!   separately, and requests keep half of the margin only in the zones that are not drained.
+//! - Others can take free memory below the level at which refills stop: real-time programs, a keeper, or
+//!   the per-CPU lists of free pages. With the reserve empty no swap-out completes, so free memory never
+//!   rises again. So each time refills have been *stalled* for [`REFILL_STALLED_AFTER`], they may take half
+//!   of what real-time threads can still get.
 //!
-//! Others can take free memory below that half too: real-time programs, a keeper, the processors' lists.
-//! With the reserve empty, nothing would then be freed again. So as a last resort before a refusal,
-//! refills take half of what is left, and again for as long as they are *stalled*.
-//!
-//! A refill must never ask for a page that is not there. It may not start I/O, so it would spin in
-//! reclaim, in real time, and keep kswapd and maintenance from the processor.
+//! A refill must never ask for a page that the kernel cannot give at once. The refill thread may not start
+//! I/O, so it would spin in reclaim at real-time priority. On one CPU, kswapd, maintenance and the OOM
+//! killer would then wait for minutes.
 
 use std::time::Duration;
 
 use super::Room;
 use super::tuning::{LONGEST_INTERVAL, REFILL_OF_MARGIN, REFILL_STALLED_AFTER, ZONES_COUNT_AFTER};
 
-/// One zone, in bytes.
+/// What one memory zone offers to real-time threads, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct ZoneMargin {
-    /// What a real-time thread could get there now.
+    /// What a real-time thread could allocate in the zone now.
     pub usable: u64,
-    /// The most of that which programs cannot take.
+    /// The zone's real-time margin: how far below the min watermark a real-time thread may allocate.
     pub margin: u64,
-    /// The most that one allocation moves to a processor's list, where it no longer counts as free.
+    /// A bound on what one allocation can move to a per-CPU list, where pages stop counting as free.
     pub lists: u64,
 }
 
 #[derive(Default)]
 pub struct RefillGate {
-    /// What writes have waited for the reserve since it was last full, or since zones were counted.
+    /// The total time that writes have waited for the reserve, since the reserve was last full or a wait
+    /// last caused the zones to be read.
     waited: Duration,
     refills: u32,
-    /// What they have waited since anything was refilled, or since requests last gave way.
+    /// The time that writes have waited since the last successful refill, or since `kept` was last halved.
     stalled: Duration,
-    /// While some zone is drained: the bytes that refills leave to requests.
+    /// The bytes that refills must leave for I/O requests. `None` while the total of free memory decides.
     kept: Option<u64>,
 }
 
 impl RefillGate {
-    /// Takes note of an `interval` in which nothing could be refilled.
+    /// Records that nothing could be refilled for `interval`.
     pub fn note_wait(&mut self, room: Room, interval: Duration) {
         if self.refills != room.refills {
             (self.waited, self.refills) = (Duration::ZERO, room.refills);
@@ -57,13 +61,13 @@ impl RefillGate {
         }
     }
 
-    /// Takes note that something was refilled.
+    /// Records a successful refill.
     pub fn note_progress(&mut self) {
         self.stalled = Duration::ZERO;
     }
 
-    /// The bytes that a refill may take while some zone is drained. `None` if the sum of free pages
-    /// decides; the zones are then rarely read.
+    /// The bytes that a refill may take while some zone is drained. `None` means that the caller should go
+    /// by the total of free memory; in that state `read_zones` is rarely called.
     pub fn allowance<Zones: Iterator<Item = ZoneMargin>>(
         &mut self,
         frame_bytes: u64,
@@ -94,12 +98,14 @@ impl RefillGate {
         self.kept = match self.kept {
             _ if !any_is_drained => None,
             _ if is_stalled => Some(usable / 2),
-            // All zones are drained whenever refills are ahead of reclaim, so a mere wait changes nothing.
-            // After a stall, requests get their half of what comes back.
+            // All zones are drained whenever refills run ahead of reclaim, so waiting alone does not lower
+            // the amount. After a stall, requests get half of the memory that comes back.
             kept if undrained == 0 => kept.map(|kept| kept.max(usable / 2)),
             _ if has_waited => Some(undrained),
             kept => kept.map(|kept| kept.max(undrained)),
         };
+        // The first allocation may move other free pages to a per-CPU list. So take only what would be left
+        // after that, or else a single frame.
         self.kept
             .map(|kept| usable.saturating_sub(kept).min(certain.max(frame_bytes)))
     }

@@ -1,4 +1,6 @@
-//! Every threshold of the policy, each with its reason.
+//! Every threshold of the pressure policy, each with its reason.
+//!
+//! A constant that is described as "1/N" holds the divisor N.
 
 use std::time::Duration;
 
@@ -9,40 +11,48 @@ const fn ms(milliseconds: u64) -> Duration {
 
 // Watermarks
 
-/// Writers stop this far below the limit, since maintenance makes an object before it frees one.
-/// It also holds a whole flash segment's records, which garbage collection relies on.
+/// Writes stop this many bytes below the limit, because maintenance must store a new object before it frees
+/// the old one. The margin must also hold all the records of one flash segment, which flash garbage
+/// collection may have to move to RAM.
 pub const MARGIN_BYTES: u64 = MIB;
-/// Reclaim starts this fraction of the room before writers stop, so that most never wait.
+/// Reclaim starts 1/N below the write watermark, so that most writes never wait.
 pub const RECLAIM_AHEAD: u32 = 16;
-/// A small store starts a margin before, but no earlier than this fraction of its room.
+/// In a small store reclaim starts one margin below the write watermark, but at most 1/N below it.
 pub const RECLAIM_AHEAD_AT_MOST: u32 = 4;
-/// Frames that cover the leaf, slab record and object of any one write, several times over.
+/// The frames that must be free for a write: several times what its leaf, slab record and object need.
 pub const WRITE_FRAMES: u32 = 16;
-/// Frames of swap's reserve that writers leave to maintenance, for the same reason as the margin.
+/// The frames of swap's reserve that writes leave for maintenance, which must store a new object before it
+/// frees the old one.
 pub const MAINTENANCE_FRAMES: u32 = 64;
 
-// The machine, in fractions of its RAM
+// The machine's memory. What programs "have left" is `MemAvailable` plus their anonymous memory, which
+// could still be swapped out.
 
-/// Swap starts to reclaim when programs have less than this left, since they would thrash.
+/// Swap starts to reclaim when programs have under 1/N of RAM left, because they would soon thrash.
 pub const SWAP_RECLAIMS_BELOW: u64 = 4;
-/// A disk does so later: its data is not what programs are waiting for.
+/// A disk starts to reclaim when programs have under 1/N of RAM left. That is later than swap, because
+/// programs are not waiting for a disk's data.
 pub const DISK_RECLAIMS_BELOW: u64 = 10;
-/// Swap stops growing here, or at the bytes below if those are more: nothing could run in less.
+/// Swap stops growing when programs have 1/N of RAM left, because nothing could run in less.
 pub const SWAP_STOPS_BELOW: u64 = 32;
+/// Swap also stops growing when programs have this many bytes left.
 pub const SWAP_STOPS_BELOW_BYTES: u64 = 10 * MIB;
-/// Until programs have this fraction of those first two left, recompression yields the processor to
-/// them: freeing a mebibyte takes longer than all the faults that it would spare them for a while.
+/// Below this fraction (2/3) of the reclaim thresholds above, recompression stops yielding the CPU to
+/// programs. Until then, freeing 1 MiB costs programs more time than the page faults that it saves them.
 pub const PRESSING_BELOW: (u64, u64) = (2, 3);
-/// With less than this available, the whole machine is stuck, and not just one cgroup.
+/// With under 1/N of RAM available, the whole machine is out of memory, and not just one cgroup.
 pub const EXHAUSTED_BELOW: u64 = 20;
 
 // A file system's quota
 
-/// It is full when programs have this fraction of RAM left, or the bytes below if those are more.
+/// The file system counts as full when programs have 1/N of RAM left.
 pub const DISK_IS_FULL_BELOW: u64 = 16;
+/// The file system also counts as full when programs have this many bytes left.
 pub const DISK_IS_FULL_BELOW_BYTES: u64 = 16 * MIB;
-/// Writes wait for reclaim this fraction of the room early. It must hold all that is dirty by then.
+/// Writes start to wait for reclaim when 1/N of the room is still free. This headroom must hold all the
+/// data that is dirty by then.
 pub const HEADROOM: u32 = 8;
+/// The upper bound on that headroom, in bytes.
 pub const MOST_HEADROOM_BYTES: u64 = 32 * MIB;
 /// This fraction of the room is not offered, within the bounds below. It is for inodes, the store's
 /// tables and partly filled slabs.
@@ -56,111 +66,122 @@ pub const DIRTY_OF_ROOM: u64 = 4;
 /// The least and the most. With more, the kernel would leave all compression until after a burst of
 /// writing, and hold the burst uncompressed meanwhile.
 pub const DIRTY_BYTES: (u64, u64) = (MIB / 4, 64 * MIB);
-/// A full file system makes no request, so a machine that is short is measured this often.
+/// How often the machine's memory is read while it is short and no requests arrive. A full file system
+/// sends no requests, so nothing else would notice that memory has become free.
 pub const MEASURE_EVERY_WHEN_IDLE: Duration = ms(1000);
 
-// The reserve
+// Swap's reserve of spare frames
 
-/// Refilling starts once this fraction of it is used, so that it works in batches.
+/// Refilling starts once 1/N of the reserve is used, so that it works in batches.
 pub const REFILL_AFTER: u32 = 4;
-/// Spare frames that are kept beyond it, so that churn makes no system calls.
+/// The most spare frames that are kept beyond the reserve, so that a steady mix of allocating and freeing
+/// needs no system calls.
 pub const SLACK_FRAMES: u32 = 128;
-/// Refilling takes at most this fraction of what only real-time threads get, since requests need some.
+/// Refills take at most 1/N of the memory that only real-time threads can get. I/O requests need the rest.
 pub const REFILL_OF_MARGIN: u64 = 2;
-/// Drained zones stop counting once writes have waited so long in all, without the reserve filling up.
-/// Reclaim sleeps for up to 100 ms, so by then it has freed what was written.
+/// Once writes have waited this long in total without the reserve filling up, refills check each memory
+/// zone separately. The kernel's reclaim sleeps for up to 100 ms, so by then it has freed the pages that
+/// were written.
 pub const ZONES_COUNT_AFTER: Duration = ms(250);
-/// After this long without any refill while writes wait, what requests keep is halved. That fits
-/// twice before a refusal.
+/// After writes have waited this long without a refill, halve the free memory that is kept for I/O
+/// requests. It is short enough to happen twice before [`RESERVE_TIMEOUT`] refuses a write.
 pub const REFILL_STALLED_AFTER: Duration = ms(300);
-/// The pause after a refill has failed.
+/// How long the refill thread sleeps after a refill has failed.
 pub const REFILL_RETRY: Duration = ms(1);
-/// The same in a full store, where writers wait for maintenance, which needs the processor more.
+/// How long the refill thread sleeps after a failed refill in a full store. Writes are then waiting for
+/// maintenance, which needs the CPU more.
 pub const REFILL_RETRY_WHEN_FULL: Duration = ms(20);
 
 // Reclaim
 
-/// The machine is measured this often while maintenance works.
+/// How often the machine's memory is read while maintenance works.
 pub const MEASURE_EVERY: Duration = ms(100);
-/// And this often while the store is full, so that no refusal or kill rests on an old reading.
+/// How often the machine's memory is read while the store is full, so that no refusal or kill is based on
+/// an old reading.
 pub const MEASURE_EVERY_WHEN_FULL: Duration = ms(10);
-/// Dead slots are gathered for this long, so that a stream of frees costs few sweeps. Any longer, and
-/// their frames would go back to the kernel just after others were taken from it.
+/// How long freed swap slots are collected before their pages are dropped, so that a stream of frees costs
+/// few sweeps. With a longer delay, the store would take new frames from the kernel just before it returned
+/// the old ones.
 pub const SWEEP_DELAY: Duration = ms(20);
-/// Waste in slabs that is worth a walk of the table as a last resort.
+/// The least wasted space in slabs, in bytes, that is worth compacting as a last resort.
 pub const LEAST_WASTE_BYTES: u64 = 32 << 10;
-/// The same while other remedies are left.
+/// The least wasted space in slabs, in bytes, that is worth compacting while other remedies are left.
 pub const USUAL_WASTE_BYTES: u64 = 512 << 10;
-/// While no write waits, waste must also exceed this fraction of the store.
+/// While no write waits, the wasted space must also exceed 1/N of the store to be worth compacting.
 pub const USUAL_WASTE: u64 = 32;
-/// While no write waits, a remedy that found nothing is tried again only after this many changes.
+/// While no write waits, a remedy that ran out of work is retried only after this many page changes.
 pub const RETRY_AFTER_CHANGES: u64 = 256;
-/// Swap tries no remedy that would free under this fraction of the store. Each remedy walks the whole table, and ever smaller
-/// gains would keep the machine crawling where a kill would end its trouble.
+/// Swap skips any remedy that would free under 1/N of the store. Each remedy scans the whole page table, so
+/// ever smaller gains would keep the machine crawling, when a kill would let it recover.
 pub const SWAP_LEAST_GAIN: u64 = 128;
-/// While no write waits, pages below this age (a second or two) are not recompressed: they may be
+/// While no write waits, pages below this age (a second or two) are not recompressed, because they may be
 /// read or freed at any moment.
 pub const YOUNGEST_TO_RECOMPRESS: u8 = 2;
-/// On swap, windows are skipped after one that shrank by less than this fraction. Those of real
-/// heaps shrink by about a fifth.
+/// On swap, if recompression shrinks a window of 64 pages by under 1/N, it skips the next windows. Windows
+/// of real heaps shrink by about 1/5.
 pub const WORTH_RECOMPRESSING: usize = 12;
-/// The most windows that are skipped between two that are tried.
+/// The most windows that recompression skips in a row.
 pub const MOST_SKIPPED_WINDOWS: u32 = 63;
-/// A spill takes at least this fraction of the pages, oldest first, to pay for its walk.
+/// A spill moves at least 1/N of the pages, oldest first, so that its scan of the page table pays off.
 pub const SPILLED_AT_ONCE: u32 = 16;
-/// Incompressible pages go first once there are this many. Fewer are not worth their own write.
+/// Incompressible pages are spilled first once there are this many. Fewer are not worth a separate write.
 pub const FEWEST_RAW_TO_SPILL: u32 = 64;
-/// A backing store that gave an error is left alone for this long.
+/// How long the backing store is left unused after an I/O error.
 pub const PAUSE_AFTER_FLASH_ERROR: Duration = ms(2000);
 
-// The write budget
+// The daily budget for writes to flash
 
-/// It yields once writes have waited for recompression of the store this many times over, plus the
-/// pages below. Beyond that, the same pages are being packed again and again.
+/// Spills may exceed the budget once writes have waited for the whole store to be recompressed this many
+/// times. Any further work would only recompress the same pages again and again.
 pub const RECOMPRESSIONS_BEFORE_OVER_BUDGET: u64 = 2;
+/// Pages of work that writes must wait for on top of [`RECOMPRESSIONS_BEFORE_OVER_BUDGET`].
 pub const PAGES_BEFORE_OVER_BUDGET: u64 = 4096;
-/// Once it has yielded, spilling keeps this fraction of the store free, so that writes need not wait.
+/// Once the budget is exceeded, spills keep 1/N of the store free, so that writes need not wait.
 pub const ROOM_WHEN_OVER_BUDGET: u64 = 32;
-/// It holds again after this long without such a spill or a waiting write.
+/// The budget applies again after this long without a waiting write or a spill beyond the budget.
 pub const SHORTAGE_ENDS_AFTER: Duration = ms(5000);
 
 // A write that finds no room
 
-/// It asks the policy again this often.
+/// How often a waiting write asks the policy again.
 pub const POLL_INTERVAL: Duration = ms(1);
-/// The most that one such interval counts for, so that a suspend uses up no timeout.
+/// The most that one poll interval counts towards a timeout, so that a suspend does not use the timeout up.
 pub const LONGEST_INTERVAL: Duration = ms(20);
-/// If only the reserve is empty, it waits this long for a refill before it asks for reclaim.
+/// If only the reserve is empty, a write waits this long for a refill before it asks for reclaim.
 pub const REFILL_TIMEOUT: Duration = ms(200);
-/// If reclaim cannot help either, it waits this long for the refill, and is refused.
+/// If the reserve stays empty and reclaim has no remedy, a write is refused after this long. Without this
+/// timeout, swapping out incompressible pages would use up all memory and crawl on without ever failing.
 pub const RESERVE_TIMEOUT: Duration = ms(1000);
-/// It is refused after this long without progress from maintenance, which must be stuck.
+/// On swap, a write is refused after this long without progress from maintenance, which must be stuck.
 pub const MAINTENANCE_TIMEOUT: Duration = ms(10_000);
-/// A disk waits longer. Its threads are not locked in RAM, so on a machine that thrashes they may
-/// only be slow, and its refused write is lost where swap's is tried again.
+/// On a disk, a write is refused after this long without progress from maintenance. A disk waits longer
+/// than swap for two reasons. Its threads are not locked in RAM, so on a thrashing machine they may only be
+/// slow. And a disk's refused write is lost, while the kernel retries a swap-out.
 pub const DISK_MAINTENANCE_TIMEOUT: Duration = ms(60_000);
-/// After a write has timed out, the writes behind it wait only this long, until one succeeds.
+/// After a write has timed out, the writes behind it wait only this long, until one of them succeeds.
 pub const REPEAT_TIMEOUT: Duration = ms(5);
-/// On swap a refusal holds this long for the writes behind it. The kernel offers every page in turn
-/// before it lets a program go on, or die, so a wait for each would take minutes.
+/// For this long after a refusal, a full swap device refuses further writes at once. The kernel's reclaim
+/// offers every page in turn, so with a wait for each page even a killed program would take minutes to end.
 pub const REFUSAL_HOLDS: Duration = ms(50);
-/// Writes that have waited this long in all, without the reserve filling up once, take as much
-/// memory as they free. They succeed at a trickle, which is as bad as a refusal.
+/// Swap counts as thrashing once writes have waited this long in total without the reserve ever filling up.
+/// The writes then use as much memory as they free, and succeed so slowly that it is as bad as a refusal.
 pub const THRASHING_AFTER: Duration = ms(3000);
 
 // Kills
 
-/// Swap must have been stuck for this long, since a program may be about to free its memory.
+/// How long swap must be stuck before a program is killed. A program may be about to free memory anyway.
 pub const KILL_AFTER: Duration = ms(1000);
-/// The same with a backing store: longer than the pause after an error there.
+/// How long swap with a backing store must be stuck before a kill. It exceeds [`PAUSE_AFTER_FLASH_ERROR`],
+/// so that the backing store gets another try first.
 pub const KILL_AFTER_WITH_FLASH: Duration = ms(3000);
-/// The same while there is no worker, and no memory to start one in. With CMA a restart that
-/// will succeed can look like that for some seconds.
+/// How long there must be no memory to start a worker in before a kill. On a machine with CMA, even a
+/// restart that will succeed can lack memory for several seconds.
 pub const KILL_AFTER_WITHOUT_WORKER: Duration = ms(10_000);
-/// A reply for which the kernel has found no memory in this long counts as a refusal. It is longer
-/// than the second for which reclaim puts a thread to sleep.
+/// Swap counts as stuck once an NBD reply has waited this long for the kernel to allocate memory. It is
+/// longer than the 1 s for which the kernel's reclaim puts a thread to sleep.
 pub const REPLY_STUCK_AFTER: Duration = ms(2000);
-/// This long without a refusal means that the machine has found a way out.
+/// Swap no longer counts as stuck after this long without a refusal.
 pub const STUCK_ENDS_AFTER: Duration = ms(3000);
-/// The time for a victim to die, and for its slots to be swept.
+/// The least time between two starts of the OOM killer. It lets the victim exit, and its swap slots be
+/// swept.
 pub const BETWEEN_KILLS: Duration = ms(10_000);

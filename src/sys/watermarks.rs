@@ -1,4 +1,9 @@
-//! The kernel's last free pages, and who may have them.
+//! Reads the kernel's free memory and min watermark, which decide who can still allocate.
+//!
+//! Ordinary programs cannot allocate below the *min watermark*. Real-time threads can go further, by an
+//! amount that we call the *real-time margin*. *CMA* is memory that the kernel sets aside for contiguous
+//! allocations. It lends CMA to movable pages, such as those of programs and of the store, but cannot use
+//! it for its own data.
 
 use std::io;
 use std::sync::LazyLock;
@@ -8,10 +13,11 @@ use super::sysctl::Sysctl;
 use super::zones::{Zone, Zones};
 
 pub const MIN_FREE_KBYTES: &str = "min_free_kbytes";
-/// How far the kernel raises its watermarks when memory fragments, until kswapd has had its turn.
+/// The sysctl for how far the kernel raises its watermarks when memory fragments. Such a boost lasts until
+/// kswapd has reclaimed.
 pub const BOOST_FACTOR: &str = "watermark_boost_factor";
 
-/// `/proc/meminfo`, on a machine that sets memory aside for contiguous allocations.
+/// `/proc/meminfo`, kept open, if the machine has CMA.
 static WITH_CMA: LazyLock<Option<ProcFile>> = LazyLock::new(|| {
     let meminfo = ProcFile::open("/proc/meminfo").ok();
     meminfo.filter(|meminfo| meminfo.read(["CmaTotal"]) != [0])
@@ -21,20 +27,20 @@ pub fn has_cma() -> bool {
     WITH_CMA.is_some()
 }
 
-/// The most that anything of ours takes between two looks at what is free.
+/// The most bytes that any of our threads allocates between two checks of free memory.
 pub const LARGEST_STEP: u64 = 256 << 10;
 
-/// The bytes that nothing uses.
+/// The machine's free memory, in bytes.
 #[derive(Clone, Copy)]
 pub struct Free {
-    /// Those that the kernel could put its own data in.
+    /// Free memory outside CMA, which the kernel can use for its own data.
     regular: u64,
-    /// Those in CMA, which only movable pages may use, as programs' and the store's are.
+    /// Free memory in CMA, which only movable pages can use.
     cma: u64,
 }
 
 impl Free {
-    /// Only the first call allocates.
+    /// Reads the current free memory. Only the first call allocates.
     pub fn read() -> Self {
         let [free, cma] = match &*WITH_CMA {
             Some(meminfo) => meminfo.read(["MemFree", "CmaFree"]),
@@ -47,13 +53,15 @@ impl Free {
         Self { regular, cma }
     }
 
-    /// What the kernel holds against its watermarks for a movable page.
+    /// All free memory. The kernel compares this with its watermarks when it allocates a movable page.
     pub fn total(self) -> u64 {
         self.regular + self.cma
     }
 
-    /// What counts for a taker of movable pages who must leave the kernel its own. Such pages come
-    /// from CMA only while that has most of the free ones.
+    /// Free memory, without CMA unless our allocations would come from it.
+    ///
+    /// The kernel takes movable pages from CMA only while CMA has over half of the free pages. Counting CMA
+    /// at other times would let us use up the only memory that the kernel can use for its own data.
     pub fn without_harm(self) -> u64 {
         if self.cma >= self.regular + LARGEST_STEP {
             self.total()
@@ -63,21 +71,21 @@ impl Free {
     }
 }
 
-/// The free bytes that the kernel could put its own data in. Only the first call allocates.
+/// The free memory outside CMA, in bytes. Only the first call allocates.
 pub fn free_ram() -> u64 {
     Free::read().regular
 }
 
-/// Of this many bytes of [`free_ram`], only real-time threads and the kernel get any. Only the first
-/// call allocates.
+/// `vm.min_free_kbytes`, in bytes. Once [`free_ram`] is below this, only real-time threads and the kernel
+/// can allocate. Only the first call allocates.
 pub fn min_free_bytes() -> u64 {
     static KBYTES: LazyLock<io::Result<Sysctl>> = LazyLock::new(|| Sysctl::open(MIN_FREE_KBYTES));
     let kbytes = KBYTES.as_ref().ok().and_then(|kbytes| kbytes.get().ok());
     kbytes.unwrap_or(0) << 10
 }
 
-/// Real-time threads get this fraction of [`min_free_bytes`]. From Linux 6.3 they count as of high
-/// priority to the page allocator.
+/// Real-time threads can allocate 1/N of [`min_free_bytes`]; this returns N. From Linux 6.3 the page
+/// allocator treats them as high priority, and so gives them more.
 fn real_time_fraction() -> u64 {
     if machine::kernel_version() >= (6, 3) {
         2
@@ -86,29 +94,33 @@ fn real_time_fraction() -> u64 {
     }
 }
 
+/// How many bytes below the min watermark a real-time thread can still allocate.
 pub fn real_time_margin() -> u64 {
     min_free_bytes() / real_time_fraction()
 }
 
-/// The bytes that a route needs as its [`real_time_margin`].
+/// The bytes of [`real_time_margin`] that swap on one front end needs.
 #[derive(Clone, Copy, Default)]
 pub struct Margin {
     pub fixed: u64,
-    /// For all processors together. They get more if their own lists of free pages call for it.
+    /// The need of all CPUs together. More is used if the per-CPU lists of free pages require it.
     pub for_processors: u64,
 }
 
 impl Margin {
-    /// Pages on a processor's list do not count as free. All lists must fit in either half of the
-    /// margin: in the upper, or the reserve might never be refilled again, and in the lower, or a
-    /// real-time thread would get nothing.
+    /// The `vm.min_free_kbytes`, in bytes, that gives this real-time margin.
+    ///
+    /// Pages on a per-CPU list do not count as free, and even the shortest lists hold up to 1 MiB each. So
+    /// all lists together must fit in half of the margin. Otherwise a few CPUs could use up the upper half,
+    /// so that the reserve is never refilled and a program that fits is killed. Or they could use up the
+    /// lower half, so that a real-time thread gets no memory.
     pub fn min_free_bytes(self) -> u64 {
         let lists: u64 = Zones::open().read().iter().map(Zone::lists).sum();
         (self.fixed + self.for_processors.max(2 * lists)) * real_time_fraction()
     }
 }
 
-/// The level of free bytes at which programs get no more, and how far below it real-time threads do.
+/// The level of free memory at which programs can no longer allocate, and the real-time margin below it.
 #[derive(Clone, Copy)]
 pub struct MinWatermark {
     protected: u64,
@@ -117,7 +129,7 @@ pub struct MinWatermark {
 }
 
 impl MinWatermark {
-    /// Only the first call allocates.
+    /// Reads the current watermark. Only the first call allocates.
     pub fn read(zones: &mut Zones) -> Self {
         Self {
             protected: protected_ram(zones.read()),
@@ -126,8 +138,8 @@ impl MinWatermark {
         }
     }
 
-    /// Anyone may change the watermark, and once it is lowered the old one is never reached again.
-    /// This is quicker than reading the zones.
+    /// Reads `vm.min_free_kbytes` again, which is quicker than reading the zones. Anyone may lower that
+    /// sysctl, and free memory would then never reach the old watermark again.
     pub fn refreshed(self) -> Self {
         let min_free = min_free_bytes();
         Self { min_free, ..self }
@@ -141,11 +153,11 @@ impl MinWatermark {
         self.min_free / self.real_time_fraction
     }
 
-    /// What a real-time thread could get in one `zone` now, and that zone's share of the margin.
+    /// The bytes that a real-time thread could allocate in `zone` now, and the zone's real-time margin.
     pub fn for_real_time(self, zone: Zone) -> (u64, u64) {
         let margin = zone.min / self.real_time_fraction;
         let closed = zone.protection + zone.min;
-        // A zone that is all kept for devices has nothing to be drained of.
+        // A zone that is wholly reserved for devices has no margin, so that it never counts as drained.
         match zone.managed > closed {
             true => ((zone.free + margin).saturating_sub(closed), margin),
             false => (0, 0),
@@ -153,7 +165,7 @@ impl MinWatermark {
     }
 }
 
-/// The part of [`free_ram`] that low zones keep for devices, and give to no program.
+/// The part of [`free_ram`] that low zones reserve for devices, and never give to programs.
 fn protected_ram(zones: &[Zone]) -> u64 {
     let protected = |zone: &Zone| zone.protection.min(zone.free);
     zones.iter().map(protected).sum()

@@ -1,27 +1,27 @@
-//! The kernel's memory zones. Each has watermarks of its own.
+//! Reads the kernel's memory zones from `/proc/zoneinfo`. Each zone has its own watermarks.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
 
-/// Longer than any line of `/proc/zoneinfo`.
+/// The size of the line buffer, which is longer than any line of `/proc/zoneinfo`.
 const LINE_BYTES: usize = 256;
 
-/// In bytes.
+/// The figures of one zone, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Zone {
     pub managed: u64,
     pub free: u64,
     /// The min watermark.
     pub min: u64,
-    /// What a low zone keeps for devices on top of that, and gives to no program.
+    /// What a low zone reserves for devices on top of the min watermark, and never gives to programs.
     pub protection: u64,
-    /// What the processors move to their own lists at once, in all.
+    /// The sum, over all CPUs, of what a CPU moves to its own list of free pages in one batch.
     pub batches: u64,
 }
 
-/// `/proc/zoneinfo`. It is kept open, so that only its first reading allocates.
+/// A reader of `/proc/zoneinfo`. The file stays open, so that only the first reading allocates.
 pub struct Zones<R = File> {
-    /// Some sandboxes have no such file, and then there are no zones.
+    /// `None` in a sandbox that lacks the file. No zones are reported then.
     text: Option<BufReader<R>>,
     line: String,
     zones: Vec<Zone>,
@@ -44,7 +44,8 @@ impl<R: io::Read + Seek> Zones<R> {
         info
     }
 
-    /// The zones as they are now. A NUMA node that was added since the opening may be left out.
+    /// Reads the zones again. To avoid allocating, it may leave out zones that were added since the file
+    /// was opened.
     pub fn read(&mut self) -> &[Zone] {
         self.read_at_most(self.zones.capacity());
         &self.zones
@@ -71,7 +72,8 @@ impl<R: io::Read + Seek> Zones<R> {
 }
 
 impl Zone {
-    /// What the processors' lists hold at their shortest.
+    /// The most bytes that this zone's per-CPU lists of free pages hold, when they are set to their
+    /// shortest.
     pub fn lists(&self) -> u64 {
         4 * self.batches
     }

@@ -1,4 +1,6 @@
-//! Starting a worker.
+//! Forks a worker, and waits until it serves.
+//!
+//! The keeper does not exec, because on swap a restart must work while almost no memory is free.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
@@ -17,20 +19,21 @@ use crate::serve::Reconnection;
 use crate::sys::{memory, process, throttle, title};
 
 impl Keeper {
-    /// Returns the child's id in the keeper, and `None` in the child.
+    /// Forks. Returns the child's process id in the keeper, and `None` in the child.
     pub(super) fn fork(&mut self) -> io::Result<Option<Pid>> {
         #[allow(unsafe_code)]
-        // SAFETY: a keeper starts no thread.
+        // SAFETY: a keeper never starts a thread, so the child inherits no lock that another thread holds.
         let child = unsafe { process::fork() }?;
         if child.is_none() {
             self.hibernation_ban = None;
-            // Whoever started the keeper reads its standard output to the end.
+            // The keeper's parent reads our standard output until it closes, so the child must not hold it
+            // open.
             let _ = rustix::stdio::dup2_stdout(rustix::stdio::stdin());
         }
         Ok(child)
     }
 
-    /// Replaces the route's descriptor, if the kernel has given it up. There must be no worker.
+    /// Gives the kernel's driver a new socket, if it has dropped the old one. No worker may be running.
     fn reconnect(&self) -> anyhow::Result<()> {
         let Record {
             name, route, fds, ..
@@ -47,12 +50,15 @@ impl Keeper {
         Ok(())
     }
 
-    /// Returns once the worker serves, or has ended. The supplier feeds it until the next order.
+    /// Forks a worker, and returns its pidfd once it serves. After an error, no worker is running. The
+    /// supplier goes on freeing ballast until it gets its next order.
     ///
-    /// Two workers must never have the region open at once. So the child waits for a byte that
-    /// is sent only when this keeper, and any other, can wait for its end.
+    /// Two workers must never have the store open at once. So the child starts only when it receives a
+    /// byte, which is sent after its process id is published. Any keeper can then wait for the child to
+    /// exit.
     pub(super) fn fork_worker(&mut self, timeout: Option<Duration>) -> anyhow::Result<OwnedFd> {
-        // An upgrade can fall back, and before the first worker there is nothing to save.
+        // Kill no program for an upgrade, which can fall back to the old release, or for the first worker,
+        // before which the device holds no data.
         let may_kill = timeout.is_none() && self.state.is_set(Field::WorkersServed);
         self.mend_supplier();
         self.order_and_wait(Order::MakeRoom { may_kill }, || false);
@@ -78,7 +84,7 @@ impl Keeper {
         Ok(worker)
     }
 
-    /// Runs in the forked child.
+    /// Sets up the worker. This runs in the forked child.
     fn start_worker(&mut self, number: u64) -> anyhow::Result<worker::Worker> {
         throttle::begin(self.supplier.take().as_ref().map_or(0, Supplier::floor));
         process::ignore_signals(&[libc::SIGTERM, SHUTDOWN_SIGNAL, LOOK_SIGNAL]);
@@ -87,7 +93,8 @@ impl Keeper {
         }
         if let Some(segment) = self.scratch.clone() {
             #[allow(unsafe_code)]
-            // SAFETY: only the workers of this keeper and its standbys use it, each once the last has ended.
+            // SAFETY: only workers of this keeper and of its standbys use the segment, and each of those
+            // workers starts only after the previous one has exited.
             unsafe {
                 memory::take_scratch_from(segment)
             };
@@ -104,7 +111,7 @@ impl Keeper {
     }
 }
 
-/// A worker's whole life. `channel` leads to the keeper.
+/// The worker process's main function. `channel` is connected to the keeper.
 fn work(mut channel: UnixStream, start: impl FnOnce() -> anyhow::Result<worker::Worker>) {
     if channel.read_exact(&mut [0]).is_err() {
         return;

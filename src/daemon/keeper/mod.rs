@@ -1,9 +1,11 @@
-//! The keeper: holds the region and the descriptors, and forks a new worker whenever one ends.
+//! The keeper process: it holds the device's region and descriptors, and forks a new worker when one exits.
 //!
-//! On a swap device that has to work when the machine has no memory and no swap. So the keeper is
-//! locked in RAM, forks rather than execs, touches no file, and holds the worker's scratch memory.
-//! Its [`supplier`] frees memory for the rest that a new worker needs. The keeper never opens the
-//! ublk queues, since they must close with the worker.
+//! On swap, a restart must work when the machine has no free memory and cannot swap. So the keeper is
+//! locked in RAM, forks without an exec, opens no file for a restart, and holds the worker's scratch
+//! memory. The [`supplier`] frees whatever other memory a new worker needs.
+//!
+//! The keeper never opens the ublk queues. They must close when the worker dies, or older kernels would
+//! notice its death late, or never.
 
 mod fork;
 mod signals;
@@ -34,11 +36,14 @@ use crate::sys::machine::ProcFile;
 use crate::sys::memory::SharedMemory;
 use crate::sys::process::{self, has_ended, is_readable, kill_and_wait};
 
-/// The first tries come at once, before others can take the memory that a dead worker leaves.
+/// How many attempts to start a worker are made without a pause, before other programs can take the memory
+/// that the dead worker has freed.
 const PROMPT_TRIES: u32 = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
+/// How often the keeper checks whether a worker that another keeper forked has begun to serve.
 const SETTLE_POLL: Duration = Duration::from_millis(10);
-/// A new release's keeper has this much longer to give up by itself, and again to end once killed.
+/// The extra time that a new release's keeper gets to give up by itself, and again to exit once it is
+/// killed.
 const GRACE: Duration = Duration::from_secs(2);
 
 struct Keeper {
@@ -47,33 +52,36 @@ struct Keeper {
     own_pid: u64,
     own_pidfd: OwnedFd,
     own_memory: OwnMemory,
-    /// What a standby shows again once it is the keeper.
+    /// The keeper's command line, which a standby restores when it becomes the keeper.
     command_line: Vec<u8>,
     signals: Signals,
     commands: Commands,
-    /// A pidfd.
+    /// A pidfd of the standby process.
     standby: Option<OwnedFd>,
     /// Swap only.
     supplier: Option<Supplier>,
     /// Swap only.
     boost: Option<Boost>,
-    /// Swap: the segment for a worker's buffers and codec contexts. The keeper never touches it.
+    /// Swap only: the shared memory for a worker's buffers and codec contexts, which the keeper never
+    /// touches. It outlives each worker; otherwise the ballast would have to hold the same amount again.
     scratch: Option<Arc<SharedMemory>>,
-    /// The route's, if it has one. The keeper never touches that either.
+    /// The front end's request journal, if it has one. The keeper holds it, but never touches it.
     journal: Option<Arc<SharedMemory>>,
-    /// Workers follow the plan that the segment was sized by, even if settings have changed since.
+    /// The plan from which `scratch` was sized. Workers must follow it, even if settings have changed
+    /// since.
     plan: MemoryPlan,
-    /// Held while a bare device is swap. Any other swap has one among its descriptors.
+    /// Prevents hibernation while a bare device is in use as swap. A device that was created as swap has
+    /// such a descriptor in its record instead.
     hibernation_ban: Option<OwnedFd>,
-    /// Whether an upgrade has started it, and is not complete.
+    /// True if an upgrade started this keeper, and that upgrade is not yet complete.
     is_successor: bool,
-    /// An upgrade: a pidfd of the keeper that resumes if this one cannot start a worker.
+    /// During an upgrade: a pidfd of the old keeper, which resumes if this keeper cannot start a worker.
     predecessor: Option<OwnedFd>,
-    /// Whether it was a standby until just now.
+    /// True if this process was the standby, and has not yet finished taking over.
     has_taken_over: bool,
 }
 
-/// Why a keeper has stopped waiting.
+/// The reason why [`Keeper::wait`] returned.
 enum Event {
     WorkerEnded,
     /// The standby or the supplier has ended.
@@ -82,7 +90,8 @@ enum Event {
 }
 
 impl Keeper {
-    /// Returns when this keeper is to end. `worker` is a pidfd, and `None` if the worker has ended.
+    /// The keeper's main loop, which returns when this process should exit. `worker` is a pidfd of the
+    /// current worker, or `None` if there is none.
     fn keep(&mut self, mut worker: Option<OwnedFd>) {
         loop {
             let Some(running) = &worker else {
@@ -92,7 +101,8 @@ impl Keeper {
                     None => return,
                 }
             };
-            // Only a worker that serves can free the memory that the helpers take.
+            // Wait until the worker serves. The helper processes need memory, which only swap-outs can
+            // free.
             if !self.is_successor
                 && self.settles(running, Duration::MAX)
                 && let Some(Forked::Standby) = self.mend_helpers()
@@ -108,7 +118,7 @@ impl Keeper {
         }
     }
 
-    /// Starts a worker in place of one that has ended. `None` if another keeper is to do that.
+    /// Starts a new worker, and returns its pidfd. `None` if that is another keeper's job.
     fn replace_worker(&mut self) -> Option<OwnedFd> {
         if self.state.get(Field::KeeperPid) != self.own_pid
             && (self.predecessor.is_some() || !self.outlasts_upgrade())
@@ -125,7 +135,7 @@ impl Keeper {
                     format_args!("cannot start a worker: {error:#}"),
                 ),
             }
-            // An upgrade has failed, and the keeper before this one is waiting.
+            // The upgrade has failed. Exit, so that the old keeper resumes.
             if self.predecessor.as_ref().is_some_and(|it| !has_ended(it)) {
                 return None;
             }
@@ -149,15 +159,17 @@ impl Keeper {
     }
 
     fn complete_upgrade(&mut self) {
-        // This dismisses the old keeper's standby.
+        // This tells the old keeper's standby to exit.
         self.state.set(Field::StandbyPid, 0);
         self.predecessor.take().inspect(kill_and_wait);
-        // Until now the old release could have resumed, and must have found its own format.
+        // Raise the format only now. Until this point the old release could have resumed, and it can read
+        // only its own format.
         self.state.0.raise_format();
         self.commands.want_recovery();
     }
 
-    /// Waits for the worker's end, and meanwhile acts on signals and starts the commands that are due.
+    /// Waits until the worker or a helper exits, or SIGTERM arrives. Meanwhile it handles other signals,
+    /// and starts the commands that are due.
     fn wait(&mut self, worker: &OwnedFd) -> Event {
         let mut front = self.losable_fd();
         loop {
@@ -216,7 +228,8 @@ impl Keeper {
             if worker_ended {
                 return Event::WorkerEnded;
             }
-            // There may be no free page at all, and the worker needs some even to end.
+            // The driver has dropped its socket, so the worker will exit. Even that takes memory, and there
+            // may be no free page at all.
             if hung_up && front.take().is_some() {
                 self.order(Order::Feed { may_kill: true });
                 is_readable(worker, None);
@@ -230,7 +243,7 @@ impl Keeper {
             }
             if must_look {
                 self.signals.clear_look();
-                // The store may have grown, so that the next worker needs more page tables.
+                // The store may have grown. The next worker then needs more ballast for its page tables.
                 self.order(Order::Hold);
                 if self.state.is_set(Field::SwapHeaderIsNew) {
                     self.commands.want_recovery();
@@ -239,7 +252,7 @@ impl Keeper {
         }
     }
 
-    /// Keeps the kernel from hibernating while a bare device is swap.
+    /// Prevents hibernation for as long as a bare device is in use as swap.
     fn follow_swap_use(&mut self) {
         let ban = self.hibernation_ban.take();
         if self.state.is_set(Field::IsSwappedOn) {
@@ -251,8 +264,10 @@ impl Keeper {
         self.standby.is_none() || self.record.is_swap() && self.supplier.is_none()
     }
 
-    /// Replaces a standby or supplier that has ended, and has the ballast filled. A worker must be
-    /// serving. `None` if no standby was forked.
+    /// Replaces a standby or supplier that has exited, and orders the ballast to be refilled. A worker must
+    /// be serving.
+    ///
+    /// Returns `None` in the keeper. In a newly forked standby, it returns `Some` once that has taken over.
     fn mend_helpers(&mut self) -> Option<Forked> {
         self.mend_supplier();
         self.order(Order::Hold);
@@ -265,7 +280,8 @@ impl Keeper {
                 Err(error) => self.log_failed_fork("standby", &error),
             }
         }
-        // Until it has a standby, it keeps the name that a `pkill denseram` misses.
+        // A keeper that has just taken over keeps the name "dense-standby" until it has a standby of its
+        // own, so that another `pkill denseram` misses it.
         if forked.is_none() && self.standby.is_some() {
             self.finish_takeover();
         }
@@ -278,7 +294,7 @@ impl Keeper {
         if has_supplier || !self.record.is_swap() {
             return;
         }
-        // The standby knows only the old supplier.
+        // The standby is connected only to the old supplier, so it must be replaced too.
         if let Some(standby) = self.standby.take() {
             let _ = pidfd_send_signal(standby, Signal::KILL);
         }
@@ -310,6 +326,7 @@ impl Keeper {
             .for_each(|supplier| supplier.wait(&stop));
     }
 
+    /// The front end's descriptor, if it is of a kind that the kernel's driver may drop.
     fn losable_fd(&self) -> Option<BorrowedFd<'static>> {
         let may_lose = self.record.route.frontend().may_lose_fd();
         process::inherited(self.record.fds.front)
@@ -317,11 +334,12 @@ impl Keeper {
             .filter(|_| may_lose)
     }
 
-    /// Waits while an upgrade's keeper tries its worker; if that starts, this process is killed.
-    /// True if the device is left with neither.
+    /// In the old keeper: waits while an upgrade's new keeper starts its worker. If that succeeds, the new
+    /// keeper kills this process. True if the upgrade left neither a keeper nor a worker, so that we must
+    /// resume.
     fn outlasts_upgrade(&mut self) -> bool {
         let (began, patience) = (Instant::now(), UPGRADE_TIMEOUT + GRACE);
-        // Opened now, since a dead worker's id may go to another process during the wait.
+        // Open the pidfd now, because a dead worker's process id may be reused during the wait.
         let first = (
             self.state.get(Field::WorkerPid),
             self.watch(Field::WorkerPid),
@@ -329,7 +347,7 @@ impl Keeper {
         if let Some(successor) = self.watch(Field::KeeperPid)
             && !is_readable(&successor, Some(patience))
         {
-            // One that is stuck in the kernel may not end yet, but it will never run again.
+            // A keeper that is stuck in the kernel may not exit yet, but it will never run our code again.
             let _ = pidfd_send_signal(&successor, Signal::KILL);
             is_readable(&successor, Some(GRACE));
         }
@@ -337,12 +355,12 @@ impl Keeper {
             (pid, worker) if pid == self.state.get(Field::WorkerPid) => worker,
             _ => self.watch(Field::WorkerPid),
         };
-        // Only a worker that serves can start a keeper, so until then it has just this one.
+        // A worker that serves can start a keeper for itself. Until it serves, it depends on this keeper.
         worker.is_none_or(|worker| !self.settles(&worker, patience.saturating_sub(began.elapsed())))
     }
 
-    /// Waits until a worker that another keeper has forked serves, and feeds it meanwhile. It is
-    /// killed if it takes longer than `patience`. False if it has ended.
+    /// Waits until a worker that another keeper has forked serves, and has ballast freed for it meanwhile.
+    /// Kills the worker if it takes longer than `patience`. False if the worker has exited.
     fn settles(&self, worker: &OwnedFd, patience: Duration) -> bool {
         let began = Instant::now();
         if !self.state.is_settled() {
@@ -356,6 +374,7 @@ impl Keeper {
         !has_ended(worker)
     }
 
+    /// Opens a pidfd of the process whose id is in the field `process`.
     fn watch(&self, process: Field) -> Option<OwnedFd> {
         process::watch(self.state.get(process))
     }
@@ -378,8 +397,8 @@ impl Keeper {
     }
 }
 
-/// The files that tell how much RAM this process alone holds. They are kept open, so that reading
-/// them allocates nothing.
+/// The `/proc` files that show how much RAM this process holds and does not share. They stay open, so that
+/// reading them allocates nothing.
 struct OwnMemory([Option<ProcFile>; 2]);
 
 impl OwnMemory {

@@ -1,13 +1,13 @@
-//! The signals that a keeper acts on, as descriptors that it can poll.
+//! Turns the signals that a keeper handles into descriptors that it can poll.
 
 use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 
 use crate::daemon::record::{LOOK_SIGNAL, Record, SHUTDOWN_SIGNAL};
 
-/// Each is readable once its signal has come, and `None` if this device ignores the signal.
+/// Each socket becomes readable when its signal arrives. It is `None` if this device ignores the signal.
 pub struct Signals {
-    /// SIGTERM ends an NBD export. A block device needs `remove`.
+    /// SIGTERM, which ends an NBD export. A block device ignores it, and ends only through `remove`.
     pub terminate: Option<UnixStream>,
     pub shut_down: Option<UnixStream>,
     pub look: Option<UnixStream>,
@@ -31,7 +31,7 @@ impl Signals {
         })
     }
 
-    /// Call it only while `look` is readable.
+    /// Empties the `state_changed` socket. Call it only while that socket is readable, or it blocks.
     pub fn clear_look(&mut self) {
         if let Some(signals) = &mut self.look {
             let _ = signals.read(&mut [0; 64]);

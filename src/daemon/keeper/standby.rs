@@ -1,8 +1,8 @@
-//! The standby: a forked copy of the keeper that takes its place when it dies.
+//! The standby process: a forked copy of the keeper that takes over when the keeper dies.
 //!
-//! It is [set apart](apart), so it outlives what kills keeper and worker together. It holds all that
-//! the keeper held, and on swap it is locked in RAM. So it needs no program to be started, which a
-//! machine whose swap has stopped could not do.
+//! It has [another name and cgroup](apart), so it survives whatever kills the keeper and the worker
+//! together. It holds everything that the keeper holds, and on swap it is locked in RAM. So a takeover
+//! starts no program, which would be impossible on a machine whose swap has stopped.
 
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
@@ -17,13 +17,14 @@ use crate::daemon::{apart, log};
 use crate::sys::process::{self, is_readable};
 use crate::sys::title;
 
+/// How often a wait for one process is interrupted to check on the others.
 const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
-/// Which of the two processes a fork of the standby has returned in.
+/// The process in which [`Keeper::fork_standby`] has returned.
 pub enum Forked {
     /// The keeper, with a pidfd of its standby.
     Keeper(OwnedFd),
-    /// The standby, once the keeper has died. It is the keeper now.
+    /// The standby, after the keeper has died. This process is the keeper from here on.
     Standby,
 }
 
@@ -36,7 +37,7 @@ impl Keeper {
         };
         drop(say_ready);
         let standby = pidfd_open(pid, PidfdFlags::empty())?;
-        // Its page faults may wait for swap, and the worker's end must not go unseen meanwhile.
+        // The standby's page faults may wait for swap. So stop waiting for the standby if the worker exits.
         let worker = self.watch(Field::WorkerPid);
         while !is_readable(&ready, Some(LOOK_AGAIN))
             && !worker.as_ref().is_none_or(process::has_ended)
@@ -44,13 +45,14 @@ impl Keeper {
         Ok(Forked::Keeper(standby))
     }
 
-    /// Returns only to take over. Dropping `say_ready` tells the keeper that it could.
+    /// The standby's main function, which returns only to take over. Dropping `say_ready` tells the keeper
+    /// that the standby is ready.
     fn stand_by(&mut self, say_ready: impl Sized) -> Forked {
         let own_pid = getpid().as_raw_pid() as u64;
         self.state.set(Field::StandbyPid, own_pid);
         apart::rename(c"dense-standby", &self.record.name);
         apart::leave_own_cgroup();
-        // Opened now, since there may be no memory for that later.
+        // Open the pidfd now, because there may be no memory for it during a takeover.
         let own_pidfd = process::watch(own_pid);
         let (Some(own_pidfd), Ok(())) = (own_pidfd, self.lock_in_ram()) else {
             process::exit(1)
@@ -72,12 +74,14 @@ impl Keeper {
         Forked::Standby
     }
 
-    /// An upgrade has made another keeper. True if that dies before it has a standby of its own.
+    /// Waits while an upgrade's new keeper starts. True if that keeper dies before it has a standby of its
+    /// own, so that this standby must take over.
     fn outlives_successor(&self, own_pid: u64) -> bool {
         let began = Instant::now();
         let successor = self.watch(Field::KeeperPid);
         let is_needed = || self.state.get(Field::StandbyPid) == own_pid;
-        // A successor of an earlier release makes no standby, and must not be stood in for.
+        // The wait is bounded, because a keeper of an older release never creates a standby, and this
+        // standby must not take over from such a keeper later.
         while is_needed() && began.elapsed() < UPGRADE_TIMEOUT {
             if successor
                 .as_ref()
@@ -89,7 +93,7 @@ impl Keeper {
         false
     }
 
-    /// The part of a takeover that needs memory, and so waits until a worker serves.
+    /// Does the part of a takeover that needs memory. Call it only once a worker serves.
     pub(super) fn finish_takeover(&mut self) {
         if std::mem::take(&mut self.has_taken_over) {
             let _ = title::set(c"denseram", &self.command_line);

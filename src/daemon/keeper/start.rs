@@ -1,4 +1,4 @@
-//! A keeper's start, up to the moment when it reports that it is ready.
+//! Starts up a keeper process, up to the point where it reports that it is ready.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -23,7 +23,7 @@ use crate::sys::memory::{self, SharedMemory};
 use crate::sys::process::{self, has_ended, is_hung_up};
 use crate::sys::title;
 
-/// A keeper's whole life.
+/// The keeper process's main function. `record` is JSON, and `role` holds the remaining arguments.
 pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
     let record = Record::parse(record)?;
     let starter = role
@@ -38,7 +38,7 @@ pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
     let worker = match role {
         ["first", ..] => {
             keeper.state.set(Field::KeeperPid, keeper.own_pid);
-            // The device is not new, so its processes have been killed, and its cgroup may be gone.
+            // The device has served before, so all its processes were killed, and its cgroup may be gone.
             if keeper.state.is_set(Field::WorkersServed) {
                 keeper.commands.want_recovery();
             }
@@ -63,7 +63,7 @@ pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
         keeper.keep(worker);
         return Ok(());
     }
-    // If nobody hears this, the worker that started us has died, and it is for us to replace.
+    // If nobody reads this, the worker that started us has died, and the main loop will replace it.
     let _ = rustix::io::write(rustix::stdio::stdout(), READY.as_bytes());
     rustix::stdio::dup2_stdout(rustix::stdio::stdin())?;
     keeper.keep(Some(worker));
@@ -84,7 +84,9 @@ impl Keeper {
             SHUTDOWN_SIGNAL,
         ]);
         memory::fix_heap_size(0);
-        // Killing a device's processes frees nothing. Only swap cannot do without this protection.
+        // Killing a device's processes frees none of its data, so exempt them from the OOM killer. The
+        // `IO_FLUSHER` flag keeps their allocations from waiting for I/O, which may be I/O to this device.
+        // Both are required for swap, and optional otherwise.
         let protected = process::set_oom_score(-1000).and(process::set_io_flusher(true));
         if record.is_swap() {
             protected.context(
@@ -124,18 +126,21 @@ impl Keeper {
         })
     }
 
-    /// On swap, locks this process in RAM. A forked child must do that again.
+    /// On swap, locks this process in RAM, because otherwise it could wait for its own swapped-out pages. A
+    /// forked child does not inherit the lock, and must call this again.
     pub(super) fn lock_in_ram(&self) -> anyhow::Result<()> {
         if !self.record.is_swap() {
             return Ok(());
         }
-        // The scratch segment is pinned, and only workers need page tables for it.
+        // Leave out the shared segments. They are pinned already, and only workers need page tables for
+        // them.
         let segments = self.journal.iter().chain(&self.scratch).map(Arc::as_ref);
         memory::lock_process(segments.chain([self.state.0.segment()]))
             .context("cannot lock the keeper in RAM; swap needs CAP_IPC_LOCK")
     }
 
-    /// Waits until the supplier holds what the next worker will need, unless this one has to end first.
+    /// Waits until the supplier holds enough ballast for the next worker. It returns early if `worker`
+    /// exits, or must exit because the driver has dropped its socket.
     fn fill_ballast(&mut self, worker: &OwnedFd) {
         let front = self.losable_fd();
         self.mend_supplier();

@@ -1,9 +1,13 @@
-//! The supplier: the process that finds memory for a restart on swap. It frees ballast, and once that
-//! is gone it has a program killed.
+//! The supplier process, which finds the memory that a swap device needs to restart its worker.
 //!
-//! Nothing is freed without a worker, and the kernel kills nobody while it sees free swap. A system
-//! call that finds no page then never returns. So the keeper, which must fork, cannot be the one to
-//! free memory, and the supplier makes no call that allocates while there is no worker.
+//! Without a worker nothing is swapped out, and the kernel kills nobody while it sees free swap slots. So
+//! whatever took the last free pages would keep a worker from starting for ever. Until a worker serves, the
+//! supplier therefore frees ballast whenever real-time threads run short. If the ballast is gone and they
+//! still get no memory for [`KILL_AFTER_WITHOUT_WORKER`], it starts the OOM killer.
+//!
+//! A system call that finds no free page never returns in that state. So the keeper cannot do this job, as
+//! it may be stuck inside `fork`, and the supplier must make no call that allocates while there is no
+//! worker.
 
 use std::io::{PipeReader, PipeWriter};
 use std::os::fd::{AsFd, OwnedFd};
@@ -25,49 +29,52 @@ use crate::sys::event_fd::EventFd;
 use crate::sys::memory::KernelWords;
 use crate::sys::process::{self, is_hung_up, is_readable};
 
-/// With no ballast left, there is only a kill to time.
+/// The poll interval once the ballast is gone, when all that is left to do is to time a kill.
 const SLOW_POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// Free memory may lie in a zone that the worker cannot use, so a chunk goes this often anyway.
+/// While a worker starts, one chunk of ballast is freed this often even if enough memory seems free. That
+/// memory may be in a zone which the worker cannot use.
 const TRICKLE_INTERVAL: Duration = Duration::from_millis(60);
 
-/// The shared words: the last order with its serial number, the last that was carried out, and
+/// The indices of the shared words: the latest order, the latest order that was carried out, and
 /// [`Ballast::floor`].
 const ORDERED: usize = 0;
 const DONE: usize = 1;
 const FLOOR: usize = 2;
-/// The bits of an order, below its serial number.
+/// An order's word has three flags: free ballast as needed, also free it on a timer, and allow a kill. The
+/// bits from `SERIAL` upwards hold a serial number.
 const SUPPLIES: u64 = 1;
 const TRICKLES: u64 = 2;
 const KILLS: u64 = 4;
 const SERIAL: u64 = 8;
 
-/// What the supplier does until the next order.
+/// What the supplier should do until it gets the next order.
 #[derive(Clone, Copy)]
 pub enum Order {
-    /// Take as much ballast as the next worker will need.
+    /// Allocate and hold as much ballast as the next worker will need.
     Hold,
-    /// See that real-time threads can get memory. The order is done once they can.
+    /// Free ballast whenever real-time threads cannot get memory. The order counts as done once they can.
     MakeRoom { may_kill: bool },
-    /// The same for a worker that is starting, or ending.
+    /// Like `MakeRoom`, but also free a chunk every [`TRICKLE_INTERVAL`], for a worker that starts or
+    /// exits.
     Feed { may_kill: bool },
 }
 
-/// What the keeper and the supplier share.
+/// The memory and the event that the keeper and the supplier share.
 struct Channel {
     words: KernelWords,
     wake_up: EventFd,
 }
 
-/// The keeper's way to its supplier.
+/// The keeper's handle to its supplier.
 pub struct Supplier {
     pub process: OwnedFd,
     channel: Channel,
-    /// The supplier ends once neither the keeper nor its standby holds this.
+    /// The supplier exits once both the keeper and the standby have closed this pipe.
     _lifeline: PipeWriter,
 }
 
 impl Supplier {
-    /// It neither allocates nor waits.
+    /// Sends an order. This neither allocates nor waits.
     pub fn order(&self, order: Order) {
         let bits = match order {
             Order::Hold => 0,
@@ -79,7 +86,7 @@ impl Supplier {
         self.channel.wake_up.wake();
     }
 
-    /// Waits until the last order is carried out, the supplier has died, or it is told to `stop`.
+    /// Waits until the latest order is carried out, the supplier has died, or `stop` returns true.
     pub fn wait(&self, stop: impl Fn() -> bool) {
         let words = &self.channel.words;
         while words[DONE].load(SeqCst) != words[ORDERED].load(SeqCst)
@@ -88,14 +95,14 @@ impl Supplier {
         {}
     }
 
-    /// The free memory that a starting worker should wait for.
+    /// The free memory, in bytes, that a starting worker should wait for.
     pub fn floor(&self) -> u64 {
         self.channel.words[FLOOR].load(SeqCst)
     }
 }
 
 impl Keeper {
-    /// The new supplier holds no ballast yet.
+    /// Forks a supplier, which holds no ballast until it is ordered to.
     pub(super) fn fork_supplier(&mut self) -> anyhow::Result<Supplier> {
         let channel = Channel {
             words: KernelWords::shared_with_children(FLOOR + 1)?,
@@ -121,7 +128,7 @@ impl Keeper {
     }
 }
 
-/// The supplier itself.
+/// The state of the supplier process.
 struct Process<'a> {
     record: &'a Record,
     state: &'a SharedState,
@@ -156,7 +163,7 @@ impl<'a> Process<'a> {
                 has_killed |= self.supply(order);
                 continue;
             }
-            // Only now, since the log takes memory.
+            // Log a kill only now that a worker serves, because logging allocates.
             if std::mem::take(&mut has_killed) {
                 let why = "there was no memory to restart the worker in";
                 log(
@@ -178,7 +185,7 @@ impl<'a> Process<'a> {
         self.ballast.resize(bytes, || {
             channel.is_over(order, lifeline, Some(Duration::ZERO))
         });
-        // A worker that is short of memory spins, and must not keep us from the processor.
+        // A worker that is short of memory spins. Run above its priority, so that we still get the CPU.
         process::set_real_time(SERVING + 1);
         self.state
             .set(Field::SupplierBytes, self.own_memory.bytes());
@@ -186,10 +193,10 @@ impl<'a> Process<'a> {
         while !channel.is_over(order, lifeline, None) {}
     }
 
-    /// True if it has had a program killed.
+    /// Frees ballast until the next order arrives. True if it has started the OOM killer.
     fn supply(&mut self, order: u64) -> bool {
         let may_kill = order & KILLS != 0 && may_kill(self.record, self.state);
-        // Counted in rounds, so that a suspend does not look like a wait.
+        // Count down by poll intervals and not by the clock, so that a suspend does not count as waiting.
         let mut until_kill = KILL_AFTER_WITHOUT_WORKER;
         let (mut trickled, mut has_killed) = (Instant::now(), false);
         process::set_real_time(SERVING + 1);
@@ -224,7 +231,8 @@ impl<'a> Process<'a> {
 }
 
 impl Channel {
-    /// Waits up to `limit` for the order after `order`, or for the end of the keeper and its standby.
+    /// Waits up to `limit`. True if a newer order has replaced `order`, or both the keeper and the standby
+    /// have exited.
     fn is_over(&self, order: u64, lifeline: &PipeReader, limit: Option<Duration>) -> bool {
         let is_replaced = || self.words[ORDERED].load(SeqCst) != order;
         let lifeline = lifeline.as_fd();

@@ -1,4 +1,6 @@
-//! The probe's arrays and ring, as a worker sees them. Their layout is that of the first release.
+//! Maps the probe's BPF arrays and ring buffer into a worker.
+//!
+//! A probe outlives an upgrade, so their layout must stay that of the first release.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -11,13 +13,15 @@ use rustix::param::page_size;
 use crate::store::Marks;
 use crate::sys::memory::KernelWords;
 
-/// The array's words: whether any mark is new; our device's number, or our swap type plus one, or
-/// 0 to mark nothing; then a bit for each slot.
+/// The index of the array's word that is nonzero if a slot was marked since the last sweep.
 pub(super) const PENDING: usize = 0;
+/// The index of the word that says which swap area is ours. It holds our device number, or our swap type
+/// plus one. While it is 0, the probe marks nothing.
 pub(super) const ARMED: usize = 1;
+/// The index of the first word of the bitmap, which has one bit for each swap slot.
 pub(super) const BITS: usize = 2;
 
-/// The words that have a bit for each slot of a device of `bytes`.
+/// The number of 64-bit words in a bitmap of all the swap slots on a device of `bytes`.
 pub(super) fn words_for(bytes: u64) -> usize {
     (bytes / page_size() as u64).div_ceil(64) as usize
 }
@@ -57,7 +61,7 @@ impl Marks for Arc<Bitmap> {
     }
 }
 
-/// The probe's ring. It is readable when there are new marks; what it carries means nothing.
+/// The probe's ring buffer, used only as a wake-up: it becomes readable when there are new marks.
 pub struct Ring {
     pub fd: BorrowedFd<'static>,
     consumed: KernelWords,

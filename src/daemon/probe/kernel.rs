@@ -1,4 +1,4 @@
-//! What the running kernel offers a probe.
+//! Finds out which function of the running kernel to probe, and how the probe can recognise our swap area.
 
 use std::ffi::CStr;
 use std::fs::File;
@@ -9,16 +9,19 @@ use anyhow::{Context, ensure};
 use crate::sys::btf::Btf;
 use crate::sys::{bpf, machine};
 
-/// A function that the kernel calls for slots that it frees, before it can use them again.
+/// A kernel function that is called for freed swap slots, before the kernel can reuse them. Each variant
+/// lists the function's arguments. The first variant that the kernel has in a known form is used.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hook {
-    /// Up to Linux 6.17: the type, the first slot and the last.
+    /// Up to Linux 6.17: the swap type, the first slot and the last slot.
     ShadowRange,
-    /// Linux 6.18 and 6.19: a swap entry and a count.
+    /// Linux 6.18 and 6.19: a swap entry and a count of slots.
     ShadowCount,
-    /// From Linux 7.0: the area, a cluster of it, the first slot in that, and a count.
+    /// From Linux 7.0, and only with BTF: the swap area, one of its clusters, the first slot within that
+    /// cluster, and a count of slots.
     Cluster(ClusterLayout),
-    /// One swap entry, even with zswap off. Before Linux 6.15 it misses large folios.
+    /// Linux 6.9 to 7.3: one swap entry. It is called even with zswap off. Before Linux 6.15 it misses
+    /// large folios.
     Zswap,
 }
 
@@ -41,12 +44,14 @@ impl Hook {
         }
     }
 
-    /// Whether, on kernels that lack an atomic or, the area's lock is held over each call.
+    /// True if calls for one swap area never overlap on kernels whose BPF lacks an atomic OR. Those kernels
+    /// hold the area's lock during this hook.
     pub fn is_serialised(self) -> bool {
         self == Self::ShadowRange
     }
 
-    /// Whether BTF shows the form that we know. Pointers have no name there.
+    /// True if the function's parameter types, as BTF names them, are the ones that we expect. A pointer's
+    /// type has an empty name.
     fn takes(self, parameters: &[&str]) -> bool {
         let is_long = |name| ["long unsigned int", "unsigned long"].contains(name);
         match (self, parameters) {
@@ -58,8 +63,9 @@ impl Hook {
         }
     }
 
-    /// Whether that form is certain without BTF. Linux 7.4 gives zswap's function other
-    /// parameters, and calls it for live slots too.
+    /// True if the kernel `version` alone proves that the function has the parameters that we expect. Linux
+    /// 7.4 changes the parameters of zswap's function and calls it for live slots too, so it must never be
+    /// used there.
     fn is_known_in(self, version: (u32, u32)) -> bool {
         match self {
             Self::ShadowRange => version < (6, 18),
@@ -70,18 +76,21 @@ impl Hook {
     }
 }
 
-/// How the probe knows our swap type, since the numbers are reused.
+/// How the probe tells our swap area from others. The hook gets only a swap type (the area's index in the
+/// kernel), and the kernel reuses those numbers.
 #[derive(Clone, Copy)]
 pub enum Identity {
-    /// At each call it follows the type to the area's block device. This needs BTF and the address
-    /// of the array of `areas`. The `path` leads from an area to its file, inode and device number.
+    /// On every call, the probe follows pointers from the swap type to the area's block device. This needs
+    /// BTF, and the address of the kernel's array of `areas`. `path` holds the offsets that lead from an
+    /// area to its file, then its inode, then its device number.
     Followed { areas: u64, path: [u32; 3] },
-    /// A second probe sees every swapon. Ours arms the first, and another that takes the type
-    /// disarms it.
+    /// A second probe, on `function`, sees every swapon. Our swapon arms the first probe with our swap
+    /// type. Any other swapon that takes the same type disarms it.
     Learned { function: &'static CStr },
 }
 
-/// Each takes the type first, and runs in swapon before the area has a slot in use.
+/// Functions that swapon calls before the area has a slot in use. Each takes the swap type as its first
+/// argument.
 const SWAPON_FUNCTIONS: [&CStr; 3] = [
     c"init_swap_address_space",
     c"zswap_swapon",
@@ -149,7 +158,7 @@ impl Kernel {
             Some(Identity::Learned { function })
         };
         let identity = followed().or_else(learned).context(
-            "the probe cannot tell our swap from others'; use a kernel with CONFIG_ZSWAP (zswap itself may stay off)",
+            "the probe cannot tell this device from other swap areas; use a kernel with CONFIG_ZSWAP (zswap itself may stay off)",
         )?;
         Ok(Self {
             arguments,
@@ -168,7 +177,7 @@ fn cluster_layout(btf: &Btf) -> Option<ClusterLayout> {
     })
 }
 
-/// Some of the kernel's own symbols. Their addresses are 0 if `kernel.kptr_restrict` hides them.
+/// The addresses of selected kernel symbols. They are 0 if `kernel.kptr_restrict` hides them.
 struct Symbols(Vec<(&'static CStr, u64)>);
 
 impl Symbols {
@@ -176,7 +185,7 @@ impl Symbols {
         let mut table = BufReader::with_capacity(64 << 10, File::open("/proc/kallsyms")?);
         let (mut found, mut line) = (Vec::new(), Vec::new());
         while table.read_until(b'\n', &mut line)? > 0 {
-            // The address, a letter for the kind, and the name.
+            // A line has the address, a letter for the kind of symbol, and the name.
             if let Some((address, name)) = line
                 .trim_ascii_end()
                 .split_at_checked("0123456789abcdef T ".len())
@@ -191,7 +200,7 @@ impl Symbols {
         Ok(Self(found))
     }
 
-    /// `None` unless exactly one has that name.
+    /// The address of the symbol `name`. `None` if no symbol, or more than one, has that name.
     fn address(&self, name: &CStr) -> Option<u64> {
         let mut named = self.0.iter().filter(|(found, _)| *found == name);
         named

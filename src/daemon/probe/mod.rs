@@ -1,8 +1,17 @@
-//! The free-slot probe. The kernel tells a swap device of freed slots only in whole clusters. A kprobe
-//! on a function that it calls for each one marks the slot in a bitmap.
+//! The free-slot probe, which tells the store which swap slots the kernel has freed.
 //!
-//! A false mark loses data. So a probe marks nothing until it is armed, which is after a twin of it
-//! has passed the [self-test](self_test) on the running kernel.
+//! The kernel discards freed swap only when a whole cluster of slots is free, so the store would keep many
+//! dead pages. A BPF kprobe, on a function that the kernel calls for each freed slot, sets that slot's bit
+//! in an array which the worker maps. Maintenance drops ("sweeps") the marked pages before it tries any
+//! other way to free memory.
+//!
+//! A false mark would lose data, so there are three defences:
+//!
+//! - The kernel marks a slot before it reuses the slot, and a write clears the mark under the same lock
+//!   under which the sweep tests it. So a mark that the sweep sees is newer than the data.
+//! - A probe marks nothing until it is armed. It is armed only after an identical probe, whose marks no
+//!   store reads, has passed the [self-test](self_test) on the running kernel.
+//! - A swept page reads as an I/O error, never as zeros, until it is written or discarded.
 
 mod bitmap;
 mod kernel;
@@ -25,12 +34,12 @@ use self::program::Atomic;
 use crate::sys::bpf;
 use crate::sys::memory::KernelWords;
 
-/// Fails, with the cause and the remedy, unless the kernel can be probed. It loads nothing.
+/// Checks that the kernel can be probed, without loading anything. An error names the cause and the fix.
 pub fn check() -> anyhow::Result<()> {
     Kernel::examine().map(drop)
 }
 
-/// What keeps a probe attached, and what a worker reads it through.
+/// The descriptors that keep a probe attached, and through which a worker reads its marks.
 pub struct Descriptors {
     pub array: OwnedFd,
     pub ring: OwnedFd,
@@ -38,16 +47,16 @@ pub struct Descriptors {
     pub events: Vec<OwnedFd>,
 }
 
-/// The means to arm an attached probe.
+/// A handle with which to arm an attached probe.
 pub struct Probe {
     pub kernel: Kernel,
     words: KernelWords,
-    /// A thread of this name is turning our swap on.
+    /// A random thread name. The probe takes a swapon by a thread of this name to be ours.
     pub thread_name: String,
 }
 
 impl Probe {
-    /// Attaches one for a device of `bytes`. It marks nothing yet.
+    /// Attaches a probe for a device of `bytes`. The probe marks nothing until it is armed.
     pub fn attach(kernel: Kernel, bytes: u64) -> anyhow::Result<(Self, Descriptors)> {
         Self::attach_for(kernel, bytes).context(
             "the kernel refused the probe; it needs CONFIG_KPROBE_EVENTS, CONFIG_BPF_EVENTS, and no \
@@ -89,8 +98,9 @@ impl Probe {
         ))
     }
 
-    /// Has it mark the slots of block device `device`, whenever that is swap. On a kernel that cannot
-    /// [follow](Kernel::follows_device) a slot to its device, only [`as_arming_thread`] arms it.
+    /// Arms the probe to mark the slots of the block device numbered `device`, whoever turns it on as swap.
+    /// This does nothing on a kernel where the probe cannot [follow](Kernel::follows_device) a slot to its
+    /// device. There, only [`as_arming_thread`] arms the probe.
     pub fn arm_for_any_swapon(&self, device: u64) {
         if self.kernel.follows_device() {
             let as_the_kernel_has_it = rustix::fs::major(device) << 20 | rustix::fs::minor(device);
@@ -100,13 +110,15 @@ impl Probe {
 }
 
 impl Kernel {
-    /// Whether a probe can tell a slot's device by itself. If not, it must see our own swapon.
+    /// True if the probe can find a slot's block device by itself. Otherwise it must witness our own
+    /// swapon.
     pub fn follows_device(&self) -> bool {
         matches!(self.identity, Identity::Followed { .. })
     }
 }
 
-/// Runs `swap_on` under the `thread_name` of a [`Probe`], by which the probe knows our swapon.
+/// Runs `swap_on` with this thread renamed to a [`Probe`]'s `thread_name`, so that the probe recognises the
+/// swapon as ours.
 pub fn as_arming_thread(
     thread_name: &str,
     swap_on: impl FnOnce() -> io::Result<()>,

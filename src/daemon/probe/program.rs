@@ -1,4 +1,7 @@
-//! The probe's BPF programs. Registers 6 to 9 outlast a call, and register 1 starts as the context.
+//! Assembles the probe's BPF programs.
+//!
+//! In BPF, register 1 starts as the context, registers 1 to 5 carry a call's arguments, and register 0
+//! holds its result. Only registers 6 to 9 keep their values across a call.
 
 use std::os::fd::BorrowedFd;
 
@@ -8,27 +11,30 @@ use super::bitmap::{ARMED, BITS, PENDING};
 use super::kernel::{Hook, Identity, Kernel};
 use crate::sys::bpf::{self, FRAME, Helper, If, Op, Program};
 
-/// A swap entry is the type above this many bits of offset.
+/// A swap entry holds the slot's offset in this many low bits, and the swap type above them.
 const TYPE_SHIFT: i32 = 58;
+/// Every swap type is below this number.
 const TYPES: i32 = 32;
-/// The length of a thread's name that fits a word.
+/// The length of the arming thread's name. With its terminating zero, the name fills one 64-bit word.
 pub const NAME_BYTES: usize = 7;
 
+// The registers for the first freed slot, the swap type, temporary values, and the last freed slot.
 const FIRST: u8 = 6;
 const TYPE: u8 = 7;
 const SCRATCH: u8 = 8;
 const LAST: u8 = 9;
 
-/// How a program sets bits.
+/// The atomic instruction with which the program sets bits.
 #[derive(Clone, Copy)]
 pub enum Atomic {
     Or,
-    /// For kernels that have no other: it adds those that it sees clear. Nothing but the probe sets
-    /// bits, so they stay clear, provided that no two calls run at once.
+    /// For kernels whose BPF has no atomic OR: add the bits that are seen to be clear. Only the probe sets
+    /// bits, so they stay clear until the add, provided that no two calls run at once.
     Add,
 }
 
-/// Marks the slots that the kernel's hook is called for, if they are among our first `slots`.
+/// The program for the kernel's hook. It marks the freed slots if they are in our swap area, and below slot
+/// number `slots`.
 pub fn marking(
     kernel: &Kernel,
     atomic: Atomic,
@@ -59,8 +65,8 @@ pub fn marking(
     code
 }
 
-/// For a function of swapon: arms the probe if the caller is `thread_name`, and disarms it if
-/// another area takes our type.
+/// The program for a function that swapon calls. It arms the probe if the calling thread is named
+/// `thread_name`, and disarms the probe if another swap area takes our swap type.
 pub fn learning(thread_name: &str, array: BorrowedFd) -> Program {
     let mut name = [0; 8];
     name[..NAME_BYTES].copy_from_slice(thread_name.as_bytes());
@@ -83,7 +89,7 @@ pub fn learning(thread_name: &str, array: BorrowedFd) -> Program {
     code
 }
 
-/// Fills `TYPE`, `FIRST` and `LAST`.
+/// Emits code that fills the registers `TYPE`, `FIRST` and `LAST` from the hook's arguments.
 fn take_arguments(code: &mut Program, kernel: &Kernel) {
     let load = |code: &mut Program, registers: &[u8]| {
         for (&register, offset) in registers.iter().zip(kernel.arguments) {
@@ -137,7 +143,7 @@ fn take_arguments(code: &mut Program, kernel: &Kernel) {
 }
 
 fn exit_unless_ours(code: &mut Program, identity: Identity, array: BorrowedFd) {
-    // `TYPE` becomes what the array's word must be.
+    // Turn `TYPE` into the value that the `ARMED` word holds if this swap area is ours.
     match identity {
         Identity::Followed { areas, path } => {
             code.constant(Op::Left, TYPE, 3)
@@ -157,7 +163,8 @@ fn exit_unless_ours(code: &mut Program, identity: Identity, array: BorrowedFd) {
         .exit_if(TYPE, If::Differs, 0);
 }
 
-/// Sets the bits from `FIRST` to `LAST`, last word first. Of a range longer than a cluster it sets only some.
+/// Emits code that sets the bits from `FIRST` to `LAST`, starting with the last word. If the range is
+/// longer than a swap cluster, only some of its bits are set.
 fn mark(code: &mut Program, atomic: Atomic, array: BorrowedFd) {
     let (mask, word) = (SCRATCH, LAST);
     let set_bits = |code: &mut Program| {
@@ -202,7 +209,7 @@ fn mark(code: &mut Program, atomic: Atomic, array: BorrowedFd) {
     set_bits(code);
 }
 
-/// Replaces the address in register 3 with the word at `offset` from it.
+/// Emits code that replaces the address in register 3 with the kernel's word at that address plus `offset`.
 fn read_kernel(code: &mut Program, offset: u32) {
     code.constant(Op::Add, 3, offset as i32)
         .stack(1)
@@ -212,7 +219,7 @@ fn read_kernel(code: &mut Program, offset: u32) {
         .load(3, FRAME, -8);
 }
 
-/// Points register 0 at the array's word whose number is in register 1.
+/// Emits code that points register 0 at the array's word whose index is in register 1.
 fn look_up(code: &mut Program, array: BorrowedFd) {
     code.store(FRAME, -8, 1).map(1, array).stack(2);
     code.call(Helper::Lookup).exit_if(0, If::Equal, 0);

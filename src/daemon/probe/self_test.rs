@@ -1,7 +1,8 @@
-//! Proving a hook on the running kernel: slots that are freed get marked, and live ones do not.
+//! Tests the probe on the running kernel. It swaps pages out and frees some of them: the freed slots must
+//! be marked, and no others.
 //!
-//! The compiler may have inlined the function, so that a probe attaches and never fires. And without
-//! BTF nothing but the kernel's version says what its arguments are.
+//! A probe that attaches can still be wrong. The compiler may have inlined the function, so that the probe
+//! never fires. And without BTF, only the kernel's version says what the function's arguments are.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -16,16 +17,19 @@ use super::Probe;
 use super::bitmap::BITS;
 use crate::sys::memory::Buffer;
 
-/// The swap area to test on needs no more slots than this.
+/// The most slots that the trial swap area needs.
 pub const SLOTS: u64 = 4096;
-/// The pages of one round. The kernel may keep 64 freed slots on each processor for later.
+/// The pages to swap out in one round. It is well above the 64 freed slots that the kernel may hold back on
+/// each CPU.
 const PAGES: usize = 256;
-/// Other swap may get the first rounds' pages, until the processor's cluster of it is full.
+/// The most rounds to try. Another swap area may get the first rounds' pages, until the cluster that this
+/// CPU is using there is full.
 const ROUNDS: u32 = 12;
-/// A slot is not freed while its page is being written. Each round waits this much longer for that.
+/// The wait for swap-outs to complete, multiplied by the round's number. The kernel does not free a slot
+/// while its page is being written.
 const PAUSE: Duration = Duration::from_millis(10);
 
-/// A page that is in swap, and whether the test has freed it.
+/// A swapped-out page: its slot, whether the test has freed it, and whether the probe has marked it.
 #[derive(Clone, Copy)]
 struct Sample {
     swap_type: u64,
@@ -34,7 +38,8 @@ struct Sample {
     is_marked: bool,
 }
 
-/// `probe` must be armed for an area of `slots` that has the highest priority. No store may read its marks.
+/// Runs the test. `probe` must be armed for a swap area of `slots` slots that has the highest priority. No
+/// store may read this probe's marks, as they are not yet trusted.
 pub fn run(probe: &Probe, slots: u64) -> anyhow::Result<()> {
     let pagemap = File::open("/proc/self/pagemap").context("cannot open /proc/self/pagemap")?;
     let mut fault = "";
@@ -45,7 +50,7 @@ pub fn run(probe: &Probe, slots: u64) -> anyhow::Result<()> {
             PAGES.min(slots as usize / 2),
             PAUSE * round,
         )?;
-        // Not all of the areas that took pages need be ours.
+        // Some pages may have gone to other swap areas, so it is enough that one area passes.
         let mut areas = samples.chunk_by(|one, other| one.swap_type == other.swap_type);
         if areas.any(|area| judge(area).inspect_err(|found| fault = found).is_ok()) {
             return Ok(());
@@ -54,7 +59,7 @@ pub fn run(probe: &Probe, slots: u64) -> anyhow::Result<()> {
     let function = probe.kernel.hook.function().to_string_lossy();
     match fault {
         "" => {
-            bail!("the probe's self-test could not swap; create the device from a cgroup that may")
+            bail!("the probe's self-test could not swap; run denseram in a cgroup that allows swap")
         }
         fault => bail!("a probe on {function} fails its self-test on this kernel: {fault}"),
     }
@@ -67,7 +72,7 @@ fn sample(
     pause: Duration,
 ) -> anyhow::Result<Vec<Sample>> {
     let mut memory = Buffer::new(pages * page_size())?;
-    // The kernel does not write a page of zeros.
+    // The kernel does not write out a page of zeros, so make each page nonzero.
     memory.chunks_mut(page_size()).for_each(|page| page[0] = 1);
     memory.page_out()?;
     sleep(pause);
@@ -77,10 +82,10 @@ fn sample(
         (memory.as_ptr().addr() / page_size() * size_of::<u64>()) as u64,
     )?;
 
-    // A mark from before a slot's write is harmless, since the write clears it.
+    // Ignore the marks so far. In real use, the write to a slot clears any earlier mark.
     let bits = &probe.words[BITS..];
     bits.iter().for_each(|word| word.store(0, SeqCst));
-    // Runs and single pages, between live ones.
+    // Out of every eight pages, free a run of three and a single page, with live pages between them.
     let freed = |eighth: usize| [eighth + 1..eighth + 4, eighth + 6..eighth + 7];
     for run in (0..pages).step_by(8).flat_map(freed) {
         memory.release_part(run.start * page_size()..run.end * page_size());
@@ -102,7 +107,7 @@ fn sample(
     Ok(samples)
 }
 
-/// Says what is wrong with the marks of one area, if anything.
+/// Checks the marks of one swap area. The error says what is wrong with them.
 fn judge(samples: &[Sample]) -> Result<(), &'static str> {
     const FEWEST: usize = 16;
     let count = |is_freed, is_marked| {

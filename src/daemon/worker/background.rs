@@ -1,5 +1,5 @@
-//! The maintenance thread, and the start of the refill thread. Each sleeps until it is woken, so an
-//! idle device does not run at all.
+//! Runs the maintenance thread, and starts the refill thread. Both sleep until they are woken, so an idle
+//! device uses no CPU.
 
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant, SystemTime};
@@ -10,19 +10,19 @@ use crate::pressure::tuning::MEASURE_EVERY;
 use crate::store::{Maintainer, Next};
 use crate::sys::machine::{self, RunQueue};
 
-/// Pages for one step of maintenance: a few milliseconds' worth.
+/// The pages that one step of maintenance processes, which takes a few milliseconds.
 const STEP_PAGES: usize = 64;
-/// Work on idle pages pauses for this many times as long as it has run. A low scheduling priority
-/// would do harm instead, since maintenance holds locks that requests need.
+/// Work that is not urgent pauses for this many times as long as it has run. A low scheduling priority
+/// would be no substitute: maintenance holds locks that requests need, so it would stall them.
 const PAUSE_PER_WORK: u32 = 4;
-/// The same while programs want every processor. It is finite, so that the work ends some day.
+/// The pause factor while programs want every CPU. It is finite, so that the work still ends eventually.
 const PAUSE_PER_WORK_WHEN_BUSY: u32 = 100;
-/// Training that can wait starts after so many looks in a row have found a processor free.
+/// Dictionary training that is not urgent starts after this many samples in a row have found an idle CPU.
 const FREE_GLANCES: u64 = 3;
-/// A step can seem long because the machine was suspended.
+/// The longest pause after one step. A step can seem very long if the machine was suspended during it.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
-/// Threads that wait for their start.
+/// The maintenance and refill threads, which exist but wait until [`begin`](Self::begin) is called.
 pub struct Background(Arc<Barrier>);
 
 impl Background {
@@ -66,7 +66,8 @@ fn maintain(device: &Device, mut maintainer: Box<Maintainer>, is_busy: impl Fn()
             device.monitor.update(device);
             measured = began;
         }
-        // Swap-outs wait for the spill, so programs must not keep it from the processor.
+        // On swap with a backing store, run at real-time priority while room is low. Swap-outs wait for the
+        // spill, and programs could otherwise keep it from the CPU until writes timed out.
         if let Some(&thread) = device.spilling_thread.get() {
             let priority = if frames.room().is_low() {
                 SUPPORTING
@@ -83,7 +84,7 @@ fn maintain(device: &Device, mut maintainer: Box<Maintainer>, is_busy: impl Fn()
         device.jobs.follow(&maintainer);
         let will_sleep = !matches!(next, Next::Now | Next::Soon);
         if measured == began {
-            // One glance can fall in a moment when every program waits, so it takes several.
+            // One sample may fall in a moment when every program is waiting, so require several.
             free_glances = if is_busy() { 0 } else { free_glances + 1 };
             device
                 .helper

@@ -1,4 +1,4 @@
-//! The worker's first thread: answers the control socket, and replaces a dead keeper.
+//! The worker's main thread, which answers the control socket and replaces a dead keeper.
 
 use std::fs::File;
 use std::io::{ErrorKind, Write};
@@ -26,29 +26,32 @@ use crate::store::{Algorithm, Job};
 use crate::sys::Unpoisoned;
 use crate::sys::process::{self, Spawner, has_ended};
 
-/// A client has this long to send its request, and again to take the reply.
+/// How long a client may take to send its request, and again to read the reply.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(2);
-/// The wait after a call has run out of descriptors or memory, while its cause is still ready.
+/// The pause after a call has failed for lack of descriptors or memory. The event is still pending, so
+/// without a pause the loop would spin.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// A standby has 10 s to take over. They are counted in pauses, so that a suspend uses up only one.
+/// The standby gets this many pauses (10 s in all) to take over. Counting pauses, and not time, keeps a
+/// suspend from using up the wait.
 const TAKEOVER_PAUSES: u32 = 1000;
 const TAKEOVER_PAUSE: Duration = Duration::from_millis(10);
-const NO_BACKING: &str = "it has no backing store; create it with --backing PATH";
+const NO_BACKING: &str = "the device has no backing store; create it with --backing PATH";
 
-/// All that the thread needs, made before requests flow.
+/// Everything that the main thread needs. It is created before the first request.
 pub struct ControlServer {
     listener: UnixListener,
-    /// Closed to make room for a client when descriptors have run out.
+    /// A descriptor that is closed when the process has run out of them, so that a client can still
+    /// connect.
     spare_fd: Option<OwnedFd>,
     own_pidfd: OwnedFd,
     own_program: File,
     spawner: Spawner,
     marks: Option<Ring>,
-    /// Signals when programs start to wait for memory.
+    /// A pressure stall (PSI) trigger, which signals when programs start to wait for memory.
     shortage: Option<File>,
 }
 
-/// A worker that serves.
+/// A worker that has started, and is serving requests.
 pub struct Worker {
     control_server: ControlServer,
     device: Arc<Device>,
@@ -58,7 +61,8 @@ pub struct Worker {
 impl ControlServer {
     pub(super) fn new(device: &Device) -> anyhow::Result<Self> {
         let fds = &device.record.fds;
-        // Swap hears of a shortage through its writes. Without this file, so do other devices.
+        // Swap needs no trigger, because its writes reveal a memory shortage. Other devices also rely on
+        // their writes if the kernel lacks this file.
         let shortage = File::options()
             .read(true)
             .write(true)
@@ -125,7 +129,7 @@ impl ControlServer {
 }
 
 impl Worker {
-    /// Ends the process once the device is handed to a successor.
+    /// Runs the main thread's loop. It exits the process once an upgrade has handed the device over.
     pub fn run(mut self) -> ! {
         loop {
             if self.control_server.spare_fd.is_none() {
@@ -165,13 +169,14 @@ impl Worker {
                 if let Ok(mailbox) = process::inherited(self.device.record.fds.mailbox[0]) {
                     self.server.hand_over(mailbox);
                 }
-                // Returning would unmap memory while the queues still serve.
+                // Exit at once. Returning would unmap memory that the queue threads are still using.
                 process::exit(0);
             }
         }
     }
 
-    /// The standby does that by itself. Only if it has died too is a new keeper started.
+    /// Handles the keeper's death. Normally the standby takes over. A new keeper is started only if it does
+    /// not.
     fn replace_keeper(&mut self) {
         if let Some(keeper) = self.promoted_standby() {
             *self.device.keeper.lock().unpoisoned() = Arc::new(keeper);
@@ -194,8 +199,9 @@ impl Worker {
         }
     }
 
-    /// Waits for the standby to take over, and returns its pidfd. One that does not is killed, so
-    /// that it cannot do so later beside another keeper.
+    /// Waits for the standby to take over, and returns the new keeper's pidfd. `None` if there is no
+    /// standby, or it is too slow. A slow standby is killed, so that it cannot later become a second
+    /// keeper.
     fn promoted_standby(&self) -> Option<OwnedFd> {
         let live = |field| process::watch(self.device.state.get(field)).filter(|it| !has_ended(it));
         let standby = live(Field::StandbyPid);
@@ -209,7 +215,8 @@ impl Worker {
         None
     }
 
-    /// True if this worker has a successor now.
+    /// Answers one client. True if the request was an upgrade that succeeded, so that this worker must
+    /// exit.
     fn answer(&mut self, client: &UnixStream) -> bool {
         let mut succeeded = false;
         let reply = socket_peercred(client)
@@ -217,14 +224,14 @@ impl Worker {
             .and_then(|peer| {
                 ensure!(
                     peer.uid.is_root() || peer.uid == geteuid(),
-                    "only its owner and root may control it"
+                    "only its owner and root may control a device"
                 );
                 let request = protocol::receive(
                     WithDeadline(client, Instant::now() + CLIENT_TIMEOUT),
                     MAX_REQUEST,
                 );
                 let request = request
-                    .context("the request is not one that it knows; `denseram upgrade` may help")?;
+                    .context("the device does not understand this request; `denseram upgrade` may help")?;
                 let reply = self.execute(&request, peer.pid)?;
                 succeeded = request == Request::Upgrade;
                 Ok(reply)
@@ -275,7 +282,7 @@ impl Worker {
                     self.control_server
                         .start_keeper(device, Some(program.as_fd()), Role::Succeed);
                 let successor =
-                    successor.context("the upgrade is refused, and the old denseram goes on")?;
+                    successor.context("the upgrade is refused, and the old release keeps running")?;
                 device
                     .state
                     .set(Field::KeeperPid, successor.as_raw_pid() as u64);
@@ -285,7 +292,7 @@ impl Worker {
     }
 }
 
-/// Changes all that is asked, or nothing.
+/// Applies all the requested changes, or none of them if one is invalid.
 fn set(
     device: &Device,
     limit: Option<u64>,
@@ -309,7 +316,7 @@ fn set(
     Ok(())
 }
 
-/// A stream with one deadline for all its reads.
+/// A stream whose reads all share one deadline.
 struct WithDeadline<'a>(&'a UnixStream, Instant);
 
 impl std::io::Read for WithDeadline<'_> {

@@ -1,5 +1,5 @@
-//! The thread that does maintenance's I/O on the backing store, so that maintenance can go on when
-//! that hangs.
+//! A thread that does maintenance's I/O on the backing store, so that maintenance can give up if that I/O
+//! hangs.
 
 use std::io;
 use std::sync::{Arc, Condvar, Mutex};
@@ -10,11 +10,13 @@ use rustix::io::Errno;
 use crate::store::{Executor, Transfer};
 use crate::sys::Unpoisoned;
 
-/// Waits are counted in ticks, so that a suspend uses up only one. Dead slots are swept at each.
+/// The unit in which a wait for I/O is counted, so that a suspend uses up only one tick. Freed swap slots
+/// are swept after each tick.
 const TICK: Duration = Duration::from_millis(200);
-/// A transfer is given up on after 5 s. Each that ends even so doubles that, up to 40 s, so that a
-/// backing store that is merely slow still gets its batches through.
+/// The first timeout for a transfer, in ticks (5 s). The timeout doubles each time that an abandoned
+/// transfer ends after all, so that a backing store that is merely slow still gets its batches written.
 const FIRST_TIMEOUT_TICKS: u32 = 25;
+/// The longest timeout for a transfer, in ticks (40 s).
 const LONGEST_TIMEOUT_TICKS: u32 = 200;
 
 enum Stage {
@@ -22,7 +24,7 @@ enum Stage {
     Submitted(Transfer),
     Running,
     Done(io::Result<()>),
-    /// It still runs, and nobody waits for it.
+    /// The transfer has timed out. It is still running, but nobody waits for its result.
     Abandoned,
 }
 
@@ -47,7 +49,7 @@ impl FlashIo {
         })
     }
 
-    /// The thread's whole life.
+    /// The thread's main loop.
     pub fn serve(&self) -> ! {
         loop {
             let has_none = |state: &mut State| !matches!(state.stage, Stage::Submitted(_));

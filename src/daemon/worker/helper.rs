@@ -1,6 +1,7 @@
-//! The helper thread, for whatever may wait in the kernel's reclaim or for flash: training
-//! dictionaries, `check`, logging a kill, and starting the process that relieves a stuck cgroup.
-//! No request depends on it.
+//! The helper thread, which does the work that may block in the kernel's reclaim or on flash.
+//!
+//! It has dictionaries trained, runs `check`, logs kills, and starts the process that relieves a stuck
+//! cgroup. No request ever waits for this thread to get memory.
 
 use std::fs::File;
 use std::io;
@@ -17,7 +18,7 @@ use crate::store::{TRAINING_BYTES, Trainer};
 use crate::sys::process::Spawner;
 use crate::sys::waker::Waker;
 
-/// The other threads' way to it.
+/// The handle through which other threads give work to the helper thread.
 #[derive(Default)]
 pub struct Helper {
     waker: Waker,
@@ -27,12 +28,12 @@ pub struct Helper {
 }
 
 impl Helper {
-    /// Has it look for a job, and at whether training is due.
+    /// Makes the helper thread check for a job, and whether training is due.
     pub fn wake(&self) {
         self.waker.wake();
     }
 
-    /// The same from maintenance, which knows whether programs want every processor.
+    /// Wakes the helper thread, and tells it whether a CPU is idle for training. Maintenance calls this.
     pub fn offer_training(&self, processor_is_free: bool) {
         self.processor_is_free.store(processor_is_free, SeqCst);
         self.wake();
@@ -49,7 +50,8 @@ impl Helper {
 
 struct Thread {
     trainer: Trainer,
-    /// For programs that end with the worker, and for those that must outlive it.
+    /// `spawner` starts programs that end with the worker, and `detached_spawner` those that must outlive
+    /// it.
     spawner: Spawner,
     detached_spawner: Spawner,
     program: File,
@@ -65,7 +67,8 @@ pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<()> {
     device.spawn("helper", move |device| thread.run(device))
 }
 
-/// Does the part of a kill that the blocking queue's thread must not.
+/// Logs a kill, or starts the process that relieves a stuck cgroup. Both may block, so the thread that
+/// decided on the kill must not do them.
 fn follow_up_kills(device: &Device, spawner: &mut Spawner, program: &File) {
     let (helper, name) = (&device.helper, &device.record.name);
     if helper.killed_in_machine.swap(false, SeqCst) {
@@ -78,7 +81,7 @@ fn follow_up_kills(device: &Device, spawner: &mut Spawner, program: &File) {
             rustix::stdio::stderr(),
             rustix::stdio::stderr(),
         ];
-        // Should this fail, the next refusals ask again.
+        // If this fails, the next refused writes cause another attempt.
         let _ = spawner.spawn(
             program.as_fd(),
             &[PROGRAM, "relieve-cgroup", name],
@@ -102,10 +105,11 @@ impl Thread {
     }
 
     fn check(&mut self, device: &Device) {
-        // Writes wait for the first part. The second is long, and must not keep programs waiting.
+        // Writes are paused while the invariants are checked, so do that at real-time priority. Reading all
+        // pages takes long, so do that at normal priority, and let programs run.
         let violation = device.store.violation();
         device.scheduler.set_priority(0);
-        // Reading through broken tables could end the worker.
+        // Read the pages only if the tables are sound. Following broken tables could crash the worker.
         let report = violation.is_none().then(|| {
             self.trainer.read_all(|done| {
                 device.jobs.note_checking(done);
@@ -126,11 +130,12 @@ impl Thread {
             self.trainer
                 .is_due(device.helper.processor_is_free.load(SeqCst))
         };
-        // The trainer's memory counts against the limit too.
+        // The training process's memory counts against the limit too.
         if wanted && device.store.frames().room().free_bytes() >= TRAINING_BYTES {
             device.monitor.set_aside(device, TRAINING_BYTES);
-            // In real time, the new process and its socket would take the pages that refills need.
-            // With a better nice value, a wait in reclaim would keep maintenance from the processor.
+            // Start and feed the process at normal priority. At real-time priority, the process and its
+            // socket would take the pages that refills need. With a better nice value, this thread would
+            // spin in reclaim and keep maintenance from the CPU.
             device.scheduler.set_priority(0);
             self.train(device.record.is_swap() && self.trainer.is_urgent());
             device.scheduler.set_priority(SUPPORTING);
@@ -142,7 +147,7 @@ impl Thread {
         }
     }
 
-    /// Training allocates, so it runs in a short-lived process.
+    /// Trains a dictionary in a short-lived process, because training allocates and a swap worker must not.
     fn train(&mut self, is_urgent: bool) {
         let arguments = [PROGRAM, if is_urgent { "train-urgently" } else { "train" }];
         let Self {

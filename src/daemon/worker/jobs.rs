@@ -1,4 +1,5 @@
-//! A user's job on its way from the control thread, through the helper thread, to maintenance.
+//! Tracks a user's job (`compact`, `writeback` or `check`) as it passes from the main thread to the helper
+//! thread and to maintenance.
 
 use std::sync::{Mutex, MutexGuard};
 
@@ -6,19 +7,22 @@ use crate::daemon::protocol::{CheckReport, Reply};
 use crate::store::{FlashStop, Job, Maintainer, Progress, ReadReport};
 use crate::sys::Unpoisoned;
 
-/// The next job may be submitted before the last one's client has asked how that ended.
+/// How many finished jobs keep their results. A new job may be submitted before the previous job's client
+/// has asked for its result.
 const REMEMBERED: usize = 32;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Stage {
     #[default]
     None,
-    /// `compact` first tries for a better dictionary.
+    /// `compact` first tries to train a better dictionary.
     Training,
     Queued(Job),
+    /// Maintenance is running the job. The number is its progress in thousandths.
     Underway(u32),
     Ended(Result<(), FlashStop>),
-    /// `check` runs on the helper thread, which may wait for flash.
+    /// `check` is running, on the helper thread because it may wait for flash. The number is its progress
+    /// in thousandths.
     Checking(u32),
     Checked(Option<&'static str>, ReadReport),
 }
@@ -27,11 +31,11 @@ enum Stage {
 struct State {
     stage: Stage,
     ticket: u64,
-    /// The last stages of earlier jobs, by their tickets.
+    /// The ticket numbers and final stages of earlier jobs.
     earlier: [(u64, Stage); REMEMBERED],
 }
 
-/// One job at a time.
+/// The worker's jobs, of which only one runs at a time.
 #[derive(Default)]
 pub struct Jobs(Mutex<State>);
 
@@ -58,7 +62,8 @@ impl Jobs {
         }
         let last = (state.ticket, state.stage);
         state.earlier[last.0 as usize % REMEMBERED] = last;
-        // Tickets of different workers differ, so none is mistaken for another's after a crash.
+        // Tickets start from the process id, so that after a crash a client's old ticket matches no job of
+        // the new worker.
         state.ticket = (state.ticket + 1).max(u64::from(std::process::id()) << 24);
         state.stage = first;
         Reply::Underway {
@@ -135,7 +140,7 @@ impl Jobs {
         }
     }
 
-    /// Takes note of how the maintainer is getting on.
+    /// Copies the running job's progress from the maintainer.
     pub fn follow(&self, maintainer: &Maintainer) {
         let mut state = self.state();
         if let Stage::Underway(_) = state.stage {

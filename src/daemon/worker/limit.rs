@@ -1,4 +1,5 @@
-//! Changing the limit: on a user's request, and when the machine's RAM changes under a formula.
+//! Changes the memory limit: when a user asks, or when the limit is a formula and the machine's RAM
+//! changes.
 
 use std::sync::Mutex;
 
@@ -10,19 +11,20 @@ use crate::daemon::shared_state::Field;
 use crate::sys::Unpoisoned;
 use crate::{amount, size};
 
-/// Held while the limit and its formula change together.
+/// A lock that makes the limit and its formula change together.
 #[derive(Default)]
 pub struct Limit(Mutex<()>);
 
 impl Limit {
-    /// Fails unless the device could work, and keep what it holds, within `limit`.
+    /// Fails if `limit` is too small for the device to work. Without a backing store, it also fails if the
+    /// present data would not fit.
     pub(super) fn check(device: &Device, limit: u64) -> anyhow::Result<()> {
         device.plan.check_limit(Some(limit))?;
         let frames = device.store.frames();
         let needed = device.monitor.update(device) - frames.resident_bytes() + frames.used_bytes();
         ensure!(
             limit >= needed || device.store.has_flash(),
-            "it holds {} of RAM, which is more than that limit; run `denseram compact`, or delete some data, first",
+            "the device holds {} of RAM, which is more than that limit; run `denseram compact`, or delete some data, first",
             size::format(needed)
         );
         Ok(())
@@ -36,8 +38,9 @@ impl Limit {
         device.store.set_limit(limit);
     }
 
-    /// Works the formula out again if memory was plugged or ballooned. The limit never falls below
-    /// what the device needs to work, and a store that is past it takes no more until it is not.
+    /// Evaluates the limit's formula again if the machine's RAM has changed, by hotplug or ballooning. The
+    /// limit never falls below what the device needs to work. A store that is over its new limit accepts no
+    /// more data until it is under the limit again.
     pub(super) fn follow_ram(&self, device: &Device) {
         let Ok(_changing) = self.0.try_lock() else {
             return;
@@ -55,7 +58,7 @@ impl Limit {
                 .set_limit(Some(limit.max(device.plan.least_limit()))),
             Some(Err(why)) => log(
                 &device.record.name,
-                format_args!("the limit stays as it is: {why}"),
+                format_args!("the limit is unchanged, because its formula fails for the new amount of RAM: {why}"),
             ),
             None => {}
         }

@@ -1,8 +1,15 @@
-//! The worker: opens the store, serves it, and looks after it.
+//! The worker process, which opens the store, serves I/O and runs maintenance.
 //!
-//! On a swap device everything is set up before the first request. After that nothing in this
-//! process changes its address space (which would stall the I/O threads behind a thread that
-//! waits in reclaim), and the threads that requests depend on never allocate.
+//! The kernel calls on a swap device just when it has no memory to give. So on swap, the worker sets
+//! everything up before the first request, and then keeps these rules:
+//!
+//! - It is locked in RAM, exempt from the OOM killer and marked `IO_FLUSHER`. The region is locked with
+//!   `SHM_LOCK`, which outlasts the process. Otherwise the worker would wait for its own swapped-out pages.
+//! - Requests never allocate. They write only to a reserve of mapped frames, which another thread refills.
+//!   A page fault would enter reclaim, and reclaim waits for this device.
+//! - No thread calls `mmap` or `munmap`, grows the heap, or forks to start a program. A thread that waits
+//!   in reclaim holds the address space's lock, and a change to the address space would queue all other
+//!   threads behind it.
 
 mod background;
 mod control;
@@ -47,15 +54,16 @@ use crate::store::{Marks, OpenOptions, Store};
 use crate::sys::memory::{self, SharedMemory};
 use crate::sys::{Unpoisoned, process, throttle, watermarks};
 
-/// Room for the control thread's messages and for starting processes.
+/// The bytes of heap that a swap worker keeps for control messages and for starting processes.
 const HEAP_BYTES: usize = 192 << 10;
+/// The pause between two attempts to start a keeper, or two checks that there is one.
 const KEEPER_RETRY: Duration = Duration::from_millis(200);
 
-/// What the worker's threads share.
+/// The state that all of the worker's threads share.
 struct Device {
     record: Record,
     state: SharedState,
-    /// A pidfd.
+    /// A pidfd of the current keeper.
     keeper: Mutex<Arc<OwnedFd>>,
     store: Store,
     io_stats: Arc<IoStats>,
@@ -64,16 +72,16 @@ struct Device {
     limit: Limit,
     plan: MemoryPlan,
     monitor: Monitor,
-    /// Only for a device that was made to be mounted.
+    /// Present only for a device that was created to be mounted.
     free_space: Option<FreeSpace>,
-    /// Only for swap on an NBD device, on a machine with CMA.
+    /// Present only for swap on an NBD device, on a machine with CMA.
     reply_pages: Option<ReplyPages>,
     jobs: Jobs,
     helper: Helper,
-    /// Maintenance, on swap with a backing store.
+    /// The maintenance thread's id. It is set only on swap with a backing store.
     spilling_thread: OnceLock<Pid>,
     marks: Option<Arc<Bitmap>>,
-    /// Writes that were refused for lack of room.
+    /// The number of writes that were refused for lack of room.
     refusals: AtomicU64,
 }
 
@@ -86,12 +94,12 @@ impl Device {
         self.keeper.lock().unpoisoned().clone()
     }
 
-    /// Has the keeper look at the shared state.
+    /// Signals the keeper to read the shared state again.
     fn alert_keeper(&self) {
         process::signal(self.state.get(Field::KeeperPid) as i32, LOOK_SIGNAL);
     }
 
-    /// Ends this worker as soon as there is a keeper to start the next.
+    /// Exits this worker, but only once a keeper is alive to start the next one.
     fn restart(&self) -> ! {
         while process::has_ended(&self.keeper()) {
             std::thread::sleep(KEEPER_RETRY);
@@ -110,7 +118,7 @@ impl Device {
     }
 }
 
-/// Starts serving, as worker `number`. `keeper` is a pidfd.
+/// Starts serving requests. `number` counts the device's workers, and `keeper` is a pidfd.
 pub fn start(
     record: &Record,
     state: &SharedState,
@@ -120,6 +128,8 @@ pub fn start(
     number: u64,
 ) -> anyhow::Result<Worker> {
     if record.is_swap() {
+        // Allocate in small steps, and wait for the supplier between them. A worker that outran the
+        // supplier would be put to sleep by the kernel for a second each time.
         throttle::wait();
         memory::lock_process(
             journal
@@ -157,13 +167,15 @@ pub fn start(
         store,
     });
     device.monitor.update(&device);
-    // Before the first request, which may be one that the file system has accepted.
+    // Set the quota before the first request, which may be a write that the file system has already
+    // accepted.
     device.refresh_free_space();
     device.scheduler.set_priority(SUPPORTING);
     scheduling::start(&device)?;
     if device.store.has_flash() {
         device.spawn("flash-io", move |device| {
-            // Writing to flash makes the kernel allocate, just when its memory is shortest.
+            // Writing to flash makes the kernel allocate when memory is shortest, which needs real-time
+            // priority.
             device.scheduler.set_priority(SUPPORTING);
             flash_io.serve()
         })?;
@@ -199,7 +211,7 @@ pub fn start(
     })?;
     state.set(Field::LastServed, number);
     state.count(Field::WorkersServed);
-    // Until now the ballast was for this start, not for the reserve.
+    // Start refills only now, so that the reserve does not take the ballast that was freed for this start.
     background.begin();
     Ok(control_server.open(device, server))
 }

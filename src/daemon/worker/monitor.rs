@@ -1,4 +1,4 @@
-//! Measuring the worker and the machine, for the policy and for `status`.
+//! Measures the memory use of the device and of the machine, for the pressure policy and for `status`.
 
 use std::io;
 use std::sync::Mutex;
@@ -18,11 +18,14 @@ pub struct Monitor {
     meminfo: ProcFile,
     process: ProcFile,
     latest: Mutex<Option<(Instant, Machine)>>,
-    /// RAM outside both processes that counts against the limit for the moment.
+    /// Bytes of RAM outside the device's processes that count against the limit for a while, as during
+    /// training.
     set_aside: AtomicU64,
-    /// Whether this worker has started a keeper, which has another scratch segment than the one in use.
+    /// True if this worker has started a new keeper. That keeper holds a second scratch segment, beside the
+    /// one that this worker uses.
     pub outlived_keeper: AtomicBool,
-    /// The ballast that the supplier was last told to hold.
+    /// The largest ballast size for which the keeper has been signalled, not counting the worker's own
+    /// memory.
     ballast: AtomicU64,
 }
 
@@ -42,7 +45,7 @@ impl Monitor {
         self.process.read(["RssAnon"])[0]
     }
 
-    /// A recent reading, which is taken now if maintenance has been too busy to.
+    /// A recent reading of the machine's memory. It takes a new one if maintenance has not done so lately.
     pub fn machine(&self) -> Machine {
         let latest = *self.latest.lock().unpoisoned();
         let recent = latest.filter(|(taken, _)| taken.elapsed() < MEASURE_EVERY);
@@ -54,7 +57,8 @@ impl Monitor {
         self.update(device);
     }
 
-    /// Measures, has the store set its watermarks, and returns all the RAM that the device costs.
+    /// Takes new readings, and has the store update its watermarks. Returns all the RAM that the device
+    /// costs, in bytes.
     pub(super) fn update(&self, device: &Device) -> u64 {
         device.limit.follow_ram(device);
         let [anonymous, page_tables] = self.process.read(["RssAnon", "VmPTE"]);
@@ -79,7 +83,7 @@ impl Monitor {
             .sum::<u64>();
         let memory_bytes = processes + device.store.stats().memory_bytes;
         device.state.raise(Field::PeakBytes, memory_bytes);
-        // Buffers and ballast come and go, so the limit always leaves room for the whole plan.
+        // Buffers and ballast grow and shrink, so always leave room under the limit for the whole plan.
         let planned = device.plan.process_bytes() + page_tables + self.follow_growth(device);
         device.store.set_environment(Environment {
             overhead: processes.max(planned) + self.set_aside.load(Relaxed),
@@ -88,7 +92,8 @@ impl Monitor {
         memory_bytes
     }
 
-    /// Has the ballast grow with the store. Returns how much it has grown beyond the plan.
+    /// Asks for more ballast if the store has grown. Returns the bytes by which the ballast exceeds the
+    /// plan.
     fn follow_growth(&self, device: &Device) -> u64 {
         if !device.record.is_swap() {
             return 0;

@@ -1,4 +1,4 @@
-//! Carrying out what the [policy](crate::pressure) decides for a write that found no room.
+//! Carries out the [policy](crate::pressure)'s decision for a write that found no room.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
@@ -59,8 +59,9 @@ impl Runtime for Device {
 }
 
 impl Device {
-    /// Maintenance takes its real-time priority when it sees that room is low, and programs can keep
-    /// it from running that far.
+    /// Gives the maintenance thread real-time priority on behalf of a waiting write. That thread raises its
+    /// own priority when it sees that room is low, but programs may keep it from running long enough to see
+    /// that.
     fn hurry_spill(&self) {
         if let Some(&thread) = self.spilling_thread.get()
             && self.store.frames().room().is_low()
@@ -69,7 +70,8 @@ impl Device {
         }
     }
 
-    /// Takes note that one reply has `waited` for the kernel to allocate.
+    /// Handles an NBD reply that has `waited` for the kernel to allocate: frees the pages that were held
+    /// back for replies, and starts the OOM killer if the wait goes on.
     pub(super) fn note_slow_reply(&self, waited: Duration) {
         if let Some(pages) = &self.reply_pages {
             pages.release();

@@ -1,4 +1,6 @@
-//! The refill thread, which keeps the reserve full and gives the kernel what is beyond it.
+//! The refill thread, which keeps swap's reserve full and returns surplus frames to the kernel.
+//!
+//! Frames must go back promptly, or freeing swap slots would not relieve the machine.
 
 use std::thread::sleep;
 use std::time::Instant;
@@ -9,7 +11,8 @@ use crate::pressure::{Machine, RefillGate, Room, ZoneMargin};
 use crate::sys::watermarks::{self, Free, MinWatermark};
 use crate::sys::zones::Zones;
 
-/// Keeps refills out of the kernel's reclaim, which would put them to sleep for long.
+/// The refill thread's state. The thread checks free memory before each refill, because an allocation that
+/// entered the kernel's reclaim would sleep for a long time.
 pub struct Refill {
     min: MinWatermark,
     read_at: Instant,
@@ -51,11 +54,11 @@ impl Refill {
         }
     }
 
-    /// The bytes that may be taken now.
+    /// The bytes that a refill may allocate now.
     fn allowance(&mut self, room: Room) -> u64 {
         let free = Free::read();
-        // Programs can leave half of the last free pages in CMA. Once writes wait, those must count,
-        // or nothing would be freed again.
+        // Programs can leave half of the last free pages in CMA. So count all free CMA once writes are
+        // waiting. Otherwise the reserve would stay empty, and nothing would be freed again.
         let counted = match room.has_room() {
             true => free.without_harm(),
             false => free.total(),

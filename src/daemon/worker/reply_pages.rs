@@ -1,8 +1,8 @@
-//! Pages that are held back for the replies of an NBD device, on a machine with CMA.
+//! Holds back pages for the replies of an NBD device, on a machine with CMA.
 //!
-//! A reply needs the kernel's own memory, which cannot be CMA. Programs may count free CMA, and so
-//! take the rest down to where even a real-time thread gets none. A pipe's pages are never CMA, so
-//! emptying a pipe frees the kind that is lacking.
+//! Sending a reply needs kernel memory, which cannot come from CMA. Free CMA counts towards programs'
+//! watermarks, so programs can use up the other memory until even a real-time thread gets none. A pipe's
+//! pages never come from CMA. So we keep a pipe full, and empty it when a reply is waiting for memory.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -12,7 +12,8 @@ use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
 
 use crate::sys::watermarks;
 
-/// They are this fraction of the min watermark: twice what the reserve can take beyond programs.
+/// The pipe holds 1/N of the min watermark. That is twice what refills of the reserve can take below the
+/// level at which programs stop.
 const OF_MIN_FREE: u64 = 4;
 const STEP_BYTES: usize = 4096;
 const STEPS_AT_ONCE: usize = 16;
@@ -21,16 +22,16 @@ pub struct ReplyPages {
     reader: OwnedFd,
     writer: OwnedFd,
     wanted_bytes: usize,
-    /// Nobody waits for this lock: its holder may itself be waiting for memory.
+    /// Only `try_lock` is used on this lock, because its holder may be waiting for memory.
     held_bytes: Mutex<usize>,
 }
 
 impl ReplyPages {
-    /// It holds none yet.
+    /// Creates the pipe, which starts empty.
     pub fn new() -> io::Result<Self> {
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         let wanted_bytes = (watermarks::min_free_bytes() / OF_MIN_FREE) as usize;
-        // A worker that starts short of memory makes do with a pipe of the usual size.
+        // This can fail if memory is short. A pipe of the default size then has to do.
         let _ = fcntl_setpipe_size(&writer, wanted_bytes);
         Ok(Self {
             reader,
@@ -40,7 +41,7 @@ impl ReplyPages {
         })
     }
 
-    /// Takes the pages that are missing, for as long as it `may`.
+    /// Fills the pipe, for as long as `may` returns true.
     pub fn take(&self, mut may: impl FnMut() -> bool) {
         loop {
             let Ok(mut held) = self.held_bytes.try_lock() else {
@@ -58,7 +59,7 @@ impl ReplyPages {
         }
     }
 
-    /// Gives the kernel all of them.
+    /// Empties the pipe, which returns its pages to the kernel.
     pub fn release(&self) {
         if let Ok(mut held) = self.held_bytes.try_lock() {
             while rustix::io::read(&self.reader, &mut [0; STEP_BYTES]).is_ok() {}

@@ -1,4 +1,4 @@
-//! Putting `status` together.
+//! Builds the reply to a `status` request.
 
 use std::fs::File;
 use std::sync::atomic::Ordering::SeqCst;
@@ -85,18 +85,18 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
     };
     let troubles = [
         (device.marks.is_some() && !is_probing).then(|| {
-            "the probe is off, so freed swap slots stay in RAM: it failed its self-test, or swap was turned off by hand; create the device anew".into()
+            "the probe is off, so freed swap slots stay in RAM: it failed its self-test, or swap was turned off by hand; remove the device and create it again".into()
         }),
         flash.last_error.map(|error| format!("the backing store is failing ({error}); what cannot be written stays in RAM")),
         store.backing().filter(|file| is_deleted(file)).map(|_| {
-            "the backing store's path is gone; a file still works, but its ledger ends with the device".into()
+            "the backing store's path is gone; the deleted file still works, but its count of today's writes will be lost when the device is removed".into()
         }),
         flash.budget.filter(|&budget| flash.written_today > budget).map(|budget| {
             format!("today's write budget is exceeded by {}: with RAM full, the alternative is to refuse writes", size::format(flash.written_today - budget))
         }),
         (status.damaged_reads > 0).then(|| format!("{} reads found a damaged page; check the RAM and the backing store", status.damaged_reads)),
         status.limit_bytes.filter(|&limit| memory_bytes > limit && store.frames().quota().is_some()).map(|_| {
-            "it is past its limit, rather than lose what its file system had accepted; raise the limit, or delete some files".into()
+            "the device is past its limit, to avoid losing data that its file system had already accepted; raise the limit, or delete some files".into()
         }),
         (refusals > 0).then(|| {
             let full = if store.has_flash() { "RAM was full and the backing store could take no more" } else { "RAM was full" };
@@ -107,7 +107,7 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
     status
 }
 
-/// It asks only what the kernel has cached, since the file system may hang.
+/// True if `file` has been deleted. It uses only cached attributes, because the file system may hang.
 fn is_deleted(file: &File) -> bool {
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
     statx(file, "", flags, StatxFlags::NLINK).is_ok_and(|facts| facts.stx_nlink == 0)

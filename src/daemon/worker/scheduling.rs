@@ -1,10 +1,14 @@
-//! Real-time scheduling of a swap device's threads, and the way out when it starves them.
+//! Gives a swap device's threads real-time priority, and takes it away while it would starve them.
 //!
-//! A real-time program that never sleeps leaves ordinary threads a share of the processor, since
-//! the kernel reserves one, but leaves none to real-time threads below it. So an ordinary
-//! *watchdog* thread checks, while requests flow, that a real-time *canary* thread still gets to
-//! run. If not, it makes our threads ordinary. The canary makes them real-time again when it runs.
-//! The watchdog also tells the policy of a reply that does not end.
+//! The kernel lets real-time threads allocate below its min watermark. Without that priority, the kernel's
+//! own allocations for our threads would wait for reclaim, which waits for this device.
+//!
+//! But a real-time program of higher priority that never sleeps would stop our threads completely, because
+//! the kernel reserves a share of the CPU for ordinary threads only. So while requests arrive, an ordinary
+//! *watchdog* thread checks that a real-time *canary* thread still gets to run. If the canary does not, the
+//! watchdog makes all our threads ordinary. The canary makes them real-time again as soon as it runs.
+//!
+//! The watchdog also reports to the policy when an NBD reply is stuck.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicUsize, Ordering::SeqCst};
@@ -18,26 +22,30 @@ use super::Device;
 use crate::sys::process;
 use crate::sys::waker::Waker;
 
-/// Requests come first, since all else waits for them.
+/// The real-time priority of threads that serve requests. It is the higher one, because everything else
+/// waits for requests.
 pub const SERVING: u8 = 2;
+/// The real-time priority of the threads that support them, such as the refill thread.
 pub const SUPPORTING: u8 = 1;
 
-/// Whether the kernel lets this process schedule its threads so.
+/// True if the kernel allows this process to use real-time scheduling.
 pub fn may_use_real_time() -> bool {
     let thread = rustix::thread::gettid();
     process::set_policy(thread, SERVING) && process::set_policy(thread, 0)
 }
 
-/// Room for the most ublk queues and every other thread.
+/// The size of the thread table: enough for the largest number of ublk queues, plus all other threads.
 const MAX_THREADS: usize = 96;
 const BETWEEN_CHECKS: Duration = Duration::from_millis(100);
-/// The watchdog does not sleep meanwhile: its next share of the processor may be a second away.
+/// How long the watchdog waits for the canary. It yields and does not sleep during this wait, because after
+/// a sleep it might not get the CPU again for a second.
 const CANARY_TIMEOUT: Duration = Duration::from_millis(5);
 
-/// It has no lock, since a starved thread might hold it.
+/// The table of the worker's threads and their priorities. It has no lock, because a starved thread might
+/// hold one.
 pub struct Scheduler {
     is_swap: bool,
-    /// Each thread's id and the priority that it asked for. None of them ever ends.
+    /// Each thread's id, and the priority that it asked for. These threads never exit.
     threads: [(AtomicI32, AtomicU8); MAX_THREADS],
     count: AtomicUsize,
     demoted: AtomicBool,
@@ -57,7 +65,7 @@ impl Scheduler {
         }
     }
 
-    /// On swap, gives the calling thread a real-time priority, or none for 0.
+    /// On swap, gives the calling thread this real-time `priority`. 0 makes it an ordinary thread.
     pub fn set_priority(&self, priority: u8) {
         if !self.is_swap {
             return;
@@ -68,7 +76,7 @@ impl Scheduler {
         }
     }
 
-    /// Notes the priority that [`apply`](Self::apply) gives the calling thread.
+    /// Records the priority that [`apply`](Self::apply) should give the calling thread.
     pub fn register(&self, priority: u8) {
         let id = rustix::thread::gettid();
         let add = || &self.threads[self.count.fetch_add(1, SeqCst)];
@@ -77,7 +85,8 @@ impl Scheduler {
         thread.store(id.as_raw_pid(), SeqCst);
     }
 
-    /// Gives a real-time priority to another thread, which has called [`Self::set_priority`].
+    /// Gives a real-time priority to another `thread`, which must have called [`Self::set_priority`]
+    /// before.
     pub fn raise(&self, thread: Pid, priority: u8) {
         if let Some((_, wanted)) = self.find(thread) {
             wanted.store(priority, SeqCst);
@@ -87,7 +96,7 @@ impl Scheduler {
         }
     }
 
-    /// The priority that `thread` was last given.
+    /// The priority that was last requested for `thread`.
     pub fn priority_of(&self, thread: Pid) -> u8 {
         self.find(thread)
             .map_or(0, |(_, wanted)| wanted.load(SeqCst))
@@ -98,7 +107,8 @@ impl Scheduler {
         threads.find(|(thread, _)| thread.load(SeqCst) == id.as_raw_pid())
     }
 
-    /// Gives every thread the priority that it asked for, or makes all of them ordinary.
+    /// Gives every thread the priority that it asked for if `real_time` is true, and otherwise makes all of
+    /// them ordinary.
     pub fn apply(&self, real_time: bool) {
         for (thread, wanted) in &self.threads {
             if let Some(thread) = Pid::from_raw(thread.load(SeqCst)) {
@@ -118,7 +128,7 @@ impl Scheduler {
     }
 }
 
-/// Starts the two threads, on a swap device.
+/// Starts the canary and watchdog threads, if the device is swap.
 pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<()> {
     if !device.scheduler.is_swap {
         return Ok(());
@@ -151,11 +161,11 @@ fn watch(device: &Device) {
         (Instant::now(), used.unwrap_or_default())
     };
     let mut last = now();
-    // Counted in checks, so that neither a suspend nor a SIGSTOP looks like a wait.
+    // Count checks and not clock time, so that neither a suspend nor a SIGSTOP counts as waiting.
     let (mut reply, mut waited) = (None, Duration::ZERO);
     let mut check = || {
         let (then, used_then) = std::mem::replace(&mut last, now());
-        // Our own threads can keep the canary waiting too, and then they are not starved.
+        // If our own threads use much CPU, they may be what delays the canary, and they are not starved.
         let is_busy = last.1.saturating_sub(used_then) > (last.0 - then) / 4;
         if !is_busy && !scheduler.canary_runs() {
             scheduler.apply(false);

@@ -1,9 +1,12 @@
-//! Noticing `mkswap` on a bare device.
+//! Notices when someone runs `mkswap` on a bare device, and gets the device ready to be swap.
 //!
-//! The kernel may swap out the moment that `swapon` returns, with no memory left to lock a process
-//! in. But `swapon` needs a header, and this worker sees that being written. So the write is answered
-//! only once `denseram recover` has given the device the processes of swap. Overwriting the header
-//! brings the usual ones back in the same way.
+//! The kernel may swap out as soon as `swapon` returns, and by then there may be no memory to lock a
+//! process in. But `swapon` needs a swap header, and the worker sees the write of that header. So the
+//! worker holds back its reply until `denseram recover` has restarted the device's processes in swap mode.
+//! Overwriting the header switches them back in the same way.
+//!
+//! No write is refused or changed. A disk image that merely starts with a swap header costs only the extra
+//! memory of swap mode.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -11,13 +14,13 @@ use std::time::Duration;
 use super::Device;
 use crate::daemon::shared_state::Field;
 
-/// If no command has acted after so many pauses, the write is answered all the same.
+/// The most pauses (60 s in all) to wait for `recover`. After that the write is answered anyway.
 const MOST_PAUSES: u32 = 3000;
 const PAUSE: Duration = Duration::from_millis(20);
 
 impl Device {
-    /// Call it after a change to the first page, and before the reply. If the command succeeds,
-    /// this worker is killed, and the next one gets the request again.
+    /// Call this after a change to the device's first page, and before the reply. If `recover` switches
+    /// modes, it kills this worker, and the next worker gets the request again.
     pub(super) fn follow_swap_header(&self, has_header: bool) {
         let (state, is_swap) = (&self.state, self.record.swap.is_expected);
         let had_header = state.replace(Field::HasSwapHeader, has_header.into()) != 0;
@@ -28,7 +31,7 @@ impl Device {
             state.set(Field::SwapHeaderIsNew, 1);
         }
         for pause in (0..MOST_PAUSES).take_while(|_| state.is_set(Field::SwapHeaderIsNew)) {
-            // Again each second, in case the keeper or its command has died.
+            // Signal again every second, in case the keeper or its `recover` has died.
             if pause % 50 == 0 {
                 self.alert_keeper();
             }

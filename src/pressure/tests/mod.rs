@@ -1,4 +1,4 @@
-//! The policy on a simulated clock: its rules one by one, and whole machines from seeds.
+//! Tests of the policy on a simulated clock: each rule alone, and whole machines from random seeds.
 
 mod quota;
 mod refill;
@@ -15,7 +15,7 @@ const FRAME: u64 = 4096;
 const MIB: u64 = 1 << 20;
 const MS: Duration = Duration::from_millis(1);
 
-/// An empty store with a full reserve of this many frames, under a limit of `allowed`.
+/// An empty store with a full reserve of `reserve` frames, and a limit of `allowed` frames.
 fn room(reserve: u32, allowed: u32) -> Room {
     let mut room = Room {
         frame_bytes: FRAME,

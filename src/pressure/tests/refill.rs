@@ -1,10 +1,10 @@
-//! Refilling the reserve on a machine of several zones.
+//! Tests of refilling the reserve on a machine with several memory zones.
 
 use super::*;
 
 const KIB: u64 = 1 << 10;
 const FRAME: u64 = 4 * KIB;
-/// An x86-64 machine of 256 MiB, highest zone first.
+/// The zones' real-time margins on an x86-64 machine with 256 MiB of RAM, highest zone first.
 const MARGINS: [u64; 2] = [960 * KIB, 72 * KIB];
 
 fn empty_reserve() -> Room {
@@ -32,7 +32,7 @@ fn stall(gate: &mut RefillGate, room: Room, time: Duration) {
     (0..time.as_millis()).for_each(|_| gate.note_wait(room, MS));
 }
 
-/// A wait that ends with a refill.
+/// Lets writes wait for `time`, and then records a successful refill.
 fn wait(gate: &mut RefillGate, room: Room, time: Duration) {
     stall(gate, room, time);
     gate.note_progress();
@@ -129,7 +129,8 @@ fn a_refill_does_not_count_on_pages_that_its_first_would_move_to_a_list() {
     assert_eq!(steps, [216, 56, 4, 0]);
 }
 
-/// Programs win every race for what is freed, and each page that is stored frees two.
+/// In this model, programs take all that is freed above the min watermark, and each page that a refill
+/// takes lets reclaim free two pages.
 #[test]
 fn the_reserve_fills_whichever_zone_reclaim_frees_pages_in() {
     for margins in [MARGINS, [6 * MIB, 2 * MIB], [64 * KIB, 2 * MIB]] {

@@ -1,8 +1,8 @@
-//! The choice of a remedy.
+//! Tests of which remedy the policy chooses.
 
 use super::*;
 
-/// The remedies in the order that they are picked, if each has one step's worth to give.
+/// The remedies in the order that the policy picks them, if each runs out of work after one step.
 fn remedies(policy: &mut Policy, now: Duration, room: Room, mut contents: Contents) -> Vec<Remedy> {
     let mut picked = Vec::new();
     while let Some(remedy) = policy.next_remedy(now, room, contents) {
@@ -135,7 +135,7 @@ fn the_write_budget_yields_to_endless_recompression_and_holds_again_after_the_sh
     let steps = (0..9000).find(|_| policy.next_remedy(Duration::ZERO, full(0), spent) == exceed);
     assert_eq!(steps, Some((2 * 12_800 + 4096) / 64));
 
-    // It keeps a 32nd of the store free, and leaves the rest alone.
+    // Spills beyond the budget continue only until 1/32 of the store is free.
     let at = |milliseconds: u32, used, policy: &mut Policy| {
         policy.next_remedy(milliseconds * MS, with_used(full(0), used), spent)
     };
@@ -200,7 +200,7 @@ fn writes_that_trickle_kill_nobody_while_a_remedy_makes_progress() {
     }
 }
 
-/// A refusal lets the kernel's reclaim go on, and free the pages that it has written.
+/// Refusing the write lets the kernel's reclaim continue, and free the pages that it has already written.
 #[test]
 fn with_no_frame_to_work_in_a_write_is_refused_soon_and_well_before_a_kill() {
     let mut policy = Policy::new(true, false);

@@ -1,8 +1,9 @@
-//! The watermarks, and each rule for a write that finds no room.
+//! Tests of the watermarks, and of each rule for a write that finds no room.
 
 use super::*;
 
-/// One write after another that finds `room`, with maintenance that has no remedy if it `answers`.
+/// Simulates a series of writes that find no room. If `answers` is true, maintenance reports that it has no
+/// remedy. Otherwise maintenance never runs.
 struct Writes {
     policy: Policy,
     now: Duration,
@@ -18,7 +19,7 @@ impl Writes {
         }
     }
 
-    /// The milliseconds until `wanted` is decided; `None` if not within a minute.
+    /// The milliseconds until the policy decides `wanted`. `None` if that takes a minute or more.
     fn until(&mut self, wanted: Decision, room: Room, machine: Machine) -> Option<u32> {
         (0..60_000).find(|_| {
             if self.policy.decide(self.now, room, machine) == wanted {
@@ -93,7 +94,7 @@ fn watermarks_follow_the_machine() {
         );
         [marks.reclaim, marks.write].map(|frames| frames / 256)
     };
-    // The store has 11 MiB, and programs 400 MiB to run in.
+    // The store holds 11 MiB, and programs have 400 MiB left.
     assert_eq!(marks(1024, 1024, 0), [11 + 400 - 256, 11 + 400 - 32]);
     assert_eq!(marks(1024, 200, 0)[1], 11 + 400 - 10);
     assert_eq!(marks(0, 1000, 50), [11 + 150 - 100, (1 << 22) - 1]);
@@ -235,7 +236,7 @@ fn a_write_outwaits_maintenance_only_while_that_makes_progress() {
         writes.policy.report(remedy, Outcome::Progress);
         writes.now += MS;
     }
-    // A suspend counts for 20 ms.
+    // A suspend of any length counts as only 20 ms of waiting.
     writes.now += Duration::from_secs(3600);
     assert_eq!(
         writes.until(Decision::Refuse, full(0), ROOMY),

@@ -1,26 +1,26 @@
-//! A machine, a store and a program that fills both, a millisecond at a time.
+//! Simulates a machine, a store and a program that fills both, one millisecond at a time.
 
 use fastrand::Rng;
 
 use super::*;
 
-/// What the kernel keeps free, and what it cannot swap, in frames.
+/// The frames that the kernel keeps free, and the frames that it cannot swap out.
 const MIN_FREE: u32 = 512;
 const PINNED: u32 = 8192;
-/// The pages that the program touches in a millisecond, and that one step of maintenance does.
+/// The pages that the program touches in one millisecond, and the most frames refilled in that time.
 const PAGES_PER_TICK: u32 = 32;
 
-/// Sizes are in frames, and a page is one frame.
+/// The simulation's whole state. Sizes are in frames, and one page fills one frame.
 struct World {
     policy: Policy,
     now: Duration,
     ram: u32,
     allowed: u32,
     room: Room,
-    /// The program's pages in RAM, and those that it has yet to touch.
+    /// The number of the program's pages that are in RAM, and the number that it has yet to touch.
     resident: u32,
     wanted: u32,
-    /// A page's size when it is written, and once it is recompressed, in 256ths.
+    /// A page's stored size when first written and after recompression, in 256ths of a page.
     sizes: (u64, u64),
     hot: u32,
     packed: u32,
@@ -31,7 +31,7 @@ struct World {
     flash_room: u32,
     write_budget: u32,
     maintenance_is_stuck: bool,
-    /// Since when no write has succeeded and no remedy has freed anything.
+    /// When the program last got a page, or a remedy last freed memory.
     stalled_since: Duration,
     refusals: u32,
     kill: Option<Scope>,
@@ -92,7 +92,7 @@ impl World {
         }
     }
 
-    /// Takes frames from the reserve, or gives them to it.
+    /// Recomputes the used frames, and takes the difference from the spare frames or adds it to them.
     fn settle(&mut self) {
         let data =
             (u64::from(self.hot) * self.sizes.0 + u64::from(self.packed) * self.sizes.1) / 256;
@@ -126,7 +126,7 @@ impl World {
         }
     }
 
-    /// False if the policy has nothing for it to do.
+    /// Runs one step of maintenance. False if the policy has no remedy to run.
     fn maintain(&mut self) -> bool {
         let flash = match (self.has_flash, self.write_budget) {
             (false, _) => Flash::Unavailable,
@@ -214,7 +214,7 @@ impl World {
         }
     }
 
-    /// Runs until the program is killed or has all that it wants.
+    /// Runs until the program is killed, or has all the memory that it wants.
     fn run(&mut self, seed: u64, longest_stall: Duration) {
         self.stalled_since = self.now;
         while self.kill.is_none() && self.wanted > 0 {
@@ -238,7 +238,8 @@ fn a_hog_always_ends_and_only_once_no_room_can_be_made() {
         let mut world = World::new(&mut Rng::with_seed(seed));
         world.run(seed, Duration::from_secs(8));
         assert_eq!(world.kill, Some(Scope::Machine), "seed {seed}");
-        // What swap does not try for: a share of its pages to pack, and of its frames to compact.
+        // Swap skips remedies that would gain little, so both recompression and compaction may leave that
+        // much.
         let too_little = 2 * world.room.used / SWAP_LEAST_GAIN as u32 + 16;
         assert!(
             world.reclaimable() <= too_little,
