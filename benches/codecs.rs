@@ -1,5 +1,7 @@
-//! The codecs on each corpus, through a store, on one thread: density, and microseconds a page.
-//! `tools/corpus.py DIR perl markup` adds the two corpora on which no setting was chosen.
+//! Benchmarks the codecs on each corpus, through a store on one thread. It prints the compression ratio and
+//! the microseconds per page.
+//!
+//! `tools/corpus.py DIR perl markup` adds the two held-out corpora, which were not used to tune any setting.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
@@ -17,7 +19,8 @@ struct Loaded<'a> {
 }
 
 impl Loaded<'_> {
-    /// Does `work`, and then reads pages at random. Returns the density and both times.
+    /// Times `work`, and then times random reads. Returns a table cell with the compression ratio, and the
+    /// microseconds per page for `work` and for a read.
     fn measure(&self, work: impl FnOnce()) -> String {
         let each =
             |began: Instant, pages: usize| began.elapsed().as_secs_f64() * 1e6 / pages as f64;
@@ -25,7 +28,7 @@ impl Loaded<'_> {
         work();
         let (packing, stats) = (each(began, self.pages.len()), self.store.stats());
 
-        // Few enough that none is read so often that it changes tier.
+        // Read each chosen page only once, so that no page is promoted to the hot tier.
         let numbers = fastrand::choose_multiple(0..self.pages.len(), self.pages.len() / 16);
         let (mut handle, mut page, began) =
             (self.store.handle().unwrap(), [0; PAGE], Instant::now());

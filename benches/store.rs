@@ -1,6 +1,7 @@
-//! The store alone, on the mixed image: threads, ten times the data, latency by tier, and the
-//! longest step of maintenance. `cargo bench --bench store -- threads`, `scale`, `tiers` or `steps`
-//! runs one part.
+//! Benchmarks the store without a device, on the mixed memory image.
+//!
+//! `cargo bench --bench store -- PART` runs one part: `threads` (one thread against two), `scale` (ten times
+//! the data), `tiers` (read latency by tier) or `steps` (the longest maintenance step).
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
@@ -14,7 +15,8 @@ const ROUNDS: usize = 21;
 
 type Page = [u8; PAGE];
 
-/// A store that holds `copies` of some pages, each copy different.
+/// A store filled with several copies of `source`. Each copy differs in one byte per page, so that the copies
+/// are not merged as duplicates.
 struct Filled<'a> {
     source: &'a [Page],
     pages: usize,
@@ -53,7 +55,7 @@ impl<'a> Filled<'a> {
         page
     }
 
-    /// Lets simulated time pass.
+    /// Advances the simulated clock by `seconds`, and runs the maintenance that falls due.
     fn wait(&mut self, seconds: u64) {
         for second in 0..=seconds {
             self.now += Duration::from_secs(second.min(1));
@@ -64,7 +66,7 @@ impl<'a> Filled<'a> {
         }
     }
 
-    /// Returns how many random operations it had done at `deadline`.
+    /// Writes or reads random pages until `deadline`. Returns the number of requests made.
     fn work_until(&self, deadline: Instant, writes: bool) -> usize {
         let (mut handle, mut page) = (self.store.handle().unwrap(), [0; PAGE]);
         let mut done = 0;
@@ -79,7 +81,7 @@ impl<'a> Filled<'a> {
         done
     }
 
-    /// The RAM for each page that is not its object.
+    /// The bytes of RAM per page that the store uses beyond the compressed objects.
     fn overhead(&self) -> f64 {
         let stats = self.store.stats();
         (stats.memory_bytes - stats.compressed_bytes) as f64 / self.pages as f64
@@ -106,7 +108,7 @@ impl<'a> Filled<'a> {
     }
 }
 
-/// Random operations a second, with a thread for each of `stores`.
+/// Measures random requests per second in total, with one thread for each of `stores`.
 fn rate(stores: &[&Filled], writes: bool) -> f64 {
     let deadline = Instant::now() + TURN;
     let done: usize = std::thread::scope(|scope| {
@@ -122,7 +124,8 @@ fn rate(stores: &[&Filled], writes: bool) -> f64 {
     done as f64 / TURN.as_secs_f64()
 }
 
-/// The median [`rate`] of each team, taken in many short turns because machines drift.
+/// The median [`rate`] of each set of stores. The sets take many short turns, so that changes in the
+/// machine's speed affect them all alike.
 fn in_turns<const N: usize>(teams: [&[&Filled]; N], writes: bool) -> [f64; N] {
     let rounds: Vec<_> = (0..ROUNDS)
         .map(|_| teams.map(|stores| rate(stores, writes)))
@@ -134,7 +137,8 @@ fn in_turns<const N: usize>(teams: [&[&Filled]; N], writes: bool) -> [f64; N] {
     })
 }
 
-/// Two threads with a store each share nothing, so they show what the machine allows.
+/// Compares one thread with two. Two threads on separate stores share nothing, so that column shows the best
+/// speedup that the machine allows.
 fn threads(image: &[Page]) {
     let (one, other) = (Filled::new(image, 1), Filled::new(image, 1));
     println!("\n| | One thread | Two threads | Ratio | With a store each |\n|---|--:|--:|--:|--:|");
@@ -182,7 +186,7 @@ fn tiers(image: &[Page]) {
     one.print_latency("cold, in order", false);
 }
 
-/// A store whose every page is mapped. One in 256 is from the image, and the others are filled.
+/// A store with data in every page. One page in 256 comes from `image`, and the others repeat one byte.
 fn mapped(image: &[Page], gibibytes: usize) -> Store {
     let store = Store::new(Options::new((gibibytes as u64) << 30)).unwrap();
     let (mut handle, mut mebibyte) = (store.handle().unwrap(), vec![7; 1 << 20]);
@@ -193,7 +197,8 @@ fn mapped(image: &[Page], gibibytes: usize) -> Store {
     store
 }
 
-/// Steps of the daemon's size, while a store ages for ten minutes and then loses half its pages.
+/// Times maintenance steps of the size that the daemon uses. The store ages for ten simulated minutes, and
+/// then half of its pages are discarded.
 fn steps(image: &[Page]) {
     println!("\n| Mapped, GiB | Steps | Training, ms | Longest other step, ms | Verify, ms |");
     println!("|--:|--:|--:|--:|--:|");

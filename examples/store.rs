@@ -1,8 +1,6 @@
-//! Keeps a file in a compressed store, and says what that costs.
+//! Stores a file in a compressed store, and prints how much RAM that takes.
 //!
-//! ```sh
-//! cargo run --release --example store -- FILE
-//! ```
+//! Run it with `cargo run --release --example store -- FILE`.
 
 use std::io;
 
@@ -30,7 +28,7 @@ fn main() -> io::Result<()> {
     })?;
     show("written");
 
-    // A program that runs for long calls `maintain` now and then instead.
+    // A long-running program would call `maintain` periodically instead of `compact`.
     let mut maintainer = store.maintainer()?;
     maintainer.compact();
     show("compacted");

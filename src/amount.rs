@@ -1,6 +1,7 @@
-//! Sizes in files: an amount (`2G`), a share of RAM (`50%`) or an expression (`min(ram / 2, 4G)`).
+//! Parses and writes the sizes in configuration files. A size is an amount (`2G`), a share of RAM (`50%`) or
+//! an expression (`min(ram / 2, 4G)`).
 //!
-//! Expressions count in MiB, as zram-generator's do, so that its formulas carry over.
+//! Plain numbers in an expression are MiB, as in zram-generator, so that its formulas work unchanged.
 
 use crate::size::{self, KIB, MIB};
 
@@ -33,7 +34,8 @@ pub fn parse(text: &str, ram: u64) -> Result<u64, String> {
     Ok(bytes as u64)
 }
 
-/// Whether a `%` is meant as one. The evaluator takes each for a remainder, as in `ram % 1024`.
+/// True if some `%` in the expression looks like a percentage. The evaluator would treat it as the remainder
+/// operator, as in `ram % 1024`.
 fn has_percentage(expression: &str) -> bool {
     expression.match_indices('%').any(|(at, _)| {
         let (before, after) = (&expression[..at], expression[at + 1..].trim_start());
@@ -42,12 +44,12 @@ fn has_percentage(expression: &str) -> bool {
     })
 }
 
-/// `text` itself, if its value depends on the machine's RAM.
+/// Returns `text`, trimmed, if its value depends on the machine's RAM. `None` for a fixed size.
 pub fn formula(text: &str) -> Option<String> {
     (text.contains("ram") || text.contains('%')).then(|| text.trim().into())
 }
 
-/// Writes an amount that [`parse`] reads back exactly.
+/// Formats `bytes` so that [`parse`] reads back exactly the same number.
 pub fn write(bytes: u64) -> String {
     let units = [(KIB.pow(4), "T"), (KIB.pow(3), "G"), (MIB, "M"), (KIB, "K")];
     match units
@@ -59,7 +61,7 @@ pub fn write(bytes: u64) -> String {
     }
 }
 
-/// Writes `count` times the size that `text` stands for.
+/// Returns the text of a size that is `count` times the size `text`.
 pub fn times(text: &str, count: u64) -> String {
     match (
         text.strip_suffix('%').map(str::parse::<f64>),
@@ -71,11 +73,11 @@ pub fn times(text: &str, count: u64) -> String {
     }
 }
 
-/// The value of an expression without units, in which `ram` is whole MiB.
+/// Evaluates an expression that has no units. The variable `ram` is the machine's RAM in whole MiB.
 pub fn evaluate(expression: &str, ram: u64) -> Result<f64, String> {
-    // Text pasted from a web page has spaces of other kinds.
+    // Text pasted from a web page may contain non-ASCII spaces.
     let expression = &expression.replace(char::is_whitespace, " ");
-    // The evaluator's `print` would write to our terminal.
+    // Reject the evaluator's `print` function, which would write to our terminal.
     if !expression.is_ascii() || expression.contains("print") {
         return Err(format!("{expression:?} is not plain arithmetic"));
     }
@@ -94,7 +96,7 @@ pub fn evaluate(expression: &str, ram: u64) -> Result<f64, String> {
     })
 }
 
-/// Replaces each number that has letters after it by the plain number that `value` gives for it.
+/// Replaces each number with a unit, such as `4G`, by the plain number that `value(number, unit)` returns.
 pub fn rewrite_units(
     expression: &str,
     mut value: impl FnMut(&str, &str) -> Result<f64, String>,
@@ -105,7 +107,7 @@ pub fn rewrite_units(
         let word = piece.trim_end_matches(|c| !in_word(c));
         let number = word.trim_end_matches(|c: char| c.is_ascii_alphabetic());
         let unit = &word[number.len()..];
-        // A lone `e` begins a signed exponent.
+        // A lone `e` is no unit. It begins a signed exponent, as in `25e-2`.
         if number.parse::<f64>().is_ok() && !matches!(unit, "" | "e" | "E") {
             rewritten += &value(number, unit)?.to_string();
             rewritten += &piece[word.len()..];

@@ -22,7 +22,7 @@
 //!
 //! The `cli` feature, which is on by default, adds the `denseram` program. Turn it off to build only
 //! the store.
-// The store has parts that only the program uses.
+// Some parts of the store are used only by the program, which needs the `cli` feature.
 #![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 #[cfg(feature = "cli")]

@@ -1,4 +1,4 @@
-//! Sizes as people type and read them.
+//! Parses and formats human-readable sizes.
 
 /// Bytes in a kibibyte.
 pub const KIB: u64 = 1 << 10;
@@ -15,7 +15,8 @@ pub fn total_ram() -> u64 {
     info.totalram as u64 * u64::from(info.mem_unit)
 }
 
-/// Reads `4096`, `1G`, `1GiB`, `1gb`, `1.5G` or `50%` (of this machine's RAM). Units are binary.
+/// Parses `4096`, `1G`, `1GiB`, `1gb`, `1.5G` or `50%` (of this machine's RAM) to bytes. All units are powers
+/// of 1024.
 pub fn parse(text: &str) -> Result<u64, String> {
     parse_with_ram(text, total_ram())
 }
@@ -43,12 +44,12 @@ pub fn parse_with_ram(text: &str, ram: u64) -> Result<u64, String> {
     };
     let bytes = number * scale;
     if bytes >= (1u64 << 53) as f64 {
-        return Err(format!("{text:?} is too large; sizes end below 8 PiB"));
+        return Err(format!("{text:?} is too large; a size must be under 8 PiB"));
     }
     Ok(bytes as u64)
 }
 
-/// Writes a size for people: `512 B`, `448 MiB`, `1.5 GiB`.
+/// Formats a size for display, as in `512 B`, `448 MiB` or `1.5 GiB`.
 pub fn format(bytes: u64) -> String {
     if bytes < KIB {
         return format!("{bytes} B");

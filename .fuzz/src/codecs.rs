@@ -1,4 +1,4 @@
-//! Feeds the codecs whatever the fuzzer makes.
+//! The fuzz target for the codecs.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| denseram::fuzz_codecs(input));

@@ -1,7 +1,7 @@
-//! Getting pages back from an object.
+//! Decodes the pages of an object.
 //!
-//! A cluster takes two steps: [`Decoder::unpack`] does zstd's work, once for all of its pages, and
-//! [`Decoder::extract`] makes one page from the result.
+//! A cluster is decoded in two steps. [`Decoder::unpack`] runs zstd once for the whole cluster, and
+//! [`Decoder::extract`] then builds one page from that output.
 
 use std::io;
 
@@ -12,11 +12,13 @@ use super::{Damaged, PAGE, Page, check, delta, stride, word};
 
 pub struct Decoder {
     zstd: Decompressor,
-    /// Our decoders load whole words, so they get a copy of their input with room behind it.
+    /// A copy of the input, with spare bytes at the end. The stride and word decoders load 8 bytes at a time,
+    /// so they may read past the end of their input.
     padded: Box<[u8; PAGE + 16]>,
 }
 
-/// A word object's parts, and what follows them.
+/// Splits the payload of a word codec object into each page's [`Part`] and the bytes after those. `None` if
+/// the object is truncated.
 fn parts(object: Object<'_>) -> Option<(impl Iterator<Item = Part> + Clone, &[u8])> {
     let (parts, rest) = object
         .payload()?
@@ -24,7 +26,7 @@ fn parts(object: Object<'_>) -> Option<(impl Iterator<Item = Part> + Clone, &[u8
     Some((parts.as_chunks().0.iter().map(Part::from_bytes), rest))
 }
 
-/// The bytes of tokens, and of literals.
+/// Sums `parts` to (bytes of tokens, bytes of literals).
 fn total(parts: impl Iterator<Item = Part>) -> (usize, usize) {
     parts.fold((0, 0), |(tokens, literals), part| {
         (tokens + part.tokens, literals + part.literals)
@@ -39,12 +41,12 @@ impl Decoder {
         })
     }
 
-    /// The scratch memory that it takes if all of it is touched.
+    /// The size of a decoder's scratch memory in bytes, when all of it is resident.
     pub fn bytes() -> usize {
         Decompressor::bytes()
     }
 
-    /// Decodes an object of one page.
+    /// Decodes an object that holds a single page.
     pub fn page(
         &mut self,
         object: Object,
@@ -60,7 +62,8 @@ impl Decoder {
         self.extract(object, dictionary, &unpacked, 0, page)
     }
 
-    /// `unpacked` must have room for all of the object's pages.
+    /// Decompresses the object into `unpacked`, which must have room for all of the object's pages. For a
+    /// word codec object, this decompresses only the literals.
     pub fn unpack(
         &mut self,
         object: Object,
@@ -104,7 +107,8 @@ impl Decoder {
         attempt().ok_or(Damaged)
     }
 
-    /// Makes page `number` of an object that was `unpacked`.
+    /// Builds page `number` of `object` from the output of [`unpack`](Self::unpack), and verifies its
+    /// checksum.
     pub fn extract(
         &mut self,
         object: Object,

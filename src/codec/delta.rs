@@ -1,5 +1,7 @@
-//! Pointer delta, which objects of format 1 may have. A pointer-like word's low 12 bits are stored
-//! as the difference from the last word with the same upper bits.
+//! Undoes the pointer delta filter, which objects of format 1 may use.
+//!
+//! The filter applies to words that look like pointers. It stores their low 12 bits as the difference from
+//! the previous word that has the same upper bits.
 
 use super::{Page, scatter};
 

@@ -1,5 +1,8 @@
-//! A dictionary: a model for the word codec, then a zstd dictionary for its literals and for other
-//! pages. One of format 1 has only the second. The second may be empty.
+//! Trains dictionaries, and prepares them for encoding and decoding.
+//!
+//! A dictionary is a model for the word codec, followed by a zstd dictionary. The zstd dictionary serves the
+//! word codec's literals and the pages that do not suit that codec. It may be empty. A dictionary of format 1
+//! has no model.
 
 use std::io;
 use std::sync::Arc;
@@ -13,16 +16,17 @@ use super::{ClusterEncoder, PAGE, Page};
 use crate::sys::memory::Buffer;
 
 const MODEL_BYTES: usize = size_of::<Model>();
-/// More pages give no better a model.
+/// The most pages that a model is trained on. More pages do not improve the model.
 const MODEL_PAGES: usize = 400;
-/// zstd's trainer learns nothing from fewer bytes of literals.
+/// A page with fewer bytes of literals than this is left out of zstd's training, which learns nothing from
+/// it.
 const FEWEST_LITERALS: usize = 64;
 
 pub fn has_model(content: &[u8]) -> bool {
     Model::split_from(content).0.is_some()
 }
 
-/// Where zstd's part starts.
+/// The byte offset of the zstd dictionary in `content`.
 fn start_of_zstd(content: &Content) -> usize {
     Model::split_from((**content).as_ref())
         .0
@@ -47,7 +51,7 @@ impl DecodingDictionary {
         DDict::bytes()
     }
 
-    /// False if `content` is not a dictionary.
+    /// Prepares `content` for decoding. Returns false if it is not a valid dictionary.
     pub fn load(&mut self, content: Content) -> bool {
         self.content = Some(content.clone());
         self.ddict.load(content.clone(), start_of_zstd(&content))
@@ -63,18 +67,18 @@ impl DecodingDictionary {
     }
 }
 
-/// A dictionary prepared for encoding with one effort, or just the effort.
+/// A dictionary prepared for encoding at one [`Effort`]. With no dictionary loaded, it holds only the effort.
 pub struct EncodingDictionary {
     cdict: CDict,
     codebook: Buffer,
     has_codebook: bool,
-    /// The number that objects know it by; 0 for none.
+    /// The dictionary number that goes into object headers, or 0 if no dictionary is loaded.
     id: u8,
     effort: Effort,
 }
 
 impl EncodingDictionary {
-    /// With room for efforts up to `most`.
+    /// Reserves enough memory for any effort up to `most`.
     pub fn new(most: Effort) -> io::Result<Self> {
         Ok(Self {
             cdict: CDict::new(most)?,
@@ -89,7 +93,8 @@ impl EncodingDictionary {
         CDict::bytes(most) + Buffer::bytes_for(size_of::<Codebook>())
     }
 
-    /// Takes `content` with its number. If that is no dictionary, it goes on with none.
+    /// Loads a dictionary, given as (number, bytes). If `content` is `None` or invalid, encoding uses no
+    /// dictionary.
     pub fn load(&mut self, content: Option<(u8, Content)>, effort: Effort) {
         (self.id, self.has_codebook, self.effort) = (0, false, effort);
         let Some((id, content)) = content else { return };
@@ -130,9 +135,10 @@ impl EncodingDictionary {
     }
 }
 
-/// Trains a dictionary of at most `most_bytes` on `pages`, which it leaves changed. It allocates.
+/// Trains a dictionary of at most `most_bytes` on `pages`. It overwrites `pages`, and it allocates. `None` if
+/// training fails.
 pub fn train(pages: &mut [Page], most_bytes: usize) -> Option<Vec<u8>> {
-    // The trainers favour the pages that come first.
+    // Shuffle, because both trainers give more weight to the first pages.
     fastrand::Rng::with_seed(0).shuffle(pages);
     let suited = pages.iter().filter(|page| suits_word_codec(page));
     let model = word::train(&Vec::from_iter(suited.take(MODEL_PAGES)))?;
@@ -156,7 +162,7 @@ pub fn train(pages: &mut [Page], most_bytes: usize) -> Option<Vec<u8>> {
     Some([model.as_bytes(), &text.unwrap_or_default()].concat())
 }
 
-/// A copy of a dictionary's bytes, aligned as a model must be.
+/// Copies a dictionary's bytes to 8-byte aligned memory, which its model requires.
 pub fn aligned(content: &[u8]) -> Content {
     struct Copy(Vec<u64>, usize);
     impl AsRef<[u8]> for Copy {
@@ -169,7 +175,7 @@ pub fn aligned(content: &[u8]) -> Content {
     Arc::new(Copy(words, content.len()))
 }
 
-/// Measures how well dictionaries do.
+/// Measures the compressed size of sample pages, so that dictionaries can be compared.
 pub struct Trial(ClusterEncoder, EncodingDictionary);
 
 impl Trial {
@@ -180,7 +186,8 @@ impl Trial {
         ))
     }
 
-    /// What `pages` come to, one by one, with this dictionary or, if it is empty, with none.
+    /// The total bytes of `pages` when each is compressed alone with the dictionary `content`. An empty
+    /// `content` means no dictionary.
     pub fn total_size(&mut self, pages: &[Page], content: &[u8]) -> usize {
         let Self(encoder, dictionary) = self;
         let content = (!content.is_empty()).then(|| (1, aligned(content)));

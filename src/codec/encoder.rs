@@ -1,4 +1,5 @@
-//! Making objects: quickly for a write, and densely for recompression.
+//! Compresses pages into objects. [`PageEncoder`] is fast and serves writes. [`ClusterEncoder`] is dense and
+//! serves recompression.
 
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -11,24 +12,27 @@ use super::{Output, PAGE, Page, has_plain_words, lz4, stride};
 use crate::sys::Unpoisoned;
 use crate::sys::memory::Buffer;
 
-/// A page that compresses to more than this is not worth decompressing.
+/// The largest useful compressed size of a page, in bytes. A page that compresses worse is stored raw,
+/// because the saving would not pay for decompressing it.
 const WORTHWHILE: usize = PAGE - PAGE / 32;
-/// The share of plain words from which the stride codec beats lz4, and the word codec is tried.
+/// The percentage of words with a zero top byte at which the stride codec starts to beat lz4.
 const PERCENT_FOR_STRIDE: usize = 55;
+/// The percentage of words with a zero top byte at which the word codec is worth trying.
 const PERCENT_FOR_WORD: usize = 33;
 
-/// What to compress a written page with.
+/// How to compress a page when it is written.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Method {
-    /// The fast codec that suits it, or else fast zstd if that may do.
+    /// The stride codec or lz4, whichever suits the page. If neither shrinks the page, zstd level 1 is tried,
+    /// unless the page looks random.
     Fastest,
-    /// The same without the stride codec, which format 1 lacks.
+    /// Like `Fastest`, but without the stride codec, which format 1 does not have.
     FastestOfFormat1,
     Lz4,
     Zstd(u8),
 }
 
-/// A zstd context for single pages. Encoders that seldom need one can share it.
+/// A zstd context for single pages. Encoders that rarely use zstd can share one to save memory.
 #[derive(Clone)]
 pub struct SharedCompressor(Arc<Mutex<Compressor>>);
 
@@ -45,7 +49,7 @@ pub struct PageEncoder {
 }
 
 impl PageEncoder {
-    /// Its memory, without the zstd context's.
+    /// The size of an encoder's buffers in bytes, not counting the zstd context.
     pub const BYTES: usize = size_of::<lz4::Table>() + size_of::<Output>();
 
     pub fn new(zstd: SharedCompressor) -> Self {
@@ -91,7 +95,8 @@ fn worthwhile(codec: Codec, length: usize) -> Option<(Codec, usize)> {
     (length <= WORTHWHILE).then_some((codec, length))
 }
 
-/// Makes an object of the payload that was `packed` into `out`, or else of the page as it is.
+/// Finishes a one-page object in `out`. `packed` gives the codec and length of the payload that is already in
+/// `out`. If `packed` is `None`, the page is stored raw.
 fn seal_page<'a>(out: &'a mut [u8], page: &Page, packed: Option<(Codec, usize)>) -> Object<'a> {
     let (codec, length) = packed.unwrap_or_else(|| {
         out[header_length(1)..][..PAGE].copy_from_slice(page);
@@ -100,18 +105,19 @@ fn seal_page<'a>(out: &'a mut [u8], page: &Page, packed: Option<(Codec, usize)>)
     Object::seal(out, std::slice::from_ref(page), codec, 0, length)
 }
 
-/// Whether a sample has as many different bytes as chance gives. If not, entropy coding may shrink a
-/// page that has no matches, such as one of base64 or of floating-point numbers.
+/// True if a sample of the page has as many distinct byte values as random data would have. Otherwise entropy
+/// coding may shrink the page even if it has no repeats, as with base64 or floating-point numbers.
 fn looks_random(page: &Page) -> bool {
     let mut seen = [false; 256];
     page.iter()
         .step_by(13)
         .for_each(|&byte| seen[usize::from(byte)] = true);
-    // Chance gives 182, give or take 5.
+    // The 316 sampled bytes of a random page have about 182 distinct values, give or take 5.
     seen.iter().filter(|&&seen| seen).count() >= 168
 }
 
-/// Encodes a page with the word codec, if that suits it, and leaves its literals at the page's start.
+/// Splits a page into the word codec's `tokens` and `literals`, and returns their lengths. If that codec does
+/// not suit the page, the whole page is copied to `literals`.
 pub(super) fn split(
     codebook: &Codebook,
     page: &Page,
@@ -139,7 +145,8 @@ pub struct ClusterEncoder {
 }
 
 impl ClusterEncoder {
-    /// Tokens need more room while they are written than afterwards.
+    /// The size of the output buffer in bytes. The extra page is there because the word encoder needs a full
+    /// page of room for tokens, however few it writes.
     const OUT_BYTES: usize = MAX_OBJECT + PAGE;
 
     pub fn new(input: Input) -> io::Result<Self> {
@@ -150,20 +157,21 @@ impl ClusterEncoder {
         })
     }
 
-    /// The memory that it takes if all of it is touched.
+    /// The size of an encoder's scratch memory in bytes, when all of it is resident.
     pub fn bytes(input: Input) -> usize {
         Compressor::bytes(input)
             + Buffer::bytes_for(CLUSTER * PAGE)
             + Buffer::bytes_for(Self::OUT_BYTES)
     }
 
-    /// Encodes one to [`CLUSTER`] pages.
+    /// Encodes between one and [`CLUSTER`] pages as one object.
     pub fn encode(&mut self, pages: &[Page], dictionary: &EncodingDictionary) -> Object<'_> {
         self.encode_expecting(pages, dictionary, usize::MAX)
     }
 
-    /// The same, but if the word codec takes more than the `expected` bytes, zstd alone is tried too.
-    /// With a model of other data, the word codec can do a third worse than that.
+    /// Like [`encode`](Self::encode). But if the word codec's object is larger than `expected` bytes, this
+    /// also tries zstd alone and keeps the smaller result. With a model that was trained on different data,
+    /// the word codec can be a third worse than zstd alone.
     pub fn encode_expecting(
         &mut self,
         pages: &[Page],
@@ -183,7 +191,8 @@ impl ClusterEncoder {
         }
         self.out[header_length(pages.len())..][..size_of_val(pages)]
             .copy_from_slice(pages.as_flattened());
-        // A cluster names the dictionary that it was tried with, or it would be tried again and again.
+        // A raw cluster still records the dictionary that was tried. Otherwise maintenance would take the
+        // cluster for outdated, and recompress it on every pass.
         let tried_with = if pages.len() > 1 { dictionary.id() } else { 0 };
         Object::seal(
             &mut self.out,
@@ -194,7 +203,7 @@ impl ClusterEncoder {
         )
     }
 
-    /// Writes an object's payload, and returns its codec and length.
+    /// Writes an object's payload to `self.out`. Returns the codec, and the payload's length in bytes.
     fn compress(
         &mut self,
         pages: &[Page],
@@ -218,7 +227,8 @@ impl ClusterEncoder {
                 (codec, length, rest) = (Codec::Word, tokens, &self.literals[..literals]);
             }
         }
-        // A frame must be shorter than its contents, since that tells the two apart.
+        // Keep the zstd frame only if it is shorter than its input. The decoder takes literals of the full
+        // length to be uncompressed.
         let room = &mut payload[length..][..rest.len()];
         let frame = (!rest.is_empty()).then(|| self.zstd.compress(rest, room, parameters));
         length += frame
@@ -231,7 +241,7 @@ impl ClusterEncoder {
         (codec, length)
     }
 
-    /// Encodes one page with zstd's first level, in a quarter of the time.
+    /// Encodes one page with zstd level 1, which takes a quarter of the time of [`encode`](Self::encode).
     pub fn encode_quickly(&mut self, page: &Page) -> Object<'_> {
         let payload = &mut self.out[header_length(1)..];
         let frame = self.zstd.compress(page, payload, Parameters::Level(1));

@@ -1,4 +1,4 @@
-//! What the fuzzer runs, and the codecs as the tests use them.
+//! The fuzzer's entry point, and a set of ready-made codecs that the tests share with it.
 
 use std::cell::RefCell;
 
@@ -6,7 +6,7 @@ use super::dictionary::{self, DecodingDictionary, EncodingDictionary};
 use super::zstd::{Effort, Input};
 use super::*;
 
-/// All the codecs, with one dictionary.
+/// Every encoder and decoder, loaded with the same dictionary.
 pub struct Codecs {
     pub fast: PageEncoder,
     dense: ClusterEncoder,
@@ -35,7 +35,7 @@ impl Codecs {
         self.dense.encode(pages, &self.encoding).0.to_vec()
     }
 
-    /// The same with a second try, whatever the first gives.
+    /// Like `encode`, but always tries zstd alone as well as the word codec.
     pub fn encode_twice(&mut self, pages: &[Page]) -> Vec<u8> {
         let object = self.dense.encode_expecting(pages, &self.encoding, 0);
         object.0.to_vec()
@@ -51,7 +51,7 @@ impl Codecs {
             return self.decoder.page(object, dictionary, page).map(|()| pages);
         }
         self.decoder.unpack(object, dictionary, &mut unpacked)?;
-        // Every page is tried, though an earlier one failed.
+        // Decode every page, even after one has failed, so that the fuzzer reaches them all.
         let extract = |(number, page)| {
             self.decoder
                 .extract(object, dictionary, &unpacked, number, page)
@@ -65,8 +65,8 @@ impl Codecs {
     }
 }
 
-/// Decodes `input` as an object's payload, which may fail. Then repeats it through a page, which
-/// must come back from every codec.
+/// Runs two checks. Decoding `input` as an object's payload may fail, but must not panic. And a page filled
+/// with repeats of `input` must survive a round trip through every codec.
 pub fn fuzz_codecs(input: &[u8]) {
     let counting = |step: u64| {
         let mut page = [0; PAGE];

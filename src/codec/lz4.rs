@@ -1,27 +1,33 @@
-//! An lz4 encoder for one page. Knowing the length, and keeping its table from page to page, it
-//! takes about half the instructions of a general one. It writes the standard block format.
+//! An lz4 encoder for one page, which writes the standard block format.
+//!
+//! It runs about half as many instructions as a general encoder, because the input has a fixed length and the
+//! hash table is not cleared between pages.
 
 use super::{Output, PAGE, Page};
 
 const HASH_BITS: u32 = 12;
 const SHORTEST_MATCH: usize = 4;
-/// The format wants no match to start in a block's last 12 bytes, nor to cover its last 5. A little
-/// more lets every load be of whole words.
+/// The offset in the page at which the search for matches stops. The lz4 format forbids a match that starts
+/// in a block's last 12 bytes, or covers any of its last 5. This limit and `LAST_END` leave a little more
+/// room, so that every load can be 8 bytes wide.
 const LAST_START: usize = PAGE - 16;
 const LAST_END: usize = PAGE - 8;
-/// The search's step grows by a byte for each so many places without a match.
+/// After each this many positions without a match, the search advances in steps of one byte more.
 const BEFORE_SKIPPING: usize = 32;
 
-/// Where each hash was last seen. An entry from another page is a candidate that fails.
+/// For each hash, the offset at which it was last seen. Entries left over from an earlier page are harmless,
+/// because the bytes of every candidate are compared.
 pub type Table = [u16; 1 << HASH_BITS];
 
-/// Of five bytes, since matches of four save almost nothing and take as long as any.
+/// Hashes the low five bytes. A match of only four bytes saves almost nothing, and takes as long to encode as
+/// a longer one.
 #[inline(always)]
 fn hash(bytes: u64) -> usize {
     (bytes.wrapping_mul(0x9e37_79b9_7f4a_7c15 << 24) >> (64 - HASH_BITS)) as usize
 }
 
-/// Writes the rest of a length that did not fit its four bits.
+/// Writes the extra bytes for a length of 15 or more, which does not fit in the token's four bits. Returns
+/// the offset after those bytes.
 fn extend(out: &mut Output, mut at: usize, length: usize) -> usize {
     let mut rest = length - 15;
     while rest >= 255 {
@@ -31,7 +37,7 @@ fn extend(out: &mut Output, mut at: usize, length: usize) -> usize {
     at + 1
 }
 
-/// Writes a token with its literals, and returns where they end.
+/// Writes a token and its literals at offset `at`. Returns the offset after the literals.
 fn put_literals(out: &mut Output, at: usize, literals: &[u8], low_bits: usize) -> usize {
     out[at] = (literals.len().min(15) << 4 | low_bits) as u8;
     let start = if literals.len() < 15 {
@@ -43,13 +49,14 @@ fn put_literals(out: &mut Output, at: usize, literals: &[u8], low_bits: usize) -
     start + literals.len()
 }
 
-/// Returns the length.
+/// Compresses `page` into `out`, and returns the compressed length in bytes.
 pub fn encode(page: &Page, table: &mut Table, out: &mut Output) -> usize {
     let load =
         |at: usize| u64::from_le_bytes(page[at..].first_chunk().copied().unwrap_or_default());
     let (mut at, mut anchor, mut length) = (0, 0, 0);
     'page: loop {
-        // Notes a place, and gives an earlier one that starts alike, with the bits that differ.
+        // Records offset `at` in the table. If an earlier offset starts with the same four bytes, returns
+        // that offset and the XOR of the 8 bytes at the two offsets.
         let mut look_up = |at: usize| {
             let bytes = load(at);
             let earlier = usize::from(std::mem::replace(&mut table[hash(bytes)], at as u16));

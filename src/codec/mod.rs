@@ -1,7 +1,8 @@
-//! Objects: one page or a cluster of them, compressed, behind a header that says how.
+//! Compresses pages into objects, and back. An *object* is one compressed page, or a *cluster* of up to 8
+//! pages, after a header that names the codec.
 //!
-//! Writes use a fast codec: [`stride`] for pages of words, and [`lz4`] for others. Recompression
-//! uses the [`word`] codec, and [`zstd`] for what that leaves.
+//! Writes use a fast codec: [`stride`] for pages of pointers and numbers, and [`lz4`] for other pages.
+//! Recompression uses the [`word`] codec, and [`zstd`] for the data that the word codec cannot predict.
 
 mod decoder;
 mod delta;
@@ -23,24 +24,26 @@ pub use self::encoder::{ClusterEncoder, Method, PageEncoder, SharedCompressor};
 pub use self::object::Codec;
 pub use self::object::{CLUSTER, MAX_HEADER, MAX_OBJECT, MAX_SINGLE, Object};
 
-/// The unit of compression and of atomicity.
+/// The size of a page in bytes. Data is compressed, and written atomically, in units of a page.
 pub const PAGE: usize = 4096;
 pub type Page = [u8; PAGE];
+/// The number of 8-byte words in a page.
 const WORDS: usize = PAGE / 8;
 
-/// Where a fast codec writes. No page takes twice its length, so offsets that wrap there spare the
-/// bounds checks.
+/// The output buffer of a fast codec. No page encodes to twice its length. So the encoders can take offsets
+/// modulo `2 * PAGE`, which lets the compiler drop the bounds checks.
 type Output = [u8; 2 * PAGE + 32];
 
-/// An object that does not decode to what was written.
+/// The error for an object that does not decode to the data that was written.
 #[derive(Debug)]
 pub struct Damaged;
 
+/// The checksum of a page, as stored in object headers.
 pub fn check(page: &Page) -> u32 {
     xxhash_rust::xxh3::xxh3_64(page) as u32
 }
 
-/// The four bytes that a page repeats, if it does.
+/// If the page is one 4-byte pattern repeated, returns that pattern.
 pub fn pattern(page: &Page) -> Option<u32> {
     let first = *page.first_chunk()?;
     (page[4..8] == first && page[..PAGE - 8] == page[8..]).then(|| u32::from_le_bytes(first))
@@ -50,7 +53,7 @@ pub fn fill(page: &mut Page, pattern: u32) {
     page.as_chunks_mut().0.fill(pattern.to_le_bytes());
 }
 
-/// Word `index` of a page. Indices wrap, which spares the hot loops their bounds checks.
+/// Reads the 8-byte word at `index`. The index wraps around, so that the hot loops need no bounds checks.
 #[inline(always)]
 fn word(page: &Page, index: usize) -> u64 {
     u64::from_le_bytes(page.as_chunks().0[index % WORDS])
@@ -61,16 +64,16 @@ fn put_word(page: &mut Page, index: usize, value: u64) {
     page.as_chunks_mut().0[index % WORDS] = value.to_le_bytes();
 }
 
-/// A hash of so many `bits`.
+/// Hashes `value` to a number of `bits` bits.
 #[inline(always)]
 fn scatter(value: u64, bits: u32) -> usize {
     (value.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - bits)) as usize
 }
 
-/// Whether about `percent` of a page's words have a zero top byte, as pointers and small numbers
-/// have and text has not.
+/// True if at least `percent` of the sampled words have a zero top byte. Pointers and small numbers have one,
+/// and text does not.
 fn has_plain_words(page: &Page, percent: usize) -> bool {
-    // A step of seven meets every field of objects of the usual sizes.
+    // Sampling every seventh word reaches every field of heap objects of the usual sizes.
     let sampled = (0..WORDS).step_by(7);
     let plain = sampled
         .clone()

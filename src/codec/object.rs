@@ -1,5 +1,7 @@
-//! An object's header. It has a check of each page as it was written, so damage anywhere on the
-//! way (the object, its dictionary, a codec) shows as a failed check.
+//! Reads and writes an object's header.
+//!
+//! The header holds a checksum of each page before compression. So a read detects damage to the object,
+//! damage to its dictionary, and a bug in a codec.
 
 use super::{PAGE, WORDS};
 
@@ -7,7 +9,7 @@ use super::{PAGE, WORDS};
 pub const CLUSTER: usize = 8;
 pub const MAX_HEADER: usize = header_length(CLUSTER);
 pub const MAX_OBJECT: usize = MAX_HEADER + CLUSTER * PAGE;
-/// The longest object of one page.
+/// The largest size of a one-page object, in bytes.
 pub const MAX_SINGLE: usize = header_length(1) + PAGE;
 
 pub const fn header_length(pages: usize) -> usize {
@@ -20,15 +22,16 @@ pub enum Codec {
     Lz4,
     Zstd,
     Stride,
-    /// The payload is a [`Part`] for each page, then each page's tokens, then all their literals.
-    /// Those are a zstd frame, unless they have their full length.
+    /// The payload has a [`Part`] for each page, then the tokens of each page, then the literals of all
+    /// pages. The literals are one zstd frame, or are uncompressed if they have their full length.
     Word,
 }
 
-/// The codec bits' last value, with which the header's next byte names the codec.
+/// The value of the header's two codec bits which means that the next header byte names the codec.
 const EXTENDED: u8 = 3;
 
-/// One page's share of a word object, in bytes. A page without tokens is all literals.
+/// The bytes of tokens and of literals that one page has in a word codec object. A page with no tokens is
+/// stored entirely as literals.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Part {
     pub tokens: usize,
@@ -56,12 +59,13 @@ impl Part {
     }
 }
 
-/// An object's bytes, or at least its header's.
+/// The bytes of an object. The slice may end after the header if only the header is needed.
 #[derive(Clone, Copy)]
 pub struct Object<'a>(pub &'a [u8]);
 
 impl<'a> Object<'a> {
-    /// Puts a header before the `length` bytes of payload that are in `out` already.
+    /// Writes the header for `pages` at the start of `out`. The `length` bytes of payload must already be in
+    /// `out`, after the room for the header.
     pub(super) fn seal(
         out: &'a mut [u8],
         pages: &[super::Page],
@@ -90,7 +94,7 @@ impl<'a> Object<'a> {
         Self(&out[..header_length(pages.len()) + length])
     }
 
-    /// `None` if it names none that this release has.
+    /// The object's codec, or `None` if the header names a codec that this release does not know.
     pub fn codec(self) -> Option<Codec> {
         match self.0[2] & 3 {
             EXTENDED => [Codec::Stride, Codec::Word]
@@ -117,7 +121,8 @@ impl<'a> Object<'a> {
         Some(u32::from_le_bytes(*bytes))
     }
 
-    /// The object without the padding of its size class.
+    /// The object without the padding that its size class added. `None` if the header claims more bytes than
+    /// there are.
     pub fn trimmed(self) -> Option<&'a [u8]> {
         let payload = usize::from(u16::from_le_bytes([self.0[0], self.0[1]]));
         self.0.get(..header_length(self.pages()) + payload)

@@ -1,22 +1,27 @@
-//! The fast codec for memory pages. Like the [word codec](super::word) it takes a page as words,
-//! and expects each to resemble the one a *stride* back. But it works in whole bytes and needs no
-//! training, so it is less dense and several times as quick.
+//! The stride codec: the fast codec for pages of pointers and numbers.
 //!
-//! A token is one byte. It copies up to three words from a stride back, and then makes one more: a
-//! reference word, XOR the few bytes that follow the token.
+//! Like the [word codec](super::word), it treats a page as 8-byte words. It expects each word to resemble the
+//! word one *stride* back, which in a heap is the same field of the previous object. Unlike the word codec,
+//! it writes whole bytes and needs no training. So it is less dense, but several times as fast.
+//!
+//! A token is one byte. It copies up to three words from one stride back, and then produces one more word: a
+//! *reference* word, XORed with the few bytes that follow the token. Bits 6 and 7 of a token hold the number
+//! of copies. Bits 4 and 5 choose the reference. Bits 0 to 3 index [`SHAPES`].
 
 use super::{Output, PAGE, Page, WORDS, put_word, scatter, word};
 
-/// Bits 6 and 7 of a token are its count of copies, bits 4 and 5 its reference, and the rest its shape.
+/// The most words that an ordinary token copies.
 const MOST_COPIES: usize = 3;
+/// Reference: the word one stride back.
 const STRIDE: u8 = 0x00;
+/// Reference: zero.
 const ZERO: u8 = 0x10;
-/// The word as far back as the next byte says.
+/// Reference: an earlier word. The byte after the token gives its distance in words.
 const NEAR: u8 = 0x20;
-/// The same, and that distance becomes the stride.
+/// Reference: as for [`NEAR`], and the distance also becomes the new stride.
 const RESTRIDE: u8 = 0x30;
 
-/// Which bits differ from the reference: how far they are shifted, and how many bytes they fill.
+/// The ways to store the XOR of a word and its reference, as (shift in bits, length in bytes).
 const SHAPES: [(u8, u8); 15] = [
     (0, 0),
     (0, 1),
@@ -34,14 +39,17 @@ const SHAPES: [(u8, u8); 15] = [
     (0, 6),
     (0, 8),
 ];
-/// In place of a shape. With [`STRIDE`], the word steps as far as its reference did. With another
-/// reference the token only copies, as many words as [`RUNS`] has for it.
+/// A value of the shape bits that is not a shape. With the [`STRIDE`] reference, the word continues an
+/// arithmetic sequence: it differs from its reference as the reference differs from the word one stride
+/// earlier. With any other reference, the token only copies words, and [`RUNS`] says how many.
 const SPECIAL: u8 = 15;
 const RUNS: [u16; 12] = [1, 4, 8, 12, 16, 20, 24, 28, 32, 64, 128, 256];
 
-/// A word that differs from the stride's only below this bit is not searched for.
+/// If a word differs from the word one stride back only in this many low bits, the encoder does not search
+/// for a better reference.
 const CLOSE_BITS: u32 = 11;
-/// Words that agree above this bit are likely pointers to the same part of memory.
+/// The low bits that the search for a similar word ignores. Words that agree in the other bits are probably
+/// pointers to the same area of memory.
 const UPPER: u32 = 11;
 const HASH_BITS: u32 = 8;
 
@@ -53,7 +61,8 @@ struct Shape {
     bytes: u8,
 }
 
-/// The shortest shape, by the lowest bit that differs (32 at most) and the length up to the highest.
+/// The shortest shape that holds a difference. It is indexed by the difference's lowest set bit (capped at
+/// 32), and then by its length in bits.
 static SHAPE_OF: [[Shape; 65]; 33] = {
     let mut table = [[Shape {
         number: 0,
@@ -79,7 +88,7 @@ static SHAPE_OF: [[Shape; 65]; 33] = {
     table
 };
 
-/// The token for the longest run that fits a count of words, and that run's length.
+/// For each count of words to copy, the token of the longest run that fits, and that run's length in words.
 static RUN_WITHIN: [(u8, u16); WORDS] = {
     let (mut table, mut words, mut number) = ([(0, 0); WORDS], 0, 0);
     while words < WORDS {
@@ -95,12 +104,12 @@ static RUN_WITHIN: [(u8, u16); WORDS] = {
     table
 };
 
-/// Returns the length, which is at most ten bytes for each word.
+/// Compresses `page` into `out`. Returns the length in bytes, which is at most ten for each word.
 pub fn encode(page: &Page, out: &mut Output) -> usize {
     let mut recent = [0_u16; 1 << HASH_BITS];
     let (mut index, mut stride, mut length) = (1, 1, 8);
     out[..8].copy_from_slice(&page[..8]);
-    // Where the words start that equal those a stride back.
+    // The start of the current run of words that equal the word one stride back.
     let mut equal_from = 1;
     while index < WORDS {
         let (value, before) = (word(page, index), word(page, index - stride));
@@ -132,7 +141,7 @@ pub fn encode(page: &Page, out: &mut Output) -> usize {
                 value ^ word(page, earlier.into()),
                 here - usize::from(earlier),
             );
-            // A distance costs a byte, so it must save one.
+            // Storing the distance costs one byte, so the earlier word must save at least one.
             if near < difference.min(value) >> 8 && distance <= 255 {
                 (difference, out[next]) = (near, distance as u8);
                 next += 1;
@@ -154,19 +163,19 @@ pub fn encode(page: &Page, out: &mut Output) -> usize {
             .copy_from_slice(&difference.wrapping_shr(shape.shift.into()).to_le_bytes());
         length = next + usize::from(shape.bytes);
     }
-    // The words after the last token are copies.
+    // Copies at the end of the page need no token: the decoder fills the rest from one stride back.
     length
 }
 
-/// What a token does.
+/// The decoded fields of a token.
 #[derive(Clone, Copy)]
 struct Action {
     mask: u64,
     copies: u16,
     shift: u8,
-    /// Its bytes, with those that follow it.
+    /// The length in bytes of the token and its operands.
     length: u8,
-    /// The token without its copies, and without its shape unless that is [`SPECIAL`].
+    /// The token's reference bits, plus [`SPECIAL`] if the token has that value in place of a shape.
     kind: u8,
 }
 
@@ -197,8 +206,9 @@ static ACTIONS: [Action; 256] = {
     table
 };
 
-/// Decodes the first `length` bytes of `input`; the others may be anything. It has no `unsafe`, and
-/// each token takes a byte, so no input can take it out of bounds or keep it from ending.
+/// Decodes the first `length` bytes of `input`, and ignores the rest. `None` if those bytes are invalid.
+///
+/// Any input is safe: the code has no `unsafe`, and it always ends because each token consumes a byte.
 pub fn decode(input: &[u8; PAGE + 16], length: usize, page: &mut Page) -> Option<()> {
     let load =
         |at: usize| u64::from_le_bytes(input[at..].first_chunk().copied().unwrap_or_default());

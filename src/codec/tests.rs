@@ -1,4 +1,4 @@
-//! Every codec gives back what it was given, and no input takes a decoder out of bounds.
+//! Tests that every codec round-trips, and that no input makes a decoder go out of bounds.
 
 use fastrand::Rng;
 
@@ -8,8 +8,8 @@ use super::object::Codec;
 use super::zstd::{Effort, Input};
 use super::*;
 
-/// A page of objects with some stride, whose fields behave in ways that `random` picks. Some are
-/// then overwritten in part with text or noise.
+/// A page of heap objects with a random stride, in which each field follows a random pattern. Some pages are
+/// then partly overwritten with noise, text or zeros.
 pub fn objects(random: &mut Rng) -> Page {
     let any = |random: &mut Rng| random.u64(..) >> random.u32(..64) << random.u32(..40);
     let stride = 1 + random.usize(..300) % (1 << random.u32(..10));
@@ -39,7 +39,7 @@ pub fn objects(random: &mut Rng) -> Page {
     page
 }
 
-/// Those, and the pages at each codec's limits.
+/// `count` pages from [`objects`], followed by pages that are edge cases for the codecs.
 fn pages(seed: u64, count: usize) -> Vec<Page> {
     let random = &mut Rng::with_seed(seed);
     let mut pages = Vec::from_iter((0..count).map(|_| objects(random)));
@@ -135,7 +135,7 @@ fn clusters_come_back_whatever_the_model_was_trained_on() {
     assert!(shrunk > 0, "zstd alone never won");
 }
 
-/// zstd fails if its context is too small, and the pages would then be stored as they are.
+/// zstd fails if its context is too small. The pages would then be stored raw, with no error.
 #[test]
 fn every_context_has_room_for_what_it_is_asked() {
     let random = &mut Rng::with_seed(7);
@@ -169,7 +169,7 @@ fn the_fuzzers_checks_hold_for_every_codec_and_any_bytes() {
     }
 }
 
-/// A panic is how safe code would report an access out of bounds.
+/// The decoders are safe Rust, so an access out of bounds would show here as a panic.
 #[test]
 fn a_damaged_object_fails_or_gives_the_same_pages() {
     let (mut codecs, mut encoder) = (Codecs::trained_on(pages(5, 200)), page_encoder());
@@ -185,7 +185,7 @@ fn a_damaged_object_fails_or_gives_the_same_pages() {
         ];
         for (object, pages) in objects.iter().cycle().take(60) {
             let mut damaged = object.clone();
-            // The header and the parts say the most, so they are hit more often.
+            // Damage the start more often, because the header and the parts steer the decoder.
             let start = random.usize(..damaged.len()) >> random.u32(..8);
             match random.u8(..4) {
                 0 => random.fill(&mut damaged[start..]),

@@ -1,5 +1,6 @@
-//! zstd in memory that we provide, so that it never allocates. Frames carry no magic number,
-//! size or checksum: the object's header has those.
+//! Wraps zstd so that it works in memory that we provide, and never allocates.
+//!
+//! Frames have no magic number, content size or checksum, because the object's header makes them redundant.
 #![allow(unsafe_code)]
 
 use std::ffi::c_void;
@@ -17,16 +18,16 @@ use super::CLUSTER;
 use super::PAGE;
 use crate::sys::memory::Buffer;
 
-/// Higher levels need far more memory, and gain nothing on one page.
+/// The highest zstd level allowed. Higher levels need far more memory, and gain nothing on a single page.
 pub const MAX_LEVEL: u8 = 19;
 const MAGICLESS: i32 = 1;
 
-/// How hard recompression looks for matches.
+/// How hard zstd searches for matches during recompression.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Effort {
-    /// For idle pages and for making room. A quicker search frees memory hardly any sooner.
+    /// For idle pages, and for freeing memory. A faster search would free memory barely any sooner.
     Thorough,
-    /// When a user asks. It takes five times as long, and saves a further 3 to 4%.
+    /// For `compact`. It takes five times as long as `Thorough`, and saves a further 3 to 4%.
     Densest,
 }
 
@@ -53,7 +54,7 @@ impl Effort {
             .filter(move |&effort| effort <= self)
     }
 
-    /// The like effort without a dictionary.
+    /// The zstd level to use for this effort when there is no dictionary.
     fn level(self) -> u8 {
         match self {
             Self::Thorough => 7,
@@ -71,17 +72,18 @@ fn succeeded(code: usize) -> Option<usize> {
     (unsafe { ZSTD_isError(code) } == 0).then_some(code)
 }
 
-/// A dictionary's bytes. zstd points into them, so whatever is prepared from them keeps a share.
+/// A dictionary's bytes. zstd keeps pointers into them, so each prepared dictionary holds a reference.
 pub type Content = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
-/// A zstd object inside memory of its own; null until made. Both change only through `&mut`.
+/// A zstd object, and the memory that it is built in. `object` is null until it has been built. The memory
+/// and the pointer change only through `&mut self`.
 struct Workspace<T> {
     memory: Buffer,
     object: *mut T,
     content: Option<Content>,
 }
 
-// SAFETY: zstd's objects belong to no thread.
+// SAFETY: zstd's objects are not tied to a thread.
 unsafe impl<T> Send for Workspace<T> {}
 // SAFETY: only prepared dictionaries are used through a shared reference, and zstd only reads those.
 unsafe impl<T> Sync for Workspace<T> {}
@@ -104,8 +106,8 @@ impl<T> Workspace<T> {
         self.memory.release();
     }
 
-    /// Has `make` build the object in the room, from the bytes of `content` from `start` on. False
-    /// if it fails.
+    /// Builds a prepared dictionary in the workspace, by calling `make` with `content[start..]`. Returns
+    /// false if `make` fails.
     fn load(
         &mut self,
         (content, start): (Content, usize),
@@ -127,7 +129,7 @@ impl<T> Workspace<T> {
 pub struct CDict(Workspace<ZSTD_CDict>);
 
 impl CDict {
-    /// With room for efforts up to `most`.
+    /// Reserves enough memory for any effort up to `most`.
     pub fn new(most: Effort) -> io::Result<Self> {
         Workspace::new(Self::bytes(most)).map(Self)
     }
@@ -140,7 +142,7 @@ impl CDict {
         largest(most.and_below().map(need))
     }
 
-    /// False if `content` is not a dictionary.
+    /// Prepares the zstd dictionary that begins at byte `start` of `content`. Returns false if it is invalid.
     pub fn load(&mut self, content: Content, start: usize, effort: Effort) -> bool {
         self.0
             .load((content, start), |(room, bytes), content, kind| {
@@ -178,7 +180,7 @@ impl DDict {
         Buffer::bytes_for(unsafe { ZSTD_estimateDDictSize(0, ZSTD_dlm_byRef) })
     }
 
-    /// False if `content` is not a dictionary.
+    /// Prepares the zstd dictionary that begins at byte `start` of `content`. Returns false if it is invalid.
     pub fn load(&mut self, content: Content, start: usize) -> bool {
         self.0
             .load((content, start), |(room, bytes), content, kind| {
@@ -193,7 +195,7 @@ impl DDict {
     }
 }
 
-/// What to compress with.
+/// The settings for one call of [`Compressor::compress`].
 #[derive(Clone, Copy)]
 pub enum Parameters<'a> {
     Level(u8),
@@ -201,12 +203,12 @@ pub enum Parameters<'a> {
     Dictionary(&'a CDict),
 }
 
-/// What a compressor has room for.
+/// The largest input that a compressor must handle, which decides the size of its memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Input {
     /// One page, at any level.
     Page,
-    /// A cluster, with efforts up to this.
+    /// A cluster, at any effort up to the given one.
     Cluster(Effort),
 }
 
@@ -224,8 +226,9 @@ impl Compressor {
             return largest((1..=MAX_LEVEL).map(|level| need(level_parameters(level, PAGE))));
         };
         let both = |effort: Effort| {
-            // The buffers follow the input, while the tables may be copies of the dictionary's. Only
-            // the table for matches of three bytes follows the window.
+            // zstd sizes its buffers by the input, but may copy its tables from the dictionary. So a window
+            // as small as the input gives the right estimate. The exception is the table for 3-byte matches,
+            // which is sized by the real window.
             let mut with_dictionary = effort.parameters();
             if with_dictionary.minMatch > 3 {
                 with_dictionary.windowLog = (CLUSTER * PAGE).ilog2();
@@ -238,7 +241,7 @@ impl Compressor {
         largest(most.and_below().flat_map(both).map(need))
     }
 
-    /// The compressed length, or `None` if it does not fit.
+    /// Compresses `input` into `out`. Returns the length in bytes, or `None` if the result does not fit.
     pub fn compress(
         &mut self,
         input: &[u8],
@@ -251,8 +254,8 @@ impl Compressor {
             Parameters::Dictionary(cdict) => (0, cdict.0.object),
         };
         let context = self.context();
-        // SAFETY: the context and slices are valid, and the dictionary is borrowed for the call.
-        // The context's pointer to an earlier one is replaced before anything reads it.
+        // SAFETY: the context and slices are valid, and the dictionary is borrowed for the call. The context
+        // may still point to an earlier dictionary, but that pointer is replaced before it is read.
         succeeded(unsafe {
             ZSTD_CCtx_reset(context, ZSTD_ResetDirective::ZSTD_reset_session_only);
             ZSTD_CCtx_setParameter(context, Parameter::ZSTD_c_compressionLevel, level.into());
@@ -274,7 +277,7 @@ impl Compressor {
     fn context(&mut self) -> *mut ZSTD_CCtx {
         if self.0.object.is_null() {
             let (room, bytes) = self.0.room();
-            // SAFETY: the room is ours, aligned, and as large as zstd asked for.
+            // SAFETY: the workspace's memory is ours alone, aligned, and as large as zstd asked for.
             unsafe {
                 let context = ZSTD_initStaticCCtx(room, bytes);
                 assert!(!context.is_null());
@@ -305,7 +308,7 @@ impl Decompressor {
         Buffer::bytes_for(unsafe { ZSTD_estimateDCtxSize() })
     }
 
-    /// The decompressed length, or `None` for bad input.
+    /// Decompresses `input` into `out`. Returns the length in bytes, or `None` if the input is invalid.
     pub fn decompress(
         &mut self,
         input: &[u8],
@@ -314,7 +317,7 @@ impl Decompressor {
     ) -> Option<usize> {
         if self.0.object.is_null() {
             let (room, bytes) = self.0.room();
-            // SAFETY: the room is ours, aligned, and as large as zstd asked for.
+            // SAFETY: the workspace's memory is ours alone, aligned, and as large as zstd asked for.
             unsafe {
                 self.0.object = ZSTD_initStaticDCtx(room, bytes);
                 assert!(!self.0.object.is_null());
@@ -344,8 +347,8 @@ impl Decompressor {
     }
 }
 
-/// Trains a dictionary on samples of these `sizes`, which lie end to end. Unlike the rest of this
-/// module, it allocates.
+/// Trains a zstd dictionary of at most `most_bytes`. `samples` holds the samples end to end, and `sizes`
+/// their lengths. `None` if zstd fails. Unlike the rest of this module, this function allocates.
 pub fn train(samples: &[u8], sizes: &[usize], most_bytes: usize) -> Option<Vec<u8>> {
     assert!(sizes.iter().sum::<usize>() <= samples.len());
     let mut dictionary = vec![0_u8; most_bytes];

@@ -1,4 +1,4 @@
-//! The choice of compression.
+//! The compression algorithms that a user can choose for a store.
 
 use std::{fmt, str::FromStr};
 
@@ -6,13 +6,13 @@ use std::{fmt, str::FromStr};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Algorithm {
-    /// The fast codec that suits each page. Maintenance then packs idle pages densely, with a
-    /// dictionary trained on the store's own.
+    /// Each write uses the fast codec that suits the page. Maintenance later recompresses idle pages more
+    /// densely, with a dictionary trained on the store's own data.
     #[default]
     Auto,
-    /// lz4, page by page: the least dense.
+    /// Each page is compressed alone with lz4. This uses the most memory.
     Lz4,
-    /// zstd at this level, page by page. A level outside 1 to 19 is taken as the nearest.
+    /// Each page is compressed alone with zstd at this level. The level is clamped to the range 1 to 19.
     Zstd(u8),
 }
 
@@ -41,7 +41,7 @@ impl Algorithm {
 impl FromStr for Algorithm {
     type Err = String;
 
-    /// Reads `auto`, `lz4`, `zstd` or `zstd:LEVEL`.
+    /// Parses `auto`, `lz4`, `zstd` or `zstd:LEVEL`.
     fn from_str(text: &str) -> Result<Self, String> {
         match text.to_ascii_lowercase().as_str() {
             "auto" => Ok(Self::Auto),

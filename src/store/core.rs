@@ -1,5 +1,7 @@
-//! The parts of a store, and the one rule that joins them: write the new object, publish it with
-//! one store to its slot, then free the old one.
+//! Holds the parts of a store, and changes pages in the order that survives a crash.
+//!
+//! The order is: write the new object, publish it with one atomic store to the page's slot, and only then
+//! free the old object.
 
 use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 
@@ -20,13 +22,14 @@ use super::watch::Watch;
 use super::{Algorithm, Error};
 use crate::codec::{Object, SharedCompressor};
 
-/// Maintenance hears of changes once a mebibyte.
+/// The number of page changes by one thread after which maintenance is woken: 1 MiB of data.
 const CHANGES_PER_WAKE_UP: i64 = 256;
 
-/// Handles are spread over this many quiesce locks, so that threads do not share one.
+/// The number of quiesce locks. Handles are spread over them, so that threads do not contend for one lock.
 pub const QUIESCE_LOCKS: usize = 16;
 
-/// A request holds its quiesce lock for reading while it changes a page. `verify` takes them all.
+/// Lets `verify` pause all requests. A request holds one of these locks for reading while it changes a page,
+/// and `verify` takes them all for writing.
 #[derive(Default)]
 #[repr(align(128))]
 pub struct QuiesceLock(pub RwLock<()>);
@@ -39,13 +42,13 @@ pub struct Core {
     pub slabs: Slabs,
     pub dictionaries: Dictionaries,
     pub counters: Counters,
-    /// `None` if each handle has its own.
+    /// The zstd context that all handles share, or `None` if each handle has its own.
     pub compressor: Option<SharedCompressor>,
     pub flash: Option<Flash>,
     pub dead: Option<DeadSlots>,
     pub policy: Mutex<Policy>,
     pub request_quiesce: [QuiesceLock; QUIESCE_LOCKS],
-    /// Held for each step of maintenance.
+    /// Held during each maintenance step, so that `verify` can pause maintenance.
     pub maintenance_quiesce: Mutex<()>,
 }
 
@@ -58,7 +61,8 @@ impl Core {
         self.policy.lock().unpoisoned()
     }
 
-    /// Copies an object into RAM, and returns its first member. The caller publishes or frees it.
+    /// Copies an object into a slab, and returns the location of its first page. The caller must either
+    /// publish the object in a slot or free it.
     pub fn store(&self, object: Object, tier: Tier, purpose: Purpose) -> Result<RamPage, Error> {
         let tier = if object.is_raw() && object.pages() == 1 {
             Tier::Raw
@@ -87,7 +91,7 @@ impl Core {
             .add(Count::Bytes(Kind::of_tier(member.tier)), -(bytes as i64));
     }
 
-    /// Gives a page other contents, which ends any watch on it.
+    /// Publishes new contents for `page`. This also invalidates any [`Watch`] on the page.
     pub fn change(&self, leaf: &mut Leaf, page: u32, slot: Slot) {
         leaf.note_change(page);
         self.replace(leaf, page, slot.with_watched(false));
@@ -96,21 +100,23 @@ impl Core {
         }
     }
 
-    /// Empties a page.
+    /// Discards `page`, so that it reads as zeros.
     pub fn clear(&self, leaf: &mut Leaf, page: u32) {
         if leaf.get(page) != Slot::EMPTY {
             self.change(leaf, page, Slot::EMPTY);
         }
     }
 
-    /// Moves a watched page to its copy at `place`. False if the page has changed since it was copied.
+    /// Points a watched page's slot to the copy at `place`. Returns false, and does nothing, if the page may
+    /// have changed since it was copied.
     pub fn publish_copy(&self, leaf: &mut Leaf, watch: Watch, place: Place) -> bool {
         leaf.unchanged(watch)
             .map(|slot| self.replace(leaf, watch.page(), slot.moved_to(place)))
             .is_some()
     }
 
-    /// Publishes `slot`, and frees what the old one was the last to need.
+    /// Stores `slot` for `page`. Then frees the old slot's object or shared page, unless another slot still
+    /// uses it.
     pub fn replace(&self, leaf: &mut Leaf, page: u32, slot: Slot) {
         let old = leaf.get(page);
         leaf.set(page, slot);
@@ -136,7 +142,7 @@ impl Core {
         }
     }
 
-    /// Counts a slot in (`sign` 1) or out (-1).
+    /// Adds `slot` to the counters if `sign` is 1, or subtracts it if `sign` is -1.
     pub fn count(&self, page: u32, slot: Slot, sign: i64) {
         if slot == Slot::EMPTY {
             return;

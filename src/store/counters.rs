@@ -1,4 +1,5 @@
-//! Running counts of what the store holds. Each thread adds to a cache line of its own.
+//! Counts the pages and bytes in the store. The counters are sharded by thread, so that threads do not
+//! contend for a cache line.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering::Relaxed};
@@ -7,7 +8,7 @@ use super::slot::{Place, Tier};
 
 const SHARDS: usize = 16;
 
-/// Where pages are, as users see it.
+/// How a page is stored, in the categories that `status` shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Same,
@@ -51,12 +52,13 @@ impl Kind {
 pub enum Count {
     Pages(Kind),
     Bytes(Kind),
-    /// User pages that hold anything.
+    /// The number of user pages that hold data.
     Data,
-    /// Pages written or dropped since attach.
+    /// The number of pages written or dropped since the store was opened.
     Changes,
-    /// Pages written since attach that compressed, and the bytes that they came to.
+    /// The number of written pages that were compressible, since the store was opened.
     Compressed,
+    /// The total compressed bytes of the pages in `Compressed`.
     CompressedTo,
 }
 
@@ -85,7 +87,7 @@ pub struct Counters {
 }
 
 impl Counters {
-    /// Returns this thread's share of the count.
+    /// Adds `amount` to a counter. Returns the new value of this thread's shard, not the total.
     pub fn add(&self, count: Count, amount: i64) -> i64 {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static SHARD: Cell<usize> = const { Cell::new(SHARDS) });
@@ -103,7 +105,7 @@ impl Counters {
         shares.sum::<i64>().max(0) as u64
     }
 
-    /// Pages held in compressed objects in RAM.
+    /// The number of pages in compressed objects in RAM.
     pub fn compressed_pages(&self) -> u64 {
         [Kind::Hot, Kind::Warm, Kind::Cold]
             .iter()

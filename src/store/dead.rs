@@ -1,11 +1,12 @@
-//! Swap slots that the kernel has freed, as its probe marks them.
+//! Drops the pages of *dead slots*: swap slots that the kernel has freed.
 //!
-//! A missed mark costs memory, a false one loses data. The kernel marks a slot before it can be
-//! used again; a write clears the mark, and the sweep tests and clears it, both under the slot's
-//! lock. So a mark that the sweep sees is younger than the last write.
+//! A BPF probe *marks* each freed swap slot in a bitmap, and a *sweep* drops the marked pages. A missed mark
+//! only wastes memory, but a false mark loses data. The kernel marks a slot before it can reuse that slot. A
+//! write clears the mark, and the sweep tests and clears the mark, both under the leaf's lock. So any mark
+//! that the sweep sees was set after the last write.
 //!
-//! Should a mark be false all the same, its page must not read as zeros. So a swept slot is noted
-//! until it is written or discarded, and reading it fails.
+//! If a mark is false anyway, the page must not silently read as zeros. So a second bitmap records the swept
+//! slots. Reading such a slot fails until it is written or discarded.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
@@ -15,34 +16,36 @@ use super::PAGE;
 use super::core::Core;
 use super::slot::Slot;
 
-/// One step of a sweep reads at most this many words.
+/// The most 64-bit words of the bitmap that one step of a sweep reads.
 const WORDS_PER_STEP: usize = 64 << 10;
-/// It also ends after this many that have marks.
+/// The most words with a mark that one step of a sweep handles.
 const MARKED_WORDS_PER_STEP: usize = 256;
 
-/// A bitmap that something else sets.
+/// The bitmaps that the store shares with the probe.
 pub trait Marks: Send + Sync {
-    /// One bit for each swap slot.
+    /// One bit for each swap slot. The probe sets the bit when the kernel frees the slot.
     fn bits(&self) -> &[AtomicU64];
 
-    /// Not 0 once a bit was set; cleared by the reader.
+    /// The probe makes this nonzero when it sets a bit. The store clears it at the start of a sweep.
     fn pending(&self) -> &AtomicU64;
 
-    /// As many bits again, for the store to note swept slots in. They must outlast the process.
+    /// A bitmap of the same size, in which the store records the swept slots. It must survive a restart of
+    /// the process.
     fn swept(&self) -> &[AtomicU64];
 }
 
 pub struct DeadSlots {
     marks: Box<dyn Marks>,
-    /// A swap slot is a page of the system, which may be several of ours.
+    /// The number of store pages in a swap slot. A swap slot is one system page, which may be larger than 4
+    /// KiB.
     pages_each: u32,
-    /// The word at which the sweep goes on; 0 between sweeps. Only the maintainer uses it.
+    /// The bitmap word at which the sweep resumes, or 0 between sweeps. Only the maintainer uses it.
     cursor: AtomicUsize,
 }
 
 impl DeadSlots {
     pub fn new(marks: Box<dyn Marks>, slot_bytes: usize) -> Self {
-        // The last process may have died in mid-sweep.
+        // Force a sweep, because the previous process may have died in the middle of one.
         marks.pending().store(1, SeqCst);
         Self {
             marks,
@@ -51,13 +54,13 @@ impl DeadSlots {
         }
     }
 
-    /// Call it before `page`, whose leaf is locked, gets new contents.
+    /// Clears both bits of `page`. Call this with the page's leaf locked, before the page gets new contents.
     pub fn note_write(&self, page: u32) {
         self.take(self.marks.bits(), page);
         self.take(self.marks.swept(), page);
     }
 
-    /// Call it after `pages` have been discarded.
+    /// Clears the swept bits of `pages`. Call this after the pages have been discarded.
     pub fn note_discard(&self, pages: Range<u32>) {
         let (mut slot, end) = (
             pages.start / self.pages_each,
@@ -80,7 +83,7 @@ impl DeadSlots {
         Some((words.get(slot as usize / 64)?, 1 << (slot % 64)))
     }
 
-    /// Clears the bit of `page`, and says whether it was set.
+    /// Clears the bit of `page` in `words`. Returns true if the bit was set.
     fn take(&self, words: &[AtomicU64], page: u32) -> bool {
         self.bit(words, page).is_some_and(|(word, bit)| {
             word.load(SeqCst) & bit != 0 && word.fetch_and(!bit, SeqCst) & bit != 0
@@ -91,7 +94,8 @@ impl DeadSlots {
         self.marks.pending().load(SeqCst) != 0 || self.cursor.load(SeqCst) != 0
     }
 
-    /// Drops the marked pages of a part of the bitmap. False once the sweep has reached the end.
+    /// Drops the marked pages in the next part of the bitmap. Returns false when the sweep has reached the
+    /// end.
     pub fn sweep(&self, core: &Core) -> bool {
         let (words, start) = (self.marks.bits(), self.cursor.load(SeqCst));
         if start == 0 {
@@ -111,7 +115,8 @@ impl DeadSlots {
     }
 
     fn sweep_word(&self, core: &Core, first: u32) {
-        // A leaf has 512 of the system's pages, so one word's slots are all in it.
+        // One lock is enough: a leaf covers at least 512 swap slots, so the 64 slots of a word are all in one
+        // leaf.
         let mut leaf = core.table.lock(first);
         for slot in (0..64).map(|bit| first + bit * self.pages_each) {
             if self.take(self.marks.bits(), slot) {

@@ -1,5 +1,5 @@
-//! The trained dictionaries: the current one for new objects, and older ones for as long as a
-//! page needs them.
+//! Keeps the trained dictionaries. New objects use the current dictionary, and an older one is kept for as
+//! long as any page needs it.
 
 use std::io;
 use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
@@ -9,10 +9,11 @@ use crate::codec::dictionary::{DecodingDictionary, EncodingDictionary};
 use crate::codec::zstd::{Content, Effort};
 use crate::sys::Unpoisoned;
 
-/// A larger dictionary saves no more than it takes.
+/// The largest size of a dictionary, in bytes. A larger one would save no more memory than it takes.
 pub const DICTIONARY_BYTES: usize = 112 << 10;
 
-/// A dictionary's number and the word that describes it. A number is used again; this is not.
+/// Identifies one dictionary by its number and its header word (checksum and length). The number alone is not
+/// enough, because numbers are reused.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct DictionaryVersion {
     pub id: u8,
@@ -25,10 +26,10 @@ impl DictionaryVersion {
     }
 }
 
-/// The current dictionary, prepared for compressing with one effort.
+/// Caches the current dictionary, prepared for compressing at one effort.
 pub struct Current {
     prepared: EncodingDictionary,
-    /// `None` until it has loaded.
+    /// The dictionary and effort that `prepared` is for, or `None` if nothing is loaded.
     of: Option<(DictionaryVersion, Effort)>,
 }
 
@@ -60,14 +61,15 @@ impl Current {
     }
 }
 
-/// One dictionary's bytes, and their form for decompressing.
+/// One dictionary's bytes, and the dictionary prepared for decompressing.
 pub struct Entry {
     content: Arc<DictionaryArea>,
     pub decoding: DecodingDictionary,
 }
 
 impl Entry {
-    /// `None` while anything is prepared from them.
+    /// Releases the decoder's reference to the bytes, and gives exclusive access to them. `None` while an
+    /// encoder or the trainer still holds a reference.
     fn content_mut(&mut self) -> Option<&mut DictionaryArea> {
         self.decoding.release();
         Arc::get_mut(&mut self.content)
@@ -76,7 +78,8 @@ impl Entry {
 
 pub struct Dictionaries {
     region: Arc<Region>,
-    /// A reader locks its entry before it unlocks the leaf, so one in use cannot be retired.
+    /// Dictionary `id` is at index `id - 1`. A reader locks its dictionary before it unlocks the leaf, so a
+    /// dictionary cannot be retired while it is in use.
     entries: Box<[RwLock<Entry>]>,
     installing: Mutex<()>,
 }
@@ -86,12 +89,13 @@ impl Dictionaries {
         let open_entry = |id| {
             let version = version_of(&region, id);
             #[allow(unsafe_code)]
-            // SAFETY: a region is open once at a time. The keeper starts a worker only when the last
-            // has ended, and the library cannot reach a region twice.
+            // SAFETY: a region is open only once at a time. The keeper starts a worker only after the
+            // previous worker has ended, and the library's API cannot open a region twice.
             let content =
                 Arc::new(unsafe { DictionaryArea::new(region.clone(), id, version.length()) });
             let mut decoding = DecodingDictionary::new()?;
-            // With a damaged dictionary, the pages that touch the damage fail their checks.
+            // A damaged dictionary stays loaded, but is not used for new objects. Only the pages that depend
+            // on its damaged bytes fail their checksums.
             let is_sound = version.word != 0
                 && decoding.load(content.clone())
                 && describe((*content).as_ref()) == version.word;
@@ -109,13 +113,13 @@ impl Dictionaries {
         })
     }
 
-    /// The RAM that is set aside for dictionaries under `limit`.
+    /// The bytes of RAM to set aside for dictionaries, given the store's memory `limit`.
     pub fn share_of(limit: Option<u64>) -> u64 {
         let most = u64::from(DICTIONARIES) * DICTIONARY_BYTES as u64;
         limit.map_or(most, |limit| most.min(limit / 8))
     }
 
-    /// Its number is 0 if there is none.
+    /// The dictionary for new objects. Its `id` is 0 if there is none.
     pub fn current(&self) -> DictionaryVersion {
         version_of(&self.region, self.region.get(Word::CurrentDictionary) as u8)
     }
@@ -125,7 +129,7 @@ impl Dictionaries {
             .map(|entry| entry.content.clone())
     }
 
-    /// Whether a page that names dictionary `id` can be read.
+    /// True if dictionary `id` is installed, or if `id` is 0, which means no dictionary.
     pub fn has(&self, id: u8) -> bool {
         id == 0 || version_of(&self.region, id).word != 0
     }
@@ -136,7 +140,8 @@ impl Dictionaries {
             .filter(|version| version.word != 0)
     }
 
-    /// Whether a new one may be installed. It would be of format 2.
+    /// True if another dictionary may be installed. It must fit in the RAM set aside for dictionaries. And
+    /// the store must not be of format 1, because new dictionaries need format 2.
     pub fn has_room(&self) -> bool {
         let bytes = (self.installed().count() + 1) * DICTIONARY_BYTES;
         !self.region.is_format_1() && bytes as u64 <= Self::share_of(self.region.limit())
@@ -153,7 +158,8 @@ impl Dictionaries {
         (id != 0).then(|| self.lock_of(id).read().unpoisoned())
     }
 
-    /// Makes `length` bytes of `source` the current dictionary. It may wait in the kernel's reclaim.
+    /// Reads a dictionary of `length` bytes from `source`, and makes it the current one. This may block in
+    /// the kernel's memory reclaim.
     pub fn install(&self, length: usize, source: impl io::Read) -> io::Result<()> {
         let _installing = self.installing.lock().unpoisoned();
         let id = (1..=DICTIONARIES)
@@ -176,7 +182,8 @@ impl Dictionaries {
         Ok(())
     }
 
-    /// A bit for each dictionary that no page can newly come to need.
+    /// A bit mask, by number, of the installed dictionaries other than the current one. No new object will
+    /// use those. It is 0 while a dictionary is being installed.
     pub fn superseded(&self) -> u8 {
         let Ok(_installing) = self.installing.try_lock() else {
             return 0;
@@ -187,8 +194,8 @@ impl Dictionaries {
         old.fold(0, |bits, version| bits | 1 << version.id)
     }
 
-    /// Frees the superseded dictionaries in `unused`, which no slot names. One that something still
-    /// holds stays until the next call.
+    /// Frees the dictionaries in the bit mask `unused`. They must be superseded, and no slot may refer to
+    /// them. A dictionary that is still locked or referenced is left for a later call.
     pub fn retire(&self, unused: u8) {
         let Ok(_installing) = self.installing.try_lock() else {
             return;

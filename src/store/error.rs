@@ -1,30 +1,30 @@
-//! What can go wrong with one request.
+//! The errors that a request to the store can return.
 
 use std::{fmt, io};
 
 use rustix::io::Errno;
 
-/// Why a request failed. Pages before the failing one are done, the rest are untouched, and
-/// repeating the request is harmless.
+/// Why a request failed. The pages before the failing page are done, and the later pages are untouched. It is
+/// safe to repeat the request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Error {
     /// The range ends past the store's size. Nothing was done.
     OutOfRange,
-    /// The store is at its memory limit. Discarding makes room, and maintenance may.
+    /// The store is at its memory limit. Discarding data frees memory, and maintenance may free some too.
     NoSpace,
-    /// A stored page failed its check. Writing the whole page, or discarding it, mends it.
+    /// A stored page failed its checksum. Overwriting the whole page, or discarding it, clears the error.
     Damaged,
     /// The backing store could not be read.
     #[doc(hidden)]
     Backing,
-    /// The request would have to wait, and this handle must not.
+    /// The request must wait for the backing store, and this handle is not allowed to wait.
     #[doc(hidden)]
     WouldBlock,
-    /// Its client has hung up, and another has taken over.
+    /// The client that sent the request has disconnected, and another client has taken over.
     #[doc(hidden)]
     Fenced,
-    /// The page was dropped, since the kernel had freed its swap slot.
+    /// The page was dropped, because the kernel had freed its swap slot.
     #[doc(hidden)]
     Swept,
 }

@@ -1,4 +1,4 @@
-//! What a store's parts take besides its data, for the memory plan.
+//! Computes the memory that a store needs besides its data. The daemon's memory plan uses these figures.
 
 use super::flash::SEGMENT_BYTES;
 use super::maintain::{Index, Scratch};
@@ -11,26 +11,29 @@ use crate::codec::dictionary::DecodingDictionary;
 use crate::codec::zstd::{Compressor, Input};
 use crate::sys::memory::Buffer;
 
-/// Bytes, if all of each part is touched, as it is in a process that has locked its memory.
+/// The size of each part in bytes when it is fully resident, as it is in a process that locks its memory.
 pub struct Footprint {
     /// The tables that are in RAM whatever the store holds.
     pub tables: u64,
-    /// Those that are touched only as it fills: the table of slabs, and the bitmaps of what is free.
+    /// The table of the frames that hold slab records. A store touches it only as it fills.
     pub slab_table: u64,
+    /// The bitmaps of free frames and free slab numbers. A store touches them only as it fills.
     pub bitmaps: u64,
-    /// The codec contexts of a handle that keeps off flash, and of one that does not.
+    /// The codec contexts and buffers of a handle that never reads flash.
     pub handle: u64,
+    /// The codec contexts and buffers of a handle that may read flash.
     pub flash_handle: u64,
-    /// What each handle adds on the heap.
+    /// The heap memory that each handle needs in addition.
     pub handle_on_heap: u64,
-    /// A zstd context for writes, which handles may share.
+    /// One zstd context for writes, which handles may share.
     pub compressor: u64,
-    /// Those of the maintainer, the trainer and the dictionaries.
+    /// The codec contexts of the maintainer, the trainer and the dictionaries.
     pub shared_contexts: u64,
-    /// The index of duplicates.
+    /// The index that the search for duplicates uses.
     pub buffers: u64,
-    /// A batch for flash and a segment to collect; and the counts for each segment.
+    /// The buffers for one batch of flash writes, and for one segment under garbage collection.
     pub flash_buffers: u64,
+    /// The counters that are kept for each flash segment.
     pub flash_tables: u64,
 }
 
@@ -48,7 +51,7 @@ impl Footprint {
         Self {
             tables: geometry.table_bytes(),
             slab_table: slab_frames.len() as u64,
-            // Spare frames, released frames and slab numbers.
+            // One bitmap each for spare frames, released frames and free slab numbers.
             bitmaps: 3 * Pool::bytes_for(frames + geometry.records_per_frame()) as u64,
             handle: reader(false) as u64,
             flash_handle: reader(has_flash) as u64,

@@ -1,7 +1,9 @@
-//! Frames: the pages of RAM that the store takes from the kernel, within the policy's watermarks.
+//! Allocates *frames*, the system pages of RAM that the store takes from the kernel. Allocation stays within
+//! the watermarks that the pressure policy sets.
 //!
-//! A frame is *used*, *spare* (free but resident, so touching it cannot fault) or *released* (given
-//! back). A store with a reserve hands out spare frames only, and another thread refills them.
+//! A frame is *used*, *spare* (free but resident, so touching it cannot fault) or *released* (returned to the
+//! kernel). A store for swap has a *reserve* of spare frames. It allocates only from that reserve, and
+//! another thread refills it.
 
 use std::io;
 use std::ops::Range;
@@ -15,18 +17,19 @@ use super::signals::Signals;
 use crate::pressure::{Machine, Quota, Room, Watermarks};
 use crate::sys::Unpoisoned;
 
-/// Memory taken from the kernel in one call. It is a small part of what a real-time thread may have.
+/// The bytes taken from the kernel in one call. This is a small part of the emergency memory that the kernel
+/// lets a real-time thread use.
 const BATCH_BYTES: u64 = 128 << 10;
-/// The fewest frames that are given back in one call.
+/// The fewest surplus frames that are worth returning to the kernel.
 const BATCH: u32 = 32;
-/// The most frames given back in one call.
+/// The most frames that one call returns to the kernel.
 const RELEASE_BATCH: u32 = 1024;
 
-/// What a frame is wanted for. Each has its watermark.
+/// Why a frame is needed. Each purpose has its own watermark, above which allocation fails.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Write,
-    /// Zeroing a part of a page, which stores the rest anew.
+    /// Zeroing part of a page, which has to store the page again.
     Discard,
     Maintenance,
 }
@@ -40,11 +43,12 @@ pub struct Frames {
     used: AtomicU32,
     /// The fields of [`Watermarks`], in order.
     marks: [AtomicU32; 5],
-    /// Only while a file system is held to one.
+    /// Set only while the worker enforces a quota on a file system.
     quota: Mutex<Option<Quota>>,
     kernel_refused: AtomicBool,
     refills: AtomicU32,
-    /// Held while frames move between the two pools outside a request.
+    /// Held while the refill thread or maintenance moves frames between `spare` and `released`. Requests do
+    /// not take this lock.
     moving: Mutex<()>,
 }
 
@@ -67,7 +71,8 @@ impl Frames {
         Ok(frames)
     }
 
-    /// Sorts the frames that recovery did not find `in_use`, and maps the resident ones.
+    /// Rebuilds the free pools after recovery. A frame that is not `in_use` becomes spare if it is resident,
+    /// and released otherwise. With a reserve, all resident frames are also mapped into this process.
     pub fn adopt(&self, in_use: &Pool) -> io::Result<()> {
         const CHUNK: u32 = 256;
         let (region, top) = (&self.region, self.region.get(Word::TopFrame) as u32);
@@ -87,7 +92,8 @@ impl Frames {
                     (false, true) => self.spare.put(frame),
                     (false, false) => self.released.put(frame),
                 }
-                // Without a reserve, faults are allowed and recovery is quicker for them.
+                // A store without a reserve may take page faults later, so it skips the mapping and recovers
+                // faster.
                 if resident && self.has_reserve() {
                     mapper.push(frame)?;
                 }
@@ -101,7 +107,7 @@ impl Frames {
         self.reserve > 0
     }
 
-    /// The present state, as the policy reads it.
+    /// A snapshot of the frame counts and watermarks, for the pressure policy.
     #[inline]
     pub fn room(&self) -> Room {
         let [reclaim, pressing, write, discard, maintenance] =
@@ -132,7 +138,7 @@ impl Frames {
         u64::from(room.used + room.spare) * room.frame_bytes
     }
 
-    /// Sets the watermarks for a limit that leaves `allowed_bytes` to frames.
+    /// Recomputes the watermarks. `allowed_bytes` is the part of the memory limit that frames may use.
     pub fn set_limits(&self, allowed_bytes: u64, machine: Option<Machine>) {
         let before = self.room();
         let allowed = (allowed_bytes / before.frame_bytes).min(self.region.geometry.frames.into());
@@ -149,12 +155,13 @@ impl Frames {
         }
     }
 
-    /// A change takes effect at the next [`set_limits`](Self::set_limits).
+    /// Locks the file system quota. A change to it takes effect at the next [`set_limits`](Self::set_limits).
     pub fn quota(&self) -> MutexGuard<'_, Option<Quota>> {
         self.quota.lock().unpoisoned()
     }
 
-    /// Takes a frame. Its bytes are whatever they were.
+    /// Allocates a frame, without zeroing it. `None` if the watermark for `purpose` is reached, or if no
+    /// frame is available.
     pub fn take(&self, purpose: Purpose) -> Option<u32> {
         let room = self.room();
         let (mark, kept) = match purpose {
@@ -179,7 +186,7 @@ impl Frames {
         frame
     }
 
-    /// Takes a frame full of zeros, for a table.
+    /// Like [`take`](Self::take), but zeroes the frame, for use as a table.
     pub fn take_zeroed(&self, purpose: Purpose) -> Option<u32> {
         static ZEROS: [u8; super::PAGE] = [0; super::PAGE];
         let frame = self.take(purpose)?;
@@ -197,8 +204,8 @@ impl Frames {
         }
     }
 
-    /// Adds a batch to the reserve, of `most_bytes` or fewer, which may wait in the kernel's reclaim.
-    /// False if it needs none, or got none.
+    /// Adds one batch of at most `most_bytes` to the reserve. This may block in the kernel's memory reclaim.
+    /// Returns false if the reserve needed no frames, or got none.
     pub fn refill(&self, most_bytes: u64) -> bool {
         if most_bytes < self.region.geometry.frame_bytes as u64 {
             return false;
@@ -207,12 +214,13 @@ impl Frames {
         self.room().can_refill() && self.populate_batch(most_bytes)
     }
 
-    /// Notes that the reserve is as full as it may be.
+    /// Records that a refill has finished, so the reserve is as full as the limits allow.
     pub fn note_refilled(&self) {
         self.refills.fetch_add(1, Relaxed);
     }
 
-    /// Gives the kernel some of the spare frames beyond the reserve. True if more are left.
+    /// Returns one batch of the spare frames beyond the reserve to the kernel. True if more surplus frames
+    /// remain.
     pub fn release_surplus(&self) -> bool {
         let surplus = self.room().surplus(BATCH);
         if surplus == 0 {
@@ -220,7 +228,7 @@ impl Frames {
         }
         let _moving = self.moving.lock().unpoisoned();
         let mut releaser = Runs::new(|run: Range<u32>| {
-            // Should the kernel refuse, the frames are only resident for longer.
+            // If the kernel refuses, the frames merely stay resident for longer.
             let _ = self.region.release_frames(run.clone());
             run.for_each(|frame| self.released.put(frame));
             Ok(())
@@ -232,7 +240,7 @@ impl Frames {
         surplus > RELEASE_BATCH
     }
 
-    /// Keeps frames in their pools, except for those that requests and maintenance take.
+    /// Stops refills and releases while the guard lives. Requests and maintenance can still allocate frames.
     pub fn pause(&self) -> MutexGuard<'_, ()> {
         self.moving.lock().unpoisoned()
     }
@@ -255,7 +263,8 @@ impl Frames {
         }
     }
 
-    /// Makes a batch of frames spare. False if the kernel gave none.
+    /// Faults in one batch of frames, and adds them to the spare pool. Returns false if the kernel gave no
+    /// memory.
     fn populate_batch(&self, most_bytes: u64) -> bool {
         let region = &self.region;
         let mut gained = false;
@@ -287,7 +296,7 @@ impl Frames {
     }
 }
 
-/// Joins neighbouring frames, so that one system call serves a run of them.
+/// Groups consecutive frames into runs, so that one system call handles a whole run.
 struct Runs<F> {
     run: Range<u32>,
     act: F,

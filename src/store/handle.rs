@@ -1,4 +1,4 @@
-//! Requests at byte offsets, turned into steps of one page.
+//! Serves reads, writes and discards at byte offsets, by splitting each request into pages.
 
 use std::io;
 use std::ops::Range;
@@ -15,26 +15,26 @@ use super::{Algorithm, Error, PAGE, Page};
 use crate::codec::{self, CLUSTER, Method, PageEncoder, SharedCompressor};
 use crate::sys::Unpoisoned;
 
-/// A run of data or of holes.
+/// A byte range of the store that is either all data or all hole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Extent {
     /// Its length in bytes.
     pub length: u64,
-    /// False if it was never written, or discarded, and so reads as zeros.
+    /// False for a hole: a range that was never written or was discarded, and so reads as zeros.
     pub has_data: bool,
 }
 
-/// One thread's access to a [`Store`](super::Store). It owns all the scratch memory that it
-/// needs, so no request allocates.
+/// One thread's access to a [`Store`](super::Store). A handle owns all the scratch memory that it needs, so
+/// no request allocates.
 ///
-/// Requests take any offset and length inside the store. Each is atomic for every 4 KiB page that
-/// it touches, though not as a whole, and is complete when it returns: there is nothing to flush.
+/// A request may have any offset and length inside the store. It is atomic for each 4 KiB page that it
+/// touches, but not as a whole. It is complete when it returns, so there is nothing to flush.
 pub struct Handle {
     core: Arc<Core>,
     reader: Reader,
     encoder: PageEncoder,
-    /// Which of the store's quiesce locks it takes.
+    /// The index of the quiesce lock that this handle takes.
     quiesce_lock: usize,
 }
 
@@ -42,7 +42,7 @@ pub struct Handle {
 struct PageSpan {
     page: u32,
     within: Range<usize>,
-    /// Where it is in the request's bytes.
+    /// The position of this part in the request's buffer.
     bytes: Range<usize>,
 }
 
@@ -77,7 +77,7 @@ impl Handle {
         })
     }
 
-    /// Fills `buffer` from `offset`. What was never written reads as zeros.
+    /// Reads from `offset` until `buffer` is full. Bytes that were never written read as zeros.
     pub fn read(&mut self, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
         self.admit(offset, buffer.len() as u64)?;
         let access = if buffer.len() >= CLUSTER * PAGE {
@@ -125,9 +125,11 @@ impl Handle {
         Ok(())
     }
 
-    /// Makes the range read as zeros, and frees the pages that lie wholly inside it. This works
-    /// at the memory limit too. Only a page that is partly zeroed needs room, since it is stored
-    /// anew: that may use 512 KiB which writes may not, and then fails with [`Error::NoSpace`].
+    /// Makes the range read as zeros, and frees the pages that lie wholly inside it.
+    ///
+    /// This works even at the memory limit. Only a page that is partly inside the range needs memory, because
+    /// that page is stored again. Such pages may use an extra 512 KiB that writes may not use. Once that is
+    /// used up, the discard fails with [`Error::NoSpace`].
     pub fn discard(&mut self, offset: u64, length: u64) -> Result<(), Error> {
         self.admit(offset, length)?;
         let page_bytes = PAGE as u64;
@@ -158,7 +160,8 @@ impl Handle {
         Ok(())
     }
 
-    /// Describes the run of data or of holes that starts at `offset`, up to `length` bytes.
+    /// Describes the run of data or the hole that starts at `offset`. The result is at most `length` bytes
+    /// long.
     pub fn extent(&mut self, offset: u64, length: u64) -> Result<Extent, Error> {
         self.check(offset, length)?;
         let table = &self.core.table;
@@ -171,7 +174,8 @@ impl Handle {
                 let mut rest = page..leaf_end;
                 if let Some(other) = rest.find(|&page| (leaf.get(page) != Slot::EMPTY) != has_data)
                 {
-                    // The first page was seen as it was, even if it has changed since.
+                    // Always report at least the first page, even if another thread changed it after
+                    // `has_data` was read.
                     page = other.max((offset / PAGE as u64) as u32 + 1);
                     break;
                 }
@@ -185,7 +189,7 @@ impl Handle {
         })
     }
 
-    /// Gives scratch memory back to the kernel until the next request.
+    /// Returns the scratch memory to the kernel. The next request faults it in again.
     pub(crate) fn release_buffers(&mut self) {
         self.reader.release();
         self.encoder.release();
@@ -236,7 +240,8 @@ impl Handle {
             _ => false,
         };
         if slow && slot.heat() == Slot::MAX_HEAT {
-            // The page becomes hot again if there is room; the read has succeeded either way.
+            // Promote this often-read page to the hot tier. A failure is ignored, because the read has
+            // succeeded.
             let unchanged = |leaf: &Leaf| {
                 (leaf.version(resolved_page) == resolved_version).then(|| leaf.get(resolved_page))
             };
@@ -245,7 +250,8 @@ impl Handle {
         Ok(())
     }
 
-    /// Changes part of a page. Should another thread change the page meanwhile, it starts over.
+    /// Changes part of a page by read, modify and write. Starts over if another thread changes the page
+    /// meanwhile.
     fn patch(
         &mut self,
         page: u32,
@@ -266,8 +272,11 @@ impl Handle {
         }
     }
 
-    /// Stores a page. Under the lock, `precondition` may call it off. Otherwise it gives the slot
-    /// whose age and heat the page keeps: [`Slot::EMPTY`] for new contents.
+    /// Compresses and stores a whole page.
+    ///
+    /// `precondition` runs under the leaf's lock. If it returns `None`, the write is cancelled and the result
+    /// is `Ok(false)`. Otherwise it returns the slot whose age and heat the page keeps, which is
+    /// [`Slot::EMPTY`] for new contents.
     fn write_page(
         &mut self,
         page: u32,

@@ -1,4 +1,5 @@
-//! The store: a compressed disk in shared memory. It starts no thread and reads no clock.
+//! The store: a compressed disk in shared memory. It starts no thread and reads no clock, so tests can run it
+//! deterministically.
 
 mod algorithm;
 mod core;
@@ -55,32 +56,33 @@ pub(crate) use self::counters::Kind;
 use self::tests::{crash_point, race_point};
 pub(crate) use self::training::{TRAINING_BYTES, TRAINING_HEAP_BYTES, Trainer, train_dictionary};
 
-/// The largest store.
+/// The largest size of a store, in bytes.
 pub(crate) const MAX_SIZE: u64 = 4 << 40;
-/// The smallest limit: below it, the margin for maintenance leaves nothing for data.
+/// The smallest memory limit, in bytes. Below this, the margin kept for maintenance leaves no room for data.
 pub(crate) const MIN_LIMIT: u64 = 2 << 20;
 
-/// Where tests stop a mutation, as a kill would.
+/// Marks a point where tests can simulate a kill in the middle of a change. It does nothing outside tests.
 #[cfg(not(test))]
 fn crash_point() {}
 
-/// Where tests run other requests or maintenance, as another thread could.
+/// Marks a point where tests can run other requests or maintenance, as another thread could. It does nothing
+/// outside tests.
 #[cfg(not(test))]
 fn race_point() {}
 
-/// How to make a [`Store`].
+/// The settings for a new [`Store`].
 #[derive(Clone, Debug)]
 pub struct Options {
     size: u64,
     limit: Option<u64>,
     algorithm: Algorithm,
     frame_bytes: usize,
-    /// The System V key of a region that outlasts its processes.
+    /// The System V IPC key, if the region must outlive the processes that use it.
     key: Option<i32>,
 }
 
 impl Options {
-    /// A store of `size` bytes, at most 4 TiB, with no limit and [`Algorithm::Auto`].
+    /// Options for a store of `size` bytes, at most 4 TiB, with no memory limit and [`Algorithm::Auto`].
     pub fn new(size: u64) -> Self {
         Self {
             size,
@@ -91,8 +93,8 @@ impl Options {
         }
     }
 
-    /// Bounds [`Stats::memory_bytes`]. At least 2 MiB, and 3 MiB more for each TiB of size.
-    /// System pages of 16 KiB need 4 MiB, and those of 64 KiB 13 MiB.
+    /// Limits [`Stats::memory_bytes`] to `bytes`. The limit must be at least 2 MiB, plus 3 MiB for each TiB
+    /// of the store's size. The minimum is 4 MiB on systems with 16 KiB pages, and 13 MiB with 64 KiB pages.
     #[must_use]
     pub fn limit(self, bytes: u64) -> Self {
         Self {
@@ -101,28 +103,28 @@ impl Options {
         }
     }
 
-    /// Chooses the compression.
+    /// Sets the compression algorithm.
     #[must_use]
     pub fn algorithm(self, algorithm: Algorithm) -> Self {
         Self { algorithm, ..self }
     }
 }
 
-/// What a [`Store`] holds, and at what cost.
+/// How much data a [`Store`] holds, and how much RAM that takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// The pages that were written and not discarded, uncompressed.
+    /// The uncompressed size of the pages that were written and not discarded.
     pub data_bytes: u64,
-    /// The objects that hold them in RAM, each rounded up to its size class.
+    /// The compressed size of those pages in RAM. Each compressed object is rounded up to its size class.
     pub compressed_bytes: u64,
-    /// The RAM of those objects, the tables and the dictionaries. Each handle adds about
-    /// 200 KiB once it is used.
+    /// The RAM used for the compressed objects, the tables and the dictionaries. This does not include the
+    /// handles, which take about 200 KiB each once they are used.
     pub memory_bytes: u64,
 }
 
-/// A compressed disk in RAM. Clones are the same disk, and its memory is freed with the last
-/// clone, [`Handle`] or [`Maintainer`].
+/// A compressed disk in RAM. A clone refers to the same disk. The memory is freed when the last clone,
+/// [`Handle`] and [`Maintainer`] has been dropped.
 #[derive(Clone)]
 pub struct Store(Arc<Parts>);
 
@@ -133,7 +135,7 @@ struct Parts {
 }
 
 impl Store {
-    /// Makes an empty store. Until data arrives, it costs a few KiB of RAM for each GiB of size.
+    /// Creates an empty store. While empty, it uses a few KiB of RAM for each GiB of its size.
     pub fn new(options: Options) -> io::Result<Self> {
         Self::open(
             &SharedRegion::create(&options, None)?,
@@ -141,28 +143,30 @@ impl Store {
         )
     }
 
-    /// Its size in bytes.
+    /// The store's size in bytes.
     pub fn size(&self) -> u64 {
         self.0.core.region.geometry.size
     }
 
-    /// Makes a handle. Each thread needs its own.
+    /// Creates a handle for reads and writes. Each thread needs its own.
     pub fn handle(&self) -> io::Result<Handle> {
         Handle::new(self.0.core.clone(), self.has_flash())
     }
 
-    /// A handle whose requests fail with [`Error::WouldBlock`] if they need flash.
+    /// Creates a handle whose requests fail with [`Error::WouldBlock`] if they would have to read flash.
     pub(crate) fn handle_off_flash(&self) -> io::Result<Handle> {
         Handle::new(self.0.core.clone(), false)
     }
 
-    /// Makes the store's one maintainer; a second call fails. A store works without it, but then
-    /// trains no dictionary, and keeps the memory that discards free for its own later use.
+    /// Creates the store's only maintainer. A second call fails.
+    ///
+    /// A store works without a maintainer. But it then trains no dictionary, and it keeps the memory of
+    /// discarded pages for reuse instead of returning it to the kernel.
     pub fn maintainer(&self) -> io::Result<Maintainer> {
         self.maintainer_with(Some(self.trainer()?))
     }
 
-    /// What it holds now.
+    /// The current amounts of data and RAM.
     pub fn stats(&self) -> Stats {
         let core = &self.0.core;
         let in_ram = Kind::ALL.iter().filter(|&&kind| kind != Kind::Flash);
@@ -175,27 +179,30 @@ impl Store {
         }
     }
 
-    /// Checks every invariant between the store's slots, slabs, frames, links and counts. An error
-    /// names the one that does not hold, which means a bug or faulty RAM. It reads no page.
+    /// Checks that the store's internal tables and counters are consistent. An error names the broken
+    /// invariant, and means a bug or faulty RAM. The contents of pages are not read.
     ///
-    /// Writes, discards and maintenance wait meanwhile, for a time that grows with the data.
+    /// Writes, discards and maintenance are paused during the check, which takes longer the more data there
+    /// is.
     pub fn verify(&self) -> io::Result<()> {
         self.violation().map_or(Ok(()), |violation| {
             Err(io::Error::new(io::ErrorKind::InvalidData, violation))
         })
     }
 
-    /// [`verify`](Self::verify), without allocating.
+    /// Like [`verify`](Self::verify), but does not allocate. Returns the broken invariant, or `None` if all
+    /// hold.
     pub(crate) fn violation(&self) -> Option<&'static str> {
         verify::invariants(&self.0.core).err()
     }
 
-    /// Flash segments and dictionaries belong to one maintainer, so there must never be two.
+    /// Creates the maintainer, with or without a trainer. There must never be two, because the code that
+    /// writes flash segments and retires dictionaries assumes a single owner.
     pub(crate) fn maintainer_with(&self, trainer: Option<Trainer>) -> io::Result<Maintainer> {
         if self.0.has_maintainer.swap(true, SeqCst) {
             return Err(io::Error::new(
                 io::ErrorKind::AlreadyExists,
-                "the store has had its maintainer",
+                "a store can have only one maintainer; keep and reuse the first",
             ));
         }
         Maintainer::new(self.0.core.clone(), trainer)

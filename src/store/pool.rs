@@ -1,4 +1,4 @@
-//! A set of free numbers that threads take from and return to without a lock.
+//! A lock-free set of free numbers, such as frame numbers or slab numbers.
 
 use std::io;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -8,21 +8,22 @@ use crate::sys::memory::{Buffer, Words};
 
 pub struct Pool {
     bits: Words,
-    /// Never more than the bits that are set, so a taker who lowers it is sure to find one.
+    /// Never exceeds the number of set bits. So a thread that has decremented it is sure to find a bit.
     count: AtomicU32,
-    /// Where a search starts. Low numbers go first, which keeps page tables small.
+    /// The bitmap word at which a search starts. Preferring low numbers keeps the kernel's page tables small.
     lowest: AtomicUsize,
-    /// Where a search wraps around.
+    /// One past the highest bitmap word ever used. A search wraps around here.
     end: AtomicUsize,
 }
 
 impl Pool {
-    /// An empty pool for the numbers up to `highest`.
+    /// Creates an empty pool for the numbers up to `highest`.
     pub fn new(highest: u32) -> io::Result<Self> {
         Buffer::scratch(Self::bytes_for(highest)).map(Self::in_buffer)
     }
 
-    /// The same for a short use, whose memory goes back to the kernel.
+    /// Like [`new`](Self::new), but for short-lived use: the memory returns to the kernel when the pool is
+    /// dropped.
     pub fn temporary(highest: u32) -> io::Result<Self> {
         Buffer::new(Self::bytes_for(highest)).map(Self::in_buffer)
     }
@@ -48,7 +49,7 @@ impl Pool {
         self.bits[number as usize / 64].load(Acquire) & 1 << (number % 64) != 0
     }
 
-    /// The numbers in it, lowest first.
+    /// The numbers in the pool, lowest first.
     pub fn iter(&self) -> impl Iterator<Item = u32> {
         let end = self.end.load(Acquire) as u32 * 64;
         (0..end).filter(|&number| self.contains(number))
@@ -63,7 +64,7 @@ impl Pool {
         self.count.fetch_add(1, AcqRel);
     }
 
-    /// Takes a number, provided that more than `leave` are there.
+    /// Removes a number from the pool. `None` if the pool holds `leave` numbers or fewer.
     pub fn take(&self, leave: u32) -> Option<u32> {
         let one_less = |count| (count > leave).then(|| count - 1);
         self.count.fetch_update(AcqRel, Acquire, one_less).ok()?;

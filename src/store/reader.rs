@@ -1,4 +1,5 @@
-//! Reading one page, wherever it is. The object is copied under the lock and decoded outside it.
+//! Reads one page, from RAM or from flash. An object in RAM is copied while its leaf is locked, and is
+//! decoded after the lock is released.
 
 use std::io;
 
@@ -14,32 +15,35 @@ use crate::codec::dictionary::DecodingDictionary;
 use crate::codec::{self, CLUSTER, Decoder, MAX_OBJECT, Object};
 use crate::sys::memory::Buffer;
 
-/// Why a page is read, which decides what the read notes in its slot.
+/// Why a page is being read. This decides how the read updates the page's age and heat.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     None,
-    /// A user read it, in a request so large that a cluster costs nothing extra.
+    /// A user's request that is at least as large as a cluster, so that decoding whole clusters wastes
+    /// nothing.
     Sequential,
-    /// A user read it.
+    /// A user's request that is smaller than a cluster.
     Random,
-    /// Maintenance means to replace it; the read gives a [`Watch`].
+    /// Maintenance is copying the page in order to replace its object. The read returns a [`Watch`].
     Watched,
 }
 
-/// What a read found.
+/// The state of a page at the time that it was read.
 #[derive(Clone, Copy)]
 pub struct Found {
-    /// The version of the page that was asked for.
+    /// The change counter of the requested page. See [`Leaf::version`].
     pub version: u32,
-    /// The page that holds the bytes (another one for a duplicate), its slot and its version.
+    /// The page that holds the data: the shared page if the requested page is a duplicate. `slot` and
+    /// `resolved_version` describe this page.
     pub resolved_page: u32,
     pub slot: Slot,
     pub resolved_version: u32,
-    /// With [`Access::Watched`], for a page whose own slot points into RAM.
+    /// Set only for [`Access::Watched`], and only if the requested page's own slot points to an object in
+    /// RAM.
     pub watch: Option<Watch>,
 }
 
-/// An unpacked cluster. It is known by its compressed bytes, so it can never be stale.
+/// A decompressed cluster. The cache key is the cluster's compressed bytes, so an entry can never be stale.
 struct Cached {
     object: Buffer,
     length: usize,
@@ -49,19 +53,20 @@ struct Cached {
 pub struct Reader {
     decoder: Decoder,
     object: Buffer,
-    /// The latest first.
+    /// The cached clusters, most recently used first.
     clusters: Box<[Cached]>,
     /// `None` if this reader must not wait for flash.
     flash: Option<ReadAhead>,
 }
 
 impl Reader {
-    /// How many clusters a reader of requests keeps. Locked memory costs RAM for good.
+    /// The number of clusters that a handle's reader caches. A process with locked memory caches fewer,
+    /// because its buffers stay resident for ever.
     pub fn clusters_for(is_locked: bool) -> usize {
         if is_locked { 1 } else { 2 }
     }
 
-    /// It keeps the last one or two `clusters` unpacked.
+    /// Creates a reader that caches `clusters` decompressed clusters, which must be one or two.
     pub fn new(clusters: usize, with_flash: bool) -> io::Result<Self> {
         let cached = |_| -> io::Result<_> {
             Ok(Cached {
@@ -78,7 +83,7 @@ impl Reader {
         })
     }
 
-    /// The memory that it takes if all of it is touched.
+    /// The size of a reader's scratch memory in bytes, when all of it is resident.
     pub fn bytes(clusters: usize, with_flash: bool) -> usize {
         let buffers = (1 + clusters) * Buffer::bytes_for(MAX_OBJECT)
             + clusters * Buffer::bytes_for(CLUSTER * PAGE);
@@ -119,7 +124,8 @@ impl Reader {
         }
     }
 
-    /// `None` if the page moved while flash was being read.
+    /// Tries the read once. `Ok(None)` means that the page moved while flash was being read, so the caller
+    /// must retry.
     fn attempt(
         &mut self,
         core: &Core,

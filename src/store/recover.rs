@@ -1,5 +1,6 @@
-//! Attaching: the slots are the truth, and everything else is rebuilt from them. A crash at any
-//! step leaves objects, frames or shared pages that nothing points at; they are dropped here.
+//! Rebuilds a store's free lists and counters from its slots, each time the region is opened.
+//!
+//! A crash can leave objects, frames or shared pages that no slot points to. Recovery frees them.
 
 use std::io;
 
@@ -37,7 +38,7 @@ pub fn recover(core: &Core) -> io::Result<()> {
         next = window + WINDOW;
     }
 
-    // Shared pages come last in the table, so by then their links are counted.
+    // Shared pages come last in the table, so all links to one are counted before the walk reaches it.
     core.slabs.forget_objects();
     table.for_each_window(|leaf, window| {
         (window..window + WINDOW).for_each(|page| adopt(core, leaf, page))

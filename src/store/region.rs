@@ -1,5 +1,7 @@
-//! The shared memory that holds everything which outlives a process. `docs/format.md` describes
-//! it; a change to what is stored needs a new [`FORMAT_VERSION`].
+//! The *region*: the shared memory that holds all the state which must outlive a process.
+//!
+//! `docs/internals/formats.md` describes its layout. Any change to what is stored needs a new
+//! [`FORMAT_VERSION`].
 #![allow(unsafe_code)]
 
 use std::io;
@@ -11,19 +13,20 @@ use super::slabs::RECORD_BYTES;
 use super::{PAGE, crash_point};
 use crate::sys::memory::SharedMemory;
 
-/// The format of new regions. This build also serves all earlier ones, and can raise them to this.
+/// The format of new regions. This build can also serve every earlier format, and upgrade it to this one.
 pub const FORMAT_VERSION: u64 = 2;
 const MAGIC: u64 = u64::from_le_bytes(*b"denseram");
-/// Areas start at multiples of the largest supported system page.
+/// The alignment of each area of the region, in bytes. It is the largest supported system page size.
 const ALIGN: usize = 64 << 10;
 const HEADER_WORDS: usize = 128;
-/// Dictionaries are numbered from 1; 0 means none.
+/// The most dictionaries that a region holds. They are numbered from 1, and 0 means no dictionary.
 pub const DICTIONARIES: u8 = 7;
-/// Covers the slabs that are just getting their first frame, one for each size class at most.
+/// The extra entries of the slab frame table that count as used. They cover new slabs that do not have their
+/// first frame yet, of which each size class has at most one.
 const USED_SLACK: usize = 24;
 const DICTIONARY_ROOM: usize = 128 << 10;
 
-/// The words of the header.
+/// The index of each 64-bit field in the region's header.
 #[derive(Clone, Copy)]
 pub enum Word {
     Magic = 0,
@@ -32,15 +35,15 @@ pub enum Word {
     FrameBytes = 3,
     Frames = 4,
     Segments = 5,
-    /// No frame above this one was ever used.
+    /// The highest frame number that was ever used.
     TopFrame = 6,
     Algorithm = 7,
-    /// 0 for none.
+    /// The memory limit in bytes, or 0 for no limit.
     Limit = 8,
     CurrentDictionary = 9,
-    /// The last generation given to a flash segment.
+    /// The last generation number that was given to a flash segment.
     Generation = 10,
-    /// `u64::MAX` for none.
+    /// The bytes that may be written to flash in a day, or `u64::MAX` for no limit.
     WriteBudget = 11,
     FlashWritten = 12,
     FlashCollected = 13,
@@ -51,21 +54,21 @@ pub enum Word {
     LedgerSequence = 18,
     Moved = 19,
     Damaged = 20,
-    /// Four words.
+    /// The encryption key for flash, in four words.
     Key = 24,
-    /// One word for each dictionary: its length and checksum.
+    /// One word for each dictionary number, with that dictionary's checksum and length.
     Dictionaries = 32,
-    /// The rest belongs to the process around the store.
+    /// The words from here to the end of the header are for the daemon's own use.
     Owner = 64,
 }
 
-/// The figures from which every offset follows.
+/// The sizes from which every offset in the region is computed.
 #[derive(Clone, Copy)]
 pub struct Geometry {
     pub size: u64,
-    /// The unit in which memory is taken from the kernel and given back.
+    /// The size of a frame in bytes. Memory is taken from the kernel, and returned, in whole frames.
     pub frame_bytes: usize,
-    /// Frames are numbered from 1 to this; 0 means none.
+    /// The highest frame number. Frames are numbered from 1, and 0 means no frame.
     pub frames: u32,
     pub segments: u32,
 }
@@ -75,12 +78,13 @@ impl Geometry {
         (self.frame_bytes / size_of::<u64>()) as u32
     }
 
-    /// The pages that users address.
+    /// The page numbers that requests can address.
     pub fn user_pages(&self) -> Range<u32> {
         0..self.size.div_ceil(PAGE as u64) as u32
     }
 
-    /// The pages that hold what duplicates share. Each serves at least two, hence the half.
+    /// The page numbers of shared pages, which each hold the one copy of some duplicates. A shared page
+    /// replaces at least two user pages, so half as many are enough.
     pub fn shared_pages(&self) -> Range<u32> {
         let leaf = self.slots_per_leaf();
         let start = self.user_pages().end.next_multiple_of(leaf);
@@ -91,13 +95,14 @@ impl Geometry {
         (self.frame_bytes / RECORD_BYTES) as u32
     }
 
-    /// The tables that are in RAM whatever the store holds.
+    /// The bytes of the tables that are resident even in an empty store.
     pub fn table_bytes(&self) -> u64 {
         let [header, leaves, _, generations] = self.fixed_tables();
         (header.len() + leaves.len() + generations.len()) as u64
     }
 
-    /// The header and the three tables that have a fixed place, in whole frames.
+    /// The byte ranges of the header, the leaf table, the slab frame table and the generation table. Each
+    /// range is rounded up to whole frames.
     pub fn fixed_tables(&self) -> [Range<usize>; 4] {
         let Layout {
             leaves,
@@ -136,8 +141,10 @@ impl Layout {
     }
 }
 
-/// An attached region. All of it but the dictionaries is read and written as atomic words, so a
-/// wrong offset can damage a page, which then fails its check, but is no data race.
+/// A region that is attached to this process.
+///
+/// Everything except the dictionaries is accessed as atomic words. So a wrong offset is never a data race. At
+/// worst it damages a page, which then fails its checksum.
 pub struct Region {
     segment: SharedMemory,
     layout: Layout,
@@ -166,7 +173,7 @@ impl Region {
         Ok(region)
     }
 
-    /// Attaches a region, changing nothing in it.
+    /// Attaches the region in System V segment `id`, without modifying it.
     pub fn attach(id: i32) -> io::Result<Self> {
         let invalid = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
         let segment = SharedMemory::attach(id)?;
@@ -211,7 +218,7 @@ impl Region {
         &self.segment
     }
 
-    /// The header from `first` on.
+    /// The header's words, from `first` to the end of the header.
     pub fn words(&self, first: Word) -> &[AtomicU64] {
         &header(&self.segment)[first as usize..]
     }
@@ -224,22 +231,23 @@ impl Region {
         self.words(word)[0].publish(value);
     }
 
-    /// Adds to a counter and returns its new value.
+    /// Adds `amount` to a counter in the header, and returns the new value.
     pub fn add(&self, word: Word, amount: u64) -> u64 {
         self.words(word)[0].fetch_add(amount, Ordering::AcqRel) + amount
     }
 
-    /// The frame of each leaf of the slot table.
+    /// The frame number of each leaf of the slot table, or 0 if that leaf does not exist.
     pub fn leaves(&self) -> &[AtomicU32] {
         atomics(&self.segment, self.layout.leaves.clone())
     }
 
-    /// The frames that hold the slab records.
+    /// The table of the frames that hold slab records. An entry is 0 if it has no frame.
     pub fn slab_frames(&self) -> &[AtomicU32] {
         atomics(&self.segment, self.layout.slab_frames.clone())
     }
 
-    /// The start of that table, beyond which it was never written: each slab needs a frame.
+    /// The part of [`slab_frames`](Self::slab_frames) that can ever have been written. Each slab needs a
+    /// frame, so the highest frame ever used bounds the number of slabs.
     pub fn used_slab_frames(&self) -> &[AtomicU32] {
         let (all, top) = (self.slab_frames(), self.get(Word::TopFrame) as u32);
         &all[..all
@@ -252,7 +260,7 @@ impl Region {
         atomics(&self.segment, self.layout.generations.clone())
     }
 
-    /// Whether only what format 1 has may be written, since an older release may yet resume.
+    /// True if the store must write only format 1, because an older release may still take it back.
     pub fn is_format_1(&self) -> bool {
         self.get(Word::Version) == 1
     }
@@ -261,25 +269,25 @@ impl Region {
         Some(self.get(Word::Limit)).filter(|&limit| limit > 0)
     }
 
-    /// Where dictionary `id` is kept.
+    /// The byte range of the region that holds dictionary `id`.
     pub fn dictionary_area(&self, id: u8) -> Range<usize> {
         assert!((1..=DICTIONARIES).contains(&id));
         let start = self.layout.dictionaries.start + usize::from(id - 1) * DICTIONARY_ROOM;
         start..start + DICTIONARY_ROOM
     }
 
-    /// The bytes of a run of frames.
+    /// The byte range of the region that holds these consecutive frames.
     pub fn frames(&self, frames: Range<u32>) -> Range<usize> {
         let offset = |frame| self.layout.arena.start + frame as usize * self.geometry.frame_bytes;
         offset(frames.start)..offset(frames.end)
     }
 
-    /// A frame that holds a table.
+    /// Views `frame` as an array of atomic integers.
     pub fn table<T: Shared>(&self, frame: u32) -> &[T] {
         atomics(&self.segment, self.frames(frame..frame + 1))
     }
 
-    /// Copies bytes out of the arena, from a multiple of 8.
+    /// Copies bytes out of the *arena*, the area that holds the frames. `offset` must be a multiple of 8.
     #[inline]
     pub fn read(&self, offset: usize, out: &mut [u8]) {
         let words = self.arena_words(offset, out.len());
@@ -292,7 +300,7 @@ impl Region {
         }
     }
 
-    /// Copies bytes into the arena, from a multiple of 8 and with zeros up to the next.
+    /// Copies bytes into the arena, padded with zeros to a multiple of 8. `offset` must be a multiple of 8.
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         crash_point();
@@ -307,13 +315,13 @@ impl Region {
         }
     }
 
-    /// Gives frames back to the kernel. They then read as zeros.
+    /// Returns the memory of `frames` to the kernel. They then read as zeros.
     pub fn release_frames(&self, frames: Range<u32>) -> io::Result<()> {
-        // SAFETY: the arena is only ever seen as atomics.
+        // SAFETY: the arena is accessed only through atomics, so its bytes may change at any time.
         unsafe { self.segment.release(self.frames(frames)) }
     }
 
-    /// Every word, for tests that save or damage a region.
+    /// The whole region as words, for tests that save or damage it.
     #[cfg(test)]
     pub fn all_words(&self) -> &[AtomicU64] {
         atomics(&self.segment, 0..self.segment.length())
@@ -325,8 +333,8 @@ impl Region {
     }
 }
 
-/// The only way to one dictionary's bytes. The codecs read them as plain memory, so they change only
-/// through `&mut`, that is, while nobody shares them.
+/// Owns the access to one dictionary's bytes in the region. The codecs read those bytes as plain memory, not
+/// as atomics. So the bytes change only through `&mut self`, when there is no reader.
 pub struct DictionaryArea {
     region: Arc<Region>,
     area: Range<usize>,
@@ -334,11 +342,11 @@ pub struct DictionaryArea {
 }
 
 impl DictionaryArea {
-    /// Takes over dictionary `id`, which has `length` bytes.
+    /// Takes ownership of dictionary `id`, which is `length` bytes long.
     ///
     /// # Safety
     ///
-    /// While it lives, no other for the same dictionary may be used, in any process.
+    /// While the result lives, no other `DictionaryArea` for the same dictionary may be used, in any process.
     pub unsafe fn new(region: Arc<Region>, id: u8, length: usize) -> Self {
         let area = region.dictionary_area(id);
         Self {
@@ -348,7 +356,8 @@ impl DictionaryArea {
         }
     }
 
-    /// Replaces the bytes with `length` that it reads. It may wait in the kernel's reclaim.
+    /// Replaces the dictionary with `length` bytes from `source`. This may block in the kernel's memory
+    /// reclaim.
     pub fn fill(&mut self, length: usize, mut source: impl io::Read) -> io::Result<()> {
         if length > self.area.len() {
             return Err(io::ErrorKind::FileTooLarge.into());
@@ -358,16 +367,16 @@ impl DictionaryArea {
         self.region.segment.populate(frames)?;
         crash_point();
         self.length = length;
-        // SAFETY: `at` checks the range, and `&mut self` is the only way to it.
+        // SAFETY: `at` checks the range, and `&mut self` gives exclusive access to it.
         source.read_exact(unsafe {
             std::slice::from_raw_parts_mut(self.region.segment.at(range), length)
         })
     }
 
-    /// Gives the bytes back to the kernel.
+    /// Empties the dictionary, and returns its memory to the kernel.
     pub fn clear(&mut self) {
         self.length = 0;
-        // SAFETY: `&mut self` is the only way to the range. A refusal only costs memory.
+        // SAFETY: `&mut self` gives exclusive access to the range. A failure only wastes memory.
         let _ = unsafe { self.region.segment.release(self.area.clone()) };
     }
 }
@@ -388,7 +397,7 @@ fn atomics<T: Shared>(segment: &SharedMemory, range: Range<usize>) -> &[T] {
     let count = range.len() / size_of::<T>();
     let start = segment.at(range).cast::<T>();
     assert!(start.is_aligned());
-    // SAFETY: in range and aligned; `Shared` types are atomics, for which any bits are valid.
+    // SAFETY: the range is in bounds and aligned. `SharedAtomic` types are valid for any bits.
     unsafe { std::slice::from_raw_parts(start, count) }
 }
 
@@ -396,7 +405,8 @@ fn atomics<T: Shared>(segment: &SharedMemory, range: Range<usize>) -> &[T] {
 pub trait Shared {
     type Value;
 
-    /// Stores `value` after everything written before it. A crash may come on either side.
+    /// Stores `value` with release ordering, so after all earlier writes. The process may be killed just
+    /// before or just after this store, and the region must be recoverable in both cases.
     fn publish(&self, value: Self::Value);
 
     fn get(&self) -> Self::Value;

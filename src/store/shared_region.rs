@@ -1,4 +1,5 @@
-//! The store as the daemon sees it: a region that processes come and go around.
+//! The daemon's interface to the store. It creates a region that outlives processes, opens that region as a
+//! [`Store`], and changes settings and reads statistics while the store runs.
 
 use std::fs::File;
 use std::io;
@@ -28,37 +29,37 @@ use crate::sys::Unpoisoned;
 use crate::sys::memory::SharedMemory;
 use std::time::SystemTime;
 
-/// A store's region, kept alive without being opened.
+/// Keeps a store's region attached, without opening it for requests.
 #[derive(Clone)]
 pub struct SharedRegion(pub(super) Arc<Region>);
 
-/// What a process brings to a region that it opens.
+/// The resources and settings that a process supplies when it opens a region.
 #[derive(Default)]
 pub struct OpenOptions {
-    /// Memory to keep ready. If not 0, requests never fault, and someone must call
-    /// [`Frames::refill`] whenever [`Signals::refill`] is woken.
+    /// The bytes of spare frames to keep ready. If this is not 0, requests never take a page fault. Another
+    /// thread must then call [`Frames::refill`] whenever [`StoreSignals::refill`] is woken.
     pub reserve: u64,
-    /// The backing store that the region was made with.
+    /// The backing store that the region was created with.
     pub backing: Option<File>,
-    /// Where maintenance's I/O on it runs, if not on the maintainer's thread.
+    /// Runs maintenance's I/O on the backing store. With `None`, that I/O runs on the maintainer's thread.
     pub executor: Option<Arc<dyn Executor>>,
-    /// The kernel's marks on freed swap slots.
+    /// The bitmaps in which the probe marks freed swap slots.
     pub marks: Option<Box<dyn Marks>>,
-    /// Whether the policy may have programs killed.
+    /// Whether the pressure policy may decide to kill a program.
     pub kills: bool,
-    /// Whether all handles take turns at one zstd context, which saves locked memory.
+    /// Whether all handles share one zstd context, which saves locked memory.
     pub shares_compressor: bool,
 }
 
-/// What bounds a store besides its limit.
+/// The conditions outside the store that restrict its memory, in addition to its limit.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Environment {
-    /// Bytes of RAM outside the store that count against its limit.
+    /// The bytes of RAM that the daemon uses outside the store. They count against the store's limit.
     pub overhead: u64,
     pub machine: Option<Machine>,
 }
 
-/// The flash tier's figures, in bytes unless named otherwise.
+/// Statistics of the flash tier. The amounts are in bytes, except for `pages_read` and `errors`.
 #[derive(Default)]
 pub struct FlashFigures {
     pub written: u64,
@@ -71,14 +72,14 @@ pub struct FlashFigures {
 }
 
 impl Options {
-    /// Makes the region last until the segment with `key` is destroyed.
+    /// Makes the region outlive its processes. It lasts until the System V segment with `key` is destroyed.
     pub(crate) fn lasting(self, key: i32) -> Self {
         let key = Some(key);
         Self { key, ..self }
     }
 
     pub(super) fn geometry(&self, backing_bytes: u64) -> Geometry {
-        // Addresses cost nothing, so leave ample room for raw pages, tables and holes.
+        // Unused address space costs no RAM, so leave ample room for raw pages, tables and fragmentation.
         let arena = (self.size.min(2 * crate::size::total_ram()) * 2).saturating_add(64 * MIB);
         Geometry {
             size: self.size,
@@ -90,7 +91,7 @@ impl Options {
 }
 
 impl SharedRegion {
-    /// Makes an empty region, with a backing store of some size if given.
+    /// Creates an empty region. `backing` is the backing store, if any, and its size in bytes.
     pub fn create(options: &Options, backing: Option<(&File, u64)>) -> io::Result<Self> {
         let invalid = |why| Err(io::Error::new(io::ErrorKind::InvalidInput, why));
         if !(1..=MAX_SIZE).contains(&options.size) {
@@ -104,7 +105,8 @@ impl SharedRegion {
         }
         let geometry = options.geometry(backing.map_or(0, |(_, bytes)| bytes));
         let [_, leaves, ..] = geometry.fixed_tables();
-        // Beside the tables there must be the margin, and half as much again for data.
+        // The limit must cover the leaf table, the dictionaries, the margin for maintenance, and half a
+        // margin more for data.
         let margin = Room::margin_bytes(options.frame_bytes as u64);
         let least = (leaves.len() as u64 + margin * 3 / 2 + Dictionaries::share_of(None))
             .next_multiple_of(MIB);
@@ -128,12 +130,13 @@ impl SharedRegion {
         Ok(Self(Arc::new(region)))
     }
 
-    /// Attaches another process's region. One of a later format is refused, unchanged.
+    /// Attaches a region that another process created. A region of a newer format is refused, and left
+    /// unchanged.
     pub fn attach(id: i32) -> io::Result<Self> {
         Region::attach(id).map(|region| Self(Arc::new(region)))
     }
 
-    /// Lets the store use all of this release's format. No earlier release can serve it afterwards.
+    /// Upgrades the region to this release's format. Releases with an older format can no longer serve it.
     pub fn raise_format(&self) {
         self.0.set(Word::Version, FORMAT_VERSION);
     }
@@ -146,7 +149,7 @@ impl SharedRegion {
         self.0.segment()
     }
 
-    /// Words that the store keeps for its owner, zero at first.
+    /// The header words that are reserved for the daemon's own use. They are zero in a new region.
     pub fn owner_words(&self) -> &[AtomicU64] {
         self.0.words(Word::Owner)
     }
@@ -155,7 +158,7 @@ impl SharedRegion {
         self.0.geometry.size
     }
 
-    /// The part of the arena that was ever used, for which a worker may need page tables.
+    /// The bytes of all frames that were ever used. A worker may need page tables for this much memory.
     pub fn mapped_bytes(&self) -> u64 {
         self.0.get(Word::TopFrame) * self.0.geometry.frame_bytes as u64
     }
@@ -168,7 +171,7 @@ impl SharedRegion {
         self.0.limit()
     }
 
-    /// The part of the backing store that it uses; 0 without one.
+    /// The bytes of the backing store that the store uses, or 0 if there is no backing store.
     pub fn backing_bytes(&self) -> u64 {
         match self.0.geometry.segments {
             0 => 0,
@@ -182,12 +185,12 @@ impl SharedRegion {
 }
 
 impl Store {
-    /// Opens a region that no other process has open, and recovers it from any crash.
+    /// Opens a region, and recovers it from any crash. No other process may have the region open.
     pub(crate) fn open(shared_region: &SharedRegion, options: OpenOptions) -> io::Result<Self> {
         let region = shared_region.0.clone();
         if options.backing.is_some() != (region.geometry.segments > 0) {
             return Err(io::Error::other(
-                "the store and its backing store do not belong together",
+                "a store must be opened with a backing store if, and only if, it was created with one",
             ));
         }
         if options.reserve > 0 {
@@ -250,7 +253,7 @@ impl Store {
         &self.0.core.signals
     }
 
-    /// What the one write that is waiting for room does next.
+    /// Asks the pressure policy what to do with the write that is waiting for memory.
     pub(crate) fn decide(&self, now: SystemTime, machine: Machine) -> Decision {
         let (core, now) = (&self.0.core, now.duration_since(SystemTime::UNIX_EPOCH));
         let decision = core
@@ -275,7 +278,7 @@ impl Store {
         self.0.core.policy().kills_for_reply(now, waited, machine)
     }
 
-    /// The state of its memory.
+    /// The frame allocator, which has the state of the store's memory.
     pub(crate) fn frames(&self) -> &Frames {
         &self.0.core.frames
     }
@@ -288,7 +291,7 @@ impl Store {
         self.0.core.algorithm()
     }
 
-    /// Pages that are already stored stay as they are.
+    /// Sets the algorithm for future writes. Pages that are already compressed stay as they are.
     pub(crate) fn set_algorithm(&self, algorithm: Algorithm) {
         let changed = self.algorithm() != algorithm;
         self.0.core.region.set(Word::Algorithm, algorithm.to_code());
@@ -314,7 +317,7 @@ impl Store {
         self.apply_bounds(new);
     }
 
-    /// The pages of one kind, and the bytes that they take.
+    /// The number of pages of `kind`, and the bytes that they occupy.
     pub(crate) fn usage_of(&self, kind: Kind) -> (u64, u64) {
         let counters = &self.0.core.counters;
         (
@@ -335,7 +338,7 @@ impl Store {
         self.0.core.region.get(Word::Damaged)
     }
 
-    /// The flash tier's figures on `day`, counted from 1970.
+    /// The flash tier's statistics. `day` is today's date, in days since 1970.
     pub(crate) fn flash_figures(&self, day: u64) -> FlashFigures {
         let Core {
             region,
@@ -356,7 +359,8 @@ impl Store {
         }
     }
 
-    /// The bytes of pages that the backing store is sure to take yet, even if they do not compress.
+    /// The bytes that the backing store can certainly still take, even if the pages do not compress. It is 0
+    /// while the backing store is failing.
     pub(crate) fn flash_room(&self) -> u64 {
         let flash = self.0.core.flash.as_ref();
         let capacity = flash.filter(|flash| flash.last_error().is_none());
@@ -364,7 +368,8 @@ impl Store {
         capacity.saturating_sub(self.usage_of(Kind::Flash).1)
     }
 
-    /// How many of the pages from `first` on hold anything. It takes longer the higher that is.
+    /// The number of pages from `first` on that hold data. This scans the pages below `first`, so it is slow
+    /// if `first` is large.
     pub(crate) fn pages_from(&self, first: u32) -> u64 {
         let core = &self.0.core;
         let all = core.counters.get(Count::Data);
@@ -379,7 +384,8 @@ impl Store {
         self.table_bytes() + self.0.core.dictionaries.resident_bytes()
     }
 
-    /// Reading shared memory makes it resident, so every table that is walked counts in full.
+    /// The resident bytes of the fixed tables. Even reading shared memory makes it resident, so a table that
+    /// is ever scanned counts in full.
     fn table_bytes(&self) -> u64 {
         let region = &self.0.core.region;
         let [header, leaves, mut slabs, generations] =

@@ -1,4 +1,4 @@
-//! How requests tell the threads around the store that there is work.
+//! The flags and wakers with which requests tell the background threads that there is work.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -6,17 +6,17 @@ use crate::sys::waker::Waker;
 
 #[derive(Default)]
 pub struct Signals {
-    /// Woken when [`Maintainer::maintain`](super::Maintainer::maintain) has something to do.
+    /// Woken when [`Maintainer::maintain`](super::Maintainer::maintain) has work to do.
     pub maintenance: Waker,
-    /// Woken when spare frames are too few or too many.
+    /// Woken when there are too few or too many spare frames.
     pub refill: Waker,
-    /// Whether a request came since maintenance last aged the pages.
+    /// True if a request has arrived since maintenance last aged the pages.
     pub(super) active: AtomicBool,
-    /// Set when pages that are stored raw might now compress.
+    /// Set when the algorithm changes, because pages that are stored raw might compress with the new one.
     pub(super) algorithm_changed: AtomicBool,
-    /// Set when some pages will soon be recompressed for being idle, which wants a dictionary.
+    /// Set when idle pages will soon be recompressed, so that the trainer can prepare a dictionary.
     pub(super) has_idle_pages: AtomicBool,
-    /// Set when a write fails in a full store.
+    /// Set when a write fails because the store is full.
     pub(super) write_failed: AtomicBool,
 }
 

@@ -1,40 +1,42 @@
-//! A slot: the one word that says where a page is. Storing it publishes the page.
+//! Encodes and decodes a *slot*: the 64-bit word that says where a page is stored. One atomic store to the
+//! slot publishes a new version of the page.
 
-/// How an object in RAM was made, from the quickest to read to the densest.
+/// How an object in RAM was compressed. `Hot` to `Densest` go from the fastest to read to the smallest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tier {
-    /// One page, as written.
+    /// One page, compressed by a fast codec when it was written.
     Hot = 0,
-    /// One page, compressed for density.
+    /// One page, recompressed more densely.
     Warm = 1,
-    /// A cluster.
+    /// A cluster of pages that are compressed together.
     Cold = 2,
-    /// A cluster that `compact` has made.
+    /// A cluster that `compact` compressed at the highest effort.
     Densest = 3,
     /// One page that does not compress.
     Raw = 4,
 }
 
-/// A place in a slab.
+/// The location of an object: a slab's number, and the object's index in that slab.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {
     pub slab: u32,
     pub index: u8,
 }
 
-/// A page inside an object in RAM.
+/// The location of a page in RAM. Each page of an object is called a *member* of that object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RamPage {
     pub address: Address,
     pub tier: Tier,
     pub dictionary: u8,
-    /// Which of the object's pages this is.
+    /// The index of this page within the object.
     pub number: u8,
-    /// How many pages the object was made of.
+    /// The number of pages in the object, including any that have since been overwritten or discarded.
     pub of: u8,
 }
 
-/// A sealed object on flash, in units of [`Record::UNIT`] bytes.
+/// The location of an encrypted object on flash. `position` and the length, `units`, both count in
+/// [`FlashRecord::UNIT`] bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Record {
     pub position: u64,
@@ -54,21 +56,22 @@ impl Record {
     }
 }
 
+/// Where a page's data is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
     /// Never written, or discarded.
     Empty,
-    /// These four bytes, repeated.
+    /// The page is these four bytes, repeated.
     Filled(u32),
     Ram(RamPage),
     Flash(Record),
-    /// The same bytes as this shared page.
+    /// The page is a duplicate. Its data is in the shared page with this number.
     Link(u32),
-    /// Its record on flash was found damaged.
+    /// The data is gone, and reads fail. Its flash record was damaged, or recovery found its slot invalid.
     Lost,
 }
 
-/// A field of the word: its lowest bit and its width.
+/// A bit field of a slot, as (lowest bit, width in bits).
 #[derive(Clone, Copy)]
 struct Field(u32, u32);
 
@@ -164,7 +167,8 @@ impl Slot {
             .is_some_and(|member| member.address == address)
     }
 
-    /// The same page in another place: it keeps its age, heat and links, and is not watched.
+    /// The slot for this page after it has moved to `place`. The age, heat and link count are kept, and the
+    /// watched bit is cleared.
     pub fn moved_to(self, place: Place) -> Self {
         Self::new(place)
             .with_age(self.age())
@@ -172,12 +176,12 @@ impl Slot {
             .with_links(self.links())
     }
 
-    /// The dictionary that the page needs, or 0.
+    /// The number of the dictionary that the page needs, or 0 if it needs none.
     pub fn dictionary(self) -> u8 {
         self.get(DICTIONARY) as u8
     }
 
-    /// How long the page has been left alone; see [`age`](super::maintain::age).
+    /// How long the page has been unused, on a logarithmic scale. See [`age`](super::maintain::age).
     pub fn age(self) -> u8 {
         self.get(AGE) as u8
     }
@@ -186,7 +190,7 @@ impl Slot {
         self.with(AGE, age)
     }
 
-    /// How often the page was read lately.
+    /// How often the page was read recently, from 0 to [`MAX_HEAT`](Self::MAX_HEAT).
     pub fn heat(self) -> u8 {
         self.get(HEAT) as u8
     }
@@ -195,7 +199,8 @@ impl Slot {
         self.with(HEAT, heat)
     }
 
-    /// Only the table sets and reads this bit; see [`watch`](super::watch).
+    /// True if maintenance has copied the page since it was last written. Only the slot table sets and reads
+    /// this bit. See [`watch`](super::watch).
     pub fn is_watched(self) -> bool {
         self.get(WATCHED) != 0
     }
@@ -204,7 +209,7 @@ impl Slot {
         self.with(WATCHED, is_watched)
     }
 
-    /// For a shared page, how many pages link to it.
+    /// For a shared page, the number of user pages that link to it.
     pub fn links(self) -> u8 {
         self.get(LINKS) as u8
     }

@@ -1,7 +1,8 @@
-//! The slot table: leaves of one frame each, which exist only where data is.
+//! The slot table, which maps page numbers to slots. It consists of *leaves*. A leaf is one frame of slots,
+//! and exists only while one of its pages holds data.
 //!
-//! A leaf's lock guards its slots and keeps the objects that they point at alive. A thread holds
-//! at most one user leaf, and after it at most one shared leaf.
+//! A leaf's lock guards its slots, and keeps alive the objects that they point to. The lock order is: at most
+//! one leaf of user pages, and then at most one leaf of shared pages.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -13,7 +14,8 @@ use super::watch::{Rounds, Watch};
 use super::{Error, race_point};
 use crate::sys::Unpoisoned;
 
-/// The pages of a cluster lie in one aligned window, so its users are found without a count.
+/// The number of pages in a *window*, an aligned group of pages. All pages of a cluster are in one window. So
+/// scanning that window finds every user of the cluster, and no reference count is needed.
 pub const WINDOW: u32 = 64;
 const MOST_SKIPPED_LEAVES: usize = 512;
 const USER_STRIPES: usize = 251;
@@ -21,13 +23,13 @@ const SHARED_STRIPES: usize = 16;
 
 #[cfg(test)]
 thread_local! {
-    /// How many leaves this thread has locked.
+    /// The number of times that this thread has locked a leaf.
     pub static LOCKS: std::cell::Cell<u64> = const { std::cell::Cell::new(0) };
-    /// How many it holds now.
+    /// The number of leaf locks that this thread holds.
     pub static HELD: std::cell::Cell<u32> = const { std::cell::Cell::new(0) };
 }
 
-/// Counts of changes to contents, each for a share of the stripe's pages.
+/// The change counters of one lock stripe. Each counter is shared by many of the stripe's pages.
 type Versions = [u32; VERSIONS];
 const VERSIONS: usize = 29;
 
@@ -62,13 +64,14 @@ impl Table {
         page >= self.first_shared
     }
 
-    /// The first page after the leaf of `page`.
+    /// The first page after the leaf that holds `page`.
     pub fn leaf_end(&self, page: u32) -> u32 {
         ((page >> self.leaf_shift) + 1) << self.leaf_shift
     }
 
-    /// The next page from `page` on that a walk must look at: the first whose leaf exists, or after
-    /// a long run of absent leaves one of those, so that no call takes long. `None` at the end.
+    /// The next page, from `page` on, that a walk over the table must visit. Leaves that do not exist are
+    /// skipped, but only a bounded number of them, so that no call takes long. `None` at the end of the
+    /// table.
     pub fn next_window(&self, page: u32) -> Option<u32> {
         let first = (page >> self.leaf_shift) as usize;
         let leaves = self.region.leaves().get(first..)?.iter();
@@ -78,7 +81,7 @@ impl Table {
         Some(page.max(((first + ahead) as u32) << self.leaf_shift))
     }
 
-    /// The windows of all leaves that exist.
+    /// The number of windows in the leaves that exist.
     pub fn count_windows(&self) -> u64 {
         let leaves = self
             .region
@@ -89,7 +92,7 @@ impl Table {
         ((leaves as u64) << self.leaf_shift) / u64::from(WINDOW)
     }
 
-    /// How many pages before `end` hold anything.
+    /// The number of pages before `end` that hold data.
     pub fn count_below(&self, end: u32) -> u64 {
         let (mut next, mut count) = (0, 0);
         while let Some(first) = self.next_window(next).filter(|&first| first < end) {
@@ -102,7 +105,7 @@ impl Table {
         count
     }
 
-    /// Locks the leaf of `page`.
+    /// Locks the leaf that holds `page`.
     pub fn lock(&self, page: u32) -> Leaf<'_> {
         let number = (page >> self.leaf_shift) as usize;
         let stripe = if self.is_shared(page) {
@@ -141,7 +144,7 @@ impl Table {
     }
 }
 
-/// A locked leaf, present or not.
+/// A locked leaf. The leaf need not exist, in which case all of its slots read as empty.
 pub struct Leaf<'a> {
     table: &'a Table,
     number: usize,
@@ -155,7 +158,7 @@ impl Leaf<'_> {
         !self.slots.is_empty()
     }
 
-    /// Makes the leaf exist, so that slots can be set.
+    /// Allocates the leaf if it does not exist, so that its slots can be set.
     pub fn ensure(&mut self, purpose: Purpose) -> Result<(), Error> {
         if !self.is_present() {
             let frame = self
@@ -183,33 +186,36 @@ impl Leaf<'_> {
         (first..first + WINDOW).map(|page| (page, self.get(page)))
     }
 
-    /// Publishes a slot. Whatever the old one held is the caller's to free. It can clear the watched
-    /// bit, but never sets it.
+    /// Publishes `slot` for `page`. The caller must free whatever the old slot pointed to. This can clear the
+    /// watched bit, but never sets it.
     pub fn set(&mut self, page: u32, slot: Slot) {
         let slot = slot.with_watched(slot.is_watched() && self.get(page).is_watched());
         self.slots[self.index(page)].publish(slot.0);
         self.cleared = slot == Slot::EMPTY;
     }
 
-    /// Watches a page that holds data. The caller copies the page before it unlocks the leaf.
+    /// Starts a [`Watch`] on a page that holds data. The caller must copy the page before it unlocks the
+    /// leaf.
     pub fn watch(&mut self, page: u32) -> Watch {
         let watch = self.table.rounds.watch(page);
         self.slots[self.index(page)].publish(self.get(page).with_watched(true).0);
         watch
     }
 
-    /// The slot of a watched page, if the copy that was made with `watch` may still be published.
+    /// Returns the watched page's slot if the copy made under `watch` may still be published. `None` if the
+    /// page has changed, or if the watch's round has ended.
     pub fn unchanged(&self, watch: Watch) -> Option<Slot> {
         let slot = self.get(watch.page());
         (slot.is_watched() && self.table.rounds.is_current(watch)).then_some(slot)
     }
 
-    /// Empties a slot during recovery, which frees empty leaves itself.
+    /// Empties a slot without ever freeing the leaf. This is for recovery, which frees empty leaves itself.
     pub fn forget(&mut self, page: u32) {
         self.slots[self.index(page)].publish(Slot::EMPTY.0);
     }
 
-    /// A number that differs once the page's contents have changed, and sometimes without that.
+    /// A counter that changes whenever the contents of `page` change. Pages share counters, so it can also
+    /// change when they do not.
     pub fn version(&self, page: u32) -> u32 {
         self.versions[page as usize % VERSIONS]
     }
@@ -230,7 +236,7 @@ impl Drop for Leaf<'_> {
     fn drop(&mut self) {
         #[cfg(test)]
         HELD.set(HELD.get() - 1);
-        // A simulated crash unwinds, and must leave the region as a real one would.
+        // A simulated crash unwinds through here, and must not clean up what a real crash would leave.
         if self.cleared
             && !std::thread::panicking()
             && self.slots.iter().rev().all(|slot| slot.get() == 0)

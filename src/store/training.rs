@@ -1,10 +1,10 @@
-//! Training dictionaries on the store's own pages.
+//! Trains dictionaries on the store's own pages, and decides when to do so.
 //!
-//! A *sample* is a stream of bytes: the current dictionary's length (four bytes), that dictionary,
-//! then sampled pages. [`train_dictionary`] needs nothing else, so it can run in another process,
-//! where its allocations cannot stall a swap device.
+//! A *sample* is a byte stream: the current dictionary's length (four bytes), that dictionary, and then the
+//! sampled pages. [`train_dictionary`] needs only the sample. So it can run in another process, where its
+//! allocations cannot stall a swap device.
 //!
-//! Writes use no dictionary, so none is trained until recompression is in sight.
+//! Writes do not use a dictionary, so none is trained until recompression is expected.
 
 use std::io::{self, Read, Write};
 use std::sync::Arc;
@@ -21,32 +21,35 @@ use super::{Algorithm, PAGE, Page};
 use crate::codec::dictionary;
 use crate::sys::memory::Buffer;
 
-/// Fewer pages are not worth a dictionary's own size.
+/// The fewest compressed pages to train for. With fewer, a dictionary would take more memory than it saves.
 const FEWEST_PAGES: u64 = 512;
-/// More gain under half a percent.
+/// The most pages in a sample. A larger sample improves compression by less than half a percent.
 const MOST_PAGES: u64 = 1152;
-/// One sampled page in this many is held out to test the result.
+/// One sampled page in this many is held out of training, and is used to test the new dictionary.
 const HELD_OUT: usize = 9;
-/// A new dictionary makes all cold pages worth recompressing, so it must gain this many percent.
+/// The percentage that a new dictionary must save over the current one. Installing a dictionary is costly,
+/// because all cold pages are then recompressed.
 const LEAST_GAIN: usize = 2;
-/// Compression is measured over this many pages, and has drifted if it changes by an eighth.
+/// The number of written pages over which the mean compressed size is measured. The data has *drifted* if
+/// that mean changes by more than an eighth.
 const DRIFT_PAGES: u64 = 4096;
-/// A sample of a larger store is drawn from about this many of its windows, evenly spread.
+/// About the most windows that sampling visits. In a larger store, the visited windows are evenly spaced.
 const SAMPLED_WINDOWS: u64 = 32_768;
-/// The most that training takes from the machine for a moment.
+/// The peak memory that training needs, in bytes.
 pub const TRAINING_BYTES: u64 = 8704 << 10;
-/// The part of that which it takes from the heap.
+/// The bytes of [`TRAINING_BYTES`] that come from the heap.
 pub const TRAINING_HEAP_BYTES: usize = 2304 << 10;
 
-/// Reads a sample. Writes the length of a better dictionary (four bytes) and that, or a length of 0.
+/// Reads a sample, and trains a dictionary on it. Writes the new dictionary's length (four bytes) and then
+/// the dictionary to `result`. The length is 0 if the new dictionary is not enough of an improvement.
 ///
-/// It maps all that it needs at its start, but for [`TRAINING_HEAP_BYTES`].
+/// It maps all the memory that it needs at the start, except for [`TRAINING_HEAP_BYTES`] of heap.
 pub fn train_dictionary(mut sample: impl Read, mut result: impl Write) -> io::Result<()> {
     let mut trial = dictionary::Trial::new()?;
     let mut current = vec![0; read_length(&mut sample)?];
     sample.read_exact(&mut current)?;
 
-    // Mapped apart from the heap, so that all of it goes back to the kernel.
+    // Use a separate mapping and not the heap, so that dropping it returns all of it to the kernel.
     let mut room = Buffer::new(MOST_PAGES as usize * PAGE)?;
     let (held_out, training) = room
         .as_chunks_mut::<PAGE>()
@@ -73,7 +76,7 @@ pub fn train_dictionary(mut sample: impl Read, mut result: impl Write) -> io::Re
     if size_with(&new) * 100 > size_with(&current) * (100 - LEAST_GAIN) {
         new.clear();
     }
-    // Writing may need the kernel's memory.
+    // Free the large buffers first, because the kernel may need memory for the writes below.
     drop((room, trial));
     result.write_all(&(new.len() as u32).to_le_bytes())?;
     result.write_all(&new)
@@ -85,27 +88,29 @@ fn read_length(mut source: impl Read) -> io::Result<usize> {
     Ok((u32::from_le_bytes(bytes) as usize).min(DICTIONARY_BYTES))
 }
 
-/// Counts of compressed writes at some moment.
+/// A snapshot of the counters of compressible writes: the pages, and their compressed bytes.
 #[derive(Clone, Copy, Default)]
 struct WriteCounts {
     pages: u64,
     bytes: u64,
 }
 
-/// Decides when to train, and gives the samples.
+/// Decides when to train a dictionary, and supplies the sample.
 pub struct Trainer {
     core: Arc<Core>,
     reader: Reader,
     random: fastrand::Rng,
-    /// The writes, and the pages held, when it last tried.
+    /// The write counters at the last training attempt.
     tried: WriteCounts,
+    /// The number of compressed pages in the store at the last training attempt.
     held: u64,
-    /// Tries in a row that found nothing better.
+    /// The number of attempts in a row that gave no better dictionary.
     misses: u32,
-    /// The start of the span being watched for drift; the mean size in the last such span, and in
-    /// the one before the last try.
+    /// The write counters at the start of the current span of `DRIFT_PAGES` writes.
     span: WriteCounts,
+    /// The mean compressed bytes per page in the last complete span.
     latest_size: Option<u64>,
+    /// The baseline for drift: `latest_size` as it was at the last training attempt.
     usual_size: Option<u64>,
     drifted: bool,
 }
@@ -134,7 +139,8 @@ impl Trainer {
         })
     }
 
-    /// Whether a dictionary could be made, and anything has changed since the last try.
+    /// True if the store can use another dictionary, has enough pages to train on, and has been written to
+    /// since the last attempt.
     pub fn is_worth_a_try(&self) -> bool {
         self.core.algorithm() == Algorithm::Auto
             && self.core.dictionaries.has_room()
@@ -142,8 +148,9 @@ impl Trainer {
             && (self.held == 0 || self.mark().pages > self.tried.pages)
     }
 
-    /// Whether a dictionary is wanted, and the data has grown, turned over or drifted enough for
-    /// another try. Unless a processor `is_free`, it is wanted only when room is short.
+    /// True if training should run now: a dictionary is needed, and enough has been written since the last
+    /// attempt. `is_free` says whether a CPU is idle. If none is, only a store that has a limit or is short
+    /// of memory needs a dictionary.
     pub fn is_due(&mut self, is_free: bool) -> bool {
         let now = self.mark();
         if now.pages >= self.span.pages + DRIFT_PAGES {
@@ -152,7 +159,7 @@ impl Trainer {
             self.drifted |= size.abs_diff(usual) > usual / 8;
             (self.span, self.latest_size) = (now, Some(size));
         }
-        // A store that was emptied and filled again has grown, whatever it once held.
+        // Let `held` follow the store when it shrinks, so that filling it again counts as growth.
         self.held = self
             .held
             .min(self.core.counters.compressed_pages().max(FEWEST_PAGES));
@@ -161,7 +168,7 @@ impl Trainer {
         } else {
             3 * self.held
         };
-        // Near a limit there is no room left to train in, so a store that has one trains ahead.
+        // A store with a limit trains early, because near the limit there is no memory left for training.
         let is_wanted = self.core.region.limit().is_some()
             || self.is_urgent()
             || (is_free
@@ -172,13 +179,14 @@ impl Trainer {
             && now.pages - self.tried.pages >= enough << self.misses.min(6)
     }
 
-    /// Whether room is so short that there will soon be none to train in.
+    /// True if memory is so short that there will soon be too little for training.
     pub fn is_urgent(&self) -> bool {
         let room = self.core.frames.room();
         room.is_pressing() || room.free_bytes() < 3 * TRAINING_BYTES
     }
 
-    /// Gives a sample to `trainer`, which does as [`train_dictionary`] and returns its result.
+    /// Passes a sample to `trainer`, and installs the dictionary that it returns, if any. `trainer` must run
+    /// [`train_dictionary`], possibly in another process, and return a reader of its output.
     pub fn train<R: Read>(&mut self, trainer: impl FnOnce(&mut dyn Read) -> io::Result<R>) {
         self.core.signals.has_idle_pages.store(false, SeqCst);
         (self.tried, self.held) = (self.mark(), self.core.counters.compressed_pages());
@@ -191,7 +199,7 @@ impl Trainer {
             0 => Ok(false),
             length => dictionaries.install(length, result).map(|()| true),
         };
-        // After an error the old dictionary stays, which costs density and nothing else.
+        // After an error the old dictionary stays in use, which only costs some compression.
         let result = trainer(&mut length.as_slice().chain(current).chain(pages));
         let installed = result.and_then(install).unwrap_or(false);
         self.misses = if installed { 0 } else { self.misses + 1 };
@@ -199,7 +207,7 @@ impl Trainer {
         self.reader.release();
     }
 
-    /// Reads every page, with the buffers that it has for sampling them.
+    /// Reads every page to check it for damage, reusing the trainer's buffers.
     pub fn read_all(&mut self, progress: impl FnMut(u32)) -> ReadReport {
         let report = verify::read_all(&self.core, &mut self.reader, progress);
         self.reader.release();
@@ -221,15 +229,15 @@ impl Trainer {
     }
 }
 
-/// A sample's pages, drawn as they are read. Hot pages show what is being written now, so they make up half
-/// of the sample even where they are few.
+/// A stream of sampled pages, which are chosen as the stream is read. Hot pages represent what is being
+/// written at present, so they make up half of the sample even if the store has few of them.
 struct Sample<'a> {
     core: &'a Core,
     reader: &'a mut Reader,
     random: &'a mut fastrand::Rng,
-    /// The odds of taking a hot page, and any other.
+    /// The probability of sampling a hot page, and that of sampling any other compressed page.
     odds: [f64; 2],
-    /// One window in this many is looked at.
+    /// Sampling visits one window in this many.
     stride: u32,
     next: u32,
     left: u64,
@@ -243,7 +251,7 @@ impl<'a> Sample<'a> {
             core.counters.compressed_pages(),
             core.counters.get(Count::Pages(Kind::Hot)),
         );
-        // Odd, so that it does not meet every leaf at the same window.
+        // An odd stride does not land on the same window of every leaf.
         let stride = (core.table.count_windows() / SAMPLED_WINDOWS) | 1;
         let share = |pages: u64| (stride * MOST_PAGES / 2) as f64 / pages.max(1) as f64;
         Self {

@@ -1,7 +1,7 @@
-//! Checking a store: the invariants between its parts, and then each page.
+//! Checks a store: the invariants between its tables, and whether each page can be read.
 //!
-//! Sets are compared by a sum of hashes, so nothing is allocated and a swap device can be checked
-//! while it is in use.
+//! Sets are compared by a sum of hashes. That needs no allocation, so a swap device can be checked while it
+//! is in use.
 
 use std::sync::atomic::AtomicU64;
 
@@ -14,14 +14,14 @@ use super::table::{Leaf, WINDOW};
 use super::{PAGE, flash};
 use crate::sys::Unpoisoned;
 
-/// The invariant that does not hold.
+/// The description of a broken invariant.
 pub type Violation = &'static str;
 
 pub fn require(holds: bool, otherwise: Violation) -> Result<(), Violation> {
     if holds { Ok(()) } else { Err(otherwise) }
 }
 
-/// A multiset of numbers. Two that differ are equal with a chance of 2^-64.
+/// A hash of a multiset of numbers. Two different multisets have the same fingerprint with probability 2^-64.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Fingerprint {
     count: u64,
@@ -40,21 +40,23 @@ impl Fingerprint {
     }
 }
 
-/// What the slots say.
+/// The totals that are recomputed from the slots, to compare with the store's own records.
 #[derive(Default)]
 struct SlotTotals {
     counts: Counters,
     objects: Fingerprint,
-    /// Shared pages, once for each link that points at them, and once for each that they count.
+    /// Has each shared page once for every link that points to it.
     links: Fingerprint,
+    /// Has each shared page as many times as its slot's link count says.
     link_counts: Fingerprint,
-    /// Flash segments, once for each live byte.
+    /// Has each flash segment once for every live byte in it.
     segments: Fingerprint,
 }
 
-/// Checks every invariant between slots, slabs, frames, links and counts. Changes wait meanwhile.
+/// Checks every invariant between slots, slabs, frames, links and counters. All changes are paused meanwhile.
 pub fn invariants(core: &Core) -> Result<(), Violation> {
-    // In this order: the first two may be waiting for memory that only swap-outs can free.
+    // Pause requests last. Maintenance and the refill thread may be waiting for memory that only swap-out
+    // requests can free.
     let _maintenance = core.maintenance_quiesce.lock().unpoisoned();
     let _refill = core.frames.pause();
     let _requests = core
@@ -62,7 +64,7 @@ pub fn invariants(core: &Core) -> Result<(), Violation> {
         .each_ref()
         .map(|quiesce_lock| quiesce_lock.0.write().unpoisoned());
 
-    // The slabs come first, since the checks of the slots rely on their records.
+    // Check the slabs first, because the checks of the slots trust the slab records.
     let mut frames = Fingerprint::default();
     let live_objects = core.slabs.verify(&mut frames)?;
     for frame in core
@@ -209,17 +211,17 @@ impl SlotTotals {
     }
 }
 
-/// What reading every page found.
+/// The result of reading every page.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ReadReport {
     pub pages: u64,
     pub unreadable: u64,
-    /// The first of those, in bytes.
+    /// The byte offset of the first unreadable page.
     pub first_unreadable: Option<u64>,
 }
 
-/// Reads every page that holds data, and leaves its age and its place alone. `progress` is called
-/// with thousandths.
+/// Reads every page that holds data, without changing its age or promoting it. `progress` is called with the
+/// fraction done, in thousandths.
 pub fn read_all(core: &Core, reader: &mut Reader, mut progress: impl FnMut(u32)) -> ReadReport {
     let (mut report, mut next, mut page_bytes) = (ReadReport::default(), 0, [0; PAGE]);
     let total = core.counters.get(Count::Data).max(1);

@@ -1,14 +1,17 @@
-//! How maintenance knows that its copy of a page is still the page.
+//! Lets maintenance detect that a page was written after maintenance copied it.
 //!
-//! Copying a page sets its slot's watched bit, and every write clears the bit. The bit alone would
-//! not do: a second copy of the same page would set it again, and so vouch for the first copy too.
-//! So watches come in *rounds*. Within a round the page numbers only rise, which means that no bit
-//! is set twice. Watching any other page starts a new round, and that voids all earlier watches.
-//! A caller that gets the order wrong wastes its work, but cannot publish old contents.
+//! Copying a page sets the *watched* bit in its slot, and every write clears that bit. The bit alone is not
+//! enough. After a copy, a write and a second copy, the bit is set again, and the stale first copy would look
+//! valid.
+//!
+//! So watches are grouped in *rounds*. Within a round, each watched page has a higher number than the one
+//! before, so no bit is set twice. Watching a page out of that order starts a new round, which invalidates
+//! all earlier watches. A caller that gets the order wrong wastes its work, but cannot publish stale
+//! contents.
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-/// The right to publish one copy of a page. [`Leaf::watch`](super::table::Leaf::watch) gives it, and
+/// The right to publish one copy of a page. [`Leaf::watch`](super::table::Leaf::watch) creates it, and
 /// [`Leaf::unchanged`](super::table::Leaf::unchanged) checks it.
 #[derive(Clone, Copy, Debug)]
 pub struct Watch {
@@ -22,13 +25,13 @@ impl Watch {
     }
 }
 
-/// The current round in the high half, and the page that it watched last in the low half. A watch
-/// lasts for one step of maintenance, so the round's number cannot wrap around under it.
+/// The current round's number in the high 32 bits, and the last watched page in the low 32 bits. A watch
+/// lives for only one maintenance step, so the round's number cannot wrap around during its life.
 #[derive(Default)]
 pub struct Rounds(AtomicU64);
 
 impl Rounds {
-    /// The caller holds the leaf of `page`.
+    /// Creates a watch on `page`. The caller must hold the lock of that page's leaf.
     pub fn watch(&self, page: u32) -> Watch {
         let round_after = |last: u64| {
             let is_in_order = page > last as u32;

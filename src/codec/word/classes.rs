@@ -1,16 +1,18 @@
-//! How the encoder sorts tokens: by *source*, which is a kind with a range of arguments, and by
-//! *shape*, which is a range of residuals. The trainer makes ops of the commonest pairs. None of
-//! this is stored, so it may change.
+//! Groups the encoder's tokens into classes.
+//!
+//! A class is a *source* and a *shape*. A source is an op kind with a range of arguments. A shape is a range
+//! of residuals. The trainer makes an op for each of the most common classes. Classes are not part of the
+//! stored format, so they may change.
 
 use super::model::{COMMON_WORDS, MAX_OPERAND_BITS, Op, kind};
 use crate::codec::WORDS;
 
-/// The first numbers have a range each. Each further range ends at twice its start.
+/// Each number below this has a range to itself. Each later range ends at twice its start.
 const SINGLES: usize = 16;
-/// Enough for any count, distance or common word.
+/// The number of ranges. They cover every count, every distance and every index of a common word.
 pub const RANGES: usize = SINGLES + (COMMON_WORDS / SINGLES).ilog2() as usize;
 
-/// The first number of a range, and the bits that tell its numbers apart.
+/// Describes range `number` as (its first value, the bits needed to pick a value in it).
 const fn range(number: usize) -> (u16, u32) {
     if number < SINGLES {
         return (number as u16, 0);
@@ -36,10 +38,11 @@ pub fn range_of(value: usize) -> usize {
     RANGE_OF[value % COMMON_WORDS].into()
 }
 
-/// The op for a range of counts of a run, or of literals. `None` if no page needs it.
+/// The op of `kind` (`RUN` or `LITERALS`) for the counts in range `number`. `None` if no page can have such a
+/// count.
 pub fn counting_op(kind: u8, number: usize) -> Option<Op> {
     let (first, bits) = range(number);
-    // A single equal word is no run.
+    // A run has at least two words. A single equal word uses a `STRIDE` op.
     let least = 1 + usize::from(kind == kind::RUN);
     (least..=WORDS)
         .contains(&first.into())
@@ -49,22 +52,24 @@ pub fn counting_op(kind: u8, number: usize) -> Option<Op> {
 pub const ZERO: usize = 0;
 pub const STRIDE: usize = 1;
 pub const STEP: usize = 2;
-/// Each of these is the first of [`RANGES`] sources.
+/// `NEAR`, `RESTRIDE` and `COMMON` each start a block of [`RANGES`] sources, one for each range of arguments.
 pub const NEAR: usize = 3;
 pub const RESTRIDE: usize = NEAR + RANGES;
 pub const COMMON: usize = RESTRIDE + RANGES;
 pub const SOURCES: usize = COMMON + RANGES;
 
-/// Pointers are aligned, and some numbers are in a word's upper half.
+/// The numbers of low zero bits that a residual can leave out. Pointers are aligned, and some numbers are in
+/// the upper half of a word.
 const SHIFTS: [u32; 5] = [0, 3, 4, 8, 32];
 const WIDTHS: [u32; 12] = [2, 4, 6, 8, 10, 12, 16, 20, 24, 32, 40, 48];
-/// No residual; then each shift and width, positive and negative; then those too wide for any op.
+/// The number of shapes. Shape 0 means no residual. Then come a positive and a negative shape for each shift
+/// and width. The last shapes are for residuals that are too wide for any op.
 pub const SHAPES: usize = 128;
 pub const EXACT: usize = 0;
 const TOO_WIDE: usize = 1 + 2 * SHIFTS.len() * WIDTHS.len();
 
-/// By the residual's trailing zeros, up to the largest shift, and by its length in bits. A negative
-/// residual has the next shape.
+/// The shape of a positive residual. It is indexed by the residual's trailing zeros (capped at 32), and then
+/// by its length in bits. For a negative residual, add one to the shape.
 static SHAPE_OF: [[u8; 64]; 33] = {
     let (mut table, mut at, mut row) = ([[0; 64]; 33], 0, 0);
     while at < 64 * table.len() {
@@ -94,7 +99,8 @@ pub fn shape_of(residual: u64) -> usize {
     (usize::from(SHAPE_OF[zeros as usize][length as usize]) + (residual >> 63) as usize) % SHAPES
 }
 
-/// The narrowest op for a source and a shape, if there can be one.
+/// The op with the fewest operand bits that covers `source` and `shape`. `None` if the operands would be too
+/// wide.
 pub fn op_for(source: usize, shape: usize) -> Option<Op> {
     let (kind, arguments) = match source {
         ZERO => (kind::ZERO, (0, 0)),

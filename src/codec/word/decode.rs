@@ -1,18 +1,19 @@
-//! The decoder. It has no `unsafe`, and every token makes at least one word, so no input can take
-//! it out of bounds or keep it from ending.
+//! The word codec's decoder. Any input is safe: the code has no `unsafe`, and it always ends because every
+//! token produces at least one word.
 
 use super::Tokens;
 use super::model::{CODES, COMMON_WORDS, CONTEXTS, Model, OPS, kind};
 use crate::codec::{PAGE, Page, WORDS, put_word, word};
 
-/// At least 57 bits from bit `position` on.
+/// Loads at least 57 bits of `tokens`, starting at bit `position`.
 #[inline(always)]
 fn peek(tokens: &Tokens, position: usize) -> u64 {
     let next = tokens[position / 8 % PAGE..].first_chunk();
     u64::from_le_bytes(next.copied().unwrap_or_default()) >> (position % 8)
 }
 
-/// Returns how many bytes of `tokens` it took. Not all damage shows here: the page's check finds it.
+/// Returns the bytes of `tokens` consumed, or `None` for invalid input. Some damage is not detected here, and
+/// is caught by the page's checksum.
 #[inline(always)]
 pub fn decode(
     model: &Model,
@@ -22,7 +23,7 @@ pub fn decode(
 ) -> Option<usize> {
     let mut contexts = [0_u8; WORDS];
     let (mut index, mut stride, mut position) = (0, 1_usize, 0);
-    // The word before the first is zero.
+    // The first word's reference is zero. Index -1 wraps around to the page's last word.
     put_word(page, WORDS - 1, 0);
     while index < WORDS {
         let back = index.wrapping_sub(stride) % WORDS;

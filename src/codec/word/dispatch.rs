@@ -1,5 +1,7 @@
-//! The codec, compiled once for any processor and once for x86-64 with BMI and LZCNT, whose shifts
-//! and bit scans are quicker. AArch64 has the like in its baseline.
+//! Chooses at run time between two builds of the word codec.
+//!
+//! One build runs on any CPU. The other needs x86-64 with BMI and LZCNT, which have faster shifts and bit
+//! scans. AArch64 needs no second build, because its base instruction set has the equivalents.
 #![allow(unsafe_code)]
 
 use super::{Codebook, Model, Tokens};
@@ -17,7 +19,7 @@ macro_rules! dispatched {
                     super::$name::$name($($argument),*)
                 }
                 if is_x86_feature_detected!("bmi1") && is_x86_feature_detected!("bmi2") && is_x86_feature_detected!("lzcnt") {
-                    // SAFETY: the processor has the instructions.
+                    // SAFETY: the check above shows that the CPU has these instructions.
                     return unsafe { quick($($argument),*) };
                 }
             }
@@ -27,7 +29,8 @@ macro_rules! dispatched {
 }
 
 dispatched! {
-    /// Encodes a page with a `codebook` that has loaded a model. `None` if that is not worth it.
+    /// Encodes a page into `tokens` and `literals`. `codebook` must have a model loaded. `None` if the page
+    /// should be stored without this codec.
     encode(
         codebook: &Codebook,
         page: &Page,
@@ -37,6 +40,6 @@ dispatched! {
 }
 
 dispatched! {
-    /// Returns how many bytes of `tokens` it took, or `None` if they and `literals` make no page.
+    /// Decodes a page, and returns the bytes of `tokens` consumed. `None` if the input is invalid.
     decode(model: &Model, tokens: &Tokens, literals: &[u8], page: &mut Page) -> Option<usize>
 }

@@ -1,4 +1,4 @@
-//! The encoder, and the tables that it derives from a model.
+//! The word codec's encoder, and the lookup tables that it builds from a model.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -13,11 +13,11 @@ use crate::codec::{PAGE, Page, WORDS, put_word};
 #[repr(C)]
 pub struct Code {
     bits: u8,
-    /// 0 if there is none.
+    /// The code's length in bits, or 0 if the op has no code in this context.
     length: u8,
 }
 
-/// What the encoder needs of an [`Op`].
+/// The fields of a [`WordOp`] that the encoder needs.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Fields {
@@ -40,7 +40,8 @@ pub struct Codebook {
 }
 
 impl Codebook {
-    /// False unless whatever is encoded with `model` is sure to decode.
+    /// Builds the tables from `model`. Returns false if the model is damaged so that an encoded page might
+    /// not decode.
     pub fn load(&mut self, model: &Model) -> bool {
         self.codes.as_flattened_mut().fill(Code::default());
         self.escapes.fill(Code::default());
@@ -83,7 +84,8 @@ impl Codebook {
 }
 
 impl Parser {
-    /// False if an op is unsound, or some count has none.
+    /// Builds the tables of the cheapest ops from `model`. Returns false if an op is invalid, or if some
+    /// length of a run or of literals has no op.
     pub(super) fn load(&mut self, model: &Model) -> bool {
         let ops = &model.ops;
         if !ops.iter().all(Op::is_sound) {
@@ -123,7 +125,7 @@ impl Parser {
                 }
             }
         }
-        // A run of one word is that word with no residual, which is quicker to decode.
+        // Encode a run of one word as a `STRIDE` op with no residual, which is faster to decode.
         let is_single = |op: &Op| {
             Some(Op { context: 0, ..*op }) == classes::op_for(classes::STRIDE, classes::EXACT)
         };
@@ -151,7 +153,8 @@ struct Writer<'a> {
     codebook: &'a Codebook,
     contexts: &'a mut [u8; WORDS],
     tokens: &'a mut Tokens,
-    /// The bits written. Past a page's worth they overwrite the first, and the result is dropped.
+    /// The number of bits written. After a page's worth, writing wraps around to the start of `tokens`, and
+    /// `encode` discards the result.
     position: usize,
     literals: &'a mut Page,
     literal_count: usize,
@@ -208,7 +211,7 @@ impl Sink for Writer<'_> {
     }
 }
 
-/// `None` if the page is better off without this codec.
+/// Returns `None` if the page should be stored without this codec.
 #[inline(always)]
 pub fn encode(
     codebook: &Codebook,
@@ -227,6 +230,6 @@ pub fn encode(
     };
     codebook.parser.parse(page, &mut writer);
     let (tokens, literals) = (writer.position.div_ceil(8), writer.literal_count * 8);
-    // In a page that is mostly literals, tokens cut zstd's matches short for little gain.
+    // If the page is mostly literals, the few tokens gain little, and they break up zstd's matches.
     (tokens + literals < PAGE && literals <= PAGE / 2).then_some(Part { tokens, literals })
 }

@@ -1,13 +1,17 @@
-//! The dense codec for memory pages, which are mostly aligned pointers and small numbers in objects of a
-//! few sizes.
+//! The word codec: the dense codec for memory pages. Such pages hold mostly aligned pointers and small
+//! numbers, in heap objects of a few sizes.
 //!
-//! A page is 512 words. Each is a *reference* plus a small *residual*. The usual reference is the
-//! word one *stride* back, which in a heap is the same field of the previous object. An *op* says
-//! which reference it is, and how wide the residual. Ops have Huffman codes, chosen by the op one
-//! stride back. Words that fit no op are *literals*, and are kept apart for zstd to work on.
+//! A page is 512 words of 8 bytes. Each word is encoded as a *reference* (a predicted value) plus a small
+//! *residual*. The usual reference is the word one *stride* back, which in a heap is the same field of the
+//! previous object.
 //!
-//! Ops and codes are in a [`Model`] that is trained on the store's own pages. The codec is plain
-//! integer code, so it gives the same bytes on every processor.
+//! The output is a series of *tokens*, each an *op* and its operands. The op says which reference to use, and
+//! how many bits the residual has. Ops are Huffman coded. The op one stride back is the *context*, which
+//! selects the table of codes. Words that no op predicts cheaply are *literals*. They are collected
+//! separately, and compressed with zstd.
+//!
+//! The ops and their codes form a [`WordModel`], which is trained on the store's own pages. The codec uses
+//! only integer arithmetic, so its output is the same on every CPU.
 
 mod classes;
 mod decode;
@@ -25,5 +29,6 @@ pub use self::model::Model;
 pub use self::train::train;
 use super::PAGE;
 
-/// A page's tokens, and after them any bytes. Its fixed length spares the bounds checks.
+/// A buffer for one page's tokens. The bytes after the tokens may be anything. The fixed length lets the
+/// compiler drop the bounds checks.
 pub type Tokens = [u8; PAGE + 8];

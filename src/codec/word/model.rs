@@ -1,43 +1,47 @@
-//! The trained tables, as the decoder uses them and as they are stored. Any bytes are a model that
-//! is safe to decode with; [`Codebook`](super::Codebook) checks one before it encodes.
+//! The word codec's trained tables. The decoder uses them directly in their stored form.
+//!
+//! Decoding is safe with any bytes as a model. Before encoding, [`Codebook`](super::Codebook) validates the
+//! model.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 pub const OPS: usize = 512;
-/// Only the first ops can have codes. The others are reached through an escape.
+/// The number of ops that can have a Huffman code. A later op is written as an escape and the op's number.
 pub const CODED_OPS: usize = 256;
 pub const OP_BITS: u32 = OPS.ilog2();
 pub const CONTEXTS: usize = 64;
-/// The longest code.
+/// The length of the longest Huffman code, in bits.
 pub const CODE_BITS: u32 = 8;
 pub const CODES: usize = 1 << CODE_BITS;
 pub const COMMON_WORDS: usize = 1024;
-/// With its code, that is what one unaligned load is sure to give.
+/// The most bits in an op's operands. One unaligned 8-byte load always covers this many bits plus the op's
+/// code.
 pub const MAX_OPERAND_BITS: u32 = 48;
 pub const MAGIC: [u8; 8] = *b"words v1";
 
-/// What an op does. All but the last three make one word, and name its reference.
+/// The kinds of op. The first six each produce one word, and are named after that word's reference.
 pub mod kind {
     /// The word one stride back.
     pub const STRIDE: u8 = 0;
     pub const ZERO: u8 = 1;
-    /// The word one stride back, plus its difference from the one a stride before it.
+    /// The word one stride back, plus the difference between that word and the word two strides back.
     pub const STEP: u8 = 2;
-    /// The word as far back as the argument says.
+    /// An earlier word. The argument is its distance in words.
     pub const NEAR: u8 = 3;
-    /// The same, and the argument becomes the stride.
+    /// As for `NEAR`, and the distance also becomes the new stride.
     pub const RESTRIDE: u8 = 4;
-    /// The common word with the argument's number.
+    /// A word from the model's table of common words. The argument is its index.
     pub const COMMON: u8 = 5;
-    /// As many words as the residual says, each equal to the word one stride back.
+    /// Copies words from one stride back. The residual is the number of words.
     pub const RUN: u8 = 6;
-    /// As many literals as the residual says.
+    /// Takes words from the literals. The residual is the number of words.
     pub const LITERALS: u8 = 7;
     /// The residual is the number of another op, whose operands follow.
     pub const ESCAPE: u8 = 8;
 }
 
-/// After an op's code come its *operands*: `width` bits for the residual, then the argument's.
+/// One op of a model. In the token stream, the op's code is followed by its *operands*: `width` bits for the
+/// residual, and then the bits for the argument.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Op {
@@ -50,17 +54,17 @@ pub struct Op {
     pub argument_mask: u16,
     pub kind: u8,
     pub width: u8,
-    /// The length of both operands.
+    /// The total length of both operands, in bits.
     pub bits: u8,
-    /// The context of the token that starts one stride later.
+    /// Selects the table of codes for the token that starts one stride after this op's token.
     pub context: u8,
 }
 
 impl Op {
     pub const ESCAPE: Self = Self::new(kind::ESCAPE, (0, 0, OP_BITS), (0, 0));
 
-    /// An op for `2^width` residuals from `bias` in steps of `2^shift`, and for
-    /// `2^argument_bits` arguments from `base`.
+    /// An op that covers `2^width` residuals, starting at `bias` in steps of `2^shift`. It covers
+    /// `2^argument_bits` arguments, starting at `base`.
     pub const fn new(
         kind: u8,
         (bias, shift, width): (u64, u32, u32),
@@ -92,7 +96,8 @@ impl Op {
             + usize::from(self.base)
     }
 
-    /// Whether its fields agree, and each range is aligned, so that an operand is a field of bits.
+    /// True if the fields are consistent, and the ranges of residuals and arguments are aligned. The encoder
+    /// relies on the alignment: it extracts operands with only a shift and a mask.
     pub fn is_sound(&self) -> bool {
         let (width, argument_bits) = (u32::from(self.width), self.argument_mask.count_ones());
         let residuals = (self.bias, self.scale.trailing_zeros(), width);
@@ -108,7 +113,7 @@ impl Op {
                 }
     }
 
-    /// Whether it can stand for every token that `other` can.
+    /// True if this op can encode every token that `other` can.
     pub fn covers(&self, other: &Self) -> bool {
         let residuals = |op: &Self| {
             let first = i128::from(op.bias as i64);
@@ -131,12 +136,12 @@ impl Op {
     }
 }
 
-/// What some bits decode to.
+/// An entry of a Huffman decoding table.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Entry {
     pub op: u8,
-    /// How many of the bits are its code.
+    /// The length of the op's code, in bits.
     pub length: u8,
 }
 
@@ -145,15 +150,16 @@ pub struct Entry {
 pub struct Model {
     pub(super) magic: [u8; 8],
     pub(super) ops: [Op; OPS],
-    /// By context, and by the next bits.
+    /// The Huffman decoding tables, indexed by context and then by the next [`CODE_BITS`] bits of input.
     pub(super) tables: [[Entry; CODES]; CONTEXTS],
     pub(super) common: [u64; COMMON_WORDS],
-    /// The usual length of each op's code, for the encoder to choose by.
+    /// The typical length of each op's code, in bits. The encoder uses it to pick the cheapest op.
     pub(super) costs: [u8; OPS],
 }
 
 impl Model {
-    /// The model that `bytes` start with, if they do, and the rest. They must be aligned.
+    /// Splits `bytes` into the model at their start and the rest. The model is `None` if there is none, or if
+    /// `bytes` is not 8-byte aligned.
     pub fn split_from(bytes: &[u8]) -> (Option<&Self>, &[u8]) {
         match Self::ref_from_prefix(bytes) {
             Ok((model, rest)) if model.magic == MAGIC => (Some(model), rest),

@@ -1,4 +1,4 @@
-//! Choosing a token for each word of a page. The encoder and the trainer share it.
+//! Chooses a token for each word of a page. Both the encoder and the trainer use this parser.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -6,18 +6,20 @@ use super::classes::{self, RANGES, SHAPES, SOURCES, range_of, shape_of};
 use super::model::{COMMON_WORDS, OP_BITS, OPS, kind};
 use crate::codec::{Page, WORDS, scatter, word};
 
-/// A word that costs more bits than this is a literal, since zstd does better with it.
+/// The most bits to spend on one word. A costlier word becomes a literal, because zstd encodes it in fewer.
 const MOST_BITS: u32 = 30;
-/// The same after a literal, where a token would cut a string in two.
+/// The lower limit, in bits, for a word that follows a literal. A token there would cut a string in two.
 const MOST_BITS_AFTER_LITERAL: u32 = 24;
 const COMMON_HASH_BITS: u32 = 12;
 const RECENT_HASH_BITS: u32 = 9;
-/// Words that agree above this bit are likely pointers to the same part of memory.
+/// The low bits that the search for a similar word ignores. Words that agree in the other bits are probably
+/// pointers to the same area of memory.
 const UPPER: u32 = 12;
-/// A new stride is judged by this many words after it.
+/// The number of following words that are used to estimate the gain from a new stride.
 const LOOK_AHEAD: usize = 4;
 
-/// A token's cost in bits, above its op's number.
+/// An op's number in the low bits, and the token's cost in bits above that. So the cheapest choice sorts
+/// first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
 pub struct Choice(u16);
@@ -40,45 +42,46 @@ impl Choice {
     }
 }
 
-/// What the search looks things up in.
+/// The lookup tables that the search for tokens uses.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Parser {
     common: [u64; COMMON_WORDS],
     /// The cheapest op for each source and shape.
     pub choices: [[Choice; SHAPES]; SOURCES],
-    /// The same for each range of counts, of a run and of literals.
+    /// The cheapest op for each range of counts: row 0 for runs, and row 1 for literals.
     pub counting: [[Choice; RANGES]; 2],
-    /// Common words by their hash, and by that of their upper bits.
+    /// Indices into `common`: row 0 by the hash of the whole word, and row 1 by the hash of its upper bits.
     by_hash: [[u16; 1 << COMMON_HASH_BITS]; 2],
 }
 
 #[derive(Clone, Copy)]
 pub struct Token {
     pub choice: Choice,
-    /// [`SOURCES`] for a run or literals.
+    /// The token's source class, or [`SOURCES`] for a run or for literals.
     pub source: usize,
     pub argument: usize,
-    /// For a run or literals, their count.
+    /// For a run or for literals, this is the number of words.
     pub residual: u64,
 }
 
-/// Takes a page's tokens in order.
+/// Receives a page's tokens and literals in order.
 pub trait Sink {
-    /// `back` is the word one stride before `index`, which gives the context.
+    /// Receives the token that starts at word `index`. `back` is the index one stride earlier, whose op is
+    /// the context.
     fn token(&mut self, index: usize, back: usize, token: Token);
 
     fn literal(&mut self, value: u64);
 }
 
-/// The last words that were searched for, in tables like [`Parser::by_hash`].
+/// The indices of recently searched words in the page, hashed in the same two ways as [`Parser::by_hash`].
 type Recent = [[u16; 1 << RECENT_HASH_BITS]; 2];
 
 impl Parser {
     pub fn set_common(&mut self, common: &[u64; COMMON_WORDS]) {
         self.common = *common;
         self.by_hash.as_flattened_mut().fill(0);
-        // The commonest come first, and win a place.
+        // `common` has the most common words first. Insert in reverse, so that those win any hash collision.
         for (number, &value) in common.iter().enumerate().rev() {
             self.by_hash[0][scatter(value, COMMON_HASH_BITS)] = number as u16;
             self.by_hash[1][scatter(value >> UPPER, COMMON_HASH_BITS)] = number as u16;
@@ -113,7 +116,7 @@ impl Parser {
                 }
             }
             index += length;
-            // A stride never reaches before the page, once there is a first word.
+            // This cannot underflow: `index` is at least 1 here, and a stride never reaches before the page.
             before = word(page, index - stride);
         }
         self.end_literals(WORDS, stride, literals, sink);
@@ -152,7 +155,8 @@ impl Parser {
         }
     }
 
-    /// The cheapest token that it finds for a word that differs from `before`.
+    /// Finds a cheap token for the word at `index`. That word differs from `before`, the word one stride
+    /// back.
     #[inline(always)]
     fn search(
         &self,
@@ -172,7 +176,7 @@ impl Parser {
             return self.token(classes::STEP, 0, 0);
         }
         let mut best = self.token(classes::STRIDE, 0, difference);
-        // In half bits, as is a gain.
+        // Costs and gains are counted in half bits.
         let mut least = 2 * best.choice.bits() as i32;
         let mut offer = |token: Token, gain: i32| {
             let cost = 2 * token.choice.bits() as i32 - gain;
@@ -226,7 +230,7 @@ impl Parser {
     }
 }
 
-/// Roughly a residual's bits, where it may be in the word's upper half.
+/// Estimates the bits needed for `residual`. Its low 32 bits are not counted if they are all zero.
 #[inline(always)]
 fn length_of(residual: u64) -> i32 {
     let number = if residual as u32 == 0 {
@@ -237,7 +241,7 @@ fn length_of(residual: u64) -> i32 {
     (number.unsigned_abs() | 1).ilog2() as i32
 }
 
-/// Roughly the bits of the words after `index`, were `stride` the stride.
+/// Estimates the bits needed for the [`LOOK_AHEAD`] words after `index`, if the stride were `stride`.
 #[inline(always)]
 fn cost_ahead(page: &Page, index: usize, stride: usize) -> i32 {
     let bits = |at: usize| match word(page, at).wrapping_sub(word(page, at - stride)) {

@@ -1,4 +1,4 @@
-//! The word codec beside models that its trainer would never make.
+//! Tests the word codec's two builds against each other, and the codec with damaged models.
 
 use fastrand::Rng;
 use zerocopy::{FromZeros, IntoBytes};
@@ -43,7 +43,7 @@ fn noise_ends_the_decoder_in_bounds_with_any_model() {
     let (mut model, mut tokens, mut literals, mut page) =
         (trained(random), [0; _], [0; PAGE], [0; _]);
     for round in 0..4000 {
-        // The model is sound at first, and ends as noise.
+        // The model starts valid, and is damaged a little more in each round until it is noise.
         let bytes = model.as_mut_bytes();
         (0..round / 30).for_each(|_| bytes[random.usize(..bytes.len())] = random.u8(..));
         random.fill(&mut tokens);
@@ -67,7 +67,7 @@ fn a_damaged_model_is_refused_or_still_gives_every_page_back() {
     for _ in 0..600 {
         let bytes = model.as_mut_bytes();
         bytes.copy_from_slice(&sound);
-        // The first ops are those in use.
+        // Damage the start of the model more often, because the first ops are the most used.
         bytes[random.usize(..sound.len()) >> random.u32(..6)] ^= 1 << random.u8(..8);
         if !codebook.load(&model) {
             refused += 1;

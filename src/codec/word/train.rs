@@ -1,4 +1,4 @@
-//! Training a model. Unlike the rest of the codec, it allocates.
+//! Trains a model for the word codec. Unlike the rest of the codec, training allocates.
 
 use std::cmp::Reverse;
 
@@ -12,14 +12,15 @@ use super::model::{
 use super::parse::{Choice, Parser, Sink, Token};
 use crate::codec::{Page, WORDS, scatter, word};
 
-/// The number that the escape gets.
+/// The number of the escape op.
 const ESCAPE: usize = CODED_OPS - 1;
-/// Smaller words are cheap as they are.
+/// The smallest value that can be a common word. Smaller values are already cheap to encode.
 const LEAST_COMMON: u64 = 1 << 8;
-/// A context's counts are filled up with this many tokens, in the proportions of all contexts.
+/// The number of imaginary tokens added to each context's counts. They are divided among the ops in
+/// proportion to each op's use over all contexts.
 const SMOOTHING: f64 = 40.0;
 
-/// Makes a model for pages like these. Any number will do, even none.
+/// Trains a model on `pages`. Any number of pages works, even zero.
 pub fn train(pages: &[&Page]) -> Option<Box<Model>> {
     let (mut model, mut parser) = (
         Model::new_box_zeroed().ok()?,
@@ -28,7 +29,8 @@ pub fn train(pages: &[&Page]) -> Option<Box<Model>> {
     model.magic = MAGIC;
     choose_common_words(pages, &mut model.common);
 
-    // At first every pair of source and shape may be an op, and only its operands count.
+    // For the first parse, allow an op for every source and shape. Its cost is its operand bits plus a guess
+    // at the length of its code.
     parser.set_common(&model.common);
     for (source, row) in parser.choices[..SOURCES].iter_mut().enumerate() {
         for (shape, choice) in row.iter_mut().enumerate() {
@@ -43,7 +45,7 @@ pub fn train(pages: &[&Page]) -> Option<Box<Model>> {
         parser.load(&model).then_some(())?;
     }
 
-    // Ops are put in order of use, since the first have codes and contexts of their own.
+    // Sort the ops by use, because only the first ops get a Huffman code and a context of their own.
     let uses = Counts::of(pages, &parser, &model).uses();
     let ops = model.ops.into_iter().zip(uses);
     set_ops(
@@ -56,7 +58,7 @@ pub fn train(pages: &[&Page]) -> Option<Box<Model>> {
     Some(model)
 }
 
-/// The words that are on the most pages.
+/// Fills `common` with the words that occur in the most pages.
 fn choose_common_words(pages: &[&Page], common: &mut [u64; COMMON_WORDS]) {
     #[derive(Clone, Copy, Default)]
     struct Seen {
@@ -130,14 +132,14 @@ impl Sink for Counts {
     fn literal(&mut self, _: u64) {}
 }
 
-/// Takes the ops that any page may need, and then the commonest.
+/// Chooses the model's ops: first those that any page may need, and then the most used in the sample.
 fn choose_ops(counts: &Counts, model: &mut Model) {
     let counting = [kind::RUN, kind::LITERALS]
         .into_iter()
         .flat_map(|kind| (0..RANGES).filter_map(move |range| classes::counting_op(kind, range)));
     let exact = [classes::ZERO, classes::STRIDE, classes::STEP]
         .map(|source| classes::op_for(source, EXACT));
-    // Wide ops keep pages that are unlike the sample from becoming all literals.
+    // Without these wide ops, a page that differs from the sample would become all literals.
     let either_sign = |kind, width, arguments| {
         [0, u64::MAX << width].map(|bias| Op::new(kind, (bias, 0, width), arguments))
     };
@@ -178,13 +180,13 @@ fn choose_ops(counts: &Counts, model: &mut Model) {
     set_ops(ops, model);
 }
 
-/// Numbers the ops by their counts, and sets their costs and contexts.
+/// Stores `ops` in the model, most used first, and sets each op's cost and context.
 fn set_ops(mut ops: Vec<(Op, u32)>, model: &mut Model) {
     ops.sort_by_key(|&(_, count)| Reverse(count));
     let total: u32 = ops.iter().map(|&(_, count)| count + 1).sum();
     ops.insert(ESCAPE, (Op::ESCAPE, 0));
     for (number, (op, count)) in ops.into_iter().enumerate() {
-        // Context 0 is for words that start no token.
+        // Context 0 is reserved for words at which no token starts.
         let context = (number + 1).min(CONTEXTS - 1) as u8;
         model.ops[number] = Op { context, ..op };
         model.costs[number] = (total / (count + 1)).ilog2().min(OP_BITS + 4) as u8;
@@ -197,7 +199,8 @@ fn fit_codes(counts: &Counts, model: &mut Model) {
     for (table, row) in model.tables.iter_mut().zip(&counts.by_context) {
         let weight = |op: usize| f64::from(row[op]) + SMOOTHING * f64::from(uses[op] + 1) / total;
         let all: f64 = (0..OPS).map(weight).sum();
-        // A rarer op would waste more of the table than an escape costs it.
+        // An op that is rarer than 1 in 700 gets no code. Its code would make the other codes longer by more
+        // than the escape costs.
         let (coded, escaped): (Vec<_>, Vec<_>) =
             (0..OPS).partition(|&op| op < ESCAPE && weight(op) * 700.0 > all);
         let mut weights: Vec<_> = coded.into_iter().map(|op| (op, weight(op))).collect();
@@ -206,8 +209,9 @@ fn fit_codes(counts: &Counts, model: &mut Model) {
     }
 }
 
-/// Gives each op a code. All start at the longest, and the one that gains most for the room it
-/// takes is shortened while there is room.
+/// Assigns a prefix code to each op, and fills the decoding table. All codes start at the longest length.
+/// Then, while table entries are free, the code that gains the most for each entry it takes is shortened by
+/// one bit.
 fn fill_table(table: &mut [Entry; CODES], weights: &[(usize, f64)]) {
     let mut codes: Vec<_> = weights
         .iter()
@@ -226,7 +230,7 @@ fn fill_table(table: &mut [Entry; CODES], weights: &[(usize, f64)]) {
     let mut next = 0_usize;
     for (entries, op, _) in codes {
         let length = CODE_BITS - entries.ilog2();
-        // Bits are read from the lowest up.
+        // The decoder reads the lowest bit first, so the table is indexed by the reversed code.
         for code in next..next + entries {
             table[code.reverse_bits() >> (usize::BITS - CODE_BITS)] = Entry {
                 op: op as u8,

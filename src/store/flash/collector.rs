@@ -1,9 +1,10 @@
-//! Garbage collection: moving the live records of the emptiest segment to the log's end.
+//! Garbage collection for flash. It frees the emptiest segment, the *victim*, by copying its live records to
+//! the end of the log.
 //!
-//! It can always finish, for two reasons. New records are never written while fewer than
-//! [`RESERVED_SEGMENTS`] are free, so a collection that the write budget stops keeps its room. And
-//! should crashes or failed writes use up even those, the victim's records move to RAM instead,
-//! which needs no segment and less than maintenance's margin.
+//! Collection can always finish, for two reasons. First, new records are never written while fewer than
+//! [`RESERVED_SEGMENTS`] segments are free. So a collection that the write budget interrupts still has room
+//! when it resumes. Second, if crashes or failed writes use up even those segments, the victim's records move
+//! to RAM instead. That needs no segment, and fits in the memory margin kept for maintenance.
 
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;
@@ -18,29 +19,31 @@ use crate::store::slot::{Place, Record, Slot, Tier};
 use crate::store::table::WINDOW;
 use crate::sys::Unpoisoned;
 
-/// Free segments that only collection may open.
+/// The number of free segments that only garbage collection may use.
 pub const RESERVED_SEGMENTS: usize = 2;
-/// A fuller segment would cost more than ten writes for each byte that it frees.
+/// The most live bytes that a victim may have. Collecting a fuller segment would write about ten bytes or
+/// more for each byte that it frees.
 pub const WORTH_COLLECTING: u64 = SEGMENT_BYTES as u64 * 9 / 10;
-/// Records have no pointer back to their slots, so each step searches this many windows.
+/// The most windows of the slot table that one step searches. The search is needed because a record does not
+/// point back to its slot.
 const WINDOWS_PER_STEP: usize = 1024;
 
 /// The segment being emptied.
 struct Victim {
     segment: u32,
-    /// It may have emptied by itself and been filled anew.
+    /// Detects that the segment became empty by other means, and was then reused.
     generation: u64,
-    /// Where the search for its pages goes on.
+    /// The page at which the search for the victim's pages resumes.
     next: u32,
 }
 
 pub struct Collector {
     victim: Option<Victim>,
-    /// The victim's pages that were found and are still to move, and their bytes.
+    /// The victim's pages that have been found but not yet moved. `found_bytes` is the size of their records.
     found: Vec<u32>,
     found_bytes: u64,
     contents: SharedBuffer,
-    /// How often each segment could not be read.
+    /// For each segment, the number of times in a row that reading it has failed.
     misreads: Vec<u8>,
 }
 
@@ -61,13 +64,14 @@ impl Collector {
         }
     }
 
-    /// Whether new records must wait for collection.
+    /// True if so few segments are free that new records must wait for garbage collection.
     pub fn is_needed(log: &Log, flash: &Flash) -> bool {
         let wanted = RESERVED_SEGMENTS + usize::from(log.is_closed());
         log.free_segments(flash).take(wanted).count() < wanted
     }
 
-    /// Searches a part of the table, and moves the records found once they make a batch.
+    /// Searches the next part of the slot table, and moves the records found once there are enough for a
+    /// batch.
     pub fn step(&mut self, log: &mut Log, io: WriteContext) -> Result<(), FlashStop> {
         let flash = io.flash;
         io.allowance()?;
@@ -105,7 +109,8 @@ impl Collector {
         self.found_bytes = 0;
     }
 
-    /// True at the end of the table.
+    /// Adds the victim's pages in the next part of the slot table to `found`. Returns true at the end of the
+    /// table.
     fn search(&mut self, victim: &mut Victim, io: WriteContext) -> bool {
         let table = &io.core.table;
         for _ in 0..WINDOWS_PER_STEP {
@@ -126,7 +131,7 @@ impl Collector {
         false
     }
 
-    /// Moves the found pages that are still in the victim.
+    /// Moves the pages in `found` that are still in the victim, to the end of the log or else to RAM.
     fn relocate(
         &mut self,
         victim: &Victim,
@@ -136,7 +141,8 @@ impl Collector {
         let WriteContext { core, flash, .. } = io;
         let read = Operation::Read(self.contents.clone());
         let read = flash.noted(io.transfer(read, offset_of(victim.segment), SEGMENT_BYTES));
-        // The pages stay where they are, since the error may pass. Other segments go first.
+        // After a read error the pages stay where they are, because the error may be temporary. `choose` then
+        // prefers other segments.
         let misreads = &mut self.misreads[victim.segment as usize];
         *misreads = read.as_ref().map_or(misreads.saturating_add(1), |()| 0);
         read.or(Err(FlashStop::Failing))?;
@@ -157,7 +163,7 @@ impl Collector {
                 commit(log)?;
                 has_segment = begin(log)?;
             }
-            // Once it is empty, the log may have opened it again.
+            // Stop once the victim is empty, because the log may already have reused the segment.
             if !victim.is_live(flash) {
                 break;
             }

@@ -1,5 +1,5 @@
-//! Maintenance's I/O on the backing store. The store's owner chooses where it runs, so that a
-//! backing store that hangs need not stop maintenance.
+//! The interface for maintenance's I/O on the backing store. The store's owner chooses which thread runs that
+//! I/O, so that a hung backing store need not stop maintenance.
 
 use std::fs::File;
 use std::io;
@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use crate::sys::memory::Buffer;
 use crate::sys::{Unpoisoned, block};
 
-/// A buffer that a transfer can keep using after its caller has given up on it.
+/// A buffer that a transfer can keep using after its caller has stopped waiting for it.
 pub type SharedBuffer = Arc<Mutex<Buffer>>;
 
 pub fn shared_buffer(length: usize) -> io::Result<SharedBuffer> {
@@ -22,7 +22,8 @@ pub enum Operation {
     Discard,
 }
 
-/// One operation on a range of the backing store. It uses the start of its buffer.
+/// One read, write or discard of a byte range of the backing store. A read or write uses the first `length`
+/// bytes of its buffer.
 pub struct Transfer {
     pub file: Arc<File>,
     pub operation: Operation,
@@ -31,7 +32,7 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    /// Blocks for as long as the backing store takes.
+    /// Performs the transfer. This blocks for as long as the backing store takes.
     pub fn run(&self) -> io::Result<()> {
         let (file, offset, length) = (&self.file, self.offset, self.length);
         match &self.operation {
@@ -48,12 +49,12 @@ impl Transfer {
 
 /// Runs transfers, one at a time and without allocating.
 pub trait Executor: Send + Sync {
-    /// Waits for `transfer`, and calls `meanwhile` now and then. It may give up with an error
-    /// while the transfer goes on.
+    /// Runs `transfer` and waits for it, calling `meanwhile` periodically. It may stop waiting and return an
+    /// error while the transfer is still running.
     fn run(&self, transfer: Transfer, meanwhile: &dyn Fn()) -> io::Result<()>;
 
-    /// Whether a transfer that was given up on has yet to end. Until it does, its buffer is
-    /// locked and its range may change, so nothing else may be started.
+    /// True if an abandoned transfer is still running. That transfer keeps its buffer locked, and may still
+    /// change its range of the backing store. So no other transfer may start.
     fn is_stalled(&self) -> bool {
         false
     }

@@ -1,8 +1,9 @@
-//! The backing store's header, and in it the count of today's writes, which outlives the device.
+//! The *ledger*: the count of the bytes written to flash today, which enforces the daily write budget. It is
+//! kept in the backing store's header, so that it outlives the device.
 //!
-//! Two blocks take turns, so a torn write leaves the other. The count is stored ahead of the
-//! writes it covers, so a crash can overstate it, never understate it. A power cut can lose what
-//! the disk had only in its cache.
+//! Updates alternate between two blocks, so a torn write leaves the other block intact. The count is stored
+//! before the writes that it covers. So after a crash it can be too high, but never too low. A power cut can
+//! still lose an update that was only in the disk's cache.
 
 use std::fs::File;
 use std::io;
@@ -18,12 +19,13 @@ use crate::store::region::{Region, Word};
 use crate::sys::Unpoisoned;
 use crate::sys::memory::Buffer;
 
-/// The seconds that a budget lasts.
+/// The seconds in a day, which is the period of the write budget.
 pub const DAY: u64 = 24 * 60 * 60;
 const MAGIC: [u8; 16] = *b"denseram backing";
 /// The version of the header's format.
 const VERSION: u64 = 1;
-/// The most that is charged ahead of the writes.
+/// The most bytes that the stored count runs ahead of the actual writes. Counting ahead avoids a ledger
+/// update for every batch.
 const ADVANCE: u64 = 4 << 20;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -44,7 +46,7 @@ impl Entry {
     }
 }
 
-/// The bytes at the start of a backing store that hold the header.
+/// The size in bytes of the header at the start of a backing store.
 pub const HEADER_BYTES: usize = 2 * BLOCK;
 
 fn entries(header: &[u8]) -> impl Iterator<Item = Entry> {
@@ -54,12 +56,13 @@ fn entries(header: &[u8]) -> impl Iterator<Item = Entry> {
         .filter(|entry| entry.magic == MAGIC)
 }
 
-/// Whether a backing store that starts with `header` is one of ours.
+/// True if `header`, the start of a file or device, shows that it is a denseram backing store.
 pub fn is_ours(header: &[u8]) -> bool {
     entries(header).next().is_some()
 }
 
-/// Copies the stored count into a new region, or starts one.
+/// Copies the ledger from the backing store into a new region. If there is no valid ledger, writes an empty
+/// one.
 pub fn load(region: &Region, file: &File) -> io::Result<()> {
     let mut header = Buffer::new(HEADER_BYTES)?;
     file.read_exact_at(&mut header, 0)?;
@@ -87,8 +90,8 @@ pub fn load(region: &Region, file: &File) -> io::Result<()> {
     file.sync_all()
 }
 
-/// Fills `block` with the next entry, and returns where it goes. The caller counts the sequence up
-/// once that is written.
+/// Fills `block` with the next ledger entry, and returns the byte offset at which to write it. The caller
+/// must increment the sequence number after the write.
 fn next_entry(region: &Region, block: &mut [u8], charged: u64) -> u64 {
     let sequence = region.get(Word::LedgerSequence) + 1;
     let mut entry = Entry {
@@ -105,7 +108,8 @@ fn next_entry(region: &Region, block: &mut [u8], charged: u64) -> u64 {
     sequence % 2 * BLOCK as u64
 }
 
-/// What has been written on `day`. A clock that went back keeps the ledger's count.
+/// The bytes written on `day`. If the clock has gone back to an earlier day, the ledger's count still
+/// applies.
 pub fn written_on(region: &Region, day: u64) -> u64 {
     if day > region.get(Word::LedgerDay) {
         0
@@ -116,9 +120,9 @@ pub fn written_on(region: &Region, day: u64) -> u64 {
 
 pub struct Ledger {
     block: SharedBuffer,
-    /// What the stored count covers today.
+    /// Today's count as stored on flash, in bytes. Writes up to this total need no ledger update.
     covered: u64,
-    /// The ledger's day before the clock went back.
+    /// If the clock has gone back, the day that the ledger had before.
     day_before_setback: Option<u64>,
 }
 
@@ -131,15 +135,16 @@ impl Ledger {
         })
     }
 
-    /// The bytes that may still be written on `day`, leaving room to record them.
+    /// The bytes that may still be written on `day`, less one block for the ledger update.
     pub fn allowance(region: &Region, day: u64) -> u64 {
         region
             .get(Word::WriteBudget)
             .saturating_sub(written_on(region, day) + BLOCK as u64)
     }
 
-    /// Moves today's count to the clock's day, if the clock has gone back or has returned from that.
-    /// Either date may be the wrong one. So neither step renews the budget, and the next midnight does.
+    /// Changes the ledger's day to the clock's day, and keeps the count. This happens when the clock goes
+    /// back, and when it then returns to the original day. Either date may be the wrong one, so neither
+    /// change renews the budget. The next midnight renews it.
     pub fn follow_clock(&mut self, io: WriteContext) -> io::Result<()> {
         let region = &io.flash.region;
         let ledger_day = region.get(Word::LedgerDay);
@@ -157,7 +162,7 @@ impl Ledger {
         self.store(io, self.covered.max(region.get(Word::LedgerToday)))
     }
 
-    /// Counts `bytes` that are about to be written.
+    /// Adds `bytes` to today's count. Call this before writing those bytes.
     pub fn charge(&mut self, io: WriteContext, mut bytes: u64) -> io::Result<()> {
         let WriteContext { flash, day, .. } = io;
         let region = &flash.region;

@@ -1,7 +1,7 @@
-//! Appending batches of records to the log.
+//! Appends batches of records to the log on flash.
 //!
-//! A slot moves to flash only after its batch was written, so a failed write or a crash leaves
-//! the page where it was.
+//! A page's slot is changed to point to flash only after its batch has been written. So a failed write or a
+//! crash leaves the page where it was.
 
 use std::io;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -18,33 +18,35 @@ use crate::sys::Unpoisoned;
 
 /// The most records in a batch.
 pub const BATCH_RECORDS: usize = 2048;
-/// The end of a segment is left unused rather than written in a small piece.
+/// The least room for a batch, in bytes. A smaller remainder of a segment is left unused, to avoid small
+/// writes.
 const SMALLEST_BATCH: usize = 4 * BLOCK;
 
-/// Why nothing more can be written.
+/// Why no more can be written to flash.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FlashStop {
     /// Today's write budget is spent.
     Budget,
     /// The backing store has no room.
     Full,
-    /// It gave an error, or does not answer.
+    /// The backing store returned an error, or is not responding.
     Failing,
 }
 
-/// What a write to flash needs besides its data.
+/// The state and settings that a write to flash needs.
 #[derive(Clone, Copy)]
 pub struct WriteContext<'a> {
     pub core: &'a Core,
     pub flash: &'a Flash,
-    /// Days since 1970, for the ledger.
+    /// Today's date in days since 1970, for the ledger.
     pub day: u64,
     /// Whether the write budget may be exceeded.
     pub over_budget: bool,
 }
 
 impl WriteContext<'_> {
-    /// The bytes that may be written now, if they make a batch.
+    /// The bytes that the write budget still allows. Fails if that is too little for a batch, or if an
+    /// earlier transfer is still hung.
     pub fn allowance(self) -> Result<u64, FlashStop> {
         match Ledger::allowance(&self.flash.region, self.day) {
             _ if self.flash.is_stalled() => Err(FlashStop::Failing),
@@ -54,7 +56,8 @@ impl WriteContext<'_> {
         }
     }
 
-    /// Runs one transfer. Dead slots are swept while it lasts, which only ever empties slots.
+    /// Runs one transfer, and sweeps dead swap slots while it waits. That is safe in the middle of a batch,
+    /// because a sweep only ever empties slots.
     pub fn transfer(self, operation: Operation, offset: u64, length: usize) -> io::Result<()> {
         let Self { core, flash, .. } = self;
         let dead = core.dead.as_ref();
@@ -69,13 +72,13 @@ pub struct Log {
     ledger: Ledger,
     batch: SharedBuffer,
     pending: Vec<(Watch, Record)>,
-    /// The segment being filled, or last filled. Segments are taken in a circle, for even wear.
+    /// The segment that is being filled, or was filled last. Segments are used in rotation, to spread wear.
     segment: u32,
-    /// Where the batch starts in it; `SEGMENT_BYTES` once it is closed.
+    /// The byte offset of the batch in `segment`, or `SEGMENT_BYTES` once the segment is closed.
     start: usize,
     length: usize,
     room: usize,
-    /// The generation at which each segment was last discarded.
+    /// For each segment, its generation when it was last discarded.
     discarded: Vec<u32>,
 }
 
@@ -103,14 +106,14 @@ impl Log {
         }
     }
 
-    /// See [`Ledger::follow_clock`]. After an error the next batch stores the date.
+    /// Calls [`Ledger::follow_clock`]. An error is ignored, because the next batch stores the date too.
     pub fn follow_clock(&mut self, io: WriteContext) {
         if !io.flash.is_stalled() {
             let _ = self.ledger.follow_clock(io);
         }
     }
 
-    /// Starts a batch, in the open segment or else in any free one.
+    /// Starts a batch in the open segment, or in the next free segment if none is open.
     pub fn begin(&mut self, io: WriteContext) -> Result<(), FlashStop> {
         let (flash, allowance) = (io.flash, io.allowance()?);
         if self.is_closed() {
@@ -123,12 +126,12 @@ impl Log {
         Ok(())
     }
 
-    /// Whether any record still fits the batch.
+    /// True if the batch has room for one more record of the largest size.
     pub fn has_room(&self) -> bool {
         self.length + MAX_RECORD <= self.room && self.pending.len() < BATCH_RECORDS
     }
 
-    /// Adds the object of a watched page to a batch that has room.
+    /// Encrypts a watched page's object, and adds it to the batch. The batch must have room.
     pub fn push(&mut self, flash: &Flash, watch: Watch, object: &[u8]) {
         let bytes = (object.len() + TAG_BYTES).next_multiple_of(Record::UNIT);
         let offset =
@@ -145,7 +148,8 @@ impl Log {
         self.pending.push((watch, record));
     }
 
-    /// Writes the batch, and moves the pages that have not changed. Returns the bytes written.
+    /// Writes the batch. Then points the slots of the pages that have not changed to their new records.
+    /// Returns the bytes written.
     pub fn commit(&mut self, io: WriteContext) -> Result<u64, FlashStop> {
         let WriteContext { core, flash, .. } = io;
         let length = std::mem::take(&mut self.length);
@@ -159,7 +163,8 @@ impl Log {
             flash.noted(io.transfer(Operation::Write(self.batch.clone()), offset, padded))
         });
         if written.is_err() {
-            // The batch's nonces are spent, and the segment may be a bad one.
+            // Close the segment. A retry at this offset would reuse the batch's nonces, and the segment may
+            // have bad blocks.
             self.start = SEGMENT_BYTES;
             self.pending.clear();
             return Err(FlashStop::Failing);
@@ -173,7 +178,8 @@ impl Log {
         Ok(padded as u64)
     }
 
-    /// Tells the backing store of one segment that has emptied. False if there is none.
+    /// Sends a discard for one segment that has become empty. Returns false if there is no such segment, or
+    /// if the backing store is hung.
     pub fn discard_one(&mut self, io: WriteContext) -> bool {
         let flash = io.flash;
         let generation = |segment: u32| flash.region.generations()[segment as usize].get() as u32;
@@ -184,17 +190,18 @@ impl Log {
             return false;
         };
         self.discarded[segment as usize] = generation(segment);
-        // Only a hint, which some devices and file systems do not take.
+        // A discard is only a hint, and some devices and file systems do not support it.
         let _ = io.transfer(Operation::Discard, offset_of(segment), SEGMENT_BYTES);
         true
     }
 
-    /// Whether the next batch needs a new segment.
+    /// True if the next batch needs a new segment.
     pub fn is_closed(&self) -> bool {
         self.start + SMALLEST_BATCH > SEGMENT_BYTES
     }
 
-    /// Every segment but an open one, with its live bytes, in the order of use.
+    /// Every segment except the open one, as (number, live bytes), in the order in which the log will reach
+    /// them.
     pub fn closed_segments<'a>(
         &self,
         flash: &'a Flash,
@@ -213,7 +220,7 @@ impl Log {
     }
 }
 
-/// Where a segment starts in the backing store.
+/// The byte offset of `segment` in the backing store.
 pub fn offset_of(segment: u32) -> u64 {
     FIRST_SEGMENT + u64::from(segment) * SEGMENT_BYTES as u64
 }

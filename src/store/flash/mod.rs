@@ -1,8 +1,10 @@
-//! The flash tier: a log of sealed one-page records, in segments.
+//! The flash tier: a log of encrypted records on the backing store. Each record holds one page, and the log
+//! is divided into segments.
 //!
-//! A record's nonce is its segment's generation and its offset, and a generation is counted up in
-//! the region before it is used, so no crash can repeat one. The page's number is authenticated
-//! too: a stale, torn, misplaced or altered record fails to open.
+//! To *seal* a record is to encrypt and authenticate it. The nonce is the segment's *generation* and the
+//! record's offset. A segment gets a new generation each time it is reused. The generation is stored in the
+//! region before it is used, so no crash can cause a nonce to repeat. The page number is authenticated too.
+//! So a stale, torn, misplaced or altered record fails to decrypt.
 
 pub mod collector;
 pub mod io;
@@ -25,18 +27,19 @@ use super::slot::{Record, Slot};
 use crate::codec::MAX_SINGLE;
 use crate::sys::memory::{Buffer, Words};
 
-/// The unit of direct I/O.
+/// The size and alignment of direct I/O, in bytes.
 pub const BLOCK: usize = 4096;
 pub const SEGMENT_BYTES: usize = 512 << 10;
-/// The ledger has the start to itself, so that segments stay aligned to erase blocks.
+/// The byte offset of the first segment. Only the ledger comes before it, and the gap keeps the segments
+/// aligned to erase blocks.
 pub const FIRST_SEGMENT: u64 = 1 << 20;
-/// The smallest backing store.
+/// The smallest size of a backing store, in bytes.
 pub const MIN_BACKING: u64 = 8 << 20;
-/// The largest.
+/// The largest size of a backing store, in bytes.
 pub const MAX_BACKING: u64 = Slot::FLASH_BYTES;
 const TAG_BYTES: usize = 16;
 const MAX_RECORD: usize = (MAX_SINGLE + TAG_BYTES).next_multiple_of(Record::UNIT);
-/// What a read fetches once reads have turned sequential.
+/// The most bytes that one read fetches once reads have become sequential.
 pub const READ_AHEAD: usize = 64 << 10;
 
 pub struct Flash {
@@ -44,17 +47,17 @@ pub struct Flash {
     file: Arc<File>,
     executor: Arc<dyn Executor>,
     cipher: ChaCha20Poly1305,
-    /// The bytes of each segment that slots point at.
+    /// For each segment, the total bytes of the records that slots point to.
     live: Words,
     last_error: AtomicI32,
 }
 
-/// The blocks that one reader fetched last.
+/// A cache of the blocks that one reader last fetched from flash.
 pub struct ReadAhead {
     blocks: Buffer,
     offsets: Range<u64>,
     generation: u64,
-    /// How many reads in a row have followed on from the one before.
+    /// The number of sequential reads in a row.
     streak: u32,
 }
 
@@ -86,12 +89,12 @@ fn nonce(generation: u64, record: Record) -> Nonce {
 }
 
 impl Flash {
-    /// How many segments a backing store of this size has.
+    /// The number of segments in a backing store of `bytes`.
     pub fn segments_in(bytes: u64) -> u32 {
         (bytes.min(MAX_BACKING).saturating_sub(FIRST_SEGMENT) / SEGMENT_BYTES as u64) as u32
     }
 
-    /// Gives a new region its key, and takes up the backing store's ledger.
+    /// Generates the encryption key for a new region, and loads the backing store's ledger.
     pub fn format(region: &Region, file: &File) -> std::io::Result<()> {
         for word in &region.words(Word::Key)[..4] {
             let mut random = [0; 8];
@@ -129,22 +132,23 @@ impl Flash {
         &self.file
     }
 
-    /// The error of the last write, unless one has succeeded since, or else of the last read.
+    /// The last error from a read or write of the backing store. `None` if there was none, or if a batch has
+    /// been written successfully since.
     pub fn last_error(&self) -> Option<Errno> {
         Some(self.last_error.load(Relaxed))
             .filter(|&code| code != 0)
             .map(Errno::from_raw_os_error)
     }
 
-    /// The live bytes that it holds however they lie: collection needs its own segments, and
-    /// leaves the fullest alone.
+    /// The live bytes that the backing store can hold however fragmented it is. This is less than its size,
+    /// because garbage collection needs free segments, and does not collect nearly full ones.
     pub fn sure_capacity(&self) -> u64 {
         let reserved = collector::RESERVED_SEGMENTS as u64 + 2;
         let segments = u64::from(self.region.geometry.segments).saturating_sub(reserved);
         segments * (collector::WORTH_COLLECTING - 4 * BLOCK as u64)
     }
 
-    /// Whether a record could be where a slot says.
+    /// True if `record` has a valid length, and lies inside one segment of the backing store.
     pub fn holds(&self, record: Record) -> bool {
         let within = record.offset() as usize % SEGMENT_BYTES;
         segment_of(record) < self.region.geometry.segments
@@ -152,7 +156,7 @@ impl Flash {
             && within + record.bytes() <= SEGMENT_BYTES
     }
 
-    /// For each segment.
+    /// The live bytes of each segment.
     pub fn live_bytes(&self) -> impl Iterator<Item = u64> {
         self.live.iter().map(|bytes| bytes.load(SeqCst))
     }
@@ -162,12 +166,14 @@ impl Flash {
             .fetch_add((sign * record.bytes() as i64) as u64, SeqCst);
     }
 
-    /// Right for `record` while a locked slot points at it.
+    /// The generation of the segment that holds `record`. It is sure to be the record's own generation only
+    /// while a slot in a locked leaf points to the record.
     pub fn generation(&self, record: Record) -> u64 {
         self.region.generations()[segment_of(record) as usize].get()
     }
 
-    /// Reads and opens the record of `page` into `out`, and returns the object's padded length.
+    /// Reads the record of `page`, and decrypts it into `out`. Returns the object's length, including
+    /// padding.
     pub fn read(
         &self,
         read_ahead: &mut ReadAhead,
@@ -181,7 +187,8 @@ impl Flash {
             && read_ahead.offsets.start <= wanted.start
             && wanted.end <= read_ahead.offsets.end;
         self.region.add(Word::FlashReads, 1);
-        // The read-ahead may show the unwritten end of an open segment, so a failure there is retried.
+        // The cached blocks may have been fetched before this record was written to its open segment. So if
+        // the cached copy fails to decrypt, read the record again.
         if held && let Ok(length) = self.open_from(read_ahead, page, record, out) {
             return Ok(length);
         }
@@ -195,7 +202,8 @@ impl Flash {
             .min(wanted.end.next_multiple_of(SEGMENT_BYTES as u64))
             .max(needed);
         read_ahead.generation = generation;
-        // A bad block further on must not fail this page.
+        // If the read-ahead fails, read only the needed blocks. A bad block further on must not fail this
+        // page.
         if read_ahead.streak == 0 || self.fetch(read_ahead, start..far).is_err() {
             self.fetch(read_ahead, start..needed)
                 .map_err(|_| Error::Backing)?;
@@ -254,7 +262,7 @@ impl Flash {
         Ok(text.len())
     }
 
-    /// Fills `sealed`, which is as long as `record`, with the sealed `object`.
+    /// Pads and encrypts `object` into `sealed`, which must have the length of `record`.
     fn seal(&self, object: &[u8], page: u32, record: Record, sealed: &mut [u8]) {
         let (text, tag) = sealed.split_at_mut(sealed.len() - TAG_BYTES);
         text[..object.len()].copy_from_slice(object);
@@ -295,7 +303,7 @@ impl Flash {
 
     fn noted(&self, result: std::io::Result<()>) -> std::io::Result<()> {
         if let Err(error) = &result {
-            // A short read has no code: the backing store has shrunk or gone.
+            // A short read has no errno. It means that the backing store has shrunk or disappeared.
             let code = error.raw_os_error().unwrap_or(Errno::NODATA.raw_os_error());
             self.last_error.store(code, Relaxed);
             self.region.add(Word::FlashErrors, 1);

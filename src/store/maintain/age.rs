@@ -1,6 +1,8 @@
-//! Ageing. A request sets a page's age to 0, and scans raise it ever more slowly: a page of age
-//! `a` has been left alone for about 2^(a-2) to 2^(a-1) seconds. So an idle store needs a scan
-//! only twenty times in all.
+//! Tracks how long each page has been unused.
+//!
+//! A request sets a page's age to 0, and scans of the slot table raise it at doubling intervals. A page of
+//! age `a` has been unused for about 2^(a-2) to 2^(a-1) seconds. So an idle store needs only twenty scans in
+//! all.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -11,18 +13,18 @@ use crate::store::core::Core;
 use crate::store::slot::{Place, Slot, Tier};
 use crate::store::table::WINDOW;
 
-/// 16 to 32 seconds.
+/// The age at which a page moves to the warm tier: unused for 16 to 32 seconds.
 pub const WARM: u8 = 6;
-/// One to two minutes.
+/// The age at which a page moves to the cold tier: unused for one to two minutes.
 pub const COLD: u8 = 8;
-/// 9 to 18 hours.
+/// The age at which a page is written to flash without memory pressure: unused for 9 to 18 hours.
 pub const LONG_IDLE: u8 = 17;
-/// Three days or more.
+/// The highest age: unused for three days or more.
 pub const OLDEST: u8 = 20;
-/// From here on, each increment costs a page one degree of heat.
+/// From this age on, a page's heat drops by one each time its age rises.
 const COOLING: u8 = 5;
 
-/// The lowest age at which a page has been idle for `idle`, to within a factor of two.
+/// The age of a page that has been unused for `idle`, accurate to within a factor of two.
 pub fn after(idle: Duration) -> u8 {
     match idle.as_secs() {
         0 => 0,
@@ -30,19 +32,19 @@ pub fn after(idle: Duration) -> u8 {
     }
 }
 
-/// The first second after `second` at which pages of `age` grow older.
+/// The first time after `second` at which pages of `age` get one older. Both times are in seconds since 1970.
 pub fn next_increment(age: u8, second: u64) -> u64 {
     (second + 1).next_multiple_of(1 << age.saturating_sub(1))
 }
 
-/// What a scan found.
+/// The totals from one scan of the slot table.
 #[derive(Clone, Copy, Default)]
 pub struct Summary {
-    /// Pages in RAM of each age.
+    /// The number of pages in RAM, for each age.
     in_ram: [u32; OLDEST as usize + 1],
-    /// The lowest age that can still rise and matters.
+    /// The lowest age among the pages that still need ageing, or `None` if no page needs it.
     pub youngest: Option<u8>,
-    /// Incompressible pages in RAM that nobody has read lately.
+    /// The number of incompressible pages in RAM that have not been read recently.
     pub unread_raw: u32,
     /// Whether any page is due for recompression.
     pub has_due: bool,
@@ -53,7 +55,7 @@ impl Summary {
         self.in_ram[age.into()..].iter().sum()
     }
 
-    /// The highest age that one in `fraction` of the pages in RAM has reached.
+    /// The highest age that at least `1 / fraction` of the pages in RAM have reached.
     pub fn age_of_oldest(&self, fraction: u32) -> u8 {
         let wanted = self.at_least(0).div_ceil(fraction);
         (0..=OLDEST)
@@ -63,12 +65,13 @@ impl Summary {
     }
 }
 
-/// A walk over all slots that ages them, sums them up, and frees the dictionaries that none needs.
+/// A walk over all slots. It ages the pages, builds a [`ScanSummary`], and frees the dictionaries that no
+/// page needs.
 pub struct Scan {
     next: u32,
-    /// Which ages rise by one.
+    /// For each age, whether this scan raises it by one.
     grows: [bool; 32],
-    /// A bit for each dictionary that no page could newly come to need when the scan began.
+    /// A bit mask of the dictionaries that were superseded when the scan began. No new object can use them.
     superseded: u8,
     needed: u8,
     summary: Summary,
@@ -85,7 +88,7 @@ impl Scan {
         }
     }
 
-    /// Does one window. False at the end of the table.
+    /// Scans one window. Returns false at the end of the table.
     pub fn step(&mut self, core: &Core) -> bool {
         let Some(first) = core.table.next_window(self.next) else {
             return false;

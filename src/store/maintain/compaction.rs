@@ -1,5 +1,5 @@
-//! Slab compaction: the objects of the emptiest slabs move into the holes of the others. Objects
-//! have no pointer back to their slots, so it walks the slot table.
+//! Runs a slab compaction, which moves the objects of the emptiest slabs into the holes of the other slabs.
+//! An object does not point back to its slots, so compaction walks the slot table to find the objects.
 
 use super::scratch::Scratch;
 use crate::store::core::Core;
@@ -9,15 +9,15 @@ use crate::store::slabs::CLASSES;
 use crate::store::slot::{Place, RamPage};
 use crate::store::table::WINDOW;
 
-/// Another round follows one that lacked room, if that freed at least this fraction of the waste.
+/// A round that ran out of memory is repeated if it cut the waste by more than one part in this many.
 const WORTH_ANOTHER_ROUND: u64 = 64;
 
 enum Stage {
-    /// Closes the slabs that are to be emptied, class by class.
+    /// Marks the slabs to be emptied as draining. Holds the next size class to look at.
     Select(usize),
-    /// Moves their objects, from this page on.
+    /// Moves the objects out of the draining slabs. Holds the next page to look at.
     Move(u32),
-    /// Opens those that could not be emptied, class by class.
+    /// Reopens the slabs that could not be emptied. Holds the next size class to look at.
     Reopen(usize),
 }
 
@@ -42,13 +42,14 @@ impl Compaction {
         }
     }
 
-    /// At its end: the waste that it could not help. It had no chance at what was freed meanwhile.
+    /// The wasted bytes that this compaction could not remove. Call this when it has ended. Holes left by
+    /// objects that were freed during the compaction do not count, because it had no chance to fill them.
     pub fn unavoidable_waste(&self, core: &Core) -> u64 {
         let freed = self.live_before.saturating_sub(live_bytes(core));
         core.slabs.waste().saturating_sub(freed)
     }
 
-    /// Returns the work done; `None` at the end.
+    /// Does one step. Returns the work done, in window visits, or `None` when the compaction has ended.
     pub fn step(&mut self, core: &Core, scratch: &mut Scratch) -> Option<usize> {
         let mut work = 1;
         self.stage = match self.stage {
@@ -66,7 +67,7 @@ impl Compaction {
                 None => Stage::Reopen(0),
             },
             Stage::Reopen(CLASSES) => {
-                // The frames that one round frees let the next move what had no room.
+                // Objects that found no memory in this round may fit in the frames that the round has freed.
                 let waste = core.slabs.waste();
                 if self.moved_all || waste + waste / WORTH_ANOTHER_ROUND >= self.waste_before {
                     return None;
@@ -83,7 +84,7 @@ impl Compaction {
         Some(work)
     }
 
-    /// Returns how many objects of the window were to move.
+    /// Moves one window's objects out of draining slabs. Returns the number of moves that it tried.
     fn move_objects(&mut self, core: &Core, scratch: &mut Scratch, first: u32) -> usize {
         let (mut leaf, mut tried, mut moved) = (core.table.lock(first), 0, 0);
         for page in first..first + WINDOW {

@@ -1,4 +1,4 @@
-//! What all of maintenance shares, and the passes that it runs over the table.
+//! Holds the state that all maintenance tasks share, and runs their passes over the slot table.
 
 use std::io;
 use std::sync::Arc;
@@ -20,12 +20,12 @@ use crate::store::flash::ledger::DAY;
 use crate::store::flash::log::{FlashStop, WriteContext};
 use crate::store::table::WINDOW;
 
-/// Work is counted in visits to one window of the table. Recompressing a page is worth this many.
+/// The cost of recompressing one page, in units of work. One unit is a visit to one window of the slot table.
 pub const PAGE_WORK: usize = 16;
-/// Seconds between scans grow by one for each of this many pages.
+/// The pause between scans grows by one second for each this many pages in the store.
 const PAGES_PER_SCAN_SECOND: u64 = 1 << 20;
 
-/// A walk over the table that can stop after any step.
+/// A walk over the slot table that can be paused after any step.
 pub enum Pass {
     Recompress {
         goal: Goal,
@@ -34,12 +34,13 @@ pub enum Pass {
     RecompressForRoom(RecompressionForRoom),
     Merge(Search),
     Spill(Spill),
-    /// Waits for a whole new scan. With `ages_newest`, that scan raises age 0 to 1 ahead of time.
+    /// Runs one complete new scan, after finishing any scan in progress. With `ages_newest`, the new scan
+    /// raises pages of age 0 to age 1 before they are due.
     Scan {
         ages_newest: bool,
         ends_at: Option<u64>,
     },
-    /// Waits for the slab compaction that is under way.
+    /// Continues the slab compaction in progress, until it ends.
     Compaction,
 }
 
@@ -58,26 +59,27 @@ impl Pass {
 
 pub struct Context {
     pub core: Arc<Core>,
-    /// The time of this step, since 1970.
+    /// The time of the current step, since 1970.
     pub now: Duration,
-    /// What the last scan found, and how many have ended.
+    /// The result of the last complete scan.
     pub summary: Summary,
+    /// The number of scans that have been completed.
     pub scans: u64,
     scratch: Scratch,
     index: Index,
     flash_writer: Option<FlashWriter>,
-    /// There is at most one of each, whoever asked for it.
+    /// At most one scan, one compaction and one retry of raw pages run at a time. All tasks share them.
     scan: Option<Scan>,
     compaction: Option<Compaction>,
     raw_retry: Option<Pass>,
-    /// The second at which pages were last aged.
+    /// When pages were last aged, in seconds since 1970.
     aged_at: u64,
-    /// The least that slabs have wasted since they were last compacted.
+    /// The lowest slab waste since the last compaction, in bytes.
     waste_floor: u64,
-    /// The count of changes at which the last search for duplicates began.
+    /// The value of the change counter when the last search for duplicates began.
     merged_at: u64,
     flash_failed_at: Option<Duration>,
-    /// Whether the scratch memory has been touched since it was given back.
+    /// True if the scratch memory has been used since it was last returned to the kernel.
     has_worked: bool,
 }
 
@@ -102,7 +104,7 @@ impl Context {
         })
     }
 
-    /// Begins a step at `now`, since 1970.
+    /// Sets the time, since 1970, for the step that is about to run.
     pub fn set_time(&mut self, now: Duration) {
         self.now = now;
         if let (Ok(io), Some(writer)) = (self.io(&self.core, false), &mut self.flash_writer) {
@@ -118,7 +120,8 @@ impl Context {
         self.core.algorithm() == Algorithm::Auto
     }
 
-    /// Takes `pass` further by about `pages`, or by one batch for flash. False at its end.
+    /// Advances `pass` by about `pages` pages' worth of work, or by one batch if it writes to flash. Returns
+    /// `Ok(false)` when the pass has ended.
     pub fn advance(
         &mut self,
         pass: &mut Pass,
@@ -160,7 +163,8 @@ impl Context {
         Ok(true)
     }
 
-    /// Advances the pass in `running`, and empties that at its end. False if it was empty.
+    /// Advances the pass in `running`, and sets `running` to `None` when the pass ends. Returns false if
+    /// there was no pass.
     pub fn run(&mut self, running: &mut Option<Pass>, pages: usize) -> bool {
         let Some(pass) = running else { return false };
         if self.advance(pass, pages, false) != Ok(true) {
@@ -169,7 +173,7 @@ impl Context {
         true
     }
 
-    /// The second at which pages next grow older, if any will.
+    /// When the next scan is due, in seconds since 1970. `None` if no page needs ageing.
     pub fn next_scan(&self) -> Option<u64> {
         let active = self.core.signals.active.load(SeqCst);
         let youngest = if active { 0 } else { self.summary.youngest? };
@@ -177,11 +181,11 @@ impl Context {
         Some(age::next_increment(youngest, self.aged_at + pause))
     }
 
-    /// Starts the scan that ages pages if it is due, and takes any scan further. False if none is
-    /// under way afterwards.
+    /// Starts an ageing scan if one is due, and advances any scan in progress. Returns true if a scan is
+    /// still in progress afterwards.
     pub fn age_pages(&mut self, pages: usize) -> bool {
         let second = self.now.as_secs();
-        // A clock that was set back must not stop the ageing until it has caught up.
+        // If the clock was set back, do not stop ageing until it has caught up.
         self.aged_at = self.aged_at.min(second);
         if self.scan.is_none() && self.next_scan().is_some_and(|due| due <= second) {
             self.core.signals.active.store(false, SeqCst);
@@ -205,7 +209,7 @@ impl Context {
     fn step_scan(&mut self) -> usize {
         let core = &self.core;
         if let Some(ended) = self.scan.take_if(|scan| !scan.step(core)) {
-            // Our own use of an old dictionary would keep it from being freed.
+            // Release our own reference to an old dictionary, which would keep it from being freed.
             self.scratch.drop_old_dictionary(core);
             self.summary = ended.finish(core);
             self.scans += 1;
@@ -213,7 +217,7 @@ impl Context {
         1
     }
 
-    /// The bytes that slabs waste beyond what the last compaction could not help.
+    /// The wasted bytes in slabs, less those that the last compaction could not remove.
     pub fn avoidable_waste(&mut self) -> u64 {
         let waste = self.core.slabs.waste();
         self.waste_floor = self.waste_floor.min(waste);
@@ -224,20 +228,22 @@ impl Context {
         self.compaction.is_some()
     }
 
-    /// Starts to compact the slabs. That goes on to its end, whether or not the pass is advanced.
+    /// Starts a slab compaction, unless one is in progress. Maintenance runs it to its end even if the caller
+    /// never advances the returned pass.
     pub fn start_compaction(&mut self) -> Pass {
         self.compaction
             .get_or_insert_with(|| Compaction::new(&self.core));
         Pass::Compaction
     }
 
-    /// The same for a store that is not short of memory, if it is worth a walk.
+    /// Starts a slab compaction only if there is enough waste to pay for the walk, and otherwise returns
+    /// `None`. This is for a store that is not short of memory.
     pub fn start_compaction_if_sparse(&mut self) -> Option<Pass> {
         let worthwhile = (self.core.frames.used_bytes() / 16).max(256 << 10);
         (self.avoidable_waste() > worthwhile).then(|| self.start_compaction())
     }
 
-    /// False if no compaction is under way.
+    /// Advances the slab compaction. Returns false if none is in progress.
     pub fn continue_compaction(&mut self, pages: usize) -> bool {
         self.is_compacting() && self.run(&mut Some(Pass::Compaction), pages)
     }
@@ -253,7 +259,7 @@ impl Context {
         work
     }
 
-    /// Whether a change of algorithm has left raw pages to try again.
+    /// True if the algorithm has changed, and the raw pages have not all been tried with the new one.
     pub fn has_untried_raw_pages(&mut self) -> bool {
         if self.core.signals.algorithm_changed.swap(false, SeqCst) {
             self.raw_retry = Some(Pass::recompress(Goal::Raw));
@@ -261,7 +267,7 @@ impl Context {
         self.raw_retry.is_some()
     }
 
-    /// Takes the walk over those further. False if none is due.
+    /// Advances the pass that tries to compress the raw pages again. Returns false if no such pass is due.
     pub fn retry_raw(&mut self, pages: usize) -> bool {
         let mut pass = self
             .has_untried_raw_pages()
@@ -272,7 +278,7 @@ impl Context {
         ran
     }
 
-    /// Whether enough has changed since the last search for duplicates to pay for another.
+    /// True if enough pages have changed since the last search for duplicates to justify another search.
     pub fn is_search_due(&self) -> bool {
         self.changes() >= self.merged_at + (self.core.counters.get(Count::Data) / 8).max(256)
     }
@@ -291,7 +297,7 @@ impl Context {
         }
     }
 
-    /// Discards one emptied flash segment. False if there is none.
+    /// Sends a discard for one empty flash segment. Returns false if it sent none.
     pub fn discard_segment(&mut self) -> bool {
         match (self.io(&self.core, false), &mut self.flash_writer) {
             (Ok(io), Some(writer)) => writer.discard_one(io),
@@ -325,7 +331,7 @@ impl Context {
         })
     }
 
-    /// Gives scratch memory back, once there is nothing to do.
+    /// Returns the scratch memory to the kernel. Call this when there is no work left.
     pub fn release(&mut self) {
         if std::mem::take(&mut self.has_worked) {
             self.scratch.release();

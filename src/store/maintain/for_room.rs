@@ -1,7 +1,8 @@
-//! Recompression to make room, which does not wait for pages to go idle.
+//! Recompresses pages to free memory under pressure, without waiting for them to become idle.
 //!
-//! On swap, programs stand still meanwhile. So where pages hardly shrink, ever more of them are
-//! passed over: a kill now is better than the same kill after minutes of near standstill.
+//! On swap, programs are stalled until this frees memory. So where pages barely shrink, the walk skips more
+//! and more windows. If an OOM kill is unavoidable, it should come at once, and not after minutes of
+//! stalling.
 
 use super::context::PAGE_WORK;
 use super::recompress::{self, Goal};
@@ -12,13 +13,14 @@ use crate::store::core::Core;
 use crate::store::slot::Tier;
 use crate::store::table::WINDOW;
 
-/// One walk over the table.
+/// The state of one walk over the slot table.
 pub struct RecompressionForRoom {
-    /// Younger pages are spared.
+    /// The lowest age to recompress.
     youngest: u8,
     next: u32,
-    /// The windows to pass over after the next poor one, and those still to pass over.
+    /// The number of windows to skip after the next window that barely shrinks.
     backoff: u32,
+    /// The number of windows still to skip.
     skip: u32,
 }
 
@@ -32,7 +34,7 @@ impl RecompressionForRoom {
         }
     }
 
-    /// Does one window, and returns how much work that was. `None` at the end of the walk.
+    /// Handles one window. Returns the work done, in window visits, or `None` at the end of the walk.
     pub fn step(&mut self, core: &Core, scratch: &mut Scratch) -> Option<usize> {
         let first = core.table.next_window(self.next)?;
         self.next = first + WINDOW;
@@ -40,13 +42,14 @@ impl RecompressionForRoom {
             self.skip -= 1;
             return Some(1);
         }
-        // Only swap skips windows, and measuring one costs as much as many visits.
+        // Measuring a window is costly, so do it only for swap, which alone skips windows.
         let before = core
             .frames
             .has_reserve()
             .then(|| WindowBytes::of(core, first));
         let pages = recompress::window(core, scratch, first, Goal::Room(self.youngest));
-        // A few pages say little about their neighbours.
+        // Judge a window only if at least a cluster's worth of pages was recompressed. Fewer pages say little
+        // about their neighbours.
         if let (Some(before), CLUSTER..) = (&before, pages) {
             let after = WindowBytes::of(core, first);
             let won = before.all.saturating_sub(after.all);
@@ -61,11 +64,11 @@ impl RecompressionForRoom {
     }
 }
 
-/// The bytes of a window's objects.
+/// The total size in bytes of the objects in one window.
 #[derive(Default)]
 struct WindowBytes {
     all: usize,
-    /// Those that are not packed yet.
+    /// The bytes of the hot and warm objects, which are not yet in a cluster.
     unpacked: usize,
 }
 

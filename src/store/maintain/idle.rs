@@ -1,4 +1,5 @@
-//! Tidying what has gone idle, whenever a scan finds some.
+//! The background work that follows each ageing scan. It merges duplicates, recompresses idle pages, writes
+//! long-idle pages to flash, compacts slabs, and discards empty flash segments.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -8,11 +9,11 @@ use super::{Context, Pass, age};
 use crate::store::flash::ledger::DAY;
 use crate::store::flash::log::FlashStop;
 
-/// Idle pages go to flash a mebibyte or more at a time.
+/// The fewest long-idle pages that are worth writing to flash: 1 MiB.
 const FEWEST_FOR_FLASH: u32 = 256;
 const RETRY_FLASH_SECONDS: u64 = 3600;
 
-/// What follows each scan, in order.
+/// The stages that follow each scan, in order.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Stage {
     Merge,
@@ -28,22 +29,23 @@ enum Stage {
 pub struct Idle {
     next: Stage,
     pass: Option<Pass>,
-    /// The count of scans that it has acted on.
+    /// The number of completed scans when these stages last started.
     scans: u64,
-    /// The second at which flash may take idle pages again.
+    /// When to retry writing idle pages to flash, in seconds since 1970.
     retry_at: Option<u64>,
 }
 
 impl Idle {
-    /// The second at which it wants to be called, whether or not the store is used.
+    /// When [`step`](Self::step) must be called even if the store is unused, in seconds since 1970. `None` if
+    /// there is no such time.
     pub fn timer(&self) -> Option<u64> {
         self.retry_at
     }
 
-    /// False if nothing is left to do.
+    /// Does one step of work. Returns false if there was nothing to do.
     pub fn step(&mut self, context: &mut Context, pages: usize) -> bool {
         let second = context.now.as_secs();
-        // A time that is over a day away was worked out before the clock was set back.
+        // A retry time that is more than a day ahead means that the clock was set back, so it counts as due.
         let is_due = |due: &mut u64| !(second + 1..=second + DAY).contains(due);
         let retry = self.retry_at.take_if(is_due).is_some();
         if retry || (self.next == Stage::Done && self.scans != context.scans) {
@@ -95,7 +97,7 @@ impl Idle {
         match self.pass.take() {
             Some(Pass::Scan { .. }) => self.scans = context.scans,
             Some(Pass::Compaction) => {}
-            // The pass may have left a dictionary unused.
+            // Scan again, to free any dictionary that the pass has left unused.
             _ => self.pass = Some(Pass::scan(false)),
         }
     }

@@ -1,4 +1,4 @@
-//! What a user can ask of maintenance.
+//! Runs the maintenance jobs that a user can request: `compact` and `writeback`.
 
 use std::time::Duration;
 
@@ -10,13 +10,13 @@ use crate::store::flash::log::FlashStop;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Job {
-    /// Make everything as dense as it gets.
+    /// Compress all data as densely as possible.
     Compact,
-    /// Move the pages that have been idle this long to flash.
+    /// Move the pages that have been unused for this long to flash.
     WriteBack(Duration),
 }
 
-/// How a job is going.
+/// How far a job has got, or how it ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
     Thousandths(u32),
@@ -27,14 +27,14 @@ pub enum Progress {
 enum Stage {
     Merge,
     RetryRaw,
-    /// Compacts the slabs if the next recompression would lack room.
+    /// Compacts the slabs if memory is low, so that the next recompression has room.
     MakeRoom,
     Recompress,
-    /// The same, for pages that found no room or none to cluster with.
+    /// Recompresses again, for the pages that earlier passes left hot or warm, as when memory ran out.
     RecompressRest,
     Spill,
     CompactSlabs,
-    /// Counts the pages, and frees the dictionaries that none needs.
+    /// Counts the pages by age, and frees the dictionaries that no page needs.
     Scan,
 }
 
@@ -63,7 +63,7 @@ pub struct RunningJob {
     job: Job,
     stages: &'static [Stage],
     pass: Option<Pass>,
-    /// The pages to go through, and how many are behind.
+    /// The number of pages to process. `done` counts those that have been processed.
     total: u64,
     done: u64,
     outcome: Result<(), FlashStop>,
@@ -90,7 +90,7 @@ impl RunningJob {
         }
     }
 
-    /// False once it has ended.
+    /// Does one step of the job. Returns false once the job has ended.
     pub fn step(&mut self, context: &mut Context, pages: usize) -> bool {
         while self.pass.is_none() {
             let Some(&stage) = self.stages.split_off_first() else {

@@ -1,8 +1,11 @@
-//! Storing duplicates once. Equal pages become links to one *shared page*: a slot past the
-//! device's end that every tier treats like any other.
+//! Finds duplicate pages, and stores them only once.
 //!
-//! The index exists only during a search. Its keys are the checks that objects already carry, and
-//! it covers one partition of them for each walk over the table, so it stays small.
+//! Equal pages become links to one *shared page*. A shared page has a slot past the end of the device, and
+//! moves through the tiers like any other page.
+//!
+//! The hash index exists only during a search. Its keys are the page checksums that object headers already
+//! hold. To keep the index small, the checksums are split into partitions, and each walk over the slot table
+//! handles one partition.
 
 use std::io;
 
@@ -21,19 +24,20 @@ use crate::sys::memory::Buffer;
 
 const ENTRY_BYTES: usize = 8;
 const SMALLEST_INDEX: usize = 256 << 10;
-/// An index that is locked in RAM is smaller by this factor, and a search takes as many more walks.
+/// A process with locked memory divides the size of its index by this factor. A search then takes up to that
+/// many times as many walks.
 const LOCKED_SHRINKS_BY: usize = 4;
 const LONGEST_PROBE: usize = 64;
 /// The bytes of the index that one step clears.
 const CLEARED_PER_STEP: usize = 64 << 10;
-/// The windows of shared pages that one merge searches for a free one.
+/// The most windows of shared pages that one merge searches for a free slot.
 const WINDOWS_SEARCHED: usize = 256;
 
-/// An open-addressed table from a check to the latest page seen with it.
+/// An open-addressing hash table that maps a checksum to the last page seen with that checksum.
 pub struct Index(Buffer);
 
 impl Index {
-    /// For a store of `size` bytes.
+    /// Creates the index for a store of `size` bytes.
     pub fn new(size: u64, is_locked: bool) -> io::Result<Self> {
         Buffer::scratch(Self::bytes_for(size, is_locked)).map(Self)
     }
@@ -51,7 +55,8 @@ impl Index {
         self.0.release();
     }
 
-    /// Notes `page`, and returns the page that it displaces.
+    /// Records `page` under the checksum `check`. Returns the page that was recorded under that checksum
+    /// before, if any.
     fn swap(&mut self, entries: usize, check: u32, page: u32) -> Option<u32> {
         let table = &mut self.0.as_chunks_mut::<ENTRY_BYTES>().0[..entries];
         let home = ((u64::from(check) * entries as u64) >> 32) as usize;
@@ -66,14 +71,15 @@ impl Index {
     }
 }
 
-/// One search for duplicates.
+/// The state of one search for duplicates.
 pub struct Search {
     entries: usize,
     partitions: u32,
     partition: u32,
     /// The bytes of the index that have been cleared for this partition.
     cleared: usize,
-    /// Shared pages are walked first, so that later copies join them.
+    /// True while the walk is in the shared pages. They are indexed first, so that new duplicates link to the
+    /// existing shared pages.
     in_shared: bool,
     next: u32,
     /// No shared page below this one is free.
@@ -85,7 +91,8 @@ impl Search {
         let pages = (core.counters.compressed_pages() + core.counters.get(Count::Pages(Kind::Raw)))
             as usize;
         let wanted = (pages * 3 / 2).max(LONGEST_PROBE);
-        // Unless it is locked already, a larger index takes RAM that counts against the limit.
+        // A locked index is resident anyway. Otherwise a larger index takes more RAM, which counts against
+        // the limit.
         let affordable = match core.frames.has_reserve() {
             true => u64::MAX,
             false => SMALLEST_INDEX as u64 + core.frames.room().free_bytes() / 2,
@@ -103,7 +110,7 @@ impl Search {
         }
     }
 
-    /// Searches one window. Returns the work done; `None` at the end.
+    /// Searches one window. Returns the work done, in window visits, or `None` at the end of the search.
     pub fn step(&mut self, core: &Core, scratch: &mut Scratch, index: &mut Index) -> Option<usize> {
         let first_shared = core.region.geometry.shared_pages().start;
         if let Some(stale) = index.0[..self.entries * ENTRY_BYTES]
@@ -140,7 +147,7 @@ impl Search {
         });
         drop(leaf);
 
-        // Each header is likely a cache miss.
+        // Count extra work, because reading each object header was probably a cache miss.
         let mut work = PAGE_WORK;
         for (page, check) in (first..).zip(checks) {
             let Some(check) = check else { continue };
@@ -158,9 +165,11 @@ impl Search {
         Some(work)
     }
 
-    /// Links `page` to its `twin` if all their bytes are equal. Returns the page that they share.
+    /// Merges `page` with `twin` if all of their bytes are equal. Returns the shared page, or `None` if
+    /// nothing was merged.
     fn join(&mut self, core: &Core, scratch: &mut Scratch, page: u32, twin: u32) -> Option<u32> {
-        // Watches hold only in the order of their pages, and shared pages come last.
+        // Watch the lower page first: watches stay valid only if they are taken in rising page order. A new
+        // shared page is watched last, and has a higher number than any user page.
         let lower = scratch.watch(core, page.min(twin), 0)?;
         let higher = scratch.watch(core, page.max(twin), 1)?;
         if !matches!(scratch.pages(), [one, other, ..] if one == other) {
@@ -171,7 +180,8 @@ impl Search {
         }
         let age = core.table.lock(twin).get(twin).age();
         let shared = self.store_shared(core, scratch, age)?;
-        // Both are tried: the shared page stays if either has not changed meanwhile.
+        // Use `|` and not `||`, so that both links are tried. The shared page is kept if either link
+        // succeeds.
         if link(core, lower, shared) | link(core, higher, shared) {
             return Some(shared.page());
         }
@@ -179,7 +189,8 @@ impl Search {
         None
     }
 
-    /// A merge that finds none nearby is left for the next search, and the next one looks further.
+    /// Finds a free slot for a shared page. `None` if there is none within [`WINDOWS_SEARCHED`] windows. That
+    /// merge is then left for the next search, and the next call resumes further on.
     fn find_free(&mut self, core: &Core) -> Option<u32> {
         let end = core.region.geometry.shared_pages().end;
         for _ in 0..WINDOWS_SEARCHED {
@@ -198,7 +209,8 @@ impl Search {
         None
     }
 
-    /// Stores scratch page 0 as a shared page, watched and with no links.
+    /// Stores scratch page 0 as a new shared page with no links, and returns a watch on it. `None` if there
+    /// is no free slot or no memory.
     fn store_shared(&mut self, core: &Core, scratch: &mut Scratch, age: u8) -> Option<Watch> {
         let shared = self.find_free(core)?;
         let member = core
@@ -222,7 +234,8 @@ impl Search {
     }
 }
 
-/// Makes the `user` page a link to the `shared` one, unless either has changed since they were compared.
+/// Turns the `user` page into a link to the `shared` page. Returns false if either page has changed since
+/// they were compared, or if the shared page already has the most links that it can count.
 fn link(core: &Core, user: Watch, shared: Watch) -> bool {
     let mut leaf = core.table.lock(user.page());
     let mut shared_leaf = core.table.lock(shared.page());

@@ -1,9 +1,12 @@
-//! Maintenance: everything that makes a store denser, in steps that its owner paces.
+//! Maintenance: the background work that reduces a store's memory. It runs in small steps, and the store's
+//! owner decides when.
 //!
-//! It works for the first of four reasons that applies. [`reclaim`] wins memory when there is too
-//! little, [`jobs`] do what a user asked for, [`repack`] follows when much was freed, and [`idle`]
-//! tidies what has not been used for a while. Nothing here allocates, and the work of one step does
-//! not depend on the store's size.
+//! There are four tasks, in order of priority. [`reclaim`] frees memory when there is too little. [`jobs`]
+//! does what a user asked for. [`repack`] runs after many pages were freed. [`idle`] handles pages that have
+//! been unused for a while.
+//!
+//! Apart from training a dictionary, maintenance does not allocate. The work in one step does not grow with
+//! the store's size.
 
 pub mod age;
 mod compaction;
@@ -39,13 +42,13 @@ use crate::sys::Unpoisoned;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Next {
-    /// At once: memory is short, or much of it can be given back.
+    /// Immediately. Memory is short, or a lot of memory can be returned to the kernel.
     Now,
-    /// When there is time to spare.
+    /// When the caller has time to spare.
     Soon,
-    /// After this long, or sooner if the store is used.
+    /// After this delay, or sooner if the store is used.
     After(Duration),
-    /// Only once the store has been used again.
+    /// Not until the store has been used again.
     Idle,
 }
 
@@ -56,16 +59,16 @@ pub struct Maintainer {
     job: Option<RunningJob>,
     repack: Repack,
     idle: Idle,
-    /// `None` where the owner trains dictionaries in some other way.
+    /// `None` if the store's owner trains the dictionaries itself.
     pub(super) trainer: Option<Trainer>,
     swept_at: Duration,
-    /// While set, recompression that can wait is put off and all else goes on.
+    /// While true, recompression that is not urgent is postponed. Urgent work continues.
     pub(crate) throttled: bool,
 }
 
 impl Maintainer {
     pub(super) fn new(core: Arc<Core>, trainer: Option<Trainer>) -> io::Result<Self> {
-        // Whatever an earlier process left has not been scanned.
+        // Force a scan, because this process has not yet seen the pages that an earlier one left.
         core.signals.active.store(true, SeqCst);
         Ok(Self {
             context: Context::new(core)?,
@@ -79,9 +82,9 @@ impl Maintainer {
         })
     }
 
-    /// Does about `pages` pages' worth of whatever is due at `now`: recompressing idle pages,
-    /// merging duplicates, and giving memory back to the kernel. Now and then a call trains a
-    /// dictionary instead, which takes up to half a second whatever the store's size.
+    /// Does about `pages` pages' worth of the work that is due at `now`. That work is recompressing idle
+    /// pages, merging duplicates, and returning memory to the kernel. Occasionally a call also trains a
+    /// dictionary, which takes up to half a second for a store of any size.
     ///
     /// The store reads no clock, so `now` may be a simulated time.
     pub fn maintain(&mut self, now: SystemTime, pages: usize) -> Next {
@@ -95,12 +98,13 @@ impl Maintainer {
         let since_1970 = now.duration_since(SystemTime::UNIX_EPOCH);
         self.context.set_time(since_1970.unwrap_or_default());
         let next = self.step(pages);
-        // With a reserve, the thread that refills it does this.
+        // If the store has a reserve, the refill thread releases the surplus frames instead.
         let has_surplus = !core.frames.has_reserve() && core.frames.release_surplus();
         if has_surplus { Next::Now } else { next }
     }
 
-    /// Makes everything as dense as it gets, now. It takes about a minute a gibibyte.
+    /// Compresses all data as densely as possible, and returns when that is done. It takes about a minute for
+    /// each GiB of data.
     pub fn compact(&mut self) {
         if let Some(trainer) = &mut self.trainer
             && trainer.is_worth_a_try()
@@ -114,7 +118,7 @@ impl Maintainer {
         while core.frames.release_surplus() {}
     }
 
-    /// Starts a job in place of any other. [`maintain`](Self::maintain) carries it out.
+    /// Starts `job`, replacing any job in progress. Calls of [`maintain`](Self::maintain) carry it out.
     pub(crate) fn begin(&mut self, job: Job) {
         self.job = Some(RunningJob::new(job));
     }
@@ -126,7 +130,7 @@ impl Maintainer {
     }
 
     fn step(&mut self, pages: usize) -> Next {
-        // Dead slots come first, so that no write is refused for their sake.
+        // Sweep dead swap slots first, so that no write is refused while dead pages hold memory.
         let sweep_in = self.sweep();
         if sweep_in == Some(Duration::ZERO) {
             return Next::Now;
@@ -152,7 +156,7 @@ impl Maintainer {
         {
             return Next::Soon;
         }
-        // A store under load will need its scratch memory again in a moment.
+        // Keep the scratch memory while the store is in use, because it will be needed again soon.
         if !context.core.signals.active.load(SeqCst) {
             context.release();
         }
@@ -169,7 +173,8 @@ impl Maintainer {
             .map_or(Next::Idle, Next::After)
     }
 
-    /// Takes the sweep of dead slots a step further if it is due, and says how soon the next is.
+    /// Runs one step of the sweep of dead swap slots, if that is due. Returns the delay until the next step,
+    /// or `None` if nothing is left to sweep.
     fn sweep(&mut self) -> Option<Duration> {
         let Context { core, now, .. } = &self.context;
         let dead = core.dead.as_ref().filter(|dead| dead.is_pending())?;

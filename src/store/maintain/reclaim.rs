@@ -1,4 +1,5 @@
-//! Winning memory: readings go to the policy, and this carries out the remedy that it picks.
+//! Frees memory under pressure. It reports the store's state to the pressure policy, and carries out the
+//! remedy that the policy chooses.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -9,7 +10,8 @@ use crate::pressure::tuning::{FEWEST_RAW_TO_SPILL, SPILLED_AT_ONCE};
 use crate::pressure::{Contents, Outcome, Remedy};
 use crate::store::flash::log::FlashStop;
 
-/// Each remedy's pass is kept while others run, and resumed where it stopped.
+/// The unfinished pass of each remedy. A pass is kept while other remedies run, and later resumes where it
+/// stopped.
 #[derive(Default)]
 pub struct Reclaim {
     spill: Option<Pass>,
@@ -18,7 +20,8 @@ pub struct Reclaim {
 }
 
 impl Reclaim {
-    /// `None` if there is no need, or no remedy. While `throttled`, work that can wait is put off.
+    /// Does one step of a remedy. `None` if memory is not short, or if no remedy is left. While `throttled`,
+    /// recompression that is not urgent is postponed.
     pub fn step(&mut self, context: &mut Context, pages: usize, throttled: bool) -> Option<Next> {
         let contents = Contents {
             write_failed: context.core.signals.write_failed.swap(false, SeqCst),
@@ -61,14 +64,15 @@ impl Reclaim {
         Some(if can_wait { Next::Soon } else { Next::Now })
     }
 
-    /// A spill begins with a scan, to find the pages that RAM will miss least.
+    /// Does one step of spilling to flash. A spill begins with a scan, to find the pages that gain least from
+    /// staying in RAM.
     fn spill(&mut self, context: &mut Context, pages: usize, over_budget: bool) -> Outcome {
         let pass = self.spill.get_or_insert(Pass::scan(false));
         match context.advance(pass, pages, over_budget) {
             Ok(true) => return Outcome::Progress,
             Ok(false) => {}
             Err(FlashStop::Full) => return Outcome::Exhausted,
-            // The next reading says so.
+            // The policy learns of this from `flash_state` in the next step.
             Err(FlashStop::Budget | FlashStop::Failing) => return Outcome::Finished,
         }
         let (summary, ended) = (&context.summary, self.spill.take());
@@ -79,7 +83,8 @@ impl Reclaim {
             _ if summary.unread_raw >= FEWEST_RAW_TO_SPILL => {
                 Pass::Spill(Spill::new(Choice::UnreadRaw))
             }
-            // Most pages are under a second old, so they are aged now to tell them apart.
+            // Most pages have age 0. Raise their age early, so that the pages still in use, which return to
+            // 0, can be told from the rest.
             Some(Pass::Scan {
                 ages_newest: false, ..
             }) if oldest == 0 => Pass::scan(true),

@@ -1,5 +1,5 @@
-//! Recompression: idle pages go into the warm and cold tiers, and clusters with dead pages are
-//! packed anew.
+//! Recompresses the pages of one window. Idle pages move to the warm and cold tiers, and clusters that
+//! contain dead (overwritten or discarded) pages are rebuilt without them.
 
 use super::age;
 use super::scratch::Scratch;
@@ -14,19 +14,19 @@ use crate::store::watch::Watch;
 /// Which pages to recompress.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Goal {
-    /// Those that have been idle long enough, for density.
+    /// Pages that have been unused for long enough.
     Idle,
-    /// Those of at least this age, to make room.
+    /// Pages of at least this age, to free memory under pressure.
     Room(u8),
-    /// Those whose cluster is at least half dead.
+    /// Pages in clusters that are at least half dead.
     HalfDead,
-    /// All that could be denser.
+    /// All pages that could be compressed more densely.
     Densest,
-    /// Those that are stored raw, in case a weaker codec was the reason.
+    /// Pages that are stored raw, because a stronger codec may be able to compress them.
     Raw,
 }
 
-/// The pages of a window that are due, as a bit each.
+/// The pages of a window that are due for recompression, as one bit mask for each target tier.
 #[derive(Default)]
 pub struct Due {
     warm: u64,
@@ -38,7 +38,8 @@ impl Due {
         self.warm | self.cold != 0
     }
 
-    /// `superseded` has a bit for each dictionary that should fall out of use.
+    /// Selects the pages among one window's `slots` that are due for `goal`. `superseded` is a bit mask of
+    /// the dictionaries that pages should stop using.
     pub fn among(slots: &[Slot], goal: Goal, superseded: u8) -> Self {
         let mut due = Self::default();
         let mut unpacked = 0;
@@ -61,7 +62,7 @@ impl Due {
                 }
                 Goal::Idle => age >= age::WARM && has_dead(),
                 Goal::Room(youngest) => {
-                    // Unless a write waits, what is read often stays quick to read.
+                    // Keep often-read pages fast to read, unless a write is waiting (`youngest` is then 0).
                     let is_spared = youngest > 0 && slot.heat() == Slot::MAX_HEAT;
                     age >= youngest
                         && !is_spared
@@ -81,7 +82,8 @@ impl Due {
                 unpacked |= bit;
             }
         }
-        // Small clusters join the new ones, and a cluster is never left with half its pages.
+        // When building clusters anyway, also take in the pages of undersized clusters. And take all the live
+        // pages of any cluster that is touched, so that its old object can be freed.
         if due.cold != 0 {
             due.cold |= unpacked;
             for number in bits(due.cold) {
@@ -108,7 +110,7 @@ fn bits(mut set: u64) -> impl Iterator<Item = usize> {
     })
 }
 
-/// Recompresses what is due in the window at `first`. Returns how many pages that was.
+/// Recompresses the due pages in the window that starts at page `first`. Returns the number of due pages.
 pub fn window(core: &Core, scratch: &mut Scratch, first: u32, goal: Goal) -> usize {
     let leaf = core.table.lock(first);
     let slots: [Slot; WINDOW as usize] =
@@ -140,7 +142,8 @@ pub fn window(core: &Core, scratch: &mut Scratch, first: u32, goal: Goal) -> usi
     (due.warm | due.cold).count_ones() as usize
 }
 
-/// A bit for every dictionary but the current one, and bit 0 for pages made without any.
+/// A bit mask of every dictionary number except the current one. Bit 0 stands for pages that were compressed
+/// without a dictionary. The mask is 0 if there is no current dictionary.
 pub fn outdated_dictionaries(core: &Core) -> u8 {
     match core.dictionaries.current().id {
         0 => 0,
@@ -166,8 +169,11 @@ fn pack_all(
     pack(core, scratch, &members[..count], form);
 }
 
-/// The most that the watched pages should come to. Hot ones shrink by far more than an eighth and others hardly
-/// change, unless the dictionary is for other data. They would then pass for pages that cannot shrink.
+/// The largest size in bytes that the watched pages should have after recompression.
+///
+/// Hot pages normally shrink by far more than an eighth, and other pages barely change. A larger result
+/// suggests that the dictionary was trained on different data, so the encoder then tries zstd alone. Without
+/// that second try, the pages would be mistaken for pages that cannot shrink.
 fn expected_bytes(core: &Core, leaf: Leaf, watches: impl Iterator<Item = Watch>) -> usize {
     let members = watches.filter_map(|watch| leaf.get(watch.page()).member());
     let expected = members.map(|member| {
@@ -180,7 +186,8 @@ fn expected_bytes(core: &Core, leaf: Leaf, watches: impl Iterator<Item = Watch>)
     expected.sum()
 }
 
-/// Publishes the first scratch pages as one object. `members` has a watch for each, all in one window.
+/// Compresses the first `members.len()` scratch pages into one object, and publishes it. `members` has a
+/// watch for each of those pages, which must all be in one window.
 fn pack(
     core: &Core,
     scratch: &mut Scratch,
@@ -196,7 +203,7 @@ fn pack(
     if tier == Tier::Hot && object.is_raw() {
         return;
     }
-    // Without room the pages stay as they are, for a later pass.
+    // If there is no memory for the new object, leave the pages for a later pass.
     let Ok(first) = core.store(object, tier, Purpose::Maintenance) else {
         return;
     };

@@ -1,23 +1,25 @@
-//! Giving back the RAM of freed pages that shared a cluster or a frame with live ones. It does not
-//! wait for them to go idle: whoever frees memory may want it at once.
+//! Recovers the RAM of freed pages that share a cluster or a frame with live pages.
+//!
+//! This does not wait for the live pages to become idle, because a user who frees data may need the memory at
+//! once.
 
 use super::recompress::Goal;
 use super::{Context, Pass};
 use crate::store::counters::Count;
 
-/// A walk of the table is paid for once the store has lost one page in this many.
+/// A repack starts once the store has lost one page in this many since its peak.
 const LOSS: u64 = 8;
 const FEWEST_PAGES: u64 = 256;
 
 #[derive(Default)]
 pub struct Repack {
-    /// The most pages held since the last walk began.
+    /// The most pages that the store has held since the last repack began.
     peak: u64,
     pass: Option<Pass>,
 }
 
 impl Repack {
-    /// False if nothing is to be done.
+    /// Does one step of work. Returns false if there was nothing to do.
     pub fn step(&mut self, context: &mut Context, pages: usize) -> bool {
         let held = context.core.counters.get(Count::Data);
         self.peak = self.peak.max(held);

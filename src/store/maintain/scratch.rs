@@ -1,4 +1,4 @@
-//! The scratch memory that all of maintenance shares.
+//! The buffers and codec contexts that all maintenance tasks share.
 
 use std::io;
 
@@ -17,7 +17,7 @@ pub struct Scratch {
     encoder: ClusterEncoder,
     dictionary: Current,
     most_effort: Effort,
-    /// Room for the pages of a cluster, or for any object.
+    /// A buffer that can hold the pages of one cluster, or any one object.
     pub bytes: Buffer,
 }
 
@@ -33,7 +33,7 @@ impl Scratch {
         })
     }
 
-    /// The memory that it takes if all of it is touched.
+    /// The size of the scratch memory in bytes, when all of it is resident.
     pub fn bytes(is_locked: bool) -> usize {
         let most = Self::most_effort(is_locked);
         Reader::bytes(2, false)
@@ -42,7 +42,8 @@ impl Scratch {
             + Buffer::bytes_for((CLUSTER + 1) * PAGE)
     }
 
-    /// The last effort's tables would cost a locked process more RAM than they save.
+    /// The highest effort to reserve memory for. In a process with locked memory, the tables for `Densest`
+    /// would take more RAM than that effort saves.
     fn most_effort(is_locked: bool) -> Effort {
         if is_locked {
             Effort::Thorough
@@ -55,7 +56,8 @@ impl Scratch {
         self.bytes.as_chunks_mut().0
     }
 
-    /// Reads a page that is itself in RAM into scratch page `number`, and watches it.
+    /// Reads `page` into scratch page `number`, and returns a watch on it. `None` if the read fails, or if
+    /// the page's own slot does not point to an object in RAM.
     pub fn watch(&mut self, core: &Core, page: u32, number: usize) -> Option<Watch> {
         let out = &mut self.bytes.as_chunks_mut().0[number];
         self.reader
@@ -69,7 +71,8 @@ impl Scratch {
         self.encode_expecting(core, count, effort, usize::MAX)
     }
 
-    /// The same, with [a second try](ClusterEncoder::encode_expecting) above the `expected` bytes.
+    /// Like [`encode`](Self::encode), but makes [a second try](ClusterEncoder::encode_expecting) if the
+    /// object is larger than `expected` bytes.
     pub fn encode_expecting(
         &mut self,
         core: &Core,

@@ -1,5 +1,7 @@
-//! Choosing pages for flash. Each becomes a record of its own, so that no dead page is ever kept
-//! alive there by its neighbours.
+//! Chooses pages to *spill*, and writes them to flash.
+//!
+//! Each page becomes a separate record, never part of a cluster. So a dead page never stays on flash for the
+//! sake of its live neighbours.
 
 use std::collections::VecDeque;
 use std::io;
@@ -17,13 +19,13 @@ use crate::store::slot::{Slot, Tier};
 use crate::store::table::WINDOW;
 use crate::store::watch::Watch;
 
-/// The windows that one step searches.
+/// The most windows of the slot table that one step searches.
 const WINDOWS_PER_STEP: usize = 1024;
 
-/// Which pages to move.
+/// Which pages to move to flash.
 #[derive(Clone, Copy)]
 pub enum Choice {
-    /// Incompressible pages that nobody has read lately.
+    /// Incompressible pages that have not been read recently.
     UnreadRaw,
     /// Pages of at least this age.
     Aged(u8),
@@ -38,13 +40,14 @@ impl Choice {
     }
 }
 
-/// What every spill writes through.
+/// The log and the garbage collector, which all spills share.
 pub struct FlashWriter {
     log: Log,
     collector: Collector,
-    /// The pages that the last spill to take a step has found and not yet written, in rising order.
+    /// The pages that have been found but not yet written, in rising order. They belong to the spill that
+    /// took the last step.
     found: VecDeque<u32>,
-    /// Counts the steps of all spills, so that each can tell whether `found` is still its own.
+    /// Counts the steps of all spills, so that a spill can tell whether another spill has since used `found`.
     steps: u64,
 }
 
@@ -72,15 +75,16 @@ impl FlashWriter {
     }
 }
 
-/// One walk over the table.
+/// The state of one walk over the slot table.
 pub struct Spill {
     choice: Choice,
-    /// Where the search goes on, and where it starts again if another spill has had the writer.
+    /// The page at which the search resumes.
     next: u32,
+    /// The page at which the search restarts if another spill has taken over the writer's `found`.
     first_unwritten: u32,
-    /// The writer's count of steps after this spill's last.
+    /// The value of the writer's `steps` after this spill's last step.
     last_step: Option<u64>,
-    /// How many pages it has sent.
+    /// The number of pages that this spill has added to batches.
     pub sent: u64,
 }
 
@@ -95,8 +99,8 @@ impl Spill {
         }
     }
 
-    /// Searches a part of the table. Once it has found enough, it also writes one batch, or
-    /// collects garbage to make room for that. False at the end of the walk.
+    /// Searches the next part of the slot table. Once enough pages are found, it also writes one batch, or
+    /// collects garbage to make room for that batch. Returns `Ok(false)` at the end of the walk.
     pub fn step(
         &mut self,
         writer: &mut FlashWriter,
@@ -140,8 +144,8 @@ impl Spill {
         if Collector::is_needed(log, flash) {
             return collector.step(log, io).map(|()| true);
         }
-        // Writes that are short of room should not wait for a dense form, unless that stretches a
-        // write budget which still holds.
+        // When memory is low, writes are waiting, so skip the slow dense compression. The exception is a
+        // write budget that is not yet spent, because smaller records make the budget last longer.
         let is_within_budget = core.region.get(Word::WriteBudget) != u64::MAX && !io.over_budget;
         let is_hurried = core.frames.room().is_low() && !is_within_budget;
         log.begin(io)?;
@@ -158,7 +162,8 @@ impl Spill {
         log.commit(io).map(|_| true)
     }
 
-    /// True at the end of the table.
+    /// Adds the selected pages in the next part of the slot table to `found`. Returns true at the end of the
+    /// table.
     fn search(&mut self, core: &Core, found: &mut VecDeque<u32>) -> bool {
         for _ in 0..WINDOWS_PER_STEP {
             if found.len() >= BATCH_RECORDS {
@@ -175,7 +180,8 @@ impl Spill {
     }
 }
 
-/// Watches a page, and returns it as an object of its own.
+/// Returns a watch on `page`, and the page as a one-page object. `None` if the page is not in RAM, or is
+/// damaged.
 fn single<'a>(
     core: &Core,
     scratch: &'a mut Scratch,
@@ -184,7 +190,7 @@ fn single<'a>(
 ) -> Option<(Watch, &'a [u8])> {
     let mut leaf = core.table.lock(page);
     let member = leaf.get(page).member()?;
-    // A hot page is about half as large again as it need be.
+    // A hot page is about 50% larger than it would be after recompression.
     let is_worth_shrinking =
         member.tier == Tier::Hot && core.algorithm() == Algorithm::Auto && !is_hurried;
     if member.of > 1 || is_worth_shrinking {
@@ -198,7 +204,7 @@ fn single<'a>(
     }
     let watch = leaf.watch(page);
     let length = core.slabs.load(member.address, &mut scratch.bytes);
-    // An object whose header is damaged stays in RAM, where it harms nothing else.
+    // Leave an object with a damaged header in RAM, where it cannot harm other pages.
     let object = Object(&scratch.bytes[..length]);
     object
         .trimmed()

@@ -1,11 +1,13 @@
-//! Size classes: 16 bytes apart up to 1 KiB, then 32 to each doubling.
+//! The size classes of slabs. They are 16 bytes apart up to 1 KiB. Above that, there are 32 classes for each
+//! doubling of size.
 
 use super::record::{HEADER_BYTES, MAX_OBJECTS, RAW_OBJECTS, SLAB_BYTES};
 use crate::store::PAGE;
 
-/// Sizes are offset by an object's header, so that a raw page fills its class.
+/// The bytes added to each class's size. This is one object header, so that a raw page fills its class
+/// exactly.
 const OFFSET: usize = HEADER_BYTES;
-/// The last one holds a cluster that did not compress.
+/// The number of size classes. The largest class holds a cluster that did not compress.
 pub const CLASSES: usize = 225;
 
 /// The class for an object of `length` bytes.
@@ -26,7 +28,8 @@ pub fn size_of_class(class: usize) -> usize {
     }
 }
 
-/// How many of those bytes are in the slab's frames. The others come first, and are in its record.
+/// The bytes that each object of `class` takes in the slab's frames. This is the class's size, except for raw
+/// pages, whose header is kept in the slab's record.
 pub fn stride_of(class: usize) -> usize {
     match size_of_class(class) {
         size if size == HEADER_BYTES + PAGE => PAGE,
@@ -34,7 +37,7 @@ pub fn stride_of(class: usize) -> usize {
     }
 }
 
-/// How many objects a slab of `class` holds: the count that wastes least of its last frame.
+/// The number of objects in a slab of `class`. It is chosen to waste the least of the slab's last frame.
 pub fn capacity_of(class: usize, frame_bytes: usize) -> usize {
     let size = size_of_class(class);
     if stride_of(class) < size {

@@ -1,4 +1,5 @@
-//! Compaction: the emptiest slabs are closed, and their objects fill the holes of the others.
+//! The slab operations that compaction needs. The emptiest slabs are marked as draining, and their objects
+//! move into the holes of the other slabs.
 
 use super::classes::class_of;
 use super::record::{MAX_OBJECTS, Slab, State};
@@ -8,12 +9,13 @@ use crate::store::region::Shared;
 use crate::store::slot::Address;
 use crate::sys::Unpoisoned;
 
-/// The most slabs that are looked at under one hold of a class's lock.
+/// The most slabs to visit while holding a size class's lock.
 const BATCH: usize = 1024;
 
 impl Slabs {
-    /// Of a class's next batch of slabs with room, keeps open only as many as their objects would
-    /// fill. Returns how many it looked at, and whether those were the last.
+    /// Visits the next batch of the class's slabs that have room. The fullest stay open, as many as the
+    /// batch's objects would fill, and the rest are marked as draining. Returns the number of slabs visited,
+    /// and true if this was the last batch.
     pub fn select_for_draining(&self, class: usize) -> (usize, bool) {
         let class = &self.classes[class];
         let mut lists = class.lists.lock().unpoisoned();
@@ -50,15 +52,15 @@ impl Slabs {
         self.directory.get(address.slab).state() == State::Draining
     }
 
-    /// As [`store`](Self::store), for an object that leaves a draining slab. With no frame to be
-    /// had it takes a hole that needs none, or a full store could never close its holes.
+    /// Like [`store`](Self::store), for an object that is leaving a draining slab. If no frame is available,
+    /// it uses a hole whose frames are already allocated. Otherwise a full store could never be compacted.
     pub fn store_moved(&self, object: &[u8]) -> Option<(Address, usize)> {
         self.store(object, Purpose::Maintenance)
             .or_else(|| Some(self.fill(self.take_hole(class_of(object.len()))?, object)))
     }
 
-    /// Opens a batch of a class's slabs that could not be emptied. Returns how many, and whether
-    /// those were the last.
+    /// Reopens a batch of the class's slabs that could not be emptied. Returns the number reopened, and true
+    /// if this was the last batch.
     pub fn reopen(&self, class: usize) -> (usize, bool) {
         let mut lists = self.classes[class].lists.lock().unpoisoned();
         let mut slabs = 0;

@@ -1,4 +1,5 @@
-//! Where slab records are: in frames of their own, made and freed with the slabs in them.
+//! Allocates slab numbers, and finds each slab's record. The records are stored in frames of their own. Such
+//! a frame is allocated for its first slab, and freed with its last.
 
 use std::io;
 use std::sync::atomic::AtomicU32;
@@ -11,13 +12,13 @@ use crate::store::region::{Region, Shared};
 use crate::store::slot::Slot;
 use crate::sys::Unpoisoned;
 
-/// Slabs are numbered from 1; 0 ends a list.
+/// Maps slab numbers to records. Slabs are numbered from 1, and 0 marks the end of a list.
 pub struct Directory {
     region: Arc<Region>,
     frames: Arc<Frames>,
     per_frame: u32,
     free: Pool,
-    /// The highest number given out. Its lock is taken once in a slab's life at either end.
+    /// The highest slab number allocated. This lock is taken only to create or destroy a slab.
     highest: Mutex<u32>,
 }
 
@@ -33,7 +34,7 @@ impl Directory {
         })
     }
 
-    /// The record of a slab that exists.
+    /// The record of slab `id`, which must exist.
     #[inline]
     pub fn get(&self, id: u32) -> Slab<'_> {
         const WORDS: usize = RECORD_BYTES / size_of::<u32>();
@@ -45,13 +46,13 @@ impl Directory {
         }
     }
 
-    /// Where the record of a slab that exists is in the region.
+    /// The byte offset in the region of the record of slab `id`, which must exist.
     pub fn offset_of(&self, id: u32) -> usize {
         let frame = self.entry(id).get();
         self.region.frames(frame..frame + 1).start + (id % self.per_frame) as usize * RECORD_BYTES
     }
 
-    /// The record of `id`, if it is a slab's.
+    /// The record of slab `id`, or `None` if there is no such slab.
     pub fn find(&self, id: u32) -> Option<Slab<'_>> {
         let entry = self
             .region
@@ -62,7 +63,7 @@ impl Directory {
             .filter(|slab| slab.class().is_some())
     }
 
-    /// Every slab, for recovery.
+    /// Every slab that exists, for recovery and verification.
     pub fn all(&self) -> impl Iterator<Item = Slab<'_>> {
         let last = self
             .region
@@ -106,7 +107,8 @@ impl Directory {
         }
     }
 
-    /// Rebuilds the free numbers once recovery has dropped the empty slabs.
+    /// Rebuilds the pool of free slab numbers, after recovery has dropped the empty slabs. Calls `keep_frame`
+    /// for each frame that still holds records.
     pub fn adopt(&self, mut keep_frame: impl FnMut(u32) -> io::Result<()>) -> io::Result<()> {
         let highest = self.all().last().map_or(0, |slab| slab.id);
         (1..=highest)
@@ -123,7 +125,7 @@ impl Directory {
         Ok(())
     }
 
-    /// Whether the frame with `id`'s record holds no slab's.
+    /// True if all the records in the frame that holds record `id` are free.
     fn is_unused(&self, id: u32) -> bool {
         let first = id - id % self.per_frame;
         (first..first + self.per_frame).all(|id| self.get(id).class().is_none())

@@ -1,5 +1,7 @@
-//! Size-class slabs. Objects lie end to end across a slab's frames, which need not be neighbours,
-//! and a frame is freed as soon as no live object touches it.
+//! The slab allocator, which stores objects in RAM.
+//!
+//! Each slab holds objects of one size class, end to end across its frames. Those frames need not be
+//! adjacent. A frame is freed as soon as no live object touches it.
 
 mod classes;
 mod compaction;
@@ -22,12 +24,12 @@ use super::region::{Region, Shared};
 use super::slot::Address;
 use crate::sys::Unpoisoned;
 
-/// The heads of a class's lists. A full slab is on neither.
+/// The heads of a size class's two linked lists of slabs. A full slab is on neither list.
 #[derive(Default)]
 struct Lists {
     with_room: u32,
     closed: u32,
-    /// The slab of `with_room` at which compaction's selection goes on.
+    /// The slab in `with_room` at which [`Slabs::select_for_draining`] resumes.
     cursor: Option<u32>,
 }
 
@@ -46,7 +48,7 @@ struct Class {
     stride: usize,
     capacity: usize,
     lists: Mutex<Lists>,
-    /// Bytes of its frames that hold no live object.
+    /// The bytes in this class's frames that hold no live object.
     waste: AtomicI64,
 }
 
@@ -76,13 +78,14 @@ impl Slabs {
         })
     }
 
-    /// Copies `object` into a slab, and returns its address and the bytes it takes there.
+    /// Copies `object` into a slab. Returns its address and the bytes that it takes there, or `None` if there
+    /// is no memory.
     pub fn store(&self, object: &[u8], purpose: Purpose) -> Option<(Address, usize)> {
         let address = self.allocate(class_of(object.len()), purpose)?;
         Some(self.fill(address, object))
     }
 
-    /// Copies the start of a live object, as much as fits. Returns how much that was.
+    /// Copies a live object into `out`, or as much of its start as fits. Returns the bytes copied.
     pub fn load(&self, address: Address, out: &mut [u8]) -> usize {
         let length = self.size_at(address).min(out.len());
         self.for_each_piece(address, length, |offset, piece| {
@@ -113,8 +116,8 @@ impl Slabs {
             .sum()
     }
 
-    /// Calls `visit` with each contiguous piece of an object: its offset in the region, and which
-    /// of the object's first `length` bytes it holds.
+    /// Calls `visit` for each contiguous piece of the first `length` bytes of an object. The arguments are
+    /// the piece's byte offset in the region, and its range within the object.
     pub fn for_each_piece(
         &self,
         address: Address,
@@ -165,7 +168,7 @@ impl Slabs {
         Some(self.occupy(&mut lists, slab, index))
     }
 
-    /// Takes a free place that has its frames.
+    /// Marks the free position `index` as live. The frames under it must already be allocated.
     fn occupy(&self, lists: &mut Lists, slab: Slab, index: usize) -> Address {
         let class = self.class(slab);
         slab.set_live(index, true);
@@ -191,7 +194,7 @@ impl Slabs {
         frames.iter().all(|frame| frame.get() != 0)
     }
 
-    /// Frees the frames that only the object at `index` needed, and the slab if it is empty.
+    /// Frees the frames that only the object at `index` needed. Also frees the slab if it is empty.
     fn free_unneeded(&self, lists: &mut Lists, slab: Slab, index: usize) {
         let class = self.class(slab);
         for position in self.span(class, index) {
@@ -209,7 +212,7 @@ impl Slabs {
         }
     }
 
-    /// Whether a live object touches the slab's frame at `position`.
+    /// True if a live object touches the slab's frame at `position`.
     fn is_needed(&self, slab: Slab, position: usize) -> bool {
         let Class {
             stride, capacity, ..
@@ -220,7 +223,7 @@ impl Slabs {
         ((position << self.frame_shift) / stride..end).any(|index| slab.is_live(index))
     }
 
-    /// The positions of the frames under the object at `index`.
+    /// The positions, in the slab's array of frames, of the frames under the object at `index`.
     fn span(&self, class: &Class, index: usize) -> RangeInclusive<usize> {
         (index * class.stride) >> self.frame_shift
             ..=((index + 1) * class.stride - 1) >> self.frame_shift
@@ -258,7 +261,8 @@ impl Slabs {
         }
     }
 
-    /// The slabs of a list. The one just yielded may be moved to another list.
+    /// Iterates over the list that starts at slab `next`. The caller may move the slab just yielded to
+    /// another list.
     fn list(&self, mut next: u32) -> impl Iterator<Item = Slab<'_>> {
         std::iter::from_fn(move || {
             let slab = (next != 0).then(|| self.directory.get(next))?;
@@ -274,8 +278,8 @@ impl Slabs {
         self.directory.all().for_each(Slab::forget);
     }
 
-    /// Marks an object live. Returns its size the first time, then 0; `None` if there can be no
-    /// object at that address.
+    /// Marks the object at `address` as live. Returns its size in bytes on the first call, and 0 on later
+    /// calls. `None` if the address is invalid.
     pub fn adopt_object(&self, address: Address) -> Option<usize> {
         let (slab, index) = (self.directory.find(address.slab)?, address.index.into());
         let class = self
@@ -292,7 +296,8 @@ impl Slabs {
         Some(class.size)
     }
 
-    /// Drops what no live object needs, and reports the frames that stay.
+    /// Frees the slabs and frames that no live object needs, and calls `keep_frame` for each frame that
+    /// remains.
     pub fn adopt(&self, mut keep_frame: impl FnMut(u32) -> io::Result<()>) -> io::Result<()> {
         for slab in self.directory.all() {
             let live = slab.live_count();

@@ -1,21 +1,22 @@
-//! A slab's record. Its class and frames are stored; the rest is rebuilt on attach.
+//! The layout of a slab's record in the region. Recovery trusts the slab's size class and frames, and
+//! rebuilds its list links, state and bitmap of live objects.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use crate::store::region::Shared;
 
-/// A slab is this many bytes of addresses, with a frame only under its live objects.
+/// The most bytes that a slab spans. Frames are allocated only for the parts that hold live objects.
 pub const SLAB_BYTES: usize = 128 << 10;
 pub const MAX_OBJECTS: usize = 256;
 pub const RECORD_BYTES: usize = HEADERS_OFFSET + RAW_OBJECTS * HEADER_BYTES;
-/// A slab of raw pages keeps their headers in its record, so that each page takes exactly 4 KiB.
-/// Otherwise swapping them out would use up memory instead of merely freeing none.
+/// The number of objects in a slab of raw pages. Their headers are kept in the slab's record, so that each
+/// page takes exactly 4 KiB of frames. Otherwise swapping out a raw page would use more memory than it frees.
 pub const RAW_OBJECTS: usize = 16;
 pub const HEADER_BYTES: usize = 8;
 pub const HEADERS_OFFSET: usize = FRAMES.end * size_of::<u32>();
 
-/// The class plus one; 0 in a free record.
+/// The index of the word that holds the size class plus one. That word is 0 in a free record.
 const CLASS: usize = 0;
 const NEXT: usize = 1;
 const PREVIOUS: usize = 2;
@@ -23,17 +24,18 @@ const STATE: usize = 3;
 const LIVE: Range<usize> = 4..12;
 const FRAMES: Range<usize> = 12..44;
 
-/// Only during compaction is a slab anything but open.
+/// Whether a slab accepts new objects. Outside of compaction, every slab is open.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
     Open = 0,
-    /// It takes no objects, and its own are moved out.
+    /// The slab accepts no objects, and its objects are being moved out.
     Draining = 1,
-    /// It takes no objects, since each would need a new frame.
+    /// The slab accepts no objects, because each of its holes would need a new frame.
     Closed = 2,
 }
 
-/// All but the class and the frames of a live object needs the class's lock.
+/// A view of one slab's record. The size class, and the frames under a live object, may be read without a
+/// lock. Everything else needs the size class's lock.
 #[derive(Clone, Copy)]
 pub struct Slab<'a> {
     pub id: u32,
@@ -69,7 +71,7 @@ impl<'a> Slab<'a> {
         self.words[STATE].store(state as u32, Relaxed);
     }
 
-    /// Clears what is rebuilt.
+    /// Clears the fields that recovery rebuilds: the list links, the state and the bitmap of live objects.
     pub fn forget(self) {
         self.words[NEXT..LIVE.end]
             .iter()

@@ -1,4 +1,4 @@
-//! The slabs' part of [`verify`](crate::store::verify).
+//! Checks the slabs' invariants, for [`verify`](crate::store::verify).
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -10,8 +10,8 @@ use crate::store::verify::{Fingerprint, Violation, require};
 use crate::sys::Unpoisoned;
 
 impl Slabs {
-    /// Checks the records, lists and counts of a store in which nothing changes. It adds the frames
-    /// that they use to `frames`, and returns the live objects.
+    /// Checks the slab records, lists and counters. The store must not change meanwhile. Adds the frames that
+    /// slabs use to `frames`, and returns the fingerprint of the live objects.
     pub fn verify(&self, frames: &mut Fingerprint) -> Result<Fingerprint, Violation> {
         for frame in self
             .region
@@ -72,14 +72,15 @@ impl Slabs {
         Ok(objects)
     }
 
-    /// The bytes of the object at `address`, if there is one.
+    /// The size in bytes of the object at `address`, or `None` if there is no live object there.
     pub fn size_if_live(&self, address: Address) -> Option<usize> {
         let slab = self.directory.find(address.slab)?;
         slab.is_live(address.index.into())
             .then(|| self.class(slab).size)
     }
 
-    /// Returns the list's length, which may be `most`.
+    /// Checks the list that starts at slab `next`, and returns its length. A list of more than `most` slabs
+    /// is an error, which also catches a cycle.
     fn verify_list(
         &self,
         mut next: u32,

@@ -1,10 +1,10 @@
-//! No step of maintenance does more because the store is larger.
+//! Tests that the work in one maintenance step does not grow with the store's size.
 
 use super::*;
 use crate::store::table::LOCKS;
 
-/// The most leaves that one step locks, through ageing, merging, repacking, spilling, collection
-/// and reclaim. The data is spread thinly, so that the table is large and the test is quick.
+/// The most leaf locks that any one step takes, in a run that covers ageing, merging, repacking, spilling,
+/// garbage collection and reclaim. The data is sparse, so that the table is large but the test is fast.
 fn most_locks_in_a_step(gibibytes: usize) -> u64 {
     let mut random = Rng::with_seed(1);
     let mut fixture = TestStore::with_flash(Options::new((gibibytes as u64) << 30), 8 * MIB);
@@ -57,7 +57,8 @@ fn most_locks_in_a_step(gibibytes: usize) -> u64 {
 
 #[test]
 fn no_step_walks_the_whole_table() {
-    // A walk locks 262,144 times. Sampling for a dictionary locks most, and a batch for flash next.
+    // A walk over the whole table takes 262,144 locks. The largest steps are sampling for a dictionary, and
+    // then writing a batch to flash.
     let most = most_locks_in_a_step(64);
     assert!(most < 70_000, "{most} locks");
 }

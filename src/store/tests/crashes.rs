@@ -1,4 +1,4 @@
-//! The store is stopped at every step of every mutation, then recovered and checked.
+//! Simulates a crash at every step of every kind of change, and then recovers and checks the store.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -6,8 +6,9 @@ use super::*;
 
 pub struct Crash;
 
-/// Runs `mutate` on a fresh `prepare`d store once for each of its steps, crashing there. Each
-/// page must then be as before or as in `after`, and nothing may have leaked.
+/// Runs `mutate` once for each of its crash points, each time on a fresh store from `prepare`, and crashes at
+/// that point. After recovery, each page must have its old contents or those that `after` gives, and no
+/// memory may have leaked.
 fn crash_everywhere(
     prepare: impl Fn() -> (TestStore, Vec<u8>),
     after: impl Fn(&[u8]) -> Vec<u8>,
@@ -24,7 +25,7 @@ fn crash_everywhere(
             outcome => outcome.is_ok(),
         };
 
-        // Recovery is a mutation too.
+        // Recovery changes the region too, so crash during recovery as well.
         COUNTDOWN.set(1 + countdown % 5);
         let backing = fixture
             .backing
@@ -54,7 +55,7 @@ fn crash_everywhere(
     }
 }
 
-/// A small store with pages in every state: filled, hot, clustered, raw, linked and on flash.
+/// A small store with pages in every state: same-filled, hot, clustered, raw, linked and on flash.
 pub fn varied() -> (TestStore, Vec<u8>) {
     let mut random = Rng::with_seed(1);
     let mut fixture = TestStore::with_flash(Options::new(4 * MIB as u64), 8 * MIB);
@@ -146,7 +147,7 @@ fn in_recompressing_for_a_machine_that_is_short() {
 fn holey() -> (TestStore, Vec<u8>) {
     let mut fixture = TestStore::new(Options::new(MIB as u64));
     let mut model = noise(&mut Rng::with_seed(4), 96);
-    // Raw pages would share no frame.
+    // Make the pages slightly compressible. Raw pages never share a frame, so they would leave no holes.
     model.chunks_mut(PAGE).for_each(|page| page[..1000].fill(0));
     fixture.write(0, &model).unwrap();
     fixture.keep_one_in(4, &mut model);
@@ -180,7 +181,7 @@ fn in_slab_compaction() {
 
 #[test]
 fn in_collection() {
-    // Twelve of the fourteen segments are in use, each for a few records.
+    // Twelve of the fourteen segments are in use, and each holds only a few records.
     let sparse = || {
         let mut fixture = TestStore::with_flash(Options::new(MIB as u64), 8 * MIB);
         let model = heap(&mut Rng::with_seed(5), 0, 26);
@@ -229,14 +230,15 @@ fn in_sweeping_dead_slots() {
         *fixture = TestStore::marked(fixture.shared_region.clone(), &bitmap);
         bitmap.mark(0, FREED);
         fixture.wait(0);
-        // Without the bitmap, swept pages read as the zeros of the model.
+        // Reopen without the bitmap, so that swept pages read as zeros, as the model expects.
         *fixture = TestStore::open(fixture.shared_region.clone(), None);
     });
 }
 
 #[test]
 fn in_repacking_half_dead_clusters() {
-    // Enough is freed for repacking to start by itself, and most of it leaves nothing to repack.
+    // `repack` writes and discards 1 MiB of same-filled pages. That triggers a repack, and adds no clusters
+    // of its own to repack.
     let half_dead = || {
         let mut fixture = TestStore::new(Options::new(2 * MIB as u64));
         let mut model = heap(&mut Rng::with_seed(9), 0, 32);

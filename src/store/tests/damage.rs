@@ -1,4 +1,4 @@
-//! Flipped bits give an error for the pages that they hit, and never wrong bytes.
+//! Tests that flipped bits cause errors for the affected pages only, and never wrong data.
 
 use super::*;
 use crate::store::slot::{Place, Slot};
@@ -9,7 +9,7 @@ fn flip(fixture: &TestStore, offset: usize, bit: u8) {
     fixture.shared_region.0.all_words()[offset / 8].fetch_xor(u64::from_ne_bytes(mask), SeqCst);
 }
 
-/// The pages that fail to read. All others must be right.
+/// Returns the pages that fail to read, and asserts that all other pages match `model`.
 pub fn damaged_pages(fixture: &mut TestStore, model: &[u8]) -> Vec<usize> {
     let mut handle = fixture.store.handle().unwrap();
     let mut page = [0; PAGE];

@@ -1,4 +1,4 @@
-//! The flash tier: what goes there, what it costs, and its faults.
+//! Tests the flash tier: which pages move there, the write budget, and I/O faults.
 
 use std::os::unix::fs::FileExt;
 
@@ -66,7 +66,7 @@ fn collection_keeps_a_nearly_full_log_going() {
     assert!(fixture.store.flash_figures(TODAY).collected > 0);
     fixture.expect(&model);
 
-    // Once both are full, writes are refused and nothing is lost.
+    // Once both RAM and flash are full, writes are refused and no data is lost.
     assert_eq!(
         fixture.write(128 * MIB, &noise(&mut random, 4096)),
         Err(Error::NoSpace)
@@ -170,7 +170,7 @@ fn flipped_bits_torn_writes_and_a_shrunken_file_fail_only_their_pages() {
     let damaged = damaged_pages(&mut fixture, &model);
     assert!((3..=5).contains(&damaged.len()), "{damaged:?}");
 
-    // Collection moves their neighbours, and they stay damaged.
+    // Garbage collection moves the neighbours of the damaged pages. The damaged pages must still fail.
     for _ in 0..12 {
         for page in (0..1024)
             .filter(|page| !damaged.contains(page) && random.u8(..3) == 0)
@@ -263,7 +263,8 @@ fn a_second_copy_of_a_page_does_not_vouch_for_the_first() {
     assert!(!is_valid(first) && is_valid(second));
 }
 
-/// Starts a new device on the same backing store on `day`, and tries to write 2 MiB back.
+/// Starts a new device on the backing store `file` on `day`, and tries to write 2 MiB to flash with a budget
+/// of 1 MiB. The flag is true if any page was written.
 fn spends_budget_on(day: u64, file: &File) -> (TestStore, bool) {
     let mut fixture =
         TestStore::on_backing(Options::new(4 * MIB as u64), file.try_clone().unwrap());
@@ -292,11 +293,11 @@ fn a_wrong_date_neither_stops_the_budget_for_long_nor_renews_it() {
     assert!(!after_a_boot(TODAY));
     assert!(after_a_boot(TODAY + 1));
 
-    // A board with no clock boots in 1970, and then learns the date.
+    // A board with no real-time clock boots in 1970, and then learns the date.
     let (mut board, has_written) = spends_budget_on(0, &file);
     assert!(!has_written && !writes_on(TODAY + 1, &mut board));
     assert!(!after_a_boot(TODAY + 1));
-    // Or it never does.
+    // Another such board never learns the date.
     let (mut board, has_written) = spends_budget_on(0, &file);
     assert!(!has_written && writes_on(1, &mut board));
 }

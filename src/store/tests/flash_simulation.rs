@@ -1,5 +1,5 @@
-//! Years in the life of a backing store: random write budgets and fill levels, kills, and writes
-//! that fail or tear. Whatever has happened, it must fill up again once the trouble ends.
+//! Simulates years of use of a backing store, with random write budgets and fill levels, kills, and failed or
+//! torn writes. Once the faults stop, the backing store must be able to fill up again.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -53,7 +53,7 @@ impl Simulation {
         self.fixture.now = now;
     }
 
-    /// Some days with one write budget and one rate of faults.
+    /// Simulates `days` days with one random write budget and random rates of faults and kills.
     fn trouble(&mut self, days: u32) {
         let budget = self.random.u64(16 << 10..1200 << 10);
         self.fixture.shared_region.set_write_budget(Some(budget));
@@ -96,12 +96,12 @@ impl Simulation {
         }
     }
 
-    /// With no budget and no fault, every page goes to flash, or flash is truly full.
+    /// Removes the budget and the faults. Then every page must move to flash, unless flash is really full.
     fn expect_recovery(&mut self) {
         self.fixture.shared_region.set_write_budget(None);
         self.disk.set_odds(0.0, 0.0);
         self.fixture.now += Duration::from_secs(DAY);
-        // The first walk may leave behind it what collection moved to RAM.
+        // Run twice, because garbage collection may move pages to RAM that the first walk has already passed.
         let outcome = self
             .fixture
             .run_job(ALL)

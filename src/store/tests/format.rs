@@ -1,5 +1,6 @@
-//! A store of each released format, as that release left it, must open whole. The fixtures are
-//! never made again: a change that fails here needs a new version, and a migration.
+//! Tests that a saved store of each released format opens with all its data.
+//!
+//! Never regenerate the fixtures. A change that fails here needs a new format version and a migration.
 
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
@@ -17,7 +18,7 @@ const TODAY: u64 = 20_000;
 struct Saved {
     region: Vec<u8>,
     backing: Vec<u8>,
-    /// Of all the data.
+    /// The checksum of all the data in the store.
     checksum: u64,
 }
 
@@ -30,8 +31,8 @@ impl Saved {
         .into()
     }
 
-    /// The checksum, the region's length, and then the pages that are not zeros, each after its
-    /// number. The backing store follows the region.
+    /// Writes the fixture file, compressed with lz4. It holds the checksum, the region's length, and then
+    /// each nonzero page, preceded by its number. The backing store's pages are numbered after the region's.
     fn save(&self, version: u64) {
         let mut bytes = [self.checksum, self.region.len() as u64]
             .map(u64::to_le_bytes)
@@ -118,7 +119,7 @@ impl Saved {
     }
 }
 
-/// The codecs of the objects in RAM.
+/// The distinct codecs that the objects in RAM use.
 fn codecs(fixture: &TestStore) -> Vec<Codec> {
     let (core, mut found) = (&fixture.store.0.core, Vec::new());
     core.table.for_each_window(|leaf, first| {

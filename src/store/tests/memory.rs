@@ -1,4 +1,4 @@
-//! What the store takes from the kernel, and when.
+//! Tests how much memory the store takes from the kernel, and when it returns that memory.
 
 use super::*;
 use crate::store::frames::Purpose;
@@ -6,7 +6,7 @@ use crate::store::region::Word;
 use crate::store::slot::Tier;
 use crate::sys::counting::allocations;
 
-/// The region's bytes in RAM, as the kernel counts them.
+/// The resident bytes of the region, as the kernel counts them.
 fn resident(fixture: &TestStore) -> usize {
     let (segment, page) = (fixture.shared_region.segment(), rustix::param::page_size());
     let mut pages = vec![0; segment.length() / page];
@@ -71,7 +71,7 @@ fn scattered_writes_are_all_recompressed_before_one_is_refused() {
     let data = heap(&mut random, 0, 65_536);
     let mut order: Vec<_> = data.chunks(PAGE).enumerate().collect();
     random.shuffle(&mut order);
-    // Writers outrun maintenance, and take each frame that it wins.
+    // The writer outruns maintenance, and takes each frame as soon as maintenance frees it.
     let fit = order.iter().take_while(|(number, page)| {
         while fixture.handle.write((number * PAGE) as u64, page).is_err() {
             if !fixture.wait_for_room(|fixture| _ = fixture.maintainer.maintain(fixture.now, 64)) {
@@ -97,7 +97,7 @@ fn freed_pages_of_young_clusters_go_back_at_once() {
     let mut fixture = TestStore::new(Options::new(16 * MIB as u64));
     let mut model = heap(&mut Rng::with_seed(7), 0, 4096);
     fixture.write(0, &model).unwrap();
-    // The first scan ages the pages by one, and no time passes after it.
+    // The first scan ages the pages by one. No time passes after that, so the pages never become idle.
     fixture.wait(0);
     fixture.maintainer.compact();
     fixture.wait(0);
@@ -271,7 +271,7 @@ fn zeroing_parts_of_duplicates_stays_within_the_limit() {
             Ok(()) => model[offset..][..8].fill(0),
             Err(error) => refused += u32::from(error == Error::NoSpace),
         }
-        // The daemon's own memory varies, and each measurement sets the bounds anew.
+        // The daemon's own memory use varies, and each new measurement of it recomputes the watermarks.
         fixture.store.set_environment(Environment {
             overhead: (offset / PAGE % 2 * PAGE) as u64,
             ..Environment::default()
@@ -288,7 +288,7 @@ fn dictionaries_stay_within_the_limit() {
     const LIMIT: u64 = 3 * MIB as u64;
     let mut random = Rng::with_seed(9);
     let mut fixture = TestStore::new(Options::new(64 * MIB as u64).limit(LIMIT));
-    // Without a scan, no dictionary is retired.
+    // The test runs no scan, so no dictionary is retired.
     let mut trainer = fixture.store.trainer().unwrap();
     for dialect in 0..7 {
         fixture
@@ -322,7 +322,7 @@ fn a_sweep_of_many_steps_misses_no_mark_and_then_ends() {
             ..Options::new((WORDS * 64 * slot_bytes) as u64)
         };
         let mut fixture = TestStore::marked(SharedRegion::create(&options, None).unwrap(), &bitmap);
-        // In each of these words, slot 62 stays and slot 63 is freed.
+        // In each of these bitmap words, swap slot 62 stays in use and slot 63 is freed.
         let words = Vec::from_iter((0..3000).chain([70_000, WORDS - 1]));
         let freed_at = |word: usize| (word * 64 + 63) * slot_bytes;
         for &word in &words {
@@ -343,7 +343,7 @@ fn a_sweep_of_many_steps_misses_no_mark_and_then_ends() {
             let last_byte = (freed_at(word) + slot_bytes - 1) as u64;
             assert_eq!(fixture.handle.read(last_byte, &mut [0]), Err(Error::Swept));
         }
-        // A write or a discard gives a swept slot contents again, and leaves the others alone.
+        // A write or a discard makes a swept slot readable again, and does not affect other swept slots.
         fixture.write(freed_at(0), &vec![0; slot_bytes]).unwrap();
         let (start, end) = (freed_at(1) as u64, freed_at(3) as u64);
         fixture.handle.discard(start, end - start).unwrap();

@@ -1,4 +1,5 @@
-//! Tests of the store through the faces that its users and the daemon see.
+//! The fixtures and data generators for the store's tests. The tests use the store through its public API and
+//! the daemon's interface.
 
 mod bounded_steps;
 mod crashes;
@@ -28,7 +29,7 @@ pub const MIB: usize = 1 << 20;
 
 thread_local!(static COUNTDOWN: Cell<u64> = const { Cell::new(0) });
 
-/// Unwinds out of the store when this thread's countdown runs out.
+/// Simulates a crash, by unwinding out of the store, when this thread's countdown reaches zero.
 pub fn crash_point() {
     match COUNTDOWN.get() {
         0 => {}
@@ -40,8 +41,8 @@ pub fn crash_point() {
     }
 }
 
-/// Pages like a heap's: records of pointers, counts and words from a vocabulary that `dialect`
-/// chooses. No two are equal.
+/// Generates pages that resemble a heap: records of a pointer, a count and a string. `dialect` selects the
+/// vocabulary of strings. No two pages are equal.
 pub fn heap(random: &mut Rng, dialect: u64, pages: usize) -> Vec<u8> {
     let mut words = Rng::with_seed(dialect);
     let longest = 12 + 20 * (dialect as usize % 2);
@@ -65,7 +66,7 @@ pub fn heap(random: &mut Rng, dialect: u64, pages: usize) -> Vec<u8> {
     data
 }
 
-/// Pages of objects that hold only pointers and numbers. No two are equal.
+/// Generates pages of objects that hold only pointers and numbers. No two pages are equal.
 pub fn pointers(random: &mut Rng, pages: usize) -> Vec<u8> {
     let base = 0x7f00_0000_0000 + random.u64(..1 << 32) * 8;
     let object = |number: u64| {
@@ -108,7 +109,7 @@ pub fn noise(random: &mut Rng, pages: usize) -> Vec<u8> {
     data
 }
 
-/// Pages of every kind that the store tells apart.
+/// Generates a mix of pages: same-filled, random, repeating (and so duplicated), pointers, and heap-like.
 pub fn assorted(random: &mut Rng, pages: usize) -> Vec<u8> {
     let mut data = heap(random, 0, pages);
     for page in data.chunks_mut(PAGE) {
@@ -126,7 +127,7 @@ pub fn assorted(random: &mut Rng, pages: usize) -> Vec<u8> {
     data
 }
 
-/// What the probe would mark as freed.
+/// Stands in for the probe's bitmaps of freed swap slots.
 pub struct Bitmap {
     bits: Vec<AtomicU64>,
     pending: AtomicU64,
@@ -171,7 +172,7 @@ pub struct TestStore {
     pub handle: Handle,
     pub maintainer: Maintainer,
     pub now: SystemTime,
-    /// Counts the calls of maintenance that found urgent work.
+    /// The number of maintenance calls that returned `Next::Now`.
     pub steps: u64,
 }
 
@@ -233,7 +234,7 @@ impl TestStore {
         }
     }
 
-    /// What a new worker would find.
+    /// Opens the region again, as a new worker would after a crash.
     pub fn reopen(self) -> Self {
         Self {
             now: self.now,
@@ -241,7 +242,8 @@ impl TestStore {
         }
     }
 
-    /// Lets `seconds` pass, doing all the maintenance that falls due. Returns the number of wakes.
+    /// Advances the clock by `seconds`, and runs all the maintenance that falls due. Returns the number of
+    /// timer wake-ups.
     pub fn wait(&mut self, seconds: u64) -> usize {
         let end = self.now + Duration::from_secs(seconds);
         let mut wakes = 0;
@@ -260,7 +262,7 @@ impl TestStore {
         wakes
     }
 
-    /// Writes as the daemon does: a refusal counts only once maintenance has given up.
+    /// Writes as the daemon does. A write that finds no space is retried until the policy refuses it.
     pub fn write(&mut self, offset: usize, data: &[u8]) -> Result<(), Error> {
         for (number, page) in data.chunks(PAGE).enumerate() {
             while let Err(error) = self.handle.write((offset + number * PAGE) as u64, page) {
@@ -272,7 +274,8 @@ impl TestStore {
         Ok(())
     }
 
-    /// Asks the policy, and runs `maintain` whenever that says to wait. False for a refusal.
+    /// Calls `maintain` for as long as the policy says to wait. Returns true if the write should be retried,
+    /// and false if it is refused.
     pub fn wait_for_room(&mut self, mut maintain: impl FnMut(&mut Self)) -> bool {
         loop {
             match self.store.decide(self.now, Machine::default()) {
@@ -284,7 +287,7 @@ impl TestStore {
         }
     }
 
-    /// Gives `count` pages other noise, in `model` too.
+    /// Overwrites `count` random pages with new noise, both in the store and in `model`.
     pub fn overwrite_at_random(&mut self, random: &mut Rng, count: usize, model: &mut [u8]) {
         for _ in 0..count {
             let offset = random.usize(..model.len() / PAGE) * PAGE;
@@ -293,7 +296,7 @@ impl TestStore {
         }
     }
 
-    /// Discards all other pages, in `model` too.
+    /// Keeps one page in every `step`, and discards the others, both in the store and in `model`.
     pub fn keep_one_in(&mut self, step: usize, model: &mut [u8]) {
         for (number, page) in model.chunks_mut(PAGE).enumerate() {
             if number % step != 0 {
@@ -335,7 +338,7 @@ impl TestStore {
         self.store.usage_of(kind).0 as usize
     }
 
-    /// Discards everything, after which no frame or count may be left.
+    /// Discards everything, and asserts that no frame is still used and that all counts are zero.
     #[track_caller]
     pub fn expect_no_leak(&mut self) {
         self.handle.discard(0, self.store.size()).unwrap();

@@ -1,11 +1,12 @@
-//! The store against a plain byte array.
+//! Compares the store with a plain byte array under random requests.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
 use super::*;
 
-/// One random request on `model`, which stands for the store from `base` on.
+/// Makes one random request, and applies it to `model` or checks it against `model`. `model` mirrors the
+/// store from byte offset `base` on.
 pub fn random_request(
     random: &mut Rng,
     handle: &mut Handle,
@@ -71,7 +72,7 @@ fn every_algorithm_and_frame_size_agrees_with_a_byte_array() {
 
 #[test]
 fn threads_agree_with_their_arrays_while_everything_moves() {
-    // Shares are not whole pages, so neighbours patch the same page.
+    // A thread's share is not a whole number of pages, so neighbouring threads write parts of the same page.
     const SHARE: usize = MIB + 1000;
     for seed in 0..3 {
         let mut fixture = TestStore::with_flash(Options::new(4 * SHARE as u64), 8 * MIB);

@@ -1,4 +1,4 @@
-//! Pages move between the tiers in RAM as time passes.
+//! Tests that pages move between the RAM tiers as time passes.
 
 use super::*;
 
@@ -99,7 +99,7 @@ fn duplicates_are_stored_once_and_part_again() {
     fixture.write(0, &original).unwrap();
     fixture.wait(300);
     let once = fixture.store.stats().compressed_bytes;
-    // The last page comes more often than one shared page can be linked to.
+    // The last page has more copies than one shared page can have links.
     let mut model = [original.repeat(4), original[999 * PAGE..].repeat(300)].concat();
     fixture
         .write(original.len(), &model[original.len()..])
@@ -130,7 +130,7 @@ fn drifting_data_gets_a_new_dictionary_and_the_old_one_retires() {
             model.extend(data);
             fixture.wait(0);
         }
-        // Nothing is trained until some page has gone idle.
+        // No dictionary is trained until some page has become idle.
         assert_eq!(fixture.store.dictionaries() > 0, dialect > 0);
         fixture.wait(16);
         editions.push(fixture.store.0.core.dictionaries.current());
@@ -161,7 +161,7 @@ fn a_fixed_algorithm_is_kept() {
 #[test]
 fn pages_that_lz4_left_raw_are_tried_again() {
     let mut random = Rng::with_seed(4);
-    // Entropy coding shrinks these, and lz4 has none.
+    // Entropy coding can shrink these pages, but lz4 has no entropy coding.
     let model = Vec::from_iter((0..MIB).map(|_| random.alphanumeric() as u8));
     let compact_after_a_restart = |fixture: TestStore| {
         let mut fixture = fixture.reopen();
@@ -183,7 +183,8 @@ fn pages_that_lz4_left_raw_are_tried_again() {
     }
 }
 
-/// How many pages of `data` swap takes within 4 MiB, with this dictionary and no training.
+/// The number of pages of `data` that a swap store accepts under a 4 MiB limit, with `dictionary` installed
+/// and training turned off.
 fn pages_that_swap_takes(data: &[u8], dictionary: Option<&[u8]>) -> usize {
     let options = Options::new(64 * MIB as u64).limit(4 * MIB as u64);
     let swap = OpenOptions {

@@ -1,4 +1,4 @@
-//! `verify` notices each kind of broken invariant.
+//! Tests that `verify` detects each kind of broken invariant.
 
 use super::crashes::varied;
 use super::*;
@@ -7,7 +7,7 @@ use crate::store::frames::Purpose;
 use crate::store::region::{Shared, Word};
 use crate::store::slot::{Address, Place, RamPage, Slot, Tier};
 
-/// The first page, shared ones included, whose slot `is_it`.
+/// The first page, shared pages included, whose slot satisfies `is_it`.
 fn find(core: &Core, is_it: impl Fn(Slot) -> bool) -> (u32, Slot) {
     let slots = (0..core.region.geometry.shared_pages().end)
         .map(|page| (page, core.table.lock(page).get(page)));

@@ -1,4 +1,5 @@
-//! A backing store that fails, tears writes, and finishes them after it was given up on.
+//! A simulated backing store. Its transfers can fail, tear, or hang and complete after the caller has stopped
+//! waiting.
 
 use std::io;
 use std::sync::Mutex;
@@ -27,7 +28,8 @@ impl FaultyDisk {
         }))
     }
 
-    /// The shares of later transfers that fail and that hang. One that hangs now ends.
+    /// Sets the probabilities that a later transfer fails or hangs. Also completes any transfer that is
+    /// hanging.
     pub fn set_odds(&self, failure_odds: f64, hang_odds: f64) {
         let mut state = self.0.lock().unwrap();
         (state.failure_odds, state.hang_odds) = (failure_odds, hang_odds);

@@ -1,11 +1,12 @@
 //! A seeded simulation of threads that share a store.
 //!
-//! Whatever copies a page and publishes it later locks a leaf in between. So wherever the store is
-//! about to lock a leaf and holds none, the simulation may run other requests, or a step of
-//! maintenance, as another thread could. Budgets, flash errors, a full store, freed swap slots and
-//! crashes are mixed in. Every read is compared with a model.
+//! Any code that copies a page and publishes the copy later must lock a leaf in between. So each point where
+//! the store is about to lock a leaf, and holds none, is a *race point*. There the simulation may run other
+//! requests or a maintenance step, as another thread could. Write budgets, flash errors, a full store, freed
+//! swap slots and crashes are mixed in. Every read is compared with a model.
 //!
-//! `RACE_SEEDS=FIRST..END` runs other seeds. `tools/plant-races` checks that it finds known races.
+//! `RACE_SEEDS=FIRST..END` runs other seeds. `tools/plant-races` checks that the simulation finds known
+//! races.
 
 pub mod disk;
 mod model;
@@ -24,7 +25,7 @@ const USUAL_SEEDS: &str = "0..3000";
 
 thread_local!(static THREADS: RefCell<Option<Rc<Threads>>> = const { RefCell::new(None) });
 
-/// Lets the simulation's other threads run, if this thread has a simulation and holds no leaf.
+/// Lets the other simulated threads run. It does nothing outside a simulation, or while a leaf is locked.
 pub fn race_point() {
     if HELD.get() == 0
         && let Some(threads) = THREADS.with_borrow(Clone::clone)

@@ -1,10 +1,10 @@
-//! What each page must hold.
+//! The model of the race simulation, which knows what a read of each page may return.
 
 use std::ops::Range;
 
 use crate::store::{Error, PAGE, Page};
 
-/// A change to a page that has begun and not returned.
+/// A write or discard that has begun but not yet returned.
 struct Unfinished {
     page: u32,
     at: usize,
@@ -15,15 +15,16 @@ struct Unfinished {
 #[derive(Clone)]
 struct Version {
     bytes: Box<Page>,
-    /// The kernel has freed its swap slot, so the store may drop it.
+    /// True if the kernel has freed the page's swap slot, so that the store may drop the page.
     is_freed: bool,
 }
 
 pub struct Model {
     first: u32,
-    /// For each page, every state since the store was last quiet. The latest is last.
+    /// For each page, every state that it has had since `forget_history`, oldest first.
     versions: Vec<Vec<Version>>,
-    /// Threads interrupt each other, so the last to begin is the first to return.
+    /// A stack. One thread interrupts another by running inside it, so the last change to begin returns
+    /// first.
     unfinished: Vec<Unfinished>,
 }
 
@@ -62,7 +63,8 @@ impl Model {
         self.unfinished.push(Unfinished { page, at, bytes });
     }
 
-    /// A change takes effect under its last lock, and no thread runs between that and its return.
+    /// Ends the latest change. The model may apply it this late, because no other thread runs between the
+    /// change's last lock and its return.
     pub fn end_change(&mut self, has_succeeded: bool) {
         let change = self.unfinished.pop().unwrap();
         if has_succeeded {
@@ -70,12 +72,12 @@ impl Model {
         }
     }
 
-    /// Marks the start of a read of `page`.
+    /// Returns the index of the current version of `page`, to pass to `check_read` when the read returns.
     pub fn begin_read(&self, page: u32) -> usize {
         self.history(page).len() - 1
     }
 
-    /// A read must give a state that the page had at some moment between its start and its return.
+    /// Asserts that a read returned a state that the page had at some moment during that read.
     pub fn check_read(&self, page: u32, began: usize, found: Result<&[u8], Error>) {
         let agrees = |version: &Version| match found {
             Ok(bytes) => *bytes == *version.bytes,
@@ -89,11 +91,13 @@ impl Model {
         );
     }
 
-    /// After a crash each unfinished change has happened or not. `read` says which.
+    /// Resolves the changes that a crash interrupted. Each may or may not have taken effect, and `read` shows
+    /// which.
     pub fn settle(&mut self, mut read: impl FnMut(u32) -> Result<Page, Error>) {
         while let Some(change) = self.unfinished.last() {
             let (page, after) = (change.page, self.after(change));
-            // The kernel's mark is cleared first, so a freed page that is lost is not wrong.
+            // A write clears the slot's marked and swept bits before it publishes the page. So after a crash
+            // in between, a freed page that was already dropped may correctly read as zeros.
             let found = read(page);
             if self.is_freed(page) && found == Ok([0; PAGE]) {
                 self.versions[(page - self.first) as usize]
@@ -106,7 +110,7 @@ impl Model {
         }
     }
 
-    /// Call it while no read is under way.
+    /// Drops all but the latest state of each page. Call this only while no read is in progress.
     pub fn forget_history(&mut self) {
         for history in &mut self.versions {
             history.drain(..history.len() - 1);

@@ -1,5 +1,5 @@
-//! What the simulated threads do: requests, and steps of maintenance. One thread interrupts another
-//! by running inside its [`race_point`](super::race_point).
+//! The simulated threads, which make requests and run maintenance steps. One thread interrupts another by
+//! running inside that thread's [`race_point`](super::race_point).
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
@@ -14,19 +14,19 @@ use crate::codec::CLUSTER;
 use crate::store::tests::Bitmap;
 use crate::store::{Error, Handle, Job, Maintainer, Next, PAGE, Page, Store};
 
-/// One request can be under way in each, and so interrupt another.
+/// The number of handles. Each can have one request in progress, so one request can interrupt another.
 const HANDLES: usize = 2;
 
-/// What outlasts a crash.
+/// The state of the simulation that survives a simulated crash.
 pub struct Outside {
     pub random: RefCell<Rng>,
     pub model: RefCell<Model>,
     pub now: Cell<SystemTime>,
-    /// The pages that requests use. They are few, so that threads meet on the same one.
+    /// The pages that requests use. There are few, so that threads often collide on one page.
     pub pages: Range<u32>,
-    /// Only for swap.
+    /// The bitmaps of freed swap slots. `None` unless the store simulates swap.
     pub marks: Option<Arc<Bitmap>>,
-    /// One race point in this many has an interruption.
+    /// On average, one race point in this many is interrupted.
     pub rarity: u32,
     pub interruptions: Cell<u64>,
     pub refusals: Cell<u64>,
@@ -49,7 +49,8 @@ impl Outside {
         self.pages.start + self.below(self.pages.len() as u32)
     }
 
-    /// Contents of any kind that the store tells apart. Most are quick to compress.
+    /// Generates random contents for a page: same-filled, incompressible, a duplicate, or mostly zeros. Most
+    /// kinds are fast to compress.
     fn contents(&self) -> Page {
         let mut bytes = [0; PAGE];
         match self.below(10) {
@@ -69,7 +70,7 @@ impl Outside {
 pub struct Threads {
     pub store: Store,
     outside: Rc<Outside>,
-    /// A thread that is under way has taken its part out.
+    /// The idle handles. A running thread takes its handle, or the maintainer, out of this struct.
     handles: RefCell<Vec<Handle>>,
     maintainer: RefCell<Option<Maintainer>>,
 }
@@ -88,7 +89,7 @@ impl Threads {
 
     pub fn interrupt(&self) {
         let outside = &self.outside;
-        // A request's few race points are the likelier to be taken.
+        // A request has only a few race points, so each gets a fixed, high chance of an interruption.
         let is_in_request = self.handles.borrow().len() < HANDLES;
         if outside.below(if is_in_request { 4 } else { outside.rarity }) > 0 {
             return;
@@ -99,7 +100,7 @@ impl Threads {
         }
     }
 
-    /// Takes up to `steps` steps of maintenance. `None` if maintenance is under way already.
+    /// Runs up to `steps` maintenance steps. `None` if maintenance is already running.
     pub fn maintain(&self, steps: u32) -> Option<()> {
         let mut maintainer = self.maintainer.take()?;
         for _ in 0..steps {
@@ -115,7 +116,7 @@ impl Threads {
         Some(())
     }
 
-    /// The job that was under way stops where it is.
+    /// Starts `job`. Any job in progress is abandoned.
     pub fn begin(&self, job: Job) {
         self.maintainer.borrow_mut().as_mut().unwrap().begin(job);
     }
@@ -126,7 +127,7 @@ impl Threads {
             return;
         };
         let outside = &self.outside;
-        // The kernel has one request at a time for each swap slot.
+        // The kernel never has two requests in flight for the same swap slot.
         let is_swap = outside.marks.is_some();
         let page = outside.any_page();
         let is_busy = is_swap && outside.model.borrow().is_changing(page);
@@ -148,7 +149,7 @@ impl Threads {
                 let first = page.min(outside.pages.end - CLUSTER as u32);
                 self.read(&mut handle, first..first + CLUSTER as u32);
             }
-            // The third read of a page stores it anew.
+            // The third read of a page promotes it to the hot tier, which stores it again.
             _ => (0..outside.pick(&[1, 3])).for_each(|_| self.read(&mut handle, page..page + 1)),
         }
         self.handles.borrow_mut().push(handle);
@@ -163,7 +164,7 @@ impl Threads {
         }
     }
 
-    /// Tells the model how the requests that a crash cut off have ended.
+    /// Tells the model which of the requests that a crash interrupted have taken effect.
     pub fn settle(&self) {
         let handle = &mut self.handles.borrow_mut()[0];
         self.outside.model.borrow_mut().settle(|page| {

@@ -1,4 +1,4 @@
-//! One seed's run: a small store, and all that happens to it.
+//! Runs the race simulation for one seed: a small store, and a random series of actions and crashes.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -17,14 +17,15 @@ use crate::store::flash::{FIRST_SEGMENT, SEGMENT_BYTES};
 use crate::store::tests::crashes::Crash;
 use crate::store::tests::*;
 
-/// How many seeds came to each event that the simulation is there for.
+/// For each event that the simulation should exercise, the number of seeds that reached it.
 pub type Coverage = BTreeMap<&'static str, u64>;
 pub const EVENTS: usize = 11;
 
 const ACTIONS: u32 = 30;
-/// Three leaves, with pages of 4 KiB.
+/// The store's size in bytes: three leaves, on a system with 4 KiB pages.
 const SIZE: u64 = 6 << 20;
-/// So few segments that one failed write or crash calls for garbage collection.
+/// The backing store's size in bytes. It has so few segments that one failed write or crash makes garbage
+/// collection necessary.
 const BACKING_BYTES: u64 = FIRST_SEGMENT + 3 * SEGMENT_BYTES as u64;
 
 static DICTIONARY: LazyLock<Vec<u8>> =
@@ -44,7 +45,8 @@ enum Action {
 }
 
 impl Action {
-    /// Each seed leaves some actions out, so that the others meet more often.
+    /// Picks the weighted list of actions for one seed. Each seed leaves some actions out, so that the
+    /// remaining ones interact more often.
     fn mix(random: &mut Rng) -> Vec<Self> {
         let mut mix = vec![Self::Requests; 3];
         for (action, share_of_seeds, weight) in [
@@ -68,7 +70,7 @@ impl Action {
 
 pub struct World<'a> {
     actions: Vec<Action>,
-    /// One action in this many has a crash, if it gets that far.
+    /// One action in this many gets a crash countdown. The action may finish before the countdown does.
     crash_rarity: u32,
     outside: Rc<Outside>,
     region: SharedRegion,
@@ -105,10 +107,10 @@ impl World<'_> {
         });
         let flash = backing.as_ref().map(|file| (file, BACKING_BYTES));
         let region = SharedRegion::create(&Options::new(SIZE), flash).unwrap();
-        // Inside one window, or across the end of a window or of a leaf.
+        // Place the pages inside one window, across a window boundary, or across a leaf boundary.
         let first = [0, 58, 506][random.usize(..3)];
         let pages = first..first + random.u32(8..20);
-        // A swap slot is one of our pages only where the system's pages are of 4 KiB.
+        // Simulate swap only on systems with 4 KiB pages, where a swap slot is exactly one store page.
         let is_swap = random.u8(..3) == 0 && rustix::param::page_size() == PAGE;
         World {
             actions: Action::mix(&mut random),
@@ -131,7 +133,8 @@ impl World<'_> {
     }
 
     fn start_worker(&self) -> Rc<Threads> {
-        // A process does not end before its transfers have.
+        // A process cannot exit while its I/O is in flight, so a hung transfer ends before the next worker
+        // starts.
         self.disk.end_hang();
         let marks = self.outside.marks.clone();
         let options = OpenOptions {
@@ -146,7 +149,7 @@ impl World<'_> {
         Rc::new(Threads::new(store, self.outside.clone()))
     }
 
-    /// Returns the worker that serves afterwards.
+    /// Runs one action, which may crash. Returns the worker's threads, which are new ones after a crash.
     fn act_or_crash(&mut self, threads: Rc<Threads>) -> Rc<Threads> {
         let crashes = self.outside.below(self.crash_rarity) == 0;
         COUNTDOWN.set(u64::from(crashes) * u64::from(1 + self.outside.below(30)));
