@@ -24,7 +24,8 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Whatever `/proc` does not tell is left out; a description is never worth a failed run.
+    /// Describes this machine and the file system of `directory`. Anything that cannot be read is left out,
+    /// so that the description never fails a run.
     pub fn describe(directory: &Path) -> Self {
         let uname = rustix::system::uname();
         let [file_system, mount_source, mount_options] =
@@ -51,12 +52,12 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into()
 }
 
-/// The RAM that could be used without swapping.
+/// `MemAvailable` in bytes: the RAM that can be used without swapping. `None` if it cannot be read.
 pub fn available_ram() -> Option<u64> {
     size::parse(&proc_value("/proc/meminfo", "MemAvailable")?).ok()
 }
 
-/// The value of the first `key: value` line of a file.
+/// The value of the first `key: value` line in the file at `path`. `None` if there is no such line.
 fn proc_value(path: &str, key: &str) -> Option<String> {
     fs::read_to_string(path).ok()?.lines().find_map(|line| {
         let (name, value) = line.split_once(':')?;
@@ -64,7 +65,7 @@ fn proc_value(path: &str, key: &str) -> Option<String> {
     })
 }
 
-/// The type, source and options of the mount that holds `directory`.
+/// The type, source and options of the mount that holds `directory`. `None` if they cannot be found.
 fn mount_of(directory: &Path) -> Option<[String; 3]> {
     let status = rustix::fs::statx(CWD, directory, AtFlags::empty(), StatxFlags::MNT_ID).ok()?;
     let prefix = format!("{} ", status.stx_mnt_id);

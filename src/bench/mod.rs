@@ -1,7 +1,7 @@
-//! The file system benchmark: phases, results, import and reports.
+//! The file system benchmark, which is compatible with bonnie++.
 //!
-//! [`engine`] measures a directory and [`import`] reads what others measured. Both give
-//! [`results`], which are plain data; [`bonnie`] and [`report`] only format them.
+//! [`engine`] measures a directory, and [`import`] reads saved results. Both produce [`results`], which are
+//! plain data. [`bonnie`] and [`report`] format those results.
 
 pub mod bonnie;
 pub mod compare;

@@ -1,8 +1,8 @@
-//! The twelve phases.
+//! Names the twelve phases of the benchmark.
 
 use serde::{Deserialize, Serialize};
 
-/// In running order. The serialized names are bonnie++'s CSV column names.
+/// A phase of the benchmark, in running order. The serialized names are bonnie++'s CSV column names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
@@ -37,7 +37,7 @@ impl Phase {
         self.names().0
     }
 
-    /// The name for people.
+    /// The name in reports and progress bars.
     pub fn title(self) -> &'static str {
         self.names().1
     }
@@ -59,12 +59,13 @@ impl Phase {
         }
     }
 
-    /// Whether the rate is in KiB a second, rather than operations.
+    /// True if the phase's rate is in KiB a second, false if it is in operations a second.
     pub fn moves_bytes(self) -> bool {
         self < Seeks
     }
 
-    /// A call for each byte costs far more than the byte's storage, so these test the processor.
+    /// True for the two phases that make one call for each byte. They measure the CPU rather than the
+    /// storage.
     pub fn is_per_character(self) -> bool {
         matches!(self, Putc | Getc)
     }

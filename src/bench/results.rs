@@ -1,4 +1,5 @@
-//! Results as plain data. Serialized, this is the stored JSON format: add fields, never change one.
+//! Benchmark results as plain data. They are serialized as the stored JSON, so add fields but never change
+//! one.
 
 use std::collections::BTreeMap;
 
@@ -7,11 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::machine::Machine;
 use super::phase::Phase;
 
-/// Rises only for a change that an older reader would misread.
+/// The version of the JSON format. Raise it only for a change that an older reader would misread.
 pub const FORMAT_VERSION: u32 = 1;
-/// The size of one read or write, unless a run says otherwise.
+/// The default size of one read or write, in bytes.
 pub const DEFAULT_CHUNK: u64 = 8192;
-/// The number of seeks, unless a run says otherwise.
+/// The default number of seeks.
 pub const DEFAULT_SEEKS: u64 = 8192;
 
 /// Everything that one command measured or read.
@@ -22,7 +23,7 @@ pub struct Results {
     pub runs: Vec<Run>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub skipped: Vec<Skipped>,
-    /// What a comparison means, and its warnings, as sentences.
+    /// The sentences that summarise a comparison, followed by its warnings.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conclusion: Vec<String>,
 }
@@ -48,23 +49,23 @@ impl Results {
     }
 }
 
-/// A row of a comparison that could not run.
+/// A target of a comparison that could not be measured.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Skipped {
     pub name: String,
     pub reason: String,
 }
 
-/// The phases measured on one directory.
+/// The results of one benchmark run on one directory.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     pub name: String,
-    /// `bonnie++`, or `denseram` and, when known, its version. Empty if not known.
+    /// `bonnie++`, or `denseram` followed by its version if known. Empty if the program is not known.
     #[serde(default)]
     pub program: String,
-    /// The version of bonnie++ that ran, or whose method was followed.
+    /// The version of bonnie++ that ran, or that denseram imitated.
     pub version: Option<String>,
-    /// `mixed`, `random`, `bonnie` or `file`.
+    /// The kind of data written: `mixed`, `random`, `bonnie` or `file`.
     pub data: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub data_file: Option<String>,
@@ -75,15 +76,15 @@ pub struct Run {
     #[serde(default)]
     pub settings: Settings,
     pub phases: BTreeMap<Phase, Measurement>,
-    /// The RAM that the device held once the large file was on it.
+    /// The RAM that the device used after the large file was first written.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory_bytes: Option<u64>,
-    /// What a comparison made to run on.
+    /// A description of the device that `compare` created for this run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub machine: Option<Machine>,
-    /// Why the run ended before its last phase.
+    /// Why the run ended early. `None` if it finished.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub incomplete: Option<String>,
 }
@@ -98,7 +99,7 @@ impl Run {
     }
 }
 
-/// The work that was asked for. What an imported result does not tell is absent.
+/// The workload of a run. A field is `None` if an imported result does not record it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -107,7 +108,7 @@ pub struct Settings {
     pub small_files: Option<SmallFiles>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub concurrency: Option<u64>,
-    /// A number, or the name of a file of random numbers.
+    /// The random seed, or the name of a file of random numbers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seed: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -120,17 +121,17 @@ pub struct Settings {
     pub evict_cache: Option<bool>,
 }
 
-/// The work of the six data phases, for each concurrent worker.
+/// The workload of the six large-file phases, for each worker.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LargeFile {
     pub size_bytes: u64,
-    /// Absent when unknown: 2.00a leaves it out of its CSV.
+    /// The size of one read or write. `None` if unknown: bonnie++ 2.00a omits it from its CSV row.
     pub chunk_bytes: Option<u64>,
     pub seeks: u64,
     pub seekers: Option<u64>,
 }
 
-/// The work of the six small-file phases, for each concurrent worker.
+/// The workload of the six small-file phases, for each worker.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SmallFiles {
     pub count: u64,
@@ -160,22 +161,23 @@ impl FileKind {
     }
 }
 
-/// One phase of one run.
+/// The result of one phase of one run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Measurement {
     /// KiB or operations a second; `None` if the phase ran but its rate is not known.
     pub rate: Option<f64>,
-    /// What follows from bonnie++'s `+++++`: the work took less than half a second.
+    /// A lower bound on the rate. It is set when bonnie++ printed `+++++`, which means that the phase took
+    /// less than half a second.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rate_at_least: Option<f64>,
-    /// The rate of each repeat of a comparison; the other fields are the median repeat's.
+    /// The rate of each repeat in a comparison. The other fields come from the median repeat.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub repeat_rates: Vec<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_percent: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seconds: Option<f64>,
-    /// How often the phase's work was done to fill `seconds`.
+    /// How many times the phase's work was done within `seconds`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub passes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -184,13 +186,13 @@ pub struct Measurement {
     pub latency_p99_us: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub latency_max_us: Option<f64>,
-    /// Whether the kernel's caches, not the device, did most of the work.
+    /// True if the kernel's caches, rather than the device, served most of the phase.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cached: Option<bool>,
 }
 
 impl Measurement {
-    /// The slowest and the fastest repeat, if there were several.
+    /// The rates of the slowest and the fastest repeat. `None` with fewer than two repeats.
     pub fn range(&self) -> Option<(f64, f64)> {
         let rates = || self.repeat_rates.iter().copied();
         let range = rates().reduce(f64::min).zip(rates().reduce(f64::max));
@@ -198,7 +200,7 @@ impl Measurement {
     }
 }
 
-/// Drops digits that are only noise, so that stored results stay readable.
+/// Rounds to three decimals, so that stored results stay readable.
 pub fn rounded(value: f64) -> f64 {
     (value * 1000.0).round() / 1000.0
 }

@@ -1,4 +1,4 @@
-//! The command line: one file for each verb.
+//! Parses the command line and runs the chosen verb (subcommand). Each verb has a file of its own.
 
 mod admin;
 mod device;
@@ -27,7 +27,7 @@ enum Verb {
     Measure(measure::Verb),
 }
 
-/// Exits on a mistake, with a message that quotes no more of the arguments than can be read.
+/// Parses the arguments, or exits with a usage error. Very long arguments are shortened in the error message.
 fn parse() -> Cli {
     Cli::try_parse().unwrap_or_else(|error| {
         let message = error.to_string();

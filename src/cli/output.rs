@@ -1,4 +1,6 @@
-//! Writing results and messages. A verb must outlive its terminal, where `eprint!` would panic.
+//! Writes results to standard output and messages to standard error.
+//!
+//! Use these functions instead of `print!` and `eprint!`, which panic if the terminal has been closed.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
@@ -7,7 +9,7 @@ use anyhow::Context;
 
 use crate::config::{printable, shortened};
 
-/// Writes a result. A reader that has seen enough, such as `head`, is no failure.
+/// Writes a result to standard output. A closed pipe, as when piping into `head`, is not an error.
 pub fn print(text: &str) -> anyhow::Result<()> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
@@ -15,12 +17,13 @@ pub fn print(text: &str) -> anyhow::Result<()> {
     }
 }
 
-/// Writes our own text to standard error, as it is.
+/// Writes `text` to standard error, with no prefix, escaping or newline.
 pub fn note(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }
 
-/// Writes a message, which may quote anything.
+/// Writes `denseram: MESSAGE` to standard error. The message may quote untrusted input: control characters
+/// are escaped, and very long words and lines are shortened.
 pub fn tell(message: impl Display) {
     let lines: Vec<_> = shortened(&format!("{message:#}"))
         .split('\n')

@@ -1,4 +1,4 @@
-//! A checked device of the configuration.
+//! Validates one section of the configuration, and turns it into the description of a device.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -14,19 +14,19 @@ use crate::device::{
 use crate::size::MIB;
 use crate::store::Algorithm;
 
-/// A device that the configuration describes.
+/// A device from the configuration, with its settings validated and its sizes computed for this machine.
 #[derive(Debug)]
 pub struct Device {
     pub name: String,
-    /// Why this machine is not to have it, if so.
+    /// Why the device is not started on this machine. `None` if it is started.
     pub skipped: Option<&'static str>,
     pub size: u64,
     has_default_size: bool,
     pub limit: Option<u64>,
-    /// The limit as it was written, if it follows the machine's RAM.
+    /// The original text of the limit, if the limit depends on the machine's RAM.
     pub limit_formula: Option<String>,
     pub algorithm: Algorithm,
-    /// Where the file was not followed to the letter.
+    /// A message for the user if a setting was replaced by its closest equivalent.
     pub note: Option<String>,
     pub role: Role,
     pub file_system: FileSystem,
@@ -36,20 +36,20 @@ pub struct Device {
     pub backing: Option<Backing>,
 }
 
-/// What a configured device is for.
+/// What a configured device is used for.
 #[derive(Debug)]
 pub enum Role {
     Swap {
         priority: i16,
         oom_kill: bool,
     },
-    /// A file system on this directory.
+    /// A file system mounted on this directory.
     Mount(PathBuf),
-    /// An export on a socket's full path, or on HOST:PORT.
+    /// An NBD export on this address: a socket's absolute path, or HOST:PORT.
     Nbd(String),
 }
 
-/// A user and a group, either of which may be left as it is.
+/// A user ID and a group ID. `None` leaves that ID unchanged.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Owner {
     pub user: Option<u32>,
@@ -135,7 +135,7 @@ impl Device {
         })
     }
 
-    /// What to ask of the daemon.
+    /// The specification for creating this device.
     pub fn spec(&self) -> Spec {
         Spec {
             name: self.name.clone(),
@@ -161,7 +161,7 @@ impl Device {
         matches!(self.role, Role::Swap { .. })
     }
 
-    /// Its mount point, if it has a file system.
+    /// The mount point. `None` for swap and NBD exports.
     pub fn mount(&self) -> Option<&Path> {
         match &self.role {
             Role::Mount(directory) => Some(directory),
@@ -169,7 +169,8 @@ impl Device {
         }
     }
 
-    /// What its owner and mode are for: its mount point or its Unix socket.
+    /// The path that `owner` and `mode` apply to: the mount point or the Unix socket. `None` for swap and TCP
+    /// exports.
     pub fn access_path(&self) -> Option<&Path> {
         match &self.role {
             Role::Nbd(address) => Some(Path::new(address)).filter(|path| path.is_absolute()),
@@ -177,14 +178,14 @@ impl Device {
         }
     }
 
-    /// That and its backing path, as far as it has them.
+    /// All paths that the device uses: its mount point or socket, and its backing store.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         let backing = self.backing.as_ref().map(|backing| backing.path.as_path());
         self.access_path().into_iter().chain(backing)
     }
 
-    /// Looks the owner up. This is not part of loading, since swap starts before a directory
-    /// service can answer and must not fail over some mount's owner.
+    /// Looks up the owner's IDs. Loading does not do this: swap starts before a directory service such as
+    /// LDAP can answer, and must not fail because some mount's owner is not known yet.
     pub fn owner(&self) -> anyhow::Result<Owner> {
         let Some(Setting { text, place }) = &self.owner else {
             return Ok(Owner::default());
@@ -211,7 +212,7 @@ impl Device {
         })
     }
 
-    /// A path that both devices would claim.
+    /// A path that both devices use. `None` if there is none, or if either device is skipped.
     pub(super) fn shared_path(&self, other: &Self) -> Option<&Path> {
         let both_run = self.skipped.is_none() && other.skipped.is_none();
         self.paths()
@@ -298,7 +299,8 @@ fn parse_mode(text: &str) -> Result<u32, String> {
         .ok_or_else(|| format!("{text:?} is not an octal mode like \"0750\" or \"1777\""))
 }
 
-/// A socket needs its full path, since a service has no directory to start from.
+/// Parses HOST:PORT or a socket's path. The path must be absolute, as a service has no useful working
+/// directory.
 fn parse_address(text: &str) -> Result<String, String> {
     let address = device::check_address(text)?;
     match text.contains(':') && !text.contains('/') {

@@ -1,4 +1,4 @@
-//! A disk as a line of fstab describes it.
+//! Turns the options of an fstab line into the description of a mounted disk.
 
 use std::path::Path;
 
@@ -9,13 +9,16 @@ use crate::device::DEFAULT_MOUNT_SIZE;
 use crate::store::PAGE;
 use crate::{amount, size};
 
-/// tmpfs's options about where its pages go and how its inodes are numbered. They change nothing here.
+/// tmpfs options that have no meaning for denseram. They are accepted so that a tmpfs line can be reused.
 const IGNORED: [&str; 5] = ["huge", "mpol", "noswap", "inode32", "inode64"];
-/// With more inodes, their tables would take over a quarter of the size.
+/// The least capacity for each inode, in bytes. With more inodes, the inode tables would take over a quarter
+/// of the disk.
 const LEAST_BYTES_PER_INODE: u64 = 1024;
 
-/// Of the `options`, the keys of the configuration are ours, as are those of tmpfs. The rest are for
-/// the mount, which starts from fstab's usual defaults. The size is `present` if none is given.
+/// Describes the disk for one fstab line.
+///
+/// `options` may hold keys of the configuration file and tmpfs's options. All other options are passed to the
+/// mount, after `defaults`. If `options` has no size, `present` is used, or else the default size.
 pub fn from_fstab(
     name: &str,
     directory: &Path,
@@ -35,7 +38,7 @@ pub fn from_fstab(
         let (key, value) = option.split_once('=').unwrap_or((option, "true"));
         let count =
             || size::parse(value).map_err(|problem| place.error(format!("{key}: {problem}")));
-        // For a tmpfs, 0 is no bound.
+        // For tmpfs, a size of 0 means no limit.
         let mut set_size = |bytes: u64| match bytes {
             0 => section.set("size", "100%", &place),
             _ => section.set("size", amount::write(bytes.max(size::MIB)), &place),
@@ -46,7 +49,7 @@ pub fn from_fstab(
             "nr_inodes" => inodes = count()?,
             "uid" => user = value,
             "gid" => group = value,
-            // Alone, this is mount(8)'s.
+            // Without a value, `owner` is the option of mount(8), not our key.
             "owner" if option == key => others.push(option),
             _ if IGNORED.contains(&key) => {}
             _ => match KEYS.iter().find(|&&known| known == key) {
@@ -64,7 +67,7 @@ pub fn from_fstab(
     if let Some(reason) = device.skipped {
         return Err(place.error(format!("it is not mounted: {reason}")));
     }
-    // For a tmpfs this is a bound that costs nothing, so people set it high.
+    // Cap `nr_inodes`. People set it very high because it costs nothing on tmpfs, but ext4 needs a table.
     let inodes = inodes.min(device.size / LEAST_BYTES_PER_INODE);
     if inodes > device.size / PAGE as u64 / 4 {
         let own = &mut device.file_system.mkfs_options;

@@ -1,7 +1,8 @@
-//! The configuration file and its drop-ins, and zram's files turned into one.
+//! Loads the configuration file and its drop-ins, and imports other tools' configurations.
 //!
-//! Every format is first read into [`Section`]s of text that remember their lines. One check then
-//! turns a section into a [`Device`], so an imported file obeys the same rules as our own.
+//! Every format is first read into [`Section`]s, which hold each value as text with its file and line. The
+//! same code then validates any section into a [`DeviceConfig`], so imported settings obey the same rules as
+//! our own.
 
 mod device;
 mod fstab;
@@ -19,20 +20,22 @@ pub use fstab::from_fstab;
 use section::Section;
 pub use text::{printable, shortened};
 
-/// The main file, unless another is named.
+/// The configuration file that is read unless `--config` names another.
 pub const DEFAULT_PATH: &str = "/etc/denseram.toml";
 const MAX_DEVICES: usize = 256;
 
-/// The facts about a machine that sizes depend on.
+/// The facts about a machine that device sizes depend on.
 #[derive(Clone, Copy)]
 pub struct Host {
-    /// Its RAM in bytes.
+    /// The machine's RAM, in bytes.
     pub ram: u64,
-    /// Whether swap devices hear of every freed slot. Asked only when the answer matters.
+    /// Returns true if the BPF probe that reports freed swap slots is available. It is a function so that the
+    /// check runs only when a swap device needs its default size.
     pub has_probe: fn() -> bool,
 }
 
-/// Reads `path` and the drop-ins beside it. With neither, the default path yields one swap device.
+/// Reads `path` and its drop-ins. If neither exists, the default path yields one swap device, and any other
+/// path is an error.
 pub fn load(path: &Path, host: Host) -> anyhow::Result<Vec<Device>> {
     let mut files = text::drop_ins(&[path.with_extension("d")], "toml")?;
     if text::is_present(path) {
@@ -51,7 +54,7 @@ pub fn load(path: &Path, host: Host) -> anyhow::Result<Vec<Device>> {
     check(&sections, host)
 }
 
-/// Checks each section, and then what only shows between sections.
+/// Validates each section, and checks that no two devices use the same path.
 fn check(sections: &[Section], host: Host) -> anyhow::Result<Vec<Device>> {
     let mut devices: Vec<Device> = Vec::new();
     for section in sections {

@@ -1,4 +1,4 @@
-//! One device's settings as they were written, before any check.
+//! Holds one device's settings as text, before they are validated.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
@@ -6,7 +6,7 @@ use std::fmt::{self, Display};
 use super::MAX_DEVICES;
 use super::text::Place;
 
-/// The keys of a `[device.NAME]` table, in the order that they are written out.
+/// All keys of a `[device.NAME]` table, in the order in which `import` prints them.
 pub const KEYS: [&str; 20] = [
     "enabled",
     "host-memory-limit",
@@ -31,10 +31,10 @@ pub const KEYS: [&str; 20] = [
 ];
 /// The keys whose values TOML writes without quotes.
 const UNQUOTED: [&str; 4] = ["enabled", "priority", "oom-kill", "persist"];
-/// The value that takes back what an earlier file set.
+/// The value that clears a setting made by an earlier file.
 const UNSET: &str = "none";
 
-/// A value and where it was written.
+/// A value as text, with the file and line that it came from.
 #[derive(Clone, Debug)]
 pub struct Setting {
     pub text: String,
@@ -58,7 +58,7 @@ impl Section {
         }
     }
 
-    /// The section of this name, added if it is new.
+    /// Finds the section called `name`, or appends a new one.
     pub fn among<'a>(
         sections: &'a mut Vec<Self>,
         name: &str,
@@ -92,7 +92,7 @@ impl Section {
         self.settings.get(key)
     }
 
-    /// Reads a setting, if it is there. An error gets its place and key.
+    /// Parses the value of `key`. `None` if the key is not set. Errors name the file, line and key.
     pub fn parse<T>(
         &self,
         key: &str,
@@ -104,7 +104,7 @@ impl Section {
         parsed.transpose()
     }
 
-    /// Fails on the first of `keys` that is set.
+    /// Fails with the message `KEY REASON` if any of `keys` is set.
     pub fn forbid(&self, keys: &[&str], reason: &str) -> anyhow::Result<()> {
         for key in keys {
             if let Some(setting) = self.get(key) {
@@ -115,7 +115,7 @@ impl Section {
     }
 }
 
-/// Writes TOML. Only a section that passed its check is sure to read back.
+/// Writes the section as TOML. The output is sure to be valid only if the section has passed validation.
 impl Display for Section {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(formatter, "[device.{}]", self.name)?;

@@ -1,3 +1,5 @@
+//! Tests of loading and validating the configuration file.
+
 use std::fs;
 
 use super::*;
@@ -10,7 +12,7 @@ const HOST: Host = Host {
     has_probe: || true,
 };
 
-/// Loads `denseram.toml` from a directory of these files.
+/// Writes `files` to a temporary directory, and loads `denseram.toml` from there.
 fn load_files(files: &[(&str, &[u8])], host: Host) -> Result<Vec<Device>, String> {
     let directory = tempfile::tempdir().unwrap();
     fs::create_dir(directory.path().join("denseram.d")).unwrap();

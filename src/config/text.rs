@@ -1,4 +1,4 @@
-//! Small text files as people save them, and places in them.
+//! Reads configuration files as text, and builds messages that point at their lines.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -13,11 +13,11 @@ use crate::sys::files::open_input;
 
 const MAX_FILE_BYTES: u64 = MIB;
 const MAX_DROP_INS: usize = 1024;
-/// The most characters of a word, and of a line, that a message shows.
+/// The most characters that a message shows of one word, and of one line.
 const MAX_WORD: usize = 300;
 const MAX_LINE: usize = 1000;
 
-/// A file, or a line in one.
+/// A location for a message: a file, and optionally a line number.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Place {
     file: PathBuf,
@@ -32,12 +32,12 @@ impl Place {
         }
     }
 
-    /// An error about this place.
+    /// An error whose message starts with this location.
     pub fn error(&self, message: impl fmt::Display) -> anyhow::Error {
         anyhow::Error::msg(self.remark(message))
     }
 
-    /// A sentence about this place, safe to show whatever it quotes.
+    /// Formats `FILE:LINE: MESSAGE`, escaped and shortened so that it is safe to print whatever it quotes.
     pub fn remark(&self, message: impl fmt::Display) -> String {
         printable(&shortened(&format!("{self}: {message}")))
     }
@@ -51,7 +51,7 @@ impl fmt::Display for Place {
     }
 }
 
-/// A file's contents, with every line ending as `\n`.
+/// A file's contents, with all line endings converted to `\n`.
 pub struct Text {
     pub path: PathBuf,
     pub content: String,
@@ -59,8 +59,8 @@ pub struct Text {
 }
 
 impl Text {
-    /// Reads UTF-8, or UTF-16 with a byte order mark. Other bytes become U+FFFD, which does no
-    /// harm in a comment and is refused in a path.
+    /// Reads a file in UTF-8, or in UTF-16 with a byte order mark. Invalid bytes become U+FFFD, which is
+    /// harmless in a comment and is rejected in a path.
     pub fn read(path: &Path) -> anyhow::Result<Self> {
         let mut bytes = Vec::new();
         open_input(path)
@@ -85,7 +85,7 @@ impl Text {
         })
     }
 
-    /// The line that holds a byte offset.
+    /// The location of the line that contains the byte at `offset`.
     pub fn place(&self, offset: usize) -> Place {
         let line = self.line_starts.partition_point(|&start| start <= offset);
         Place {
@@ -105,12 +105,14 @@ impl Text {
     }
 }
 
-/// Whether there is something to read. What cannot be examined counts, so that reading says why.
+/// False only if `path` is known not to exist. Any other error gives true, so that reading the file reports
+/// that error.
 pub fn is_present(path: &Path) -> bool {
     !matches!(fs::symlink_metadata(path), Err(error) if error.kind() == ErrorKind::NotFound)
 }
 
-/// The files with this extension, ordered by name. Of equal names, the later directory's wins.
+/// Lists the files with `extension` in `directories`, sorted by name. If several directories have the same
+/// name, the last directory's file is used.
 pub fn drop_ins(directories: &[PathBuf], extension: &str) -> anyhow::Result<Vec<PathBuf>> {
     let mut files = BTreeMap::new();
     for directory in directories.iter().filter(|path| path.is_dir()) {
@@ -130,7 +132,7 @@ pub fn drop_ins(directories: &[PathBuf], extension: &str) -> anyhow::Result<Vec<
     Ok(files.into_values().collect())
 }
 
-/// Escapes control characters, so that text can neither start a line nor steer a terminal.
+/// Escapes control characters, so that quoted text cannot add lines or send commands to the terminal.
 pub fn printable(text: &str) -> String {
     let mut shown = String::new();
     for character in text.chars() {
@@ -143,8 +145,8 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-/// Cuts the middle out of a message's overlong words and lines, which can only be quoted input.
-/// The cause at its start and the advice at its end stay.
+/// Cuts the middle out of very long words and lines, which can only come from quoted input. The cause at the
+/// start of the message and the advice at its end are kept.
 pub fn shortened(message: &str) -> String {
     let cut = |text: &str, most: usize, kept: usize| {
         let letters = Vec::from_iter(text.chars());
@@ -165,13 +167,13 @@ pub fn shortened(message: &str) -> String {
     Vec::from_iter(message.split('\n').map(line)).join("\n")
 }
 
-/// The candidate that `word` most resembles.
+/// The candidate that is most similar to `word`, to suggest for a mistyped key.
 pub fn nearest<'a>(word: &str, candidates: &[&'a str]) -> &'a str {
-    // Comparing takes memory for every pair of letters.
+    // Limit the length, as the edit distance needs memory for every pair of letters.
     let word = String::from_iter(word.chars().take(MAX_WORD))
         .to_lowercase()
         .replace('_', "-");
-    // `zram-size` and `swap-priority` are far from `size` and `priority` letter by letter.
+    // Give a bonus for a shared part or a prefix. By edit distance alone, `zram-size` is far from `size`.
     let likeness = |candidate: &str| {
         let shares_part = word.split('-').any(|part| part == candidate);
         let spelling = strsim::normalized_damerau_levenshtein(&word, candidate);

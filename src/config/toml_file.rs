@@ -1,4 +1,4 @@
-//! Our own format: `version`, and a `[device.NAME]` table for each device.
+//! Parses denseram's TOML format: a `version`, and one `[device.NAME]` table for each device.
 
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
@@ -10,11 +10,11 @@ use crate::device::parse_name;
 /// The version of the format that this release reads and writes.
 pub const VERSION: &str = "1";
 
-/// Lays a file's settings over those of the files before it.
+/// Reads one file into `sections`. Its settings override those of earlier files.
 pub fn read_into(sections: &mut Vec<Section>, text: &Text) -> anyhow::Result<()> {
     let root = DeTable::parse(&text.content).map_err(|error| syntax_error(&error, text))?;
     let root = root.get_ref();
-    // First, since a later version's keys would otherwise be called mistakes.
+    // Check the version first. Otherwise a newer format would be reported as having unknown keys.
     if let Some(version) = root.get("version")
         && scalar(version.get_ref()).as_deref() != Some(VERSION)
     {
@@ -63,7 +63,7 @@ fn read_device(section: &mut Section, table: &DeTable, text: &Text) -> anyhow::R
     Ok(())
 }
 
-/// A table's entries in the order of the file.
+/// A table's entries, in the order in which they appear in the file.
 fn entries<'a, 'i>(
     table: &'a DeTable<'i>,
     text: &Text,
@@ -79,7 +79,7 @@ fn entries<'a, 'i>(
     })
 }
 
-/// A value as text, so that `100` and `"100"` mean the same.
+/// A value as text, so that `100` and `"100"` mean the same. `None` for arrays, tables and dates.
 fn scalar(value: &DeValue) -> Option<String> {
     match value {
         DeValue::String(text) => Some(text.trim().into()),

@@ -1,4 +1,4 @@
-//! What an estimate means: one sentence, and the command to go on with.
+//! Turns an estimate into a recommendation: one sentence, and a command to run next.
 
 use serde::Serialize;
 
@@ -6,9 +6,11 @@ use super::{Cost, Estimate, Usage};
 use crate::amount;
 use crate::size;
 
-/// A saving counts only below this share. Less is within the estimate's error, and zram is faster.
+/// denseram is recommended only if it needs less than this fraction of zram's RAM. A smaller saving is within
+/// the estimate's error, and zram is faster.
 const WORTHWHILE: f64 = 0.9;
-/// With less data, partly filled pages hide how well it compresses.
+/// The least data, in bytes, whose compression can be judged. With less, partly filled pages distort the
+/// result.
 const LEAST_TELLING_BYTES: u64 = 2 * size::MIB;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -25,12 +27,13 @@ pub enum Choice {
 pub struct Advice {
     pub choice: Choice,
     pub text: String,
-    /// Absent unless denseram is the better choice, now or with more data of this kind.
+    /// The command that creates the device. `None` unless denseram is the better choice, either now or with
+    /// more data of this kind.
     pub command: Option<String>,
 }
 
 impl Advice {
-    /// For a machine with `ram` bytes.
+    /// The advice for a machine with `ram` bytes of RAM.
     pub(super) fn from(estimate: &Estimate, ram: u64) -> Self {
         let Estimate {
             zram_lz4,
@@ -79,7 +82,7 @@ impl Advice {
             );
             return advice(Choice::Zram, text, None);
         }
-        // RAM for each further byte of such data.
+        // The bytes of RAM that each device needs for one more byte of such data.
         let [own_rate, zram_rate] = [own, zram]
             .map(|cost| (cost.memory_bytes - cost.fixed_bytes) as f64 / estimate.data_bytes as f64);
         if own_rate.min(zram_rate) > WORTHWHILE {

@@ -1,30 +1,33 @@
-//! How much of a page's size the store would pay for, given the copies that were seen.
+//! Estimates how much the store would save by keeping duplicate pages only once.
 //!
-//! A page that is in m runs is stored once, so each of them pays 1/m. If only a share of the runs
-//! was read, m is unknown: the count of other runs seen with the page is binomial. The spread of m
-//! is then fitted to all those counts by expectation maximisation.
+//! A page that occurs in m runs is stored once, so each of those runs is charged 1/m of its size. If only a
+//! sample of the runs was read, m is unknown, and the number of other runs seen with the page follows a
+//! binomial distribution. The distribution of m is then fitted to those numbers by expectation maximisation.
 
-/// The store keeps one more copy for so many links.
+/// The most duplicates that can share one stored copy of a page.
 const LINKS_PER_COPY: u32 = 127;
-/// From this count of runs on, the count itself is exact enough.
+/// Only pages seen in at most this many runs are fitted. For the others, scaling the count up is accurate
+/// enough.
 const MOST_FITTED: usize = 32;
-/// A page that shows another copy with less than this chance cannot be told from a unique one.
-/// It is taken for one, which errs against denseram.
+/// Values of m with less than this chance of showing a second copy in the sample are not fitted. Such pages
+/// look unique and are counted as unique, which overestimates denseram's cost.
 const LEAST_CHANCE: f64 = 0.05;
+/// The number of iterations of expectation maximisation.
 const ROUNDS: usize = 5000;
 
-/// How often one page's contents were seen.
+/// How often the sample contained pages with one particular content.
 #[derive(Clone, Copy, Default)]
 pub struct Sightings {
-    /// The runs that have it, in all and among those that were compressed.
+    /// The number of runs that contain the page.
     pub runs: u32,
+    /// How many of those runs were compressed, rather than only hashed.
     pub compressed_runs: u32,
     pub copies: u32,
 }
 
 pub struct Duplicates {
     share_read: f64,
-    /// The mean of 1/m for a page that was seen in so many other runs.
+    /// Entry i is the mean of 1/m for a page that was seen in i other runs.
     shares: [f64; MOST_FITTED],
 }
 
@@ -43,7 +46,8 @@ impl Duplicates {
         Self { share_read, shares }
     }
 
-    /// How many stored copies the page's compressed runs pay for.
+    /// The number of stored copies of this page that are charged to the compressed runs. It is often a
+    /// fraction.
     pub fn weight(&self, page: Sightings) -> f64 {
         let runs = f64::from(page.runs);
         let each = if self.share_read < 1.0 {
@@ -65,7 +69,7 @@ fn fitted_shares(counts: &[f64; MOST_FITTED], share_read: f64) -> [f64; MOST_FIT
         .filter(|&m| m == 1.0 || (m - 1.0) * share_read >= LEAST_CHANCE);
     let candidates = Vec::from_iter(candidates.map(|m| (m, binomial(m - 1.0, share_read))));
     let mut weights = vec![1.0 / candidates.len() as f64; candidates.len()];
-    // For each count, the sum over the candidates of its chance times `value`.
+    // For each count of sightings, sums `value(m)` over all candidate m, weighted by their probability.
     let mixed = |weights: &[f64], value: fn(f64) -> f64| -> [f64; MOST_FITTED] {
         std::array::from_fn(|seen| {
             let terms = candidates.iter().zip(weights);
@@ -86,7 +90,7 @@ fn fitted_shares(counts: &[f64; MOST_FITTED], share_read: f64) -> [f64; MOST_FIT
     std::array::from_fn(|seen| (paid[seen] / all[seen]).min(1.0 / (seen + 1) as f64))
 }
 
-/// The chance of each count of successes.
+/// The binomial distribution: entry i is the probability of i successes in `tries` tries.
 fn binomial(tries: f64, chance: f64) -> [f64; MOST_FITTED] {
     let mut ways = 1.0;
     std::array::from_fn(|count| {

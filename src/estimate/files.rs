@@ -1,4 +1,4 @@
-//! Lists and reads the pages of a file, a block device or a tree.
+//! Lists and reads the pages of a file, a block device or a directory tree.
 
 use std::collections::HashSet;
 use std::fs::{self, File, Metadata};
@@ -17,7 +17,7 @@ use super::{Limits, Listing, counted};
 use crate::size;
 use crate::store::PAGE;
 
-/// Beyond this many files with several names, each further one counts once for each name.
+/// The most hard-linked files that are remembered. Any further file is counted once for each of its names.
 const MOST_LINKED_FILES: usize = 400_000;
 
 pub(super) fn list(path: &Path, limits: &Limits) -> Result<Listing> {
@@ -131,7 +131,7 @@ impl Lister {
         Ok(())
     }
 
-    /// Adds a sparse file without its holes.
+    /// Adds the data of a sparse file, skipping its holes.
     fn add_extents(&mut self, source: &Rc<Source>, file: &File, length: u64) -> io::Result<()> {
         let mut next = 0;
         while next < length && self.has_time() {
@@ -157,7 +157,8 @@ impl Lister {
     }
 }
 
-/// Leaves the access time alone where we may, and never waits for a pipe that took a file's place.
+/// Opens a file for sampling. The access time is not updated, where that is permitted. The call does not
+/// block even if the file has been replaced by a FIFO.
 pub fn open(path: &Path) -> io::Result<File> {
     let with = |flags| {
         File::options()
@@ -166,12 +167,12 @@ pub fn open(path: &Path) -> io::Result<File> {
             .open(path)
     };
     let file = with(libc::O_NOATIME).or_else(|_| with(0))?;
-    // Read-ahead would fetch many times the sample.
+    // Turn off read-ahead, which would read many times more than the sample.
     let _ = rustix::fs::fadvise(&file, 0, None, Advice::Random);
     Ok(file)
 }
 
-/// Fills `pages`, with zeros after the file's end as on a disk.
+/// Fills `pages` from `offset`. A partial last page is padded with zeros, as on a disk.
 pub fn read(file: &File, offset: u64, pages: &mut [u8]) -> io::Result<()> {
     let mut filled = 0;
     while filled < pages.len() {

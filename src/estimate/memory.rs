@@ -1,7 +1,8 @@
 //! Lists and reads the anonymous pages that processes have in RAM, through `/proc`.
 //!
-//! No process is stopped or traced. A page is read only if `pagemap` has just shown it in RAM.
-//! `/proc/PID/mem` leaves shared pages shared, where `process_vm_readv` would copy them.
+//! No process is stopped or traced. A page is read only if `pagemap` has just shown it in RAM, so that
+//! reading does not swap it in. Reading `/proc/PID/mem` keeps copy-on-write pages shared, whereas
+//! `process_vm_readv` would copy them.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::{self, File};
@@ -41,7 +42,7 @@ impl Process {
         })
     }
 
-    /// Fails unless all the pages are still in RAM.
+    /// Reads the memory at `address` into `pages`. Fails if any of the pages is no longer in RAM.
     pub fn read(&self, address: u64, pages: &mut [u8]) -> io::Result<()> {
         let mut entries = vec![0; pages.len().div_ceil(page_size())];
         self.look_up(address, &mut entries)?;
@@ -61,7 +62,7 @@ fn is_anonymous(entry: u64) -> bool {
     entry & (PRESENT | FILE_OR_SHARED) == PRESENT
 }
 
-/// An entry of `smaps`, in bytes.
+/// One mapping from `/proc/PID/smaps`. Sizes are in bytes.
 #[derive(Default)]
 struct Mapping {
     addresses: Range<u64>,
@@ -71,13 +72,14 @@ struct Mapping {
 }
 
 impl Mapping {
-    /// Such as a sanitizer's terabytes, whose `pagemap` could take all the time that there is.
+    /// True for a huge, almost empty mapping, such as a sanitizer's shadow memory. These are listed last,
+    /// because reading their `pagemap` could use up the time limit.
     fn is_sparse(&self) -> bool {
         self.addresses.end - self.addresses.start > GIB.max(256 * self.anonymous)
     }
 }
 
-/// Those that have anonymous pages.
+/// The mappings of process `pid` that have anonymous pages.
 fn mappings(pid: u32) -> io::Result<Vec<Mapping>> {
     let (mut found, mut mapping) = (Vec::new(), Mapping::default());
     for line in BufReader::new(File::open(format!("/proc/{pid}/smaps"))?).split(b'\n') {
@@ -88,7 +90,7 @@ fn mappings(pid: u32) -> io::Result<Vec<Mapping>> {
         match name {
             "Anonymous:" => mapping.anonymous = bytes(),
             "Shared_Clean:" | "Shared_Dirty:" => mapping.shared += bytes(),
-            // The last line of each.
+            // `VmFlags` is the last line of each mapping.
             "VmFlags:" => {
                 mapping.is_locked = rest.split(' ').any(|flag| flag == "lo");
                 found.extend(Some(std::mem::take(&mut mapping)).filter(|it| it.anonymous > 0));
@@ -105,7 +107,8 @@ fn mappings(pid: u32) -> io::Result<Vec<Mapping>> {
     Ok(found)
 }
 
-/// A number that processes have in common if they were forked from one: where their stack starts.
+/// The start address of the stack, which is the same in processes that were forked from one another. `None`
+/// if it cannot be read.
 fn family(pid: u32) -> Option<u64> {
     const START_OF_STACK: usize = 25;
     let status = fs::read(format!("/proc/{pid}/stat")).ok()?;
@@ -117,11 +120,11 @@ fn family(pid: u32) -> Option<u64> {
 struct Lister {
     listing: Listing,
     deadline: Instant,
-    /// A bit for each page that several processes map, which swap would hold once. The key is its
-    /// frame, or failing that its family and address.
+    /// A bitmap of the shared pages that have been counted, since swap would hold each only once. A page is
+    /// identified by its frame number, or without root by its process family and its address.
     seen: HashMap<(u64, u64), [u64; 8]>,
     sparse: Vec<(u32, Mapping)>,
-    /// Bytes that are left out.
+    /// The bytes left out because they are locked, in swap, or were not listed in time.
     locked: u64,
     swapped: u64,
     late: u64,
@@ -146,7 +149,7 @@ pub(super) fn list(chosen: &[u32], limits: &Limits) -> Result<Listing> {
         if bytes == 0 {
             continue;
         }
-        // Any other error means that it has ended.
+        // Any other error means that the process has exited.
         if (lister.add_process(pid, bytes))
             .is_err_and(|it| it.kind() == ErrorKind::PermissionDenied)
         {
@@ -198,7 +201,8 @@ pub(super) fn list(chosen: &[u32], limits: &Limits) -> Result<Listing> {
     Ok(listing)
 }
 
-/// The chosen ones, or all but this one. A thread stands for its process.
+/// The process IDs to list: those in `chosen`, or all but our own if `chosen` is empty. A thread ID is
+/// replaced by the ID of its process.
 fn processes(chosen: &[u32]) -> Result<BTreeSet<u32>> {
     if chosen.is_empty() {
         let names = fs::read_dir("/proc")
@@ -251,9 +255,9 @@ impl Lister {
             let left = (mapping.addresses.end - address) / page;
             entries.resize(left.min(ENTRIES_PER_READ as u64) as usize, 0);
             process.look_up(address, &mut entries)?;
-            // Each entry becomes whether its page counts here.
+            // Overwrite each entry with 1 if its page is to be counted, and otherwise with 0.
             for (number, entry) in (address / page..).zip(&mut entries) {
-                // In a mapping that shares nothing, a page that is not its own is the zero page.
+                // If the mapping has no shared pages, a page that is not exclusive is the kernel's zero page.
                 let is_own = *entry & EXCLUSIVE != 0;
                 let is_data = is_anonymous(*entry) && (is_own || family.is_some());
                 unseen = unseen.saturating_sub(u64::from(is_data) * page);

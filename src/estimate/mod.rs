@@ -1,8 +1,8 @@
-//! What denseram and zram would cost for some memory or files, from a sample of their pages.
+//! Estimates the RAM that denseram and zram would need for some memory or files, from a sample of the pages.
 //!
-//! The data is listed and cut into *runs* of pages, which are read in an order that keeps any
-//! prefix evenly spread. Three nested prefixes get ever cheaper work: the first goes through a real
-//! store, the second through zram's codecs, and the third is only hashed to find duplicates.
+//! The pages are listed and grouped into *runs* of 32. Runs are read in an order that keeps the sample evenly
+//! spread wherever reading stops. Costlier work is done on fewer runs: the first 40 MiB go through a real
+//! store, the first 256 MiB through zram's codecs, and every run that is read is hashed to find duplicates.
 
 mod advice;
 mod duplicates;
@@ -30,34 +30,36 @@ use crate::size::{self, GIB, KIB, MIB};
 use crate::store::{MAX_SIZE, PAGE};
 use crate::sys::machine;
 
-/// Rises only for a change that an older reader would misread.
+/// The version of the JSON output. Raise it only for a change that an older reader would misread.
 const FORMAT_VERSION: u32 = 1;
-/// A file's inode and directory entry on ext4, compressed.
+/// The compressed size of one file's inode and directory entry on ext4, in bytes.
 const BYTES_PER_FILE: u64 = 48;
-/// A large disk has an inode for every 16 KiB.
+/// The disk capacity needed for each file, in bytes: a large disk has one inode for every 16 KiB.
 const CAPACITY_PER_FILE: u64 = 16 * KIB;
 
-/// What to estimate for.
+/// The data to estimate.
 #[derive(Clone, Copy)]
 pub enum Subject<'a> {
-    /// The anonymous memory of these processes, or of all if there are none, as swap.
+    /// The anonymous memory of these processes, stored as swap. An empty list means all processes.
     Memory(&'a [u32]),
-    /// A file, a block device or a tree, on a disk.
+    /// A file, block device or directory tree, stored on a disk.
     Files(&'a Path),
 }
 
-/// Bounds on the work, which make time and memory independent of the data's size.
+/// Limits that keep an estimate's time and memory independent of the size of the data.
 #[derive(Clone, Copy)]
 pub struct Limits {
-    /// The pages that go through the store, and through zram's codecs.
+    /// The most pages to write to the real store.
     stored_pages: u64,
+    /// The most pages to compress with zram's codecs.
     compressed_pages: u64,
-    /// The memory for the list of what to read.
+    /// The most memory for the list of runs to read, in bytes.
     list_bytes: usize,
-    /// The time for listing, the time for reading, and the time since the start at which
-    /// recompression stops.
+    /// The time allowed for listing the pages.
     listing: Duration,
+    /// The time allowed for reading the sample.
     reading: Duration,
+    /// The time from the start of the estimate after which recompression stops.
     in_all: Duration,
 }
 
@@ -81,7 +83,7 @@ pub enum Stage {
     Recompressing,
 }
 
-/// Hears the stage, and the share of it that is done.
+/// A callback that receives the current stage, and the fraction of that stage that is done (0 to 1).
 pub type Progress<'a> = &'a dyn Fn(Stage, f64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -91,24 +93,25 @@ pub enum Usage {
     Mount,
 }
 
-/// Serialized, this is `estimate --json`: add fields, never change one.
+/// The result of an estimate. It is serialized as `estimate --json`, so add fields but never change one.
 #[derive(Debug, Serialize)]
 pub struct Estimate {
     format_version: u32,
     pub usage: Usage,
-    /// In whole pages.
+    /// The size of the data, counted in whole pages.
     pub data_bytes: u64,
     pub read_bytes: u64,
-    /// The processes or files that hold the data.
+    /// The number of processes or files that hold the data.
     pub sources: u64,
     pub denseram: Cost,
-    /// Before any page has been idle.
+    /// denseram's cost right after the data is written, before any recompression.
     pub denseram_just_written: Cost,
     pub zram_lz4: Cost,
     pub zram_zstd: Cost,
-    /// The program text that swap locks, which `memory_bytes` leaves out as `status` does.
+    /// The bytes of program text that a swap device locks in RAM. As in `status`, `memory_bytes` excludes
+    /// them.
     pub program_bytes: u64,
-    /// What was left out, and what else bears on the choice.
+    /// Messages about data that was left out, and about anything else that affects the choice.
     pub notes: Vec<String>,
     pub advice: Advice,
 }
@@ -117,17 +120,17 @@ pub struct Estimate {
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Cost {
     pub memory_bytes: u64,
-    /// The part of that which an empty device takes too.
+    /// The part of `memory_bytes` that even an empty device takes.
     pub fixed_bytes: u64,
-    /// The capacity that this is for.
+    /// The device capacity that was assumed.
     pub size_bytes: u64,
 }
 
-/// What a listing found.
+/// The result of listing the pages of some processes or files.
 struct Listing {
     population: Population,
     sources: u64,
-    /// The entries of a tree, each of which takes an inode.
+    /// The number of inodes that a directory tree needs.
     inodes: u64,
     notes: Vec<String>,
 }
@@ -143,7 +146,7 @@ impl Listing {
     }
 }
 
-/// `size` is the devices' capacity, if it is not to follow from the data.
+/// Runs an estimate. `size` is the capacity of both devices; if it is `None`, a suitable one is chosen.
 pub fn estimate(
     subject: Subject,
     size: Option<u64>,
@@ -179,7 +182,7 @@ pub fn estimate(
         .context("cannot compress the sample")?;
     notes.extend(sizes.notes);
 
-    // zram's table grows with its capacity, so it gets no more than this data needs.
+    // zram's table grows with its capacity. To be fair, give zram only the capacity that this data needs.
     let fitting = size.unwrap_or_else(|| size_for(data_bytes, inodes));
     let own_size = match usage {
         Usage::Swap => size.unwrap_or((2 * size::total_ram()).min(MAX_SIZE)),
@@ -213,7 +216,7 @@ pub fn estimate(
     Ok(estimate)
 }
 
-/// A capacity with a quarter to spare, as a round number.
+/// A capacity for the data and its inodes with a quarter to spare, rounded up.
 fn size_for(data_bytes: u64, inodes: u64) -> u64 {
     let needed = data_bytes.max(inodes * CAPACITY_PER_FILE);
     let roomy = needed + needed / 4 + 16 * MIB;
@@ -221,7 +224,7 @@ fn size_for(data_bytes: u64, inodes: u64) -> u64 {
     roomy.next_multiple_of(step).min(MAX_SIZE)
 }
 
-/// What an empty device takes, and the program text that it locks.
+/// The bytes of RAM that an empty device takes, and the bytes of program text that it locks.
 fn fixed_costs(usage: Usage, size: u64) -> (u64, u64) {
     let (ram, is_swap) = (size::total_ram(), usage == Usage::Swap);
     let plan = MemoryPlan::new(Inputs {
@@ -240,12 +243,12 @@ fn fixed_costs(usage: Usage, size: u64) -> (u64, u64) {
             plan.tables + plan.reserve + plan.process_bytes(),
             plan.program_text,
         ),
-        // An idle disk has given its buffers and contexts back.
+        // An idle disk has freed its buffers and codec contexts.
         Usage::Mount => (plan.tables + plan.heap + plan.stacks, 0),
     }
 }
 
-/// `1 file`, `2 files`.
+/// Formats a count with the right noun: `1 file`, `2 files`.
 pub fn counted(count: u64, one: &str, many: &str) -> String {
     format!("{count} {}", if count == 1 { one } else { many })
 }

@@ -1,8 +1,9 @@
-//! All the pages that an estimate is for, and which of them to read in what order.
+//! Keeps the list of pages to estimate, and chooses which of them to read and in what order.
 //!
-//! Pages are numbered as they are listed, so that small files lie side by side as on a disk. Each
-//! run has a *rank*. Of any 2^n aligned runs exactly one, chosen by a hash, has a rank whose first
-//! n bits are zero. So the runs below any rank are a stratified random sample.
+//! Pages are numbered as they are listed, so small files lie side by side as on a disk. They are grouped into
+//! runs, and each run has a *rank*: its place in the reading order. In every aligned block of 2^n runs,
+//! exactly one run, chosen by a hash, has a rank whose top n bits are zero. So the runs below any given rank
+//! are a stratified random sample.
 
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -11,9 +12,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::store::PAGE;
 
-/// Four clusters, so that recompression meets the neighbours that it would meet on a device.
+/// The pages in one run: four clusters, so that recompression sees the same neighbours as on a real device.
 pub const RUN_PAGES: u64 = 32;
-/// No list has 2^40 runs.
+/// The bits in a rank. No input has 2^40 runs.
 const RANK_BITS: u32 = 40;
 
 #[derive(PartialEq)]
@@ -22,7 +23,7 @@ pub enum Source {
     Process(u32),
 }
 
-/// The pages of one run that lie together in one source.
+/// The part of a run that is contiguous in one file or process.
 pub struct Piece {
     pub rank: u64,
     pub source: Rc<Source>,
@@ -31,7 +32,7 @@ pub struct Piece {
 }
 
 impl Piece {
-    /// Its memory, as if it were the only one to hold its source.
+    /// The bytes of memory that this entry takes, counting its path as if no other entry shared it.
     fn bytes(&self) -> usize {
         let path = match &*self.source {
             Source::File(path) => path.as_os_str().len() + 64,
@@ -43,7 +44,7 @@ impl Piece {
 
 pub struct Population {
     pages: u64,
-    /// One run in 2^`level` is kept.
+    /// Only one run in 2^`level` is kept. The level rises whenever the list outgrows `most_bytes`.
     level: u32,
     pieces: Vec<Piece>,
     bytes: usize,
@@ -65,7 +66,8 @@ impl Population {
         self.pages
     }
 
-    /// Adds `pages` from the byte `offset` on. The work depends on the runs kept, not on `pages`.
+    /// Adds `pages` pages of `source`, starting at byte `offset`. The time taken depends on the number of
+    /// runs that are kept, not on `pages`.
     pub fn add(&mut self, source: &Rc<Source>, offset: u64, pages: u64) {
         let (start, end) = (self.pages, self.pages + pages);
         self.pages = end;
@@ -74,7 +76,8 @@ impl Population {
             let block = next >> self.level;
             let run = chosen(block, self.level);
             let (first, last) = (start.max(run * RUN_PAGES), end.min((run + 1) * RUN_PAGES));
-            // After thinning, the new block's run may be one that has been added.
+            // When `level` rises, blocks merge, and the merged block's chosen run may have been added
+            // already.
             let is_new = run >= next;
             next = (block + 1) << self.level;
             if is_new && first < last {
@@ -99,14 +102,14 @@ impl Population {
         }
     }
 
-    /// The pieces that were kept, by rank. Those of one run stay in their order.
+    /// The kept pieces, sorted by rank. The pieces of one run keep their order.
     pub fn into_pieces(mut self) -> Vec<Piece> {
         self.pieces.sort_by_key(|piece| piece.rank);
         self.pieces
     }
 }
 
-/// Which half of a block of 2^(`level` + 1) runs has the lower ranks.
+/// Which half (0 or 1) of a block of 2^(`level` + 1) runs is read first.
 fn first_half(block: u64, level: u32) -> u64 {
     xxh3_64_with_seed(&block.to_le_bytes(), level.into()) & 1
 }
@@ -117,7 +120,7 @@ fn rank(run: u64) -> u64 {
     })
 }
 
-/// The run of lowest rank in a block of 2^`level`.
+/// The run with the lowest rank in a block of 2^`level` runs.
 fn chosen(block: u64, level: u32) -> u64 {
     (0..level)
         .rev()

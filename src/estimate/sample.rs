@@ -1,7 +1,8 @@
-//! Reads the sample, and scales what it costs up to all the data.
+//! Reads the sample, and scales its cost up to all the data.
 //!
-//! Sizes vary far more from page to page than the ratio between two codecs does. So the store's
-//! small sample gives only its ratio to zstd, and zstd's larger sample gives the size.
+//! Compressed sizes vary far more between pages than the ratio between two codecs does. So the small sample
+//! in the real store gives only the store's ratio to zstd, and the larger zstd sample gives the absolute
+//! size.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -23,24 +24,26 @@ use crate::codec::pattern;
 use crate::size;
 use crate::store::PAGE;
 
-/// The smallest object that either device makes.
+/// The smallest size at which denseram or zram stores a page, in bytes.
 const LEAST_BYTES: usize = 32;
-/// Below this share of the data, a page's few copies cannot be counted.
+/// If less than this fraction of the data is read, pages with only a few copies look unique, and a note says
+/// so.
 const SHARE_THAT_SHOWS_COPIES: f64 = 0.1;
 
-/// A distinct page among those that were compressed.
+/// One distinct page content among the compressed pages.
 struct Content {
     zstd_bytes: u32,
     seen: Sightings,
     last_run: u32,
 }
 
-/// Pages that repeat four bytes cost neither device anything, and are counted only as read.
+/// The statistics of the pages read. A page that repeats four bytes needs no storage on either device, so it
+/// counts only in `read_pages`.
 pub struct Sample {
     pub read_pages: u64,
     hashed_pages: u64,
     compressed_pages: u64,
-    /// What those take with zstd, duplicates included.
+    /// The total size of the compressed pages with zstd, duplicates included.
     zstd_bytes: u64,
     runs: u32,
     is_cut_short: bool,
@@ -49,7 +52,7 @@ pub struct Sample {
     trial: Trial,
 }
 
-/// The RAM for all the data, without fixed costs.
+/// The bytes of RAM for all the data, without fixed costs.
 pub struct Sizes {
     pub idle: u64,
     pub just_written: u64,
@@ -117,7 +120,8 @@ impl Sample {
         Ok(())
     }
 
-    /// Counts a page, which has a size if it was compressed. True if it is a new content.
+    /// Counts one page. `zstd_bytes` is `None` if the page was only hashed. Returns true if the page was
+    /// compressed and its content had not been seen before.
     fn count(&mut self, hash: u64, zstd_bytes: Option<u32>) -> bool {
         self.hashed_pages += 1;
         self.compressed_pages += u64::from(zstd_bytes.is_some());
@@ -139,7 +143,7 @@ impl Sample {
         content.seen.copies == 1
     }
 
-    /// Recompresses the store's pages, and scales the results up to `pages`.
+    /// Recompresses the pages in the real store, and scales the results up to a total of `pages`.
     pub fn extrapolate(
         self,
         pages: u64,
@@ -159,7 +163,8 @@ impl Sample {
         let tried = self.trial.hashes().map(size_of).sum::<f64>();
         let ratio_at_first = self.trial.object_bytes() as f64 / tried.max(1.0);
         let outcome = self.trial.finish(usage, deadline, progress)?;
-        // A run counts as much as the store would pay for it, which is little if it has many copies.
+        // Weight each run by the share of it that the store would keep, which is small if it has many
+        // duplicates.
         let (mut own, mut zstd) = (0.0, f64::MIN_POSITIVE);
         for (hashes, bytes) in &outcome.runs {
             let paid = sum(hashes, &paid_for);
@@ -197,7 +202,7 @@ enum Opened {
     Process(Process),
 }
 
-/// Keeps the last source open.
+/// Reads pieces from files or processes, keeping the last source open.
 #[derive(Default)]
 struct Reader {
     last: Option<(Rc<Source>, Opened)>,
@@ -205,7 +210,8 @@ struct Reader {
 }
 
 impl Reader {
-    /// Returns the bytes read. Pieces that have gone since they were listed are left out.
+    /// Reads a run into `buffer`, and returns the number of bytes. Pieces that can no longer be read are
+    /// skipped.
     fn read_run(&mut self, run: &[Piece], buffer: &mut [u8]) -> usize {
         let mut length = 0;
         for piece in run {

@@ -1,4 +1,4 @@
-//! Sampling, with limits so small that a few MiB stand for a large input.
+//! Tests of sampling. The limits are so small that a few MiB behave like a large input.
 
 use std::rc::Rc;
 
@@ -18,7 +18,7 @@ const SMALL: Limits = Limits {
     in_all: NEVER,
 };
 
-/// Distinct pages, each with so many bytes of noise before its zeros.
+/// `count` distinct pages, each with `noise` random bytes followed by zeros.
 fn pages(count: usize, noise: usize, seed: u64) -> Vec<u8> {
     let (mut data, mut random) = (vec![0; count * PAGE], fastrand::Rng::with_seed(seed));
     data.chunks_mut(PAGE)
@@ -51,7 +51,7 @@ fn a_thinned_list_has_one_whole_run_from_each_stretch() {
     let pieces = population.into_pieces();
     assert!((32..=128).contains(&pieces.len()), "{}", pieces.len());
     assert!(pieces.iter().all(|it| u64::from(it.pages) == RUN_PAGES));
-    // Any prefix is as evenly spread.
+    // The first quarter of the list must be as evenly spread as the whole list.
     for count in [pieces.len(), pieces.len() / 4] {
         let stretch = (1 << 41) / count as u64;
         let stretches = pieces[..count]

@@ -1,4 +1,4 @@
-//! A real store that holds the first runs of the sample, each in a window of its own.
+//! Measures denseram's compression by putting the first runs of the sample in a real store.
 
 use std::io;
 use std::time::{Duration, Instant, SystemTime};
@@ -7,15 +7,16 @@ use super::{Progress, Stage, Usage};
 use crate::size::MIB;
 use crate::store::{self, Handle, Job, Kind, Next, Options, PAGE, Store, train_dictionary};
 
-/// No cluster spans two windows, so discarding one frees exactly what its run costs.
+/// The space for each run in the store, in bytes. No cluster spans two such windows, so discarding a window
+/// frees exactly the bytes that its run takes.
 const WINDOW_BYTES: u64 = 64 * PAGE as u64;
 const MOST_RUNS: usize = 4096;
 const PAGES_PER_STEP: usize = 64;
 const SLOT_BYTES: u64 = 8;
-/// Slab records, the ends of slabs and page tables add a byte for so many of objects.
+/// Slab records, unused slab ends and page tables add one byte for every this many bytes of compressed data.
 const OBJECT_BYTES_PER_OVERHEAD_BYTE: u64 = 100;
-/// A dictionary and a partly filled frame in each size class come to less. Anything more is waste
-/// that maintenance had no time to free.
+/// The cap on `constant_bytes`. A dictionary and one partly filled frame for each size class take less than
+/// this, so any excess is fragmentation that maintenance had no time to free.
 const MOST_CONSTANT_BYTES: u64 = MIB;
 
 pub struct Trial {
@@ -26,16 +27,17 @@ pub struct Trial {
     pub pages: u64,
 }
 
-/// What the runs cost in the end.
+/// The sizes of the runs after recompression.
 pub struct Outcome {
-    /// The hashes and the bytes of each run that was recompressed.
+    /// For each recompressed run, the hashes of its pages and its compressed size in bytes.
     pub runs: Vec<(Vec<u64>, u64)>,
+    /// False if the time ran out before all runs were recompressed.
     pub is_whole: bool,
-    /// What the store takes beside them that does not grow with its data.
+    /// The store's other memory, which does not grow with the amount of data.
     pub constant_bytes: u64,
 }
 
-/// The RAM for objects of so many bytes, and for the slots of so many pages.
+/// The bytes of RAM for `object_bytes` of compressed data, including slab overhead and the slots of `pages`.
 pub fn with_overhead(object_bytes: u64, pages: u64) -> u64 {
     object_bytes + object_bytes / OBJECT_BYTES_PER_OVERHEAD_BYTE + pages * SLOT_BYTES
 }
@@ -51,7 +53,7 @@ impl Trial {
         })
     }
 
-    /// Writes the pages of one run, with their hashes, unless the store is full.
+    /// Writes one run, given as pairs of a hash and a page. Does nothing if the store has no window left.
     pub fn add(&mut self, pages: &[(u64, &[u8])]) -> io::Result<()> {
         if pages.is_empty() || self.runs.len() == MOST_RUNS {
             return Ok(());
@@ -77,7 +79,8 @@ impl Trial {
         self.store.usage_of(kind).0
     }
 
-    /// Trains and recompresses until the deadline, but at least one run.
+    /// Trains a dictionary, recompresses until `deadline`, and measures each run. At least one run is
+    /// measured.
     pub fn finish(
         mut self,
         usage: Usage,
@@ -94,7 +97,7 @@ impl Trial {
         for (window, hashes) in (0..).zip(std::mem::take(&mut self.runs)) {
             let (bytes, hot) = (self.object_bytes(), self.pages_in(Kind::Hot));
             self.handle.discard(window * WINDOW_BYTES, WINDOW_BYTES)?;
-            // Recompression goes in order, so the first run with a hot page is where it stopped.
+            // Recompression goes in order, so it stopped at the first run that still has a hot page.
             if !is_whole && self.pages_in(Kind::Hot) < hot && !runs.is_empty() {
                 break;
             }
@@ -118,8 +121,10 @@ impl Trial {
         Ok(())
     }
 
-    /// Does what `denseram compact` does to a disk. Swap gets no further than it does by itself, so
-    /// its pages are left to age on a simulated clock. False if the time ran out.
+    /// Recompresses the store. Returns false if the time ran out.
+    ///
+    /// A disk is recompressed as by `denseram compact`. Swap gets only the automatic recompression of idle
+    /// pages, so its pages are aged with a simulated clock.
     fn recompress(&self, usage: Usage, deadline: Instant, progress: Progress) -> io::Result<bool> {
         let mut maintainer = self.store.maintainer_with(None)?;
         if usage == Usage::Mount {

@@ -1,4 +1,5 @@
-//! What zram would take: its codecs on each system page, and zsmalloc's packing of the results.
+//! Models zram's memory use: compresses each system page with its codecs, and packs the results like
+//! zsmalloc.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -8,12 +9,14 @@ use rustix::param::page_size;
 use crate::codec::zstd::{Compressor, Effort, Input, Parameters};
 use crate::size::KIB;
 
-/// The kernel's level, and what its frames have more than ours: a magic number and a length.
+/// The zstd level that the kernel uses by default.
 const ZSTD_LEVEL: u8 = 3;
+/// The bytes that the kernel's zstd frames have and ours omit: a magic number and a length.
 const ZSTD_HEADER_BYTES: usize = 5;
-/// An entry of zram's table. Kernels that note access times have 24.
+/// The size of an entry in zram's table, in bytes. It is 24 in kernels that track access times.
 const SLOT_BYTES: u64 = 16;
-/// zsmalloc keeps a handle with each object, has 256 steps of size, and chains up to 8 pages.
+/// zsmalloc's layout: a handle of 8 bytes in each object, 256 size classes from 32 bytes up, and chains of up
+/// to 8 pages.
 const HANDLE_BYTES: usize = 8;
 const SMALLEST_CLASS: usize = 32;
 const CLASS_STEPS: usize = 256;
@@ -28,7 +31,8 @@ pub enum Codec {
 impl Codec {
     pub const BOTH: [Self; 2] = [Self::Lz4, Self::Zstd];
 
-    /// The table for a capacity, and a compression stream for each processor.
+    /// The bytes that an empty device of capacity `size` takes: its table, and a compression stream for each
+    /// CPU.
     pub fn fixed_bytes(self, size: u64, processors: u64) -> u64 {
         let stream = match self {
             Self::Lz4 => 32 * KIB,
@@ -38,7 +42,8 @@ impl Codec {
     }
 }
 
-/// A size class: so many objects in a chain of so many pages. Sizes that pack alike share one.
+/// A zsmalloc size class, which holds `objects` objects in a chain of `pages` pages. Sizes that give the same
+/// two numbers share a class.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Class {
     pages: usize,
@@ -58,7 +63,7 @@ impl Class {
     }
 }
 
-/// A device for each codec, of which only the counts of objects are kept.
+/// One simulated zram device for each codec. Only the number of objects in each size class is kept.
 pub struct Devices {
     objects: [BTreeMap<Class, u64>; 2],
     zstd: Compressor,
@@ -69,15 +74,15 @@ impl Devices {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             objects: Default::default(),
-            // The largest context there is, since a system page may have 64 KiB.
+            // Use the largest zstd context, since a system page may be 64 KiB.
             zstd: Compressor::new(Input::Cluster(Effort::Densest))?,
             out: vec![0; 2 * page_size()],
         })
     }
 
-    /// Adds a system page. Returns the bytes that it takes with zstd.
+    /// Adds a system page to both devices. Returns the bytes that the page takes on the zstd device.
     pub fn add(&mut self, page: &[u8]) -> usize {
-        // One that repeats a word lives in its slot.
+        // zram stores a page that repeats one word in its table entry, at no extra cost.
         if page[..page.len() - size_of::<usize>()] == page[size_of::<usize>()..] {
             return 0;
         }
@@ -92,7 +97,7 @@ impl Devices {
         pages * page_size() / objects
     }
 
-    /// Each one's `mem_used_total`, if it held `scale` times what was added.
+    /// The `mem_used_total` of each device, if it held `scale` times the pages that were added.
     pub fn pool_bytes(&self, scale: f64) -> [u64; 2] {
         self.objects.each_ref().map(|objects| {
             let chains =

@@ -1,4 +1,4 @@
-//! Writes results as bonnie++ does: its table and its CSV row.
+//! Formats results as bonnie++'s table and CSV row. This file has the cells that both formats use.
 
 mod row;
 mod table;
@@ -10,14 +10,14 @@ use super::phase::Phase;
 use super::results::{DEFAULT_CHUNK, FileKind, Run, SmallFiles};
 use crate::size::{GIB, KIB, MIB};
 
-/// bonnie++'s rate and %CP for a phase that it found too short to time.
+/// What bonnie++ prints as the rate and %CP (CPU use) of a phase that was too short to time.
 pub const TOO_FAST: [&str; 2] = ["+++++", "+++"];
-/// Our table cell for a phase that did not finish. A blank would read as one skipped by `-f`.
+/// The table cell for a phase that did not finish. A blank cell would mean that `-f` skipped the phase.
 pub const UNFINISHED: &str = "-";
-/// Our version cell is the method, this, and the data: `2.00a+mixed`.
+/// Separates the method from the kind of data in denseram's version cell, as in `2.00a+mixed`.
 pub const DATA_SEPARATOR: char = '+';
 
-/// Only 1.03 has rows that do not name their version.
+/// True if the run is in the format of bonnie++ 1.03. A run with no version is, as only 1.03's rows omit it.
 fn is_version_1_03(run: &Run) -> bool {
     (run.version.as_deref()).is_none_or(|version| version.starts_with("1.0"))
 }
@@ -37,7 +37,7 @@ fn size_cell(bytes: u64) -> String {
     }
 }
 
-/// Empty for the default.
+/// Formats a chunk size. Empty if the size is the default or unknown.
 fn chunk_cell(bytes: Option<u64>) -> String {
     match bytes {
         None | Some(DEFAULT_CHUNK) => String::new(),
@@ -47,7 +47,7 @@ fn chunk_cell(bytes: Option<u64>) -> String {
     }
 }
 
-/// Empty for `default`.
+/// Formats `value`, or returns an empty string if it equals `default`.
 fn unless(default: u64, value: u64) -> String {
     match value == default {
         true => String::new(),
@@ -55,7 +55,7 @@ fn unless(default: u64, value: u64) -> String {
     }
 }
 
-/// Joins with colons, and drops those that would trail.
+/// Joins `parts` with colons, without trailing colons.
 fn colon_list(parts: &[String]) -> String {
     parts.join(":").trim_end_matches(':').into()
 }
@@ -81,7 +81,7 @@ fn files_label(files: &SmallFiles) -> String {
     label
 }
 
-/// The rate and %CP of a phase, if its rate is known or bounded.
+/// The rate and %CP cells of a phase. `None` if the phase has neither a rate nor a lower bound.
 fn phase_cells(run: &Run, phase: Phase, show: impl Fn(f64) -> String) -> Option<[String; 2]> {
     let measured = run.phases.get(&phase)?;
     let cpu = measured.cpu_percent.unwrap_or(0.0) as u64;

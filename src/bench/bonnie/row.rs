@@ -1,9 +1,9 @@
-//! The CSV row: 50 fields, or 1.03's 27.
+//! Formats a run as bonnie++'s CSV row, which has 50 fields, or 27 in version 1.03.
 
 use super::*;
 use crate::bench::report::as_spreadsheet_text;
 
-/// The names of the fields of [`row`]. Unlike 2.00a's, they are as many as the fields.
+/// The header line for [`row`]. It has one name for each field, unlike the header of bonnie++ 2.00a.
 pub fn header(with_27_fields: bool) -> String {
     let pairs = |phases: [Phase; 6]| phases.map(|it| format!("{0},{0}_cpu", it.key())).join(",");
     let (data, files) = (pairs(Phase::DATA), pairs(Phase::FILES));
@@ -82,7 +82,8 @@ fn pairs(run: &Run, phases: [Phase; 6]) -> impl Iterator<Item = String> {
     })
 }
 
-/// Readers of this row know no quoting, so what would need it is replaced.
+/// Replaces commas, quotes and control characters with `_`, as bonnie++'s tools do not understand CSV
+/// quoting.
 fn text_field(text: &str) -> String {
     as_spreadsheet_text(&text.replace(|c: char| c.is_control() || c == ',' || c == '"', "_"))
 }

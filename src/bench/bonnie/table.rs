@@ -1,4 +1,4 @@
-//! The table, as the benchmark prints it for one run and `bon_csv2txt` for several.
+//! Formats bonnie++'s text table: as `bonnie++` prints it for one run, and as `bon_csv2txt` does for several.
 
 use unicode_width::UnicodeWidthStr;
 
@@ -51,7 +51,7 @@ pub fn table(run: &Run) -> String {
     table.text
 }
 
-/// All runs' data rows under one heading, then their small-file rows under another.
+/// The table of `bon_csv2txt`: the large-file rows of all runs, and then their small-file rows.
 pub fn converted_table(runs: &[Run]) -> String {
     let mut table = Table::for_runs(runs);
     let with_data = || (runs.iter()).filter_map(|run| Some((run, run.settings.large_file?)));
@@ -137,7 +137,7 @@ impl Table {
         } else {
             UNFINISHED
         };
-        // Blanks stand only for -f, which skips both per-character phases.
+        // Blank cells mean that -f skipped both per-character phases. If the first one ran, -f was not given.
         let absent = if run.phases.contains_key(&Phase::Putc) {
             UNFINISHED
         } else {

@@ -1,4 +1,4 @@
-//! What a comparison means for the machine, and which of its rows look better than they are.
+//! Summarises a comparison in sentences, and warns about results that look better than they really are.
 
 use super::Target;
 use crate::bench::phase::Phase::{self, *};
@@ -6,14 +6,15 @@ use crate::bench::report::figure;
 use crate::bench::results::{Measurement, Run};
 use crate::size;
 
-/// Rates that differ by less than this factor, or whose repeats overlap, count as equal.
+/// Two rates count as equal if they differ by less than this factor, or if the ranges of their repeats
+/// overlap.
 const LEAST_DIFFERENCE: f64 = 1.1;
-/// lz4 makes real files and heaps two to four times smaller.
+/// The highest lz4 ratio that counts as realistic. Real files and heaps compress 2:1 to 4:1.
 const MOST_REAL_RATIO: f64 = 6.0;
 
 type Row<'a> = (&'a Target, &'a Run);
 
-/// At most two sentences, and then the warnings.
+/// At most one sentence on speed and one on memory, followed by any warnings.
 pub fn of(rows: &[Row]) -> Vec<String> {
     let find = |test: fn(&Target) -> bool| rows.iter().find(|row| test(row.0)).map(|row| row.1);
     let disk = find(|it| matches!(it, Target::Directory { .. }));
@@ -40,6 +41,7 @@ pub fn of(rows: &[Row]) -> Vec<String> {
     lines
 }
 
+/// In how many of the compared phases a target is faster than the disk.
 enum Gains {
     All,
     Some,
@@ -54,7 +56,7 @@ fn speed(run: &Run, disk: &Run) -> Option<(String, Gains)> {
         (Seeks, "seeks"),
         (SeqCreate, "creates files"),
     ] {
-        // Small files speak only where there was no large one.
+        // Mention file creation only if there are no large-file results.
         let counts = phase != SeqCreate || clauses.is_empty();
         let pair = run.phases.get(&phase).zip(disk.phases.get(&phase));
         match pair
@@ -81,7 +83,8 @@ fn speed(run: &Run, disk: &Run) -> Option<(String, Gains)> {
     ))
 }
 
-/// Exactly 1 if the two cannot be told apart.
+/// The rate of `own` divided by that of `base`, or exactly 1 if the two count as equal. `None` if a rate is
+/// missing.
 fn factor(own: &Measurement, base: &Measurement) -> Option<f64> {
     let factor = own.rate? / base.rate.filter(|&rate| rate > 0.0)?;
     let ranges = own.range().zip(base.range());
@@ -155,7 +158,7 @@ fn flattering_cache((target, run): Row) -> Option<String> {
     Some(format!("Warning: {warning}."))
 }
 
-/// `a, b and c`.
+/// Joins items as in `a, b and c`. `None` if there are no items.
 fn listed(items: &[String]) -> Option<String> {
     Some(match items.split_last()? {
         (only, []) => only.clone(),
@@ -169,7 +172,7 @@ mod tests {
     use crate::bench::results::LargeFile;
     use crate::size::MIB;
 
-    /// With the rates of block writes, block reads and seeks, each measured within a fifth.
+    /// A run with the given rates for block writes, block reads and seeks. Its repeats vary by ±20%.
     fn run(target: &Target, rates: [f64; 3], held: u64) -> Run {
         let measured = rates.map(|rate| Measurement {
             rate: Some(rate),

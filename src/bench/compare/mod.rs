@@ -1,4 +1,4 @@
-//! Runs one plan on disks, on compressed RAM and on plain RAM.
+//! Runs the same benchmark on several targets: disks, compressed RAM devices and tmpfs.
 
 mod conclusion;
 mod mount;
@@ -15,12 +15,12 @@ use super::results::{Measurement, Results, Run, Skipped, rounded};
 struct Row<'a> {
     target: &'a Target,
     repeats: Vec<Run>,
-    /// Why the row could not be set up.
+    /// The error that prevented a repeat of this target, if any.
     refusal: Option<String>,
 }
 
-/// Measures each target `repeats` times, on a fresh device each time. The targets take turns, so
-/// that a slow minute of the machine does not fall on one of them alone.
+/// Measures each target `repeats` times, on a new device each time. The targets take turns, so that a
+/// temporary slowdown of the machine does not affect only one of them.
 pub fn compare(targets: &[Target], plan: &Plan, repeats: u32) -> Results {
     let new_row = |target| Row {
         target,
@@ -80,7 +80,7 @@ fn measure(target: &Target, plan: &Plan, label: &str) -> Result<Run> {
     Ok(run)
 }
 
-/// One run that has the median of each phase.
+/// Combines the repeats into one run that has the median of each phase. `None` if there are no repeats.
 fn combine(repeats: &[Run]) -> Option<Run> {
     let mut memory: Vec<u64> = repeats.iter().filter_map(|run| run.memory_bytes).collect();
     memory.sort_unstable();

@@ -1,4 +1,4 @@
-//! Temporary mount points, and the helper programs that prepare devices.
+//! Creates temporary mount points, and runs the programs that set up devices.
 
 use std::ffi::CStr;
 use std::fs::{self, DirBuilder};
@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rustix::mount::{MountFlags, UnmountFlags};
 
-/// A new directory, which is unmounted and removed when dropped.
+/// A temporary directory, which is unmounted and removed when dropped.
 pub struct MountPoint {
     path: PathBuf,
     is_mounted: bool,
@@ -62,14 +62,15 @@ impl Drop for MountPoint {
     }
 }
 
-/// For a failure to clean up, where there is no caller left to tell.
+/// Prints a clean-up error. This is for `Drop`, which cannot return one.
 pub fn report(outcome: Result<()>) {
     if let Err(error) = outcome {
         eprintln!("denseram: {error:#}");
     }
 }
 
-/// udev and desktops open every new device for a moment.
+/// Retries `attempt` for up to 5 s while it fails with EBUSY. udev and desktop programs briefly open every
+/// new device.
 pub fn while_busy(mut attempt: impl FnMut() -> std::io::Result<()>) -> std::io::Result<()> {
     for _ in 0..50 {
         match attempt() {
@@ -82,9 +83,9 @@ pub fn while_busy(mut attempt: impl FnMut() -> std::io::Result<()>) -> std::io::
     attempt()
 }
 
-/// Returns the program's output, or fails with its complaint.
+/// Runs `command` and returns its standard output. If it fails, the error holds its standard error.
 pub fn run(command: &mut Command) -> Result<String> {
-    // In a group of its own it misses a Ctrl-C, which would leave a device half made.
+    // Use a separate process group, so that Ctrl-C cannot stop the program with a device half created.
     let output = command
         .stdin(Stdio::null())
         .process_group(0)

@@ -1,4 +1,4 @@
-//! What a comparison measures, and how each is set up and taken down.
+//! Defines the targets of a comparison, and sets each one up and takes it down.
 
 use std::ffi::{CString, OsStr};
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use crate::bench::machine;
 use crate::size::{self, KIB, MIB};
 use crate::sys::machine::is_tmpfs;
 
-/// The tmpfs that anyone may use.
+/// The tmpfs to use if we may not mount our own.
 const SHARED_MEMORY: &str = "/dev/shm";
 
 pub enum Target {
@@ -26,10 +26,10 @@ pub enum Target {
 /// A target that is ready to be measured. Dropping it also takes it down.
 pub trait Prepared {
     fn directory(&self) -> &Path;
-    /// What was made for the run, if anything.
+    /// Describes the device that was created for the run. `None` if an existing directory is used.
     fn description(&self) -> Option<String>;
     fn memory_bytes(&self) -> Result<u64>;
-    /// Harmless to repeat.
+    /// Removes whatever was created. It is safe to call more than once.
     fn take_down(&mut self) -> Result<()>;
 }
 
@@ -46,7 +46,8 @@ impl Target {
     pub(super) fn set_up(&self, plan: &Plan) -> Result<Box<dyn Prepared>> {
         let content = plan.space_needed(4 * KIB);
         let files = plan.small_files.map_or(0, |it| it.count + it.directories);
-        // A large disk has an inode for every 16 KiB. Room that is never written costs next to nothing.
+        // Allow 20 KiB of capacity for each file, as a large disk has one inode for every 16 KiB. Capacity
+        // that is never written costs almost no RAM.
         let capacity = (content + content / 4).max(files * 20 * KIB) + 64 * MIB;
         let capacity = capacity.next_multiple_of(MIB);
         if !matches!(self, Self::Directory { .. }) {
@@ -65,7 +66,8 @@ impl Target {
     }
 }
 
-/// A RAM device that outgrows RAM takes the machine with it, and the data may not compress.
+/// Fails unless `content_bytes` fit in RAM uncompressed. The data may not compress, and a RAM device that
+/// outgrows RAM brings the machine down.
 fn check_ram(content_bytes: u64) -> Result<()> {
     let needed = content_bytes + content_bytes / 4 + 32 * MIB;
     let available = machine::available_ram().unwrap_or_else(size::total_ram);
@@ -82,7 +84,7 @@ fn check_ram(content_bytes: u64) -> Result<()> {
 struct PreparedDirectory {
     path: PathBuf,
     own_mount: Option<MountPoint>,
-    /// `None` unless this is tmpfs.
+    /// The bytes in use on the tmpfs before the run. `None` if the directory is not on tmpfs.
     ram_before: Option<u64>,
 }
 
@@ -125,7 +127,7 @@ impl Prepared for PreparedDirectory {
         self.own_mount.as_ref().map(|_| "a new tmpfs".into())
     }
 
-    /// A disk holds none: its page cache is given up on demand.
+    /// The growth of the tmpfs, or 0 for a disk, whose page cache the kernel can reclaim.
     fn memory_bytes(&self) -> Result<u64> {
         let now_and_before = tmpfs_bytes(&self.path)?.zip(self.ram_before);
         Ok(now_and_before.map_or(0, |(now, before)| now.saturating_sub(before)))
@@ -136,7 +138,7 @@ impl Prepared for PreparedDirectory {
     }
 }
 
-/// Made through our own command line, so that it is the device that a user gets.
+/// A temporary denseram device. It is created with `denseram create`, so that it is exactly what a user gets.
 struct PreparedDenseram {
     name: String,
     mount_point: MountPoint,
@@ -180,7 +182,7 @@ impl Prepared for PreparedDenseram {
     fn take_down(&mut self) -> Result<()> {
         if std::mem::take(&mut self.exists) {
             denseram(&[&"remove", &self.name]).with_context(|| {
-                format!("the device is left; run denseram remove {}", self.name)
+                format!("the temporary device was not removed; run denseram remove {}", self.name)
             })?;
         }
         self.mount_point.remove()

@@ -1,4 +1,4 @@
-//! A kernel zram device of our own. Existing ones may be someone's swap, and are never touched.
+//! Creates a temporary zram device. Existing zram devices may be in use as swap, and are never touched.
 
 use std::ffi::CString;
 use std::fs;
@@ -14,14 +14,14 @@ const CONTROL: &str = "/sys/class/zram-control";
 
 pub struct PreparedZram {
     mount_point: MountPoint,
-    /// The kernel chose it, for a device that did not exist.
+    /// The N of `/dev/zramN`, which the kernel allocated for this new device.
     number: u32,
     exists: bool,
 }
 
 impl PreparedZram {
     pub fn new(bytes: u64) -> Result<Self> {
-        // Loading the module here would leave it, and its zram0, behind.
+        // Do not load the module here: it would stay loaded afterwards, along with the zram0 that it creates.
         ensure!(
             Path::new(CONTROL).exists(),
             "the kernel's zram module is not loaded; run modprobe zram"
@@ -36,7 +36,7 @@ impl PreparedZram {
         fs::write(prepared.attribute("disksize"), bytes.to_string())
             .context("cannot size the zram device")?;
         let device = PathBuf::from(format!("/dev/zram{}", prepared.number));
-        // Made as our own is, so that only the devices are compared.
+        // Use the same ext4 options as denseram does, so that only the devices differ.
         file_system::make(&device, bytes, bytes, "")?;
         let options = CString::new(OWN_MOUNT_OPTIONS)?;
         prepared.mount_point.mount(&device, "ext4", &options)?;
@@ -61,7 +61,7 @@ impl Prepared for PreparedZram {
         ))
     }
 
-    /// The third field is `mem_used_total`.
+    /// Reads `mem_used_total`, the third field of `mm_stat`.
     fn memory_bytes(&self) -> Result<u64> {
         let statistics = fs::read_to_string(self.attribute("mm_stat"))?;
         let used = statistics.split_whitespace().nth(2);

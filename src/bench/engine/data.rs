@@ -1,9 +1,9 @@
-//! The bytes that the benchmark writes, and expects to read back.
+//! Generates the bytes that the benchmark writes, and verifies the bytes that it reads back.
 //!
-//! Content is a function of position in one endless stream, so nothing is remembered and any
-//! block can be checked. Making and checking run inside the timed loops: stopping the clock for
-//! them would hand read-ahead and write-back free time. So both are only copies, comparisons and
-//! XORs from tables that fit the processor's cache.
+//! The data is one endless stream whose content is a function of the position, so any block can be verified
+//! without storing it. Generating and verifying run inside the timed loops, because pausing the clock would
+//! give read-ahead and write-back free time. To stay cheap, both use only copies, comparisons and XORs on
+//! tables that fit in the CPU cache.
 
 use std::fs::File;
 use std::io::Read;
@@ -15,22 +15,25 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::size::{GIB, MIB};
 
 pub const PAGE: usize = 4096;
-/// A quarter of each mixed page is noise, so no compressor or dictionary can pass 4:1.
+/// The random bytes in each page of mixed data. They are a quarter of the page, so no compressor can exceed
+/// 4:1.
 const MIXED_NOISE_BYTES: usize = PAGE / 4;
 const RECORD_POOL_BYTES: usize = 128 << 10;
-/// A data file is held in RAM, so only this much of it is used.
+/// The most bytes used from a `--data` file, which is held in RAM.
 const MAX_FILE_BYTES: u64 = GIB;
 
 pub enum Data {
-    /// Each page is noise of its own, then a slice of `records` (none for random data).
+    /// Each page is `noise` XORed with a key for that page, followed by a slice of `records`. For random
+    /// data, the noise fills the page and `records` is empty.
     Generated { noise: Vec<u8>, records: Vec<u8> },
-    /// bonnie++'s blocks: two runs of equal bytes.
+    /// bonnie++'s data: each block is two runs of equal bytes.
     Bonnie,
-    /// A user's bytes in whole pages, over and over; later laps are stamped to stay distinct.
+    /// A user's file, padded to whole pages and repeated. The first 8 bytes of each page are XORed with the
+    /// repeat number, so that the repeats are not duplicates.
     File { path: PathBuf, pages: Vec<u8> },
 }
 
-/// A stretch of the stream.
+/// A contiguous part of the stream, described by how to produce its bytes.
 #[derive(Clone, Copy)]
 enum Piece<'a> {
     Copy(&'a [u8]),
@@ -40,7 +43,8 @@ enum Piece<'a> {
 }
 
 impl Data {
-    /// `choice` is `mixed`, `random`, `bonnie` or a file, of which `needed_bytes` will be written.
+    /// Creates the data for `--data`. `choice` is `mixed`, `random`, `bonnie` or a path. `needed_bytes` is
+    /// how much the benchmark will write, and limits how much of a file is loaded.
     pub fn choose(choice: &Path, needed_bytes: u64) -> Result<Self> {
         let mut generator = fastrand::Rng::with_seed(1);
         let mut noise = vec![0; PAGE];
@@ -73,7 +77,7 @@ impl Data {
             !pages.is_empty(),
             "{shown} is empty; --data needs some bytes"
         );
-        // Padding with the file's own bytes, where zeros would make it more compressible.
+        // Pad with the file's own bytes, because zeros would make the data more compressible.
         while pages.len() % PAGE != 0 {
             let missing = PAGE - pages.len() % PAGE;
             pages.extend_from_within(..missing.min(pages.len()));
@@ -98,13 +102,13 @@ impl Data {
         }
     }
 
-    /// The stream as written `chunk` bytes at a time, which shapes only bonnie++'s data.
+    /// The stream for writes of `chunk` bytes. Only bonnie++'s data depends on the chunk size.
     pub(super) fn stream(&self, chunk: u64) -> Stream<'_> {
         Stream { data: self, chunk }
     }
 }
 
-/// Text like a log's: a few kinds of line, each with a field that varies.
+/// Generates text that resembles a log: a few kinds of line, each ending in a random number.
 fn record_pool(generator: &mut fastrand::Rng) -> Vec<u8> {
     const KINDS: usize = 4;
     const LINE_BYTES: usize = 64;
@@ -145,7 +149,7 @@ impl<'a> Stream<'a> {
         })
     }
 
-    /// How well lz4 compresses single pages, sampled over the first `bytes` of the stream.
+    /// The compression ratio of lz4 on single pages, sampled from the first `bytes` of the stream.
     pub fn lz4_ratio(self, bytes: u64) -> f64 {
         const SAMPLES: u64 = 256;
         let mut page = [0; PAGE];
@@ -166,7 +170,7 @@ impl<'a> Stream<'a> {
         })
     }
 
-    /// The stream from `position` to where its recipe changes; never empty.
+    /// The part of the stream that starts at `position` and is produced in one way. It is never empty.
     fn piece_at(self, position: u64) -> Piece<'a> {
         let (page, within) = (position / PAGE as u64, position as usize % PAGE);
         let masked = |bytes: &'a [u8], key: u64| {

@@ -1,4 +1,4 @@
-//! The five sequential phases on one large file.
+//! Runs the five sequential phases on one large file, and then starts the seek phase.
 
 use std::fs::File;
 use std::hint::black_box;
@@ -14,10 +14,10 @@ use crate::bench::phase::Phase;
 use crate::size;
 use crate::sys::machine::is_tmpfs;
 
-/// The size of stdio's buffer, through which 1.03e passes its characters.
+/// The size of stdio's buffer in bytes. bonnie++ 1.03e's per-character phases go through that buffer.
 const STDIO_BUFFER: usize = 4096;
 
-/// Runs the six data phases, and removes their files.
+/// Runs the six large-file phases, and removes their files.
 pub fn run(session: &mut Session) -> Result<()> {
     let plan = session.plan;
     let Some(work) = plan.large_file else {
@@ -50,7 +50,8 @@ pub fn run(session: &mut Session) -> Result<()> {
     seeks::run(session, &files, work)
 }
 
-/// Untimed. Returns the share of the coming pass that the page cache will serve.
+/// Prepares the files for one pass, outside the timed section. Returns the fraction of the pass that the page
+/// cache is expected to serve.
 fn prepare(
     session: &Session,
     phase: Phase,
@@ -62,25 +63,26 @@ fn prepare(
         return cached_share(plan, files, work);
     }
     files.iter_mut().try_for_each(TestFile::recreate)?;
-    // Freeing the last pass's blocks is not this pass's work.
+    // Flush now, so that freeing the previous pass's blocks is not timed as part of this pass.
     let directory = File::open(session.benchmark.directory).context("cannot open the directory")?;
     rustix::fs::syncfs(&directory).context("cannot flush the file system")?;
     if is_tmpfs(&rustix::fs::fstatfs(&directory)?) {
         return Ok(1.0);
     }
     let reaches_device = flushes(plan, phase) || is_direct(plan, phase);
-    // The kernel's default lets a fifth of RAM be dirty before it makes a writer wait.
+    // By default the kernel lets a fifth of RAM be dirty before it makes a writer wait.
     let unwritten = size::total_ram() as f64 / 5.0 / (work.bytes * plan.concurrency) as f64;
     Ok(if reaches_device { 0.0 } else { unwritten })
 }
 
-/// Evicts the files if the plan says so, and tells how much of them is cached all the same.
+/// Evicts the files from the page cache if the plan asks for that. Returns the fraction that is still cached.
 pub fn cached_share(plan: &Plan, files: &[TestFile], work: LargeFilePlan) -> Result<f64> {
     let shares = (files.iter()).map(|file| file.cached_share(work.bytes, plan.evict_cache));
     Ok(shares.sum::<Result<f64>>()? / files.len() as f64)
 }
 
-/// Only after the first pass: later, a device may also hold blocks of deleted files.
+/// Records the device's RAM use, after the first pass only. After later passes the device may still hold
+/// blocks of deleted files.
 fn note_device_memory(session: &mut Session, files: &[TestFile]) -> Result<()> {
     if let (None, Some(ask)) = (session.memory_bytes, session.benchmark.device_memory) {
         (files.iter()).try_for_each(|file| file.open(false)?.flush())?;
@@ -163,7 +165,7 @@ fn read_characters(part: &File, bytes: &mut [u8], method: Method) -> io::Result<
     fn one_by_one(mut reader: impl Read, bytes: &mut [u8]) -> io::Result<()> {
         (bytes.chunks_mut(1)).try_for_each(|byte| black_box(&mut reader).read_exact(byte))
     }
-    // Both sizes are powers of two, so the reader never takes bytes of the next block.
+    // Both sizes are powers of two, so the buffer never reads ahead into the next block.
     let capacity = STDIO_BUFFER.min(bytes.len());
     match method {
         Method::V1 => one_by_one(BufReader::with_capacity(capacity, part), bytes),

@@ -1,4 +1,4 @@
-//! Times one phase, over any number of passes and threads.
+//! Times one phase, over any number of threads and passes. A pass does the phase's work once.
 
 use std::sync::RwLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,8 +16,8 @@ use crate::bench::results::{Measurement, rounded};
 use crate::size::KIB;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
-/// Preparing a pass can take far longer than the pass. Repeating ends at this many times the
-/// minimum time, preparation included.
+/// Repeating stops after this many times the minimum time, counting untimed preparation. Preparing a pass can
+/// take far longer than the pass itself.
 const PATIENCE: u32 = 20;
 
 pub struct PhaseTimer {
@@ -32,7 +32,7 @@ pub struct PhaseTimer {
 }
 
 struct Totals {
-    /// Bytes or operations.
+    /// The work done, in bytes or operations depending on the phase.
     work: u64,
     cpu: Duration,
     slowest: Duration,
@@ -58,7 +58,7 @@ impl Totals {
     }
 }
 
-/// One thread's view of a pass.
+/// Times the operations of one thread during one pass.
 pub struct Stopwatch<'a> {
     totals: Totals,
     last_lap: Instant,
@@ -68,7 +68,7 @@ pub struct Stopwatch<'a> {
     abandoned: &'a AtomicBool,
 }
 
-/// Ends the other threads of a pass in which one has failed.
+/// The error that stops the remaining threads of a pass after one thread has failed.
 #[derive(Debug)]
 struct Abandoned;
 
@@ -79,7 +79,8 @@ impl std::fmt::Display for Abandoned {
 }
 
 impl Stopwatch<'_> {
-    /// Ends one operation, which did `work`, and starts the next. Fails when it is time to stop.
+    /// Records the end of one operation, which did `work` bytes or operations, and starts timing the next.
+    /// Fails if another thread has failed or a signal asked to stop.
     pub fn lap(&mut self, work: u64) -> Result<()> {
         let now = Instant::now();
         let latency = now - std::mem::replace(&mut self.last_lap, now);
@@ -116,18 +117,19 @@ impl PhaseTimer {
         })
     }
 
-    /// Notes the share of the coming pass that caches will serve.
+    /// Counts the next pass as cached if `share`, the fraction that caches will serve, is over half.
     pub fn expect_cached(&mut self, share: f64) {
         self.cached_passes += u64::from(share > 0.5);
     }
 
-    /// Does `work` for all workers at once. The pass lasts from the first start to the last end.
+    /// Runs one pass: `work` for all `workers` in parallel, timed from the first start to the last finish.
     pub fn pass<W: Send>(
         &mut self,
         workers: Vec<W>,
         work: impl Fn(W, &mut Stopwatch) -> Result<()> + Sync,
     ) -> Result<()> {
-        // The bar follows the work of the first pass, and after that the time still to fill.
+        // In the first pass the bar shows the work done. In later passes it shows how much of `min_time` has
+        // elapsed.
         let mut bar = &self.bar;
         let hidden = ProgressBar::hidden();
         if self.passes > 0 {
@@ -152,7 +154,7 @@ impl PhaseTimer {
         let seconds = self.elapsed.as_secs_f64().max(1e-9);
         let unit = if self.phase.moves_bytes() { KIB } else { 1 };
         let slowest_ns = self.total.slowest.as_nanos() as u64;
-        // A histogram rounds up, which must not put a percentile above the exact maximum.
+        // The histogram rounds up, so cap each percentile at the exact maximum.
         let percentile = |percent| {
             let nanoseconds = self.total.latencies_ns.value_at_percentile(percent);
             Some(nanoseconds.min(slowest_ns) as f64 / 1000.0)
@@ -171,7 +173,7 @@ impl PhaseTimer {
     }
 }
 
-/// One thread's part of a pass.
+/// The start, end and totals of one thread in one pass.
 struct Span {
     start: Instant,
     end: Instant,
@@ -185,7 +187,8 @@ fn run_together<W: Send>(
 ) -> Result<Vec<Span>> {
     let abandoned = &AtomicBool::new(false);
     let abandon = |_: &anyhow::Error| abandoned.store(true, Ordering::Relaxed);
-    // Unlike a barrier, a held lock also lets the threads go when one of them cannot be started.
+    // The threads wait on this lock so that they start together. A barrier would hang if one thread could not
+    // be spawned.
     let starting_gate = RwLock::new(());
     let timed = |worker| {
         let totals = Totals::new();
@@ -205,7 +208,8 @@ fn run_together<W: Send>(
         let end = Instant::now();
         Ok(Span { start, end, totals })
     };
-    // A process without threads has cheaper system calls, and bonnie++ has none before its seeks.
+    // Run a single worker on this thread. System calls are cheaper in a single-threaded process, which
+    // bonnie++ also is until its seek phase.
     if workers.len() == 1 {
         return workers.into_iter().map(timed).collect();
     }
@@ -224,7 +228,7 @@ fn run_together<W: Send>(
         });
         joined.collect()
     });
-    // The cause goes before its echoes.
+    // Sort `Abandoned` errors last, so that the original error is the one returned.
     outcomes.sort_by_key(|outcome| matches!(outcome, Err(error) if error.is::<Abandoned>()));
     outcomes.into_iter().collect()
 }

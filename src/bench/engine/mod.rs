@@ -1,4 +1,4 @@
-//! Measures a directory.
+//! Runs the benchmark's phases on one directory.
 
 mod data;
 mod large_file;
@@ -36,13 +36,13 @@ pub struct Benchmark<'a> {
     pub directory: &'a Path,
     pub progress: &'a Progress,
     pub rendezvous: Option<&'a Rendezvous>,
-    /// Tells the RAM that the device holds. Asked when it has received the large file once.
+    /// Returns the bytes of RAM that the device uses. It is called after the large file is first written.
     pub device_memory: Option<&'a dyn Fn() -> Result<u64>>,
 }
 
 impl Benchmark<'_> {
-    /// Leaves no file behind. After a failure or a signal, the run holds the phases that
-    /// finished, and `incomplete` says why there are no more.
+    /// Runs all phases, and removes the test files. After an error or a signal, the result holds the phases
+    /// that finished, and `incomplete` gives the reason.
     pub fn run(&self, name: &str) -> Run {
         let started_at = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         allow_many_open_files();
@@ -73,7 +73,7 @@ impl Benchmark<'_> {
     }
 }
 
-/// What the phases of one run share.
+/// The state that the phases of one run share.
 struct Session<'a> {
     benchmark: &'a Benchmark<'a>,
     plan: &'a Plan,
@@ -83,7 +83,8 @@ struct Session<'a> {
 }
 
 impl Session<'_> {
-    /// Announces a phase in which each worker makes `steps` timed operations a pass.
+    /// Starts a phase, after waiting for other processes if `-y` was given. `steps` is the number of timed
+    /// operations that each worker makes in one pass.
     fn begin(&self, phase: Phase, steps: u64) -> Result<PhaseTimer> {
         stop::check()?;
         if let Some(rendezvous) = self.benchmark.rendezvous {
@@ -103,7 +104,7 @@ impl Session<'_> {
         self.phases.insert(meter.phase, meter.measurement());
     }
 
-    /// Where a worker keeps its large file, and later its small ones.
+    /// The path of a worker's large file, and later of its directory of small files.
     fn scratch_path(&self, worker: u64) -> PathBuf {
         let pid = std::process::id();
         self.benchmark.directory.join(match worker {
@@ -113,10 +114,11 @@ impl Session<'_> {
     }
 }
 
-/// Each seeker opens the file for itself, which can pass the usual soft limit of 1024.
+/// Raises the soft limit on open files. Every seeker thread opens the large file, which can exceed the usual
+/// limit of 1024.
 fn allow_many_open_files() {
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     let current = maximum;
-    // If this fails and it matters, the open that fails says so.
+    // Ignore a failure. If the limit turns out too low, `open` reports that.
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current, maximum });
 }

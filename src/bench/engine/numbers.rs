@@ -1,4 +1,4 @@
-//! The random numbers behind seeks, names, sizes and shuffles (`-z` and `-Z`).
+//! Supplies the random numbers for seeks, file names, file sizes and shuffles (`-z` and `-Z`).
 
 use std::fs::File;
 use std::io::Read;
@@ -9,14 +9,15 @@ use anyhow::{Context, Result, ensure};
 
 use crate::size::MIB;
 
-/// Enough for a million small files; it also makes `-Z /dev/urandom` end.
+/// The most bytes read from a `-Z` file. This is enough for a million small files, and stops
+/// `-Z /dev/urandom` from reading forever.
 const MAX_FILE_BYTES: u64 = 64 * MIB;
 
-/// A clone gives the same numbers again.
+/// A reproducible sequence of random numbers. A clone yields the same sequence.
 #[derive(Clone)]
 pub struct Numbers {
     source: Source,
-    /// The seed or the file name, for the results.
+    /// The seed or the file name, to record in the results.
     pub origin: String,
 }
 
@@ -35,7 +36,7 @@ impl Numbers {
         }
     }
 
-    /// The file holds big-endian 32-bit integers, whose signs are dropped.
+    /// Reads a file of big-endian 32-bit integers, and uses their absolute values in a cycle.
     pub fn from_file(path: &Path) -> Result<Self> {
         let origin = path.display().to_string();
         let mut bytes = Vec::new();

@@ -1,4 +1,4 @@
-//! What a run is to do, and whether a directory has room for it.
+//! Describes the work of a benchmark run, and checks that the machine and the directory have room for it.
 
 use std::path::Path;
 use std::time::Duration;
@@ -10,14 +10,14 @@ use super::numbers::Numbers;
 use crate::bench::results::{self, DEFAULT_CHUNK, LargeFile, Settings, SmallFiles};
 use crate::size::{self, GIB, MIB};
 
-/// The most that `-c` takes, and the most seekers of one file.
+/// The upper limit for `-c`, and for the number of seeker threads on one file.
 pub const MAX_WORKERS: u64 = 200;
 const MAX_THREADS: u64 = 2000;
-/// What one small file's name and size, or one seek, take in our own memory.
+/// The bytes of RAM that the benchmark itself needs for each small file, and for each seek.
 const BYTES_PER_NAME: u64 = 80;
 const BYTES_PER_SEEK: u64 = 16;
 
-/// The version of bonnie++ whose system calls, table and CSV row are followed.
+/// The version of bonnie++ whose system calls, table and CSV row are imitated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
 pub enum Method {
     /// Buffered characters, files of 1 GiB, fsync only with -b, 27 CSV fields
@@ -44,7 +44,7 @@ impl Method {
         }
     }
 
-    /// The large file is split into parts of this size.
+    /// The largest part of the large file, in bytes. 1.03e splits the data into several files.
     pub(super) fn part_bytes(self) -> u64 {
         match self {
             Self::V1 => GIB,
@@ -53,7 +53,7 @@ impl Method {
     }
 }
 
-/// Each of the `concurrency` workers does all of the work, on files of its own.
+/// The work of one run. Each of the `concurrency` workers does all of this work, on its own files.
 pub struct Plan {
     pub method: Method,
     pub large_file: Option<LargeFilePlan>,
@@ -68,7 +68,8 @@ pub struct Plan {
     pub min_time: Duration,
 }
 
-/// `bytes` and `per_character_bytes` are multiples of `chunk`; the latter may be zero.
+/// The work on the large file. `bytes` and `per_character_bytes` are multiples of `chunk`, and
+/// `per_character_bytes` may be zero.
 #[derive(Clone, Copy)]
 pub struct LargeFilePlan {
     pub bytes: u64,
@@ -79,7 +80,7 @@ pub struct LargeFilePlan {
 }
 
 impl Plan {
-    /// Refuses a plan that this machine could not keep track of.
+    /// Fails if the plan needs too many threads, or over half of RAM for its lists of files and seeks.
     pub fn check_limits(&self) -> Result<()> {
         let (seeks, seekers) = self.large_file.map_or((0, 0), |it| (it.seeks, it.seekers));
         let threads = seekers * self.concurrency;
@@ -97,7 +98,7 @@ impl Plan {
         Ok(())
     }
 
-    /// The most that is on the file system at one time, given its block size.
+    /// The peak space that the run needs, in bytes, on a file system with blocks of `block_bytes`.
     pub fn space_needed(&self, block_bytes: u64) -> u64 {
         let large = self.large_file.map_or(0, |file| file.bytes);
         let small = self.small_files.map_or(0, |files| {
@@ -108,7 +109,7 @@ impl Plan {
         large.max(small).saturating_mul(self.concurrency)
     }
 
-    /// Refuses a directory that cannot be written or would fill up.
+    /// Fails if `directory` is not writable, or has too little free space or too few inodes.
     pub fn check_room(&self, directory: &Path) -> Result<()> {
         let shown = std::path::absolute(directory).unwrap_or_else(|_| directory.into());
         let shown = shown.display();
@@ -118,7 +119,7 @@ impl Plan {
             .with_context(|| format!("cannot create files in {shown}"))?;
         let needed = self.space_needed(room.f_frsize);
         let free = room.f_bavail.saturating_mul(room.f_frsize);
-        // A total of zero means that the file system does not count.
+        // A total of zero means that the file system does not report its capacity.
         ensure!(
             needed <= free || room.f_blocks == 0,
             "not enough free space in {shown}: the test needs {} and {} is free; lower -s or -n",
@@ -137,7 +138,7 @@ impl Plan {
         Ok(())
     }
 
-    /// Whether closing the large file includes an fsync.
+    /// True if the block phases end with an fsync of the large file.
     pub(super) fn flushes_blocks(&self) -> bool {
         self.method == Method::V2 || self.fsync_each
     }

@@ -10,7 +10,7 @@ use crate::bench::phase::Phase;
 
 pub struct Progress {
     style: Style,
-    /// Stands before each bar.
+    /// The text shown before each progress bar.
     label: String,
     running: RefCell<Option<ProgressBar>>,
 }
@@ -18,13 +18,13 @@ pub struct Progress {
 #[derive(PartialEq)]
 enum Style {
     Silent,
-    /// bonnie++'s words, which scripts wait for.
+    /// The same progress lines as bonnie++ prints, which scripts may wait for.
     Lines,
     Bars,
 }
 
 impl Progress {
-    /// Bars on a terminal, and bonnie++'s lines elsewhere.
+    /// Shows bars on a terminal, and otherwise bonnie++'s progress lines.
     pub fn like_bonnie(quiet: bool) -> Self {
         match quiet {
             true => Self::new(Style::Silent, ""),
@@ -32,7 +32,7 @@ impl Progress {
         }
     }
 
-    /// Bars on a terminal, and one line for the whole run elsewhere.
+    /// Shows bars on a terminal, and otherwise one line for the whole run.
     pub fn labelled(label: &str) -> Self {
         let progress = Self::bars_or(Style::Silent, &format!("{label}: "));
         if progress.style == Style::Silent {
@@ -66,7 +66,8 @@ impl Progress {
         bar
     }
 
-    /// A bar for passes that bonnie++ does not make, and so has no words for.
+    /// Starts a spinner for the repeated create and delete passes. It is shown only on a terminal: bonnie++
+    /// does not repeat phases, so it has no progress line for them.
     pub(super) fn begin_repeats(&self) -> ProgressBar {
         if self.style != Style::Bars {
             return ProgressBar::hidden();
@@ -96,7 +97,7 @@ impl Progress {
         });
     }
 
-    /// Ends the line or bar of a phase that did not finish, if there is one.
+    /// Ends the progress line or bar of an unfinished phase, if there is one.
     pub(super) fn abandon(&self) {
         self.end_with("");
     }
@@ -111,7 +112,7 @@ impl Progress {
     }
 }
 
-/// A run goes on when nobody reads its progress any more.
+/// Writes to standard error. Errors are ignored, so that a run continues after its terminal closes.
 fn say(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }

@@ -1,4 +1,4 @@
-//! Keeps several benchmark processes in step (`-p` and `-y`).
+//! Makes several benchmark processes start each phase together (`-p` and `-y`).
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -11,20 +11,20 @@ use super::stop;
 use crate::bench::phase::Phase;
 use crate::sys::bench::Semaphores;
 
-/// bonnie++'s key, so that the two programs can wait for each other.
+/// The System V semaphore key. It is bonnie++'s, so that the two programs can wait for each other.
 const KEY: i32 = 4711;
-/// Waits are polled, because a blocking call would miss a Ctrl-C that came just before it.
+/// The time between checks while waiting. A blocking call would miss a Ctrl-C that arrived just before it.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// What a process waits for before each phase.
 pub enum Rendezvous {
-    /// One semaphore a phase counts the processes that have yet to arrive.
+    /// The other processes. Each phase has a semaphore that counts the processes that have not arrived yet.
     Processes(Semaphores),
     /// A line on standard input.
     Prompt,
 }
 
-/// Prepares for `processes` runs with `-y`.
+/// Creates the semaphores for `processes` processes that will run with `-y`.
 pub fn create(processes: u16) -> Result<()> {
     Semaphores::create(KEY, Phase::all().count() as u16, processes)
         .map(drop)

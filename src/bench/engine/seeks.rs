@@ -11,7 +11,7 @@ use super::{Session, large_file};
 use crate::bench::phase::Phase;
 use crate::size;
 
-/// The seeks of one file, as random numbers, which its seekers take in turn.
+/// The seeks for one file, as random numbers. All seeker threads of that file take seeks from this queue.
 struct Queue {
     jobs: Vec<u64>,
     taken: AtomicUsize,
@@ -23,7 +23,7 @@ impl Queue {
         self.jobs.get(next).copied()
     }
 
-    /// The share of the seeks that go to a block that an earlier one has read.
+    /// The fraction of seeks that go to a block that an earlier seek has already read.
     fn revisited_share(&self, blocks: u64) -> f64 {
         let mut visited: Vec<_> = self.jobs.iter().map(|job| job % blocks).collect();
         visited.sort_unstable();

@@ -1,4 +1,4 @@
-//! The six phases on many small files.
+//! Runs the six small-file phases: create, stat and delete, in sequential and then in random order.
 
 mod tree;
 
@@ -49,7 +49,7 @@ fn run_group(
     delete_files(session, trees, &mut delete)?;
     session.finish(&delete);
 
-    // Neither of these two can be repeated without the other.
+    // Creating and deleting can only be repeated as a pair, since each needs the other to have run.
     let notice = session.benchmark.progress.begin_repeats();
     while create.wants_another_pass() || delete.wants_another_pass() {
         let trees = create_files(session, work, order, &mut create)?;

@@ -1,4 +1,4 @@
-//! Turns signals into a request to stop, so that a run can clean up and report.
+//! Turns signals into a stop request, so that a run can clean up and report its results.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
@@ -9,11 +9,12 @@ use signal_hook::flag;
 
 static REQUESTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
-/// After this, a first Ctrl-C asks to stop and a second kills. A hang-up is ignored, so that a
-/// long run survives its terminal.
+/// Installs the signal handlers. The first Ctrl-C requests a stop, and a second one kills the process. SIGHUP
+/// is ignored, so that a long run survives the loss of its terminal.
 pub fn catch_signals() -> Result<()> {
     let register = || {
-        // Handlers run in the order of registration: this one sees the flag of the earlier signal.
+        // Handlers run in registration order. This one is first, so it kills only if an earlier signal set
+        // the flag.
         flag::register_conditional_default(SIGINT, REQUESTED.clone())?;
         for signal in [SIGINT, SIGTERM, SIGXCPU, SIGXFSZ] {
             flag::register(signal, REQUESTED.clone())?;

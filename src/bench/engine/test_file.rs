@@ -1,4 +1,4 @@
-//! One worker's large file: its parts on disk, its place in the cache, and what it must hold.
+//! Creates, reads, writes and verifies one worker's large file.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -11,17 +11,18 @@ use super::data::{Data, PAGE, Stream};
 use super::plan::{LargeFilePlan, Method, Plan};
 use crate::sys;
 
-/// Removes its files when dropped.
+/// One worker's large file, which may be split into several parts. Dropping it removes the parts.
 pub struct TestFile<'a> {
     paths: Vec<PathBuf>,
-    /// How many of `paths` we made, and so may remove.
+    /// How many of `paths` this process created. Only those may be removed.
     created: usize,
     part_bytes: u64,
     chunk: u64,
     stream: Stream<'a>,
-    /// Where this file starts in the stream, so that no two workers write the same pages.
+    /// The file's start position in the data stream. It differs for each worker, so that no two write the
+    /// same pages.
     origin: u64,
-    /// How often the marked byte of each block has been raised.
+    /// The number of rewrite passes so far. Each pass adds 1 to the marked byte of every block.
     pub rewrites: u8,
 }
 
@@ -45,7 +46,8 @@ impl<'a> TestFile<'a> {
         }
     }
 
-    /// Replaces the file with an empty one. Someone else's file of that name is left alone.
+    /// Replaces the file with an empty one. Fails rather than overwrite a file that this process did not
+    /// create.
     pub fn recreate(&mut self) -> Result<()> {
         self.remove()?;
         self.rewrites = 0;
@@ -63,7 +65,7 @@ impl<'a> TestFile<'a> {
         let removals = created.iter().map(|path| {
             fs::remove_file(path).with_context(|| format!("cannot remove {}", path.display()))
         });
-        // One failure must not leave the other parts behind.
+        // Collect all results first, so that one failure does not leave the other parts behind.
         removals.collect::<Vec<_>>().into_iter().collect()
     }
 
@@ -83,7 +85,8 @@ impl<'a> TestFile<'a> {
         })
     }
 
-    /// The share of the first `bytes` that is in the page cache, after evicting it if asked to.
+    /// The fraction of the file's `bytes` that is in the page cache, after evicting the file if
+    /// `evict_first`.
     pub fn cached_share(&self, bytes: u64, evict_first: bool) -> Result<f64> {
         let mut cached = 0;
         for part in self.open(false)?.parts {
@@ -97,7 +100,7 @@ impl<'a> TestFile<'a> {
         Ok(cached as f64 / bytes as f64)
     }
 
-    /// The byte of a block that rewrites and seeks change.
+    /// The offset of a block's *marked byte*: the one byte that rewrites and seeks change.
     fn marked_byte(&self, block: u64) -> usize {
         (block % self.chunk) as usize
     }
@@ -130,7 +133,7 @@ fn explain(error: io::Error, direct: bool) -> anyhow::Error {
     }
 }
 
-/// A buffer that direct I/O accepts.
+/// A page-aligned buffer, as direct I/O requires.
 struct AlignedBlock {
     bytes: Vec<u8>,
     start: usize,
@@ -149,8 +152,8 @@ impl AlignedBlock {
     }
 }
 
-/// An open test file with a buffer of one block. Reads and writes go to the current position of
-/// the part that holds the block, as in bonnie++.
+/// An open test file with a buffer for one block. As in bonnie++, reads and writes use the current file
+/// position of the part that holds the block.
 pub struct OpenFile<'a> {
     file: &'a TestFile<'a>,
     parts: Vec<File>,
@@ -167,17 +170,17 @@ impl OpenFile<'_> {
         self.file.origin + block * self.file.chunk
     }
 
-    /// The part that holds `block`, and the buffer.
+    /// The file part that holds `block`, and the buffer.
     pub fn access(&mut self, block: u64) -> (&File, &mut [u8]) {
         (&self.parts[self.part_index(block)], self.block.get())
     }
 
-    /// Puts the first content of `block` in the buffer.
+    /// Fills the buffer with the initial content of `block`.
     pub fn make(&mut self, block: u64) {
         (self.file.stream).fill(self.position(block), self.block.get());
     }
 
-    /// Like [`Self::make`] for the per-character write, where bonnie++ has other bytes.
+    /// Like [`Self::make`], but for the per-character write, where bonnie++'s data has a different pattern.
     pub fn make_characters(&mut self, block: u64, data: &Data) {
         match data {
             Data::Bonnie => (self.block.get().iter_mut().enumerate())
@@ -202,7 +205,7 @@ impl OpenFile<'_> {
         Ok(())
     }
 
-    /// Changes the marked byte of the block just read, and writes the block back.
+    /// Adds `change` to the marked byte of the block that was just read, and writes the block back.
     pub fn update(&mut self, block: u64, change: i8) -> Result<()> {
         let marked = &mut self.block.get()[self.file.marked_byte(block)];
         *marked = marked.wrapping_add_signed(change);
@@ -210,13 +213,13 @@ impl OpenFile<'_> {
         self.write(block)
     }
 
-    /// Checks that the buffer holds `block`.
+    /// Checks that the buffer holds the expected content of `block`.
     pub fn verify(&mut self, block: u64) -> Result<()> {
         let marked = self.block.get()[self.file.marked_byte(block)];
         self.verify_with_marked(block, marked.wrapping_sub(self.file.rewrites))
     }
 
-    /// Checks all but the marked byte, which racing seekers leave unpredictable.
+    /// Like [`Self::verify`], but ignores the marked byte, which concurrent seekers change unpredictably.
     pub fn verify_unmarked(&mut self, block: u64) -> Result<()> {
         let mut first = [0];
         let position = self.position(block) + self.file.marked_byte(block) as u64;

@@ -1,4 +1,4 @@
-//! The cells and labels that bonnie++'s tables and CSV rows have in common.
+//! Parses the cells and labels that appear in both bonnie++'s tables and its CSV rows.
 
 use crate::bench::bonnie::{DATA_SEPARATOR, TOO_FAST};
 use crate::bench::phase::Phase;
@@ -7,12 +7,12 @@ use crate::bench::results::{
 };
 use crate::size::{GIB, KIB, MIB};
 
-/// A run of which only the version cell, if any, and the name are known so far.
+/// Creates a run that has only a name, and whatever the version cell reveals.
 pub fn new_run(version_cell: Option<&str>, name: &str) -> Run {
     let (program, version, data) = match version_cell.map(|it| it.split_once(DATA_SEPARATOR)) {
         Some(Some((method, data))) => ("denseram", Some(method), Some(data)),
         Some(None) => ("bonnie++", version_cell, Some("bonnie")),
-        // Our rows in 1.03's form cannot be told from bonnie++'s.
+        // A 1.03 row has no version cell, so it could come from either denseram or bonnie++.
         None => ("", None, None),
     };
     Run {
@@ -24,19 +24,20 @@ pub fn new_run(version_cell: Option<&str>, name: &str) -> Run {
     }
 }
 
-/// The number in a version: 1.03 for `1.03e`.
+/// The run's version as a number: 1.03 for `1.03e`. `None` if it is missing or unreadable.
 pub fn release(run: &Run) -> Option<f64> {
     let version = run.version.as_deref()?;
     version.trim_end_matches(char::is_alphabetic).parse().ok()
 }
 
-/// Digits alone, and few enough that no later product overflows.
+/// Parses at most 12 digits, a limit that keeps later multiplications from overflowing. `None` for other
+/// text.
 pub fn whole(text: &str) -> Option<u64> {
     let plausible = text.len() <= 12 && text.bytes().all(|byte| byte.is_ascii_digit());
     text.parse().ok().filter(|_| plausible)
 }
 
-/// `Some(None)` for an empty cell, `None` for an unreadable one.
+/// Parses a cell that may be empty. `Some(None)` for an empty cell, `None` for an unreadable one.
 pub fn optional<T>(text: &str, read: impl Fn(&str) -> Option<T>) -> Option<Option<T>> {
     match text {
         "" => Some(None),
@@ -44,7 +45,7 @@ pub fn optional<T>(text: &str, read: impl Fn(&str) -> Option<T>) -> Option<Optio
     }
 }
 
-/// `512`, `64k` or `1m`.
+/// Parses a size such as `512`, `64k` or `1m` into bytes.
 pub fn bytes(text: &str) -> Option<u64> {
     scaled(text, &[("k", KIB), ("m", MIB), ("g", GIB), ("", 1)])
 }
@@ -54,7 +55,7 @@ fn scaled(text: &str, units: &[(&str, u64)]) -> Option<u64> {
     units.iter().find_map(read)
 }
 
-/// Reads `200M` or `15M:1k`, and returns what follows a further colon.
+/// Parses a large-file label such as `200M` or `15M:1k`. Also returns any further colon-separated parts.
 pub fn size_label(label: &str) -> Option<(LargeFile, Vec<&str>)> {
     let mut parts = label.split(':');
     let size = scaled(parts.next()?, &[("M", MIB), ("G", GIB), ("T", 1024 * GIB)]);
@@ -67,7 +68,7 @@ pub fn size_label(label: &str) -> Option<(LargeFile, Vec<&str>)> {
     Some((file, parts.collect()))
 }
 
-/// Reads `16`, `16:link` or `10:1000000:100000/10`.
+/// Parses a small-file label such as `16`, `16:link` or `10:1000000:100000/10`.
 pub fn files_label(label: &str) -> Option<SmallFiles> {
     let (sizes, directories) = label.split_once('/').unwrap_or((label, ""));
     let mut sizes = sizes.split(':');
@@ -95,7 +96,7 @@ pub fn small_files([count, max, min, directories, chunk]: [&str; 5]) -> Option<S
     })
 }
 
-/// Reads a rate and its %CP. The run's settings must already be known.
+/// Parses a phase's rate and %CP cells. `None` if they are unreadable. `run.settings` must already be set.
 pub fn measurement(run: &Run, phase: Phase, rate: &str, cpu: &str) -> Option<Measurement> {
     // bon_csv2txt turns a data rate of `+++++` into `0k`.
     if cpu == TOO_FAST[1] && (rate == TOO_FAST[0] || rate == "0k") {
@@ -119,14 +120,14 @@ pub fn measurement(run: &Run, phase: Phase, rate: &str, cpu: &str) -> Option<Mea
     })
 }
 
-/// bonnie++ prints one decimal at most.
+/// Parses a number with at most one decimal, which is all that bonnie++ prints.
 fn decimal(text: &str) -> Option<f64> {
     let (integer, tenths) = text.split_once('.').unwrap_or((text, "0"));
     whole(integer).and(whole(tenths).filter(|_| tenths.len() == 1))?;
     text.parse().ok()
 }
 
-/// The least KiB or operations that a phase can have done.
+/// A lower bound on the work of a phase, in KiB or operations. `None` if the run's settings do not give it.
 fn work(run: &Run, phase: Phase) -> Option<u64> {
     if Phase::FILES.contains(&phase) {
         return Some(run.settings.small_files?.count);
@@ -135,7 +136,7 @@ fn work(run: &Run, phase: Phase) -> Option<u64> {
     let is_1_03 = release(run).is_none_or(|release| release < 1.9);
     Some(match phase {
         Phase::Seeks => file.seeks,
-        // Later versions take this size from -f, and do not report it.
+        // Versions after 1.03 take this size from -f and do not report it, so assume the minimum of 1 MiB.
         _ if phase.is_per_character() && !is_1_03 => MIB / KIB,
         _ => file.size_bytes / KIB,
     })

@@ -1,11 +1,11 @@
-//! Finds our own JSON documents in a text.
+//! Finds and parses denseram's JSON results inside a text.
 
 use serde::de::IgnoredAny;
 
 use super::{Imported, MAX_RUNS, Problem};
 use crate::bench::results::{FORMAT_VERSION, Results};
 
-/// Also returns the rest of the text, with its line numbers unchanged.
+/// Returns the results, and the text without its JSON documents. The remaining lines keep their line numbers.
 pub fn extract(text: String) -> (Imported, String) {
     let mut imported = Imported {
         results: Results::new(Vec::new()),
@@ -43,13 +43,14 @@ fn starts_object(text: &str) -> bool {
     inside.is_some_and(|inside| inside.trim_start().starts_with('"'))
 }
 
-/// Reads the document that `text` starts with, and tells its length: all the text if unknown.
+/// Parses the JSON document at the start of `text`. Also returns its length in bytes, or the length of all of
+/// `text` if the JSON is invalid.
 fn document(text: &str) -> (usize, Result<Results, Problem>) {
     #[derive(serde::Deserialize)]
     struct Versioned {
         format_version: u64,
     }
-    // Nothing is built of a document before it is known to be ours: a tree takes 30 times its text.
+    // Only skip over the document at first. Building a `Value` would take 30 times the size of the text.
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<IgnoredAny>();
     if let Some(Err(error)) = values.next() {
         return (text.len(), Err(problem("damaged JSON", &error)));

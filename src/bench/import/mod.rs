@@ -1,4 +1,5 @@
-//! Reads our JSON and CSV, and bonnie++ results as people paste them.
+//! Reads saved results: denseram's JSON and CSV, and bonnie++ output pasted from terminals, mail or web
+//! pages.
 
 mod cells;
 mod json;
@@ -14,14 +15,14 @@ use super::phase::Phase;
 use super::results::{Results, Run};
 use crate::size::MIB;
 
-/// Thousands of runs, or a whole mailbox of them.
+/// The largest input, in bytes. It is enough for thousands of runs, or a whole mailbox.
 pub const MAX_INPUT_BYTES: u64 = 64 * MIB;
-/// Each line that is not blank costs memory, however short it is.
+/// The most non-blank lines in one input. Each such line costs memory, however short it is.
 const MAX_LINES: usize = 2_000_000;
 /// The most runs in one report.
 pub const MAX_RUNS: usize = 10_000;
 
-/// What could be read from one input, and what could not.
+/// The results read from one input, and the problems found in it.
 pub struct Imported {
     pub results: Results,
     pub problems: Vec<Problem>,
@@ -33,21 +34,21 @@ pub struct Problem {
     pub message: String,
 }
 
-/// A run and its place in the text: indices into the lines that are not blank.
+/// A parsed run. `first` and `last` are its indices in the list of non-blank lines.
 struct Found {
     run: Run,
     first: usize,
     last: usize,
 }
 
-/// Something that began like a result, but does not read as one.
+/// Lines that look like the start of a result, but could not be parsed.
 struct Damaged {
     message: String,
     first: usize,
     last: usize,
 }
 
-/// Fails only if the input is past a limit.
+/// Finds all results in `bytes`. Fails only if the input has too many lines; other errors become `problems`.
 pub fn read(bytes: &[u8]) -> Result<Imported, String> {
     let (mut imported, rest) = json::extract(text::decode(bytes));
     let lines = text::lines(&rest, MAX_LINES).ok_or_else(|| {
@@ -55,7 +56,7 @@ pub fn read(bytes: &[u8]) -> Result<Imported, String> {
     })?;
     let (own, damaged_own) = sheet::find(&lines);
     let (mut rows, mut damaged_rows) = row::find(&lines);
-    // With its columns moved, a row of ours may look like one of bonnie++'s.
+    // A row of denseram's CSV with reordered columns can look like a bonnie++ row, so do not read it twice.
     let own_lines = own.iter().map(|it| it.first..=it.last);
     let own_lines = own_lines.chain(damaged_own.iter().map(|it| it.first..=it.last));
     let own_lines = BTreeSet::from_iter(own_lines.flatten());
@@ -63,7 +64,7 @@ pub fn read(bytes: &[u8]) -> Result<Imported, String> {
     damaged_rows.retain(|row| !own_lines.contains(&row.first));
     let (tables, mut damaged) = table::find(&lines, &rows);
 
-    // A table does not matter when its own row follows: the latency line may lie between them.
+    // Ignore a damaged table if its CSV row follows, since the row has the same results.
     damaged.retain(|table| !row_follows(table.last, &rows, &lines));
     damaged.extend(damaged_rows.into_iter().chain(damaged_own));
     imported
@@ -86,7 +87,7 @@ pub fn read(bytes: &[u8]) -> Result<Imported, String> {
     Ok(imported)
 }
 
-/// Whether only the rest of a table lies between the line `last` and a CSV row.
+/// True if a CSV row comes soon after the line `last`, and no new run starts in between.
 fn row_follows(last: usize, rows: &[Found], lines: &[text::Line]) -> bool {
     const MOST_LINES: usize = 40;
     let next = rows.get(rows.partition_point(|row| row.first <= last));
@@ -113,9 +114,10 @@ fn nothing_found(lines: &[text::Line]) -> Problem {
     Problem { line, message }
 }
 
-/// A table and its CSV row are one run. The row wins: it is not rounded, cut or false.
+/// Merges each table with the CSV row of the same run. The row takes precedence, because tables round rates,
+/// truncate names, and in some versions show wrong rates.
 fn merge(mut rows: Vec<Found>, tables: Vec<Found>) -> Vec<Found> {
-    /// How many rows before and after a table may be its own.
+    /// How many CSV rows before and after a table are searched for the table's own row.
     const REACH: usize = 100;
     let mut claimed = vec![false; rows.len()];
     let mut found = Vec::new();
@@ -136,7 +138,8 @@ fn merge(mut rows: Vec<Found>, tables: Vec<Found>) -> Vec<Found> {
 }
 
 fn is_same_run(table: &Found, row: &Found) -> bool {
-    /// So many equal rates are no accident.
+    /// The number of equal rates that shows that a table and a row are the same run, even if their names
+    /// differ.
     const TELLING_RATES: usize = 3;
     let is_next = row.first == table.last + 1;
     let (table, row) = (&table.run, &row.run);
@@ -144,13 +147,14 @@ fn is_same_run(table: &Found, row: &Found) -> bool {
     if size(table).is_some() && size(table) != size(row) {
         return false;
     }
-    // Tables cut names; pasting changes their spaces, and our own rows their punctuation.
+    // Compare only a prefix of the letters and digits. Tables truncate names, pasting changes spaces, and
+    // denseram's rows replace some punctuation.
     let letters = |run: &Run| run.name.replace(|c: char| !c.is_alphanumeric(), "");
     let (agreeing, compared) = (agreeing_phases(table, row), table.phases.len());
     if letters(row).starts_with(&letters(table)) {
         return is_next || 4 * agreeing >= 3 * compared;
     }
-    // People shorten or hide the name in only one of the two.
+    // The names differ, but people sometimes shorten or hide the name in only the table or the row.
     let rates = table.phases.values().filter(|it| it.rate.is_some()).count();
     agreeing == compared && rates >= TELLING_RATES
 }
@@ -172,16 +176,16 @@ fn agreeing_phases(table: &Run, row: &Run) -> usize {
     agreeing
 }
 
-/// Adds what only the table tells.
+/// Copies into `row` the details that only its table has.
 fn complete(row: &mut Run, table: Run) {
-    // A spreadsheet turns the row's `2.00` into `2`, and 1.03's row has no version.
+    // Prefer the table's version. A spreadsheet turns the row's `2.00` into `2`, and 1.03's row has none.
     if table.version.is_some() {
         (row.program, row.version, row.data) = (table.program, table.version, table.data);
     }
     if let (Some(file), Some(shown)) = (&mut row.settings.large_file, table.settings.large_file) {
         file.chunk_bytes = file.chunk_bytes.or(shown.chunk_bytes);
     }
-    // The row may have lost its end.
+    // The row may have been cut off, so take missing results from the table.
     row.settings.small_files = row.settings.small_files.or(table.settings.small_files);
     for (phase, shown) in table.phases {
         row.phases.entry(phase).or_insert(shown);

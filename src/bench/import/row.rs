@@ -1,4 +1,5 @@
-//! Finds bonnie++'s CSV rows. Fields go by position, because header rows are wrong.
+//! Finds and parses bonnie++'s CSV rows. Fields are read by position, because bonnie++'s header rows are
+//! wrong.
 
 use super::text::Line;
 use super::{Damaged, Found, MAX_RUNS, cells, shell};
@@ -6,12 +7,12 @@ use crate::bench::bonnie::TOO_FAST;
 use crate::bench::phase::Phase;
 use crate::bench::results::{DEFAULT_CHUNK, Run};
 
-/// Spreadsheets save with the other two.
+/// The field separators to try. bonnie++ writes commas, but spreadsheets may save semicolons or tabs.
 pub const DELIMITERS: [char; 3] = [',', ';', '\t'];
-/// Enough for a long row wrapped at ten columns.
+/// The most lines that one row may be wrapped over. It is enough for a long row wrapped at ten columns.
 const MAX_PIECES: usize = 50;
 const MAX_ROW_BYTES: usize = 4096;
-/// Version, name and seed are the only free text, and are among the first so many fields.
+/// The number of leading fields that may hold free text: the version, the name and the seed are among them.
 const TEXT_FIELDS: usize = 5;
 
 pub fn find(lines: &[Line]) -> (Vec<Found>, Vec<Damaged>) {
@@ -19,8 +20,8 @@ pub fn find(lines: &[Line]) -> (Vec<Found>, Vec<Damaged>) {
     let widest = lines.iter().map(|line| line.text.len()).max().unwrap_or(0);
     let mut first = 0;
     while first < lines.len() && found.len() + damaged.len() <= MAX_RUNS {
-        // A narrow wrap may cut a row before it can be recognized. But a line that only looks like
-        // a row with the next ones attached is more likely a title than a damaged row.
+        // A narrowly wrapped row can be recognized only together with the following lines. But if such a row
+        // then fails to parse, its first line was more likely a title, so report no error.
         let outcome = (DELIMITERS.into_iter())
             .filter(|&delimiter| starts_row(&lines[first..], delimiter))
             .map(|delimiter| (delimiter, read_wrapped(lines, first, delimiter, widest)))
@@ -46,7 +47,7 @@ fn piece(line: &Line) -> &str {
 
 pub fn starts_row(lines: &[Line], delimiter: char) -> bool {
     let first = &lines[0].text;
-    // A table whose spaces became tabs is not a row.
+    // A line with only a few tabs is a table whose spaces became tabs, not a row.
     let is_table = delimiter == '\t' && first.split('\t').count() < 15;
     if !first.contains(delimiter) || is_table || first.len() > MAX_ROW_BYTES {
         return false;
@@ -56,7 +57,8 @@ pub fn starts_row(lines: &[Line], delimiter: char) -> bool {
     may_hold_row(&start) && Layout::recognize(&split(&start, delimiter)).is_some()
 }
 
-/// Spares most other text the slow splitting: a row has a format version, a size or empty fields.
+/// A quick filter that avoids splitting most other text. False if `text` has no format version, no size and
+/// no empty fields, and so cannot be a row.
 fn may_hold_row(text: &str) -> bool {
     text.as_bytes().windows(3).any(|bytes| {
         matches!(
@@ -72,7 +74,7 @@ fn may_hold_row(text: &str) -> bool {
     })
 }
 
-/// Joins lines from `first` on until they make a row. A wrap may fall inside a number.
+/// Joins the lines from `first` on until they parse as a row. A line break may fall inside a number.
 fn read_wrapped(
     lines: &[Line],
     first: usize,
@@ -117,7 +119,7 @@ fn read_wrapped(
     best
 }
 
-/// Whether the last of `lines` can be a further piece of the row that the first one starts.
+/// True if the last of `lines` could continue the row that starts on the first.
 fn may_continue(lines: &[Line], delimiter: char) -> bool {
     let (last, earlier) = lines.split_last().expect("there is a line to judge");
     let last = piece(last);
@@ -130,7 +132,8 @@ fn may_continue(lines: &[Line], delimiter: char) -> bool {
         && (delimiters < TEXT_FIELDS || shell::without_end(last, 0).chars().all(in_numbers))
 }
 
-/// 1.03's row ends in a bare %CP, so it looks whole when its last digits are on the next line.
+/// True if the next line holds the last digits of this row. A 1.03 row ends in a bare %CP number, so it looks
+/// complete even without those digits.
 fn ends_in_next_line(lines: &[Line], widest: usize) -> bool {
     let [this, next, ..] = lines else {
         return false;
@@ -139,7 +142,7 @@ fn ends_in_next_line(lines: &[Line], widest: usize) -> bool {
     this.text.len() == widest && digits.len() <= 2 && cells::whole(digits).is_some()
 }
 
-/// The start of a 1.03 name that is longer than the lines are wide.
+/// The previous line, if it holds the start of a long 1.03 name that was wrapped. Otherwise empty.
 fn lost_start(lines: &[Line], first: usize, delimiter: char, widest: usize) -> &str {
     let previous = lines[..first].last().map_or("", |line| &line.text);
     let is_name = |c: char| c.is_alphanumeric() || "-._".contains(c);
@@ -152,7 +155,7 @@ fn lost_start(lines: &[Line], first: usize, delimiter: char, widest: usize) -> &
 
 pub fn split(text: &str, delimiter: char) -> Vec<String> {
     let clean = |field: &str| field.trim().to_owned();
-    // Building a reader is slow, and only spreadsheets quote.
+    // Creating a CSV reader is slow, and only rows saved by a spreadsheet have quotes.
     if !text.contains('"') {
         return text.split(delimiter).map(clean).collect();
     }
@@ -176,7 +179,8 @@ enum Layout {
 }
 
 impl Layout {
-    /// Also tells the row's first field, which a spreadsheet's empty columns may precede.
+    /// Detects the row's format, and the index of its first field: a spreadsheet may add empty columns on the
+    /// left. `None` if `fields` are not a bonnie++ row.
     fn recognize(fields: &[String]) -> Option<(Self, usize)> {
         let margin = fields.iter().take_while(|field| field.is_empty()).count();
         let field = |index: usize| fields.get(index).map_or("", String::as_str);
@@ -184,7 +188,7 @@ impl Layout {
         let format = format.trim_end_matches(char::is_alphabetic);
         let has_version = field(margin + 1).starts_with(['1', '2']) && fields.len() > margin + 3;
         if has_version && cells::size_label(field(margin + 1)).is_none() {
-            // Progress text or prose may stand before the row, but not other digits.
+            // Progress text or prose may precede the format version on the same line, but digits may not.
             match format.rsplit_once("1.9") {
                 Some((before, _)) if before.ends_with(|c: char| c.is_ascii_digit()) => {}
                 Some((_, "8")) => return Some((Self::V1_98, margin)),
@@ -192,7 +196,8 @@ impl Layout {
                 _ => {}
             }
         }
-        // The name may be empty, and with `-s 0` so is everything up to the files label.
+        // Look for a 1.03 row. Its name may be empty, and with `-s 0` so are all fields before the files
+        // label.
         let starts = [Some(margin), margin.checked_sub(1), margin.checked_sub(14)];
         let start = starts.into_iter().flatten().find(|&start| {
             let is_cell = |index| field(index).starts_with(|c: char| !c.is_alphabetic());
@@ -213,7 +218,7 @@ impl Layout {
         }
     }
 
-    /// On failure, says what is wrong with "this CSV row".
+    /// Parses the fields into a run. An error is a phrase that completes the sentence "this CSV row ...".
     fn read(self, fields: &[String]) -> Result<Run, String> {
         let (found, expected) = (fields.len(), self.field_count());
         let mut fields: Vec<&str> = fields.iter().map(String::as_str).collect();
@@ -224,7 +229,7 @@ impl Layout {
             fields.insert(5, "");
         }
         let miscounted = format!("has {found} fields where its version has {expected}");
-        // People add a column of remarks; a surplus number means that the fields have shifted.
+        // Allow extra columns of remarks. An extra number means that the fields have shifted.
         if (fields.drain(expected..))
             .any(|it| !it.is_empty() && !it.starts_with(char::is_alphabetic))
         {
@@ -276,7 +281,7 @@ impl Layout {
         }
     }
 
-    /// The fields before the first rate, from 1.9 on.
+    /// Parses the fields before the first rate, in rows of version 1.9 and later.
     fn read_start(self, fields: &mut Fields) -> Result<Run, String> {
         let count = |text: &str| cells::whole(&plain_number(text));
         fields.next();
@@ -305,7 +310,7 @@ impl Layout {
     }
 }
 
-/// Whether a row without its last fields has lost only empty ones.
+/// True if the run has the last phase of each of its groups, so that a short row has lost only empty fields.
 fn is_whole(run: &Run) -> bool {
     let has = |phase| run.phases.contains_key(&phase);
     run.settings.large_file.is_some() == has(Phase::Seeks)
@@ -356,7 +361,8 @@ impl<'a> Fields<'a> {
     }
 }
 
-/// A spreadsheet takes plus signs for a formula, and saves its complaint about them.
+/// True if `field` is bonnie++'s `+++++` or `+++`, or the error that a spreadsheet saves after reading those
+/// as a formula.
 fn is_too_fast(field: &str) -> bool {
     let signs = field.trim_start_matches(['\'', '=']);
     TOO_FAST.contains(&signs)
@@ -364,15 +370,15 @@ fn is_too_fast(field: &str) -> bool {
         || field.starts_with('#') && field.ends_with(['!', '?'])
 }
 
-/// Undoes the apostrophe that keeps a name from being a formula.
+/// Removes the leading apostrophe that stops a spreadsheet from treating a name as a formula.
 pub fn text(field: &str) -> &str {
     let bare = field.strip_prefix('\'');
     bare.filter(|it| it.starts_with(['=', '+', '-', '@']))
         .unwrap_or(field)
 }
 
-/// Undoes a spreadsheet's number format. bonnie++ prints one decimal at most, so a mark before
-/// three digits groups thousands, and a mark before one or two is the decimal point.
+/// Removes a spreadsheet's number formatting. bonnie++ prints at most one decimal, so a separator before
+/// three digits groups thousands, and a separator before one or two digits is the decimal point.
 fn plain_number(field: &str) -> String {
     let field = field.trim_start_matches('\'');
     let (integer, fraction) = match field.rsplit_once(['.', ',']) {

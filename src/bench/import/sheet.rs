@@ -1,4 +1,5 @@
-//! Finds our own `--format csv`. Its columns go by name, so they may be moved or left out.
+//! Finds and parses denseram's own `--format csv`. Columns are found by name, so they may be moved or
+//! removed.
 
 use std::collections::HashMap;
 
@@ -10,26 +11,27 @@ use crate::bench::results::{
     DEFAULT_SEEKS, FileKind, LargeFile, Measurement, Run, Settings, SmallFiles,
 };
 
-/// Several times our header, which is the longest line.
+/// The longest line that is parsed, in bytes. It is several times the length of denseram's header line.
 const MAX_LINE_BYTES: usize = 16 << 10;
-/// A line with so many fields is a row, even if it lacks others.
+/// A line with at least this many fields, but fewer than the header, is reported as a damaged row.
 const LEAST_FIELDS: usize = 9;
-/// Above any real figure, and exact as a float.
+/// The limit for numbers. It is above any real result, and an `f64` holds every integer up to it exactly.
 const LARGEST_NUMBER: f64 = (1_u64 << 53) as f64;
 
-/// What people call a row that they add below the runs.
+/// The names of summary rows that people add below the runs. Such rows are skipped.
 const SUMMARIES: [&str; 6] = ["total", "totals", "sum", "average", "mean", "median"];
 
 struct Header {
     delimiter: char,
-    /// Each name's place in a row.
+    /// The index of each column, by name.
     columns: HashMap<String, usize>,
     width: usize,
 }
 
 pub fn find(lines: &[Line]) -> (Vec<Found>, Vec<Damaged>) {
     let (mut found, mut damaged, mut current) = (Vec::new(), Vec::new(), None);
-    // A remark may stand between two rows, but past one only a whole row counts as ours.
+    // True directly after the header or a row. After any other line, only complete rows are accepted, and
+    // short ones are not reported as damaged.
     let mut is_in_sheet = false;
     let mut first = 0;
     while first < lines.len() && found.len() + damaged.len() <= MAX_RUNS {
@@ -62,7 +64,7 @@ fn has_break_in_a_cell(lines: &[Line]) -> bool {
 
 impl Header {
     fn read(line: &str) -> Option<Self> {
-        // bonnie++'s headers have a name and the phases too, but no program.
+        // Require a `program` column. bonnie++'s headers also have the name and the phases, but not that one.
         let has_word = |word| line.contains(word);
         if line.len() > MAX_LINE_BYTES
             || !["program", "Program", "PROGRAM"].into_iter().any(has_word)
@@ -85,7 +87,8 @@ impl Header {
         })
     }
 
-    /// `None` if `lines` are no row of this sheet, and no run if it is empty.
+    /// Parses one row. `None` if `lines` are not a row of this sheet, and `Some(Ok(None))` if the row has no
+    /// run.
     fn read_row(&self, lines: &[Line], is_in_sheet: bool) -> Option<Result<Option<Run>, String>> {
         let text = Vec::from_iter(lines.iter().map(|line| line.text.as_str())).join(" ");
         let text = Some(text).filter(|text| text.len() <= MAX_LINE_BYTES)?;
@@ -143,7 +146,9 @@ impl Row<'_> {
         parsed.transpose()
     }
 
-    /// A rate has up to three decimals, so a mark that may group thousands is not guessed at.
+    /// Parses the number in `column`. A rate may have three decimals, so `1,234` is ambiguous. Such a comma,
+    /// or such a point in a semicolon-separated file, is an error unless other cells show that it is the
+    /// decimal mark.
     fn number(&self, column: &str) -> Result<Option<f64>, String> {
         let groups_thousands = |(integer, fraction): (&str, &str)| {
             fraction.len() == 3 && integer.len() <= 3 && integer != "0"
@@ -155,7 +160,7 @@ impl Row<'_> {
         };
         self.parse(column, "a number without thousands separators", |cell| {
             let uses_commas = cell.contains([',', '.']) && shows_decimals(',');
-            // Semicolons come from the countries in which a point groups thousands.
+            // Semicolon-separated files come from locales in which a point groups thousands.
             let is_doubtful = self.header.delimiter == ';'
                 && cell.split_once('.').is_some_and(groups_thousands)
                 && !shows_decimals('.');
@@ -179,7 +184,7 @@ impl Row<'_> {
         }
     }
 
-    /// No run if the row has only a title or a remark, or sums up the others.
+    /// Parses the row into a run. `None` if the row is only a title, a remark or a summary of other rows.
     fn read(&self) -> Result<Option<Run>, String> {
         let mut run = Run {
             name: self.text("name").unwrap_or_default(),
@@ -233,7 +238,7 @@ impl Row<'_> {
         })
     }
 
-    /// Ratios are worked out anew.
+    /// Parses the columns of one phase. The ratio column is ignored, as reports compute ratios again.
     fn measurement(&self, phase: Phase) -> Result<Measurement, String> {
         let column = |detail| format!("{}_{detail}", phase.key());
         let number = |detail| self.number(&column(detail));

@@ -1,18 +1,18 @@
-//! What a shell session leaves around a result: a prompt, a command that it is fed to, a comment mark.
+//! Strips shell syntax from around a pasted result: prompts, comment marks, `echo` commands and pipes.
 
-/// Neither a prompt nor a command is looked for past this.
+/// How many bytes at the start of a line are searched for a prompt or a command.
 const REACH: usize = 200;
 
-/// A line without its comment mark, its prompt, and the `echo` before a CSV row.
+/// Removes a leading comment mark, a prompt, and an `echo` that precedes a CSV row.
 pub fn without_start(line: &str) -> &str {
     let line = after_mark(line).unwrap_or(line);
     let line = after_prompt(line).unwrap_or(line);
-    // In a table, `echo` is a machine's name.
+    // Remove the command only from a CSV row. In a table, `echo` would be the name of a machine.
     let row = after_command(line).filter(|row| row.contains(','));
     row.unwrap_or(line)
 }
 
-/// What comes before a row's first comma.
+/// The start of `line`, up to its first comma.
 fn head(line: &str) -> &str {
     let start = &line[..line.floor_char_boundary(REACH)];
     start.split_once(',').map_or(start, |(head, _)| head)
@@ -22,11 +22,12 @@ fn after_mark(line: &str) -> Option<&str> {
     let line = line.trim_start();
     let marks = ["## ", "# ", "// ", "* ", "$ ", "% "];
     let spaced = marks.iter().find_map(|mark| line.strip_prefix(mark));
-    // `#1` may be a name, and `#NAME?` is a spreadsheet's cell.
+    // Without a space, require a lowercase letter: `#1` may be a name, and `#NAME?` is a spreadsheet error.
     spaced.or_else(|| (line.strip_prefix('#')).filter(|it| it.starts_with(char::is_lowercase)))
 }
 
-/// Such as `me@box:~$ `, `[me@box tmp]# ` or `bash-5.2$ `.
+/// The text after a prompt such as `me@box:~$ `, `[me@box tmp]# ` or `bash-5.2$ `. `None` if there is no
+/// prompt.
 fn after_prompt(line: &str) -> Option<&str> {
     let head = head(line);
     let mut signs = head.match_indices(['$', '#', '%']).map(|(at, _)| at);
@@ -54,8 +55,8 @@ fn after_command(line: &str) -> Option<&str> {
     Some(rest.trim_start_matches([' ', '"', '\'']))
 }
 
-/// A row without the pipe, the redirection or the closing quote that follows its last field.
-/// Before the byte `numbers` such signs may be a part of a name.
+/// Removes a pipe, a redirection or a closing quote after a row's last field. `numbers` is the byte offset at
+/// which the numeric fields start; before it, those characters may be part of a name.
 pub fn without_end(row: &str, numbers: usize) -> &str {
     let end = row[numbers..].find(['|', '>', '&']);
     let row = end.map_or(row, |end| row[..numbers + end].trim_end());

@@ -1,4 +1,4 @@
-//! Finds bonnie++'s tables. Columns cannot be trusted to line up, so cells go by their order.
+//! Finds and parses bonnie++'s tables. Pasted columns may not line up, so cells are read by their order.
 
 mod heading;
 
@@ -10,14 +10,14 @@ use crate::bench::engine::MAX_WORKERS;
 use crate::bench::phase::Phase;
 use crate::bench::results::{DEFAULT_SEEKS, Run};
 
-/// The most lines that one row may be wrapped over. Each break doubles the readings to try.
+/// The most lines that one row may be wrapped over. Each line break doubles the number of ways to join them.
 const MAX_PIECES: usize = 10;
 
-/// `rows` are the CSV rows, in order: a table ends where one begins.
+/// Finds all tables in `lines`. `rows` are the CSV rows, in order: a table ends where a CSV row begins.
 pub fn find(lines: &[Line], rows: &[Found]) -> (Vec<Found>, Vec<Damaged>) {
     let headings = heading::find(lines);
     let (mut found, mut damaged) = (Vec::<Found>::new(), Vec::new());
-    // The runs of the data table just above, which a file table completes.
+    // The indices of the runs from the previous large-file table, which a small-file table may complete.
     let mut awaiting_files = 0..0;
     for (index, heading) in headings.iter().enumerate().take(2 * MAX_RUNS + 2) {
         let next_heading = headings.get(index + 1).map_or(lines.len(), |it| it.first);
@@ -43,8 +43,9 @@ pub fn find(lines: &[Line], rows: &[Found]) -> (Vec<Found>, Vec<Damaged>) {
     (found, damaged)
 }
 
+/// True if the small-file results in `files` belong to the same run as the large-file results in `data`.
 fn continues(data: &Run, files: &Run) -> bool {
-    // 1.03 names its version above the files only when there is no data half.
+    // 1.03 prints its version above the small-file table only if there is no large-file table.
     let stands_alone = cells::release(files).is_some_and(|release| release < 1.9);
     let (a, b) = (&data.name, &files.name);
     !stands_alone
@@ -115,7 +116,7 @@ fn read_body(heading: &Heading, lines: &[Line], damaged: &mut Vec<Damaged>) -> V
     }
 }
 
-/// Tells a damaged row from the prose after a table.
+/// True if `line` looks like a damaged table row, rather than the prose after a table.
 fn resembles_row(line: Option<&Line>) -> bool {
     line.is_some_and(|line| {
         let words = || line.text.split_whitespace();
@@ -128,7 +129,7 @@ fn in_cell(character: char) -> bool {
     character.is_ascii_digit() || "+-.:/kmgMGTus".contains(character)
 }
 
-/// How many of the lines after the first hold nothing but cells.
+/// The number of lines directly after the first that hold only cells, and so may continue a wrapped row.
 fn continuations(lines: &[Line]) -> usize {
     let only_cells = |line: &&Line| {
         line.text.chars().all(|c| c.is_whitespace() || in_cell(c))
@@ -143,10 +144,11 @@ fn continuations(lines: &[Line]) -> usize {
         .count()
 }
 
-/// Reads the row that starts `lines`, and tells how many of them it takes.
+/// Parses the row at the start of `lines`, and returns how many lines it spans.
 ///
-/// Mail wraps between words, a terminal anywhere, so a break may or may not part two cells. The
-/// number of cells settles it; if two different readings fit, neither is taken.
+/// Mail wraps between words but a terminal wraps anywhere, so a line break may fall between two cells or
+/// inside one. Each possibility is tried, and the number of cells decides. If two different results fit, the
+/// row is rejected as ambiguous.
 fn read_wrapped(
     heading: &Heading,
     lines: &[Line],
@@ -199,7 +201,7 @@ fn read_row(heading: &Heading, text: &str) -> Option<Run> {
             let mut run = cells::new_run(version, &words[..label].join(" "));
             read_size_label(&mut run, heading, words[label])?;
             let found = &words[label + 1..];
-            // -f leaves a gap after the label. Without one, the row has lost its end.
+            // With -f, blank cells follow the label. A short row without that gap has been cut off.
             let gap = text.rsplit_once(words[label])?.1;
             let may_be_fast = !heading.is_aligned || heading.is_wrapped || gap.starts_with("     ");
             let is_fast = found.len() == 8 && may_be_fast;
@@ -211,7 +213,7 @@ fn read_row(heading: &Heading, text: &str) -> Option<Run> {
             let (start, found) = words.split_at(words.len().checked_sub(12)?);
             let (label, name) = start.split_last()?;
             let name = name.join(" ");
-            // A "name" that looks like a cell is a cell too many.
+            // If the name looks like a number, the row has one cell too many.
             if !name.is_empty() && cells::files_label(name.split(' ').next()?).is_some() {
                 return None;
             }
@@ -228,7 +230,8 @@ fn read_row(heading: &Heading, text: &str) -> Option<Run> {
     if found.len() != 2 * phases.len() {
         return None;
     }
-    // Only the benchmark has a version above its file half; bon_csv2txt's rates are right.
+    // From 1.98 on, bonnie++ prints wrong rates in its small-file table. bon_csv2txt prints the right rates,
+    // and its small-file heading has no version.
     let has_false_rates = heading.half == Half::Files
         && !run.is_by_denseram()
         && cells::release(&run).is_some_and(|release| release >= 1.98);
@@ -248,7 +251,7 @@ fn read_size_label(run: &mut Run, heading: &Heading, label: &str) -> Option<()> 
         .into_iter()
         .map(|part| cells::optional(part, cells::bytes));
     let mut rest: Vec<Option<u64>> = rest.collect::<Option<_>>()?;
-    // bon_csv2txt leaves out the concurrency, which is never as large as a usual seek count.
+    // bon_csv2txt omits the concurrency. A number too large for a concurrency must be the seek count.
     if matches!(rest[..], [Some(seeks), Some(_)] if seeks > MAX_WORKERS) {
         rest.insert(0, None);
     }
@@ -260,7 +263,7 @@ fn read_size_label(run: &mut Run, heading: &Heading, label: &str) -> Option<()> 
     Some(())
 }
 
-/// There is a latency for each phase that ran, in order.
+/// Adds a `Latency` line to a copy of `run`. `None` unless the line has one value for each phase that ran.
 fn read_latencies(run: &Run, text: &str) -> Option<Run> {
     let mut run = run.clone();
     let mut found = text.split_whitespace().skip(1);

@@ -1,4 +1,6 @@
-//! Undoes what editors, terminals and mail do to text, short of rejoining its lines.
+//! Decodes pasted text, and removes the markup that editors, terminals, mail and forums add.
+//!
+//! Wrapped lines are rejoined later, by the parsers of rows and tables.
 
 use std::borrow::Cow;
 
@@ -7,14 +9,14 @@ use quoted_printable::ParseMode;
 
 use super::shell;
 
-/// What forums and archives put around pasted text.
+/// The tags that forums and mail archives put around pasted text.
 const TAGS: [&str; 8] = [
     "[code]", "[/code]", "<pre>", "</pre>", "<code>", "</code>", "<br>", "<br />",
 ];
 
-/// A line that is not blank, without its mail quoting and prompt. Its other spaces are kept.
+/// A non-blank line, without mail quoting or a shell prompt. Other spaces are kept.
 pub struct Line {
-    /// From 1, in the input.
+    /// The line number in the input, counted from 1.
     pub number: usize,
     pub text: String,
 }
@@ -42,7 +44,7 @@ pub fn decode(bytes: &[u8]) -> String {
     text
 }
 
-/// `None` if there are more than `most`.
+/// Splits `text` into cleaned, non-blank lines. `None` if there are more than `most` of them.
 pub fn lines(text: &str, most: usize) -> Option<Vec<Line>> {
     let mut lines = Vec::new();
     let (mut rest, mut is_encoded) = (text.lines(), None);
@@ -53,7 +55,8 @@ pub fn lines(text: &str, most: usize) -> Option<Vec<Line>> {
             is_encoded = None;
             continue;
         }
-        // A mailbox holds mail of both kinds, and `-m stripe=64` is a name in the plain one.
+        // Detect quoted-printable for each paragraph. A mailbox can mix encodings, and decoding plain text
+        // would damage a name such as `-m stripe=64`.
         let mut paragraph =
             std::iter::once(raw).chain(rest.clone().take_while(|it| !it.is_empty()));
         let is_encoded = *is_encoded.get_or_insert_with(|| paragraph.any(shows_quoted_printable));
@@ -79,7 +82,7 @@ pub fn lines(text: &str, most: usize) -> Option<Vec<Line>> {
     Some(lines)
 }
 
-/// Without a terminal's and a web page's markup.
+/// Removes terminal escape sequences, HTML and forum tags, and unusual spaces.
 fn plain(line: &str) -> String {
     let mut line = without_escapes(line).replace(is_odd_space, " ");
     line.retain(|c| !matches!(c, '`' | '\u{200b}' | '\u{1a}'));
@@ -92,7 +95,7 @@ fn plain(line: &str) -> String {
     line
 }
 
-/// Quoted-printable ends a full line that goes on with one equals sign.
+/// True if `line` ends in a quoted-printable soft line break: a single `=` at the end of a long line.
 fn is_soft_break(line: &str) -> bool {
     (line.trim_end().strip_suffix('=')).is_some_and(|it| it.len() > 60 && !it.ends_with('='))
 }
@@ -103,14 +106,14 @@ fn shows_quoted_printable(line: &str) -> bool {
 }
 
 fn decode_quoted_printable(line: String) -> String {
-    // Such mail is ASCII, and the decoder drops whatever is not.
+    // Real quoted-printable is pure ASCII. Leave other lines alone, as the decoder would drop characters.
     match quoted_printable::decode(&line, ParseMode::Robust) {
         Ok(bytes) if line.is_ascii() => decode(&bytes),
         _ => line,
     }
 }
 
-/// Without a quoting mark that has strayed to its end, or a shell's backslash.
+/// Removes a stray mail quoting mark or a shell's backslash from the end of `line`.
 fn without_end_marks(line: &str) -> &str {
     match line.trim_end().strip_suffix(['>', '|', '\\']) {
         Some(rest) => rest.trim_end_matches(['>', '|', '\\', ' ']),

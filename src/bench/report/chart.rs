@@ -5,16 +5,18 @@ use crate::bench::phase::Phase;
 use crate::bench::results::Run;
 use crate::size::MIB;
 
-/// Beyond this ratio, the shortest bar would be too short to read.
+/// If the largest value is more than this many times the smallest, the axis is logarithmic. On a linear axis
+/// the shortest bar would be too short to read.
 const WIDEST_LINEAR_RATIO: f64 = 30.0;
 const MAX_TICKS: usize = 6;
-/// As many as the page has colours.
+/// The number of `.colourN` classes in `report.css`.
 const COLOURS: usize = 6;
 
 pub struct Chart<'a> {
     pub title: &'a str,
     pub unit: &'static str,
-    /// A log axis has no zero for a bar to start from, so its marks are dots.
+    /// True for a logarithmic axis. Its values are drawn as dots, because it has no zero for a bar to start
+    /// from.
     pub is_log: bool,
     pub ticks: Vec<Tick>,
     pub marks: Vec<Mark<'a>>,
@@ -31,11 +33,11 @@ pub struct Mark<'a> {
     pub colour: usize,
     pub position: Option<f64>,
     pub is_lower_bound: bool,
-    /// The slowest and the fastest repeat.
+    /// The positions of the slowest and the fastest repeat.
     pub range: Option<(f64, f64)>,
 }
 
-/// One run's figure, before it is scaled.
+/// One run's value, before it is scaled to the axis.
 struct Point {
     value: Option<f64>,
     is_lower_bound: bool,
@@ -94,9 +96,9 @@ impl<'a> Chart<'a> {
 
 #[derive(Debug, PartialEq)]
 enum Axis {
-    /// From zero.
+    /// From zero, in `steps` steps of size `step`.
     Linear { step: f64, steps: u32 },
-    /// Between powers of ten.
+    /// From 10^`low` to 10^`high`.
     Log { low: i32, high: i32 },
 }
 
@@ -142,7 +144,7 @@ impl Axis {
         };
         let tick = |value: f64| Tick {
             position: self.position(value),
-            // The narrower type drops the error that multiplying steps leaves.
+            // Converting to f32 hides rounding errors such as 0.30000000000000004.
             label: match value {
                 1e6.. => format!("{}M", (value / 1e6) as f32),
                 1e4.. => format!("{}k", (value / 1e3) as f32),

@@ -1,4 +1,4 @@
-//! CSV for spreadsheets: one row for each run. Scripts should find columns by name.
+//! Formats results as CSV for spreadsheets, with one row for each run. Scripts should find columns by name.
 
 use anyhow::Result;
 
@@ -17,7 +17,8 @@ pub fn render(results: &Results) -> Result<String> {
     Ok(String::from_utf8(writer.into_inner()?)?)
 }
 
-/// Names and values. The twelve rates come before their details.
+/// The name and value of each column for `run`, with ratios relative to `first`. The twelve rates come before
+/// their details.
 fn columns(run: &Run, first: &Run) -> Vec<(String, String)> {
     let settings = &run.settings;
     let about = [

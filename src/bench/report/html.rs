@@ -1,4 +1,4 @@
-//! One self-contained page: no script, and nothing fetched. The template escapes all text.
+//! Formats results as one HTML page, with no scripts or external files. The template escapes all text.
 
 use anyhow::Result;
 use askama::Template;

@@ -14,12 +14,12 @@ use super::results::Results;
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
 pub enum Format {
-    /// A table, with ratios to the first run
+    /// A table, with ratios relative to the first run
     #[default]
     Text,
     /// A header row, and one row for each run
     Csv,
-    /// Everything; `denseram report` reads it again
+    /// All details; `denseram report` can read it back
     Json,
     /// One self-contained page with charts
     Html,
@@ -34,12 +34,12 @@ pub fn render(results: &Results, format: Format) -> Result<String> {
     })
 }
 
-/// Replaces the characters that would command a terminal.
+/// Replaces control characters, so that imported text cannot send commands to the terminal.
 pub fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
 
-/// Keeps a spreadsheet from running a cell as a formula.
+/// Prefixes an apostrophe if a spreadsheet would otherwise run `text` as a formula.
 pub fn as_spreadsheet_text(text: &str) -> String {
     match text.trim_start().starts_with(['=', '+', '-', '@']) {
         true => format!("'{text}"),

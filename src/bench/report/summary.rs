@@ -1,4 +1,4 @@
-//! Results in words and rounded figures: what the text table and the HTML page both show.
+//! Prepares the labels, rounded figures and notes that both the text table and the HTML page show.
 
 use std::collections::HashMap;
 
@@ -10,15 +10,15 @@ use crate::size;
 pub const CACHED_MARK: &str = "*";
 pub const PROCESSOR_MARK: &str = "†";
 
-/// The device's own speed comes first.
+/// The order of the large-file columns. The per-character phases come last, as they measure only the CPU.
 const DATA_COLUMNS: [Phase; 6] = [PutBlock, Rewrite, GetBlock, Seeks, Putc, Getc];
 
 pub struct Summary {
-    /// One for each run, made distinct.
+    /// A unique label for each run.
     pub labels: Vec<String>,
-    /// The large file's phases, then the small files'.
+    /// The large-file table and the small-file table. A table with no results is left out.
     pub bands: Vec<Band>,
-    /// How each run was made. Runs made alike share an entry.
+    /// Descriptions of each run's workload, device and machine. Consecutive equal descriptions are merged.
     pub setups: Vec<Setup>,
     pub notes: Vec<String>,
     pub conclusion: Vec<String>,
@@ -31,13 +31,13 @@ pub struct Band {
 
 pub struct Column {
     pub title: String,
-    /// `None` for the RAM that was held.
+    /// `None` for the column of RAM use.
     pub phase: Option<Phase>,
-    /// One for each run.
+    /// One cell for each run.
     pub cells: Vec<Cell>,
 }
 
-/// What does not apply is empty.
+/// The formatted figures of one run in one column. A figure that does not apply is empty.
 #[derive(Default)]
 pub struct Cell {
     pub value: String,
@@ -148,7 +148,7 @@ fn rate(phase: Phase, rate: f64) -> String {
     }
 }
 
-/// Three significant digits, or all the digits of a larger whole number, grouped.
+/// Formats a number to three significant digits. Larger numbers keep all their whole digits, with commas.
 pub fn figure(value: f64) -> String {
     if value.fract() != 0.0 && value < 99.95 {
         let decimals = (2.0 - value.log10().floor()).clamp(1.0, 6.0) as usize;
@@ -161,7 +161,8 @@ pub fn figure(value: f64) -> String {
     digits
 }
 
-/// A lower bound on either side makes the ratio a bound too.
+/// Formats the rate of `measured` relative to `first`. If one rate is only a lower bound, the ratio gets `>`
+/// or `<`. `None` if no ratio can be computed.
 fn ratio(measured: &Measurement, first: &Measurement) -> Option<String> {
     let (sign, own, base) = match (measured.rate, first.rate) {
         (Some(own), Some(base)) => ("", own, base),

@@ -1,4 +1,4 @@
-//! The table for a terminal.
+//! Formats results as a text table for a terminal.
 
 use unicode_width::UnicodeWidthStr;
 
@@ -45,7 +45,7 @@ fn rows<'a>(band: &'a Band, labels: &'a [String]) -> Vec<Vec<&'a str>> {
     rows
 }
 
-/// Labels to the left, figures to the right.
+/// Formats `rows` in columns, with the first column aligned left and the others aligned right.
 pub fn aligned(rows: &[Vec<&str>]) -> String {
     let width_of = |column: usize| {
         rows.iter()

@@ -1,4 +1,4 @@
-//! `denseram import`: print another tool's set-up as our configuration.
+//! `denseram import`: prints another tool's set-up as a denseram configuration.
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
@@ -15,15 +15,15 @@ use crate::size::{self, MIB};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The old tool's file, or the root of another system [default: what this machine uses]
+    /// The old tool's file, or another system's root directory [default: this machine's set-up]
     file: Option<PathBuf>,
-    /// The tool that the file is for, if it does not show
+    /// The tool that the file belongs to, if that is not detected
     #[arg(long, value_name = "TOOL", requires = "file")]
     from: Option<Tool>,
-    /// Work sizes out for a machine with this much RAM [default: this machine's]
+    /// Compute sizes for a machine with this much RAM [default: this machine's]
     #[arg(long, value_name = "SIZE", value_parser = parse_ram)]
     ram: Option<u64>,
-    /// Print the devices that result, with sizes in bytes, instead of the configuration
+    /// Print the resulting devices as JSON, with sizes in bytes, instead of the configuration
     #[arg(long)]
     json: bool,
 }
@@ -50,7 +50,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         print(&format!("{all:#}\n"))?;
     } else {
         print(&imported.toml)?;
-        // They end the configuration, where whoever sends that to a file does not see them.
+        // The instructions are comments at the end of the configuration. A user who redirects the
+        // configuration to a file would miss them, so repeat them on standard error.
         if !io::stdout().is_terminal() {
             (imported.instructions.iter()).for_each(|line| note(&format!("{line}\n")));
         }
@@ -58,7 +59,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// The fields have the names that `status --json` gives them.
+/// Describes a device with the same field names as `status --json`.
 fn to_json(device: &Device) -> serde_json::Value {
     let (usage, priority) = match device.role {
         Role::Swap { priority, .. } => ("swap", Some(priority)),

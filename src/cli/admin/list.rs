@@ -1,4 +1,4 @@
-//! `denseram list`: zramctl's table.
+//! `denseram list`: prints a table of devices in zramctl's format.
 
 use std::process::ExitCode;
 
@@ -13,7 +13,7 @@ use crate::device::{self, Status};
 #[derive(clap::Args)]
 #[command(after_help = column_help())]
 pub struct Args {
-    /// Only this device, by its name or its path
+    /// List only this device, given by name or path
     device: Option<String>,
     /// Print sizes in bytes
     #[arg(short, long)]
@@ -21,7 +21,7 @@ pub struct Args {
     /// Print no headings
     #[arg(short, long)]
     noheadings: bool,
-    /// The columns, separated by commas; a leading + adds them to the usual ones
+    /// The columns to print, separated by commas; a leading + adds them to the default ones
     #[arg(short, long, value_name = "LIST", value_parser = parse_columns)]
     output: Option<Columns>,
     /// Print every column
@@ -30,12 +30,12 @@ pub struct Args {
     /// Separate columns by one space, and write unsafe characters as \xNN
     #[arg(long)]
     raw: bool,
-    /// Print {"devices": [...]}, each device as `status --json` gives it
+    /// Print JSON: {"devices": [...]}, with each device as in `status --json`
     #[arg(short = 'J', long, conflicts_with_all = ["output", "raw"])]
     json: bool,
 }
 
-/// In the order of zramctl's `--output-all`, with ours at the end.
+/// The columns, in the order of zramctl's `--output-all`, followed by those that only denseram has.
 #[derive(Clone, Copy, ValueEnum)]
 enum Column {
     /// The name that other commands take
@@ -46,15 +46,15 @@ enum Column {
     Data,
     /// Compressed data in RAM
     Compr,
-    /// How it compresses
+    /// Compression algorithm
     Algorithm,
     /// Threads that serve requests
     Streams,
-    /// Pages of one repeated value, which take no room
+    /// Pages of one repeated value, which need no storage
     ZeroPages,
-    /// All the RAM that it costs, tables and processes included
+    /// All RAM used, including tables and processes
     Total,
-    /// The bound on TOTAL, or 0
+    /// The limit on TOTAL, or 0 for none
     MemLimit,
     /// The highest TOTAL so far
     MemUsed,
@@ -62,7 +62,7 @@ enum Column {
     Migrated,
     /// DATA divided by TOTAL
     CompRatio,
-    /// Where it is mounted, or [SWAP]
+    /// The mount point, or [SWAP]
     Mountpoint,
     /// The block device's path, or the NBD URI
     Device,
@@ -232,7 +232,7 @@ fn column_help() -> String {
     format!("Columns:{}", String::from_iter(lines))
 }
 
-/// As util-linux does it, so that a field is always one word.
+/// Escapes spaces and special bytes as util-linux does, so that a field is always one word.
 fn escape_raw(text: &str) -> String {
     let escape = |byte: u8| match byte {
         b'!'..=b'~' if byte != b'\\' => char::from(byte).to_string(),

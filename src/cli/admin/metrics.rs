@@ -1,4 +1,6 @@
-//! `denseram metrics`: Prometheus's text format. Names and labels are only ever added.
+//! `denseram metrics`: prints device statistics in Prometheus's text format.
+//!
+//! Dashboards depend on the names and labels, so never rename or remove one.
 
 use std::fmt::Display;
 use std::process::ExitCode;
@@ -7,7 +9,8 @@ use super::{Reading, print, read_all_once, tell};
 use crate::device::{Status, TIERS, TierStatus};
 use crate::serve::Traffic;
 
-/// A name without its prefix, its help, and how to read it. Counters' names end in `_total`.
+/// A metric: its name without `denseram_`, its help text, and a function that reads its value. A name that
+/// ends in `_total` is a counter.
 type Metric<T, V> = (&'static str, &'static str, fn(&T) -> V);
 
 #[rustfmt::skip]
@@ -15,13 +18,13 @@ const OF_DEVICE: &[Metric<Status, Option<u64>>] = &[
     ("size_bytes", "Capacity.", |s| Some(s.size_bytes)),
     ("data_bytes", "Live data, uncompressed, wherever it is.", |s| Some(s.data_bytes)),
     ("compressed_bytes", "Compressed data in RAM.", |s| Some(s.compressed_bytes)),
-    ("memory_bytes", "All the RAM that the device costs.", |s| Some(s.memory_bytes)),
-    ("peak_memory_bytes", "The most RAM that it has cost.", |s| Some(s.peak_memory_bytes)),
-    ("limit_bytes", "The bound on its RAM.", |s| s.limit_bytes),
-    ("available_bytes", "What a mounted disk still accepts.", |s| Some(s.space?.available_bytes)),
-    ("used_bytes", "What its files take.", |s| Some(s.space?.used_bytes)),
-    ("inodes", "The most files and directories that it can have.", |s| Some(s.space?.inodes)),
-    ("available_inodes", "How many more it can have.", |s| Some(s.space?.available_inodes)),
+    ("memory_bytes", "All RAM used by the device.", |s| Some(s.memory_bytes)),
+    ("peak_memory_bytes", "The most RAM that the device has used.", |s| Some(s.peak_memory_bytes)),
+    ("limit_bytes", "The limit on the device's RAM.", |s| s.limit_bytes),
+    ("available_bytes", "Free space on a mounted disk.", |s| Some(s.space?.available_bytes)),
+    ("used_bytes", "Space used by a mounted disk's files.", |s| Some(s.space?.used_bytes)),
+    ("inodes", "Total inodes of a mounted disk.", |s| Some(s.space?.inodes)),
+    ("available_inodes", "Free inodes of a mounted disk.", |s| Some(s.space?.available_inodes)),
     ("dictionaries", "Trained dictionaries in use.", |s| Some(s.dictionaries)),
     ("clients", "Connected NBD clients.", |s| Some(s.clients)),
     ("warnings", "Warnings that status shows.", |s| Some(s.warnings.len() as u64)),
@@ -29,11 +32,11 @@ const OF_DEVICE: &[Metric<Status, Option<u64>>] = &[
         |s| s.free_slots.as_ref().map(|way| u64::from(way == "probe"))),
     ("moved_objects_total", "Objects moved by compaction.", |s| Some(s.moved_objects)),
     ("damaged_reads_total", "Times that a page failed its check.", |s| Some(s.damaged_reads)),
-    ("oom_kills_total", "Times that it started the OOM killer.", |s| Some(s.oom_kills)),
+    ("oom_kills_total", "Times that the device started the OOM killer.", |s| Some(s.oom_kills)),
     ("restarts_total", "Workers replaced, upgrades included.", |s| Some(s.restarts)),
     ("last_sync_timestamp_seconds", "When a kept directory was last synced.",
         |s| Some(s.persist.as_ref()?.last_sync)),
-    ("synced_bytes_total", "The bytes of files that its syncs wrote.",
+    ("synced_bytes_total", "Bytes of file data written by syncs.",
         |s| Some(s.persist.as_ref()?.synced_bytes)),
 ];
 
@@ -41,13 +44,13 @@ const OF_DEVICE: &[Metric<Status, Option<u64>>] = &[
 const OF_BACKING: &[Metric<Status, Option<u64>>] = &[
     ("backing_size_bytes", "The backing store's capacity.", |s| Some(s.backing_size_bytes)),
     ("backing_bytes", "Live records in the backing store.", |s| Some(s.backing_bytes)),
-    ("backing_written_bytes_total", "Written to the backing store.",
+    ("backing_written_bytes_total", "Bytes written to the backing store.",
         |s| Some(s.backing_written_bytes)),
-    ("backing_collected_bytes_total", "The part of that which garbage collection wrote.",
+    ("backing_collected_bytes_total", "Bytes written to the backing store by garbage collection.",
         |s| Some(s.backing_collected_bytes)),
-    ("backing_written_today_bytes", "Charged to today's write budget.",
+    ("backing_written_today_bytes", "Bytes charged to today's write budget.",
         |s| Some(s.backing_written_today_bytes)),
-    ("write_budget_bytes", "The most that it may write in a day.", |s| s.write_budget_bytes),
+    ("write_budget_bytes", "The daily limit on writes to the backing store.", |s| s.write_budget_bytes),
     ("backing_read_pages_total", "Pages read from the backing store.",
         |s| Some(s.backing_read_pages)),
     ("backing_errors_total", "Failed reads and writes of the backing store.",
@@ -57,17 +60,18 @@ const OF_BACKING: &[Metric<Status, Option<u64>>] = &[
 #[rustfmt::skip]
 const OF_TIER: &[Metric<TierStatus, u64>] = &[
     ("tier_pages", "Pages of 4 KiB in a tier.", |tier| tier.pages),
-    ("tier_bytes", "The room that they take there.", |tier| tier.bytes),
+    ("tier_bytes", "Bytes used to store a tier's pages.", |tier| tier.bytes),
 ];
 
 #[rustfmt::skip]
 const OF_OPERATION: &[Metric<Traffic, u64>] = &[
     ("requests_total", "Requests that succeeded.", |traffic| traffic.requests),
-    ("request_bytes_total", "The bytes of those requests.", |traffic| traffic.bytes),
+    ("request_bytes_total", "Bytes in requests that succeeded.", |traffic| traffic.bytes),
     ("request_errors_total", "Requests that failed.", |traffic| traffic.errors),
 ];
 
-/// A device that does not answer is itself a figure, so it does not fail the command.
+/// Prints all metrics. A device that does not answer is reported as `denseram_up 0`, and the command still
+/// succeeds.
 pub fn run() -> anyhow::Result<ExitCode> {
     let readings = read_all_once()?;
     for (name, status) in &readings {
@@ -149,7 +153,8 @@ fn operations(status: &Status) -> [(&str, [Label<'static>; 1], &Traffic); 3] {
     .map(|(operation, traffic)| (status.name.as_str(), [("operation", operation)], traffic))
 }
 
-/// The text so far. A family's heading waits for its first sample, as many have none.
+/// Builds the output text. A metric's HELP and TYPE lines are held back until its first sample, because many
+/// metrics have no samples.
 #[derive(Default)]
 struct Page {
     text: String,

@@ -1,4 +1,4 @@
-//! The verbs for configuring and watching devices.
+//! The verbs that configure and monitor devices, and the helpers that those verbs share.
 
 mod doctor;
 mod generate;
@@ -29,25 +29,26 @@ use crate::size;
 pub enum Verb {
     /// List the devices, with zramctl's columns and flags
     List(list::Args),
-    /// Start the devices of the configuration file, or apply changes to them
+    /// Start the devices in the configuration file, or apply changes to them
     ///
-    /// It is safe to repeat: a running device keeps its data and takes on a changed limit,
-    /// algorithm, write budget, owner or mode. With no file, it starts swap that suits this machine.
+    /// This is safe to repeat. A running device keeps its data, and applies a changed limit, algorithm, write
+    /// budget, owner or mode. Without a configuration file, it starts one swap device sized for this machine.
     Start(start::Args),
-    /// Stop the devices of the configuration file
+    /// Stop the devices in the configuration file
     ///
-    /// Swap is read back into RAM. A kept directory is synced; the files on any other are gone.
+    /// Swapped pages are read back into RAM. A kept directory (persist = true) is synced to disk. The files
+    /// on all other devices are lost.
     Stop(stop::Args),
-    /// Convert this machine's zram or swap set-up, or a tool's file, and print the result
+    /// Convert an existing zram or swap set-up to a denseram configuration
     ///
-    /// It prints the configuration, and the commands that turn the old tool off. It changes nothing
-    /// and runs no command from a file. Whatever has no equivalent is listed on standard error.
+    /// Prints the configuration, and the commands that turn the old tool off. Settings with no equivalent are
+    /// listed on standard error. Nothing is changed, and no command in the old tool's files is run.
     Import(import::Args),
     /// Watch the devices live
     Top(top::Args),
-    /// Check that this machine is set up well, and say how to mend what is not
+    /// Check this machine's set-up, and suggest fixes
     Doctor(doctor::Args),
-    /// Print every device's figures in Prometheus's text format
+    /// Print metrics for all devices in Prometheus's text format
     Metrics,
     /// Write the files that a package or systemd needs
     #[command(hide = true, subcommand)]
@@ -69,10 +70,10 @@ impl Verb {
     }
 }
 
-/// A device's name, and its answer or why there is none.
+/// A device's name, and its status or the error from asking for the status.
 type Reading = (String, anyhow::Result<Status>);
 
-/// Asks every device, so that one that does not answer hides no other.
+/// Asks every device for its status. An error from one device does not affect the others.
 fn read_all() -> anyhow::Result<Vec<Reading>> {
     let read = |name: String| {
         let status = device::status(&name);
@@ -81,7 +82,7 @@ fn read_all() -> anyhow::Result<Vec<Reading>> {
     Ok(device::recorded_names()?.into_iter().map(read).collect())
 }
 
-/// [`read_all`], for a verb that prints once.
+/// Like [`read_all`], but also suggests sudo on standard error if no device is visible.
 fn read_all_once() -> anyhow::Result<Vec<Reading>> {
     let readings = read_all()?;
     if let (true, Some(hint)) = (readings.is_empty(), hint_at_sudo()) {
@@ -90,13 +91,13 @@ fn read_all_once() -> anyhow::Result<Vec<Reading>> {
     Ok(readings)
 }
 
-/// For one who sees no device, if the reason may be that each user sees only their own.
+/// Advice for a user who sees no device. `None` if the user is root, or if root has no runtime directory.
 fn hint_at_sudo() -> Option<&'static str> {
     let hidden = !rustix::process::geteuid().is_root() && Path::new("/run/denseram").exists();
     hidden.then_some("the system's devices are root's; use sudo to see them")
 }
 
-/// From now on, a request to end sets this flag instead.
+/// Installs handlers so that SIGINT and SIGTERM set the returned flag instead of ending the process.
 fn flag_signals() -> io::Result<Arc<AtomicBool>> {
     let flag = Arc::new(AtomicBool::new(false));
     for signal in [libc::SIGINT, libc::SIGTERM] {
@@ -105,12 +106,13 @@ fn flag_signals() -> io::Result<Arc<AtomicBool>> {
     Ok(flag)
 }
 
-/// A size for a narrow column, as util-linux writes it: `0B`, `448M`, `1.5G`.
+/// Formats a size for a narrow column, as util-linux does: `0B`, `448M`, `1.5G`.
 fn terse_size(bytes: u64) -> String {
     size::format(bytes).replace(' ', "").replace("iB", "")
 }
 
-/// Reports each failure as it comes and carries on, since one device must not hold up the next.
+/// Runs `act` on every item, printing each error and continuing, so that one broken device does not block the
+/// others. Returns a failure code if any item failed.
 fn each<T>(
     items: impl IntoIterator<Item = T>,
     mut act: impl FnMut(T) -> anyhow::Result<()>,

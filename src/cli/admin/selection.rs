@@ -1,4 +1,4 @@
-//! Which configuration a verb reads, and which of its devices it means.
+//! The arguments that choose a configuration file, and devices within that file.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ use crate::{device, size};
 
 #[derive(clap::Args)]
 pub struct ConfigFile {
-    /// The configuration file; drop-ins are in the same path with .d for .toml
+    /// The configuration file. Drop-ins for NAME.toml are read from the directory NAME.d
     #[arg(long, value_name = "FILE", env = "DENSERAM_CONFIG", default_value = config::DEFAULT_PATH)]
     config: PathBuf,
 }
@@ -46,10 +46,10 @@ impl Kind {
 
 #[derive(clap::Args)]
 pub struct Selection {
-    /// One device of the configuration [default: all]
+    /// A device in the configuration [default: all]
     #[arg(value_parser = device::parse_name)]
     name: Option<String>,
-    /// Only the devices of this kind
+    /// Only devices of this kind
     #[arg(long, value_name = "KIND", conflicts_with = "name")]
     only: Option<Kind>,
     #[command(flatten)]
@@ -61,7 +61,8 @@ impl Selection {
         self.name.is_some()
     }
 
-    /// The chosen devices in the order to start them: swap, then each mount before what lies in it.
+    /// The selected devices in start order: swap first, then the others by path, so that a mount comes before
+    /// the mounts and sockets inside it.
     pub fn devices(&self) -> anyhow::Result<Vec<Device>> {
         let mut devices = self.file.load()?;
         let file = self.file.config.display();

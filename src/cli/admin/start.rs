@@ -1,4 +1,4 @@
-//! `denseram start`: make the configured devices exist as configured.
+//! `denseram start`: creates the configured devices, and applies changes to those that already run.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
@@ -18,14 +18,14 @@ use crate::size::{self, MIB};
 pub struct Args {
     #[command(flatten)]
     selection: Selection,
-    /// Check the configuration and print what it means on this machine, but change nothing
+    /// Check the configuration and print the resulting devices, but change nothing
     #[arg(short = 'n', long)]
     dry_run: bool,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let devices = args.selection.devices()?;
-    // Every mistake in the file shows before the first change.
+    // Look up all owners first, so that every mistake in the file is reported before anything changes.
     let mut plan = Vec::new();
     for device in &devices {
         device.note.iter().for_each(tell);
@@ -40,7 +40,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         }));
     }
     let running = device::names()?;
-    // An interrupted creation fails like any other, and must not lead on to the next attempt.
+    // A creation that is interrupted by a signal returns an ordinary error. Check the flag, so that the error
+    // does not lead to a retry without the backing store, or to the next device.
     let interrupted = flag_signals()?;
     let attempt = |spec: &Spec| {
         ensure!(!interrupted.load(Relaxed), "interrupted");
@@ -60,7 +61,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     }))
 }
 
-/// One try at creating a device.
+/// A function that tries once to create a device, and returns the device's path.
 pub(super) type Attempt<'a> = &'a dyn Fn(&Spec) -> anyhow::Result<String>;
 
 pub(super) fn start(device: &Device, owner: Owner, attempt: Attempt) -> anyhow::Result<String> {
@@ -72,7 +73,7 @@ pub(super) fn start(device: &Device, owner: Owner, attempt: Attempt) -> anyhow::
                     .with_context(|| format!("cannot make {directory:?}"))?;
             }
             let path = create(device.spec(), attempt)?;
-            // A device with the wrong owner is worse than none, and nobody has used it yet.
+            // Remove the device rather than leave it with the wrong owner. It is new, so no data is lost.
             set_access(device, owner)
                 .or_else(|error| device::remove(&device.name, Force::No).and(Err(error)))?;
             path
@@ -82,8 +83,8 @@ pub(super) fn start(device: &Device, owner: Owner, attempt: Attempt) -> anyhow::
     Ok(format!("started on {path}, {}", describe_use(device)))
 }
 
-/// Creates a device, without its backing store if that is the only way: a boot must not hang on
-/// a card that was pulled out, nor go without swap.
+/// Creates a device. If that fails with its backing store, creates it without one and warns: a missing memory
+/// card must not hang the boot or leave the machine without swap.
 fn create(spec: Spec, attempt: Attempt) -> anyhow::Result<String> {
     let Some(backing) = spec.backing.clone() else {
         return attempt(&spec);
@@ -98,14 +99,15 @@ fn create(spec: Spec, attempt: Attempt) -> anyhow::Result<String> {
         ..spec
     })?;
     tell(format!(
-        "warning: {name} runs in RAM only, without {}: {problem:#}. Once that is mended, stop \
-         and start it; a disk's files end with it",
+        "warning: {name} runs in RAM only, without {}: {problem:#}. Fix that, then stop \
+         and start the device; stopping a disk deletes its files",
         backing.path.display()
     ));
     Ok(path)
 }
 
-/// A missing file is created, but not in place of a device, nor under an absent file system.
+/// Fails if the backing store's device, file system or parent directory is missing. Otherwise creating the
+/// device could put a new file in `/dev`, or underneath a mount point that is not mounted.
 fn check_present(backing: &Path) -> anyhow::Result<()> {
     if backing.starts_with("/dev") && !backing.exists() {
         bail!("there is no such device");
@@ -141,7 +143,7 @@ fn set_access(device: &Device, owner: Owner) -> anyhow::Result<()> {
     })
 }
 
-/// Applies what can change under a running device, and names what cannot. It never loses data.
+/// Applies changed settings to a running device, and warns about those that need a restart. Never loses data.
 pub(super) fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
     let name = &device.name;
     let status = device::status(name)?;
@@ -204,18 +206,20 @@ pub(super) fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
     }
 }
 
-/// Sizes are rounded at creation, and the RAM that they depend on drifts a little.
+/// True if the configured size is at least 1 MiB above the current size, and the device can grow that far.
+/// Smaller differences come from rounding at creation, or from small changes in the machine's RAM.
 fn grows(device: &Device, status: &Status) -> bool {
     let largest = status.largest_size_bytes.unwrap_or(0);
     (status.size_bytes + MIB..=largest).contains(&device.size)
 }
 
-/// The keys that differ from the running device and are fixed at creation.
+/// Lists the settings that differ from the running device but cannot be changed while it runs. `None` if
+/// there are none.
 fn fixed_differences(device: &Device, status: &Status) -> Option<String> {
     let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
     let backing = device.backing.as_ref().map(|backing| real(&backing.path));
     let priority = match device.role {
-        // For -1 the kernel picks a number of its own.
+        // For a priority of -1 the kernel picks its own number, so there is nothing to compare.
         Role::Swap {
             priority: wanted @ 0..,
             ..
@@ -246,6 +250,7 @@ fn fixed_differences(device: &Device, status: &Status) -> Option<String> {
     ])
 }
 
+/// Joins the names whose flag is set with commas. `None` if no flag is set.
 fn named(flags: &[(&str, bool)]) -> Option<String> {
     let names = Vec::from_iter(flags.iter().filter(|(_, set)| *set).map(|(name, _)| *name));
     (!names.is_empty()).then(|| names.join(", "))

@@ -1,4 +1,4 @@
-//! `denseram stop`: remove the configured devices.
+//! `denseram stop`: removes the configured devices.
 
 use std::process::ExitCode;
 use std::thread;
@@ -16,7 +16,7 @@ const RETRY_EVERY: Duration = Duration::from_millis(250);
 pub struct Args {
     #[command(flatten)]
     selection: Selection,
-    /// Keep trying a busy device for this long, such as 10s
+    /// Keep retrying a busy device for this long, such as 10s
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     wait: Option<Duration>,
     /// Stop a kept directory even if its changes cannot be synced
@@ -25,20 +25,21 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    // Mounts go first, which frees RAM for the swap that is read back.
+    // Stop mounts before swap. That frees RAM for the pages that swapoff reads back.
     let devices = args.selection.devices()?.into_iter().rev();
     let existing = device::recorded_names()?;
     Ok(each(devices, |device| {
         let name = &device.name;
         let outcome = if existing.contains(name) {
-            // The file may have changed since `start`, which makes no bare device.
+            // Guess whether someone else created this device. A mount or swap that differs from the file may
+            // still be from `start`, as the file may have changed. But `start` never creates a bare device.
             let is_foreign = match device::usage(name) {
                 Ok(export @ Usage::Nbd(_)) => export != device.spec().usage,
                 usage => matches!(usage, Ok(Usage::Bare)),
             };
             if is_foreign && !args.selection.is_named() {
                 return print(&format!(
-                    "{name}: left running, since `start` did not make it; `denseram stop {name}` ends it\n"
+                    "{name}: left running, since `start` did not make it; `denseram stop {name}` stops it\n"
                 ));
             }
             remove(name, args).with_context(|| name.clone())?;
@@ -50,12 +51,13 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     }))
 }
 
-/// At shutdown systemd turns the same swap off, and the device is busy until it has finished.
+/// Removes a device, retrying for as long as `--wait` allows. At shutdown systemd runs swapoff on the same
+/// device, which is busy until swapoff finishes.
 fn remove(name: &str, args: &Args) -> anyhow::Result<()> {
     let (began, timeout) = (Instant::now(), args.wait.unwrap_or_default());
     loop {
         match device::remove(name, args.force.into()) {
-            // So may its keeper have had it removed.
+            // The device is already gone: its keeper process may have removed it in the meantime.
             Err(_)
                 if device::recorded_names()
                     .is_ok_and(|names| !names.iter().any(|other| other == name)) =>

@@ -1,4 +1,4 @@
-//! The system's tables of swap areas and file systems.
+//! Reads `/proc/swaps`, `/proc/self/mounts` and `/etc/fstab`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -25,19 +25,20 @@ pub fn swaps(root: &Path) -> Vec<Area> {
     parse_areas(&fs::read(root.join("proc/swaps")).unwrap_or_default())
 }
 
-/// What is mounted now.
+/// The file systems that are currently mounted.
 pub fn mounted() -> Vec<FileSystem> {
     file_systems(Path::new("/proc/self/mounts"))
 }
 
-/// What is meant to be mounted. The variable is systemd's own way to name another table.
+/// The entries of `/etc/fstab`, or of the file in `SYSTEMD_FSTAB`, which systemd honours too.
 pub fn fstab() -> Vec<FileSystem> {
     file_systems(Path::new(
         &std::env::var_os("SYSTEMD_FSTAB").unwrap_or("/etc/fstab".into()),
     ))
 }
 
-/// Where a block device is in use now, in zramctl's words: a directory, or `[SWAP]`.
+/// A block device's mount point, or `[SWAP]` as zramctl prints it. `None` if the device is neither mounted
+/// nor swap.
 pub fn use_of(device: &str) -> Option<PathBuf> {
     if swaps(Path::new("/"))
         .iter()
@@ -62,7 +63,7 @@ fn file_systems(table: &Path) -> Vec<FileSystem> {
     })
 }
 
-/// A missing table is an empty one: systems without an fstab exist.
+/// Parses each line that is not a comment. A missing file counts as empty, as some systems have no fstab.
 fn rows<T>(table: &Path, parse: impl Fn(&[&str]) -> Option<T>) -> Vec<T> {
     let bytes = fs::read(table).unwrap_or_default();
     String::from_utf8_lossy(&bytes)

@@ -1,4 +1,6 @@
-//! `umount.denseram`, which umount(8) runs for a kept directory. It returns once the files are underneath.
+//! `umount.denseram`, the helper that umount(8) runs for a kept (persistent) directory.
+//!
+//! It returns only after the files have been synced to the directory underneath the mount.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -12,7 +14,7 @@ use crate::device::file_system::umount_helper::PROGRAM;
 use crate::device::{self, Force, Incomplete};
 use crate::sys::programs;
 
-/// Acts as the helper, if this process is named after it.
+/// Runs the helper if this program was invoked as `umount.denseram`. `None` under any other name.
 pub fn run_as_umount_helper() -> Option<anyhow::Result<ExitCode>> {
     let mut arguments = std::env::args_os();
     (PathBuf::from(arguments.next()?).file_name()? == PROGRAM).then(|| {
@@ -21,7 +23,7 @@ pub fn run_as_umount_helper() -> Option<anyhow::Result<ExitCode>> {
     })
 }
 
-/// The directory comes first, and then flags that umount(8) takes too.
+/// Syncs, unmounts and removes the device. `arguments` are the directory, followed by flags for umount(8).
 fn unmount(arguments: &[OsString]) -> anyhow::Result<()> {
     let plain = || {
         let umount = programs::find("umount").context("umount is missing")?;
@@ -38,7 +40,7 @@ fn unmount(arguments: &[OsString]) -> anyhow::Result<()> {
     else {
         return plain();
     };
-    // While the disk is still mounted, so that a failure leaves the files in view.
+    // Sync before unmounting, so that the files are still accessible if the sync fails.
     match device::sync(&name) {
         Err(error) if error.is::<Incomplete>() => {}
         Err(error) if arguments.iter().any(|flag| flag == "-f" || flag == "-l") => tell(error),
@@ -47,7 +49,8 @@ fn unmount(arguments: &[OsString]) -> anyhow::Result<()> {
     device::unmount_passed(&name, plain)?;
     let is_gone = || device::usage(&name).is_err();
     match device::remove(&name, Force::No) {
-        // It is mounted elsewhere too, or its last sync has failed. The keeper goes on trying.
+        // The device is also mounted elsewhere, or its final sync failed. The keeper process keeps trying to
+        // remove it.
         Err(_) if !is_gone() => {
             device::sync(&name).or_else(|error| is_gone().then_some(()).ok_or(error))
         }

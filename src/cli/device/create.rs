@@ -1,4 +1,4 @@
-//! `denseram create`
+//! `denseram create`: creates one device from command-line flags.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -20,19 +20,20 @@ use crate::{amount, size};
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("usage"))]
 pub struct Arguments {
-    /// Its name [default: the first free one of dense0, dense1, ...]
+    /// The device's name [default: the first free one of dense0, dense1, ...]
     #[arg(value_parser = parse_name)]
     name: Option<String>,
-    /// Its capacity: 512M, 1.5G, or 200% of RAM. Units are binary [default: 200% for --swap, at most 32G; 50% for --mount]
+    /// The capacity, such as 512M, 1.5G or 200% (of RAM). Units are binary [default: 200% for --swap, at most
+    /// 32G; 50% for --mount]
     #[arg(long, value_parser = device::parse_size, allow_hyphen_values = true, required_unless_present_any = ["swap", "mount"])]
     size: Option<u64>,
-    /// The most RAM that it may cost, everything included
+    /// The most RAM that the device may use, including all overhead
     #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
     limit: Option<Limit>,
-    /// auto, lz4, zstd or zstd:LEVEL
+    /// The compression algorithm: auto, lz4, zstd or zstd:LEVEL
     #[arg(long, default_value = "auto", value_parser = parse_algorithm)]
     algorithm: Algorithm,
-    /// Make it swap, and turn that on
+    /// Use the device as swap, and turn it on
     #[arg(long, group = "usage")]
     swap: bool,
     /// The swap priority; -1 lets the kernel choose [default: 100]
@@ -41,46 +42,47 @@ pub struct Arguments {
     /// Never start the OOM killer, even if the machine stalls with swap full
     #[arg(long, requires = "swap", conflicts_with_all = ["mount", "nbd"])]
     no_oom_kill: bool,
-    /// Put ext4 on it, and mount that here
+    /// Format the device as ext4, and mount it on DIR
     #[arg(long, value_name = "DIR", group = "usage")]
     mount: Option<PathBuf>,
-    /// Start with the files that DIR has, and write changes back to it
+    /// Make DIR a kept directory: start with its existing files, and sync changes back to disk
     #[arg(long, requires = "mount", conflicts_with_all = ["swap", "nbd"])]
     persist: bool,
-    /// How often to write them back, such as 30m, or never [default: 1h]
+    /// How often to sync changes, such as 30m, or never [default: 1h]
     #[arg(long, value_name = "DURATION", requires = "persist", value_parser = device::parse_interval)]
     sync_interval: Option<Duration>,
-    /// Subdirectories of DIR that stay on its disk, such as an archive, with colons between them
+    /// Subdirectories of DIR that stay on disk instead of in RAM, separated by colons
     #[arg(long, value_name = "PATHS", requires = "persist", value_parser = device::parse_pass_through)]
     pass_through: Option<std::vec::Vec<PathBuf>>,
-    /// Options as for mount(8), on top of noatime,nodev,nosuid: such as dev,suid
+    /// Options as for mount(8), such as dev,suid. They are applied after noatime,nodev,nosuid
     #[arg(long, value_name = "OPTIONS", requires = "mount", conflicts_with_all = ["swap", "nbd"], value_parser = device::check_mount_options)]
     mount_options: Option<String>,
-    /// More arguments for mkfs.ext4, such as "-N 500000 -L build"
+    /// Extra arguments for mkfs.ext4, such as "-N 500000 -L build"
     #[arg(long, value_name = "ARGUMENTS", requires = "mount", conflicts_with_all = ["swap", "nbd"], allow_hyphen_values = true, value_parser = device::check_mkfs_options)]
     mkfs_options: Option<String>,
-    /// Its smallest request: 512 for images and programs that need it [default: 4096]
+    /// The sector size. Use 512 for disk images and programs that need it [default: 4096]
     #[arg(long, value_name = "BYTES", conflicts_with_all = ["swap", "nbd"], value_parser = device::parse_sector_size)]
     sector_size: Option<u32>,
-    /// Serve it over NBD, which needs no privileges
+    /// Export the device over NBD. This needs no privileges
     #[arg(long, value_name = "SOCKET|HOST:PORT", group = "usage", value_parser = device::check_address)]
     nbd: Option<String>,
-    /// How it becomes a block device
+    /// The kernel driver that provides the block device
     #[arg(long, default_value = "auto", conflicts_with = "nbd")]
     attach: Attach,
-    /// Stay until the device ends, keep it in this cgroup, and remove it on Ctrl-C or SIGTERM
+    /// Stay in the foreground, keep the device in this cgroup, and remove it on Ctrl-C or SIGTERM
     #[arg(long)]
     foreground: bool,
-    /// Spill to this file or block device, encrypted. Its contents end with the device
+    /// A file or block device for data that does not fit in RAM. The data is encrypted, and is lost when the
+    /// device is removed
     #[arg(long, value_name = "PATH")]
     backing: Option<PathBuf>,
-    /// How much of it to use [default: all of it, or --size for a new file]
+    /// How much of the backing store to use [default: all of it, or --size for a new file]
     #[arg(long, value_name = "SIZE", requires = "backing", value_parser = size::parse)]
     backing_size: Option<u64>,
-    /// The most to write to it in a day, unless RAM is full as well
+    /// The most to write to the backing store in a day. It is exceeded only when RAM is full
     #[arg(long, value_name = "SIZE_PER_DAY", requires = "backing", value_parser = parse_budget)]
     write_budget: Option<Bound>,
-    /// Overwrite a backing store that holds something else
+    /// Overwrite a backing store that holds other data
     #[arg(long, requires = "backing")]
     force: bool,
 }
@@ -128,7 +130,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         usage,
         backing,
     };
-    // Caught from here on, so that none falls between the creation and the wait.
+    // Catch signals before creating the device, so that a signal during creation still removes it.
     let signals = arguments
         .foreground
         .then(|| Signals::new([SIGINT, SIGTERM, SIGHUP]))
@@ -136,7 +138,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     let device = device::create(&spec)?;
     drop(choosing);
     writeln!(std::io::stdout(), "{device}")
-        .with_context(|| format!("{} was created, but that cannot be printed", spec.name))?;
+        .with_context(|| format!("{} was created, but its path cannot be printed", spec.name))?;
     signals.map_or(Ok(()), |signals| stay(&spec.name, signals))
 }
 
@@ -156,7 +158,7 @@ fn free_name() -> anyhow::Result<String> {
         .context("no name is free")
 }
 
-/// Waits for the device's end, and brings it about at a signal.
+/// Blocks until the device has been removed. A signal removes the device.
 fn stay(name: &str, mut signals: Signals) -> anyhow::Result<()> {
     let (sender, gone) = mpsc::channel();
     let (watched, handle) = (name.to_string(), signals.handle());

@@ -1,4 +1,4 @@
-//! `denseram compact`, `writeback` and `check`: long work, with a progress bar on a terminal.
+//! `denseram compact`, `writeback` and `check`: long-running jobs that show a progress bar on a terminal.
 
 use std::time::Duration;
 
@@ -14,10 +14,10 @@ use crate::size;
 pub struct WriteBack {
     #[command(flatten)]
     device: Named,
-    /// Everything
+    /// Move all data
     #[arg(long, conflicts_with = "idle")]
     all: bool,
-    /// What has been neither read nor written for about this long
+    /// Move data that has not been read or written for about this long
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = parse_duration)]
     idle: Duration,
 }
@@ -78,7 +78,7 @@ pub fn check(arguments: &Check) -> anyhow::Result<()> {
     if let Some(offset) = first_unreadable_offset {
         bail!(
             "{name}: {unreadable_pages} of {pages} pages cannot be read, the first at byte {offset}; \
-             check the RAM and the backing store. Overwriting or discarding a page mends it"
+             check the RAM and the backing store. Overwriting or discarding a page repairs it"
         );
     }
     if arguments.json {
@@ -89,6 +89,7 @@ pub fn check(arguments: &Check) -> anyhow::Result<()> {
     ))
 }
 
+/// Runs `work` with a progress bar. `work` reports its progress in thousandths.
 fn with_bar<T>(
     doing: &'static str,
     work: impl FnOnce(&dyn Fn(u32)) -> anyhow::Result<T>,
@@ -100,7 +101,7 @@ fn with_bar<T>(
     outcome
 }
 
-/// Also says what the work has changed.
+/// Runs `work` with a progress bar, then prints the device's RAM use before and after.
 fn with_progress(
     name: &str,
     doing: &'static str,

@@ -1,4 +1,4 @@
-//! The verbs that make, change and end one device.
+//! The verbs that create, change and remove a single device.
 
 mod create;
 mod job;
@@ -15,52 +15,53 @@ use crate::store::Algorithm;
 pub enum Verb {
     /// Create a device, and print its path or NBD URI
     Create(Box<create::Arguments>),
-    /// End a device and its data, unless someone else is using it
+    /// Remove a device and delete its data, unless it is in use
     ///
-    /// A kept directory is synced first, and stays if that fails.
+    /// A kept directory (created with --persist) is synced first. If the sync fails, the device is not
+    /// removed.
     Remove {
         #[command(flatten)]
         device: Named,
-        /// End a kept directory even if its changes cannot be synced
+        /// Remove a kept directory even if its changes cannot be synced
         #[arg(long)]
         force: bool,
-        /// At shutdown: wait for others to unmount it, or to turn its swap off. The keeper runs this.
+        /// Internal, for the keeper at shutdown: wait until the device is unmounted or its swap is off
         #[arg(long, hide = true, group = "later")]
         once_unused: bool,
-        /// Keep trying for as long as it is not mounted. The keeper runs this too.
+        /// Internal, for the keeper: retry for as long as the device stays unmounted
         #[arg(long, hide = true, group = "later")]
         once_unmounted: bool,
-        /// Only if it still is the device with this region
+        /// Act only if the device still has this shared memory ID
         #[arg(long, hide = true, requires = "later")]
         region: Option<i32>,
     },
-    /// Write a kept directory's changes back to the directory underneath
+    /// Write the changes in a kept directory (created with --persist) back to disk
     Sync(Named),
-    /// Show what a device holds, and what that costs
+    /// Show how much data a device holds, and how much RAM it uses
     Status(status::Arguments),
-    /// Change a live device's size, limit, algorithm, write budget or sync interval
+    /// Change a running device's size, limit, algorithm, write budget or sync interval
     Set(set::Arguments),
-    /// Make a device as dense as it gets, now
+    /// Compress a device's data as much as possible, now
     Compact(Named),
     /// Check a device's tables, and read every page
     ///
-    /// It changes nothing, and the device stays in use. The exit status is 1 if anything is wrong.
+    /// Nothing is changed, and the device stays in use. The exit status is 1 if the check finds a problem.
     Check(job::Check),
     /// Move data from RAM to the backing store
     Writeback(job::WriteBack),
-    /// Hand a live device to this program
+    /// Switch a running device to this version of denseram
     Upgrade(Named),
-    /// Serve a device again after all its processes were killed
+    /// Restart a device's processes after all of them were killed
     ///
-    /// Every verb that changes a device does this first, and so does systemd where it runs. A device
-    /// that is being served keeps running.
+    /// Every verb that changes a device does this first, and systemd does it automatically. A device whose
+    /// processes are alive keeps running.
     Recover {
         #[command(flatten)]
         device: Named,
-        /// Only if it still is the device with this region. The keeper and systemd give this.
+        /// Internal, for the keeper and systemd: act only if the device still has this shared memory ID
         #[arg(long, hide = true)]
         region: Option<i32>,
-        /// The step that runs in a process of its own
+        /// Internal: the step of recovery that runs in its own process
         #[arg(long, hide = true, conflicts_with = "region")]
         start_processes: bool,
     },
@@ -68,7 +69,7 @@ pub enum Verb {
 
 #[derive(clap::Args)]
 pub struct Named {
-    /// The device
+    /// The device's name
     #[arg(value_parser = parse_name)]
     name: String,
 }
@@ -108,11 +109,11 @@ impl Verb {
     }
 }
 
-/// An amount, or `none`.
+/// The value of `--write-budget`, in bytes a day. `None` means no budget.
 #[derive(Clone, Copy)]
 struct Bound(Option<u64>);
 
-/// A limit, and how it was written if that depends on RAM.
+/// The value of `--limit`: its bytes, and its original text if it depends on the machine's RAM.
 #[derive(Clone, Default)]
 struct Limit {
     bytes: Option<u64>,

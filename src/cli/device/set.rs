@@ -1,4 +1,4 @@
-//! `denseram set`
+//! `denseram set`: changes the settings of a running device.
 
 use super::{Bound, Limit, Named, parse_algorithm, parse_budget, parse_limit};
 use crate::device::{self, Changes};
@@ -9,16 +9,16 @@ use crate::store::Algorithm;
 pub struct Arguments {
     #[command(flatten)]
     device: Named,
-    /// A mounted disk's size: larger, and up to 8 times its first
+    /// Grow a mounted disk to this size, at most 8 times its original size
     #[arg(long, group = "change", value_parser = device::parse_size)]
     size: Option<u64>,
     /// How often to sync a kept directory, such as 30m, or never
     #[arg(long, group = "change", value_name = "DURATION", value_parser = device::parse_interval)]
     sync_interval: Option<std::time::Duration>,
-    /// The most RAM that it may cost, or none
+    /// The most RAM that the device may use, or none
     #[arg(long, group = "change", value_name = "SIZE", value_parser = parse_limit)]
     limit: Option<Limit>,
-    /// auto, lz4, zstd or zstd:LEVEL, for pages written from now on
+    /// The compression algorithm for new writes: auto, lz4, zstd or zstd:LEVEL
     #[arg(long, group = "change", value_parser = parse_algorithm)]
     algorithm: Option<Algorithm>,
     /// The most to write to the backing store in a day, or none

@@ -1,4 +1,4 @@
-//! `denseram status`
+//! `denseram status`: prints the state of one device or of all, as text or JSON.
 
 use std::fmt::Write as _;
 use std::time::{Duration, SystemTime};
@@ -12,10 +12,10 @@ use crate::store::PAGE;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The device [default: all of them]
+    /// The device's name [default: all devices]
     #[arg(value_parser = device::parse_name)]
     name: Option<String>,
-    /// Print JSON, with exact figures; for several devices, an array
+    /// Print JSON with exact figures. Several devices are printed as an array
     #[arg(long)]
     json: bool,
 }
@@ -34,7 +34,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
             ", and root's need sudo"
         }
     );
-    // One that does not answer hides no other.
+    // Collect the errors, so that the devices that do answer are still printed.
     let (mut statuses, mut failures) = (Vec::new(), Vec::new());
     for name in &names {
         match device::status(name) {
@@ -53,7 +53,8 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
     last.map_or(Ok(()), Err)
 }
 
-/// This walks the directory, which is too much for `top` and `metrics`.
+/// Adds a kept directory's counts of unsynced files and bytes. Counting walks the directory, which is too
+/// slow for `top` and `metrics`, so the ordinary status leaves the counts out.
 fn with_unsynced(mut status: Status) -> Status {
     if let Some(persist) = &mut status.persist {
         let counts = device::count_unsynced(&status.name).ok();

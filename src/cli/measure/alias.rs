@@ -1,4 +1,4 @@
-//! Stands in for bonnie++'s programs when called through a link with one of their names.
+//! Emulates `bonnie++`, `bon_csv2txt` and `bon_csv2html` when invoked through a link with one of those names.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -11,7 +11,7 @@ use super::{print, report};
 use crate::bench::bonnie;
 use crate::bench::report::{Format, render};
 
-/// Acts as the bonnie++ program that this process is named after, if any.
+/// Runs the bonnie++ program that this one was invoked as. `None` under any other name.
 pub fn run_as_alias() -> Option<Result<ExitCode>> {
     let called = PathBuf::from(std::env::args_os().next()?);
     Some(match called.file_name()?.to_str()? {
@@ -24,7 +24,8 @@ pub fn run_as_alias() -> Option<Result<ExitCode>> {
     })
 }
 
-/// These programs exit with 1 after a usage error, and end its text with their version.
+/// Parses the arguments and calls `run`. Like the original programs, it prints the version after a usage
+/// error and exits with status 1.
 fn with_arguments<A: Args + FromArgMatches>(
     name: &'static str,
     run: impl FnOnce(A) -> Result<ExitCode>,
@@ -41,16 +42,17 @@ fn with_arguments<A: Args + FromArgMatches>(
     }
 }
 
-/// Converts bonnie++'s CSV rows
+/// Convert bonnie++'s CSV rows
 #[derive(Args)]
 struct Input {
-    /// The rows; - is standard input
+    /// The file with the CSV rows, or - for standard input
     #[arg(default_value = "-")]
     file: PathBuf,
 }
 
 impl Input {
-    /// As with the originals, a rejected row gets a complaint but is no failure.
+    /// Prints the rows as a table or as HTML. As in the original programs, an unreadable row is reported but
+    /// does not change the exit status.
     fn convert(self, to_html: bool) -> Result<ExitCode> {
         let path: &Path = &self.file;
         let results = report::import_file(path)?.results;

@@ -1,4 +1,4 @@
-//! `denseram bench`
+//! `denseram bench`: benchmarks one directory, with bonnie++'s flags and output.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -22,7 +22,7 @@ const DEFAULT_PER_CHARACTER_MIB: u64 = 3;
 /// bonnie++'s exit status when it is interrupted in a data phase.
 const INTERRUPTED: u8 = 5;
 
-/// Under bonnie++'s name, its refusals and exit statuses apply.
+/// The name that the program was invoked as. As `bonnie++` it uses bonnie++'s checks and exit statuses.
 #[derive(Clone, Copy, PartialEq)]
 pub enum InvokedAs {
     Denseram,
@@ -41,13 +41,13 @@ pub struct Arguments {
     directory: PathBuf,
     #[command(flatten)]
     workload: Workload,
-    /// The RAM to assume: the large file must be twice as large. 0 turns the check off
+    /// Assume this much RAM, and require a large file of twice that size. 0 turns the check off
     #[arg(short = 'r', long, value_name = "MIB", value_parser = mebibytes)]
     ram: Option<u64>,
-    /// The name in the results [default: the host's]
+    /// The name to show in the results [default: the host name]
     #[arg(short = 'm', long)]
     name: Option<String>,
-    /// Make this many runs, and print only their CSV rows
+    /// Run this many times, and print only the CSV rows
     #[arg(short = 'x', long, value_name = "COUNT")]
     #[arg(value_parser = value_parser!(u64).range(..=MAX_RUNS as u64))]
     repeat: Option<u64>,
@@ -60,14 +60,14 @@ pub struct Arguments {
     /// Show no progress, and send the table to standard error
     #[arg(short = 'q', long)]
     quiet: bool,
-    /// Skip the per-character phases, or give their size [3]
+    /// Skip the per-character phases, or set their size [default: 3]
     #[arg(short = 'f', long, value_name = "MIB", num_args = 0..=1, default_missing_value = "0")]
     fast: Option<String>,
-    /// Run this many workers at once, each with files of its own
+    /// Run this many workers at once, each with its own files
     #[arg(short = 'c', long, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = value_parser!(u64).range(1..=MAX_WORKERS))]
     concurrency: u64,
-    /// Prepare for N processes that use -y, and exit; -1 clears up afterwards
+    /// Create the semaphores for N processes that use -y, and exit; -1 removes them
     #[arg(short = 'p', long, value_name = "N", allow_negative_numbers = true)]
     #[arg(conflicts_with = "wait", value_parser = value_parser!(i16).range(-1..))]
     processes: Option<i16>,
@@ -80,13 +80,13 @@ pub struct Arguments {
     /// Take the random numbers from a file
     #[arg(short = 'Z', long, value_name = "FILE")]
     random_file: Option<PathBuf>,
-    /// bonnie++ accepts and ignores this
+    /// Ignored, as in bonnie++
     #[arg(short = 'l', hide = true)]
     _ignored: Option<String>,
     /// Leave the test files in the page cache between phases, as bonnie++ does
     #[arg(long)]
     keep_cache: bool,
-    /// Write a report in place of bonnie++'s table and CSV row
+    /// Print a report in this format instead of bonnie++'s table and CSV row
     #[arg(long, value_enum)]
     format: Option<Format>,
 }
@@ -137,7 +137,7 @@ impl Arguments {
     }
 
     fn plan(&mut self) -> Result<Plan> {
-        // In a cluster like -fb, the letters after -f or -y arrive as its value.
+        // -f and -y take an optional value, so clap reads combined flags like -fb as -f with the value "b".
         let (fast, wait) = (self.fast.take(), self.wait.take());
         let fast = fast.map(|value| self.without_switches(&value, "0"));
         self.wait = wait.map(|value| self.without_switches(&value, "s"));
@@ -145,7 +145,7 @@ impl Arguments {
             None => DEFAULT_PER_CHARACTER_MIB,
             Some(Ok(mib)) => mib,
             Some(Err(_)) => {
-                return usage("-f takes a size in MiB or nothing; write other flags apart");
+                return usage("-f takes a size in MiB or nothing; give other flags as separate arguments");
             }
         };
         let numbers = match &self.random_file {
@@ -161,7 +161,8 @@ impl Arguments {
         })
     }
 
-    /// Sets the switches that end `value`, and returns the rest, or `default` if none is left.
+    /// Applies any of the flags `b`, `q` and `D` at the end of `value`. Returns the rest of `value`, or
+    /// `default` if nothing is left.
     fn without_switches(&mut self, value: &str, default: &str) -> String {
         let rest = value.trim_end_matches(['b', 'q', 'D']);
         let switches = &value[rest.len()..];
@@ -175,7 +176,10 @@ impl Arguments {
         self.ram.unwrap_or_else(|| size::total_ram() / MIB)
     }
 
-    /// Eviction makes a smaller file sound, so we insist only when asked to, or when it is off.
+    /// Requires the large file to be twice the size of RAM, so that reads cannot come from the page cache.
+    ///
+    /// Evicting the cache has the same effect. So the check applies only with `-r`, with `--keep-cache`, or
+    /// when invoked as bonnie++.
     fn check_size_against_ram(&self, plan: &Plan, invoked_as: InvokedAs) -> Result<()> {
         let applies = self.ram.is_some() || self.keep_cache || invoked_as == InvokedAs::Bonnie;
         let (ram, workers) = (self.ram_mib(), self.concurrency);
@@ -187,7 +191,8 @@ impl Arguments {
         Ok(())
     }
 
-    /// The directory comes first: the new user may not be allowed along the path to it.
+    /// Changes to the test directory, and then to the user of `-u`. The order matters: that user may have no
+    /// access to the parent directories.
     fn enter_directory(&self, invoked_as: InvokedAs) -> Result<()> {
         let identity = Identity::look_up(self.user.as_deref(), self.group.as_deref())?;
         std::env::set_current_dir(&self.directory)
@@ -209,7 +214,7 @@ impl Arguments {
         Ok(())
     }
 
-    /// Ends with the first run that is incomplete.
+    /// Runs the benchmark as often as `-x` asks, and prints the results. Stops after an incomplete run.
     fn run_and_print(&self, benchmark: &Benchmark) -> Result<Vec<Run>> {
         let name = self.name.clone().unwrap_or_else(machine::host_name);
         let count = self.repeat.unwrap_or(1);
@@ -240,9 +245,10 @@ impl Arguments {
         Ok(results.runs)
     }
 
-    /// The row stays the last line, even where both streams go to one place.
+    /// Prints the table and the CSV row. The row is written last, so that it is the last line even when
+    /// standard error and standard output are merged.
     fn print_like_bonnie(&self, run: &Run) -> Result<()> {
-        // The stat phases of empty files are left out: no cache can be kept from serving them.
+        // Do not warn about the stat phases of empty files: those always come from the inode cache.
         let has_content = run.settings.small_files.is_some_and(|it| it.max_bytes > 0);
         let cached: Vec<_> = (run.phases.iter())
             .filter(|(phase, it)| {
@@ -265,7 +271,7 @@ impl Arguments {
     }
 }
 
-/// Twice the RAM, raised to a whole GiB if that is near.
+/// Twice the RAM, and at least 300 MiB. Rounded up to a whole GiB if that adds less than 512 MiB.
 fn default_size_mib(ram_mib: u64) -> u64 {
     match (2 * ram_mib).max(300) {
         mib if mib % 1024 > 512 => mib.next_multiple_of(1024),

@@ -1,4 +1,4 @@
-//! `denseram compare`
+//! `denseram compare`: runs the same benchmark on disks, denseram, tmpfs and optionally zram.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -12,9 +12,10 @@ use crate::bench::engine::{Numbers, stop};
 use crate::bench::report::{self, Format};
 use crate::size::{self, KIB, MIB};
 
-/// Eviction makes a file of twice the RAM needless, and the RAM rows make it impossible.
+/// The default size of the large file. bonnie++ uses twice the RAM, but that would not fit on the RAM
+/// devices, and is not needed when the page cache is evicted.
 const DEFAULT_SIZE_MIB: u64 = 256;
-/// These phases only test the processor, so they get no more time than it takes to time them.
+/// The bytes for each per-character phase. These phases only test the CPU, so this is just enough to time.
 const PER_CHARACTER_BYTES: u64 = 256 * KIB;
 
 #[derive(clap::Args)]
@@ -22,13 +23,13 @@ const PER_CHARACTER_BYTES: u64 = 256 * KIB;
     after_help = "Without -s, the large file has 256 MiB, or a quarter of RAM if that is less."
 )]
 pub struct Arguments {
-    /// Directories on the disks to measure; ratios are to the first
+    /// Directories on the disks to measure. Ratios are relative to the first
     #[arg(value_name = "DIR", default_value = ".")]
     directories: Vec<PathBuf>,
-    /// Also measure the kernel's zram, on a device made for the purpose
+    /// Also measure the kernel's zram, on a temporary device
     #[arg(long)]
     zram: bool,
-    /// How often to measure each row
+    /// How many times to measure each target
     #[arg(short = 'x', long, value_name = "COUNT", default_value_t = 3)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1000))]
     repeat: u32,
@@ -37,7 +38,7 @@ pub struct Arguments {
     fast: bool,
     #[command(flatten)]
     workload: Workload,
-    /// What to write
+    /// The output format
     #[arg(long, value_enum, default_value_t)]
     format: Format,
 }
@@ -53,7 +54,7 @@ impl Arguments {
         })?;
         let mut targets = Vec::new();
         for path in &self.directories {
-            // A mistyped name should not cost a whole comparison.
+            // Check each directory now, so that a typing mistake fails before the long measurement.
             std::fs::metadata(path.join("."))
                 .with_context(|| format!("cannot use the directory {}", path.display()))?;
             let name = match self.directories.len() {
@@ -80,7 +81,7 @@ impl Arguments {
             }
         }
         print(&report::render(&results, self.format)?)?;
-        // A sheet has no place for sentences.
+        // The CSV format has no place for the conclusion, so print it on standard error.
         if matches!(self.format, Format::Csv) {
             (results.conclusion.iter()).for_each(|it| note(&(report::printable(it) + "\n")));
         }

@@ -1,4 +1,4 @@
-//! `denseram estimate`
+//! `denseram estimate`: runs an estimate, shows its progress and prints the result.
 
 use std::cell::Cell;
 use std::path::PathBuf;
@@ -15,13 +15,13 @@ use crate::{device, size};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A file, a tree or a block device to hold on a disk [default: this machine's memory, as swap]
+    /// A file, directory or block device to estimate as a disk [default: this machine's memory, as swap]
     path: Option<PathBuf>,
-    /// Only the memory of these processes
+    /// Estimate only the memory of these processes
     #[arg(long, value_name = "PID", conflicts_with = "path", num_args = 1..)]
     #[arg(value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..))]
     pid: Vec<u32>,
-    /// The capacity of both devices, on which their tables depend [default: what suits the data]
+    /// The capacity of both devices, which affects the size of their tables [default: chosen automatically]
     #[arg(long, value_parser = device::parse_size)]
     size: Option<u64>,
     /// Print the figures as JSON, with sizes in bytes
@@ -50,7 +50,7 @@ impl Arguments {
     }
 }
 
-/// A bar on a terminal, and a line for each stage elsewhere.
+/// Shows progress as a bar on a terminal, and otherwise as one line for each stage.
 struct Progress {
     bar: ProgressBar,
     stage: Cell<Option<Stage>>,

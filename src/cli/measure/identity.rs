@@ -5,7 +5,7 @@ use nix::unistd::{self, Gid, Group, Uid, User};
 
 use super::usage;
 
-/// Debian's `nogroup`, for a user number that has no account.
+/// The group ID for a numeric user ID that has no account. It is `nogroup` on Debian.
 const NO_GROUP: u32 = 65534;
 
 pub struct Identity {
@@ -14,7 +14,8 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// `user` is `USER` or `USER:GROUP`; each is a name or a number.
+    /// Looks up the values of `-u` and `-g`. `user` is `USER` or `USER:GROUP`, each a name or a number.
+    /// `None` if neither flag was given.
     pub fn look_up(user: Option<&str>, group: Option<&str>) -> Result<Option<Self>> {
         let (user, group) = match (user.and_then(|user| user.split_once(':')), group) {
             (Some(_), Some(_)) => return usage("-u and -g both name a group; drop one"),
@@ -33,7 +34,7 @@ impl Identity {
     pub fn assume(&self) -> Result<()> {
         let Self { uid, gid } = *self;
         let switch = || {
-            // Root's other groups would stay with the new user.
+            // Drop root's supplementary groups, which `setuid` would keep.
             if Uid::effective().is_root() && !uid.is_root() {
                 unistd::setgroups(&[gid])?;
             }

@@ -1,4 +1,4 @@
-//! The verbs that measure file systems and data.
+//! The verbs that benchmark file systems and estimate compression.
 
 mod alias;
 mod bench;
@@ -18,16 +18,16 @@ pub use alias::run_as_alias;
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
-    /// Show what denseram and zram would need for this machine's memory, or for some files
+    /// Estimate how much RAM denseram and zram would need for this machine's memory, or for files
     ///
-    /// It compresses a sample with the real codecs, and changes nothing. It swaps nothing in, stops
-    /// no process and writes no page anywhere. Other users' processes need root.
+    /// It compresses a sample with the real codecs. It swaps nothing in, stops no process and saves none of
+    /// the data. Reading other users' processes needs root.
     Estimate(estimate::Arguments),
-    /// Measure a directory, with bonnie++'s phases, flags and output
+    /// Benchmark a directory, with bonnie++'s phases, flags and output
     Bench(Box<bench::Arguments>),
-    /// Measure a disk, a denseram device and tmpfs, side by side
+    /// Benchmark a disk, a denseram device and tmpfs side by side
     Compare(Box<compare::Arguments>),
-    /// Turn saved or pasted results, bonnie++'s too, into a table, CSV, JSON or charts
+    /// Convert benchmark results from denseram or bonnie++ to a table, CSV, JSON or charts
     Report(report::Arguments),
 }
 
@@ -49,7 +49,7 @@ impl Verb {
     }
 }
 
-/// Flags that are each valid, but not together.
+/// A usage error that clap cannot detect, such as an invalid combination of flags. The exit status is 2.
 #[derive(Debug)]
 struct Usage(String);
 

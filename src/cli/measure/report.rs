@@ -1,4 +1,4 @@
-//! `denseram report`
+//! `denseram report`: reads saved benchmark results, and prints them in another format.
 
 use std::io::{self, IsTerminal, Read};
 use std::path::{Path, PathBuf};
@@ -18,16 +18,16 @@ const MAX_PROBLEMS_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// denseram's JSON or CSV, or any text with bonnie++ tables or CSV rows in it; - is standard input
+    /// denseram's JSON or CSV, or any text that contains bonnie++ tables or CSV rows; - is standard input
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// What to write
+    /// The output format
     #[arg(long, value_enum, default_value_t)]
     format: Format,
 }
 
 impl Arguments {
-    /// Reports whatever could be read, and fails if that is not everything.
+    /// Prints all results that could be read. The exit status is 1 if any input had a problem.
     pub fn run(mut self) -> Result<ExitCode> {
         if self.files.is_empty() {
             if io::stdin().is_terminal() {

@@ -1,4 +1,4 @@
-//! The flags that `bench` and `compare` share: what work to do, and how.
+//! Parses the workload flags that `bench` and `compare` share, and turns them into a plan.
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -11,7 +11,7 @@ use crate::bench::engine::{Data, LargeFilePlan, MAX_WORKERS, Method, Numbers, Pl
 use crate::bench::results::{DEFAULT_CHUNK, DEFAULT_SEEKS, FileKind, SmallFiles};
 use crate::size::{GIB, KIB, MIB};
 
-/// 1 PiB.
+/// The largest size that `-s` accepts: 1 PiB.
 const MAX_SIZE_MIB: u64 = 1 << 30;
 const MAX_SEEKS: u64 = 1 << 30;
 const MAX_KILOFILES: u64 = 1 << 20;
@@ -19,12 +19,13 @@ const MAX_DIRECTORIES: u64 = 99_999;
 
 #[derive(clap::Args)]
 pub struct Workload {
-    /// The large file, in MiB or like 8g; 0 skips it. Then the bytes of each read or write [8k],
-    /// the number of seeks [8192] and the threads that make them [5]
+    /// The size of the large file, in MiB or with a unit like 8g; 0 skips it. CHUNK is the bytes in each read
+    /// or write [8k], SEEKS the number of seeks [8192], and SEEKERS the threads that seek [5]
     #[arg(short = 's', long, value_name = "MIB[:CHUNK[:SEEKS[:SEEKERS]]]", value_parser = size_flag)]
     size: Option<SizeFlag>,
-    /// N times 1024 small files; 0 skips them. Then their largest and smallest size in bytes [0]
-    /// (a MAX of -1 makes hard links, -2 symbolic ones), their directories [1] and the chunk [8k]
+    /// Create N times 1024 small files; 0 skips them. MAX and MIN are their largest and smallest size in
+    /// bytes [0], DIRS the number of directories [1], and CHUNK the bytes in each read or write [8k]. A MAX
+    /// of -1 makes hard links, and -2 symbolic links
     #[arg(short = 'n', long, value_name = "N[:MAX[:MIN[:DIRS[:CHUNK]]]]")]
     #[arg(default_value = "16", value_parser = files_flag)]
     files: SmallFiles,
@@ -34,22 +35,23 @@ pub struct Workload {
     /// Use direct I/O in all four block phases
     #[arg(short = 'D', long)]
     pub direct: bool,
-    /// What to write: mixed (compresses about 2.5:1), random (not at all), bonnie (bonnie++'s
-    /// own, over 100:1), or the bytes of a file
+    /// The data to write: mixed (compresses about 2.5:1), random (does not compress), bonnie (as in bonnie++,
+    /// over 100:1), or the contents of a file
     #[arg(long, value_name = "KIND|FILE", default_value = "mixed")]
     data: PathBuf,
-    /// The version of bonnie++ whose method to follow
+    /// The version of bonnie++ to imitate
     #[arg(long, value_name = "VERSION", value_enum, default_value_t)]
     pub like: Method,
-    /// Repeat a phase until it has been timed for this long; 0 runs each once
+    /// Repeat each phase until it has run for this long; 0 runs each phase once
     #[arg(long, value_name = "SECONDS", default_value = "0.5", value_parser = seconds)]
     min_time: Duration,
 }
 
-/// What the two verbs decide differently.
+/// The parts of a plan that `bench` and `compare` set differently.
 pub struct Choices {
     pub default_size_mib: u64,
-    /// For 2.00a's method; 1.03e goes through the whole file. Zero skips both phases.
+    /// The bytes for each per-character phase; 0 skips both phases. The 1.03e method uses the whole file for
+    /// any other value.
     pub per_character_bytes: u64,
     pub concurrency: u64,
     pub numbers: Numbers,
@@ -116,7 +118,7 @@ struct SizeFlag {
     seekers: Option<u64>,
 }
 
-/// Suffixes, and what they multiply by.
+/// Unit suffixes, each with its multiplier.
 type Units = &'static [(&'static str, u64)];
 const MEBIBYTES: Units = &[("m", 1), ("g", KIB), ("t", MIB)];
 const BYTES: Units = &[("k", KIB), ("m", MIB), ("g", GIB)];
@@ -143,7 +145,7 @@ fn files_flag(text: &str) -> Result<SmallFiles, String> {
         _ => (FileKind::Regular, max),
     };
     let max_bytes = optional("MAX", max, BYTES, 0..=1024 * GIB)?.unwrap_or(0);
-    // bonnie++ wants a MIN that is not above even a negative MAX.
+    // Ignore MIN for links. Scripts may give a negative MIN there, because bonnie++ requires MIN <= MAX.
     let min = if kind == FileKind::Regular { min } else { "" };
     Ok(SmallFiles {
         count: 1024 * number("N", kilofiles, &[("k", 1), ("m", KIB)], 0..=MAX_KILOFILES)?,
@@ -167,7 +169,7 @@ fn chunk_size(text: &str) -> Result<Option<u64>, String> {
     }
 }
 
-/// Splits at colons; parts that are left out are empty.
+/// Splits `text` at colons into `N` parts. Missing parts are empty, and extra parts are an error.
 fn parts<const N: usize>(text: &str) -> Result<[&str; N], String> {
     let mut found = text.split(':');
     let parts = std::array::from_fn(|_| found.next().unwrap_or(""));

@@ -1,4 +1,4 @@
-//! The files in /etc/default: zram-tools' `zramswap`, `armbian-zram-config` and `pop-zram`.
+//! Imports three files in `/etc/default`: `zramswap` (zram-tools), `armbian-zram-config` and `pop-zram`.
 
 use super::shell::Variables;
 use super::values::{
@@ -135,6 +135,7 @@ pub fn read_pop(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
     draft.add(swap)
 }
 
+/// Sets the algorithm and the priority from the two variables with the given names.
 pub fn swap_settings(
     swap: &mut Section,
     variables: &mut Variables,
@@ -150,6 +151,7 @@ pub fn swap_settings(
     }
 }
 
+/// Why a leftover variable was not imported. `None` if there is no specific reason.
 fn why_unused(name: &str) -> Option<&'static str> {
     match name {
         "SIZE" | "PERCENTAGE" | "ALLOCATION" => Some("is overridden by another size in the file"),

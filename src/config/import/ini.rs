@@ -1,4 +1,4 @@
-//! The syntax of files with `[sections]` and `key = value` lines.
+//! Parses INI files: `[section]` headers and `key = value` lines.
 
 use crate::config::section::Setting;
 use crate::config::text::{Place, Text};
@@ -8,7 +8,7 @@ pub enum Line {
     Key(String, Setting),
 }
 
-/// The statements of a file, with a line that ends in a backslash joined to the next.
+/// The lines that are neither empty nor comments. A line that ends in a backslash is joined to the next.
 pub fn joined_statements(text: &Text) -> impl Iterator<Item = (Place, String)> {
     let mut lines = text.statements();
     std::iter::from_fn(move || {
@@ -30,7 +30,7 @@ pub fn lines(text: &Text) -> impl Iterator<Item = anyhow::Result<Line>> {
         let Some((key, value)) = line.split_once(['=', ':']) else {
             return Err(place.error("this is neither a [section] nor a key = value"));
         };
-        // A command keeps what would be a comment in a value.
+        // The value of `set!` is a shell command, so keep its quotes, `#` and `;`.
         let text = match key.starts_with("set!") {
             true => value.trim(),
             false => bare(value),
@@ -44,7 +44,7 @@ pub fn section_name(line: &str) -> Option<&str> {
     Some(line.strip_prefix('[')?.split_once(']')?.0.trim())
 }
 
-/// A value without its quotes or a trailing comment. Within a path, `#` and `;` are just text.
+/// Removes the quotes or a trailing comment from a value. Inside a path, `#` and `;` do not start a comment.
 fn bare(value: &str) -> &str {
     let value = value.trim();
     for quote in ['"', '\''] {

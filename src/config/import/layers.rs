@@ -1,4 +1,4 @@
-//! A main file and its drop-ins in several directories, as systemd's tools read them.
+//! Finds a tool's main file and drop-ins in several directories, as systemd's tools do.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -7,12 +7,13 @@ use std::path::{self, Path, PathBuf};
 use super::Notes;
 use crate::config::text::{self, Place, Text};
 
+/// Where one tool looks for its configuration.
 pub struct Layers {
-    /// The main file in each home.
+    /// The path of the main file, relative to each directory in `homes`.
     file: &'static str,
-    /// Below the root, from the weakest to the strongest.
+    /// The directories that the tool searches, relative to the root, from lowest to highest precedence.
     homes: &'static [&'static str],
-    /// Whether a drop-in may be a link to a file.
+    /// True if the tool reads drop-ins that are symbolic links.
     follows_links: bool,
 }
 
@@ -32,7 +33,8 @@ pub const SYSTEMD_SWAP: Layers = Layers {
     follows_links: true,
 };
 
-/// The main file that a drop-in, or their directory, goes with. Any other path stays.
+/// If `path` is a drop-in or a drop-in directory, returns its main file. Any other path is returned
+/// unchanged.
 pub fn main_of(path: &Path) -> PathBuf {
     let full = path::absolute(path).unwrap_or_else(|_| path.into());
     let is_drop_in = |_: &&Path| path.extension().is_some_and(|it| it == "conf" || it == "d");
@@ -50,10 +52,10 @@ pub fn main_of(path: &Path) -> PathBuf {
 }
 
 impl Layers {
-    /// The root, if this is the main file in one of its homes.
+    /// The root directory of the system that holds `main`. `None` if `main` is not in a standard location.
     pub fn root_of(&self, main: &Path) -> Option<PathBuf> {
         let full = path::absolute(main).ok()?;
-        // Where /usr is merged, people also say /lib.
+        // On systems with a merged /usr, users may write /lib for /usr/lib.
         self.homes.iter().chain(&["lib"]).find_map(|home| {
             let tail = Path::new(home).join(self.file);
             let root = full.ancestors().nth(tail.iter().count());
@@ -61,7 +63,7 @@ impl Layers {
         })
     }
 
-    /// The main file in every home, or else only this one.
+    /// The main file's path in each of `homes`, or just `main` if it is not in a standard location.
     fn peers(&self, main: &Path) -> Vec<PathBuf> {
         let below = |root: PathBuf| {
             let peers = self
@@ -73,18 +75,19 @@ impl Layers {
         self.root_of(main).map_or_else(|| vec![main.into()], below)
     }
 
-    /// The main file that the tool reads.
+    /// The existing main file with the highest precedence. `None` if no main file exists.
     pub fn file_in_force(&self, main: &Path) -> Option<PathBuf> {
         self.peers(main).into_iter().rfind(|peer| peer.exists())
     }
 
-    /// Whether the tool has any file, be this main one missing or not.
+    /// True if the tool has a main file in any location, or any drop-in.
     pub fn has_files(&self, main: &Path) -> anyhow::Result<bool> {
         let drop_ins = self.drop_ins(main, &mut Notes::default())?;
         Ok(self.file_in_force(main).is_some() || !drop_ins.is_empty())
     }
 
-    /// By name. Of equal names the strongest home's counts, and a link to /dev/null masks.
+    /// Lists the drop-ins, sorted by name. Of files with the same name, the one with the highest precedence
+    /// is used. A link to `/dev/null` disables that name.
     fn drop_ins(&self, main: &Path, notes: &mut Notes) -> anyhow::Result<Vec<PathBuf>> {
         let mut files = BTreeMap::new();
         for peer in self.peers(main) {
@@ -95,7 +98,7 @@ impl Layers {
                 } else if file.is_file() && (self.follows_links || !file.is_symlink()) {
                     files.insert(name, file);
                 } else {
-                    let note = "this is no plain file, so the old tool passes it over too";
+                    let note = "this is not a plain file, so it is skipped, as the old tool skips it";
                     notes.add(&Place::whole(&file), note);
                 }
             }
@@ -103,7 +106,8 @@ impl Layers {
         Ok(files.into_values().collect())
     }
 
-    /// Gives `read` the file at `path`, which is `main` if that exists, and then the drop-ins.
+    /// Calls `read` on the main file and then on each drop-in. `main` is the text at `path`, or `None` if
+    /// that file is missing.
     pub(super) fn read_each(
         &self,
         path: &Path,

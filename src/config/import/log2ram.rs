@@ -1,4 +1,4 @@
-//! log2ram's /etc/log2ram.conf: a kept directory for each of its paths.
+//! Imports `/etc/log2ram.conf`. Each of its paths becomes a kept (persistent) directory.
 
 use std::path::Path;
 
@@ -13,13 +13,13 @@ pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
     let file = Place::whole(&text.path);
     let is_zram = match variables.take("ZL2R")? {
         Some(Setting { text, place }) if text != "true" && text != "false" => {
-            let note = "is not `true` to the letter, so log2ram uses a tmpfs";
+            let note = "is not exactly `true`, so log2ram uses a tmpfs";
             draft.notes.add(&place, format!("ZL2R={text} {note}"));
             false
         }
         flag => flag.is_some_and(|it| it.text == "true"),
     };
-    // The script has a default for the path only. The others are those of the file that it ships.
+    // log2ram's script has a default only for the path. The other defaults are from its packaged file.
     let mut take = |name, default: &str| {
         let (text, place) = (default.into(), file.clone());
         anyhow::Ok(variables.take(name)?.unwrap_or(Setting { text, place }))

@@ -1,4 +1,4 @@
-//! Finds what a system uses: the tools that start at boot, and the devices that run.
+//! Imports a whole system: the tools that start at boot, and the zram devices that are running.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use super::{Draft, Tool, generator, running, udev};
 use crate::config::section::Section;
 use crate::config::text::{self, Place, Text};
 
-/// Imports all that the system at `root` uses. False if it shows no sign of any tool or device.
+/// Imports everything that the system at `root` uses. Returns false if no tool and no device was found.
 pub fn read(draft: &mut Draft, root: &Path) -> anyhow::Result<bool> {
     let devices = running::find(root);
     let mut has_found = !devices.is_empty();
@@ -32,7 +32,8 @@ pub fn read(draft: &mut Draft, root: &Path) -> anyhow::Result<bool> {
             }
         }
     }
-    // dphys-swapfile was left out if any zram swap runs, so this swap is zram's.
+    // dphys-swapfile is not imported while zram swap runs. So if a zram swap device is running, any swap in
+    // the draft comes from a zram tool and describes that device.
     let has_swap = has_swap(draft);
     for device in &devices {
         if device.import(draft, has_swap)? {
@@ -51,7 +52,7 @@ fn has_swap(draft: &Draft) -> bool {
     draft.sections.iter().any(is_swap)
 }
 
-/// The main files to import. One of a tool that has drop-ins need not exist.
+/// The main files to import for `tool`. For a tool with drop-ins, the returned file may not exist.
 fn files_of(tool: Tool, root: &Path, draft: &mut Draft) -> anyhow::Result<Vec<PathBuf>> {
     let mut mains = tool.files().iter().map(|file| root.join(file));
     if tool == Tool::Udev {
@@ -76,7 +77,8 @@ fn files_of(tool: Tool, root: &Path, draft: &mut Draft) -> anyhow::Result<Vec<Pa
     ))
 }
 
-/// Why a tool does not run at boot. Where systemd is not seen, its file is taken at its word.
+/// Why `tool` does not run at boot, or `None` if it does. On a system with no sign of systemd, a tool that
+/// has a file is assumed to run.
 fn why_off(tool: Tool, root: &Path) -> Option<&'static str> {
     let at = |path: String| root.join(path);
     let is_masked = |path| fs::read_link(at(path)).is_ok_and(|it| it == Path::new("/dev/null"));

@@ -1,4 +1,4 @@
-//! Other tools' set-ups, turned into our configuration. Nothing in their files is ever run.
+//! Converts other tools' set-ups to a denseram configuration. No command in their files is ever run.
 
 mod defaults;
 mod generator;
@@ -30,23 +30,24 @@ use super::text::{self, Place, Text};
 use super::{Device, Host, MAX_DEVICES, toml_file};
 use crate::amount;
 
-/// The outcome of an import.
+/// The result of an import.
 pub struct Imported {
-    /// The configuration file.
+    /// The text of the new configuration file.
     pub toml: String,
-    /// What that file means on the host.
+    /// The devices that the new configuration describes on this host.
     pub devices: Vec<Device>,
-    /// Whatever has no equivalent or was changed, one line each.
+    /// One line for each setting that was changed or has no equivalent.
     pub notes: Vec<String>,
     /// The tools whose files were read.
     pub tools: Vec<Tool>,
-    /// The commands that turn those off, and the same among sentences for people.
+    /// The shell commands that turn the old tools off.
     pub commands: Vec<String>,
+    /// The same commands with explanations, as lines to show to the user.
     pub instructions: Vec<String>,
 }
 
-/// Converts a tool's file, the system below a directory, or with no path this machine.
-/// A file is `tool`'s if one is given, and is otherwise recognised.
+/// Imports one tool's file, a system whose root directory is `path`, or this machine if `path` is `None`. If
+/// `tool` is `None`, the tool that a file belongs to is detected.
 pub fn import(path: Option<&Path>, tool: Option<Tool>, host: Host) -> anyhow::Result<Imported> {
     let mut draft = Draft {
         ram: host.ram,
@@ -75,6 +76,7 @@ pub fn import(path: Option<&Path>, tool: Option<Tool>, host: Host) -> anyhow::Re
     })
 }
 
+/// Messages for the user about settings that were changed or dropped.
 #[derive(Default)]
 struct Notes(Vec<String>);
 
@@ -84,14 +86,14 @@ impl Notes {
     }
 }
 
-/// A configuration in the making.
+/// The configuration that an import is building.
 #[derive(Default)]
 struct Draft {
     sections: Vec<Section>,
     notes: Notes,
     tools: Vec<Tool>,
     switch_off: SwitchOff,
-    /// Whether a tool stays on for the directories that it keeps on zram.
+    /// True if the old tool stays enabled to keep its directories on zram. Those mounts are not imported.
     leaves_mounts: bool,
     ram: u64,
 }
@@ -108,7 +110,8 @@ impl Draft {
         Ok(())
     }
 
-    /// Reads a system's root, or else a directory that holds one tool's file.
+    /// Imports the system whose root is `directory`. If no set-up is found there and the directory holds
+    /// exactly one file, imports that file.
     fn read_directory(&mut self, directory: &Path) -> anyhow::Result<()> {
         if machine::read(self, directory)? {
             return Ok(());
@@ -127,7 +130,8 @@ impl Draft {
         }
     }
 
-    /// `main` is `path`, or the main file if that is a drop-in. A tool's drop-ins can do without one.
+    /// Imports the file at `path`. If `path` is a drop-in, `main` is its main file, and otherwise `main`
+    /// equals `path`. A main file need not exist if it has drop-ins.
     fn read_file(&mut self, path: &Path, main: &Path, tool: Option<Tool>) -> anyhow::Result<()> {
         if main != path {
             fs::metadata(path).with_context(|| format!("cannot read {path:?}"))?;
@@ -150,7 +154,8 @@ impl Draft {
         self.read(tool, main, Some(text))
     }
 
-    /// `text` is the file at `path`. Only a tool with drop-ins may lack it.
+    /// Runs the importer for `tool`. `text` is the file at `path`; it may be `None` only for a tool that has
+    /// drop-ins.
     fn read(&mut self, tool: Tool, path: &Path, text: Option<Text>) -> anyhow::Result<()> {
         let (before, mut has_other_rules) = (self.sections.len(), false);
         match (tool, text) {
@@ -173,7 +178,7 @@ impl Draft {
         Ok(())
     }
 
-    /// Adds a device. If its name is taken, it gets a number.
+    /// Adds a device. If its name is taken, a number is appended to the name.
     fn add(&mut self, mut section: Section) -> anyhow::Result<()> {
         if self.sections.len() == MAX_DEVICES {
             return Err(section
@@ -189,7 +194,8 @@ impl Draft {
         Ok(())
     }
 
-    /// Old kernels needed a swap device for each processor. Each of ours has fixed costs instead.
+    /// Merges identical swap devices into one of their total size. Old kernels needed a zram device for each
+    /// CPU, but one denseram device uses all CPUs, and each extra device costs RAM.
     fn merge_equal_swaps(&mut self) {
         fn value<'a>(section: &'a Section, key: &str) -> Option<&'a str> {
             section.get(key).map(|setting| setting.text.as_str())
@@ -226,7 +232,7 @@ impl Draft {
         }
     }
 
-    /// Notes the settings that carry over but behave differently here.
+    /// Adds notes about settings that were imported but behave differently in denseram.
     fn note_differences(&mut self, devices: &[Device], path: &Path) {
         for (section, device) in self.sections.iter().zip(devices) {
             if let Some(reason) = device.skipped {

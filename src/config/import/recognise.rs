@@ -1,5 +1,7 @@
-//! Tells which tool a file belongs to. It takes evidence: syntax that only one tool has, the file's
-//! name, or variables that fit one tool and no other. `SIZE=` alone could be anyone's.
+//! Detects which tool a configuration file belongs to.
+//!
+//! The evidence, strongest first: syntax that only one tool uses, the file's name, and variables that fit
+//! exactly one tool. A common variable such as `SIZE=` is not enough.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -10,11 +12,12 @@ use super::swap_files::{RPI_KEYS, RPI_SECTIONS};
 use super::{Tool, generator, ini, shell, udev, ztab};
 use crate::config::text::{Place, Text};
 
-/// The variables of a tool whose file is a shell fragment. A final `_` stands for a family.
+/// The variables of a tool whose file is a shell fragment. A name that ends in `_` matches as a prefix.
 struct Vocabulary {
     tool: Tool,
-    /// Those that speak for it, and those that other programs have too.
+    /// The variables that only this tool uses.
     telling: &'static [&'static str],
+    /// The tool's variables that other programs use too.
     common: &'static [&'static str],
 }
 
@@ -91,11 +94,11 @@ fn is_among(name: &str, names: &[&str]) -> bool {
     names.iter().any(matches)
 }
 
-/// The variables of a file.
+/// The names of the variables in a file.
 struct Names<'a> {
-    /// Those that it sets, without those that only help to work out others.
+    /// The variables that the file sets, except those that it uses to compute other values.
     set: BTreeSet<&'a str>,
-    /// With those in comments, which are all that a packaged file may have.
+    /// All assigned variables, including commented-out ones. A packaged file may have only comments.
     mentioned: BTreeSet<&'a str>,
 }
 
@@ -127,20 +130,22 @@ impl Vocabulary {
         names.iter().filter(|name| test(name)).count()
     }
 
-    /// Whether the variables alone show the file to be this tool's.
+    /// True if the variables alone show that the file belongs to this tool.
     fn fits(&self, names: &Names) -> bool {
         let telling = Self::count(&names.mentioned, |name| is_among(name, self.telling));
         let known = Self::count(&names.mentioned, |name| self.knows(name));
         match Self::count(&names.set, |name| !self.knows(name)) {
             0 => telling > 0 || known > 1,
-            // A later release's variable, or a typing mistake, among many of its own.
+            // Allow a few unknown variables among many known ones: they may be typos, or from a newer
+            // release.
             foreign => {
                 telling > 0 && Self::count(&names.set, |name| self.knows(name)) > 2 * foreign
             }
         }
     }
 
-    /// Whether they leave it possible, for a file that has this tool's name.
+    /// True if the variables do not rule this tool out. This weaker test is for a file that has the tool's
+    /// name.
     fn allows(&self, names: &Names) -> bool {
         let is_others = |name: &str| {
             let tells = |other: &Self| other.tool != self.tool && is_among(name, other.telling);
@@ -156,7 +161,7 @@ fn uncommented(text: &Text) -> impl Iterator<Item = &str> {
     (text.content.lines()).map(|line| line.trim_matches(|c: char| c == '#' || c.is_whitespace()))
 }
 
-/// The tool that keeps its file, or a copy of it, at such a path.
+/// The tool that the file's name or location suggests. `None` if it suggests no tool.
 pub fn by_name(path: &Path) -> Option<Tool> {
     let name = path.file_name()?.to_string_lossy();
     let is_named = |tool: &&Tool| {
@@ -216,6 +221,7 @@ pub fn recognise(text: &Text) -> anyhow::Result<Tool> {
     commented.ok_or_else(|| Place::whole(&text.path).error(refusal(&names, &sections)))
 }
 
+/// The error message for a file that was not recognised.
 fn refusal(names: &Names, sections: &[&str]) -> String {
     let all = Vec::from_iter(Tool::value_variants().iter().map(Tool::to_string)).join(", ");
     let known = |it: &&Vocabulary| Vocabulary::count(&names.set, |name| it.knows(name));

@@ -1,4 +1,4 @@
-//! The zram devices that are in use now, from `/sys` and `/proc`.
+//! Imports the running zram devices, from `/sys` and `/proc`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use crate::{amount, size};
 
 const KEEPING: &str = "persist = true";
 
-/// What a device is used for.
+/// What a zram device is used for.
 enum Usage {
     Swap {
         priority: i16,
@@ -31,7 +31,7 @@ pub struct Running {
     usage: Option<Usage>,
 }
 
-/// Those below `root` that have a size, in order.
+/// The zram devices of the system at `root` that have a size, ordered by number.
 pub fn find(root: &Path) -> Vec<Running> {
     let table =
         |name| String::from_utf8_lossy(&fs::read(root.join(name)).unwrap_or_default()).into_owned();
@@ -87,7 +87,8 @@ impl Running {
         matches!(self.usage, Some(Usage::Swap { .. })).then(|| format!("/dev/{}", self.name))
     }
 
-    /// Adds the device, unless a tool's file accounts for it. Returns whether it did.
+    /// Adds the device to the draft, and returns true. Returns false if a tool's file already describes the
+    /// device, or if the device is unused or has to stay on zram.
     pub fn import(&self, draft: &mut Draft, has_swap: bool) -> anyhow::Result<bool> {
         let place = Place::whole(&self.directory);
         let mut section = Section::new(&self.name, place.clone());
@@ -100,11 +101,12 @@ impl Running {
             }
             Some(Usage::Swap { .. }) if has_swap => {
                 let size = size::format(self.bytes);
-                let note = "runs now; it is taken for the swap that the files describe";
+                let note = "runs now; it is assumed to be the swap that the imported files describe";
                 draft.notes.add(&place, format!("swap of {size} {note}"));
                 return Ok(false);
             }
-            // The kernel numbers those that it chose itself downwards.
+            // Negative priorities are assigned by the kernel. Import them all as -1, which lets the kernel
+            // choose.
             Some(Usage::Swap { priority }) => section.set("priority", priority.max(&-1), &place),
             Some(Usage::Mount {
                 directory,
@@ -119,7 +121,8 @@ impl Running {
                     return Ok(false);
                 }
                 let shown = directory.to_string_lossy();
-                // Programs do not expect their logs' directories to be gone after a boot.
+                // Leave /var/log alone: it would start empty, and programs expect their log directories to
+                // exist.
                 if draft.leaves_mounts || directory.starts_with("/var/log") {
                     draft.notes.add(
                         &place,
@@ -158,7 +161,7 @@ impl Running {
         if let Some(limit) = read("mm_stat").split_whitespace().nth(MEM_LIMIT) {
             set_limit(section, limit, &place)?;
         }
-        // The one in use is in brackets.
+        // sysfs shows the selected algorithm in brackets.
         if read("recomp_algorithm").contains('[') {
             draft.notes.add(
                 &place,

@@ -1,4 +1,4 @@
-//! Shell assignments, read without a shell.
+//! Parses shell variable assignments without running a shell.
 
 use std::collections::BTreeMap;
 
@@ -7,10 +7,10 @@ use crate::amount;
 use crate::config::section::Setting;
 use crate::config::text::Text;
 
-/// The most that a value may grow to as variables are filled in.
+/// Variables are no longer substituted into a value once it has this many bytes.
 const MAX_VALUE_BYTES: usize = 4096;
 
-/// The last value of each variable.
+/// The last value assigned to each shell variable.
 #[derive(Default)]
 pub struct Variables(BTreeMap<String, Setting>);
 
@@ -21,7 +21,7 @@ impl Variables {
         Ok(variables)
     }
 
-    /// Lays a file's variables over those of the files before it.
+    /// Reads another file. Its variables override those of earlier files.
     pub fn read_more(&mut self, text: &Text, notes: &mut Notes) -> anyhow::Result<()> {
         for (place, line) in text.statements() {
             if line.starts_with("if ") || line.starts_with("case ") {
@@ -63,19 +63,20 @@ impl Variables {
             if !rest.is_empty() && !rest.starts_with('#') {
                 notes.add(
                     &place,
-                    format!("`{rest}` is no assignment, and was not run"),
+                    format!("`{rest}` is not an assignment, and was not run"),
                 );
             }
         }
         Ok(())
     }
 
-    /// Removes a variable and returns it, even if it is empty or only a shell could work it out.
+    /// Removes a variable and returns it, even if it is empty or needs a shell to evaluate.
     pub fn take_as_written(&mut self, name: &str) -> Option<Setting> {
         self.0.remove(name)
     }
 
-    /// Removes a variable and returns it. An empty one counts as unset, as it does in the scripts.
+    /// Removes a variable and returns it. `None` if it is unset or empty, which the tools' scripts treat
+    /// alike. Fails if the value needs a shell to evaluate.
     pub fn take(&mut self, name: &str) -> anyhow::Result<Option<Setting>> {
         match self.0.remove(name) {
             Some(Setting { text, place }) if text.contains(['$', '`']) => Err(place.error(format!(
@@ -86,7 +87,8 @@ impl Variables {
         }
     }
 
-    /// Notes each variable that nobody took, with the reason for its name or a general one.
+    /// Adds a note for each variable that was not imported. `reason` may give a specific explanation for a
+    /// name.
     pub fn note_the_rest(self, notes: &mut Notes, reason: impl Fn(&str) -> Option<&'static str>) {
         for (name, Setting { place, .. }) in self.0 {
             let reason = reason(&name).unwrap_or("has no equivalent");
@@ -94,7 +96,8 @@ impl Variables {
         }
     }
 
-    /// Removes quotes and fills in variables and arithmetic. What would need more keeps its `$`.
+    /// Removes quotes, substitutes known variables and evaluates simple arithmetic. Anything else keeps its
+    /// `$`, so that `take` rejects the value.
     fn expand(&self, word: &str) -> String {
         let unquoted = shlex::split(word).map_or_else(|| word.into(), |words| words.join(" "));
         let mut pieces = unquoted.trim().split('$');
@@ -119,7 +122,7 @@ impl Variables {
     }
 }
 
-/// The value of shell arithmetic, if floating point is sure to give the same.
+/// Evaluates shell arithmetic using floating point. `None` if the shell might get a different result.
 pub fn whole_number(sum: &str) -> Option<u64> {
     if !sum
         .chars()
@@ -127,7 +130,7 @@ pub fn whole_number(sum: &str) -> Option<u64> {
     {
         return None;
     }
-    // The shell rounds each quotient, which only a last division by a number leaves unnoticed.
+    // The shell truncates every quotient. That matches only if the sole division is the last operation.
     if sum
         .split_once('/')
         .is_some_and(|(_, divisor)| divisor.trim().parse::<u64>().is_err())
@@ -140,7 +143,8 @@ pub fn whole_number(sum: &str) -> Option<u64> {
         .map(|value| value as u64)
 }
 
-/// The variable that a line begins by setting.
+/// The name of the variable assigned at the start of `line`. `None` if `line` does not start with an
+/// assignment.
 fn assigned_name(line: &str) -> Option<&str> {
     let before = line.split_once('=')?.0.trim();
     let name = match before.split_once(char::is_whitespace) {
@@ -150,7 +154,7 @@ fn assigned_name(line: &str) -> Option<&str> {
     (!name.is_empty() && name.chars().all(in_name)).then_some(name)
 }
 
-/// The variables that a line sets.
+/// The names of all variables assigned on `line`.
 pub fn assigned_names(line: &str) -> Vec<&str> {
     let (mut names, mut rest) = (Vec::new(), line);
     while let Some(name) = assigned_name(rest) {
@@ -166,13 +170,14 @@ fn in_name(character: char) -> bool {
     character.is_ascii_alphanumeric() || character == '_'
 }
 
-/// Whether a value follows after a space, rather than a comment or the next assignment.
+/// True if `after`, the text after `=`, is a space followed by a value, as in `SIZE= 512`. False if the space
+/// is followed by a comment or another assignment.
 fn is_spaced_value(after: &str) -> bool {
     let next = after.trim_start();
     next != after && !next.starts_with(['#', ';']) && assigned_name(next).is_none()
 }
 
-/// Splits at the first space or `;` outside quotes and brackets.
+/// Splits `text` at the first space or `;` outside quotes and brackets. `None` if those are unbalanced.
 fn first_word(text: &str) -> Option<(&str, &str)> {
     let (mut quote, mut depth, mut escaped) = (None, 0u32, false);
     for (offset, character) in text.char_indices() {

@@ -1,5 +1,4 @@
-//! Raspberry Pi OS's two tools, rpi-swap and the older dphys-swapfile. Their swap file becomes our
-//! backing store.
+//! Imports Raspberry Pi OS's rpi-swap and dphys-swapfile. Their swap file becomes the backing store.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -17,7 +16,7 @@ use crate::size::MIB;
 const DEFAULT_FILE: &str = "/var/swap";
 const DEFAULT_MOST_BYTES: u64 = 2048 * MIB;
 pub const RPI_SECTIONS: [&str; 3] = ["Main", "File", "Zram"];
-/// The keys that no other program's `[Main]` or `[File]` is likely to have.
+/// Keys that identify rpi-swap: no other program's `[Main]` or `[File]` section is likely to have them.
 pub const RPI_KEYS: [&str; 6] = [
     "Mechanism",
     "RamMultiplier",
@@ -27,7 +26,8 @@ pub const RPI_KEYS: [&str; 6] = [
     "WritebackTrigger",
 ];
 
-/// Both tools' rule: a fixed size, or a multiple of RAM up to a maximum, which may be set empty.
+/// How both tools choose a size: a fixed size, or a multiple of RAM up to a maximum. An empty maximum means
+/// no limit.
 struct Rule {
     fixed: Option<Setting>,
     factor: Option<Setting>,
@@ -35,7 +35,8 @@ struct Rule {
 }
 
 impl Rule {
-    /// `ram` is the expression that the factor multiplies.
+    /// The size as an expression. `ram` is the expression that the factor multiplies. If `caps_fixed` is
+    /// true, the maximum also applies to a fixed size.
     fn size(&self, ram: &str, default_factor: f64, caps_fixed: bool) -> anyhow::Result<String> {
         let is_set = |setting: &&Setting| !setting.text.is_empty();
         let most = match &self.most {
@@ -131,7 +132,7 @@ pub fn read_dphys_swapfile(draft: &mut Draft, text: &Text) -> anyhow::Result<()>
         factor: variables.take("CONF_SWAPFACTOR")?,
         most: variables.take_as_written("CONF_MAXSWAP"),
     };
-    // It adds 10 MiB for what the kernel keeps to itself.
+    // dphys-swapfile adds 10 MiB to the RAM, to allow for memory that the kernel reserves.
     let size = rule.size("(ram + 10)", 2.0, true)?;
     let file = Place::whole(&text.path);
     let mut swap = Section::new("swap", file.clone());

@@ -1,4 +1,4 @@
-//! The commands that turn an old set-up off. They unmount nothing, and delete only a swap file.
+//! Builds the shell commands that turn an old set-up off. They unmount nothing, and delete only swap files.
 
 use std::path::Path;
 
@@ -9,38 +9,38 @@ use crate::config::section::Section;
 use crate::config::text::printable;
 
 const GENERATORS: &str = "/etc/systemd/system-generators";
-/// For a tool that takes whichever devices are free.
+/// A shell expression for all active zram swap devices. It is for tools whose device numbers are not fixed.
 const ALL_ZRAM_SWAP: &str = "$(grep -o '^/dev/zram[0-9]*' /proc/swaps)";
 
 #[derive(Default)]
 pub struct SwitchOff {
-    /// What keeps it from starting again.
+    /// Commands that stop the old tool from starting at boot.
     at_boot: Vec<String>,
-    /// The zram devices that no service takes out of swap.
+    /// The zram devices that need an explicit `swapoff`, because stopping a service does not turn them off.
     swap_areas: Vec<String>,
-    /// What is left to do once swap is off.
+    /// Commands to run after swap is off.
     afterwards: Vec<String>,
     stops_its_swap: bool,
-    /// Whether it holds a mount point or a backing store until the next boot.
+    /// True if the old tool holds a mount point or a backing store until the next boot.
     needs_reboot: bool,
-    /// What no command of ours can do.
+    /// Instructions for steps that the user must do manually.
     by_hand: Vec<String>,
 }
 
-/// One word for a shell, on one line.
+/// Quotes `text` as one shell word on one line.
 fn quoted(text: &str) -> String {
     shlex::try_quote(&printable(text)).map_or_else(|_| "''".into(), String::from)
 }
 
 impl SwitchOff {
-    /// Adds a tool, with the file that it was read from and the devices that came of that.
+    /// Adds the commands for `tool`. `sections` are the devices that were imported from its `file`.
     pub fn add(&mut self, tool: Tool, file: &Path, sections: &[Section], has_other_rules: bool) {
         let sections = Vec::from_iter(sections.iter().filter(|it| it.get("enabled").is_none()));
         let has_mount = sections.iter().any(|it| it.get("mount").is_some());
         let backing = sections.iter().filter_map(|it| it.get("backing"));
         self.needs_reboot |=
             has_mount || tool != Tool::DphysSwapfile && backing.clone().next().is_some();
-        // An old swap file holds another's data, so denseram would refuse it.
+        // Delete the old swap file: denseram refuses a backing store that holds other data.
         for file in backing.filter(|it| !it.text.starts_with("/dev/")) {
             let file = quoted(&file.text);
             (self.afterwards).push(format!("swapoff {file} 2>/dev/null; rm -f {file}"));
@@ -50,9 +50,9 @@ impl SwitchOff {
         }
         let mut stops_its_swap = false;
         match tool.starter() {
-            // This service also keeps directories, which stay.
+            // Armbian's service also keeps directories on zram, so turn off only its swap.
             _ if tool == Tool::Armbian => {
-                // Other boards' systems ship the same script under their own names.
+                // Distributions for other boards ship the same script under their own names.
                 let name = file.file_name().unwrap_or_default().to_string_lossy();
                 let path = match name.ends_with("-zram-config") {
                     true => format!("/etc/default/{name}"),
@@ -63,7 +63,8 @@ impl SwitchOff {
                     "Armbian then boots with zswap on; `denseram doctor` says how to keep it off.";
                 self.by_hand.push(zswap.into());
             }
-            // It writes its directories back when it stops, at the reboot.
+            // Do not stop the service now. It writes its directories back to disk when it stops at the
+            // reboot.
             Starter::Service(name) if has_mount => {
                 self.push(format!("systemctl disable {name}"));
                 if tool == Tool::Log2ram {
@@ -77,7 +78,7 @@ impl SwitchOff {
             Starter::Generator(name) => {
                 self.push(format!("mkdir -p {GENERATORS}"));
                 self.push(format!("ln -sf /dev/null {GENERATORS}/{name}"));
-                // rpi-swap would write its drop-in again, and delete or resize the file.
+                // Otherwise rpi-swap would write its drop-in again, and delete or resize the backing file.
                 if !self.afterwards.is_empty() {
                     self.push(format!("ln -sf /dev/null {GENERATORS}/rpi-swap-generator"));
                 }
@@ -117,7 +118,7 @@ impl SwitchOff {
         }
     }
 
-    /// For a device that no known tool accounts for.
+    /// Adds advice for a running zram device that no known tool has set up.
     pub fn unknown_starter(&mut self) {
         let advice =
             "What sets zram up at boot is not known; look for it with `grep -rl zram /etc`.";
@@ -126,7 +127,7 @@ impl SwitchOff {
         }
     }
 
-    /// Replaces the swap areas that the files suggest by those that are in use.
+    /// Replaces the swap areas guessed from the files with those that are actually in use.
     pub fn set_running_swap(&mut self, areas: Vec<String>) {
         if !self.stops_its_swap {
             self.swap_areas = areas;
@@ -139,11 +140,11 @@ impl SwitchOff {
         commands.chain(self.afterwards.iter().cloned()).collect()
     }
 
-    /// The commands and what goes with them, as lines for people.
+    /// The commands with their explanations, as lines to show to the user.
     pub fn instructions(&self) -> Vec<String> {
         let mut lines = Vec::from_iter(self.commands().iter().map(|it| format!("  {it}")));
         if !lines.is_empty() {
-            // Without other swap, swapoff has to bring every page back into RAM.
+            // Start denseram first if possible: without other swap, swapoff must fit every page in RAM.
             let when = if self.needs_reboot {
                 ""
             } else {

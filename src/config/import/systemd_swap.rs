@@ -1,4 +1,4 @@
-//! systemd-swap's swap.conf and its drop-ins, of which only the zram part carries over.
+//! Imports the zram settings of systemd-swap's `swap.conf` and its drop-ins.
 
 use std::path::Path;
 
@@ -23,7 +23,7 @@ pub fn read(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyhow::Resul
         swap.set("enabled", false, &file);
         notes.add(
             &file,
-            "zram_enabled is off; for swap all the same, delete enabled = false",
+            "zram_enabled is off; to get swap anyway, delete enabled = false",
         );
     }
     match variables
@@ -47,7 +47,8 @@ pub fn read(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyhow::Resul
     draft.add(swap)
 }
 
-/// The size of all its devices together: bytes with a unit or none, or arithmetic on `RAM_SIZE`.
+/// Translates `zram_size`, the total size of all devices. It is a number of bytes with an optional unit, or
+/// shell arithmetic on `RAM_SIZE`.
 fn size(Setting { text, place }: &Setting) -> anyhow::Result<String> {
     if !text.contains(['$', '`']) {
         return kernel_size(text, place);
@@ -58,7 +59,7 @@ fn size(Setting { text, place }: &Setting) -> anyhow::Result<String> {
             None => text.split_at(text.rfind('}').map_or(text.len(), |end| end + 1)),
         };
         let unit = size::parse(&format!("1{unit}")).ok()?;
-        // RAM_SIZE is in bytes. In the releases whose files end the size with K, it was in KiB.
+        // RAM_SIZE is in bytes, except in the releases whose files end the size with K, where it is in KiB.
         let ram = format!("(ram * {})", if unit == KIB { KIB } else { MIB });
         let sum = sum
             .to_lowercase()

@@ -1,4 +1,4 @@
-//! The tools whose set-ups can be imported: where their files are, and what starts them.
+//! Lists the tools that can be imported, with the paths of their files and how they start at boot.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use super::layers::{self, Layers};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Tool {
-    // rpi-swap comes before the generator, which it drives.
+    // rpi-swap configures zram-generator, so it must be imported first.
     RpiSwap,
     ZramGenerator,
     #[value(alias = "zramswap")]
@@ -21,16 +21,17 @@ pub enum Tool {
     DphysSwapfile,
 }
 
-/// What makes a tool run at boot.
+/// How a tool is started at boot.
 pub enum Starter {
     Service(&'static str),
     Generator(&'static str),
-    /// Its file is all that it takes.
+    /// The tool runs whenever its file exists, as udev rules do.
     File,
 }
 
 impl Tool {
-    /// Its main file below the root, in each place that it may have. udev's have no fixed name.
+    /// The possible paths of the main file, relative to the root. Empty for udev, whose rules have no fixed
+    /// name.
     pub fn files(self) -> &'static [&'static str] {
         match self {
             Self::RpiSwap => &["etc/rpi/swap.conf"],
@@ -46,7 +47,7 @@ impl Tool {
         }
     }
 
-    /// A part of its file's name that no other tool's has.
+    /// A part of the file name that identifies this tool. `None` if the file name is not distinctive.
     pub fn mark(self) -> Option<&'static str> {
         Some(match self {
             Self::ZramGenerator => "zram-generator",
@@ -60,7 +61,7 @@ impl Tool {
         })
     }
 
-    /// Where its drop-ins are, if it has any.
+    /// Where the tool looks for drop-ins. `None` if it has none.
     pub fn layers(self) -> Option<&'static Layers> {
         match self {
             Self::RpiSwap => Some(&layers::RPI_SWAP),

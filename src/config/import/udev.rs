@@ -1,4 +1,4 @@
-//! udev rules that size zram devices as they appear, and the lines of fstab that use them.
+//! Imports udev rules that set up zram devices, and the fstab lines that use those devices.
 
 use std::collections::BTreeMap;
 use std::path::{self, Path};
@@ -13,7 +13,7 @@ use crate::sys::machine::unescape;
 
 pub const RULES: &str = "etc/udev/rules.d";
 
-/// The attributes that we convert. No other driver has them.
+/// The sysfs attributes that are imported. Only zram has attributes with these names.
 const ATTRIBUTES: [&str; 6] = [
     "disksize",
     "comp_algorithm",
@@ -23,18 +23,18 @@ const ATTRIBUTES: [&str; 6] = [
     "backing_dev",
 ];
 
-/// A rule's `KEY`, operator and `"value"`.
+/// One part of a rule: its `KEY`, its operator and its `"value"`.
 type Pair<'a> = (&'a str, &'a str, &'a str);
 
-/// What the rules assign to one device: its attributes by name, and `RUN` for all their commands.
+/// The values that the rules assign to one device, by attribute name. All commands are joined under `RUN`.
 type Assigned = BTreeMap<String, Setting>;
 
-/// Whether a line is a rule that sets a size. Only zram has this attribute.
+/// True if `line` is a udev rule that sets `disksize`, an attribute that only zram has.
 pub fn owns(line: &str) -> bool {
     sets(line, "disksize")
 }
 
-/// Behind a `GOTO`, a rule for zram need not name it.
+/// True if `rule` names zram or sets one of its attributes. After a `GOTO`, a rule need not name the device.
 fn is_for_zram(rule: &str) -> bool {
     rule.contains("zram") || ATTRIBUTES.iter().any(|attribute| sets(rule, attribute))
 }
@@ -62,7 +62,7 @@ fn pairs(mut rule: &str) -> Option<Vec<Pair<'_>>> {
     }
 }
 
-/// The numbers of the devices that a `KERNEL` pattern matches. `None` if it matches any.
+/// The device numbers that a `KERNEL` pattern matches. `None` if it matches every zram device.
 fn numbers(pattern: &str) -> Option<Vec<u32>> {
     let mut numbers = Vec::new();
     for name in pattern
@@ -83,10 +83,11 @@ fn numbers(pattern: &str) -> Option<Vec<u32>> {
     Some(numbers)
 }
 
-/// Returns whether the file has rules for other devices too.
+/// Imports a rules file. Returns true if the file also has rules for devices other than zram.
 pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<bool> {
     let (mut devices, mut has_others) = (BTreeMap::<u32, Assigned>::new(), false);
-    // A rule for any device applies to those that others name, or else to the first.
+    // A rule without a device number applies to every device that other rules name, or to zram0 if they name
+    // none.
     let mut rules = Vec::new();
     for (place, rule) in ini::joined_statements(text) {
         if !is_for_zram(&rule) {
@@ -157,7 +158,8 @@ fn assign(assigned: &mut Assigned, key: &str, value: &str, place: &Place) {
     assigned.insert(name.into(), Setting { text, place });
 }
 
-/// The fstab of the system whose rule this is.
+/// Reads the fstab of the system that holds the file `rules`. `None` if that file is not in
+/// `etc/udev/rules.d`, or if the fstab cannot be read.
 fn fstab_beside(rules: &Path) -> Option<Text> {
     let full = path::absolute(rules).ok()?;
     let directory = full.parent().filter(|it| it.ends_with(RULES))?;
@@ -225,7 +227,8 @@ fn convert(
     Ok(Some(section))
 }
 
-/// Sets the mount point, options and priority from the device's line. False if it has none.
+/// Sets the mount point, options and priority from the device's fstab line. Returns false if there is no
+/// line.
 fn apply_fstab(section: &mut Section, fstab: Option<&Text>, notes: &mut Notes) -> bool {
     let sources = [
         format!("/dev/{}", section.name),

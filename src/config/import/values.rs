@@ -1,4 +1,4 @@
-//! Values that several tools have, turned into our settings.
+//! Converts the kinds of value that several tools share: algorithms, sizes, priorities and mount options.
 
 use std::path::Path;
 
@@ -11,13 +11,13 @@ use crate::device::{check_mount_options, parse_name};
 use crate::size::{self, MIB};
 
 pub const ONE_DEVICE_IS_ENOUGH: &str = "is not needed: one device serves every processor";
-/// rpi-swap links each loop device here, under its file's path as systemd escapes it.
+/// The directory where rpi-swap links each loop device, under the systemd-escaped path of its file.
 const LOOP_LINKS: &str = "/dev/disk/by-backingfile/";
 
-/// A kept directory, named after its last part.
+/// A section for a kept (persistent) directory. The device is named after the path's last component.
 pub fn kept_directory(directory: &Path, place: &Place) -> Section {
     let name = directory.file_name().unwrap_or_default().to_string_lossy();
-    // Room is left for a number after it.
+    // Keep the name short, so that a number can be appended if the name is taken.
     let name = parse_name(&name)
         .ok()
         .filter(|name| name.len() < 24 && !name.contains('.'));
@@ -27,7 +27,7 @@ pub fn kept_directory(directory: &Path, place: &Place) -> Section {
     section
 }
 
-/// Sets our closest match for one of the kernel's algorithms. No match leaves `auto`.
+/// Sets the algorithm that is closest to the kernel's algorithm `name`. An unknown name leaves it at `auto`.
 pub fn set_algorithm(section: &mut Section, name: &str, place: &Place, notes: &mut Notes) {
     let note = match name.to_ascii_lowercase().as_str() {
         "" => return,
@@ -45,7 +45,7 @@ pub fn set_algorithm(section: &mut Section, name: &str, place: &Place, notes: &m
     notes.add(place, note);
 }
 
-/// Applies an algorithm's `key=value` parameters, of which only zstd's level carries over.
+/// Applies an algorithm's `key=value` parameters. Only zstd's level has an equivalent.
 pub fn set_parameters<'a>(
     section: &mut Section,
     algorithm: &str,
@@ -56,7 +56,7 @@ pub fn set_parameters<'a>(
     for parameter in parameters.filter(|text| !text.is_empty()) {
         let level = parameter.strip_prefix("level=");
         match level.and_then(|level| level.parse::<i64>().ok()) {
-            // zstd takes 0 for its default, as we take no level.
+            // Level 0 means zstd's default, which denseram writes as plain `zstd`.
             Some(0) if algorithm == "zstd" => {}
             Some(level) if algorithm == "zstd" => {
                 let nearest = level.clamp(1, MAX_LEVEL.into());
@@ -74,15 +74,15 @@ pub fn set_parameters<'a>(
     }
 }
 
-/// Sets the priority in the one spelling that TOML allows: `05` and `+5` become `5`.
+/// Sets the priority, normalised to a valid TOML integer: `05` and `+5` become `5`.
 pub fn set_priority(section: &mut Section, text: &str, place: &Place) -> anyhow::Result<()> {
     let priority = parse_priority(text).map_err(|problem| place.error(problem))?;
     section.set("priority", priority, place);
     Ok(())
 }
 
-/// Sets zram's writeback device. A loop device goes with the tool that set it up, so its file
-/// takes its place if that is known.
+/// Uses zram's writeback device as the backing store. A loop device disappears with the tool that created it,
+/// so its file is used instead. If that file is not known, the setting is dropped.
 pub fn set_backing(section: &mut Section, Setting { text, place }: &Setting, notes: &mut Notes) {
     if let Some(file) = text.strip_prefix(LOOP_LINKS).and_then(unescaped_path) {
         notes.add(
@@ -163,12 +163,13 @@ pub fn percentage(Setting { text, place }: &Setting) -> anyhow::Result<f64> {
     percent.ok_or_else(|| place.error(format!("{text:?} is not a percentage like 50")))
 }
 
-/// A percentage of RAM, as we write it.
+/// Formats a setting as a percentage of RAM, such as `50%`.
 pub fn share(setting: &Setting) -> anyhow::Result<String> {
     percentage(setting).map(|percent| format!("{percent}%"))
 }
 
-/// In bytes. Scripts multiply the value out, so `2*1024` works there. A unit says what was meant.
+/// Parses a number of MiB, and returns bytes. Arithmetic such as `2*1024` is accepted, as it works in the
+/// tools' scripts. An explicit unit overrides MiB.
 pub fn mebibytes(Setting { text, place }: &Setting) -> anyhow::Result<u64> {
     let bytes = match shell::whole_number(text) {
         Some(count) => Ok(count.saturating_mul(MIB)),
@@ -178,7 +179,7 @@ pub fn mebibytes(Setting { text, place }: &Setting) -> anyhow::Result<u64> {
     bytes.map_err(|_| place.error(format!("{text:?} is not a number of MiB like 1024")))
 }
 
-/// A size as the kernel reads it, where a bare number is bytes, or a percentage of RAM.
+/// Translates a size in the kernel's syntax, where a bare number is bytes. A percentage of RAM is kept.
 pub fn kernel_size(text: &str, place: &Place) -> anyhow::Result<String> {
     let bytes = size::parse(text).map_err(|problem| place.error(problem))?;
     Ok(match text.contains('%') {
@@ -187,7 +188,7 @@ pub fn kernel_size(text: &str, place: &Place) -> anyhow::Result<String> {
     })
 }
 
-/// Sets zram's `mem_limit`, for which 0 is none.
+/// Sets the limit from zram's `mem_limit`, where 0 means no limit.
 pub fn set_limit(section: &mut Section, text: &str, place: &Place) -> anyhow::Result<()> {
     let limit = kernel_size(text, place)?;
     if size::parse(&limit) != Ok(0) {
@@ -196,7 +197,7 @@ pub fn set_limit(section: &mut Section, text: &str, place: &Place) -> anyhow::Re
     Ok(())
 }
 
-/// A size that holds all that another tool's disk of this size does, besides ext4's tables and directories.
+/// Adds a quarter to `size` for ext4's tables and directories, so that the disk holds as much as the old one.
 pub fn with_room(size: &str) -> String {
     match (
         size.strip_suffix('%').map(str::parse::<f64>),
@@ -208,7 +209,8 @@ pub fn with_room(size: &str) -> String {
     }
 }
 
-/// Sets a disk's limit from zram's `mem_limit`, which counts only the compressed data.
+/// Sets a disk's limit from zram's `mem_limit`. An absolute limit is raised by 8 MiB, because zram counts
+/// only compressed data, while denseram also counts its tables and processes.
 pub fn set_disk_limit(section: &mut Section, text: &str, place: &Place) -> anyhow::Result<()> {
     const OWN_COSTS: u64 = 8 * size::MIB;
     let limit = kernel_size(text, place)?;

@@ -1,4 +1,4 @@
-//! zram-config's /etc/ztab: one row for each device.
+//! Imports zram-config's `/etc/ztab`, which has one row for each device.
 
 use std::path::Path;
 
@@ -13,7 +13,7 @@ use crate::size;
 
 const SWAP_ROW: &str = "swap ALG MEM_LIMIT DISK_SIZE PRIORITY PAGE-CLUSTER SWAPPINESS";
 
-/// Whether a line looks like a row.
+/// True if `line` looks like a row of a ztab.
 pub fn owns(line: &str) -> bool {
     matches!(fields(line)[..], ["swap" | "dir" | "log", _, limit, _, ..] if size::parse(limit).is_ok())
 }

@@ -1,4 +1,4 @@
-//! One worker's directory of small files, and the system calls made on each.
+//! Creates, reads and deletes one worker's directory of small files.
 
 use std::ffi::{CStr, CString};
 use std::fs::{self, DirBuilder, File};
@@ -21,20 +21,20 @@ const MAX_RANDOM_LETTERS: u64 = 12;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Order {
-    /// Names begin with the index; files are visited as the directory lists them.
+    /// Names begin with the file's index, and files are visited in directory order.
     Sequential,
-    /// Names end with the index; files are visited in a shuffled order.
+    /// Names end with the file's index, and files are visited in shuffled order.
     Random,
 }
 
 struct Entry {
-    /// From the root of the tree.
+    /// The path relative to the root of the tree.
     path: CString,
     index: u64,
     bytes: u64,
 }
 
-/// Removes whatever is left of itself when dropped.
+/// One worker's small files. Dropping it removes any that remain.
 pub struct Tree<'a> {
     plan: &'a Plan,
     work: SmallFiles,
@@ -42,7 +42,7 @@ pub struct Tree<'a> {
     worker: u64,
     path: PathBuf,
     root: File,
-    /// In the order of their indices, unless `order` is random.
+    /// The files, sorted by index until `reorder` shuffles them for a random order.
     entries: Vec<Entry>,
     removed: bool,
 }
@@ -70,7 +70,7 @@ impl<'a> Tree<'a> {
         })
     }
 
-    /// Untimed: makes the subdirectories, and draws names and sizes.
+    /// Creates the subdirectories, and picks the file names and sizes. This is not timed.
     pub fn prepare(&mut self, numbers: &mut Numbers) -> Result<()> {
         for number in (0..self.work.directories).filter(|_| self.has_subdirectories()) {
             rustix::fs::mkdirat(&self.root, self.directory_name(number), Mode::RWXU)
@@ -84,7 +84,7 @@ impl<'a> Tree<'a> {
             let bytes = self.work.min_bytes + numbers.below(sizes);
             self.entries.push(Entry { path, index, bytes });
         }
-        // What earlier phases left unwritten is not this one's work.
+        // Flush now, so that dirty data from earlier phases is not timed as part of this one.
         rustix::fs::syncfs(&self.root).context("cannot flush the file system")
     }
 
@@ -106,12 +106,14 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// All indices have the same width, which keeps names distinct.
+    /// The width of the index in a decimal name. A fixed width keeps names distinct whatever letters are
+    /// added.
     fn decimal_digits(&self) -> usize {
         (self.work.count.ilog10() as usize + 1).max(7)
     }
 
-    /// The entry that a name of the sequential group stands for.
+    /// Finds the entry for a file name that starts with its index. `None` for other names, such as `.` and
+    /// `..`.
     fn entry_named(&self, name: &CStr) -> Option<&Entry> {
         let (digits, radix) = match self.plan.method {
             Method::V1 => (self.decimal_digits(), 10),
@@ -144,16 +146,18 @@ impl<'a> Tree<'a> {
         )
     }
 
-    /// Untimed: draws the order of the next visit.
+    /// Shuffles the files for the next pass, if the order is random. This is not timed.
     pub fn reorder(&mut self, numbers: &mut Numbers) {
         if self.order == Order::Random {
             numbers.shuffle(&mut self.entries);
         }
     }
 
-    /// Untimed: evicts the files' content if the plan says so, and samples what stays cached.
+    /// Evicts the files' data from the page cache if the plan asks for that. Returns the cached fraction of
+    /// one sample file. This is not timed.
     pub fn cached_share(&self) -> Result<f64> {
-        // Inodes cannot be evicted without emptying the whole machine's caches.
+        // Empty files count as cached, because inodes cannot be evicted without dropping the whole machine's
+        // caches.
         let Some(sample) = self.entries.iter().find(|entry| entry.bytes > 0) else {
             return Ok(1.0);
         };
@@ -238,7 +242,7 @@ impl<'a> Tree<'a> {
         self.flush_file_system()
     }
 
-    /// Times `action` on each file, which it is given as a directory and a path from there.
+    /// Times `action` on each file. `action` receives a directory, the file's path from there, and its entry.
     fn visit(
         &self,
         verb: &str,
@@ -283,7 +287,8 @@ impl<'a> Tree<'a> {
         self.plan.data.stream(self.chunk())
     }
 
-    /// The stream position and length of each read or write of a file. No two files overlap.
+    /// The stream position and the length of each read or write of one file. No two files use the same
+    /// positions.
     fn pieces(&self, entry: &Entry) -> impl Iterator<Item = (u64, usize)> {
         let stride = self.work.max_bytes.next_multiple_of(PAGE as u64);
         let origin = (self.worker * self.work.count + entry.index).wrapping_mul(stride) % (1 << 62);
@@ -301,7 +306,8 @@ impl<'a> Tree<'a> {
         .context("cannot flush a directory")
     }
 
-    /// bonnie++ flushes every file system here, and so also times other disks' work.
+    /// Flushes the file system under test, for the 2.00a method. bonnie++ flushes all file systems here,
+    /// which also times the work of other disks.
     fn flush_file_system(&self) -> Result<()> {
         match self.plan.method {
             Method::V1 => Ok(()),

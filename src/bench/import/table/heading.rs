@@ -1,13 +1,15 @@
-//! Finds the three-line headings of tables, however they are spaced or wrapped, by searching the
-//! text without its white space.
+//! Finds the three-line headings of bonnie++'s tables.
+//!
+//! The search runs on the text with all white space removed, so that spacing and wrapping do not matter.
 
 use crate::bench::import::cells;
 use crate::bench::import::text::Line;
 
-/// Far more than lies between a heading's first title and its last unit.
+/// How many bytes after a heading's first title are searched for its end. A real heading is far shorter.
 const REACH: usize = 300;
 const UNIT: &str = "/sec%CP";
 
+/// Which of bonnie++'s two tables a heading starts: the large file's, or the small files'.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Half {
     Data,
@@ -17,16 +19,16 @@ pub enum Half {
 pub struct Heading {
     pub half: Half,
     pub version: Option<String>,
-    /// The machine's name, which some file headings have.
+    /// The machine's name, which some small-file headings include.
     pub name: String,
     pub concurrency: Option<u64>,
-    /// Indices of lines.
+    /// The indices of the heading's first and last line.
     pub first: usize,
     pub last: usize,
-    /// The length of its longest line. Nothing shorter was wrapped inside a word.
+    /// The length of the heading's longest line. A shorter line cannot have been wrapped inside a word.
     pub width: usize,
     pub is_wrapped: bool,
-    /// Whether runs of spaces have survived.
+    /// True if runs of spaces were preserved, so that the columns still line up.
     pub is_aligned: bool,
 }
 
@@ -66,7 +68,7 @@ impl Unspaced<'_> {
         };
         let (last_unit, _) = after.match_indices(UNIT).nth(5)?;
         let after = &after[..last_unit];
-        // A heading that lost its end must not borrow the next one's.
+        // If this heading is cut off, the units that were found belong to the next heading.
         if after.matches("Sequential").count() > if half == Half::Data { 2 } else { 1 } {
             return None;
         }

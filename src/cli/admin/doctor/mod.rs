@@ -1,4 +1,6 @@
-//! `denseram doctor`: what stands between this machine and good swap. It changes nothing.
+//! `denseram doctor`: checks the machine, the configuration and the devices, and suggests fixes.
+//!
+//! It changes nothing.
 
 mod routes;
 mod tuning;
@@ -12,7 +14,7 @@ use crate::config::printable;
 use crate::{device, size};
 
 #[derive(clap::Args)]
-#[command(after_help = "The exit status is 1 if a check says FAIL; a warning leaves it at 0.")]
+#[command(after_help = "The exit status is 1 if any check fails. Warnings do not count.")]
 pub struct Args {
     #[command(flatten)]
     file: ConfigFile,
@@ -27,12 +29,13 @@ enum Grade {
     Failure,
 }
 
+/// The result of one check.
 #[derive(Debug)]
 struct Finding {
     topic: String,
     grade: Grade,
     text: String,
-    /// Commands for root, or steps, one on each line.
+    /// The fix: commands to run as root, or instructions. Each is printed on its own line.
     remedy: Vec<String>,
 }
 
@@ -51,7 +54,8 @@ impl Finding {
         self
     }
 
-    /// The error's own text names the remedy.
+    /// Reports whether a kernel feature is available. If `check` failed, the finding has the grade
+    /// `otherwise`, and the error's text is shown as the fix.
     fn of(topic: &str, check: anyhow::Result<()>, purpose: &str, otherwise: Grade) -> Self {
         match check {
             Ok(()) => Self::new(topic, Grade::Good, format!("available, for {purpose}")),
@@ -123,6 +127,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     })
 }
 
+/// A warning about a shared memory region that no device record refers to.
 fn orphan((id, bytes): (i32, u64)) -> Finding {
     let text = format!(
         "{} of RAM holds the data of a dead device that has no record here",

@@ -1,4 +1,4 @@
-//! Which route a new device will take, and what is lost on it.
+//! Checks which route (ublk, NBD or FUSE) a new device would use, and reports the route's drawbacks.
 
 use std::process::Command;
 
@@ -6,7 +6,7 @@ use super::{Finding, Grade};
 use crate::device;
 use crate::sys::{machine, programs};
 
-/// What the kernel offers. Each error names its remedy.
+/// Which kernel features are available. Each error says how to get the missing feature.
 pub struct Offer {
     io_uring: anyhow::Result<()>,
     ublk: anyhow::Result<()>,
@@ -32,7 +32,8 @@ impl Offer {
         }
     }
 
-    /// A missing route is a failure only if a configured device needs it.
+    /// One finding for each route and feature. Having no route is a failure only if a configured device needs
+    /// one, and otherwise a warning.
     pub fn findings(self, wants_swap: bool, wants_disks: bool) -> Vec<Finding> {
         let none = |is_wanted| {
             if is_wanted {
@@ -71,7 +72,7 @@ impl Offer {
                 "none: a disk needs ublk, the NBD driver or FUSE",
             ),
         };
-        // What another route makes up for is nothing to warn of.
+        // A missing feature gets no warning if another route can replace it.
         let unless = |made_up_for| {
             if made_up_for {
                 Grade::Good
@@ -111,7 +112,8 @@ impl Offer {
     }
 }
 
-/// Modules are loaded when a device needs them, so one that is merely not loaded yet is no fault.
+/// Turns a failed `check` into success if modprobe could load one of `modules`. Creating a device loads the
+/// modules, so they need not be loaded yet.
 fn or_loadable(check: anyhow::Result<()>, modules: &[&str]) -> anyhow::Result<()> {
     let is_loadable = |module: &&str| {
         let dry_run = programs::find("modprobe").map(|modprobe| {

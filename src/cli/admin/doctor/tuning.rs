@@ -1,4 +1,6 @@
-//! The system's settings around swap, read below a root so that tests can supply their own.
+//! Checks the system settings that affect swap.
+//!
+//! All files are read below a `root` directory, so that tests can supply their own.
 
 use std::fs;
 use std::path::Path;
@@ -11,15 +13,16 @@ use crate::size;
 use crate::sys::machine::ProcFile;
 use crate::sys::swap::Area;
 
-/// At 100 the kernel takes swap to be as costly as reading a file back; ours is cheaper.
+/// The lowest `vm.swappiness` that gets no warning. At 100 the kernel treats swapping as equal in cost to
+/// rereading a file, and swapping to denseram is cheaper than that.
 const LEAST_SWAPPINESS: u32 = 100;
 const ADVISED_SWAPPINESS: u32 = 150;
 
 const ARMBIAN: &str = "etc/default/armbian-zram-config";
-/// Armbian turns zswap off only while it sets up its own zram swap.
+/// Advice for Armbian, whose zram service is also what turns zswap off at boot.
 const ARMBIAN_ZSWAP: &str = "Without its zram, Armbian boots with zswap on: add zswap.enabled=0 to extraargs= in /boot/armbianEnv.txt.";
 
-/// `ours` are the running swap devices.
+/// Runs all the checks. `ours` holds the status of each running denseram swap device.
 pub fn examine(root: &Path, ours: &[&Status]) -> Vec<Finding> {
     let read = |path: &str| fs::read_to_string(root.join(path)).unwrap_or_default();
     let number = |knob: &str| {
@@ -71,7 +74,10 @@ fn zswap(enabled: &str, armbian: &str) -> Finding {
     })
 }
 
-/// earlyoom acts only when free swap is low too, and ours runs out of RAM long before it is full.
+/// Checks earlyoom's arguments. `None` if earlyoom is not running.
+///
+/// By default earlyoom acts only when free swap is low too, but denseram can run out of RAM long before its
+/// swap area is full.
 fn earlyoom(root: &Path) -> Option<Finding> {
     let processes = fs::read_dir(root.join("proc"))
         .ok()?
@@ -87,7 +93,7 @@ fn earlyoom(root: &Path) -> Option<Finding> {
     })
 }
 
-/// Other swap that the kernel fills before ours, or along with it.
+/// Reports zram swap, and any other swap area whose priority is at least as high as denseram's.
 fn rivals(root: &Path, ours: &[&Status]) -> Vec<Finding> {
     let is_ours = |swap: &Area| {
         ours.iter()
@@ -110,8 +116,10 @@ fn rivals(root: &Path, ours: &[&Status]) -> Vec<Finding> {
     findings
 }
 
-/// The step that takes zram's swap away, if that can be done with no program killed: all of it
-/// must fit in free RAM, and our swap must have room to take it again.
+/// Advice on turning zram swap off. `Err` if denseram has no swap yet, so that zram must stay on.
+///
+/// `swapoff` is advised only if it cannot get a program killed: zram's data must fit in half of the available
+/// RAM, and in denseram's free swap space.
 fn turn_off(root: &Path, paths: &str, zrams: &[Area], own: &[Area]) -> Result<String, String> {
     if own.is_empty() {
         return Err("Leave it on until our swap runs: systemctl enable --now denseram".into());
@@ -170,6 +178,8 @@ fn zram(root: &Path, zrams: &[Area], own: &[Area], priority: i32) -> Finding {
     }
 }
 
+/// Reports on `vm.KNOB`. `advice` is the recommended value and the drawback of the current one, or `None` if
+/// the current value is fine.
 fn sysctl(knob: &str, value: u32, advice: Option<(u32, &str)>) -> Finding {
     let Some((advised, cost)) = advice else {
         return Finding::new(knob, Grade::Good, value.to_string());

@@ -1,4 +1,4 @@
-//! `denseram generate`: files for a package to install, and for systemd at each boot.
+//! `denseram generate`: writes manual pages and completions for packages, and systemd drop-ins at each boot.
 
 mod ordering;
 
@@ -15,11 +15,11 @@ use crate::cli::Cli;
 
 #[derive(clap::Subcommand)]
 pub enum Files {
-    /// A manual page for the command and for each verb
+    /// Write a manual page for the command and for each verb
     Manuals { directory: PathBuf },
-    /// Completions for bash, fish and zsh
+    /// Write completions for bash, fish and zsh
     Completions { directory: PathBuf },
-    /// Drop-ins that order the services after the file systems that they need
+    /// Write systemd drop-ins that start the services after the file systems that they need
     Ordering {
         directory: PathBuf,
         #[command(flatten)]

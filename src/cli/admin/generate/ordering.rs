@@ -1,8 +1,8 @@
-//! What the two services must wait for at boot, which depends on the configuration.
+//! Writes the systemd drop-ins that order `denseram.service` and `denseram-swap.service` after mounts.
 //!
-//! They come after the mount unit of every directory above their paths, so systemd works out which of
-//! those exist. Some are left out: waiting for an optional disk that is absent would stall the boot, and
-//! waiting for the network would make a cycle.
+//! Each service is ordered after the mount unit of every directory above its configured paths. systemd
+//! ignores units that do not exist. Optional and network mounts are left out: waiting for an absent disk
+//! would stall the boot, and waiting for the network would create an ordering cycle.
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
@@ -13,8 +13,8 @@ use crate::cli::admin::tables::{self, FileSystem};
 use crate::config::Device;
 use crate::sys::systemd::mount_unit;
 
-/// A disk that is plugged in gets its name from udev moments after boot. This ends as soon as udev
-/// is idle, so an absent disk costs nothing more.
+/// Drop-in text that waits for udev, which creates the `/dev` names of plugged-in disks shortly after boot.
+/// The wait ends as soon as udev is idle, so an absent disk adds no delay.
 const AWAIT_UDEV: &str = "\
 After=systemd-udev-trigger.service
 [Service]
@@ -52,7 +52,7 @@ pub fn write(devices: &[Device], directory: &Path) -> io::Result<()> {
                 .iter()
                 .find(|entry| resolved(&entry.directory) == directory);
             let unit = native_unit(directory);
-            // systemd mounts a tmpfs on /tmp by itself.
+            // systemd may mount a tmpfs on /tmp without any fstab line, and swap cannot wait for a tmpfs.
             let usual = kind == Kind::Mounts || directory != Path::new("/tmp");
             line.or(unit.as_ref())
                 .map_or(usual, |entry| is_awaited(entry, kind))
@@ -64,7 +64,7 @@ pub fn write(devices: &[Device], directory: &Path) -> io::Result<()> {
                 .map(|mount| format!("After={}\n", mount_unit(mount))),
         );
         if kind == Kind::Mounts && !awaited.is_empty() {
-            // It mounts datasets that have no unit.
+            // ZFS datasets have no mount units; this service mounts them.
             text += "After=zfs-mount.service\n";
         }
         if paths.iter().any(|path| path.starts_with("/dev")) {
@@ -77,12 +77,12 @@ pub fn write(devices: &[Device], directory: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// A path without the symbolic links that can be seen this early.
+/// Resolves the symbolic links in `path`, as far as they are visible this early in the boot.
 fn resolved(path: &Path) -> PathBuf {
     const MOST_LINKS: usize = 40;
     let mut path = path.to_owned();
     for _ in 0..MOST_LINKS {
-        // A link may lead to a file system that is not mounted yet.
+        // `canonicalize` would fail on a link into a file system that is not mounted yet.
         let link = path
             .ancestors()
             .filter_map(|it| Some((it, fs::read_link(it).ok()?)))
@@ -103,7 +103,7 @@ fn resolved(path: &Path) -> PathBuf {
     path
 }
 
-/// The mount on `directory` that a unit file describes.
+/// Reads the systemd mount unit for `directory`. `None` if there is no such unit file.
 fn native_unit(directory: &Path) -> Option<FileSystem> {
     let name = mount_unit(directory);
     let text = UNIT_DIRECTORIES
@@ -124,9 +124,11 @@ fn native_unit(directory: &Path) -> Option<FileSystem> {
     })
 }
 
+/// True if the service for devices of this `kind` should start after the mount `entry`.
 fn is_awaited(entry: &FileSystem, kind: Kind) -> bool {
     let optional = ["nofail", "noauto", "_netdev", "x-systemd.automount"];
-    // systemd mounts a tmpfs after swap, so swap cannot wait for one, nor for what may be on one.
+    // systemd mounts a tmpfs after swap is on. So swap cannot wait for a tmpfs, or for a mount that may be
+    // built on top of one.
     let after_swap =
         ["tmpfs", "overlay", "denseram"].contains(&&*entry.kind) || entry.has_option("bind");
     (kind == Kind::Mounts || !after_swap)

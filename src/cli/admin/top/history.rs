@@ -1,4 +1,4 @@
-//! What `top` remembers, and the rates that follow from two readings.
+//! Keeps recent readings of each device for `top`, and computes rates from them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -7,26 +7,26 @@ use crate::cli::admin::Reading;
 use crate::device::Status;
 use crate::serve::Traffic;
 
-/// Five minutes at the usual interval.
+/// The number of chart points kept for each device: five minutes at the default interval.
 const KEPT_POINTS: usize = 300;
 
-/// Every device seen at the last sample, and which is on show.
+/// The history of every device in the latest sample, and the name of the device on screen.
 pub struct Watch {
     pub devices: BTreeMap<String, History>,
     chosen: Option<String>,
 }
 
-/// One device's past.
+/// The recent readings of one device.
 #[derive(Default)]
 pub struct History {
-    /// Its last answer.
+    /// The latest status that the device returned.
     pub status: Status,
-    /// Why there is no newer one.
+    /// The error from the latest status request, if that request failed.
     pub error: Option<String>,
     pub points: VecDeque<Point>,
-    /// Reads, writes and discards between the last two answers.
+    /// The rates of reads, writes and discards between the last two readings.
     pub rates: [Rate; 3],
-    /// Bytes a second to the backing store.
+    /// Bytes a second written to the backing store.
     pub flash_rate: f64,
 }
 
@@ -40,7 +40,7 @@ pub struct Point {
 pub struct Rate {
     pub requests: f64,
     pub bytes: f64,
-    /// The mean of the requests that were timed, if any were.
+    /// The mean latency of the timed requests. `None` if no request was timed in the interval.
     pub latency: Option<Duration>,
 }
 
@@ -64,7 +64,7 @@ impl Watch {
         }
     }
 
-    /// The position of the device on show: the first, if the chosen one is gone.
+    /// The index of the device on screen, or 0 if the chosen device no longer exists.
     pub fn selected(&self) -> usize {
         self.devices
             .keys()
@@ -84,7 +84,7 @@ impl History {
         if let Some(last) = self.points.back() {
             let seconds = time.duration_since(last.time).as_secs_f64();
             let (old, new) = (traffic(&self.status), traffic(&status));
-            // A new worker counts from zero.
+            // The request counters restart at zero when the worker process is replaced.
             let restarted = self.status.worker_pid != status.worker_pid;
             let old = if restarted { Default::default() } else { old };
             self.rates = std::array::from_fn(|kind| Rate::between(old[kind], new[kind], seconds));
@@ -110,7 +110,7 @@ impl History {
     }
 }
 
-/// In the order of [`History::rates`].
+/// The request counters for reads, writes and discards, in the order of [`DeviceHistory::rates`].
 pub fn traffic(status: &Status) -> [Traffic; 3] {
     [status.reads, status.writes, status.discards]
 }

@@ -18,12 +18,12 @@ use super::{Reading, flag_signals, read_all};
 use crate::device;
 use history::Watch;
 
-/// How long a key, a reading or a signal may wait to be noticed.
+/// The longest delay before the main loop notices a new reading or a signal.
 const TICK: Duration = Duration::from_millis(100);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Args)]
-#[command(after_help = "Keys: Tab or the arrows choose a device; q leaves.")]
+#[command(after_help = "Keys: Tab or the arrows choose a device; q quits.")]
 pub struct Args {
     /// The device to show first
     #[arg(value_parser = device::parse_name)]
@@ -58,7 +58,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     outcome.map(|()| ExitCode::SUCCESS)
 }
 
-/// On a thread of its own, so that a stuck device does not freeze the keyboard.
+/// Reads the status of all devices every `interval`. This runs on its own thread, so that a device that hangs
+/// does not freeze the keyboard.
 fn keep_reading(interval: Duration) -> Receiver<Sample> {
     let (sender, receiver) = mpsc::sync_channel(1);
     thread::spawn(move || {

@@ -1,4 +1,4 @@
-//! Draws a [`Watch`]. Everything fits 80×24; a larger terminal gives the chart more room.
+//! Draws the screen of `top`. Everything fits 80×24; a larger terminal gives the chart more room.
 
 use std::time::Duration;
 
@@ -76,7 +76,7 @@ fn draw_title(frame: &mut Frame, area: Rect, watch: &Watch, name: &str, status: 
 }
 
 fn totals_line(status: &Status) -> Line<'static> {
-    // Data on flash costs no RAM, and would flatter the ratio.
+    // Leave out data on flash: it uses no RAM, and would inflate the density.
     let on_flash = status
         .tiers
         .get("flash")
@@ -115,7 +115,7 @@ fn draw_chart(frame: &mut Frame, area: Rect, history: &History) {
         series(|point| point.data_bytes),
         series(|point| point.memory_bytes),
     );
-    // Both axes grow in round steps, so that they hold still.
+    // Round both axes up in large steps, so that they do not change with every reading.
     let minutes = (-data[0].0 / 60.0).ceil().max(1.0);
     let highest = history
         .points
@@ -244,7 +244,7 @@ fn table<'a>(
         .block(Block::bordered().title(title))
 }
 
-/// A name, then figures aligned to the right.
+/// A table row: a name, followed by right-aligned figures.
 fn row(name: &str, figures: impl IntoIterator<Item = String>) -> Row<'_> {
     let figures = figures
         .into_iter()

@@ -1,4 +1,4 @@
-//! zram-generator.conf and its drop-ins.
+//! Imports `zram-generator.conf` and its drop-ins.
 
 mod sections;
 
@@ -19,10 +19,12 @@ use crate::size::MIB;
 const DEFAULT_SIZE: &str = "min(ram / 2, 4096)";
 const ON: [&str; 5] = ["", "=1", "=yes", "=true", "=on"];
 const OFF: [&str; 4] = ["=0", "=no", "=false", "=off"];
-/// In MiB. Past a TiB, an expression with a suffix is surely the mistake that it looks like.
+/// The largest size accepted from an expression with a unit suffix, in MiB (1 TiB). zram-generator reads `4G`
+/// as 4 billion MiB, so a larger result is surely a mistake.
 const LARGEST_WITH_SUFFIX: f64 = (1 << 20) as f64;
 
-/// What `systemd.zram` says on the kernel's command line of the system that `main` is a part of.
+/// The value of `systemd.zram` on the kernel command line of the system that holds the file `main`. `None` if
+/// it is not set, or if the command line cannot be read.
 fn kernel_switch(main: &Path) -> Option<(bool, Place)> {
     let file = GENERATOR.root_of(main)?.join("proc/cmdline");
     let line = fs::read_to_string(&file).ok()?;
@@ -31,12 +33,13 @@ fn kernel_switch(main: &Path) -> Option<(bool, Place)> {
     Some((ON.contains(&is_on), Place::whole(&file)))
 }
 
-/// Whether the kernel's command line asks for a device, which then needs no file.
+/// True if the kernel command line turns zram-generator on. It then creates a device even without a file.
 pub fn is_asked_for(main: &Path) -> bool {
     kernel_switch(main).is_some_and(|(is_on, _)| is_on)
 }
 
-/// Reads `main`, which is the file at `path` if that exists, and then the drop-ins.
+/// Imports the main file and then its drop-ins. `main` is the text at `path`, or `None` if that file is
+/// missing.
 pub fn read(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyhow::Result<()> {
     let mut sections = Sections::default();
     GENERATOR.read_each(path, main, &mut draft.notes, |text, notes| {
@@ -51,7 +54,7 @@ pub fn read(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyhow::Resul
         ),
         None => {}
     }
-    // rpi-swap writes this one's settings at each boot.
+    // rpi-swap generates the settings of zram0 at each boot, so importing both would duplicate that device.
     if draft.tools.contains(&super::Tool::RpiSwap) {
         sections.zrams.remove(&0);
     }
@@ -74,7 +77,8 @@ pub fn read(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyhow::Resul
     Ok(())
 }
 
-/// One `[zramN]` on its way to a section. Each step takes the keys that it deals with.
+/// Converts one `[zramN]` section. Each step removes the keys that it handles from `zram`, and the keys left
+/// over are reported as having no equivalent.
 struct Conversion<'a> {
     zram: Zram,
     section: Section,
@@ -154,7 +158,7 @@ impl Conversion<'_> {
             match self.expression(&limit) {
                 Ok((_, 0.0)) => {}
                 Ok((expression, _)) => self.section.set("limit", expression, &limit.place),
-                // A device works without a limit, though not without a size.
+                // A limit that cannot be evaluated is only noted, as a device works without one.
                 Err(error) => self
                     .notes
                     .0
@@ -177,7 +181,8 @@ impl Conversion<'_> {
         Ok(())
     }
 
-    /// The expression that `zram-fraction` and `max-zram-size` amount to.
+    /// The size expression for the obsolete keys `zram-fraction` and `max-zram-size`. `None` if neither is
+    /// set.
     fn obsolete_size(&mut self) -> anyhow::Result<Option<Setting>> {
         let (fraction, most) = (self.take("zram-fraction"), self.take("max-zram-size"));
         let Some(place) = fraction
@@ -193,7 +198,7 @@ impl Conversion<'_> {
         };
         if most.is_none() {
             let note = "zram-fraction alone gets no cap, as in zram-generator 1.2, though its \
-                        manual speaks of 4096 MiB";
+                        manual gives a cap of 4096 MiB";
             self.notes.add(&place, note);
         }
         let share = format!("floor(ram * {fraction})");
@@ -204,11 +209,11 @@ impl Conversion<'_> {
         Ok(Some(Setting { text, place }))
     }
 
-    /// The same size in our words, and its value in MiB. Only suffixes differ: there they are
-    /// decimal factors, here binary units.
+    /// Translates a size expression to denseram's syntax, and also returns its value in MiB. The syntax
+    /// differs only in suffixes, which are decimal factors in zram-generator and binary units in denseram.
     fn expression(&mut self, Setting { text, place }: &Setting) -> anyhow::Result<(String, f64)> {
         let mut mistake = None;
-        // Ours takes a % right after a number for a share of RAM.
+        // Put a space before the modulo operator, as denseram reads `50%` as a share of RAM.
         let spaced = self
             .variables
             .fill_in(text)
@@ -265,7 +270,8 @@ impl Conversion<'_> {
         Ok((ours, mebibytes))
     }
 
-    /// Reads `primary(key=value,...) recompression... (options of recompression)`.
+    /// Imports `compression-algorithm`, whose form is `primary(key=value,...) secondary... (options)`. The
+    /// secondary algorithms and the options are for recompression.
     fn algorithm(&mut self) {
         let Some(Setting { text, place }) = self.take("compression-algorithm") else {
             return;

@@ -1,4 +1,4 @@
-//! zram-generator's `[zramN]` sections and variables, merged over all its files.
+//! Collects zram-generator's `[zramN]` sections and variables from all of its files.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,7 @@ use crate::config::import::ini::{self, Line};
 use crate::config::section::Setting;
 use crate::config::text::{Place, Text};
 
-/// The most that a variable may grow to as others are filled in.
+/// The longest value of a variable after other variables have been substituted, in bytes.
 const MAX_VALUE_BYTES: usize = 1024;
 
 pub struct Zram {
@@ -19,12 +19,12 @@ pub struct Zram {
 
 #[derive(Default)]
 pub struct Sections {
-    /// By their numbers.
+    /// The `[zramN]` sections, keyed by N.
     pub zrams: BTreeMap<u64, Zram>,
     pub variables: Variables,
 }
 
-/// Whether a line can only be zram-generator's.
+/// True if `line` has syntax that only zram-generator uses.
 pub fn owns(line: &str) -> bool {
     line.starts_with("set!") || ini::section_name(line).and_then(device_number).is_some()
 }
@@ -34,7 +34,7 @@ fn device_number(section: &str) -> Option<u64> {
 }
 
 impl Sections {
-    /// Lays a file's settings over those of the files before it.
+    /// Reads one file. Its settings override those of earlier files.
     pub fn read(&mut self, text: &Text, notes: &mut Notes) -> anyhow::Result<()> {
         let mut current = None;
         for line in ini::lines(text) {
@@ -44,7 +44,7 @@ impl Sections {
                     match current {
                         Some(number) => self.add(number, place)?,
                         None => {
-                            let note = format!("[{name}] is no [zramN] section, and is left out");
+                            let note = format!("[{name}] is not a [zramN] section, and is left out");
                             notes.add(&place, note);
                         }
                     }
@@ -55,7 +55,7 @@ impl Sections {
         Ok(())
     }
 
-    /// Adds a device, unless it is there.
+    /// Adds an empty section for device `number`, unless that device already has a section.
     pub fn add(&mut self, number: u64, place: Place) -> anyhow::Result<()> {
         if self.zrams.len() == MAX_DEVICES && !self.zrams.contains_key(&number) {
             return Err(place.error(format!("there may be at most {MAX_DEVICES} devices")));
@@ -84,12 +84,13 @@ impl Sections {
     }
 }
 
-/// The variables of `set!` whose commands only echo arithmetic, and so need not be run.
+/// The variables defined by `set!NAME = COMMAND`. Only commands that echo an arithmetic expression are
+/// supported, as their output is known without running them.
 #[derive(Default)]
 pub struct Variables(BTreeMap<String, String>);
 
 impl Variables {
-    /// False if only a shell could tell the value.
+    /// Defines a variable. Returns false, and leaves it undefined, if only a shell could compute its value.
     fn set(&mut self, name: &str, command: &str) -> bool {
         let value = echoed(command).map(|expression| self.fill_in(&expression));
         let value =
@@ -119,7 +120,7 @@ fn in_word(character: char) -> bool {
     character.is_ascii_alphanumeric() || "._".contains(character)
 }
 
-/// What a command prints, if it is an `echo` in which the shell would expand nothing.
+/// The text that `command` prints. `None` unless it is an `echo` in which the shell would expand nothing.
 fn echoed(command: &str) -> Option<String> {
     let words = command
         .trim_start_matches(['!', ' '])
