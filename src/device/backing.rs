@@ -1,4 +1,4 @@
-//! Opening a backing store, without ever harming what is not ours.
+//! Opens a backing store, after checking that overwriting it would harm nobody else's data.
 
 use std::fs::{self, File, Metadata, TryLockError};
 use std::io::{self, Seek, SeekFrom};
@@ -16,18 +16,20 @@ use crate::size::{self, MIB};
 use crate::store::{MAX_BACKING, MIN_BACKING};
 use crate::sys::{files, machine, retry_briefly, swap};
 
-/// A backing store that may be overwritten.
+/// A backing store that has passed all checks, and may be overwritten.
 pub struct Opened {
     pub file: File,
     pub path: PathBuf,
     pub bytes: u64,
     pub warning: Option<String>,
-    /// Whether the file is new, and so must go if the device does not come to be.
+    /// True if we created the file. It must then be deleted if creating the device fails.
     pub created: bool,
+    /// True if it holds data that is not ours, which `--force` allows us to erase.
     foreign: bool,
 }
 
-/// Opens and checks a backing store. One that exists is not changed.
+/// Opens and checks a backing store, and creates the file if it is missing. Existing contents are not
+/// changed.
 pub fn open(backing: &Backing, spec: &Spec) -> anyhow::Result<Opened> {
     let path = resolve(&backing.path)?;
     let about = || format!("cannot use {} as backing store", path.display());
@@ -49,14 +51,14 @@ pub fn reopen(path: &Path, spec: &Spec) -> anyhow::Result<File> {
     Ok(open(backing, spec)?.file)
 }
 
-/// Takes the place of a backing store that is gone. Every read and write of it fails.
+/// Makes an empty file that cannot grow, to replace a backing store that is gone. Every read and write fails.
 pub fn stand_in() -> io::Result<File> {
     let file = rustix::fs::memfd_create("gone", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::GROW)?;
     Ok(file.into())
 }
 
-/// Fails unless the backing store that the process `keeper` holds could be opened again.
+/// Fails unless the backing store's path still leads to the file that the process `keeper` has open.
 pub fn check_reopens(record: &Record, keeper: u64) -> anyhow::Result<()> {
     let Some((path, fd)) = record.backing.as_ref().zip(record.fds.backing) else {
         return Ok(());
@@ -71,7 +73,8 @@ pub fn check_reopens(record: &Record, keeper: u64) -> anyhow::Result<()> {
 }
 
 impl Opened {
-    /// Makes it ours: allocates a file, and erases what would identify foreign contents.
+    /// Takes the backing store into use. A file is made private and allocated, and foreign signatures are
+    /// erased.
     pub fn claim(&self) -> anyhow::Result<()> {
         let facts = self.file.metadata()?;
         if facts.is_file() {
@@ -97,7 +100,7 @@ impl Opened {
     }
 }
 
-/// The real path of a backing store, which need not exist yet.
+/// The canonical path of a backing store. Only its directory has to exist.
 pub fn resolve(path: &Path) -> anyhow::Result<PathBuf> {
     let absolute = std::path::absolute(path)?;
     let beside = || {
@@ -138,12 +141,12 @@ fn check_place(path: &Path, spec: &Spec) -> anyhow::Result<()> {
         is_block || facts.is_file() || !path.exists(),
         "it is neither a plain file nor a block device"
     );
-    // A new device cannot exist yet, but its number and name can have been promised.
+    // A missing path under /dev is meant as a block device, so do not create a file there.
     ensure!(
         is_block || path.exists() || !path.starts_with("/dev") || path.starts_with("/dev/shm"),
         "there is no such device"
     );
-    // A dead device has no lock on its backing store, and still has pages there.
+    // A device whose processes have died holds no lock on its backing store, but still has pages there.
     for other in client::records().filter(|it| it.name != spec.name && it.has_lasting_region()) {
         let theirs = other.backing.and_then(|path| fs::metadata(path).ok());
         ensure!(
@@ -169,13 +172,13 @@ fn check_place(path: &Path, spec: &Spec) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Opens or creates it, unless anyone else is using it.
+/// Opens the backing store, or creates it if `created` is true. Fails if anyone else is using it.
 fn open_alone(path: &Path, created: bool) -> anyhow::Result<File> {
     if !created {
         check_unused(path, &fs::metadata(path)?)?;
     }
     let mut options = File::options();
-    // On a block device O_EXCL fails while it, or a partition of it, is mounted or claimed.
+    // On a block device, O_EXCL fails while the device or one of its partitions is mounted or claimed.
     options
         .read(true)
         .write(true)
@@ -199,7 +202,7 @@ fn open_alone(path: &Path, created: bool) -> anyhow::Result<File> {
     Ok(file)
 }
 
-/// Checks its file system, size and contents.
+/// Checks the backing store's file system, size and contents.
 fn examine(
     mut file: File,
     path: &Path,
@@ -234,7 +237,7 @@ fn examine(
         size::format(present)
     );
 
-    // With --force, all that matters is whether the start must be cleared.
+    // With --force, we only need to know whether the first MiB must be erased.
     let searched = if backing.force {
         present.min(MIB)
     } else {
@@ -267,7 +270,7 @@ fn check_unused(path: &Path, facts: &Metadata) -> anyhow::Result<()> {
     {
         bail!("it is mounted on {}", directory.display());
     }
-    // Other paths are looked at only if it has any, since a dead mount can hang `stat`.
+    // Search other paths only if the file has other hard links, because `stat` can hang on a dead mount.
     let under = if facts.nlink() > 1 {
         Path::new("/")
     } else {

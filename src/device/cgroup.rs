@@ -1,5 +1,6 @@
-//! Giving a device a cgroup of its own, so that it is not killed, limited or frozen along with
-//! whoever created it. Memory stays charged where it was first touched, so this comes first.
+//! Gives a device its own cgroup, so that it is not killed, limited or frozen along with its creator.
+//!
+//! Memory stays charged to the cgroup that first touched it, so `create` does this before it allocates.
 
 use std::fs;
 use std::io::{ErrorKind, Read, Write};
@@ -18,16 +19,17 @@ use crate::daemon::registry::Entry;
 use crate::store::SharedRegion;
 use crate::sys::{cgroup, programs, systemd};
 
-/// systemd neither stops the scope by itself nor ever kills what is in it.
+/// With these properties, systemd never stops the scope by itself, and never kills its processes.
 const SCOPE_PROPERTIES: [&str; 4] = [
     "DefaultDependencies=no",
     "RefuseManualStop=yes",
     "SendSIGKILL=no",
     "MemorySwapMax=0",
 ];
-/// Scopes have these from systemd 253 on.
+/// Scopes accept these properties from systemd 253 on.
 const NEWER_PROPERTIES: [&str; 2] = ["OOMPolicy=continue", "ManagedOOMPreference=omit"];
-/// Longer than systemd gives the services that use the device to stop.
+/// For a scope that must stop before file systems are unmounted at shutdown. The timeout is longer than the
+/// time that systemd gives the services which use the device to stop.
 const SHUTDOWN_PROPERTIES: [&str; 3] = [
     "Conflicts=umount.target",
     "Before=umount.target",
@@ -37,20 +39,20 @@ const SYSTEMD_TIMEOUT: Timespec = Timespec {
     tv_sec: 30,
     tv_nsec: 0,
 };
-/// The inode of the machine's own PID namespace.
+/// The inode number of the host's PID namespace.
 const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
-/// Where a device's processes are.
+/// The cgroup that a device's processes were put in.
 #[derive(Default)]
 pub struct Placement {
-    /// See the fields of the same meaning in [`Record`](crate::daemon::record::Record).
+    /// This field and the next are saved in [`Record`](crate::daemon::record::Record), which describes them.
     pub cgroup: Option<PathBuf>,
     pub ends_at_shutdown: bool,
-    /// What the device dies with, if that is not the machine.
+    /// Set if the device would stop along with something else, such as a container or a login session.
     pub warning: Option<String>,
 }
 
-/// Moves this process, from which the device's own descend.
+/// Moves this process into the device's cgroup. The device's processes descend from it, and so start there.
 pub fn enter(spec: &Spec, entry: &Entry) -> Placement {
     if spec.supervised {
         if spec.is_swap() {
@@ -60,8 +62,9 @@ pub fn enter(spec: &Spec, entry: &Entry) -> Placement {
     }
     let warn = |owner, why| {
         format!(
-            "it stays in {owner}: it is limited and frozen with that, and stops until `denseram \
-             recover` if that is killed, as by a logout or a service's stop ({why:#})"
+            "it stays in {owner}: the limits and freezes there apply to the device too, and if \
+             a logout or a service's stop kills the processes there, the device stops until you \
+             run `denseram recover` ({why:#})"
         )
     };
     move_out(spec, entry).unwrap_or_else(|why| Placement {
@@ -70,8 +73,8 @@ pub fn enter(spec: &Spec, entry: &Entry) -> Placement {
     })
 }
 
-/// Takes a keeper that is in the root cgroup, as after a takeover, back into the device's own. That is
-/// made anew if it has ended with the old processes.
+/// Moves a keeper from the root cgroup back into the device's own, as is needed after a standby has taken
+/// over. If the device's cgroup ended with the old processes, a new one is made.
 pub fn restore(record: &Record) -> anyhow::Result<()> {
     let (entry, Ok(root), false) = (record.entry(), cgroup::root(), record.supervised) else {
         return Ok(());
@@ -84,7 +87,7 @@ pub fn restore(record: &Record) -> anyhow::Result<()> {
     let mut own = path_of(status.worker_pid);
     if own.is_none() {
         let spec = Spec::of(record, &SharedRegion::attach(record.region)?);
-        // `create` has warned of a machine that gives a device no cgroup.
+        // `create` has already warned the user if this machine cannot give a device a cgroup.
         let Ok(Placement { cgroup, .. }) = move_out(&spec, &entry) else {
             return Ok(());
         };
@@ -95,7 +98,7 @@ pub fn restore(record: &Record) -> anyhow::Result<()> {
         own = path_of(std::process::id());
     }
     let directory = root.join(own.unwrap_or_default().trim_start_matches('/'));
-    // The keeper comes first, so that any later worker is there too.
+    // Move the keeper first, so that any worker which it forks meanwhile starts in the right cgroup.
     let admitted = cgroup::admit(&directory, status.keeper_pid)
         .map_err(anyhow::Error::from)
         .and_then(|()| {
@@ -114,7 +117,7 @@ fn move_out(spec: &Spec, entry: &Entry) -> anyhow::Result<Placement> {
         "only root can give it a cgroup of its own"
     );
     let root = cgroup::root()?;
-    // Only the machine's root cgroup lacks this file.
+    // Only the host's root cgroup lacks `cgroup.type`. If our root has the file, we are in a container.
     let warning = (root.join("cgroup.type").exists() || is_in_container())
         .then(|| "it was created in a container, and loses its data when that stops".into());
     if systemd::is_running() {
@@ -130,7 +133,7 @@ fn move_out(spec: &Spec, entry: &Entry) -> anyhow::Result<Placement> {
             });
         }
     }
-    // The same name each time, so that a creation that is killed leaves at most one behind.
+    // Use the same name each time, so that repeated kills of `create` leave at most one cgroup behind.
     let tag = xxhash_rust::xxh3::xxh3_64(entry.directory.as_os_str().as_bytes()) as u32;
     let directory = root.join(format!("{CGROUP_PREFIX}{}-{tag:08x}", spec.name));
     match fs::create_dir(&directory) {
@@ -147,11 +150,13 @@ fn move_out(spec: &Spec, entry: &Entry) -> anyhow::Result<Placement> {
     })
 }
 
-/// At shutdown systemd unmounts the device, or turns its swap off, in the usual order while the
-/// scope still runs. Only a backing file and a kept directory need more: the device must end before
-/// the file systems that they are on can be unmounted. Units stop in the reverse of this order.
+/// The scope's properties that order it at shutdown. Empty if no order is needed.
+///
+/// At shutdown, systemd unmounts the device or turns its swap off in the usual order, while the scope still
+/// runs. Only a backing file and a kept directory need more: the device must end before the file systems that
+/// hold them are unmounted. Units stop in the reverse of the order that is given here.
 fn shutdown_order(spec: &Spec) -> Vec<String> {
-    // A property's value is unescaped once more.
+    // Double the backslashes, because systemd unescapes a property's value once more.
     let after = |mount: PathBuf| {
         format!(
             "After={}",
@@ -165,8 +170,9 @@ fn shutdown_order(spec: &Spec) -> Vec<String> {
     let mut order = Vec::from_iter(backing.map(after));
     if let (Usage::Mount(directory), Some(_)) = (&spec.usage, spec.file_system.persist) {
         order.extend(mount_under(directory, spec).map(after));
-        // systemd would not move journald aside, so we unmount it, once the services have stopped.
-        // The unit of a line of fstab is waiting for us just now, and must not be waited for.
+        // systemd would not make journald close its files there. So we unmount the directory ourselves, after
+        // the services have stopped. A mount from fstab is the exception: its unit is waiting for this very
+        // command, so ordering the scope after that unit would deadlock.
         if !spec.file_system.ends_when_unmounted {
             order.push(after(directory.canonicalize().unwrap_or(directory.clone())));
             order.push("Before=local-fs.target".into());
@@ -220,7 +226,7 @@ fn enter_scope(root: &Path, name: &str, newer: &[&str], order: &[String]) -> any
 fn join_placeholder(root: &Path, unit: &str, placeholder: &mut Child) -> anyhow::Result<()> {
     let pipes = placeholder.stdin.as_mut().zip(placeholder.stdout.as_mut());
     let (input, output) = pipes.context("the placeholder has no pipes")?;
-    // It echoes only once it is in the scope.
+    // `cat` starts only once it is inside the scope, so its echo shows that the scope exists.
     input.write_all(b"\n")?;
     ensure!(
         poll(
@@ -234,8 +240,8 @@ fn join_placeholder(root: &Path, unit: &str, placeholder: &mut Child) -> anyhow:
     Ok(cgroup::join(&root.join(path.trim_start_matches('/')))?)
 }
 
-/// The mount point above a file, which need not exist yet. `None` for a block device. A device that
-/// gets a new scope is mounted already, and its own mount does not count.
+/// The mount point of the file system that holds `file`, which need not exist yet. `None` for a block device.
+/// Our own device's mount is ignored: it already exists when a running device gets a new scope.
 fn mount_under(file: &Path, spec: &Spec) -> Option<PathBuf> {
     let is_known = |path: &Path| super::backing::resolve(path).ok();
     let path = file.ancestors().find_map(is_known)?;
@@ -255,7 +261,8 @@ fn is_in_container() -> bool {
         .is_ok_and(|namespace| namespace.ino() != INITIAL_PID_NAMESPACE)
 }
 
-/// `None` in the machine's root cgroup, which nothing kills, limits or freezes.
+/// Describes the cgroup or container that this process is in, for a warning. `None` in the host's root
+/// cgroup, which nothing kills, limits or freezes.
 fn describe_owner() -> Option<String> {
     let mut paths = cgroup::memberships("self")
         .into_iter()
@@ -266,8 +273,8 @@ fn describe_owner() -> Option<String> {
     }
 }
 
-/// A login session's processes are frozen before a suspend and killed at its end, and swap must
-/// outlast both. A service stays where its unit put it.
+/// Leaves a login session's cgroup. A session's processes are frozen before a suspend and killed at logout,
+/// and swap must keep running through both. A service stays in its unit's cgroup.
 fn leave_session() {
     if cgroup::path_of("self").is_some_and(|path| path.starts_with("/user.slice/")) {
         let _ = cgroup::join_root();

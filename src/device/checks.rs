@@ -1,4 +1,4 @@
-//! What can be checked before anything is created.
+//! Validates a device's settings, before anything is created.
 
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
@@ -15,7 +15,7 @@ use crate::store::{MAX_BACKING, MAX_SIZE, MIN_BACKING};
 const MIN_SIZE: u64 = MIB;
 const SYNC_INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(366 * 86_400)];
 
-/// Accepts a device's size.
+/// Checks that a device's size is within the supported range.
 pub fn check_size(bytes: u64) -> Result<u64, String> {
     if (MIN_SIZE..=MAX_SIZE).contains(&bytes) {
         return Ok(bytes);
@@ -31,7 +31,7 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     size::parse(text).and_then(check_size)
 }
 
-/// Accepts a limit that some device could have, or 0 for none.
+/// Checks that a memory limit is large enough for the smallest possible device. 0 means no limit.
 pub fn check_any_limit(bytes: u64) -> Result<u64, String> {
     let limit = Some(bytes).filter(|&bytes| bytes > 0);
     let smallest = MemoryPlan::new(Inputs {
@@ -49,7 +49,7 @@ pub fn check_any_limit(bytes: u64) -> Result<u64, String> {
     checked.map(|()| bytes).map_err(|error| error.to_string())
 }
 
-/// Accepts a backing store's size.
+/// Checks that a backing store's size is within the supported range.
 pub fn check_backing_size(bytes: u64) -> Result<u64, String> {
     if (MIN_BACKING..=MAX_BACKING).contains(&bytes) {
         return Ok(bytes);
@@ -67,7 +67,7 @@ pub fn parse_sector_size(text: &str) -> Result<u32, String> {
     }
 }
 
-/// Reads the time between syncs. Zero means that there are none.
+/// Parses the time between syncs. Zero means that there are no periodic syncs.
 pub fn parse_interval(text: &str) -> Result<Duration, String> {
     let [least, most] = SYNC_INTERVALS;
     match humantime::parse_duration(text) {
@@ -79,7 +79,7 @@ pub fn parse_interval(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// Accepts the form of an NBD address.
+/// Checks the syntax of an NBD export's address, without listening on it.
 pub fn check_address(text: &str) -> Result<String, String> {
     nbd::Endpoint::parse(text).map(|_| text.into())
 }
@@ -92,7 +92,8 @@ pub fn check_rights(spec: &Spec) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The spec with a block device's size in whole pages, and its mount point absolute.
+/// Checks `spec`, and returns a copy with a block device's size rounded up to whole pages, and with an
+/// absolute mount point.
 pub fn checked(spec: &Spec) -> anyhow::Result<Spec> {
     check_size(spec.size).map_err(anyhow::Error::msg)?;
     let unit = match spec.usage {
@@ -110,7 +111,7 @@ pub fn checked(spec: &Spec) -> anyhow::Result<Spec> {
     Ok(spec)
 }
 
-/// Accepts a kept directory's subdirectories, with colons between them.
+/// Parses a colon-separated list of subdirectories of a kept directory.
 pub fn parse_pass_through(text: &str) -> Result<Vec<PathBuf>, String> {
     let parse = |part: &str| {
         let path = PathBuf::from_iter(

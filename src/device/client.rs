@@ -1,4 +1,4 @@
-//! Asking a device's worker.
+//! The client side of a device's control socket: the commands that query or change a running device.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -18,13 +18,14 @@ use crate::daemon::shared_state::{Field, SharedState};
 use crate::store::SharedRegion;
 use crate::sys::{cgroup, process, swap};
 
-/// A worker that is being replaced answers well within this.
-/// Longer than a keeper waits for a new program, so that the client hears how an upgrade ended.
+/// How long to wait for the worker's reply. It covers the replacement of a worker. It is also longer than a
+/// keeper waits for a new program, so that the client learns how an upgrade ended.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(150);
 const POLL: Duration = Duration::from_millis(50);
+/// While waiting for the command lock, how often to check whether the device's processes have died.
 const LOOK_FOR_DEATH: Duration = Duration::from_secs(1);
 
-/// The devices that are not known to have ended, in order.
+/// The sorted names of all devices, except those whose processes are known to have ended.
 pub fn names() -> anyhow::Result<Vec<String>> {
     let mut names = registry::names()?;
     names.retain(|name| Entry::new(name).is_ok_and(|entry| !entry.has_ended()));
@@ -44,7 +45,7 @@ pub(super) fn load(entry: &Entry) -> anyhow::Result<Record> {
     entry.load()?.ok_or_else(|| no_such_device(&entry.name))
 }
 
-/// Waits until no other command is changing the device, and keeps them off it.
+/// Takes the device's command lock, which lets only one command at a time change the device.
 pub(super) fn lock(name: &str) -> anyhow::Result<(Entry, CommandLock)> {
     let entry = Entry::new(name)?;
     if !entry.directory.exists() {
@@ -54,13 +55,14 @@ pub(super) fn lock(name: &str) -> anyhow::Result<(Entry, CommandLock)> {
     Ok((entry, lock))
 }
 
-/// The same for a verb that needs the worker. A device whose processes have died is served again.
+/// Like [`lock`], for a command that needs the worker. If the device's processes have died, restarts them.
 pub(super) fn lock_served(name: &str) -> anyhow::Result<(Entry, CommandLock)> {
     let (entry, command) = lock(name)?;
     revive::ensure_served(&entry).map(|()| (entry, command))
 }
 
-/// Takes the command lock. A sync that has it may be waiting for a device that has died.
+/// Waits for the command lock, and gives up if `may_wait` fails. A sync that holds the lock may be blocked on
+/// a device whose processes have died, so this restarts such a device while it waits.
 pub(super) fn wait_for_turn(
     entry: &Entry,
     may_wait: impl Fn() -> anyhow::Result<()>,
@@ -78,7 +80,7 @@ pub(super) fn wait_for_turn(
     })
 }
 
-/// The records that can be read, of dead devices too.
+/// Every device record that can be read, including those of devices whose processes have died.
 pub(super) fn records() -> impl Iterator<Item = Record> {
     let names = registry::names().unwrap_or_default().into_iter();
     names.filter_map(|name| Entry::new(&name).ok()?.load().ok()?)
@@ -108,7 +110,8 @@ pub(super) fn ended(entry: &Entry) -> anyhow::Error {
     }
 }
 
-/// Every request is harmless to repeat, so one that a dying worker dropped is sent again.
+/// Sends a request to the worker, and returns the reply. If a dying worker drops the request, it is sent
+/// again. Every request is harmless to repeat.
 fn ask(entry: &Entry, request: &Request) -> anyhow::Result<Reply> {
     let name = &entry.name;
     let mut tries = 0;
@@ -135,13 +138,13 @@ pub(super) fn ask_status(entry: &Entry) -> anyhow::Result<Status> {
     }
 }
 
-/// Has the worker tell its file system now how much room there is. It does so for every status.
+/// Makes the worker update the free space that its file system reports. Any status request has that effect.
 pub(super) fn update_free_space(entry: &Entry) -> anyhow::Result<()> {
     ask_status(entry).map(drop)
 }
 
-/// The state of a device. It waits for no other command, so that monitoring goes on beside a long
-/// `remove`, unless the device turns out to be in mid-creation or mid-removal.
+/// The status of a device. This normally takes no lock, so that monitoring works during a long `remove`. It
+/// waits for the command lock only if the device seems to be half created or half removed.
 pub fn status(name: &str) -> anyhow::Result<Status> {
     let entry = Entry::new(name)?;
     let read = || anyhow::Ok((load(&entry)?, ask_status(&entry)?));
@@ -171,7 +174,7 @@ pub fn status(name: &str) -> anyhow::Result<Status> {
     Ok(status)
 }
 
-/// Serves a device again if its processes have died.
+/// Restarts the device's processes if they have died.
 pub fn ensure_served(name: &str) -> anyhow::Result<()> {
     lock_served(name).map(drop)
 }
@@ -205,16 +208,16 @@ pub fn set(name: &str, changes: &Changes) -> anyhow::Result<()> {
         .sync_interval
         .map(|interval| set_sync_interval(&entry, interval))
         .transpose()?;
-    // The change stands even if a lower limit calls for a smaller swap area, and that cannot be had.
+    // A lower limit may call for a smaller swap area. If shrinking the area fails, the new limit still holds.
     if let Err(error) = swap_share::fit_area(&load(&entry)?) {
         super::warn(format_args!("its swap area keeps its size: {error:#}"));
     }
     Ok(())
 }
 
-/// Starts the time to the next sync anew.
+/// Sets the time between syncs, and restarts the countdown to the next sync.
 fn set_sync_interval(entry: &Entry, interval: Duration) -> anyhow::Result<()> {
-    // A keeper of an earlier release does not look for it.
+    // A keeper from an earlier release would not notice the new interval.
     hand_over_unless_ours(entry)?;
     let mut record = load(entry)?;
     record.mount.sync_interval = interval;
@@ -226,13 +229,13 @@ fn set_sync_interval(entry: &Entry, interval: Duration) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The device that was created to be mounted on `directory`, a path without symbolic links.
+/// The name of the device that was created to be mounted on `directory`, a path without symbolic links.
 pub fn mounted_on(directory: &Path) -> Option<String> {
     let is_it = |record: &Record| matches!(&record.usage, Usage::Mount(own) if own == directory || own.canonicalize().is_ok_and(|it| it == directory));
     records().find(is_it).map(|record| record.name)
 }
 
-/// Makes a device as dense as it gets, reporting progress in thousandths.
+/// Compresses a device's data as densely as possible, reporting progress in thousandths.
 pub fn compact(name: &str, progress: impl Fn(u32)) -> anyhow::Result<()> {
     follow(name, &Request::Compact, progress).map(drop)
 }
@@ -245,7 +248,7 @@ pub fn check(name: &str, progress: impl Fn(u32)) -> anyhow::Result<CheckReport> 
     }
 }
 
-/// Moves the pages that have been `idle` to flash, reporting progress in thousandths.
+/// Moves the pages that have been unused for `idle` to flash, reporting progress in thousandths.
 pub fn write_back(name: &str, idle: Duration, progress: impl Fn(u32)) -> anyhow::Result<()> {
     follow(
         name,
@@ -257,7 +260,8 @@ pub fn write_back(name: &str, idle: Duration, progress: impl Fn(u32)) -> anyhow:
     .map(drop)
 }
 
-/// The worker does one job at a time. Other commands may come between the requests.
+/// Starts `job`, and polls until it has finished. The worker runs one job at a time. The command lock is
+/// released between polls, so other commands can run meanwhile.
 fn follow(name: &str, job: &Request, progress: impl Fn(u32)) -> anyhow::Result<Reply> {
     let (mut request, region) = (job.clone(), load(&lock_served(name)?.0)?.region);
     loop {
@@ -283,13 +287,13 @@ fn follow(name: &str, job: &Request, progress: impl Fn(u32)) -> anyhow::Result<R
     }
 }
 
-/// Hands a live device to this program.
+/// Makes this program's executable take over serving a live device.
 pub fn upgrade(name: &str) -> anyhow::Result<()> {
     let (entry, _command) = lock_served(name)?;
     hand_over(&entry)
 }
 
-/// The same for one who has the lock, unless this program serves it already.
+/// Upgrades the device, unless this executable already serves it. The caller holds the command lock.
 pub(super) fn hand_over_unless_ours(entry: &Entry) -> anyhow::Result<()> {
     let program = |process: &str| std::fs::metadata(format!("/proc/{process}/exe"));
     let keeper = ask_status(entry)?.keeper_pid.to_string();
@@ -302,19 +306,20 @@ pub(super) fn hand_over_unless_ours(entry: &Entry) -> anyhow::Result<()> {
 fn hand_over(entry: &Entry) -> anyhow::Result<()> {
     let (name, before) = (&entry.name, ask_status(entry)?);
     let is_swap = matches!(load(entry)?.usage, Usage::Swap { .. });
-    // An older release has not set them.
+    // An older release may not have forbidden hibernation, or set the kernel's settings for swap.
     let prepare = || hibernation::forbid(name).and(Sysctls::lock(&entry.directory)?.prepare());
     if let Some(Err(why)) = is_swap.then(prepare) {
         super::warn(route::unprepared(&why));
     }
     ask(entry, &Request::Upgrade)?;
-    // The old worker takes no further request, so the answer comes from its successor.
+    // The old worker takes no further request, so this status comes from the next worker.
     let after = ask_status(entry)?;
     ensure!(
         after.keeper_pid != before.keeper_pid,
         "this denseram could not serve {name}, so the old one goes on; the device's log has the reason"
     );
-    // The keeper raises the format in a moment. Until then the lock keeps an older release away.
+    // The new keeper soon converts the region to the current format. Until then, keep the command lock, so
+    // that an older release cannot take the device over.
     for _ in 0..100 {
         if ask_status(entry)?.format == Some(crate::store::FORMAT_VERSION) {
             break;
@@ -324,7 +329,7 @@ fn hand_over(entry: &Entry) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Returns once a device has been removed. Should all its processes die, it is served again.
+/// Waits until a device has been removed. If all of its processes die meanwhile, restarts them.
 pub fn wait_until_gone(name: &str) -> anyhow::Result<()> {
     let entry = Entry::new(name)?;
     let region = || anyhow::Ok(entry.load()?.map(|record| record.region));
@@ -333,7 +338,7 @@ pub fn wait_until_gone(name: &str) -> anyhow::Result<()> {
         if let Ok(lock) = File::open(entry.path("lock")) {
             lock.lock_shared()?;
         }
-        // `remove` erases the record just after it has ended the processes.
+        // Wait for any `remove` to finish: it erases the record just after it has ended the processes.
         let _command = lock(name);
         if ours.is_none() || region()? != ours {
             return Ok(());

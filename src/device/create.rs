@@ -1,5 +1,7 @@
-//! Creating a device. The work is done by a child that no signal from the terminal reaches, and
-//! that undoes everything unless its parent is still there to hear of success.
+//! Creates a device.
+//!
+//! A child process does the work, in its own session, so that no signal from the terminal interrupts it. The
+//! child undoes everything unless its parent is still there to acknowledge success.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -36,7 +38,8 @@ const ENDING_SIGNALS: [i32; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP];
 /// It forks, so no other thread may be running.
 pub fn create(spec: &Spec) -> anyhow::Result<String> {
     checks::check_rights(spec)?;
-    // Caught before the first file is made. The child inherits that, until it has its own session.
+    // Catch these signals before the first file is made. The child inherits the handlers, which protect it
+    // until it has its own session.
     let interrupted = Arc::new(AtomicBool::new(false));
     let hooks =
         ENDING_SIGNALS.map(|signal| signal_hook::flag::register(signal, interrupted.clone()));
@@ -52,7 +55,7 @@ fn create_unless(spec: &Spec, interrupted: &AtomicBool) -> anyhow::Result<String
         true => Err(anyhow!("interrupted; nothing was created")),
         false => Ok(()),
     };
-    // Both processes hold it, and whichever outlives the other clears it.
+    // The parent and the child both hold the command lock, and whichever ends last cleans it up.
     let entry = Entry::new(&spec.name)?;
     let command = client::wait_for_turn(&entry, check)?;
     if let Some(device) = resume(spec, &entry)? {
@@ -98,8 +101,9 @@ fn create_unless(spec: &Spec, interrupted: &AtomicBool) -> anyhow::Result<String
     outcome
 }
 
-/// Serves a dead device of the same name again, since creating another would destroy its data. Returns
-/// its address if it is what `spec` asks for, and `None` if there is no such device.
+/// If a device of this name has data but no processes, restarts it, since a new device would destroy that
+/// data. Returns its address if it matches `spec`, and fails if it does not. `None` if there is no such
+/// device.
 fn resume(spec: &Spec, entry: &Entry) -> anyhow::Result<Option<String>> {
     let dead = entry.load().ok().flatten().filter(|_| entry.has_ended());
     let Some((state, record)) = dead.and_then(|it| Some((revive::lasting_state(&it)?, it))) else {
@@ -107,7 +111,7 @@ fn resume(spec: &Spec, entry: &Entry) -> anyhow::Result<Option<String>> {
     };
     revive::ensure_served(entry).map_err(|error| {
         anyhow!(
-            "{error:#}. Mend that, or drop its data with `denseram remove --force {}`",
+            "{error:#}. Fix that, or drop its data with `denseram remove --force {}`",
             spec.name
         )
     })?;
@@ -148,7 +152,7 @@ fn build_for(spec: &Spec, mut parent: UnixStream) {
     }
 }
 
-/// What exists so far.
+/// Everything that has been created so far, so that a failure can undo it.
 #[derive(Default)]
 struct Builder {
     name: Option<(Entry, File)>,
@@ -165,7 +169,7 @@ impl Builder {
         let swap = spec.is_swap();
         let lock = self.take_name(&spec.name)?;
         let entry = Entry::new(&spec.name)?;
-        // Only now, since taking the name unmounts what a dead device has left.
+        // Check the mount point only after taking the name, which unmounts what a dead device has left there.
         let mut _closed = None;
         if let Usage::Mount(directory) = &spec.usage {
             mount_point::check(directory, spec.file_system.persist.is_some())?;
@@ -174,7 +178,7 @@ impl Builder {
                 persist::check(&real, &spec.file_system.pass_through)?;
             }
         }
-        // Before the queues are counted: the creator's cgroup may allow fewer processors.
+        // This must come before the queues are sized, because the creator's cgroup may allow fewer CPUs.
         let placement = cgroup::enter(spec, &entry);
         self.cgroup = placement.cgroup.clone();
         let mut warnings = Vec::from_iter(placement.warning);
@@ -188,7 +192,7 @@ impl Builder {
             .as_ref()
             .filter(|backing| backing.created)
             .map(|backing| backing.path.clone());
-        // Examined before anything is locked, since it takes a few mebibytes for a moment.
+        // Examine the kernel before any memory is locked, because that briefly takes a few MiB.
         let kernel = swap.then(probe::Kernel::examine);
 
         let mut fds = self.launch.open_common(&entry, lock)?;
@@ -245,7 +249,7 @@ impl Builder {
         finished.map(|()| device)
     }
 
-    /// The steps after which there is a record to undo.
+    /// The steps that follow once the route exists. If one fails, the caller needs `record` to undo the rest.
     fn finish(
         &mut self,
         spec: &Spec,
@@ -295,7 +299,8 @@ impl Builder {
         Ok(())
     }
 
-    /// Opens what only a swap device needs. Returns the probe, if there can be one.
+    /// Opens what only a swap device needs. Returns the probe, or `None` after adding a warning that says why
+    /// there is none.
     fn prepare_swap(
         &mut self,
         spec: &Spec,
@@ -315,7 +320,7 @@ impl Builder {
 
     fn take_name(&mut self, name: &str) -> anyhow::Result<File> {
         let entry = Entry::new(name)?;
-        // The socket counts too, in case a cleaner has deleted the lock's file.
+        // Check the control socket too, in case a cleaner of temporary files has deleted the lock file.
         let Some(lock) = entry.lock_once_ended()?.filter(|_| entry.has_ended()) else {
             return Err(name_is_taken(name));
         };
@@ -381,7 +386,8 @@ fn turn_swap_on(
     entry.save(record)
 }
 
-/// Notes the region in `record` as soon as it exists, since only a removal frees it.
+/// Creates the shared memory region. Its id is put in `record` even if a later step fails, because the region
+/// outlives every process, and only a removal frees it.
 fn make_region(
     spec: &Spec,
     record: &mut Record,
@@ -411,7 +417,7 @@ fn make_region(
             .as_ref()
             .and_then(|backing| backing.write_budget),
     );
-    // Any device is better off unswapped, but only swap cannot do without.
+    // Every device benefits from staying out of swap, but only swap would deadlock otherwise.
     match shared_region.segment().pin() {
         Err(error) if spec.is_swap() => {
             Err(error).context("cannot lock the store in RAM; swap needs CAP_IPC_LOCK")

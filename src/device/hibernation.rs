@@ -1,10 +1,10 @@
-//! Keeps systemd from hibernating while we hold swap.
+//! Keeps systemd from hibernating while one of our devices is swap.
 //!
-//! When it picks a swap area for the image, it passes over `/dev/zram*` by name, but would take
-//! ours and lose the image with the power. Nor does another area help: making room for the image
-//! swaps pages out after our process has been frozen.
+//! When systemd picks a swap area for the hibernation image, it skips `/dev/zram*` by name. But it would
+//! accept our device, and the image would be lost at power-off. Another swap area does not help either: to
+//! make room for the image, the kernel swaps pages out after our worker has been frozen.
 //!
-//! The keeper makes the kernel refuse too, but only a kernel with `memfd_secret`.
+//! The keeper also makes the kernel itself refuse to hibernate, but that needs `memfd_secret`.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
-/// Below the root. It is in RAM, so a ban ends with the device at the latest.
+/// Relative to the root directory. `/run` is in RAM, so a ban never survives a reboot.
 const DIRECTORY: &str = "run/systemd/sleep.conf.d";
 const BAN: &str = "\
 # Written and removed by denseram: swap in RAM cannot hold a hibernated system.
@@ -22,7 +22,8 @@ AllowHybridSleep=no
 AllowSuspendThenHibernate=no
 ";
 
-/// The file that forbids hibernation for one device. Drop-ins apply by name, so it sorts last.
+/// The drop-in file that forbids hibernation for one device. Drop-ins apply in name order, so the `zz-`
+/// prefix makes ours override the others.
 pub fn ban_file(root: &Path, name: &str) -> PathBuf {
     root.join(DIRECTORY)
         .join(format!("zz-denseram-{name}.conf"))

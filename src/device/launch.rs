@@ -32,11 +32,12 @@ impl Launch {
         number
     }
 
-    /// Opens what every device has, but for its route. `lock` is the name's.
+    /// Opens the descriptors that every device has, except the route's. `lock` is the lock on the device's
+    /// name.
     pub fn open_common(&mut self, entry: &Entry, lock: File) -> anyhow::Result<Fds> {
         let (mailbox_in, mailbox_out) = UnixDatagram::pair()?;
         self.hold(lock);
-        // systemd hears when the last process closes this file.
+        // When the last process closes this file, a systemd path unit runs `denseram recover`.
         self.hold(entry.create("alive")?);
         Ok(Fds {
             control: self.hold(entry.listen()?),
@@ -45,14 +46,15 @@ impl Launch {
         })
     }
 
-    /// Opens what only swap needs, but for the probe. Returns warnings about what is missing.
+    /// Opens the descriptors that only swap needs, except the probe's. Returns a warning for each that is
+    /// missing.
     pub fn open_for_swap(&mut self, record: &mut Record) -> Vec<String> {
         let mut warnings = Vec::new();
-        // The keeper of a bare device does this once the device is swap.
+        // For a bare device that may become swap, the keeper forbids hibernation once swap is turned on.
         match (!record.swap.is_expected).then(process::forbid_hibernation) {
             Some(Ok(guard)) => _ = self.hold(guard),
             Some(Err(_)) if can_hibernate() => warnings.push(
-                "hibernating would lose what is in this swap; systemd has been told not to, but this kernel cannot be kept from it, so boot with nohibernate".into(),
+                "hibernating would lose what is in this swap; systemd has been told not to hibernate, but this kernel has no way to forbid it, so boot with nohibernate".into(),
             ),
             _ => {}
         }
@@ -60,14 +62,15 @@ impl Launch {
             match open_sysrq_trigger() {
                 Ok(trigger) => record.fds.sysrq = Some(self.hold(trigger)),
                 Err(error) => warnings.push(format!(
-                    "the OOM killer cannot be started (/proc/sysrq-trigger: {error}), so only what fits uncompressed is swap; use a kernel with CONFIG_MAGIC_SYSRQ"
+                    "the OOM killer cannot be started (/proc/sysrq-trigger: {error}), so the swap area is limited to what fits uncompressed; use a kernel with CONFIG_MAGIC_SYSRQ"
                 )),
             }
         }
         warnings
     }
 
-    /// Attaches a probe that marks nothing yet, for a device of `size` bytes.
+    /// Attaches the probe that marks freed swap slots, for a device of `size` bytes. It marks nothing until
+    /// armed.
     pub fn attach_probe(
         &mut self,
         record: &mut Record,
@@ -82,7 +85,7 @@ impl Launch {
         Ok(probe)
     }
 
-    /// Saves the record, with the descriptors that are held now.
+    /// Saves the record, including the numbers of all descriptors that are held.
     pub fn save(&self, record: &mut Record) -> anyhow::Result<()> {
         record.fds.all = self.0.iter().map(AsRawFd::as_raw_fd).collect();
         record.entry().save(record)
@@ -100,7 +103,8 @@ impl Launch {
             startup::Role::First,
             open_log(record)?.as_fd(),
         );
-        // Should the daemons die, nothing may wait on our copies.
+        // Close our copies of the descriptors. If the device's processes die, our copies must not keep the
+        // lock held or leave requests waiting.
         self.0.clear();
         started.map(drop)
     }
@@ -110,7 +114,8 @@ pub fn open_sysrq_trigger() -> std::io::Result<File> {
     File::options().write(true).open("/proc/sysrq-trigger")
 }
 
-/// Notes the plan's reserve in the record. Returns a warning if swap is refused real-time scheduling.
+/// Copies the plan's reserve and overhead into the record. If swap is refused real-time scheduling, picks the
+/// reserve for that case, and returns a warning.
 pub fn apply_plan(record: &mut Record, plan: &MemoryPlan, limit: Option<u64>) -> Option<String> {
     (record.reserve_bytes, record.overhead_bytes) = (plan.reserve, plan.process_bytes());
     (record.is_swap() && !may_use_real_time()).then(|| {
@@ -119,7 +124,7 @@ pub fn apply_plan(record: &mut Record, plan: &MemoryPlan, limit: Option<u64>) ->
     })
 }
 
-/// Makes a device that is served ready for its users.
+/// Makes a device ready for its users, once its worker is serving.
 pub fn publish(
     spec: &Spec,
     record: &mut Record,
@@ -146,7 +151,8 @@ pub fn log(record: &Record, message: impl std::fmt::Display) {
     let _ = open_log(record).and_then(|mut log| log.write_all(line.as_bytes()));
 }
 
-/// Swap logs to the kernel, since a file in the runtime directory may be swapped out.
+/// Swap logs to the kernel's log. A file in the runtime directory could be swapped out, and writing to it
+/// would then wait for this very device.
 fn open_log(record: &Record) -> std::io::Result<File> {
     let kernel_log = record
         .is_swap()

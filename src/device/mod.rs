@@ -1,4 +1,4 @@
-//! What a command does to a device from outside: creating it, asking it things, and removing it.
+//! What commands do to a device from outside its processes: create, query, change, recover and remove it.
 
 mod backing;
 mod cgroup;

@@ -1,7 +1,8 @@
-//! `recover`: putting right whatever has happened to a device from outside. It is harmless to repeat.
+//! The `recover` command, which repairs whatever has happened to a device from outside. It is harmless to
+//! repeat.
 //!
-//! A keeper runs it after a takeover, and whenever swap is turned on or off, until it succeeds. systemd
-//! runs it when all of a device's processes have died.
+//! A keeper runs it after taking over from a dead keeper, and whenever swap is turned on or off, and retries
+//! until it succeeds. systemd runs it when all of a device's processes have died.
 
 use super::{cgroup, client, file_system, recovery_unit, revive, swap_by_hand, swap_share};
 use crate::daemon::leave_own_cgroup;
@@ -10,13 +11,14 @@ use crate::daemon::shared_state::{Field, SharedState};
 use crate::store::SharedRegion;
 use crate::sys::process;
 
-/// With a `region`, it does nothing unless the device of that name still has that region.
+/// Recovers the device `name`. If `region` is given, the device must still have that region id. This keeps a
+/// late call from acting on a newer device with the same name.
 pub fn recover(name: &str, region: Option<i32>) -> anyhow::Result<()> {
     let is_meant = |entry: &Entry| {
         let now = entry.load().ok().flatten().map(|record| record.region);
         region.is_none() || now == region
     };
-    // An export that ends at SIGTERM cannot remove its unit.
+    // An export that was ended by SIGTERM could not remove its recovery unit, so remove the unit here.
     let leave = || {
         region.inspect(|&region| recovery_unit::remove(name, region));
         Ok(())
@@ -24,7 +26,8 @@ pub fn recover(name: &str, region: Option<i32>) -> anyhow::Result<()> {
     if !is_meant(&Entry::new(name)?) {
         return leave();
     }
-    // A keeper hands these on. `remove` also waits for the device's cgroup to be empty.
+    // Drop the scheduling, I/O flusher flag and cgroup that are inherited from a keeper. Staying in the
+    // device's cgroup would also hold up `remove`, which waits for that cgroup to be empty.
     process::set_real_time(0);
     let _ = process::set_io_flusher(false);
     leave_own_cgroup();

@@ -1,7 +1,7 @@
-//! Having systemd run `denseram recover` when all of a device's processes have died.
+//! Makes systemd run `denseram recover` when all of a device's processes have died.
 //!
-//! They share one open file in the runtime directory. A transient path unit hears when the last of
-//! them closes it, so no further process has to wait for that.
+//! The processes share one open file in the runtime directory. A transient path unit fires when the last of
+//! them closes that file, so we need no extra process to watch them.
 
 use std::ffi::OsString;
 use std::process::{Command, Stdio};
@@ -15,7 +15,7 @@ const SERVICE_PROPERTIES: [&str; 7] = [
     "Type=oneshot",
     "DefaultDependencies=no",
     "KillMode=process",
-    // What kills the device's processes may kill this one too.
+    // Whatever killed the device's processes may kill `recover` too.
     "Restart=on-abnormal",
     "StartLimitIntervalSec=0",
     "OOMScoreAdjust=-1000",
@@ -60,7 +60,8 @@ pub fn add(record: &Record) -> anyhow::Result<()> {
     Ok(programs::run("systemd-run", &mut command)?)
 }
 
-/// A unit that stays by mistake does nothing, since no device has its region.
+/// Stops the recovery unit. A failure is ignored: a leftover unit does nothing, since no device has its
+/// region.
 pub fn remove(name: &str, region: i32) {
     if let (Some(unit), Some(systemctl)) = (unit(name, region), programs::find("systemctl")) {
         let arguments = [

@@ -1,4 +1,4 @@
-//! Taking our swap or file system off a block device, before that ends.
+//! Turns our swap off, or unmounts our file system, before the block device is removed.
 
 use std::fs::{self, File};
 use std::io;
@@ -20,15 +20,16 @@ use crate::sys::{retry_briefly, swap};
 
 pub struct Release<'a> {
     pub record: &'a Record,
-    /// The RAM that the device's end will free.
+    /// The bytes of RAM that removing the device will free.
     pub held_bytes: u64,
-    /// If not, a check that cannot be made is passed over.
+    /// Whether the device still serves its data. If not, a check that cannot be made is skipped.
     pub has_data: bool,
     pub force: Force,
 }
 
 impl Release<'_> {
-    /// Fails, with nothing lost, if anyone else uses the device. `node` is its file in `/dev`.
+    /// Releases the device. Fails, with no data lost, if anyone else uses it. `node` is the metadata of its
+    /// file in `/dev`.
     pub fn run(&self, node: &io::Result<fs::Metadata>) -> anyhow::Result<()> {
         let Record { name, device, .. } = self.record;
         let kept = self.record.kept.as_ref();
@@ -48,7 +49,8 @@ impl Release<'_> {
                 return ours.try_for_each(|directory| self.unmount(directory, number));
             }
         };
-        // Most of the work is done while it is still mounted, and is not lost should it be busy.
+        // Do most of the sync while the directory is still mounted. That work is kept even if unmounting
+        // fails.
         self.sync(true)?;
         let mounts = self.check_unshared(node)?;
         self.turn_swap_off(node)?;
@@ -60,7 +62,7 @@ impl Release<'_> {
         }
         let released = self.check_unclaimed().and_then(|()| self.sync(false));
         if let (Err(_), Some(directory)) = (&released, mounts.first()) {
-            // Programs would write to the directory underneath.
+            // Mount the device again, or programs would write to the directory underneath.
             file_system::mount(self.record, directory)?;
         }
         released
@@ -77,7 +79,7 @@ impl Release<'_> {
                     || self.force == Force::AtShutdown && !error.is::<persist::Incomplete>() =>
             {
                 bail!(
-                    "{error:#}. Its files stay in RAM; mend that, or drop the changes since the last \
+                    "{error:#}. Its files stay in RAM; fix that, or drop the changes since the last \
                  sync with `denseram remove --force {name}`"
                 )
             }
@@ -91,11 +93,12 @@ impl Release<'_> {
         let Usage::Mount(directory) = &self.record.usage else {
             return false;
         };
-        // The path of a dead device's mount may not resolve.
+        // Compare the plain path first, because `canonicalize` may fail on a dead device's mount.
         directory == mounted || directory.canonicalize().is_ok_and(|real| real == mounted)
     }
 
-    /// Returns our own mounts.
+    /// Fails if the device is mounted somewhere else, or open in another process. Returns our own mount
+    /// points.
     fn check_unshared(&self, node: &fs::Metadata) -> anyhow::Result<Vec<PathBuf>> {
         let (name, mounts) = (&self.record.name, machine::mounts_of(node.rdev())?);
         if let Some(other) = mounts.iter().find(|directory| !self.is_ours(directory)) {
@@ -129,7 +132,8 @@ impl Release<'_> {
             fs::metadata(directory).map_or(!self.has_data, |top| top.dev() == number),
             "something else is mounted over {shown}; unmount that first"
         );
-        // Programs that still use a dead device have nothing to lose.
+        // A dead device is unmounted even if it is busy, since programs that still use it have nothing to
+        // lose.
         let flags = if self.has_data {
             UnmountFlags::empty()
         } else {
@@ -152,7 +156,8 @@ impl Release<'_> {
         })
     }
 
-    /// This sees mounts in other namespaces, and holders such as device-mapper.
+    /// Fails if the device cannot be opened exclusively. That also detects mounts in other namespaces, and
+    /// holders such as device-mapper.
     fn check_unclaimed(&self) -> anyhow::Result<()> {
         let Record { name, device, .. } = self.record;
         let mut exclusive = File::options();
@@ -169,14 +174,16 @@ impl Release<'_> {
     }
 }
 
-/// Takes off a kept directory what it passes through. Returns how to put that back.
+/// Unmounts a kept directory's pass-through subdirectories. Returns a function that mounts them again.
 ///
-/// Programs may go on using those parts, since they are the very directories underneath.
+/// Programs may go on using those subdirectories, since each is a bind mount of the real directory
+/// underneath.
 fn unmount_parts(record: &Record) -> anyhow::Result<impl FnOnce() + use<>> {
     let mut taken = Vec::new();
     for part in file_system::passed_mounts(record)? {
         taken.push((Unattached::bind(&part)?, part.clone()));
-        // The unmount of a mount inside it would otherwise spread to the original.
+        // Make the mount private first. Otherwise unmounting a mount inside it would propagate to the
+        // original.
         mount_change(
             &part,
             MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
@@ -190,7 +197,8 @@ fn unmount_parts(record: &Record) -> anyhow::Result<impl FnOnce() + use<>> {
     })
 }
 
-/// Runs `unmount` on a device's file system, with what it passes through out of the way.
+/// Unmounts a device's pass-through subdirectories, and then runs `unmount`. If that fails, mounts them
+/// again.
 pub fn unmount_passed(
     name: &str,
     unmount: impl FnOnce() -> anyhow::Result<()>,

@@ -1,5 +1,5 @@
-//! Ending a device. It needs no help from the device's processes, so it also clears up after a
-//! `create` that failed, and after processes that were all killed.
+//! Removes a device. This needs no help from the device's processes, so it also cleans up after a failed
+//! `create`, and after all of the processes were killed.
 //!
 //! While the device holds data, any check that cannot be made counts as "in use".
 
@@ -25,16 +25,18 @@ use crate::sys::{cgroup, machine, swap};
 
 const PAUSE: Duration = Duration::from_millis(5);
 const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
+/// How long to give a `swapoff` thread to open the device, before the device is stopped.
 const TO_OPEN_SWAP: Duration = Duration::from_secs(1);
-/// Each try to remove a kept directory writes to the disk underneath.
+/// The pause between attempts to remove a kept directory. It is long because each attempt writes to the disk
+/// underneath.
 const BETWEEN_SYNCS: Duration = Duration::from_secs(3);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
-/// Whether to end a kept directory whose changes cannot be synced.
+/// Whether to remove a kept directory even though its changes cannot be synced.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Force {
     No,
-    /// Only if all that is left are entries that the disk underneath can never hold.
+    /// Only if the unsynced entries are all of a kind that the disk underneath can never hold.
     AtShutdown,
     Yes,
 }
@@ -45,18 +47,18 @@ impl From<bool> for Force {
     }
 }
 
-/// Ends a device and its data, unless someone else is using it.
+/// Removes a device and deletes its data. Fails if someone else is using the device.
 pub fn remove(name: &str, force: Force) -> anyhow::Result<()> {
     remove_after(name, force, check_no_clients)
 }
 
-/// Like [`remove`], but hangs up on NBD clients.
+/// Like [`remove`], but disconnects NBD clients instead of failing.
 pub fn end(name: &str) -> anyhow::Result<()> {
     remove_after(name, Force::No, |_, _| Ok(()))
 }
 
-/// Like [`remove`], but waits for others to unmount the device or to turn its swap off. A later
-/// device of the same name has another `region`, and stays.
+/// Like [`remove`], but first waits for others to unmount the device or to turn its swap off. If `region` is
+/// given, a later device with the same name and another region is left alone.
 pub fn remove_once_unused(name: &str, region: Option<i32>) -> anyhow::Result<()> {
     let is_meant = |record: &Record| region.is_none_or(|region| record.region == region);
     let check = |entry: &Entry, record: &Record| {
@@ -70,7 +72,7 @@ pub fn remove_once_unused(name: &str, region: Option<i32>) -> anyhow::Result<()>
                 Ok(()) => break,
                 failed => failed,
             },
-            // It may stay mounted until the power goes.
+            // The directory may stay mounted until power-off, so sync it once while we can.
             false if is_first && record.kept.is_some() => persist::sync(name),
             false => Ok(()),
         };
@@ -83,8 +85,9 @@ pub fn remove_once_unused(name: &str, region: Option<i32>) -> anyhow::Result<()>
     Ok(())
 }
 
-/// Like [`remove`], but it keeps trying whenever the device is not mounted, as when another namespace
-/// still has it or the disk underneath is full. A later device of the same name stays.
+/// Like [`remove`], but waits until the device is unmounted, and retries until it succeeds. Removal can fail
+/// while another namespace still has the mount, or while the disk underneath is full. If `region` is given, a
+/// later device with the same name is left alone.
 pub fn remove_once_unmounted(name: &str, region: Option<i32>) -> anyhow::Result<()> {
     let is_meant = |record: &Record| region.is_none_or(|region| record.region == region);
     let is_unmounted =
@@ -111,7 +114,8 @@ pub fn remove_once_unmounted(name: &str, region: Option<i32>) -> anyhow::Result<
     Ok(())
 }
 
-/// Whether systemd has done its part at shutdown. It leaves a kept directory to us, unless fstab has it.
+/// True if we need not wait for systemd any longer at shutdown: the device is neither mounted nor swap.
+/// Always true for a kept directory that is not from fstab, because we unmount that ourselves.
 fn is_ours_to_end(record: &Record) -> anyhow::Result<bool> {
     let Ok(node) = fs::metadata(&record.device) else {
         return Ok(true);
@@ -152,8 +156,8 @@ fn remove_after(
     Ok(())
 }
 
-/// A dead device is served again if anyone still needs its data: the directory underneath, programs whose
-/// pages it holds, or those that wait for it.
+/// Restarts a dead device before its removal, if its data is still needed: to sync a kept directory, to swap
+/// programs' pages back in, or to answer waiting requests.
 fn serve_for_removal(entry: &Entry, force: Force) -> anyhow::Result<()> {
     let record = client::load(entry)?;
     let is_needed = record.kept.is_some() || record.route.outlasts_processes();
@@ -162,7 +166,7 @@ fn serve_for_removal(entry: &Entry, force: Force) -> anyhow::Result<()> {
     }
     match revive::ensure_served(entry) {
         Err(error) if record.kept.is_some() && force != Force::Yes => bail!(
-            "{error:#}. Its files stay in RAM; mend that, or drop the changes since the last sync \
+            "{error:#}. Its files stay in RAM; fix that, or drop the changes since the last sync \
              with `denseram remove --force {}`",
             entry.name
         ),
@@ -172,7 +176,8 @@ fn serve_for_removal(entry: &Entry, force: Force) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A client that has just closed its socket is counted for a moment longer.
+/// Fails if an NBD export has clients. Retries for a second, because a client that has just closed its socket
+/// is still counted for a moment.
 fn check_no_clients(entry: &Entry, record: &Record) -> anyhow::Result<()> {
     if record.route.frontend().is_block_device() {
         return Ok(());
@@ -199,7 +204,7 @@ fn check_no_clients(entry: &Entry, record: &Record) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Takes down everything in `record` but the runtime files.
+/// Removes everything that `record` describes, except the files in the runtime directory.
 pub(super) fn tear_down(
     entry: &Entry,
     record: &Record,
@@ -211,7 +216,7 @@ pub(super) fn tear_down(
         revive::end_route(replaced, &|| file_system::abandon(replaced))?;
     }
     let has_data = !entry.has_ended();
-    // Stopping a ublk device takes its node away.
+    // Read the node's metadata first, because stopping a ublk device removes the node.
     let node = fs::metadata(device);
     let release = Release {
         record,
@@ -224,7 +229,7 @@ pub(super) fn tear_down(
         address: device,
         has_data,
         release: &|| release.run(&node),
-        // The region goes first, so that nobody serves it again.
+        // Destroy the region before killing the processes, so that nothing restarts the device.
         end_processes: &|| {
             recovery_unit::remove(name, record.region);
             record.destroy_region();
@@ -236,7 +241,7 @@ pub(super) fn tear_down(
     let restore = || Sysctls::lock(&entry.directory)?.restore(name);
     if let Some(Err(error)) = record.is_swap().then(restore) {
         super::warn(format_args!(
-            "the kernel's settings stay as swap had them: {error:#}"
+            "cannot restore the kernel settings that were changed for swap: {error:#}"
         ));
     }
     let allowed = record.is_swap().then(|| hibernation::allow(name));
@@ -249,7 +254,7 @@ pub(super) fn tear_down(
         }
     }
     if let Usage::Mount(directory) = &record.usage {
-        // A loop device outlives us, and so would this.
+        // The loop device outlives our device, and would keep our limit on dirty pages.
         if let Ok(limit) = DirtyLimit::open(record.device_number) {
             limit.set(None);
         }
@@ -264,10 +269,10 @@ pub(super) fn tear_down(
     Ok(())
 }
 
-/// Fails the requests of a device that cannot be served again. They would wait for ever.
+/// Fails the requests of a device that cannot be restarted. Otherwise they would wait for ever.
 pub(super) fn fail_requests(record: &Record) {
     let go_no_further = || bail!("the rest is for `remove`");
-    // Once the device has stopped, it cannot be opened to turn its swap off.
+    // Start `swapoff` first, because it cannot open the device once the device has stopped.
     let device = PathBuf::from(&record.device);
     let turning_off = record.is_swap().then(|| {
         let turning_off = std::thread::spawn(move || swap::turn_off(&device));
@@ -287,7 +292,8 @@ pub(super) fn fail_requests(record: &Record) {
     let _ = turning_off.map(JoinHandle::join);
 }
 
-/// A process that has closed its files takes a moment more to leave its cgroup.
+/// Removes the device's cgroup. Retries, because a process stays in its cgroup for a moment after it has
+/// closed its files.
 pub(super) fn remove_cgroup(directory: &Path) {
     for _ in 0..1000 {
         match cgroup::leave_and_remove(directory) {
@@ -297,7 +303,8 @@ pub(super) fn remove_cgroup(directory: &Path) {
     }
 }
 
-/// A device's processes replace each other, so all are stopped before any is killed, until none is left.
+/// Kills the device's processes, and waits until none is left. They restart each other, so all of them get
+/// SIGSTOP before any gets SIGKILL.
 pub(super) fn end_processes(entry: &Entry) -> anyhow::Result<()> {
     let mut clear_rounds = 0;
     for _ in 0..6000 {

@@ -1,6 +1,6 @@
-//! Serving a device again after all of its processes have died. Its region has outlasted them.
+//! Restarts a device after all of its processes have died. The data is still in the shared memory region.
 //!
-//! Requests to a ublk or NBD device have waited meanwhile, and go on. A loop device has failed them,
+//! Requests to a ublk or NBD device have been waiting, and continue. A loop device has failed its requests,
 //! so it is replaced, and its file system is checked as after a power cut.
 
 use std::fs;
@@ -28,7 +28,8 @@ const RETRY_PAUSES: [Duration; 3] = [
     Duration::from_secs(2),
 ];
 
-/// The state in a device's region, if the region outlasts its processes and may hold data.
+/// The shared state in a device's region. `None` if the region is gone, or if the device never got far enough
+/// to hold data.
 pub fn lasting_state(record: &Record) -> Option<SharedState> {
     let region = record.has_lasting_region().then_some(record.region)?;
     let state = SharedState(SharedRegion::attach(region).ok()?);
@@ -39,7 +40,7 @@ pub fn lasting_state(record: &Record) -> Option<SharedState> {
     state.is_set(was_made).then_some(state)
 }
 
-/// Serves the device again if its processes have died. The caller has the command lock.
+/// Restarts the device if its processes have died. The caller holds the command lock.
 pub fn ensure_served(entry: &Entry) -> anyhow::Result<()> {
     client::load(entry)?;
     if entry.lock_once_ended()?.is_some() && entry.has_ended() {
@@ -50,7 +51,7 @@ pub fn ensure_served(entry: &Entry) -> anyhow::Result<()> {
     remount(client::load(entry)?)
 }
 
-/// Serves a dead device again. If that fails, so do its requests from then on.
+/// Restarts a device whose processes have died. If that fails, the device's requests are failed permanently.
 pub fn serve_again(entry: &Entry) -> anyhow::Result<()> {
     let record = client::load(entry)?;
     let name = &entry.name;
@@ -74,7 +75,8 @@ pub fn serve_again(entry: &Entry) -> anyhow::Result<()> {
     outcome
 }
 
-/// Failing its requests cannot be taken back, so a failure that passes must not lead to that.
+/// Starts the processes, with a few retries. Failing the device's requests cannot be undone, so a temporary
+/// error must not lead to that.
 fn try_starting(entry: &Entry) -> anyhow::Result<()> {
     for pause in RETRY_PAUSES {
         match start_processes(entry) {
@@ -85,7 +87,8 @@ fn try_starting(entry: &Entry) -> anyhow::Result<()> {
     start_processes(entry)
 }
 
-/// Runs [`revive`] in a process of its own, since the device's processes inherit its session and cgroup.
+/// Runs [`revive`] in a separate process, because `revive` changes the session and the cgroup of its caller
+/// for the device's processes to inherit.
 pub fn start_processes(entry: &Entry) -> anyhow::Result<()> {
     let output = Command::new("/proc/self/exe")
         .arg0("denseram")
@@ -103,25 +106,25 @@ pub fn start_processes(entry: &Entry) -> anyhow::Result<()> {
     }
 }
 
-/// Starts the processes of a device that has none, as its record describes them now.
+/// Starts the processes of a device that has none, from its saved record.
 pub fn revive(name: &str) -> anyhow::Result<()> {
     let _ = rustix::process::setsid();
     let entry = Entry::new(name)?;
-    // The record names files to open and programs to run.
+    // The record names files to open and programs to run, so trust only a record of our own user.
     ensure!(
         fs::metadata(&entry.directory)?.uid() == rustix::process::geteuid().as_raw(),
         "only the user who created it may start its processes"
     );
     let Some(lock) = entry.lock_once_ended()? else {
-        // Another command was quicker.
+        // Another command has already started the processes.
         return Ok(());
     };
     let mut record = client::load(&entry)?;
     let state = SharedState(SharedRegion::attach(record.region)?);
     let spec = Spec::of(&record, &state.0);
     if !record.supervised {
-        // The keeper has the device put in a cgroup of its own once it serves. That takes systemd,
-        // which may be waiting for this very device.
+        // Start in the root cgroup. The keeper gets the device its own cgroup once it is serving. That needs
+        // systemd, which may at this moment be waiting for this very device.
         let _ = cgroup::join_root();
     }
     if record.is_swap() {
@@ -136,7 +139,8 @@ pub fn revive(name: &str) -> anyhow::Result<()> {
         .as_deref()
         .map(|path| backing::reopen(path, &spec));
     let backing = match backing {
-        // Swap gets no second try, so it goes on with the pages that are in RAM.
+        // Swap cannot wait for the user to bring the backing store back, so it continues with the pages that
+        // are in RAM.
         Some(Err(why)) if record.is_swap() => {
             launch::log(&record, format_args!("its spilled pages are lost: {why:#}"));
             Some(backing::stand_in()?)
@@ -192,14 +196,14 @@ pub fn revive(name: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// An export's socket file, whose owner and mode the new one gets.
+/// The path and metadata of an export's socket file, so that the new socket gets the same owner and mode.
 fn socket_access(record: &Record) -> Option<(PathBuf, fs::Metadata)> {
     let path = record.route.socket_path()?;
     Some((path.into(), fs::symlink_metadata(path).ok()?))
 }
 
-/// Makes another route of the same kind. A dead file system stays mounted for now, and refuses writes:
-/// without it, programs would write to the directory underneath.
+/// Makes a new route of the same kind. A dead file system stays mounted until [`remount`], and refuses
+/// writes. If it were unmounted, programs would write to the directory underneath.
 fn replace_route(spec: &Spec, record: &mut Record) -> anyhow::Result<Created> {
     ensure!(
         !record.is_swap(),
@@ -214,7 +218,7 @@ fn replace_route(spec: &Spec, record: &mut Record) -> anyhow::Result<Created> {
     route::create(spec, None)
 }
 
-/// Ends what is left of a dead route. `release` runs first, unless the block device is gone.
+/// Removes what is left of a dead route. `release` runs first, unless the block device is gone.
 pub fn end_route(dead: &Record, release: &dyn Fn() -> anyhow::Result<()>) -> anyhow::Result<()> {
     dead.route.frontend().tear_down(&Teardown {
         name: &dead.name,
@@ -225,7 +229,8 @@ pub fn end_route(dead: &Record, release: &dyn Fn() -> anyhow::Result<()>) -> any
     })
 }
 
-/// Marks that were made while there was no probe are missing, which costs only memory.
+/// Attaches a new probe. Slots that were freed while there was no probe stay unmarked, which only wastes
+/// memory.
 fn attach_probe(launch: &mut Launch, record: &mut Record, size: u64) -> anyhow::Result<()> {
     let kernel = Kernel::examine()?;
     ensure!(
@@ -241,7 +246,8 @@ fn attach_probe(launch: &mut Launch, record: &mut Record, size: u64) -> anyhow::
     Ok(())
 }
 
-/// Moves the mounts of a replaced route to the new one. What they had not written is lost, as in a power cut.
+/// Moves the mounts from a replaced route to the new one. Data that the old mounts had not yet written to the
+/// device is lost, as in a power cut.
 fn remount(mut record: Record) -> anyhow::Result<()> {
     let (entry, Some(dead)) = (record.entry(), record.replaced.take()) else {
         return Ok(());
@@ -259,7 +265,8 @@ fn remount(mut record: Record) -> anyhow::Result<()> {
     client::update_free_space(&entry)
 }
 
-/// What can be said of a device that waits to be served again.
+/// A partial status for a device whose processes have died and whose data is still in RAM. `None` for any
+/// other device.
 pub fn status_while_dead(name: &str) -> Option<Status> {
     let entry = Entry::new(name).ok().filter(Entry::has_ended)?;
     let record = entry.load().ok()??;
@@ -282,7 +289,8 @@ pub fn status_while_dead(name: &str) -> Option<Status> {
     })
 }
 
-/// The id and the RAM of each region that no process holds and no record in this runtime directory names.
+/// The id and the resident bytes of each region that no process has attached, and that no record in this
+/// runtime directory names.
 pub fn orphaned_regions() -> Vec<(i32, u64)> {
     let known = Vec::from_iter(client::records().map(|record| record.region));
     let is_orphan = |segment: &segments::Segment| {

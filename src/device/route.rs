@@ -1,4 +1,4 @@
-//! The one place that chooses among the routes, and what `doctor` asks about them.
+//! Chooses a new device's route, and checks for `doctor` which routes work.
 
 use anyhow::{Context, bail};
 
@@ -20,7 +20,11 @@ pub fn wanted(spec: &Spec) -> Wanted<'_> {
     }
 }
 
-/// Swap comes with `sysctls`.
+/// Creates the route that `spec` asks for. With `Attach::Auto`, tries ublk, the NBD driver and FUSE in turn.
+/// For swap, the caller passes `sysctls`.
+///
+/// Swap is allowed only on ublk or the NBD driver. A loop device and FUSE allocate memory without bound while
+/// they serve a request, and would deadlock when memory runs out.
 pub(super) fn create(spec: &Spec, sysctls: Option<&Sysctls>) -> anyhow::Result<Created> {
     let wanted @ Wanted { is_swap, .. } = wanted(spec);
     let on_ublk = || {
@@ -59,22 +63,22 @@ pub(super) fn create(spec: &Spec, sysctls: Option<&Sysctls>) -> anyhow::Result<C
     }
 }
 
-/// The warning for swap on ublk that goes on without its settings.
+/// The warning for swap that continues although the kernel's settings could not be changed.
 pub(super) fn unprepared(why: &anyhow::Error) -> String {
     format!("a program could be killed before swap is full: {why:#}")
 }
 
-/// Fails, with the cause and the remedy, unless ublk devices can be made. It loads no module.
+/// Checks that ublk devices can be made, without loading a module. An error names the cause and the fix.
 pub fn check_ublk() -> anyhow::Result<()> {
     ublk::open_driver().map(drop)
 }
 
-/// The same for the kernel's NBD devices.
+/// Like [`check_ublk`], for the kernel's NBD driver.
 pub fn check_nbd_device() -> anyhow::Result<()> {
     nbd_device::check()
 }
 
-/// The same for FUSE and loop devices.
+/// Like [`check_ublk`], for FUSE and loop devices.
 pub fn check_fuse() -> anyhow::Result<()> {
     fuse::Mount::new(PAGE as u64).map(drop)
 }

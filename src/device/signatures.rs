@@ -1,4 +1,4 @@
-//! What a would-be backing store holds.
+//! Detects and erases existing data on a file or device that is to become a backing store.
 
 use std::fs::File;
 use std::io;
@@ -15,10 +15,11 @@ use crate::store::{HEADER_BYTES, is_ours};
 use crate::sys::memory::Buffer;
 use crate::sys::programs;
 
-/// A slow block device is read in full for this long, and sampled after that.
+/// A block device is scanned in full for this long. If that is not enough, the rest is only sampled.
 const FULL_SCAN: Duration = Duration::from_secs(10);
 
-/// What well-known contents have at which offset. blkid passes over these once they are damaged.
+/// The byte offset, magic bytes and name of well-known formats. We check these ourselves, because blkid
+/// ignores a format once it is damaged.
 const SIGNATURES: [(usize, &[u8], &str); 12] = [
     (0x438, b"\x53\xef", "an ext2, ext3 or ext4 file system"),
     (0, b"XFSB", "an XFS file system"),
@@ -34,12 +35,13 @@ const SIGNATURES: [(usize, &[u8], &str); 12] = [
     (0x1fe, b"\x55\xaa", "a partition table or a FAT file system"),
 ];
 
-/// What it holds, unless that is our own or its first `length` bytes are zeros.
+/// Describes the data in `file`. `None` if it is an earlier backing store of ours, or if its first `length`
+/// bytes are all zeros.
 pub fn foreign_contents(file: &File, path: &Path, length: u64) -> anyhow::Result<Option<String>> {
     let mut chunk = Buffer::new(MIB as usize)?;
     let count = file.read_at(&mut chunk, 0)?;
     let start = &chunk[..count];
-    // Formatting can leave our header standing, so any signature counts for more.
+    // Formatting can leave our old header in place, so any other signature takes precedence over it.
     let known = SIGNATURES.iter().find(|(offset, magic, _)| {
         start
             .get(*offset..)
@@ -52,14 +54,16 @@ pub fn foreign_contents(file: &File, path: &Path, length: u64) -> anyhow::Result
         return Ok(Some(found));
     }
     let unknown = match is_ours(&start[..count.min(HEADER_BYTES)]) {
-        // We write nothing between the header and the first segment, where most formats begin.
+        // We write nothing between our header and the first segment, and most formats begin in that gap. So
+        // any data there is not ours.
         true => first_nonzero(&start[count.min(HEADER_BYTES)..]).map(|at| at + HEADER_BYTES as u64),
         false => find_data(file, length, &mut chunk)?,
     };
     Ok(unknown.map(|at| format!("data that is not denseram's, from byte {at}")))
 }
 
-/// Erases what identifies foreign contents, so that the next device finds only our header.
+/// Erases the signatures of foreign data, so that the next device to use this backing store finds only our
+/// header.
 pub fn erase(file: &File, path: &Path) -> anyhow::Result<()> {
     // Some formats have signatures further in, or at the end.
     if let Some(wipefs) = programs::find("wipefs") {
@@ -74,7 +78,7 @@ pub fn erase(file: &File, path: &Path) -> anyhow::Result<()> {
     Ok(file.write_all_at(&Buffer::new(MIB as usize)?, 0)?)
 }
 
-/// `None` too where there is no blkid, as on some minimal systems.
+/// Describes what blkid finds at `path`. `None` if it finds nothing, or is not installed.
 fn ask_blkid(path: &Path) -> anyhow::Result<Option<String>> {
     let Some(blkid) = programs::find("blkid") else {
         return Ok(None);
@@ -94,7 +98,7 @@ fn ask_blkid(path: &Path) -> anyhow::Result<Option<String>> {
         Some(8) => return Ok(Some("the signatures of several formats".into())),
         _ => bail!("blkid cannot tell what it holds: {}", complaint.trim()),
     }
-    // A partition has fields about its place in the table even when it is empty.
+    // Look only at TYPE and PTTYPE. Even for an empty partition, blkid prints its place in the table.
     let field = |name: &str| {
         found
             .rsplit_once(&format!(" {name}=\""))?
@@ -113,7 +117,7 @@ fn first_nonzero(bytes: &[u8]) -> Option<u64> {
     (!is_zero).then(|| bytes.iter().take_while(|&&byte| byte == 0).count() as u64)
 }
 
-/// The offset of the first byte that is not zero.
+/// The offset of the first non-zero byte that a scan of `length` bytes finds. `None` if it finds only zeros.
 fn find_data(file: &File, length: u64, chunk: &mut [u8]) -> io::Result<Option<u64>> {
     let is_file = file.metadata()?.is_file();
     let (began, mut offset) = (Instant::now(), 0);

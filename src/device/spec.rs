@@ -1,4 +1,4 @@
-//! What a user asks of a new device.
+//! The settings that a user chooses for a new device, and their defaults.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,21 +8,22 @@ use crate::daemon::record::Record;
 use crate::serve::Route;
 use crate::store::{Algorithm, MAX_SIZE, SharedRegion};
 
-/// The priority of swap unless one is given: above any disk's, as is usual for zram.
+/// The default swap priority. It is above that of any swap on a disk, as is usual for zram.
 pub const DEFAULT_PRIORITY: i16 = 100;
-/// A smaller write has to decompress its page and compress it again.
+/// The default sector size is a whole page, because a smaller write has to decompress its page and compress
+/// it again.
 pub const DEFAULT_SECTOR_BYTES: u32 = 4096;
-/// The most that a power cut costs a kept directory, unless another is given.
+/// The default time between a kept directory's syncs. A power cut loses at most this much of its changes.
 pub const DEFAULT_SYNC_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// A mounted disk can grow to this many times its first size.
 pub const GROWTH: u64 = 8;
 
-/// The size of a mounted disk unless one is given, as for a tmpfs.
+/// The default size of a mounted disk: half of RAM, as for a tmpfs.
 pub const DEFAULT_MOUNT_SIZE: &str = "50%";
 
-/// The size of swap unless one is given. Full of typical heaps, it costs half of RAM. Without the
-/// free-slot probe, dead slots may fill the whole device, so it is kept smaller.
+/// The default size of swap. When full of typical heap data, such a device takes half of RAM. Without the
+/// probe, pages that the kernel has freed may fill the whole device, so the default is smaller.
 pub fn default_swap_size(has_probe: bool) -> &'static str {
     match has_probe {
         true => "min(ram * 2, 32G)",
@@ -37,11 +38,11 @@ pub struct Spec {
     pub name: String,
     /// Its capacity in bytes. A block device's is rounded up to whole pages at creation.
     pub size: u64,
-    /// Whether nobody chose that size.
+    /// True if `size` is the default, and not the user's choice.
     pub has_default_size: bool,
-    /// The most RAM that it may cost.
+    /// The most bytes of RAM that it may use.
     pub limit: Option<u64>,
-    /// The limit as it was written, if it is to follow the machine's RAM.
+    /// The limit as the user wrote it, if it depends on the machine's RAM and must follow changes to that.
     pub limit_formula: Option<String>,
     /// Whether it stays in its creator's cgroup, for a supervisor to watch.
     pub supervised: bool,
@@ -51,16 +52,16 @@ pub struct Spec {
     pub usage: Usage,
     /// How it becomes a block device.
     pub attach: Attach,
-    /// The block device's smallest request.
+    /// The block device's logical block size in bytes, which is its smallest request.
     pub sector_bytes: u32,
     /// For [`Usage::Mount`].
     pub file_system: FileSystem,
-    /// Where it spills.
+    /// The flash that it moves pages to when RAM is short.
     pub backing: Option<Backing>,
 }
 
 impl Spec {
-    /// What would be asked for to get an existing device as it is now, at the same address.
+    /// The spec that would recreate an existing device with its current settings, at the same address.
     pub(super) fn of(record: &Record, region: &SharedRegion) -> Self {
         let usage = match (&record.usage, record.route.socket_path()) {
             (Usage::Nbd(_), Some(path)) => Usage::Nbd(path.display().to_string()),
@@ -105,7 +106,8 @@ impl Spec {
         }
     }
 
-    /// The same with the size of the whole block device, in which a file system has room to grow.
+    /// A copy with the size of the whole block device. For a mounted disk that is [`GROWTH`] times the file
+    /// system's size, so that the file system can grow later.
     pub(super) fn whole(&self) -> Self {
         let growth = if matches!(self.usage, Usage::Mount(_)) {
             GROWTH
@@ -130,9 +132,9 @@ pub struct FileSystem {
     pub mount_options: String,
     /// Accepted by [`check_mkfs_options`](super::check_mkfs_options).
     pub mkfs_options: String,
-    /// For a kept directory: the time between syncs, or zero for none but on request.
+    /// For a kept directory: the time between syncs, or zero to sync only on request. `None` for other disks.
     pub persist: Option<Duration>,
-    /// For a kept directory: the subdirectories that stay underneath.
+    /// For a kept directory: the subdirectories that stay on the disk underneath, instead of moving to RAM.
     pub pass_through: Vec<PathBuf>,
     /// Whether unmounting it removes the device.
     pub ends_when_unmounted: bool,
@@ -152,15 +154,15 @@ pub enum Attach {
     Fuse,
 }
 
-/// A flash tier.
+/// The settings of a backing store.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Backing {
     /// A file, created if missing, or a block device.
     pub path: PathBuf,
-    /// How much of it to use.
+    /// How many bytes of it to use.
     pub size: Option<u64>,
     /// The most bytes to write in a day.
     pub write_budget: Option<u64>,
-    /// Whether to overwrite foreign contents.
+    /// Whether to overwrite data that is not denseram's.
     pub force: bool,
 }

@@ -1,4 +1,5 @@
-//! A block device's link in `/dev/disk/by-id`. Its number depends on what else has started.
+//! Gives a block device a stable link in `/dev/disk/by-id`, since its number depends on what else has
+//! started.
 
 use std::fs;
 use std::io;
@@ -8,7 +9,7 @@ use std::path::{Path, PathBuf};
 use crate::daemon::record::Record;
 
 const DIRECTORY: &str = "/dev/disk/by-id";
-/// What the link's name has before the device's.
+/// The link's name is this prefix followed by the device's name.
 pub const PREFIX: &str = "denseram-";
 
 fn link_and_target(record: &Record) -> (PathBuf, PathBuf) {
@@ -22,7 +23,7 @@ pub fn add(record: &Record) -> io::Result<()> {
     fs::create_dir_all(DIRECTORY)?;
     let _ = fs::remove_file(&link);
     match symlink(target, link) {
-        // A device of the same name in another runtime directory has just taken it.
+        // A device with the same name in another runtime directory has just taken the link.
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
         made => made,
     }

@@ -1,4 +1,4 @@
-//! Making a device swap: how large an area to offer the kernel, and proving the probe on it first.
+//! Turns a device's swap on and off. It chooses the size of the swap area, and tests the probe first.
 
 use std::fs::File;
 use std::path::Path;
@@ -16,17 +16,18 @@ use crate::sys::machine::ProcFile;
 use crate::sys::swap::Area;
 use crate::sys::{block, cgroup, machine, swap};
 
-/// Without the probe dead slots stay, so the whole swap area must fit in RAM at this density.
+/// The compression ratio that we assume without the probe. Pages that the kernel has freed then stay in the
+/// store, so the whole swap area must fit in RAM and flash at this ratio.
 const DENSITY_WITHOUT_PROBE: u64 = 2;
-/// More than reclaim takes off its lists at once, for several threads.
+/// How many requests the I/O scheduler holds. It is more than several threads in reclaim submit at once.
 const QUEUED_REQUESTS: usize = 128;
 
-/// Lets swap-outs wait in an I/O scheduler, rather than in the thread that reclaims.
+/// Makes swap-outs wait in the mq-deadline I/O scheduler, instead of blocking the thread that reclaims.
 ///
-/// The classic LRU frees a written page promptly only if it was back on its list when the write
-/// ended. A thread that sleeps for one of a shallow queue's tags keeps its pages off the list, so
-/// swapping would take memory and free none. The multi-generational LRU looks at such pages again,
-/// and on ublk is faster without a scheduler.
+/// The classic LRU frees a written page promptly only if the page was back on its LRU list when the write
+/// ended. With a shallow queue, the reclaiming thread sleeps for a free tag while its pages are off the list.
+/// Swapping would then take memory and free none. The multi-generational LRU looks at such pages again, and
+/// on ublk it is faster without a scheduler.
 pub fn deepen_queue(device: &Path, route: &Route) -> anyhow::Result<()> {
     if matches!(route, Route::Ublk(_)) && machine::has_multi_gen_lru() {
         return Ok(());
@@ -36,7 +37,7 @@ pub fn deepen_queue(device: &Path, route: &Route) -> anyhow::Result<()> {
         .context("swap will be slow, and may have a program killed early, without the mq-deadline I/O scheduler")
 }
 
-/// What a user should know when there is no probe, and `why`.
+/// The warning for swap that has no probe. `why` is the reason that it has none.
 pub fn warning_without_probe(spec: &Spec, why: &anyhow::Error) -> String {
     format!(
         "freed swap slots are not noticed one by one, so more RAM stays in use and the swap area is {}: {why:#}",
@@ -71,20 +72,22 @@ pub fn turn_on(
         .map(|why| warning_without_probe(spec, &why)))
 }
 
-/// Makes the device's first `bytes` an active swap area.
+/// Makes the device's first `bytes` bytes an active swap area.
 pub fn turn_on_area(
     record: &Record,
     bytes: u64,
     priority: i16,
     has_probe: bool,
 ) -> anyhow::Result<()> {
-    // From Linux 6.18, a cluster that needs no discard is used again at once, over its dead pages.
+    // Without a probe, discard is off from Linux 6.18. The kernel then reuses a freed swap cluster at once,
+    // which overwrites the dead pages that we still hold for it.
     let discards = has_probe || machine::kernel_version() < (6, 18);
     let arming_thread = has_probe.then_some(&*record.swap.arming_thread);
     activate(record, bytes, priority, discards, arming_thread)
 }
 
-/// Turns the device's `area` off, unless its pages would fit nowhere else. That frees `held_bytes` of RAM.
+/// Turns the device's swap `area` off. Fails if its pages would not fit in RAM and other swap. `held_bytes`
+/// is the RAM that the device uses, which becomes free as the pages leave.
 pub fn turn_off(record: &Record, area: &Area, held_bytes: u64) -> anyhow::Result<()> {
     let meminfo = ProcFile::open("/proc/meminfo")?;
     let [free_swap] = meminfo.read(["SwapFree"]);
@@ -128,7 +131,9 @@ fn activate(
     .context("cannot turn swap on")
 }
 
-/// Tests a twin of `probe` on a small area, which is then turned off again. The inner result is the verdict.
+/// Runs the probe's self-test, with a second copy of `probe` on a small swap area that is then turned off
+/// again. The inner result says whether the probe passed. The outer one fails if swap could not be turned on
+/// or off.
 fn prove(record: &Record, probe: &Probe, size: u64) -> anyhow::Result<anyhow::Result<()>> {
     let slots = self_test::SLOTS.min(size / page_size() as u64);
     let bytes = slots * page_size() as u64;
@@ -136,7 +141,8 @@ fn prove(record: &Record, probe: &Probe, size: u64) -> anyhow::Result<anyhow::Re
         Ok(attached) => attached,
         Err(why) => return Ok(Err(why)),
     };
-    // The device's own cgroup may not swap. Its processes are there by now, and this one is not needed.
+    // The test must swap this process's pages out, and the device's cgroup may forbid swapping. The device's
+    // processes are already in that cgroup, so this process can leave it.
     let _ = cgroup::join_root();
     twin.arm_for_any_swapon(record.device_number);
     activate(record, bytes, i16::MAX, false, Some(&twin.thread_name))?;

@@ -1,7 +1,8 @@
-//! Swap that someone else has made of a device, with `mkswap` and `swapon`.
+//! Handles a device that someone else has made into swap, with `mkswap` and `swapon`.
 //!
-//! A bare device gets the processes of swap when its header is written, and the kernel's settings when
-//! it is turned on. Swap that cannot be protected would hang the machine, so it is turned off again.
+//! When a swap header is written to a bare device, its processes are restarted with the protections that swap
+//! needs. When swap is turned on, the kernel's settings are changed too. Swap that cannot be protected would
+//! hang the machine, so it is turned off again.
 
 use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -18,7 +19,7 @@ use crate::daemon::shared_state::{Field, SharedState};
 use crate::store::SharedRegion;
 use crate::sys::{block, memory, process, swap};
 
-/// Brings the device's processes and the kernel's settings in line with how the device is used now.
+/// Makes the device's processes and the kernel's settings match whether the device is swap.
 pub fn follow(record: &Record) -> anyhow::Result<()> {
     if matches!(record.usage, Usage::Swap { .. } | Usage::Nbd(_)) {
         return Ok(());
@@ -49,7 +50,7 @@ pub fn follow(record: &Record) -> anyhow::Result<()> {
         {
             let shown = area.path.display();
             swap::turn_off(&area.path)
-                .with_context(|| format!("cannot turn swap on {shown} off"))?;
+                .with_context(|| format!("cannot turn off the swap on {shown}"))?;
             launch::log(
                 &record,
                 format_args!(
@@ -62,9 +63,10 @@ pub fn follow(record: &Record) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Gives the device the processes of swap, or the usual ones again.
+/// Restarts the device's processes in swap mode if it has gained a swap header, or in normal mode if it has
+/// lost one. `is_on` says whether the device is active swap.
 fn follow_header(record: &mut Record, state: &SharedState, is_on: bool) -> anyhow::Result<()> {
-    // An earlier release did not note the header.
+    // An earlier release did not record the header, so assume that active swap has one.
     let has_header = state.raise(Field::HasSwapHeader, is_on.into()) != 0;
     let is_due = is_on || state.is_set(Field::SwapHeaderIsNew);
     let wanted = (is_due && has_header != record.swap.is_expected)
@@ -105,13 +107,13 @@ fn record_for(
     if is_swap {
         wanted.plan(&state.0).check_limit(state.0.limit())?;
         launch::open_sysrq_trigger().context("cannot open /proc/sysrq-trigger")?;
-        // The test takes a moment, for which swap that is already on cannot wait.
+        // The self-test takes a moment. Skip it if swap is already on, since that needs protection at once.
         wanted.swap.is_probe_proven |= !is_on && prove_probe(&Spec::of(&wanted, &state.0)).is_ok();
     }
     Ok(wanted)
 }
 
-/// The self-test needs a swap area of its own, so it runs on a small device that is removed again.
+/// Runs the probe's self-test on a small temporary device, because the test needs a swap area of its own.
 fn prove_probe(like: &Spec) -> anyhow::Result<()> {
     ensure!(Kernel::examine()?.follows_device());
     let spec = Spec {
@@ -134,7 +136,7 @@ fn prove_probe(like: &Spec) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Sets, or puts back, what swap needs of the whole machine.
+/// Applies swap's machine-wide settings (the sysctls and the ban on hibernation), or restores the old ones.
 fn follow_use(record: &Record, state: &SharedState, is_on: bool) -> anyhow::Result<()> {
     let was_on = state.replace(Field::IsSwappedOn, is_on.into()) != 0;
     if !is_on && !was_on {

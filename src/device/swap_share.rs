@@ -1,9 +1,15 @@
-//! Keeping a swap area to what the device can hold whatever the data.
+//! Limits a swap area to what the device can hold even if no page compresses.
 //!
-//! The kernel turns to an area of lower priority only when ours is full. If RAM runs out first, a
-//! program is killed while the disk has room. So beside such an area, ours is no larger than what fits
-//! uncompressed, unless the user chose its size. The kernel's OOM killer also waits for swap to be full,
-//! so the same holds for a device that has no way to start it.
+//! The kernel uses a swap area of lower priority only when ours has no free slot. It does not send a page
+//! there when a write to ours fails. So if RAM ran out before our area was full, a program would be killed
+//! while swap on a disk still had room. While such an area is on, ours is therefore no larger than what fits
+//! uncompressed, unless the user chose its size.
+//!
+//! We could instead offer the whole area, and occupy its unused slots when RAM runs low. That would keep more
+//! of the gain from compression, but it needs allocations at the very moment that memory runs out.
+//!
+//! The kernel's OOM killer also waits until swap is full. So the same limit applies to a device that should
+//! start the OOM killer but cannot.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,27 +21,29 @@ use crate::size::{self, MIB};
 use crate::store::{SharedRegion, TRAINING_BYTES};
 use crate::sys::swap;
 
-/// Pages that do not compress may take this fraction of RAM, as on zram with its usual size.
+/// Incompressible pages may take 1/2 of RAM, as on zram with its usual size.
 const OF_RAM: u64 = 2;
-/// Slots, slab records and page tables take under this fraction of the room in a limit.
+/// Slots, slab records and page tables take less than 1/32 of the room under a memory limit.
 const TABLES_OF_LIMIT: u64 = 32;
-/// Garbage collection needs under this fraction of a backing store, and these bytes more.
+/// Garbage collection on flash needs less than 1/4 of the backing store plus 3 MiB.
 const KEPT_OF_BACKING: (u64, u64) = (4, 3 * MIB);
 
-/// An active swap area that is not in RAM.
+/// The path of an active swap area that is neither ours nor zram, and so is on a disk. `None` if there is
+/// none.
 fn other_swap() -> Option<PathBuf> {
     let areas = swap::areas()
         .ok()?
         .into_iter()
         .filter(|area| !area.is_zram());
     let ours = Vec::from_iter(client::records().map(|record| PathBuf::from(record.device)));
-    // A device of ours loses its node before its record.
+    // The path must exist, to rule out a device of ours that is being removed: its node goes before its
+    // record.
     areas
         .map(|area| area.path)
         .find(|path| !ours.contains(path) && path.exists())
 }
 
-/// The bytes that the device can hold whatever they are.
+/// The bytes that the device can hold even if nothing compresses.
 fn sure_capacity(status: &Status) -> u64 {
     let fixed = status.memory_plan.map_or(0, |plan| plan.least_limit()) + TRAINING_BYTES;
     let room = status.limit_bytes.unwrap_or(u64::MAX).saturating_sub(fixed);
@@ -45,7 +53,7 @@ fn sure_capacity(status: &Status) -> u64 {
     ((in_ram + on_flash) / MIB).max(1) * MIB
 }
 
-/// The most bytes that the device's swap area may have now.
+/// The most bytes that the device's swap area may have at present, or `u64::MAX` if there is no bound.
 pub fn largest_area(record: &Record) -> anyhow::Result<u64> {
     let cannot_kill = record.kills() && record.fds.sysrq.is_none();
     match cannot_kill || record.swap.has_default_size && other_swap().is_some() {
@@ -54,7 +62,8 @@ pub fn largest_area(record: &Record) -> anyhow::Result<u64> {
     }
 }
 
-/// Cuts a live swap area that has become too large, since other swap was turned on or the limit lowered.
+/// Shrinks an active swap area that has become too large, because other swap was turned on or the limit was
+/// lowered. Shrinking means turning swap off and on again.
 pub fn fit_area(record: &Record) -> anyhow::Result<()> {
     let Usage::Swap { priority, .. } = record.usage else {
         return Ok(());
@@ -87,12 +96,13 @@ pub fn fit_area(record: &Record) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// What a user should know of swap that has an area on a disk beside it.
+/// A warning if swap on a disk is also active, and our area is either too large to be safe or was made
+/// smaller than the device. `None` otherwise.
 pub fn warning(record: &Record, status: &Status) -> Option<String> {
     let area = swap::area_of(&fs::metadata(&record.device).ok()?).ok()??;
     let (other, sure) = (other_swap()?, sure_capacity(status));
     let (other, shown) = (other.display(), size::format(sure));
-    let advice = "turn that swap off, give its room to --backing, and create this device anew";
+    let advice = "turn that swap off, give its space to --backing, and recreate this device";
     if area.size_bytes > sure {
         return Some(format!(
             "it may run out of RAM before it is full, and a program is then killed while {other} has \

@@ -1,4 +1,5 @@
-//! Whether requests are flowing, for a thread that must run only while they do.
+//! Tracks whether requests are being served, so that swap's watchdog thread can sleep while the device is
+//! idle.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -6,12 +7,14 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use crate::sys::epoll::EdgePoll;
 
-/// The kernel itself reports a request's arrival, so this works even if no serving thread can run.
+/// What the serving threads are doing. The kernel itself signals that a request has arrived, so the watchdog
+/// wakes even if no serving thread can get a CPU.
 pub struct Activity {
     arrivals: EdgePoll,
-    /// Serving threads that have requests in hand, or had some a moment ago.
+    /// How many serving threads are working on a request, or finished one a moment ago.
     awake: AtomicU32,
-    /// Rises as a reply that needs the kernel's memory begins, and again as it ends.
+    /// Incremented when a reply that needs kernel memory begins, and again when that reply ends. The value is
+    /// odd while such a reply is being sent.
     replies: AtomicU32,
 }
 
@@ -38,13 +41,15 @@ impl Activity {
         self.awake.load(SeqCst) > 0
     }
 
-    /// One thread at a time calls this, around a reply for which the kernel must allocate.
+    /// Call with true before sending a reply for which the kernel must allocate memory, and with false
+    /// afterwards. Only one thread at a time may send such a reply.
     pub fn set_replying(&self, replying: bool) {
         let before = self.replies.fetch_add(1, SeqCst);
         debug_assert_eq!(before.is_multiple_of(2), replying);
     }
 
-    /// The number of such a reply, if one is under way.
+    /// A number that identifies the reply being sent, or `None` between replies. If the watchdog sees the
+    /// same number twice, the reply is probably waiting for kernel memory.
     pub fn reply(&self) -> Option<u32> {
         Some(self.replies.load(SeqCst)).filter(|number| number % 2 == 1)
     }

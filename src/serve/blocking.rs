@@ -1,5 +1,5 @@
-//! Requests that must wait for flash or for room leave the front end's threads, and are executed
-//! and completed here.
+//! The blocking queue: threads that execute the requests which must wait for flash or for free memory, so
+//! that a front end's own threads never wait.
 
 use std::collections::VecDeque;
 use std::io;
@@ -10,15 +10,15 @@ use super::{Export, IoContext, Mode, Operation, RELEASE_AFTER, Request};
 use crate::store::Error;
 use crate::sys::Unpoisoned;
 
-/// Enough to keep a flash device's queue from emptying.
+/// The number of threads that read from flash. Two are enough to keep a flash device's queue busy.
 pub const FLASH_READERS: usize = 2;
 
-/// A front end's half of a deferred request.
+/// What a front end hands to the blocking queue with a request: the data buffer, and the way to reply.
 pub trait Completion: Send + 'static {
-    /// A write's data, or the room for a read's.
+    /// The data of a write, or the buffer that a read fills.
     fn payload(&mut self) -> &mut [u8];
 
-    /// Sends the reply, or hands it to the thread that may.
+    /// Sends the reply, or passes the result to the thread that is allowed to send it.
     fn complete(self, request: Request, result: Result<(), Error>);
 }
 
@@ -31,11 +31,12 @@ struct Deferred<C> {
 struct State<J> {
     /// `None` once the blocking queue is dropped.
     requests: Option<VecDeque<J>>,
-    /// The threads that wait, and that no request has woken yet.
+    /// True for each thread that is waiting for a request and has not been woken yet.
     idle: [bool; FLASH_READERS],
 }
 
-/// A request wakes the first idle thread, so one stream of reads stays with one read-ahead window.
+/// Requests that wait for a thread. A new request wakes the lowest-numbered idle thread, so that sequential
+/// reads stay on one thread and hit that thread's read-ahead window.
 struct Queue<J> {
     state: Mutex<State<J>>,
     wake_ups: [Condvar; FLASH_READERS],
@@ -53,7 +54,8 @@ impl<J> Queue<J> {
         })
     }
 
-    /// Waits for a request. Should that take long, `context` releases its buffers meanwhile.
+    /// Waits for a request, and releases the buffers of `context` if none comes within [`RELEASE_AFTER`].
+    /// `None` means that the queue is closed.
     fn pop(&self, thread: usize, context: &mut IoContext) -> Option<J> {
         let is_idle = |state: &mut State<J>| {
             state.idle[thread] = state.requests.as_ref().is_some_and(VecDeque::is_empty);
@@ -92,11 +94,12 @@ impl<J> Queue<J> {
     }
 }
 
-/// Threads with blocking contexts. Reads have their own, so they never queue behind a write that
-/// waits for room. Dropping it drops the requests that wait, and ends its threads.
+/// Threads that execute requests which have to wait. Reads have their own threads, so a read never queues
+/// behind a write that waits for memory. Dropping the queue discards the waiting requests and ends the
+/// threads.
 pub struct BlockingQueue<C> {
     reads: Arc<Queue<Deferred<C>>>,
-    /// It has one thread, so the policy sees one waiting write at a time.
+    /// Writes and discards. One thread serves them, so the pressure policy sees one waiting write at a time.
     changes: Arc<Queue<Deferred<C>>>,
 }
 

@@ -1,32 +1,35 @@
-//! Polling for a client that follows each reply with its next request at once.
+//! Busy polling, for a client that sends its next request as soon as it gets a reply.
 
 use std::time::{Duration, Instant};
 
 use super::RELEASE_AFTER;
 
-/// About what it costs such a client to wake up, and then to wake us.
+/// How long to poll. This is about the time that a client needs to wake up, plus the time to wake our thread.
 const SPAN: Duration = Duration::from_micros(50);
-/// With any other client, one wait in this many is spent on finding out.
+/// The most waits between two attempts at polling, for a client that is too slow to be caught by polling.
 const MAX_BACKOFF: u32 = 1024;
 
-/// Waking a thread costs more than reading a page, so one that has just replied polls for
-/// the next request for a moment. Where that finds nothing, it backs off.
+/// Waking a thread takes longer than reading a page. So a thread that has just replied polls briefly for the
+/// next request before it sleeps. Each time polling finds nothing, the thread polls half as often.
 #[derive(Default)]
 pub(super) struct BusyPoll {
-    /// How many waits to sleep through after the next miss.
+    /// How many waits were to skip polling after the last failed poll. Each successful poll lowers the
+    /// number.
     backoff: u32,
+    /// How many more waits will skip polling.
     skips: u32,
 }
 
 impl BusyPoll {
-    /// Calls `wait` with time limits until it finds work. False if none came for a while.
+    /// Waits for work by calling `wait` with a timeout, which is zero while polling. `wait` returns true if
+    /// it found work. The result is false if no work came within [`RELEASE_AFTER`].
     pub fn wait(&mut self, mut wait: impl FnMut(Duration) -> bool) -> bool {
         if self.skips > 0 {
             self.skips -= 1;
             return wait(RELEASE_AFTER);
         }
         let started = Instant::now();
-        // No yielding: on a busy machine that would give away a whole time slice.
+        // Do not yield the CPU in this loop: on a busy machine, that would give away a whole time slice.
         loop {
             if wait(Duration::ZERO) {
                 self.backoff -= self.backoff.div_ceil(8);
@@ -46,7 +49,7 @@ impl BusyPoll {
 mod tests {
     use super::*;
 
-    /// In how many of `waits` it stays awake for a client that is, or is not, prompt.
+    /// Waits `waits` times, and returns how many of the waits polled. Polling catches only a `prompt` client.
     fn polled_waits(busy_poll: &mut BusyPoll, waits: u32, prompt: bool) -> usize {
         let mut polls = || {
             let mut polled = false;

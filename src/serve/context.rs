@@ -1,4 +1,4 @@
-//! A request, and what a serving thread executes it on.
+//! The request type that all front ends share, and the per-thread context that executes a request.
 
 use std::io;
 use std::ops::Range;
@@ -19,7 +19,8 @@ pub enum Operation {
     Discard,
 }
 
-/// What every route's wire format is parsed into. A flush is a no-op, and never becomes one.
+/// A request, as parsed from any front end's wire format. `offset` and `length` are in bytes. There is no
+/// flush operation, because RAM has nothing to flush.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
     pub operation: Operation,
@@ -27,25 +28,27 @@ pub struct Request {
     pub length: u64,
 }
 
-/// What the process around the front ends does for them.
+/// The services that the worker process provides to the front ends.
 pub trait Runtime: Send + Sync {
     /// Runs first on every thread that serves requests.
     fn prepare_thread(&self);
 
-    /// Waits while room is being made for a refused write. False means that none is coming.
+    /// Waits while memory is freed for a write that found none. True means try again; false means fail the
+    /// write.
     fn wait_for_room(&self) -> bool;
 
-    /// Whether the limit allows for `bytes` more outside the store.
+    /// True if the memory limit leaves room for `bytes` more bytes outside the store.
     fn has_room_for(&self, bytes: u64) -> bool;
 
     /// Runs after `bytes` were written or discarded, and before the reply.
     fn note_change(&self, _bytes: u64) {}
 
-    /// Runs after a change to the first page, and before the reply.
+    /// Runs before the reply to a write or discard that touched the place of the swap signature, at the end
+    /// of the device's first system page.
     fn note_first_page(&self, _has_swap_header: bool) {}
 }
 
-/// Whether a context may keep its thread waiting.
+/// Whether a context may block its thread.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
     /// Answers [`Error::WouldBlock`] instead of waiting for flash or for room. The request then
@@ -55,21 +58,20 @@ pub enum Mode {
     Blocking,
 }
 
-/// A store, ready to be served.
+/// A store, together with everything else that a front end needs to serve it.
 #[derive(Clone)]
 pub struct Export {
-    /// The data.
     pub store: Store,
     /// Counts the requests of every context.
     pub io_stats: Arc<IoStats>,
-    /// The policy around the store.
+    /// The worker's hooks, which decide for example whether a write waits or fails.
     pub runtime: Arc<dyn Runtime>,
-    /// Front ends that can serve swap keep this up to date.
+    /// Read by swap's watchdog. Only the front ends that can serve swap update it.
     pub activity: Arc<Activity>,
 }
 
 impl Export {
-    /// Makes a context for one thread. Its memory costs RAM only once used.
+    /// Makes a context for one thread. The context's buffers take RAM only once they are used.
     pub fn context(&self, mode: Mode) -> io::Result<IoContext> {
         let handle = match mode {
             Mode::NonBlocking => self.store.handle_off_flash()?,
@@ -97,7 +99,8 @@ impl Export {
     }
 }
 
-/// One thread's access to an export. No method allocates, and each checks its range.
+/// One thread's access to an export. No method allocates, and every method checks that its range lies within
+/// the device.
 pub struct IoContext {
     handle: Handle,
     mode: Mode,
@@ -106,7 +109,8 @@ pub struct IoContext {
 }
 
 impl IoContext {
-    /// Reads into the start of `payload`, or writes from there. A `fence` can stop a change.
+    /// Executes `request`. A read fills the start of `payload`, and a write takes its data from there. A
+    /// write or discard fails if `fence` has been cancelled.
     pub(super) fn execute(
         &mut self,
         request: Request,

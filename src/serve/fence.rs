@@ -1,4 +1,5 @@
-//! Stopping a client's changes for good, so that none can land after a later client's.
+//! A fence permanently stops one client's writes and discards, so that none of them can overwrite data that a
+//! later client has written.
 
 use std::sync::RwLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -9,12 +10,13 @@ use crate::sys::Unpoisoned;
 #[derive(Default)]
 pub struct Fence {
     cancelled: AtomicBool,
-    /// A change holds this only while it is inside the store, not while it waits for room.
+    /// A write holds the read lock while it is inside the store, but not while it waits for memory. So taking
+    /// the write lock waits for the writes in progress, and for nothing else.
     closed: RwLock<bool>,
 }
 
 impl Fence {
-    /// Runs `change`, unless changes are cancelled.
+    /// Runs `change`, or fails with [`Error::Fenced`] if the fence has been cancelled.
     pub fn pass(&self, change: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
         let _under_way = self.closed.read().unpoisoned();
         if self.cancelled.load(SeqCst) {
@@ -24,12 +26,12 @@ impl Fence {
         }
     }
 
-    /// No change begins after this.
+    /// Keeps new changes from starting. A change that has already started may still finish.
     pub fn cancel(&self) {
         self.cancelled.store(true, SeqCst);
     }
 
-    /// Cancels changes, and returns once none is under way.
+    /// Keeps new changes from starting, and waits until those in progress have finished.
     pub fn close(&self) {
         self.cancel();
         *self.closed.write().unpoisoned() = true;

@@ -1,7 +1,7 @@
-//! What the rest of the program knows of a route.
+//! The interface between the rest of the program and a route: ublk, an NBD device, FUSE or an NBD export.
 //!
-//! A new one is a folder with a `create` function and a [`Frontend`], a variant of [`Route`], and
-//! a line where `device::create` chooses.
+//! To add a route, add a directory with a `create` function and a [`Frontend`], add a variant to [`Route`],
+//! and add a case to `device::route::create`.
 
 use std::fs::File;
 use std::io;
@@ -17,7 +17,7 @@ use crate::sys::memory::SharedMemory;
 use crate::sys::watermarks::Margin;
 use crate::sys::{machine, retry_briefly};
 
-/// What a device's record keeps of its route.
+/// A device's route, in the form that is saved in the device record.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Route {
@@ -37,7 +37,7 @@ impl Route {
         }
     }
 
-    /// The file of an export's listening socket, if it has one.
+    /// The path of an NBD export's Unix socket. `None` for a TCP export, and for every other route.
     pub fn socket_path(&self) -> Option<&Path> {
         match self {
             Self::Nbd(address) => address.0.as_deref(),
@@ -45,94 +45,99 @@ impl Route {
         }
     }
 
-    /// Whether requests wait, and do not fail, once all the device's processes have died.
+    /// True if requests wait, instead of failing, after all of the device's processes have died.
     pub fn outlasts_processes(&self) -> bool {
         matches!(self, Self::Ublk(_) | Self::NbdDevice(_))
     }
 }
 
-/// A route through a device's whole life. It outlasts any one [`Server`].
+/// The operations on a route, from the device's creation to its removal. Each worker starts a new [`Server`]
+/// on the same route.
 pub trait Frontend {
-    /// Its name in `status`.
+    /// The route's name, as `status` shows it.
     fn name(&self) -> &'static str;
 
-    /// If not, its users are clients of the server, and SIGTERM ends it.
+    /// False for an NBD export, whose users connect to a socket. SIGTERM ends such a device.
     fn is_block_device(&self) -> bool {
         true
     }
 
     fn footprint(&self, wanted: Wanted) -> Footprint;
 
-    /// The System V id of memory that each server leaves to the next, and that the keeper holds for
-    /// them. The route's buffers are then in there.
+    /// The System V id of the route's journal, or `None` if the route records no journal. A journal is shared
+    /// memory that holds the route's request buffers. The keeper keeps it attached, so that a new worker
+    /// finds the requests that the last worker left unanswered.
     fn journal(&self) -> Option<i32> {
         None
     }
 
-    /// In a new keeper: the journal that it is to hold for its workers. `fd` is the route's descriptor.
+    /// Runs in a new keeper. Returns the journal that the keeper must keep attached for its workers, if the
+    /// route needs one. `fd` is the route's descriptor.
     fn hold_journal(&self, _fd: RawFd) -> io::Result<Option<SharedMemory>> {
         self.journal().map(SharedMemory::attach).transpose()
     }
 
-    /// Whether the kernel needs pages of its own to take a reply.
+    /// True if the kernel must allocate memory to accept a reply.
     fn replies_allocate(&self) -> bool {
         false
     }
 
-    /// Whether the kernel may give up its descriptor, which then hangs up.
+    /// True if the kernel may close its end of the route's descriptor. The keeper then sees a hang-up.
     fn may_lose_fd(&self) -> bool {
         false
     }
 
-    /// In a keeper that has no worker: if the kernel has given up its descriptor, returns another.
+    /// Runs in the keeper while there is no worker. If the kernel has closed its end of the route's
+    /// descriptor, returns a replacement. `None` means that the old descriptor stays.
     fn reconnect(&self, _: Reconnection) -> anyhow::Result<Option<OwnedFd>> {
         Ok(None)
     }
 
-    /// The free memory that swap on this route needs for real-time threads. `None` if it cannot carry swap.
+    /// How much free memory the kernel must keep for real-time threads when this route carries swap. `None`
+    /// if the route cannot carry swap.
     fn swap_margin(&self) -> Option<Margin> {
         None
     }
 
-    /// Once all the device's processes have died: readies the route for a new keeper. Its users'
-    /// requests have waited. `None` if the route has ended with the processes, or since.
+    /// Prepares the route for a new keeper, after all of the device's processes have died. Requests have been
+    /// waiting in the kernel meanwhile. `None` if the route no longer exists, and must be created again.
     fn reopen(&self, _: Wanted) -> anyhow::Result<Option<Created>> {
         Ok(None)
     }
 
-    /// In a worker: starts serving, and takes over from the last server.
+    /// Runs in a new worker. Starts serving, and takes over whatever the previous server left unfinished.
     fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn Server>>;
 
-    /// Once a new keeper's first server runs: makes the device ready for its users. It gets
-    /// [`Created::publishing`], and returns the device's address if that was not known before.
+    /// Makes the device ready for its users, once a new keeper's first server is running. `publishing` is
+    /// [`CreatedRoute::publishing`]. Returns the device's address, or `None` if that was already known.
     fn publish(
         &self,
         wanted: Wanted,
         publishing: Option<OwnedFd>,
     ) -> anyhow::Result<Option<String>>;
 
-    /// In `remove`: ends the device, unless it is in use or that cannot be told.
+    /// Ends the device, for `remove`. Fails if the device is in use, or if that cannot be checked.
     fn tear_down(&self, teardown: &Teardown) -> anyhow::Result<()>;
 
-    /// In a keeper that ends at SIGTERM: removes the name by which clients find it.
+    /// Removes the socket file that clients connect to. The keeper calls this when SIGTERM ends it.
     fn unlink(&self) {}
 }
 
 /// The threads of one worker that serve a route.
 pub trait Server {
-    /// How many take requests, beside the blocking queue's.
+    /// How many threads take requests, not counting the blocking queue's threads.
     fn threads(&self) -> usize;
 
     fn clients(&self) -> usize {
         0
     }
 
-    /// Does what must come before this process's end for no user to see an error. What it sends to
-    /// `mailbox` reaches the next server.
+    /// Prepares for the end of this process, so that no user sees an error. The next server receives whatever
+    /// this method sends to `mailbox`.
     fn hand_over(self: Box<Self>, mailbox: BorrowedFd);
 }
 
-/// The device that a route is for.
+/// What a route needs to know about the device that it serves.
 #[derive(Clone, Copy)]
 pub struct Wanted<'a> {
     pub name: &'a str,
@@ -140,19 +145,20 @@ pub struct Wanted<'a> {
     pub sector_bytes: u32,
     pub limit: Option<u64>,
     pub is_swap: bool,
-    /// Whether its threads will run in real time.
+    /// Whether the serving threads will get real-time scheduling.
     pub has_real_time: bool,
 }
 
 /// A route that is ready for its first server.
 pub struct Created {
     pub route: Route,
-    /// What the keeper holds, and each server gets.
+    /// The route's descriptor. The keeper holds it, and gives it to each server.
     pub fd: OwnedFd,
-    /// The block device's path or the URI; empty if only publishing will tell.
+    /// The block device's path, or the export's URI. Empty if [`Frontend::publish`] will provide it.
     pub address: String,
+    /// A descriptor to pass to [`Frontend::publish`]. Only FUSE has one: the root of its file system.
     pub publishing: Option<OwnedFd>,
-    /// Must stay attached until the keeper runs.
+    /// Must stay attached until the keeper runs, or the kernel would free the journal.
     pub journal: Option<SharedMemory>,
     pub warning: Option<String>,
 }
@@ -160,50 +166,58 @@ pub struct Created {
 /// What a route adds to the memory plan.
 #[derive(Clone, Copy)]
 pub struct Footprint {
-    /// The threads that are busy at once, each with a stack and codec contexts.
+    /// How many threads can be busy at once. Each needs a stack and codec contexts.
     pub threads: u64,
     pub buffer_bytes: u64,
 }
 
+/// The arguments of [`Frontend::reconnect`].
 pub struct Reconnection<'a> {
     pub name: &'a str,
     pub fd: BorrowedFd<'a>,
     pub journal: Option<&'a Arc<SharedMemory>>,
 }
 
+/// The arguments of [`Frontend::start`].
 pub struct Startup<'a> {
     pub export: Export,
     pub name: &'a str,
     pub fd: OwnedFd,
     pub mailbox: BorrowedFd<'a>,
     pub journal: Option<&'a Arc<SharedMemory>>,
-    /// Whether a server has served before, and whether the last may have died while starting.
+    /// Whether another server has served this route before.
     pub resumed: bool,
+    /// Whether the previous server may have died while it was starting.
     pub interrupted: bool,
-    /// Whether the kernel may have no page for a reply: swap whose replies allocate, with CMA.
+    /// True if the kernel may have no free page for a reply. That happens with swap on a route whose replies
+    /// allocate, on a machine with CMA (memory set aside for contiguous allocations).
     pub lacks_reply_pages: bool,
-    /// A route that can carry swap calls this when every thread has its memory, just before
-    /// requests flow.
+    /// A route that can carry swap calls this once every thread has allocated its memory, just before it
+    /// takes the first request.
     pub before_serving: &'a dyn Fn(),
     /// Ends this worker, so that its keeper can [reconnect](Frontend::reconnect).
     pub restart: Box<dyn FnOnce() + Send>,
 }
 
+/// The arguments of [`Frontend::tear_down`].
 pub struct Teardown<'a> {
     pub name: &'a str,
     pub address: &'a Path,
-    /// False if nothing serves it any more. Then its users have nothing left to lose.
+    /// False if no process serves the device any more. Its users then have no data left to lose.
     pub has_data: bool,
-    /// Takes our swap or mount off the block device. Fails if anyone else is seen to use it.
+    /// Turns off our swap on the block device, or unmounts our file system. Fails if anyone else is found to
+    /// be using the device.
     pub release: &'a dyn Fn() -> anyhow::Result<()>,
     pub end_processes: &'a dyn Fn() -> anyhow::Result<()>,
 }
 
 impl Teardown<'_> {
-    /// [`release`](Self::release), for a driver that does not say whether anyone has its device open.
+    /// Calls [`release`](Self::release), for a driver that cannot tell us whether its device is open. While
+    /// the device holds data, this fails unless we can see the open files of every process.
     ///
-    /// udev reads a device that was just let go of, and would fill the log with errors if that
-    /// ended under it. It leaves a locked one alone, so this returns the lock.
+    /// Returns the device node, locked with `flock`, or `None` if it could not be locked. udev reads a device
+    /// that was just closed, and would fill the log with errors if the device vanished meanwhile. udev leaves
+    /// a locked device alone, so keep the file until the device has stopped.
     pub fn release_unless_open(&self) -> anyhow::Result<Option<File>> {
         let all_are_visible = || match machine::hidden_process()? {
             Some(pid) => bail!(
@@ -219,7 +233,7 @@ impl Teardown<'_> {
         let node = File::open(self.address).ok();
         Ok(node.filter(|node| retry_briefly(|| node.try_lock()).is_ok()))
     }
-    /// The context for a check that could not be made.
+    /// The error message for when we cannot check whether the device is in use.
     pub fn doubt(&self) -> String {
         format!("cannot tell whether {} is in use, so it stays", self.name)
     }

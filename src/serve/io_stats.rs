@@ -1,4 +1,4 @@
-//! Counts of requests, and a sample of their times.
+//! Counts requests, and times a sample of them.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -10,7 +10,7 @@ use super::Request;
 use crate::store::Error;
 
 const SHARDS: usize = 16;
-/// Reading the clock can cost as much as a small request, so one in this many is timed.
+/// One request in this many is timed. Reading the clock can cost as much as executing a small request.
 const TIMED_EVERY: u32 = 17;
 
 /// Totals for one kind of request since the worker started.
@@ -19,13 +19,13 @@ const TIMED_EVERY: u32 = 17;
 pub struct Traffic {
     /// Requests that succeeded.
     pub requests: u64,
-    /// Their bytes.
+    /// The bytes of the requests that succeeded.
     pub bytes: u64,
     /// Requests that failed.
     pub errors: u64,
     /// How many requests were timed.
     pub timed_requests: u64,
-    /// The time that those took inside the store.
+    /// The total time that the timed requests spent inside the store.
     pub timed_nanoseconds: u64,
 }
 
@@ -39,7 +39,7 @@ struct Counters {
     timed_nanoseconds: AtomicU64,
 }
 
-/// The counters of all contexts, spread so that threads do not share cache lines.
+/// The request counters of all threads. They are sharded, so that threads do not share cache lines.
 #[derive(Default)]
 pub struct IoStats {
     shards: [[Counters; 3]; SHARDS],
@@ -47,7 +47,7 @@ pub struct IoStats {
 }
 
 impl IoStats {
-    /// Reads, writes and discards.
+    /// The totals for reads, writes and discards, in that order.
     pub fn totals(&self) -> [Traffic; 3] {
         let mut totals = [Traffic::default(); 3];
         for shard in &self.shards {
@@ -63,7 +63,7 @@ impl IoStats {
     }
 }
 
-/// One context's way to the counters.
+/// Records one thread's requests in that thread's shard of the counters.
 pub(super) struct Recorder {
     io_stats: Arc<IoStats>,
     shard: usize,

@@ -1,9 +1,9 @@
-//! The routes into a store: ublk, the kernel's NBD driver, FUSE plus loop, and an NBD export.
+//! The routes into a store: ublk, the kernel's NBD driver, FUSE plus a loop device, and an NBD export.
 //!
-//! Each is a [`Frontend`](frontend::Frontend), and none uses another. All serve a request in the
-//! same three steps: *parse* the wire format into a [`Request`], *execute* it on the thread's
-//! [`IoContext`], and *complete* it. One that would block goes to a [`BlockingQueue`] between the
-//! first two.
+//! Each route is a [`Frontend`](frontend::Frontend), and none depends on another. All serve a request in the
+//! same three steps: *parse* the wire format into a [`BlockRequest`], *execute* it on the thread's
+//! [`IoContext`], and *complete* it by sending the reply. A request that would block is moved to a
+//! [`BlockingQueue`], whose threads execute it.
 
 mod activity;
 mod blocking;
@@ -31,5 +31,5 @@ use context::{IoContext, Mode, Operation, Request};
 pub use frontend::{Created, Footprint, Reconnection, Route, Server, Startup, Teardown, Wanted};
 pub use io_stats::{IoStats, Traffic};
 
-/// A thread that has been idle for this long gives its buffers back.
+/// A thread that has been idle for this long returns its buffers' memory to the kernel.
 const RELEASE_AFTER: std::time::Duration = std::time::Duration::from_secs(1);

@@ -14,7 +14,7 @@ pub const CMD_TRIM: u16 = 4;
 pub const CMD_WRITE_ZEROES: u16 = 6;
 pub const CMD_BLOCK_STATUS: u16 = 7;
 
-// The protocol's own numbers, which are not errno's on every processor.
+// The NBD protocol's error numbers. They differ from Linux's errno values on some architectures.
 pub const EIO: u32 = 5;
 pub const EINVAL: u32 = 22;
 pub const ENOSPC: u32 = 28;
@@ -31,12 +31,13 @@ pub struct RequestHeader {
 }
 
 impl RequestHeader {
-    /// Whether the client is leaving, or has lost its place in the stream.
+    /// True if no request can follow: the client is disconnecting, or the magic number is wrong, which means
+    /// that the stream is out of step.
     pub fn is_last(&self) -> bool {
         self.magic != REQUEST_MAGIC || self.command == CMD_DISC
     }
 
-    /// How many bytes follow, whether or not the request is good.
+    /// How many bytes of data follow the header. They follow even if the request is invalid.
     pub fn payload(&self) -> u32 {
         let writes = self.command == CMD_WRITE;
         if writes { self.length.get() } else { 0 }

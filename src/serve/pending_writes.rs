@@ -1,4 +1,4 @@
-//! Holds the data of writes while they wait on the blocking queue, within a bound on RAM.
+//! Holds the data of writes that wait on the blocking queue, in a bounded amount of RAM.
 
 use std::io;
 use std::sync::{Arc, Condvar, Mutex};
@@ -22,7 +22,8 @@ pub(super) struct PendingWrites {
 }
 
 impl PendingWrites {
-    /// Makes room for `bytes`, in writes of up to `largest`. It costs RAM only in use.
+    /// Makes a set that holds up to `bytes` in total, in writes of up to `largest` bytes each. A buffer takes
+    /// RAM only while it holds a write.
     pub fn new(largest: usize, bytes: usize) -> io::Result<Arc<Self>> {
         assert!(cost(largest) <= bytes);
         let buffers = (0..MAX_PENDING_WRITES).map(|_| Buffer::new(largest));
@@ -33,7 +34,7 @@ impl PendingWrites {
         }))
     }
 
-    /// Copies `data`, after waiting for earlier ones to be dropped if there is no room.
+    /// Copies `data` into a buffer. If there is no room, first waits for earlier writes to be dropped.
     pub fn hold(self: &Arc<Self>, data: &[u8]) -> PendingWrite {
         let length = data.len();
         let mut free = self.free.lock().unpoisoned();
@@ -63,7 +64,7 @@ fn cost(length: usize) -> usize {
 /// One write's data.
 pub(super) struct PendingWrite {
     pending_writes: Arc<PendingWrites>,
-    /// Taken only by `drop`.
+    /// Always `Some`, until `drop` takes the buffer.
     buffer: Option<Buffer>,
     length: usize,
 }

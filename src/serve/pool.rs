@@ -1,4 +1,4 @@
-//! A fixed set of things that threads take turns with.
+//! A fixed set of items, such as buffers, that threads borrow and return.
 
 use std::sync::{Condvar, Mutex};
 
@@ -6,11 +6,12 @@ use crate::sys::Unpoisoned;
 
 struct State<T> {
     free: Vec<T>,
-    /// Counted because waking nobody still costs a system call.
+    /// How many threads wait for an item. `put` checks this, because a notification costs a system call even
+    /// if no thread is waiting.
     waiting: usize,
 }
 
-/// Lends the item that came back last, so that the others stay untouched and cost no RAM.
+/// Lends out the most recently returned item first, so that the other items stay untouched and take no RAM.
 pub(super) struct Pool<T> {
     state: Mutex<State<T>>,
     returned: Condvar,
@@ -22,7 +23,7 @@ impl<T> Pool<T> {
         items.collect::<Result<_, _>>().map(Self::of)
     }
 
-    /// An empty one, for `count` items to be [`put`](Self::put) in.
+    /// Makes an empty pool. Up to `count` items can be [`put`](Self::put) in without allocating.
     pub fn with_room_for(count: usize) -> Self {
         Self::of(Vec::with_capacity(count))
     }
@@ -34,7 +35,7 @@ impl<T> Pool<T> {
         }
     }
 
-    /// Runs `work` with an item, once one is free.
+    /// Waits for a free item, and runs `work` with it.
     pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
         let mut item = self.take();
         let result = work(&mut item);
@@ -42,7 +43,7 @@ impl<T> Pool<T> {
         result
     }
 
-    /// Gives back what [`take`](Self::take) gave.
+    /// Adds an item to the pool, usually one that [`take`](Self::take) returned.
     pub fn put(&self, item: T) {
         let mut state = self.state.lock().unpoisoned();
         state.free.push(item);

@@ -1,4 +1,4 @@
-//! An export for the front ends' tests, whose runtime can keep a write waiting for room.
+//! An export for the front ends' tests. The test controls how long a write waits for free memory.
 
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
@@ -7,7 +7,7 @@ use super::{Export, Runtime};
 use crate::store::{Error, Options, Store};
 
 pub(super) const SIZE: u64 = 64 << 20;
-/// Only a hang takes this long.
+/// A timeout so long that only a hung test reaches it.
 pub(super) const TOO_LONG: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -17,7 +17,7 @@ struct State {
     allocations: Vec<u64>,
 }
 
-/// Holds every write that needs room, until the test says whether room has come.
+/// A runtime that blocks every write which finds the store full, until the test calls [`Gate::open`].
 #[derive(Default)]
 pub(super) struct Gate {
     state: Mutex<State>,
@@ -33,12 +33,14 @@ impl Gate {
         assert!(waited.unwrap().0.reached, "no write came to wait for room");
     }
 
+    /// Releases the blocked writes. They are retried if `room` is true, and fail otherwise.
     pub fn open(&self, room: bool) {
         self.state.lock().unwrap().verdict = Some(room);
         self.changed.notify_all();
     }
 
-    /// Checks that the blocking queue's thread allocated nothing from its first visit to its last.
+    /// Checks that the blocking queue's thread allocated nothing between its first and last call to this
+    /// gate.
     pub fn assert_blocking_queue_never_allocated(&self) {
         let counts = &self.state.lock().unwrap().allocations;
         assert!(counts.len() > 1, "the blocking queue was hardly used");
@@ -89,7 +91,8 @@ pub(super) fn empty_export() -> Export {
     export_of(Options::new(SIZE)).0
 }
 
-/// An export at its limit. Page N holds `noise(N, 4096)`, and the upper half is empty.
+/// An export that is filled to its memory limit. Page N holds `noise(N, 4096)`, and the upper half of the
+/// device is empty.
 pub(super) fn full_export() -> (Export, Arc<Gate>) {
     let (export, gate) = export_of(Options::new(SIZE).limit(SIZE / 4));
     let mut handle = export.store.handle().unwrap();

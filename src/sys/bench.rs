@@ -1,4 +1,4 @@
-//! What the benchmark needs beyond rustix: page cache residency and System V semaphores.
+//! System calls that the benchmark needs and rustix lacks: page cache residency and System V semaphores.
 
 use std::fs::File;
 use std::io;
@@ -7,7 +7,8 @@ use rustix::mm::{MapFlags, ProtFlags};
 
 use super::checked;
 
-/// Small enough for a 32-bit address space, and a multiple of every page size.
+/// How many bytes of a file to map at a time. It fits a 32-bit address space, and is a multiple of every page
+/// size.
 const WINDOW_BYTES: u64 = 256 << 20;
 
 /// How many bytes of `file` are in the page cache, counted in whole pages.
@@ -69,7 +70,7 @@ impl Semaphores {
             sem_op: -1,
             sem_flg: libc::IPC_NOWAIT as libc::c_short,
         };
-        // SAFETY: the pointer is to exactly the one operation that the count announces.
+        // SAFETY: the pointer is to one `sembuf`, and the count is 1.
         checked(unsafe { libc::semop(self.0, &raw mut operation, 1) }).map(drop)
     }
 

@@ -1,4 +1,4 @@
-//! Block devices and files that stand in for them.
+//! Discarding ranges of block devices and files, and finding block devices in sysfs.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,10 +12,10 @@ use super::checked;
 
 const BLKDISCARD: libc::Ioctl = 0x1277;
 
-/// Tells the storage that a range is of no more use. A file keeps its space.
+/// Tells the storage that a range's data is no longer needed. In a file, the range stays allocated.
 pub fn discard(file: &File, offset: u64, length: u64) -> io::Result<()> {
     if file.metadata()?.file_type().is_block_device() {
-        // SAFETY: the request reads two words.
+        // SAFETY: the kernel reads two 64-bit numbers, the offset and the length.
         return checked(unsafe { libc::ioctl(file.as_raw_fd(), BLKDISCARD, &[offset, length]) })
             .map(drop);
     }
@@ -28,18 +28,18 @@ pub fn discard(file: &File, offset: u64, length: u64) -> io::Result<()> {
     Ok(fallocate(file, FallocateFlags::KEEP_SIZE, offset, length)?)
 }
 
-/// A block device's directory in sysfs.
+/// The sysfs directory of the block device with this device number.
 pub fn by_number(device: u64) -> PathBuf {
     format!("/sys/dev/block/{}:{}", major(device), minor(device)).into()
 }
 
-/// The same for a whole disk.
+/// The sysfs directory of a whole disk with this name, such as `nbd0`.
 pub fn by_name(disk: impl AsRef<Path>) -> PathBuf {
     Path::new("/sys/block").join(disk)
 }
 
-/// Checks that a `directory` of sysfs is the kernel's own. A sandbox may hide it behind an empty one,
-/// in which every device would seem to be gone.
+/// Returns `directory` after checking that it really is on sysfs. A sandbox may cover it with an empty
+/// directory, in which every device would seem to be gone.
 pub fn facts_in(directory: &str) -> io::Result<&Path> {
     match rustix::fs::statfs(directory) {
         Ok(facts) if facts.f_type == libc::SYSFS_MAGIC as rustix::fs::FsWord => {
@@ -51,7 +51,7 @@ pub fn facts_in(directory: &str) -> io::Result<&Path> {
     }
 }
 
-/// Whether block device `upper` is `lower`, a partition of it, or a mapping on top of either.
+/// True if block device `upper` is `lower`, a partition of `lower`, or a mapped device on top of either.
 pub fn is_on(upper: u64, lower: u64) -> bool {
     fn reaches(upper: &Path, lower: &Path) -> bool {
         let below = fs::read_dir(upper.join("slaves")).into_iter().flatten();
@@ -62,7 +62,7 @@ pub fn is_on(upper: u64, lower: u64) -> bool {
     upper == lower || lower_path.is_ok_and(|lower| reaches(&by_number(upper), &lower))
 }
 
-/// A disk's request queue, in sysfs.
+/// The settings of a disk's request queue, in sysfs.
 pub struct Queue(PathBuf);
 
 impl Queue {
@@ -70,8 +70,9 @@ impl Queue {
         Self(by_name(disk).join("queue"))
     }
 
-    /// With "none", `requests` is how many the driver gets at once. A scheduler that is set after
-    /// it keeps that number, and holds the rest of its own `requests` back.
+    /// Sets the I/O scheduler and the queue's length. With the scheduler "none", `requests` is how many
+    /// requests the driver gets at once. If a real scheduler is set afterwards, the driver keeps that number,
+    /// and the rest of the new `requests` wait in the scheduler.
     pub fn set_scheduler(&self, scheduler: &str, requests: usize) -> io::Result<()> {
         self.set("scheduler", scheduler)?;
         self.set("nr_requests", requests)

@@ -8,7 +8,8 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::checked;
 
-/// Where a kprobe finds a function's first arguments in its context.
+/// The byte offsets of a function's first four arguments in a kprobe's context (`struct pt_regs`). `None` on
+/// an architecture that we do not support.
 pub const ARGUMENTS: Option<[i16; 4]> = if cfg!(target_arch = "x86_64") {
     Some([112, 104, 96, 88])
 } else if cfg!(all(target_arch = "aarch64", target_endian = "little")) {
@@ -17,13 +18,13 @@ pub const ARGUMENTS: Option<[i16; 4]> = if cfg!(target_arch = "x86_64") {
     None
 };
 
-/// There if the kernel has kprobes.
+/// This file exists if the kernel has kprobes.
 pub const KPROBE_SOURCE: &str = "/sys/bus/event_source/devices/kprobe/type";
 
-/// The frame pointer.
+/// The register that holds the frame pointer.
 pub const FRAME: u8 = 10;
 
-/// Arithmetic on 64 bits.
+/// The opcodes of 64-bit arithmetic.
 #[derive(Clone, Copy)]
 pub enum Op {
     Add = 0x07,
@@ -37,7 +38,7 @@ pub enum Op {
     Move = 0xb7,
 }
 
-/// Comparisons with a constant.
+/// The opcodes of jumps that compare a register with a constant.
 #[derive(Clone, Copy)]
 pub enum If {
     Equal = 0x15,
@@ -54,7 +55,7 @@ pub enum Helper {
     RingOutput = 130,
 }
 
-/// A jump whose target is still to come.
+/// A jump whose target is not known yet. [`Program::land`] sets the target.
 #[must_use]
 pub struct Jump(usize);
 
@@ -85,7 +86,7 @@ impl Program {
         self.emit(op as u8 | 8, target, source, 0, 0)
     }
 
-    /// Keeps what an argument of 32 bits has put in `target`.
+    /// Clears the upper 32 bits of `target`, which are undefined for a 32-bit argument.
     pub fn low_half(&mut self, target: u8) -> &mut Self {
         self.emit(0xbc, target, target, 0, 0)
     }
@@ -100,7 +101,7 @@ impl Program {
             .emit(0, 0, 0, 0, 0)
     }
 
-    /// Points `target` at the stack's one word.
+    /// Points `target` at the top 8 bytes of the stack, the only stack space that our programs use.
     pub fn stack(&mut self, target: u8) -> &mut Self {
         self.register(Op::Move, target, FRAME)
             .constant(Op::Add, target, -8)
@@ -114,7 +115,7 @@ impl Program {
         self.emit(0x7b, base, source, offset, 0)
     }
 
-    /// A fully ordered atomic or; `source` gets the old value.
+    /// Emits a fully ordered atomic OR. `source` receives the old value.
     pub fn fetch_or(&mut self, base: u8, source: u8) -> &mut Self {
         self.emit(0xdb, base, source, 0, 0x41)
     }
@@ -151,7 +152,7 @@ impl Program {
         }
         self.constant(Op::Move, 0, 0).emit(0x95, 0, 0, 0, 0);
         const KPROBE: u64 = 2;
-        // The helper that reads kernel memory asks for a licence that the GPL accepts.
+        // The helper that reads kernel memory is available only to programs with a GPL-compatible licence.
         let (count, licence) = (self.code.len() as u64, c"Dual MIT/GPL".as_ptr());
         let program = bpf(
             5,
@@ -170,7 +171,7 @@ impl Program {
             function.as_ptr() as u64,
         );
         const CLOSE_ON_EXEC: u64 = 8;
-        // SAFETY: the kernel reads the description and the name that it points at.
+        // SAFETY: the kernel only reads `event`, and the function name that `event` points at.
         let event = owned(unsafe {
             libc::syscall(
                 libc::SYS_perf_event_open,
@@ -182,15 +183,15 @@ impl Program {
             )
         })?;
         const SET_BPF: libc::Ioctl = 0x4004_2408;
-        // SAFETY: the request takes a descriptor.
+        // SAFETY: the ioctl takes a descriptor, and no pointer.
         checked(unsafe { libc::ioctl(event.as_raw_fd(), SET_BPF, program.as_raw_fd()) })?;
         Ok(event)
     }
 }
 
-/// An array of words that can be mapped.
+/// Creates a BPF array of `words` 64-bit words, which can be mapped into memory.
 pub fn word_array(words: usize) -> io::Result<OwnedFd> {
-    // Before Linux 5.11 maps count against this limit.
+    // Before Linux 5.11, BPF maps count against RLIMIT_MEMLOCK.
     let _ = setrlimit(
         Resource::Memlock,
         Rlimit {
@@ -203,7 +204,7 @@ pub fn word_array(words: usize) -> io::Result<OwnedFd> {
     bpf(0, &[ARRAY | 4 << 32, 8 | (words as u64) << 32, MAPPABLE])
 }
 
-/// A ring of one page, which can be polled.
+/// Creates a BPF ring buffer of one page, which can be polled.
 pub fn ring() -> io::Result<OwnedFd> {
     const RING: u64 = 27;
     bpf(0, &[RING, (rustix::param::page_size() as u64) << 32, 0])
@@ -221,7 +222,8 @@ fn bpf(command: i32, attributes: &[u64; 3]) -> io::Result<OwnedFd> {
             )
         })
     };
-    // The verifier gives up when anything signals the thread, as an io_uring's end does.
+    // Retry on EAGAIN. The verifier gives up whenever the thread is signalled, as happens when an io_uring is
+    // closed.
     let interrupted = |result: &io::Result<_>| {
         result
             .as_ref()

@@ -1,4 +1,4 @@
-//! The running kernel's description of its own types, as far as a probe needs it.
+//! Parses BTF, the running kernel's description of its own types, as far as the swap probe needs it.
 
 use std::io;
 
@@ -9,14 +9,14 @@ const FUNCTION: u32 = 12;
 pub struct Btf {
     bytes: Vec<u8>,
     strings: usize,
-    /// Where each type starts; the first is type 1.
+    /// The byte offset of each type's description. Index 0 is the type with id 1.
     types: Vec<usize>,
 }
 
 impl Btf {
     pub fn of_kernel() -> io::Result<Self> {
         Self::parse(std::fs::read("/sys/kernel/btf/vmlinux")?)
-            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "its form is unknown"))
+            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "unknown BTF format"))
     }
 
     fn parse(bytes: Vec<u8>) -> Option<Self> {
@@ -46,14 +46,14 @@ impl Btf {
         Some(btf)
     }
 
-    /// The names of the types of a function's parameters.
+    /// The type names of a function's parameters. `None` if the kernel has no such function.
     pub fn parameters(&self, function: &str) -> Option<Vec<&str>> {
         let prototype = self.by_id(self.word(self.find(FUNCTION, function)? + 8)?)?;
         let type_name = |number| self.name(self.by_id(self.word(prototype + 16 + 8 * number)?)?);
         (0..self.info(prototype)?.1).map(type_name).collect()
     }
 
-    /// The offset in bytes of a structure's member, which may be inside an unnamed one.
+    /// The offset in bytes of a structure's member, which may be inside an anonymous struct or union.
     pub fn offset_of(&self, structure: &str, member: &str) -> Option<u32> {
         self.offset_in(self.find(STRUCT, structure)?, member)
     }

@@ -1,4 +1,4 @@
-//! The cgroup file system.
+//! Reads the cgroup file system, and moves processes between cgroups.
 
 use std::fs;
 use std::io;
@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::machine;
 
-/// Where the unified hierarchy is mounted, unless cgroup v1 has the controllers that can kill,
-/// limit or freeze a process.
+/// Where cgroup v2 is mounted. Fails if cgroup v1 has the memory or freezer controller, since those are the
+/// controllers that can kill, limit or freeze a process.
 pub fn root() -> io::Result<PathBuf> {
     let in_v1 = |(controllers, _): &(String, String)| {
         controllers
@@ -25,7 +25,8 @@ pub fn root() -> io::Result<PathBuf> {
         .ok_or_else(|| io::Error::other("cgroup2 is not mounted"))
 }
 
-/// A process's path in each hierarchy, with that one's controllers. Those of v2 are not named.
+/// A process's (controllers, path) in each cgroup hierarchy. For cgroup v2 the controllers are empty.
+/// `process` is a pid or "self".
 pub fn memberships(process: &str) -> Vec<(String, String)> {
     let table = fs::read_to_string(format!("/proc/{process}/cgroup")).unwrap_or_default();
     let parse = |line: &str| {
@@ -35,7 +36,7 @@ pub fn memberships(process: &str) -> Vec<(String, String)> {
     table.lines().filter_map(parse).collect()
 }
 
-/// A process's path in the unified hierarchy.
+/// A process's cgroup v2 path. `None` if the process has ended, or there is no cgroup v2.
 pub fn path_of(process: &str) -> Option<String> {
     let unified = memberships(process)
         .into_iter()
@@ -43,7 +44,7 @@ pub fn path_of(process: &str) -> Option<String> {
     unified.map(|(_, path)| path)
 }
 
-/// Moves this process, with all its threads.
+/// Moves this process, with all its threads, into the cgroup at `directory`.
 pub fn join(directory: &Path) -> io::Result<()> {
     admit(directory, 0)
 }
@@ -53,12 +54,12 @@ pub fn join_root() -> io::Result<()> {
     join(&root()?)
 }
 
-/// Moves another process, with all its threads.
+/// Moves process `pid`, with all its threads, into the cgroup at `directory`.
 pub fn admit(directory: &Path, pid: u32) -> io::Result<()> {
     fs::write(directory.join("cgroup.procs"), pid.to_string())
 }
 
-/// Removes a cgroup in which no other process is left.
+/// Removes a cgroup that has no other process left. If this process is inside, it moves to the parent first.
 pub fn leave_and_remove(directory: &Path) -> io::Result<()> {
     let is_inside =
         path_of("self").is_some_and(|path| Path::new(&path).file_name() == directory.file_name());
@@ -68,7 +69,7 @@ pub fn leave_and_remove(directory: &Path) -> io::Result<()> {
     fs::remove_dir(directory)
 }
 
-/// A file that holds one number; `None` for "max" too.
+/// Reads a cgroup file that holds one number. `None` if the file cannot be read, or says "max".
 pub fn read_number(directory: &Path, file: &str) -> Option<u64> {
     fs::read_to_string(directory.join(file))
         .ok()?
@@ -77,7 +78,7 @@ pub fn read_number(directory: &Path, file: &str) -> Option<u64> {
         .ok()
 }
 
-/// Named figures of `memory.stat`; 0 for one that is missing.
+/// The named values from `memory.stat`. A missing value is 0.
 pub fn memory_stat<const N: usize>(directory: &Path, names: [&str; N]) -> [u64; N] {
     let text = fs::read_to_string(directory.join("memory.stat")).unwrap_or_default();
     let figure = |name: &str| {

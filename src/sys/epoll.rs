@@ -1,4 +1,5 @@
-//! Edge-triggered epoll. It consumes nothing, so several threads can each hear of the same event.
+//! Edge-triggered epoll. It never reads from its sources, so several threads can each be woken by the same
+//! event.
 
 use std::io;
 use std::mem::MaybeUninit;

@@ -1,4 +1,4 @@
-//! Waking a thread that waits on file descriptors.
+//! An eventfd, for waking a thread that waits on file descriptors.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
-/// Readable from the moment it is woken until a wait has returned.
+/// An event that is readable from a call of `wake` until the next `wait` returns.
 pub struct EventFd(OwnedFd);
 
 impl EventFd {
@@ -15,14 +15,14 @@ impl EventFd {
         Ok(Self(eventfd(0, flags)?))
     }
 
-    /// Ends the present wait, or else the next.
+    /// Ends the current wait, or the next one if no thread is waiting.
     pub fn wake(&self) {
-        // Fails only if the counter is full, and then it is readable already.
+        // The write fails only if the counter is full, and then the eventfd is already readable.
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    /// Waits for a wake-up, or for `other` to be ready. False means that the time ran out; true
-    /// only that it is worth looking again.
+    /// Waits for a wake-up, or for `other` to be ready. False means that `limit` ran out. True may be
+    /// spurious, so the caller must check its condition again.
     pub fn wait(&self, other: Option<(BorrowedFd, PollFlags)>, limit: Option<Duration>) -> bool {
         let own = (self.as_fd(), PollFlags::IN);
         let mut watched =

@@ -1,4 +1,4 @@
-//! Opening files that may be something else, or somebody else's.
+//! Careful handling of files that the user names, which may be pipes, or in use by another process.
 
 use std::fs::File;
 use std::io;
@@ -13,8 +13,9 @@ use super::checked;
 const PIPEFS_MAGIC: u32 = 0x5049_5045;
 const WRITER_SECONDS: i64 = 2;
 
-/// Opens a file to read. A named pipe is refused if nothing is written to it promptly, where a
-/// plain open would wait for ever. A shell's pipe always has had a writer, and may take its time.
+/// Opens a file for reading. A named pipe is refused if nothing is written to it within 2 s, since a plain
+/// open could wait for ever. An anonymous pipe, as from a shell, has always had a writer, so it may take any
+/// time.
 pub fn open_input(path: &Path) -> io::Result<File> {
     let file = File::options()
         .read(true)
@@ -35,7 +36,7 @@ pub fn open_input(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// The project whose quota a directory puts its files under, if it has one.
+/// The quota project id that new files in `directory` inherit. `None` if they inherit none.
 pub fn inherited_project(directory: BorrowedFd) -> Option<u32> {
     const FS_IOC_FSGETXATTR: libc::Ioctl = libc::_IOR::<[u32; 7]>(b'X' as u32, 31);
     const FS_XFLAG_PROJINHERIT: u32 = 0x200;
@@ -47,16 +48,17 @@ pub fn inherited_project(directory: BorrowedFd) -> Option<u32> {
     (flags & FS_XFLAG_PROJINHERIT != 0).then_some(project)
 }
 
-/// Whether the kernel knows of another open of this plain file, by a process that `/proc` hides
-/// from us too. False where it will not say.
+/// True if the kernel knows that this regular file is open elsewhere, even in a process that `/proc` hides
+/// from us. False if the kernel cannot tell. The test is to take a write lease, which fails if the file is
+/// open.
 pub fn is_open_elsewhere(file: &File) -> bool {
-    // An open during the lease would be announced with a signal that ends the process.
+    // If someone opened the file during the lease, the kernel would send SIGIO, which ends the process.
     super::process::ignore_signals(&[libc::SIGIO]);
     // SAFETY: takes no pointer.
     let lease =
         |kind: i32| checked(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLEASE, kind) });
     let taken = lease(libc::F_WRLCK).and_then(|_| lease(libc::F_UNLCK));
-    // A network file system gives the same answer whenever it holds no delegation.
+    // NFS and SMB refuse the lease whenever they hold no delegation, so a refusal there proves nothing.
     const NETWORK: [u32; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
     taken.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
         && rustix::fs::fstatfs(file).is_ok_and(|facts| !NETWORK.contains(&(facts.f_type as u32)))

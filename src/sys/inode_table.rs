@@ -1,7 +1,7 @@
-//! Listing a mounted ext4's inodes from its tables, and opening them by number.
+//! Lists the inodes of a mounted ext4 by reading its inode tables, and opens inodes by number.
 //!
-//! ext4 keeps its tables in the block device's page cache, so reading the device shows them as they
-//! are. That is over ten times as fast as a walk of the tree.
+//! ext4 keeps its inode tables in the block device's page cache, so reading the device shows their current
+//! state. That is over ten times as fast as walking the directory tree.
 
 use std::fs::File;
 use std::io;
@@ -18,7 +18,8 @@ const BLOCK: u64 = 4096;
 const CHUNK: usize = 256 << 10;
 const FILEID_INO32_GEN: i32 = 1;
 
-/// Offsets in the superblock, a group descriptor and an inode, under the kernel's names.
+/// Byte offsets in the superblock (`S_`), a group descriptor (`BG_`) and an inode (`I_`), named as in the
+/// kernel.
 const S_INODES_COUNT: usize = 0x00;
 const S_INODES_PER_GROUP: usize = 0x28;
 const S_FIRST_INO: usize = 0x54;
@@ -42,13 +43,13 @@ const INCOMPAT_META_BG: u32 = 0x10;
 const INCOMPAT_64BIT: u32 = 0x80;
 const EA_INODE_FL: u32 = 0x20_0000;
 
-/// An inode that has a name.
+/// An inode that is linked into at least one directory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Inode {
     pub number: u32,
-    /// Tells it from earlier ones with the same number.
+    /// Tells this inode from earlier ones that had the same number.
     pub generation: u32,
-    /// Changes with its ctime, and is never 0. The lowest bit is set for a directory.
+    /// A hash of the inode's ctime, which is never 0. The lowest bit is set for a directory.
     pub stamp: u64,
 }
 
@@ -57,11 +58,12 @@ impl Inode {
         self.stamp & 1 == 1
     }
 
-    /// A descriptor that allows no I/O. `top` is a directory in the file system, open for reading.
+    /// Opens the inode with `O_PATH`, which allows no I/O. `top` is any directory of the file system, open
+    /// for reading.
     pub fn open(&self, top: BorrowedFd) -> io::Result<OwnedFd> {
         let mut handle = Handle::of(self);
         let flags = libc::O_PATH | libc::O_CLOEXEC;
-        // SAFETY: the kernel reads the handle, which is as long as it says.
+        // SAFETY: the kernel reads the handle, whose `bytes` field gives its true length.
         let fd = unsafe {
             libc::syscall(
                 libc::SYS_open_by_handle_at,
@@ -77,7 +79,8 @@ impl Inode {
     /// The inode that `fd` is open on, with a stamp of 0.
     pub fn of(fd: BorrowedFd) -> io::Result<Self> {
         let (mut handle, mut mount) = (Handle::of(&Self::default()), 0);
-        // SAFETY: the kernel writes the mount's id, and no more of the handle than its length says.
+        // SAFETY: the kernel writes the mount's id, and at most `handle.bytes` bytes of the handle's
+        // contents.
         checked(unsafe {
             libc::syscall(
                 libc::SYS_name_to_handle_at,
@@ -115,12 +118,13 @@ impl Handle {
     }
 }
 
-/// The inodes of one moment, in the order of their numbers.
+/// A file system's inodes at one moment, sorted by number.
 #[derive(Default)]
 pub struct Inodes(pub Vec<Inode>);
 
 impl Inodes {
-    /// Reads them from a `device` with blocks of 4 KiB. Unless the file system is frozen, some may be torn.
+    /// Reads the inodes from a `device` with 4 KiB blocks. Unless the file system is frozen, an inode may be
+    /// read in the middle of a change.
     pub fn read(device: &File) -> io::Result<Self> {
         fadvise(device, 0, None, Advice::Random)?;
         let mut head = [0; 1024];
@@ -145,7 +149,8 @@ impl Inodes {
 
         let (mut inodes, mut chunk) = (Vec::new(), vec![0; CHUNK]);
         for (group, descriptor) in (0..).zip(descriptors.chunks(descriptor_bytes)) {
-            // A group has at most 32,768 inodes and a disk 2^30 blocks, so the high halves are 0.
+            // A group has at most 32,768 inodes, and a disk at most 2^30 blocks. So the `_HI` halves of these
+            // two fields are 0.
             let table = u64::from(word(descriptor, BG_INODE_TABLE_LO)) * BLOCK;
             let used = (per_group as usize).saturating_sub(half(descriptor, BG_ITABLE_UNUSED_LO));
             let mut numbers = group * per_group + 1..;
@@ -168,13 +173,14 @@ impl Inodes {
         place.ok().map(|place| &self.0[place])
     }
 
-    /// Whether this very inode still exists, changed or not.
+    /// True if an inode with the same number and generation exists, whether or not it has changed.
     pub fn has(&self, inode: &Inode) -> bool {
         (self.get(inode.number)).is_some_and(|now| now.generation == inode.generation)
     }
 }
 
-/// Whether the file system on `device` keeps the layout that [`Inodes::read`] knows when it grows.
+/// True if the file system on `device` can grow without switching to `meta_bg`, a layout that
+/// [`InodeSnapshot::read`] does not understand.
 pub fn can_grow(device: &File) -> io::Result<bool> {
     let mut features = [0; 4];
     device.read_exact_at(&mut features, 1024 + S_FEATURE_COMPAT)?;

@@ -1,8 +1,9 @@
-//! Messages on a stream socket that another process can finish, wherever this one is killed.
+//! The NBD device's journal: it receives requests and sends replies on a stream socket in such a way that
+//! another process can finish them, wherever this process is killed.
 //!
-//! `recvmmsg` and `sendmmsg` store their count of bytes in the caller's memory before they return,
-//! and a kill takes effect only after that. With the count and the bytes in shared memory, the
-//! position in the stream is never in doubt. `docs/format.md` has the layout.
+//! `recvmmsg` and `sendmmsg` store their byte count in the caller's memory before they return, and a kill
+//! takes effect only after that. Both the count and the bytes are in shared memory, so the next process
+//! always knows the exact position in the stream. `docs/internals/formats.md` has the layout.
 
 use std::io;
 use std::mem::offset_of;
@@ -16,18 +17,22 @@ use rustix::param::page_size;
 use super::checked;
 use super::memory::SharedMemory;
 
-/// The longest payload, which is the most that the NBD driver can be set to send.
+/// The longest payload in bytes, which is the most that the NBD driver can be configured to send.
 pub const MAX_PAYLOAD: usize = 32 << 20;
 pub const REQUEST_BYTES: usize = 28;
 pub const REPLY_BYTES: usize = 16;
-/// The heads come first, and then the payloads, which cost RAM only where they are touched.
+/// The bytes at the start of the journal that hold every entry's [`Head`]. The payloads follow, and take RAM
+/// only where they are touched.
 const HEADS_BYTES: usize = 64 << 10;
 
-/// An `mmsghdr` whose padding holds the bytes of the calls before the last.
+/// How many bytes of a message have been transferred. It has the layout of an `mmsghdr`, so that the kernel
+/// updates it directly.
 #[repr(C)]
 struct Count {
-    /// Means nothing to another process.
+    /// Holds pointers into this process, so it means nothing to the next one.
     message: libc::msghdr,
+    /// Two 32-bit counts, whose sum is the total. The first is `msg_len`, where the kernel stores the bytes
+    /// of the latest call. The second, in the `mmsghdr`'s padding, holds the bytes of all earlier calls.
     halves: AtomicU64,
 }
 
@@ -39,14 +44,15 @@ impl Count {
         ((halves >> 32) + (halves & u64::from(u32::MAX))) as usize
     }
 
-    /// One store, which leaves the kernel's half zero.
+    /// Sets the total, and zeroes the kernel's half. This is a single store, so a kill cannot split it.
     fn set(&self, bytes: usize) {
         let [a, b, c, d] = (bytes as u32).to_ne_bytes();
         self.halves
             .store(u64::from_ne_bytes([0, 0, 0, 0, a, b, c, d]), SeqCst);
     }
 
-    /// Gives `call` what is left of `parts`. Returns how much of that it has moved.
+    /// Runs `call` on the bytes of `parts` that are not transferred yet. Returns how many bytes the call
+    /// moved.
     fn transfer(
         &mut self,
         parts: [&mut [u8]; 2],
@@ -77,18 +83,19 @@ struct Head {
     reply: [u8; REPLY_BYTES],
 }
 
-/// Makes a journal whose `entries` are all free.
+/// Makes a journal with `entries` entries, all free.
 pub fn create(entries: usize) -> io::Result<SharedMemory> {
     assert!(entries * size_of::<Head>() <= HEADS_BYTES);
     SharedMemory::create(HEADS_BYTES + entries * MAX_PAYLOAD)
 }
 
-/// The RAM of a journal whose payloads are at most `payload` long.
+/// The bytes of RAM that a journal takes if no payload is longer than `payload` bytes.
 pub fn resident_bytes(entries: usize, payload: usize) -> usize {
     (entries * size_of::<Head>()).next_multiple_of(page_size()) + entries * payload
 }
 
-/// One request and its reply. They take turns with the payload.
+/// The journal's place for one request and its reply. The payload holds a write's data, or the data of the
+/// reply to a read.
 pub struct Entry {
     journal: Arc<SharedMemory>,
     number: usize,
@@ -99,7 +106,8 @@ impl Entry {
     ///
     /// # Safety
     ///
-    /// It must be from [`create`]. While they exist nothing else may touch it, here or in another process.
+    /// `journal` must come from [`create`]. While the entries exist, nothing else may touch the journal, in
+    /// this process or in another.
     pub unsafe fn all_of(journal: &Arc<SharedMemory>) -> Vec<Self> {
         let entry = |number| Self {
             journal: journal.clone(),
@@ -107,7 +115,7 @@ impl Entry {
         };
         let mut entries =
             Vec::from_iter((0..(journal.length() - HEADS_BYTES) / MAX_PAYLOAD).map(entry));
-        // A kill may have come between the two stores of `free`.
+        // The last process may have been killed between the two stores in `free`.
         for entry in &mut entries {
             if entry.received() == 0 {
                 entry.free();
@@ -116,12 +124,12 @@ impl Entry {
         entries
     }
 
-    /// The bytes of the request that have come, its header included. 0 if the entry is free.
+    /// How many bytes of the request have been received, including the header. 0 if the entry is free.
     pub fn received(&self) -> usize {
         self.head().received.get()
     }
 
-    /// The bytes of the reply that have gone.
+    /// How many bytes of the reply have been sent, including the header.
     pub fn sent(&self) -> usize {
         self.head().sent.get()
     }
@@ -142,8 +150,8 @@ impl Entry {
         self.parts().1
     }
 
-    /// Receives more of a request that has `payload` bytes after its header. Returns how many
-    /// came; 0 at the end of the stream.
+    /// Receives more of a request that has `payload` bytes after its header. Returns how many bytes were
+    /// received, which is 0 at the end of the stream.
     pub fn receive(&mut self, socket: BorrowedFd, payload: usize) -> io::Result<usize> {
         let (head, bytes) = self.parts();
         head.received
@@ -176,12 +184,12 @@ impl Entry {
         self.head().sent.set(0);
     }
 
-    /// Gives the first `bytes` of the payload their pages.
+    /// Faults in the first `bytes` bytes of the payload, so that using them later needs no memory.
     pub fn populate(&self, bytes: usize) -> io::Result<()> {
         self.journal.populate(self.payload_at(0..bytes))
     }
 
-    /// Gives the kernel the payload's pages beyond the first `kept` bytes.
+    /// Returns the payload's pages to the kernel, except for the first `kept` bytes.
     pub fn release(&mut self, kept: usize) {
         // SAFETY: `&mut self` leaves no borrow of the payload.
         let _ = unsafe { self.journal.release(self.payload_at(kept..MAX_PAYLOAD)) };
@@ -198,13 +206,15 @@ impl Entry {
     }
 
     fn head(&self) -> &Head {
-        // SAFETY: it is aligned, any bytes are a valid head, and only this entry reaches it.
+        // SAFETY: the pointer is aligned, any bytes are a valid `Head`, and only this entry accesses this
+        // head.
         unsafe { &*self.head_pointer() }
     }
 
     fn parts(&mut self) -> (&mut Head, &mut [u8]) {
         let payload = self.journal.at(self.payload_at(0..MAX_PAYLOAD));
-        // SAFETY: as in `head`. The two do not overlap, and `&mut self` makes the borrows unique.
+        // SAFETY: as in `head`. The head and the payload do not overlap, and `&mut self` makes the borrows
+        // unique.
         unsafe {
             (
                 &mut *self.head_pointer(),

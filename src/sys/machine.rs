@@ -1,4 +1,4 @@
-//! What `/proc` says about memory, mounts and open files.
+//! Reads what `/proc` says about memory, CPUs, mounts and open files.
 
 use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
@@ -7,7 +7,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-/// A file of `Name: 123 kB` lines. It is kept open, so that neither side allocates to read it.
+/// A `/proc` file of `Name: 123 kB` lines. It is kept open and read once in advance, so that later reads
+/// allocate nothing, either here or in the kernel.
 pub struct ProcFile(File);
 
 impl ProcFile {
@@ -17,7 +18,7 @@ impl ProcFile {
         Ok(gauges)
     }
 
-    /// The named figures in bytes; 0 for one that is missing.
+    /// The named values, in bytes. A missing value is 0.
     pub fn read<const N: usize>(&self, names: [&str; N]) -> [u64; N] {
         let mut text = [0; 4096];
         let length = self.0.read_at(&mut text, 0).unwrap_or(0);
@@ -36,19 +37,19 @@ impl ProcFile {
         figures
     }
 
-    /// Of `/proc/meminfo`: see [`available_ram`].
+    /// The machine's [`available_ram`]. This file must be `/proc/meminfo`.
     pub fn available_ram(&self) -> u64 {
         available_ram(self.read(["MemAvailable", "CmaFree"]))
     }
 }
 
-/// `MemAvailable` less `CmaFree`, which the kernel cannot use for its own needs. On a board that
-/// may be most of it.
+/// `MemAvailable` minus `CmaFree`, in bytes. The kernel cannot use CMA (memory set aside for contiguous
+/// allocations) for its own data. On a small board, CMA may be most of the available memory.
 pub fn available_ram([available, contiguous]: [u64; 2]) -> u64 {
     available.saturating_sub(contiguous)
 }
 
-/// `/proc/loadavg`, kept open likewise.
+/// `/proc/loadavg`, kept open so that reading it allocates nothing.
 pub struct RunQueue(File);
 
 impl RunQueue {
@@ -58,7 +59,7 @@ impl RunQueue {
         Ok(queue)
     }
 
-    /// The threads that run or wait for a processor just now, the caller included.
+    /// How many threads are running or waiting for a CPU, including the caller. `None` if the read fails.
     pub fn threads(&self) -> Option<usize> {
         let mut text = [0; 128];
         let length = self.0.read_at(&mut text, 0).ok()?;
@@ -67,7 +68,7 @@ impl RunQueue {
     }
 }
 
-/// How many processors this process may use; one if that cannot be told.
+/// How many CPUs this process may use, or 1 if that is unknown.
 pub fn processors() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
@@ -92,7 +93,8 @@ pub fn has_multi_gen_lru() -> bool {
     u32::from_str_radix(features.trim().trim_start_matches("0x"), 16).is_ok_and(|set| set & 1 != 0)
 }
 
-/// The bytes of this process's program and libraries that it maps and does not write.
+/// The bytes of this process's read-only file mappings: the code and constants of the program and its
+/// libraries.
 pub fn mapped_file_bytes() -> u64 {
     let length = |line: &str| {
         let (range, rest) = line.split_once(' ')?;
@@ -125,18 +127,19 @@ pub fn unescape(field: &[u8]) -> PathBuf {
 
 /// A row of `/proc/self/mountinfo`.
 pub struct Mount {
-    /// Its own number, and that of the mount that it is on.
+    /// The mount's id.
     pub id: u32,
+    /// The id of the mount that this one is mounted on.
     pub parent: u32,
     pub device: u64,
-    /// The directory of the file system that it shows.
+    /// The directory within the file system that is mounted. It is `/`, except for some bind mounts.
     pub root: PathBuf,
     pub directory: PathBuf,
     pub kind: String,
 }
 
 impl Mount {
-    /// Whether it shows the file system from its root, and not a part of it.
+    /// True if the whole file system is mounted, and not only one of its subdirectories.
     pub fn is_whole(&self) -> bool {
         self.root.as_os_str() == "/"
     }
@@ -146,7 +149,7 @@ pub fn mounts() -> io::Result<Vec<Mount>> {
     mounts_in("/proc/self".as_ref())
 }
 
-/// The mounts of every namespace that has a process which we may look at.
+/// The mounts of every mount namespace that has a process which we are allowed to inspect.
 pub fn mounts_everywhere() -> io::Result<Vec<Mount>> {
     let mut namespaces = std::collections::BTreeSet::new();
     let is_first = |process: &PathBuf| {
@@ -181,7 +184,7 @@ fn mounts_in(process: &Path) -> io::Result<Vec<Mount>> {
         .collect())
 }
 
-/// Whether the kernel itself makes the nodes of new devices in `/dev`.
+/// True if `/dev` is a devtmpfs, where the kernel itself creates the nodes of new devices.
 pub fn has_devtmpfs() -> io::Result<bool> {
     let top = mounts()?
         .into_iter()
@@ -200,15 +203,15 @@ pub fn mounts_of(device: u64) -> io::Result<Vec<PathBuf>> {
     Ok(own.map(|mount| mount.directory).collect())
 }
 
-/// Another process.
+/// Another process that is using a file.
 pub struct Holder {
     pub pid: i32,
-    /// What it was started as.
+    /// The first word of its command line.
     pub program: String,
 }
 
 impl Holder {
-    /// `None` for this process.
+    /// Describes the process of a `/proc` entry. `None` if that is this process, or if it has ended.
     fn of(process: &fs::DirEntry) -> Option<Self> {
         let pid = process.file_name().to_str()?.parse().ok();
         let pid = pid.filter(|&pid| pid != std::process::id() as i32)?;
@@ -229,8 +232,8 @@ impl std::fmt::Display for Holder {
     }
 }
 
-/// The other processes, of those we may look at, that have a file open which `is_it` accepts.
-/// Only files whose path starts with `under` are examined, since a dead mount can hang `stat`.
+/// The other processes that have a file open which `is_it` accepts. Processes that we may not inspect are
+/// left out. Only files whose path starts with `under` are examined, because `stat` can hang on a dead mount.
 pub fn holders(under: &Path, is_it: impl Fn(&Metadata) -> bool) -> io::Result<Vec<Holder>> {
     let holder = |process: fs::DirEntry| {
         let mut open = fs::read_dir(process.path().join("fd"))
@@ -246,13 +249,14 @@ pub fn holders(under: &Path, is_it: impl Fn(&Metadata) -> bool) -> io::Result<Ve
     Ok(processes()?.filter_map(holder).collect())
 }
 
-/// Another process that has a path in use which `is_it` accepts, and in what way. A process with
-/// another root has other files under the same paths, and is passed over.
+/// Finds another process that uses a path which `is_it` accepts. Returns the process, and a phrase that says
+/// how it uses the path. A process with a different root directory is skipped, because the same paths name
+/// other files there.
 pub fn user_of(is_it: impl Fn(&Path) -> bool) -> io::Result<Option<(Holder, &'static str)>> {
     let root = fs::metadata("/")?;
     let user = |process: fs::DirEntry| {
         let path = process.path();
-        // A file that was deleted is of no account.
+        // Deleted files do not count.
         let is_live = |target: &Path| {
             is_it(target)
                 && !target
@@ -281,14 +285,14 @@ pub fn user_of(is_it: impl Fn(&Path) -> bool) -> io::Result<Option<(Holder, &'st
     Ok(processes()?.find_map(user))
 }
 
-/// A process whose open files we may not look at, if there is one.
+/// The pid of a process whose open files we are not allowed to see. `None` if we can see those of all.
 pub fn hidden_process() -> io::Result<Option<OsString>> {
     let is_denied = |error: io::Error| error.kind() == io::ErrorKind::PermissionDenied;
     let is_hidden = |process: &fs::DirEntry| {
         let first =
             fs::read_dir(process.path().join("fd")).and_then(|mut open| open.next().transpose());
         let link = first.and_then(|fd| fd.map(|fd| fs::read_link(fd.path())).transpose());
-        // One that has just ended is refused in the same words.
+        // A process that has just ended gives the same error, so check that it still exists.
         link.is_err_and(is_denied) && process.path().exists()
     };
     Ok(processes()?
@@ -297,7 +301,7 @@ pub fn hidden_process() -> io::Result<Option<OsString>> {
 }
 
 fn processes() -> io::Result<impl Iterator<Item = fs::DirEntry>> {
-    // An empty mount point would list as a machine with no process.
+    // Without this check, an unmounted `/proc` would look like a machine with no processes.
     fs::metadata("/proc/self").map_err(|_| io::Error::other("/proc is not mounted"))?;
     let is_process =
         |entry: &fs::DirEntry| entry.file_name().as_encoded_bytes()[0].is_ascii_digit();

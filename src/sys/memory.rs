@@ -1,4 +1,4 @@
-//! Memory mappings whose pages cost RAM only once touched, and can be given back.
+//! Memory mappings whose pages take RAM only once they are touched, and can be returned to the kernel.
 
 use std::ffi::c_void;
 use std::io;
@@ -14,23 +14,25 @@ use rustix::param::page_size;
 
 use super::{checked, segments, throttle};
 
-/// The segment that scratch buffers come from, and how much of it they have taken.
+/// The scratch segment, and how many of its bytes have been given to buffers. Swap's keeper holds this
+/// segment for its workers. Otherwise the ballast (memory held for a restart) would have to cover every
+/// buffer a second time.
 static SCRATCH: OnceLock<(Arc<SharedMemory>, AtomicUsize)> = OnceLock::new();
 
-/// Has [`Buffer::scratch`] take from `segment` for the rest of this process's life.
+/// Makes [`Buffer::scratch`] allocate from `segment` for the rest of this process's life.
 ///
 /// # Safety
 ///
-/// Until this process has ended, nothing else may touch the segment, here or in another process.
+/// Until this process has ended, nothing else may touch the segment, in this process or in another.
 pub unsafe fn take_scratch_from(segment: Arc<SharedMemory>) {
     let _ = SCRATCH.set((segment, 0.into()));
 }
 
-/// Page-aligned bytes, zero at first, that nothing else uses.
+/// A page-aligned buffer that owns its bytes. They start as zeros.
 pub struct Buffer {
     start: NonNull<u8>,
     length: usize,
-    /// The segment that it is a part of, if it is no mapping of its own.
+    /// The shared segment that the buffer is a part of. `None` if the buffer has its own mapping.
     segment: Option<Arc<SharedMemory>>,
 }
 
@@ -40,13 +42,13 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
-    /// The memory that a buffer of `length` takes.
+    /// The bytes of RAM that a buffer of `length` bytes takes: `length` rounded up to whole pages.
     pub fn bytes_for(length: usize) -> usize {
         length.next_multiple_of(page_size())
     }
 
-    /// For a buffer that a worker keeps for life. It is in the scratch segment, if there is one with
-    /// room, and so takes no memory from the kernel.
+    /// Makes a buffer that a worker keeps until it ends. If there is a scratch segment with room, the buffer
+    /// comes from there, and so needs no new memory from the kernel.
     pub fn scratch(length: usize) -> io::Result<Self> {
         let Some((segment, taken)) = SCRATCH.get() else {
             return Self::new(length);
@@ -57,17 +59,18 @@ impl Buffer {
         let Ok(offset) = taken.fetch_update(Relaxed, Relaxed, take) else {
             return Self::new(length);
         };
-        // SAFETY: the segment is this process's alone, and the count gives each byte to one buffer.
+        // SAFETY: only this process uses the segment, and `taken` gives each byte to only one buffer.
         let mut buffer = unsafe { Self::part_of(segment, offset..offset + length) }?;
         buffer.fill(0);
         Ok(buffer)
     }
 
-    /// A `range` of `segment`, with the bytes that are there. Releasing it frees nothing.
+    /// Makes a buffer of a `range` of `segment`, keeping the bytes that are there. Releasing such a buffer
+    /// frees no memory.
     ///
     /// # Safety
     ///
-    /// While the buffer exists, nothing else may touch that range, here or in another process.
+    /// While the buffer exists, nothing else may touch that range, in this process or in another.
     pub unsafe fn part_of(segment: &Arc<SharedMemory>, range: Range<usize>) -> io::Result<Self> {
         Ok(Self {
             length: range.len(),
@@ -76,7 +79,7 @@ impl Buffer {
         })
     }
 
-    /// Maps `length` bytes, at least one.
+    /// Maps `length` bytes. `length` must not be 0.
     pub fn new(length: usize) -> io::Result<Self> {
         let paced = throttle::is_on();
         let access = if paced {
@@ -87,7 +90,8 @@ impl Buffer {
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: a new mapping, at an address that the kernel chooses.
         let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), length, access, flags)? };
-        // SAFETY: advice about that mapping alone. A huge page would cost 2 MiB for one touch.
+        // SAFETY: the advice affects only the new mapping. With huge pages, touching one byte would take
+        // 2 MiB.
         let _ = unsafe { mm::madvise(start, length, Advice::LinuxNoHugepage) };
         let start = NonNull::new(start.cast()).ok_or(Errno::NOMEM)?;
         let buffer = Self {
@@ -101,7 +105,8 @@ impl Buffer {
         Ok(buffer)
     }
 
-    /// Locked memory gets its pages as it becomes writable.
+    /// Makes the buffer writable in small steps, and waits for free memory before each. In a process that has
+    /// locked its memory, the kernel allocates pages at the moment they become writable.
     fn populate_in_strides(&self) -> io::Result<()> {
         let stride = throttle::STRIDE.next_multiple_of(page_size());
         for offset in (0..self.length).step_by(stride) {
@@ -110,26 +115,26 @@ impl Buffer {
                 stride.min(self.length - offset),
                 MprotectFlags::READ | MprotectFlags::WRITE,
             );
-            // SAFETY: the range is inside our mapping, and only gains rights.
+            // SAFETY: the range is inside our mapping, and only gains permissions.
             unsafe { mm::mprotect(self.start.as_ptr().add(offset).cast(), length, access)? };
         }
         Ok(())
     }
 
-    /// Gives the pages back, so that the bytes read as zeros. In a process that has locked its
-    /// memory this changes nothing.
+    /// Returns the pages to the kernel, so that the bytes read as zeros. In a process that has locked its
+    /// memory, this does nothing.
     pub fn release(&mut self) {
         self.release_part(0..self.length);
     }
 
-    /// The same for a `part` that starts at a page.
+    /// Like [`release`](Self::release), for a `part` of the buffer that starts at a page boundary.
     pub fn release_part(&mut self, part: Range<usize>) {
         let part = &mut self[part];
         // SAFETY: the bytes are ours alone, and zeros are valid bytes.
         let _ = unsafe { mm::madvise(part.as_mut_ptr().cast(), part.len(), Advice::LinuxDontNeed) };
     }
 
-    /// Asks the kernel to swap it out.
+    /// Asks the kernel to swap the buffer out.
     pub fn page_out(&self) -> io::Result<()> {
         // SAFETY: changes no byte.
         Ok(unsafe {
@@ -171,7 +176,7 @@ impl Drop for Buffer {
 pub struct Words(Buffer);
 
 impl Words {
-    /// Maps `count` words, at least one.
+    /// Maps `count` words. `count` must not be 0.
     pub fn new(count: usize) -> io::Result<Self> {
         Buffer::new(count * size_of::<u64>()).map(Self)
     }
@@ -188,7 +193,7 @@ impl Deref for Words {
 
     fn deref(&self) -> &[AtomicU64] {
         let count = self.0.length / size_of::<u64>();
-        // SAFETY: the mapping is aligned and initialised, and is only seen as these atomics now.
+        // SAFETY: the mapping is aligned and initialised, and is only ever accessed as these atomics.
         unsafe { std::slice::from_raw_parts(self.0.start.as_ptr().cast(), count) }
     }
 }
@@ -206,14 +211,15 @@ unsafe impl Send for SharedMemory {}
 unsafe impl Sync for SharedMemory {}
 
 impl SharedMemory {
-    /// Makes and attaches a segment of zeros. It ends with the last process that has it attached.
+    /// Makes and attaches a segment of zeros. The kernel frees it when the last process detaches it.
     pub fn create(length: usize) -> io::Result<Self> {
         let segment = Self::create_lasting(length, libc::IPC_PRIVATE)?;
-        // Linux lets a segment that is so marked be attached again.
+        // Mark the segment for removal at once. Linux still lets other processes attach a marked segment.
         segments::destroy(segment.id).map(|()| segment)
     }
 
-    /// The same for a segment that lasts until it is [destroyed](segments::destroy).
+    /// Makes and attaches a segment of zeros that lasts until it is [destroyed](segments::destroy), even
+    /// while no process has it attached.
     pub fn create_lasting(length: usize, key: i32) -> io::Result<Self> {
         let flags = libc::IPC_CREAT | libc::IPC_EXCL | libc::SHM_NORESERVE | 0o600;
         // SAFETY: takes no pointer.
@@ -221,7 +227,7 @@ impl SharedMemory {
         Self::attach(id).inspect_err(|_| drop(segments::destroy(id)))
     }
 
-    /// Attaches the segment that another process holds.
+    /// Attaches an existing segment.
     pub fn attach(id: i32) -> io::Result<Self> {
         // SAFETY: the structure is plain integers, for which zero is valid.
         let mut facts: libc::shmid_ds = unsafe { std::mem::zeroed() };
@@ -235,8 +241,9 @@ impl SharedMemory {
             start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?,
             length: facts.shm_segsz,
         };
-        // Huge pages could not be given back singly, and other programs' memory belongs in no
-        // core dump. Kernels without either feature refuse the advice.
+        // No huge pages, because we return single pages to the kernel. No core dumps, because the segment
+        // holds other programs' data. A kernel that lacks either feature refuses the advice, which is
+        // harmless.
         for advice in [Advice::LinuxNoHugepage, Advice::LinuxDontDump] {
             let _ = segment.advise(0..segment.length, advice);
         }
@@ -259,25 +266,27 @@ impl SharedMemory {
         self.start.as_ptr().wrapping_add(range.start)
     }
 
-    /// Keeps its pages out of swap for good, whichever processes come and go.
+    /// Keeps the segment's pages out of swap, with `SHM_LOCK`. Unlike `mlock`, this outlasts the calling
+    /// process. So a new swap worker never has to wait for its own data to be swapped in.
     pub fn pin(&self) -> io::Result<()> {
         // SAFETY: SHM_LOCK reads no buffer.
         checked(unsafe { libc::shmctl(self.id, libc::SHM_LOCK, ptr::null_mut()) }).map(drop)
     }
 
-    /// Gives `range` pages and page tables, so that touching it cannot fault.
+    /// Allocates pages and page tables for `range`, so that touching it cannot fault.
     pub fn populate(&self, range: Range<usize>) -> io::Result<()> {
         self.fault_in(range, Advice::LinuxPopulateWrite)
     }
 
-    /// Maps pages that the segment already has, several to a fault.
+    /// Maps pages that the segment already has into this process. Each fault maps several pages.
     pub fn map_resident(&self, range: Range<usize>) -> io::Result<()> {
         self.fault_in(range, Advice::LinuxPopulateRead)
     }
 
     fn fault_in(&self, range: Range<usize>, advice: Advice) -> io::Result<()> {
         match self.advise(range.clone(), advice) {
-            // Linux has the advice from 5.14. A read makes a page of shared memory, too.
+            // Before Linux 5.14 the advice is unknown. Reading a byte of shared memory allocates its page
+            // too.
             Err(Errno::INVAL) => {
                 for offset in range.step_by(page_size()) {
                     // SAFETY: the byte is inside the segment, and its value is not used.
@@ -298,7 +307,8 @@ impl SharedMemory {
         Ok(self.advise(range, Advice::LinuxRemove)?)
     }
 
-    /// Whether the page at each step of the system's page size from `offset` is in RAM.
+    /// Reports which system pages are in RAM, starting at byte `offset`. Each byte of `pages` stands for one
+    /// page, and gets its lowest bit set if the page is resident.
     pub fn residency(&self, offset: usize, pages: &mut [u8]) -> io::Result<()> {
         let length = pages.len() * page_size();
         let start = self.at(offset..offset + length).cast();
@@ -308,7 +318,8 @@ impl SharedMemory {
 
     fn advise(&self, range: Range<usize>, advice: Advice) -> Result<(), Errno> {
         let length = range.len();
-        // SAFETY: the range is inside the segment, and only `release` gives advice that changes it.
+        // SAFETY: the range is inside the segment. Only `release`, which is unsafe, gives advice that changes
+        // the contents.
         unsafe { mm::madvise(self.at(range).cast(), length, advice) }
     }
 }
@@ -320,12 +331,14 @@ impl Drop for SharedMemory {
     }
 }
 
-/// Keeps all that this process has or will have mapped in RAM, except for the sparse `segments`.
+/// Locks all of this process's current and future mappings in RAM, so that a swap server never waits for its
+/// own pages. The sparse `segments` are left out, because locking would allocate all of their pages.
 pub fn lock_process<'a>(
     segments: impl Iterator<Item = &'a SharedMemory> + Clone,
 ) -> io::Result<()> {
     let ranges = segments.map(|segment| (segment.start.as_ptr().cast::<c_void>(), segment.length));
-    // A mapping without access is not populated, and MADV_REMOVE refuses a locked one.
+    // Remove access for the moment, because `mlockall` does not populate an inaccessible mapping. The
+    // segments are unlocked again below, because MADV_REMOVE fails on a locked mapping.
     for (start, length) in ranges.clone() {
         // SAFETY: the caller lets no other thread touch the segment meanwhile.
         unsafe { mm::mprotect(start, length, MprotectFlags::empty())? };
@@ -341,14 +354,14 @@ pub fn lock_process<'a>(
     Ok(locked?)
 }
 
-/// Keeps the pages that this process touches out of swap, and takes no others.
+/// Keeps the pages that this process touches out of swap, without allocating the untouched ones.
 pub fn lock_touched_pages() -> io::Result<()> {
     Ok(mm::mlockall(
         MlockAllFlags::CURRENT | MlockAllFlags::FUTURE | MlockAllFlags::ONFAULT,
     )?)
 }
 
-/// A mapping of a kernel object's words.
+/// A shared mapping of a kernel object, such as a BPF array, seen as 64-bit atomic words.
 pub struct KernelWords {
     start: NonNull<AtomicU64>,
     count: usize,
@@ -360,8 +373,8 @@ unsafe impl Send for KernelWords {}
 unsafe impl Sync for KernelWords {}
 
 impl KernelWords {
-    /// Maps `count` words at `offset`. Words that are not `writable` must only be loaded, with
-    /// relaxed ordering.
+    /// Maps `count` words, starting at byte `offset`. Unless `writable` is true, the words must only be
+    /// loaded, and with relaxed ordering.
     pub fn map(object: BorrowedFd, offset: u64, count: usize, writable: bool) -> io::Result<Self> {
         let access = if writable {
             ProtFlags::READ | ProtFlags::WRITE
@@ -380,7 +393,7 @@ impl KernelWords {
         })
     }
 
-    /// Zeros that this process shares with the children that it forks.
+    /// Maps `count` zeroed words that this process shares with the children that it forks.
     pub fn shared_with_children(count: usize) -> io::Result<Self> {
         let file = rustix::fs::memfd_create("words", rustix::fs::MemfdFlags::CLOEXEC)?;
         rustix::fs::ftruncate(&file, (count * size_of::<u64>()) as u64)?;
@@ -404,8 +417,11 @@ impl Drop for KernelWords {
     }
 }
 
-/// Gives the allocator one heap with `bytes` to spare. With any to spare, the heap never shrinks,
-/// so allocations that fit them never change the address space.
+/// Makes the allocator use a single heap, and grows that heap by `bytes`. If `bytes` is not 0, the heap never
+/// shrinks and the allocator never calls `mmap`. Allocations that fit then never change the address space.
+///
+/// Swap needs this. A thread in reclaim holds the address space's lock. A change to the address space would
+/// wait for that lock, and every other thread's page faults would queue behind the change.
 pub fn fix_heap_size(bytes: usize) {
     #[cfg(target_env = "gnu")]
     // SAFETY: only tunes the allocator.

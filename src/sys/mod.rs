@@ -1,4 +1,4 @@
-//! Linux calls without policy.
+//! Wrappers for Linux system calls, `/proc` and sysfs. Decisions about when to use them are made elsewhere.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -36,7 +36,7 @@ pub mod waker;
 pub mod watermarks;
 pub mod zones;
 
-/// Turns the -1 of a C call into its error.
+/// Converts a C call's result of -1 into the error in `errno`.
 fn checked<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {
     if result == T::from(-1) {
         return Err(io::Error::last_os_error());
@@ -44,7 +44,8 @@ fn checked<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {
     Ok(result)
 }
 
-/// Retries `check` for a second. udev and scanners open a new or changed file for a moment.
+/// Retries `check` for up to a second. This outlasts udev and other scanners, which briefly open a new or
+/// changed file.
 pub fn retry_briefly<T, E>(check: impl Fn() -> Result<T, E>) -> Result<T, E> {
     for _ in 0..40 {
         if let Ok(value) = check() {
@@ -55,9 +56,9 @@ pub fn retry_briefly<T, E>(check: impl Fn() -> Result<T, E>) -> Result<T, E> {
     check()
 }
 
-/// Takes a lock whether or not a holder panicked. A panic ends the worker, so none is seen.
+/// Ignores lock poisoning. A panic ends the whole worker, so no thread goes on to use the poisoned data.
 pub trait Unpoisoned<T> {
-    /// The guard.
+    /// Returns the lock's guard, whether or not the lock is poisoned.
     fn unpoisoned(self) -> T;
 }
 

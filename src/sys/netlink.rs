@@ -1,4 +1,4 @@
-//! Requests to a family of generic netlink.
+//! A minimal generic netlink client: it sends one request at a time, and waits for the reply.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -8,7 +8,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 const HEADER: usize = size_of::<libc::nlmsghdr>();
 const GENERIC_HEADER: usize = size_of::<libc::genlmsghdr>();
 
-/// An attribute with its header and padding. A message's body is a run of them.
+/// Encodes an attribute, with its header and padding. A message's body is a sequence of attributes.
 pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     let length = 4 + value.len();
     let mut bytes = [&(length as u16).to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
@@ -37,7 +37,7 @@ pub struct Family {
 }
 
 impl Family {
-    /// Fails with `NotFound` if the kernel has none of that name.
+    /// Looks up a netlink family. Fails with `NotFound` if the kernel has no family with that name.
     pub fn open(name: &std::ffi::CStr) -> io::Result<Self> {
         let socket = net::socket_with(
             AddressFamily::NETLINK,
@@ -56,7 +56,8 @@ impl Family {
         Ok(Self { id, ..controller })
     }
 
-    /// Returns the reply's attributes, if there was a reply.
+    /// Sends a command, and returns the reply's attributes. They are empty if the kernel only acknowledged
+    /// it.
     pub fn request(&self, command: u8, attributes: &[u8]) -> io::Result<Vec<u8>> {
         const VERSION: u8 = 1;
         let length = (HEADER + GENERIC_HEADER + attributes.len()) as u32;
@@ -77,7 +78,7 @@ impl Family {
             let (header, body) = buffer[..length]
                 .split_at_checked(HEADER)
                 .ok_or(io::ErrorKind::InvalidData)?;
-            // The acknowledgement is an error message, with the error 0.
+            // The acknowledgement comes last, as an NLMSG_ERROR message whose error is 0 on success.
             if header[4..6] != (libc::NLMSG_ERROR as u16).to_ne_bytes() {
                 reply = body.get(GENERIC_HEADER..).unwrap_or_default().to_vec();
                 continue;

@@ -1,4 +1,4 @@
-//! Starting processes, waiting for them, and what the kernel grants them.
+//! Starts processes and threads, waits for them, and sets their scheduling and OOM treatment.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::io;
@@ -15,7 +15,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use super::checked;
 use super::memory::Buffer;
 
-/// A thread's stack is small, since on a swap device every stack is locked in RAM.
+/// The size of each thread's stack. It is small because a swap device locks every stack in RAM.
 pub const STACK_BYTES: usize = 96 << 10;
 
 /// The descriptors that this process was started with.
@@ -37,7 +37,7 @@ pub fn exit_after(work: impl FnOnce()) -> ! {
     exit(outcome.map_or(101, |()| 0))
 }
 
-/// A pidfd, which is readable once the process has ended. `None` if there is no such process.
+/// Opens a pidfd, which becomes readable when the process ends. `None` if there is no such process.
 pub fn watch(pid: u64) -> Option<OwnedFd> {
     pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok()
 }
@@ -53,7 +53,7 @@ pub fn kill_and_wait(process: &impl AsFd) {
     is_readable(process, None);
 }
 
-/// Starts a thread, and returns once it has mapped all that it needs.
+/// Starts a thread, and returns once the thread has mapped its stacks and is running.
 pub fn start_thread<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
@@ -80,19 +80,20 @@ pub fn with_own_mounts<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> 
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-/// Ends the process at once, whatever its other threads hold.
+/// Ends the process at once, without running destructors or exit handlers, which could wait for a lock.
 pub fn exit(status: u8) -> ! {
     // SAFETY: runs no further code.
     unsafe { libc::_exit(status.into()) }
 }
 
-/// Takes note of the descriptors that this process was started with, and keeps them from its
-/// children. It works once, and refuses any that this process has opened itself.
+/// Records the descriptors that this process was started with, and marks them close-on-exec. It can be called
+/// only once, and refuses any descriptor that this process has opened itself.
 pub fn adopt_inherited(fds: Vec<RawFd>) -> io::Result<()> {
     for &fd in &fds {
         // SAFETY: takes no pointer; fails unless the descriptor is open.
         let flags = checked(unsafe { libc::fcntl(fd, libc::F_GETFD) })?;
-        // Whatever Rust opens has the flag, and whatever survived an exec has not.
+        // Rust opens everything with close-on-exec, and a descriptor that survived an exec cannot have the
+        // flag.
         if flags & libc::FD_CLOEXEC != 0 {
             return Err(Errno::BADF.into());
         }
@@ -107,7 +108,7 @@ pub fn inherited(fd: RawFd) -> io::Result<BorrowedFd<'static>> {
     if !INHERITED.get().is_some_and(|fds| fds.contains(&fd)) {
         return Err(Errno::BADF.into());
     }
-    // SAFETY: it is open, and nothing owns it, so nothing closes it.
+    // SAFETY: the descriptor is open, and no `OwnedFd` owns it, so nothing closes it.
     Ok(unsafe { BorrowedFd::borrow_raw(fd) })
 }
 
@@ -117,17 +118,18 @@ pub fn is_hung_up(fd: BorrowedFd) -> bool {
     poll(&mut watched, Some(&Timespec::default())) == Ok(1)
 }
 
-/// Makes `fd`, which must be [`inherited`], another name for `file`.
+/// Makes the [`inherited`] descriptor number `fd` refer to `file`, and closes what it referred to before.
 pub fn replace_inherited(fd: RawFd, file: BorrowedFd) -> io::Result<()> {
     inherited(fd)?;
     // SAFETY: takes no pointer. The descriptor stays open throughout, and nothing owns it.
     checked(unsafe { libc::dup3(file.as_raw_fd(), fd, libc::O_CLOEXEC) }).map(drop)
 }
 
-/// Starts programs without changing this process's address space, which `posix_spawn` would.
+/// Starts programs without changing this process's address space, as `fork` and `posix_spawn` would. In a
+/// swap worker, such a change would wait behind any thread in reclaim, and block all other threads.
 pub struct Spawner {
     stack: Buffer,
-    /// The signal that its programs get when the starting thread ends, or 0.
+    /// The signal that a started program gets when the thread that started it ends, or 0 for none.
     orphan_signal: c_int,
 }
 
@@ -135,7 +137,7 @@ struct Launch<'a> {
     program: RawFd,
     arguments: &'a [*const c_char],
     standard: [RawFd; 3],
-    /// In rising order.
+    /// The descriptors to keep open, in ascending order.
     kept: &'a [RawFd],
     orphan_signal: c_int,
     error: c_int,
@@ -149,8 +151,8 @@ impl Spawner {
         })
     }
 
-    /// Its programs end with this process. Until its exec, a child would keep a dead parent's
-    /// mappings alive.
+    /// Makes a spawner whose programs are killed when the starting thread ends. Otherwise a child that had
+    /// not yet called exec would keep a dead parent's mappings alive.
     pub fn for_dependent_programs() -> io::Result<Self> {
         Ok(Self {
             orphan_signal: libc::SIGKILL,
@@ -158,8 +160,8 @@ impl Spawner {
         })
     }
 
-    /// Runs `program` with no environment. It gets `standard` as its first three descriptors,
-    /// `kept` under their own numbers, and no other.
+    /// Runs `program` with an empty environment. `standard` becomes its descriptors 0, 1 and 2. The
+    /// descriptors in `kept` keep their numbers, and all others are closed.
     pub fn spawn(
         &mut self,
         program: BorrowedFd,
@@ -200,8 +202,8 @@ impl Spawner {
 }
 
 extern "C" fn launch_child(launch: *mut c_void) -> c_int {
-    // SAFETY: the parent passed its `Launch` and is suspended. Only system calls are made, on
-    // valid, null-terminated arguments.
+    // SAFETY: the parent passed a pointer to its `ChildSetup`, and is suspended. Only system calls are made,
+    // on valid, null-terminated arguments.
     unsafe {
         let launch = &mut *launch.cast::<Launch>();
         libc::prctl(
@@ -212,7 +214,8 @@ extern "C" fn launch_child(launch: *mut c_void) -> c_int {
             libc::dup2(fd, number);
             libc::fcntl(number, libc::F_SETFD, 0);
         }
-        // Closed before the exec, which may take long: a dead worker's devices must be free.
+        // Close the other descriptors before the exec, which may take long. If the worker dies meanwhile,
+        // this child must not keep the worker's devices open.
         let mut first = 3;
         for &fd in launch.kept {
             if fd > first {
@@ -244,7 +247,7 @@ extern "C" fn launch_child(launch: *mut c_void) -> c_int {
     }
 }
 
-/// Sends a signal to one process, if it is there.
+/// Sends a signal to one process, if it exists. Does nothing unless `pid` is positive.
 pub fn signal(pid: i32, signal: c_int) {
     if pid > 0 {
         // SAFETY: takes no pointer.
@@ -259,24 +262,25 @@ pub fn ignore_signals(signals: &[c_int]) {
     }
 }
 
-/// Lets this process wait for its children. A parent that ignores SIGCHLD, as a keeper does, hands that on.
+/// Restores the default action of SIGCHLD, so that this process can wait for its children. A keeper ignores
+/// SIGCHLD, and the programs that it starts inherit that.
 pub fn expect_children() {
     // SAFETY: installs no handler.
     unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
 }
 
-/// Schedules the calling thread in real time at `priority`, or normally at 0. False if that is
-/// refused; the thread then has the best nice value instead, if it may.
+/// Gives the calling thread real-time scheduling at `priority`, or normal scheduling if `priority` is 0.
+/// False if the kernel refuses. The thread then runs at nice -20 instead, if that is permitted.
 ///
-/// Besides running first, a real-time thread may take half of the kernel's last free pages, where
-/// any other has to wait for reclaim.
+/// A real-time thread does not only run first. It may also allocate up to half of the pages below the min
+/// watermark, where an ordinary thread has to wait for reclaim.
 pub fn set_real_time(priority: u8) -> bool {
     let thread = rustix::thread::gettid();
     let _ = rustix::process::setpriority_process(Some(thread), if priority == 0 { 0 } else { -20 });
     set_policy(thread, priority)
 }
 
-/// Like [`set_real_time`] for any thread, and leaves its nice value alone.
+/// Like [`set_real_time`], but for any thread, and without changing the nice value.
 pub fn set_policy(thread: Pid, priority: u8) -> bool {
     let policy = if priority == 0 {
         libc::SCHED_OTHER
@@ -288,26 +292,27 @@ pub fn set_policy(thread: Pid, priority: u8) -> bool {
     unsafe { libc::syscall(libc::SYS_sched_setscheduler, thread, policy, &priority) == 0 }
 }
 
-/// Tells the kernel whether this thread, and those it starts, serve block I/O, so that their
-/// allocations must not wait for any.
+/// Sets `PR_SET_IO_FLUSHER`, which tells the kernel that this thread, and the threads that it starts, serve
+/// block I/O. Their allocations then never wait for block I/O, which could be I/O that they must serve.
 pub fn set_io_flusher(on: bool) -> io::Result<()> {
     Ok(rustix::process::configure_io_flusher_behavior(on)?)
 }
 
-/// Sets how readily the OOM killer takes this process: -1000 is never.
+/// Sets this process's `oom_score_adj`. At -1000 the OOM killer never chooses it.
 pub fn set_oom_score(score: i16) -> io::Result<()> {
     std::fs::write("/proc/self/oom_score_adj", score.to_string())
 }
 
-/// While the descriptor is open anywhere, the kernel refuses to hibernate.
+/// Returns a `memfd_secret` descriptor. While any process has it open, the kernel refuses to hibernate.
 pub fn forbid_hibernation() -> io::Result<OwnedFd> {
     // SAFETY: takes no pointer.
     let fd = checked(unsafe { libc::syscall(libc::SYS_memfd_secret, libc::O_CLOEXEC) })?;
-    // SAFETY: the kernel has just made it.
+    // SAFETY: the kernel has just created the descriptor, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
 }
 
-/// Waits for a pipe to have news, or for a pidfd's process to end.
+/// Waits until `fd` is readable: a pipe has data or is closed, or a pidfd's process has ended. False if
+/// `limit` ran out.
 pub fn is_readable(fd: &impl AsFd, limit: Option<Duration>) -> bool {
     let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
     loop {

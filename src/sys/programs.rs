@@ -1,10 +1,10 @@
-//! The administrator's programs that we run.
+//! Finds and runs system programs, such as `modprobe` and `systemd-run`.
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-/// Finds a program. `su` and cron leave the system directories out of the search path.
+/// Finds a program in `PATH` or in the system directories, which `su` and cron leave out of `PATH`.
 pub fn find(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let directories = std::env::split_paths(&path)
@@ -14,7 +14,7 @@ pub fn find(name: &str) -> Option<PathBuf> {
         .find(|program| program.is_file())
 }
 
-/// Runs the program `name` to its end. If it fails, the error has what it said.
+/// Runs `command` and waits for it. If it fails, the error has `name` and the command's standard error.
 pub fn run(name: &str, command: &mut Command) -> io::Result<()> {
     let output = command.stdin(Stdio::null()).output();
     let output = output.map_err(|error| io::Error::other(format!("cannot run {name}: {error}")))?;
@@ -25,8 +25,8 @@ pub fn run(name: &str, command: &mut Command) -> io::Result<()> {
     }
 }
 
-/// Loads a kernel module unless `sign` exists. A failure shows when its driver is opened, with a
-/// better message.
+/// Loads a kernel module, unless the path `sign` exists. A failure is ignored here, because opening the
+/// driver then fails with a better message.
 pub fn load_module(module: &str, sign: &str) {
     if let (false, Some(modprobe)) = (Path::new(sign).exists(), find("modprobe")) {
         let _ = Command::new(modprobe)

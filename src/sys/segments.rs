@@ -1,7 +1,7 @@
-//! System V segments that last until they are destroyed, whichever processes come and go.
+//! Finds and destroys System V shared memory segments that outlive their processes.
 //!
-//! The kernel reuses a segment's id, so each also has a random key. The key's top byte tells ours
-//! from other programs'.
+//! The kernel reuses segment ids, so each of our segments also has a random key. The key's top byte tells our
+//! segments from other programs'.
 
 use std::{fs, io, ptr};
 
@@ -18,7 +18,7 @@ pub struct Segment {
     pub resident_bytes: u64,
 }
 
-/// A key that no segment has just now.
+/// A random key, with our prefix, that no segment has at the moment.
 pub fn free_key() -> i32 {
     loop {
         let key = KEY_PREFIX | fastrand::i32(..) & KEY_MASK;
@@ -28,19 +28,20 @@ pub fn free_key() -> i32 {
     }
 }
 
-/// Fails if no segment has `key`.
+/// The id of the segment with `key`. Fails if there is none.
 pub fn id_of(key: i32) -> io::Result<i32> {
     // SAFETY: takes no pointer.
     checked(unsafe { libc::shmget(key, 0, 0) })
 }
 
-/// Takes a segment's key away. The kernel frees the segment once no process has it attached.
+/// Marks a segment for removal, which also clears its key. The kernel frees the segment once no process has
+/// it attached.
 pub fn destroy(id: i32) -> io::Result<()> {
     // SAFETY: IPC_RMID reads no buffer.
     checked(unsafe { libc::shmctl(id, libc::IPC_RMID, ptr::null_mut()) }).map(drop)
 }
 
-/// The segments whose key may be from [`free_key`].
+/// The segments whose key has our prefix, and so may have come from [`free_key`].
 pub fn lasting() -> Vec<Segment> {
     let parse = |line: &str| {
         let fields = Vec::from_iter(line.split_whitespace());

@@ -1,4 +1,4 @@
-//! Swap areas.
+//! Formats swap areas, turns them on and off, and reads `/proc/swaps`.
 
 use std::ffi::CString;
 use std::fs::{self, File, Metadata};
@@ -10,10 +10,11 @@ use std::path::{Path, PathBuf};
 use super::checked;
 use super::machine::unescape;
 
-/// What ends the first page of a swap area.
+/// The last bytes of a swap area's first page.
 pub const SIGNATURE: &[u8; 10] = b"SWAPSPACE2";
 const PREFER: i32 = 0x8000;
-/// Discard clusters as they are freed, and nothing at the start.
+/// `SWAP_FLAG_DISCARD | SWAP_FLAG_DISCARD_PAGES`: discard each swap cluster when it is freed, but do not
+/// discard the whole area at swapon.
 const DISCARD_PAGES: i32 = 0x10000 | 0x40000;
 
 /// Makes the first `bytes` of `device` a swap area.
@@ -50,7 +51,7 @@ pub fn turn_off(device: &Path) -> io::Result<()> {
     checked(unsafe { libc::swapoff(path.as_ptr()) }).map(drop)
 }
 
-/// Whether two paths' metadata are of one block device, or of one file.
+/// True if both describe the same block device, or the same file.
 pub fn is_same(one: &Metadata, other: &Metadata) -> bool {
     if one.file_type().is_block_device() {
         return other.file_type().is_block_device() && one.rdev() == other.rdev();
@@ -98,7 +99,7 @@ pub fn parse_areas(table: &[u8]) -> Vec<Area> {
 /// The active swap areas.
 pub fn areas() -> io::Result<Vec<Area>> {
     match fs::read("/proc/swaps") {
-        // This kernel cannot swap.
+        // A kernel without swap support has no such file.
         Err(error) if error.kind() == io::ErrorKind::NotFound && fs::exists("/proc/self")? => {
             Ok(Vec::new())
         }
@@ -106,7 +107,7 @@ pub fn areas() -> io::Result<Vec<Area>> {
     }
 }
 
-/// The active swap area that is the device or file `node`.
+/// The active swap area on the device or file `node`. `None` if that is not in use as swap.
 pub fn area_of(node: &Metadata) -> io::Result<Option<Area>> {
     let is_it = |area: &Area| fs::metadata(&area.path).is_ok_and(|facts| is_same(node, &facts));
     Ok(areas()?.into_iter().find(is_it))

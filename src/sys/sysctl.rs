@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 pub struct Sysctl(File);
 
 impl Sysctl {
-    /// `name` is without its `vm.`.
+    /// Opens a setting for reading. `name` leaves out the `vm.` prefix.
     pub fn open(name: &str) -> io::Result<Self> {
         File::open(path(name)).map(Self)
     }

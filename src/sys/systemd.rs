@@ -1,4 +1,4 @@
-//! systemd's conventions.
+//! Helpers for systemd: detecting it, naming mount units, and getting journald out of a directory.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use super::{machine, programs};
 
-/// Whether it manages this machine, as sd_booted(3) tells.
+/// True if systemd manages this machine. This is the test that sd_booted(3) makes.
 pub fn is_running() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }
@@ -26,11 +26,11 @@ pub fn mount_unit(directory: &Path) -> String {
     }
 }
 
-/// While it lives, journald logs to /run, and so has no file open in /var/log.
+/// While this value exists, journald logs to /run, and so has no file open in /var/log.
 pub struct JournalClosed(());
 
 impl JournalClosed {
-    /// `None` if journald has nothing open in `directory`.
+    /// Makes journald close its files in `directory`. `None` if it has none open there.
     pub fn for_use_of(directory: &Path) -> Option<Self> {
         let holders = machine::holders(directory, |_| true).ok()?;
         let mut programs = holders.iter().map(|holder| &holder.program);
@@ -46,7 +46,7 @@ impl Drop for JournalClosed {
     }
 }
 
-/// A failure shows when journald's files are still open.
+/// A failure is ignored here. The caller notices it later, when journald's files are still open.
 fn journalctl(request: &str) {
     if let Some(program) = programs::find("journalctl") {
         let mut command = Command::new(program);

@@ -1,20 +1,21 @@
-//! What `ps` and `pkill` see of this process: its name and its command line.
+//! Sets what `ps` and `pkill` see of this process: its name and its command line.
 
 use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 
-/// The field of `/proc/self/stat` with the command line's address, counted from after the name.
+/// The index of `arg_start`, the command line's address, among the fields of `/proc/self/stat` that follow
+/// the process name.
 const ARG_START: usize = 45;
 
-/// The command line, with a zero after each argument.
+/// This process's command line, with a NUL after each argument.
 pub fn command_line() -> io::Result<Vec<u8>> {
     fs::read("/proc/self/cmdline")
 }
 
-/// Sets both. `command_line` is cut or padded to the length that the process was started with, and
-/// nothing may be reading the process's arguments.
+/// Sets the name and the command line. `command_line` is cut or padded to the length of the original command
+/// line. No other thread may be reading the process's arguments.
 pub fn set(name: &CStr, command_line: &[u8]) -> io::Result<()> {
     rustix::thread::set_name(name)?;
     let stat = fs::read_to_string("/proc/self/stat")?;

@@ -9,19 +9,19 @@ const IDLE: u32 = 0;
 const WOKEN: u32 = 1;
 const ASLEEP: u32 = 2;
 
-/// Any thread wakes; one thread waits. A wake-up that nobody waits for is kept for the next wait.
+/// Any thread may wake, but only one thread waits. A wake-up that comes early is kept for the next wait.
 #[derive(Default)]
 pub struct Waker(AtomicU32);
 
 impl Waker {
-    /// Makes a system call only if the waiter sleeps.
+    /// Wakes the waiter. This makes a system call only if the waiter is asleep.
     pub fn wake(&self) {
         if self.0.load(SeqCst) != WOKEN && self.0.swap(WOKEN, SeqCst) == ASLEEP {
             let _ = futex::wake(&self.0, Flags::PRIVATE, 1);
         }
     }
 
-    /// Takes a wake-up that has come, without waiting for one.
+    /// Consumes a pending wake-up without waiting. True if there was one.
     #[cfg(test)]
     pub fn was_woken(&self) -> bool {
         self.0.swap(IDLE, SeqCst) == WOKEN

@@ -1,4 +1,4 @@
-//! What the serving threads and the blocking queue share: the way to the kernel.
+//! The connection to the kernel, which FUSE's reader threads and the blocking queue share.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -20,7 +20,7 @@ pub(super) struct Channel {
     pub device: OwnedFd,
     pub size: u64,
     pub stopping: AtomicBool,
-    /// Signalled once, to stop.
+    /// Signalled once, to wake the reader threads when the server stops.
     pub stop: EventFd,
     pending_writes: Arc<PendingWrites>,
     read_buffers: Pool<Buffer>,
@@ -36,7 +36,7 @@ pub(super) struct Deferred {
 }
 
 enum Payload {
-    /// A read takes its buffer only once a thread is free for it.
+    /// `None` until a thread starts on the read, so that a queued read holds no buffer.
     Read(Option<Buffer>),
     Write(PendingWrite),
     None,
@@ -57,7 +57,7 @@ impl Channel {
         })
     }
 
-    /// Answers a request that was executed on `payload`.
+    /// Sends the reply to an executed request. For a read, `payload` holds the data.
     pub fn complete(
         &self,
         unique: Unique,
@@ -74,7 +74,8 @@ impl Channel {
         }
     }
 
-    /// Packs a request for the blocking queue. A write waits here while too many others do.
+    /// Packs a request for the blocking queue, with a copy of a write's data. Blocks while too many other
+    /// writes are pending.
     pub fn defer(self: &Arc<Self>, unique: Unique, request: Request, payload: &[u8]) -> Deferred {
         *self.deferred.lock().unpoisoned() += 1;
         let payload = match request.operation {

@@ -1,9 +1,10 @@
-//! A block device for kernels without ublk: a loop device over the one file of a FUSE mount.
+//! A block device for kernels without ublk: a loop device over the only file of a FUSE mount.
 //!
 //! Both layers use direct I/O, so the page cache holds no copy of the file.
 //!
-//! From Linux 6.9 the kernel sends a dead worker's requests again. On an older kernel there is one
-//! reader, whose buffer is a journal: the keeper holds it, and the next worker finds the request there.
+//! From Linux 6.9, the kernel can resend the requests that a dead worker left unanswered. On an older kernel
+//! we run a single reader thread, whose buffer is shared memory that the keeper holds (the journal). The next
+//! worker finds the unanswered request in that buffer.
 
 mod attach;
 mod channel;
@@ -34,24 +35,25 @@ use crate::sys::{machine, process, programs};
 use channel::{Channel, Deferred};
 use reader::Reader;
 
+/// The first Linux version that can resend unanswered requests.
 const RESENDS_FROM: (u32, u32) = (6, 9);
-/// One kernel thread feeds them all, and each has a buffer.
+/// The most reader threads. A single kernel thread feeds all of them, and each reader costs a buffer.
 const MAX_READERS: usize = 6;
-/// The kernel takes no smaller buffer for a request.
+/// The smallest buffer, in bytes, that the kernel lets us read a request into.
 const MIN_READ_BUFFER: usize = 8 << 10;
 
-/// One kernel thread feeds the readers, so few are busy at once. The buffers are theirs and those
-/// of the writes that wait.
+/// What FUSE adds to the memory plan. A single kernel thread feeds the readers, so few are busy at once.
+/// `buffer_bytes` covers the readers' buffers and the data of pending writes.
 pub const FOOTPRINT: Footprint = Footprint {
     threads: 2,
     buffer_bytes: 1280 << 10,
 };
 
-/// The name that the loop device knows its file by. No other device ever has the same.
+/// Identifies our loop device by the name of its backing file (the label), which is unique to this device.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LoopDevice(String);
 
-/// Mounts the file system. The loop device follows once that is served.
+/// Mounts the FUSE file system. The loop device is attached later, once a server is running.
 pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
     programs::load_module("fuse", mount::FUSE_DEVICE);
     programs::load_module("loop", mount::LOOP_CONTROL);
@@ -80,7 +82,9 @@ impl Frontend for LoopDevice {
         if machine::kernel_version() >= RESENDS_FROM {
             return Ok(None);
         }
-        // Should the journal be lost, so is this descriptor, and its request fails and does not hang.
+        // Give this keeper its own clone of the descriptor. If the journal is lost with the processes, the
+        // clone is closed too. The kernel then fails the request that was in the journal, instead of leaving
+        // it to hang.
         process::replace_inherited(fd, own_device(process::inherited(fd)?)?.as_fd())?;
         SharedMemory::create(reader::BUFFER_BYTES).map(Some)
     }
@@ -114,14 +118,15 @@ impl Frontend for LoopDevice {
 
 fn take_over(journal: &Arc<SharedMemory>) -> io::Result<Buffer> {
     #[allow(unsafe_code)]
-    // SAFETY: a worker starts one server, and only once the last worker has ended.
+    // SAFETY: nothing else touches the journal. A worker starts only one server, and only after the previous
+    // worker has ended.
     unsafe {
         Buffer::part_of(journal, 0..reader::BUFFER_BYTES)
     }
 }
 
-/// A running server. Dropping it answers every request that it has taken, and the others wait in
-/// the kernel for the next server.
+/// A running server. Dropping it answers every request that it has already read. Other requests wait in the
+/// kernel for the next server.
 struct Server {
     channel: Arc<Channel>,
     blocking: Arc<BlockingQueue<Deferred>>,
@@ -129,8 +134,9 @@ struct Server {
 }
 
 impl Server {
-    /// Serves a [`Mount`]'s connection. `resumed` says that another server has done so before. What
-    /// that one left unanswered is done again: from the `journal` if there is one.
+    /// Serves the connection of a [`FuseMount`]. `resumed` is true if another server has served it before.
+    /// That server's unanswered requests are executed again: they come from the `journal` if there is one,
+    /// and otherwise the kernel resends them.
     fn start(
         export: Export,
         device: OwnedFd,
@@ -142,7 +148,8 @@ impl Server {
         }
         let mut server = Self::without_readers(&export, device)?;
         let readers = match journal {
-            // It waits by itself, since a request must stay in the journal until it is answered.
+            // This reader blocks instead of deferring, because a request must stay in the journal until it is
+            // answered.
             Some(journal) => vec![server.reader_on(&export, Mode::Blocking, journal)?],
             None => {
                 wire::ask_to_resend(server.channel.device.as_fd())?;
@@ -161,7 +168,8 @@ impl Server {
 
     fn without_readers(export: &Export, device: OwnedFd) -> io::Result<Self> {
         let channel = Arc::new(Channel::new(device, export.store.size())?);
-        // Discards do not count as background requests, but go out one at a time.
+        // One extra place is for a discard. Discards do not count towards `MAX_BACKGROUND`, but the kernel
+        // sends only one at a time.
         let blocking = BlockingQueue::start(export, usize::from(wire::MAX_BACKGROUND) + 1)?;
         Ok(Self {
             channel,
@@ -203,7 +211,8 @@ impl Drop for Server {
     }
 }
 
-/// Answers INIT, which mounting has queued. Until then the kernel may refuse to talk of resending.
+/// Answers the FUSE_INIT request that mounting has queued. Until it is answered, the kernel may reject our
+/// request to resend.
 fn answer_init(connection: &OwnedFd, size: u64) -> io::Result<()> {
     rustix::io::ioctl_fionbio(connection, true)?;
     let mut message = [0; MIN_READ_BUFFER];
@@ -212,8 +221,8 @@ fn answer_init(connection: &OwnedFd, size: u64) -> io::Result<()> {
     Ok(())
 }
 
-/// Another way into the connection. Once it is closed, the kernel fails the requests that were read
-/// through it.
+/// Opens a clone of the FUSE descriptor. When the clone is closed, the kernel fails the unanswered requests
+/// that were read through it.
 fn own_device(connection: BorrowedFd) -> io::Result<OwnedFd> {
     let path = mount::FUSE_DEVICE;
     let device = File::options().read(true).write(true).open(path)?;

@@ -1,5 +1,5 @@
-//! The FUSE file system, mounted on no directory: it ends with its last user, and nothing can
-//! be left behind.
+//! Mounts the FUSE file system without attaching it to any directory. Such a mount ends when its last user
+//! closes it, so it cannot be left behind.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 
@@ -16,17 +16,17 @@ pub(super) const LOOP_CONTROL: &str = "/dev/loop-control";
 const NEEDS_ROOT: &str =
     "a block device needs root; run this with sudo, or use --nbd SOCKET, which needs no privileges";
 
-/// A file system that waits for its server.
+/// A mounted FUSE file system that is waiting for its server.
 #[derive(Debug)]
 pub struct Mount {
-    /// The server's end. Requests wait, and do not fail, for as long as any process holds it.
+    /// The open `/dev/fuse`. While any process holds it, requests wait for a server instead of failing.
     pub connection: OwnedFd,
-    /// Its root directory, for [`attach_loop`](super::attach_loop).
+    /// The file system's root directory, for [`attach_loop`](super::attach_loop).
     pub root: OwnedFd,
 }
 
 impl Mount {
-    /// Makes the file system for a device of `size` bytes, if a loop device can follow.
+    /// Makes the file system for a device of `size` bytes. Fails early if no loop device could be attached.
     pub fn new(size: u64) -> anyhow::Result<Self> {
         ensure!(
             size > 0 && size.is_multiple_of(BLOCK.into()) && i64::try_from(size).is_ok(),
@@ -66,7 +66,8 @@ fn mount_nowhere(connection: &OwnedFd) -> Result<OwnedFd, Errno> {
     ] {
         mount::fsconfig_set_string(&context, key, value)?;
     }
-    // No path leads here, but whoever may use the loop device makes it ask for our attributes.
+    // The loop driver asks for the file's attributes on behalf of whichever user has the loop device open, so
+    // other users must be allowed. They cannot reach the file itself, since no path leads to this mount.
     mount::fsconfig_set_flag(&context, "allow_other")?;
     mount::fsconfig_create(&context)?;
     let attributes = MountAttrFlags::MOUNT_ATTR_NODEV

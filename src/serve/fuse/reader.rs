@@ -1,4 +1,4 @@
-//! A thread that takes requests from the kernel and answers them.
+//! A thread that reads FUSE requests from the kernel and answers them.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -18,7 +18,8 @@ use crate::serve::{BlockingQueue, IoContext};
 use crate::store::Error;
 use crate::sys::memory::Buffer;
 
-/// Where data lies in the buffer. A message starts just before, so that data is page-aligned.
+/// The offset in bytes of a request's data within the buffer. The headers are read in just before this
+/// offset, so that the data is page-aligned.
 const DATA: usize = BLOCK as usize;
 pub(super) const BUFFER_BYTES: usize = DATA + MAX_DATA;
 
@@ -38,7 +39,8 @@ impl Reader {
         buffer: Buffer,
     ) -> io::Result<Self> {
         let (events, unused) = (epoll::create(CreateFlags::CLOEXEC)?, EventData::new_u64(0));
-        // A request wakes only the first reader that is idle, so light load keeps one warm.
+        // With EXCLUSIVE, a request wakes only the first idle reader. Under light load one reader does all
+        // the work, and its caches stay warm.
         let one_reader = EventFlags::IN | EventFlags::EXCLUSIVE;
         epoll::add(&events, &channel.device, unused, one_reader)?;
         epoll::add(&events, &channel.stop, unused, EventFlags::IN)?;
@@ -51,7 +53,7 @@ impl Reader {
         })
     }
 
-    /// Answers the request that a dead reader has left in this buffer, if any.
+    /// Answers the request that a dead worker's reader left in this buffer, if there is one.
     pub fn finish_request(&mut self) {
         let message = &self.buffer[DATA - WRITE_HEAD..];
         if let Some(length) = wire::unanswered_length(self.channel.device.as_fd(), message) {
@@ -64,7 +66,8 @@ impl Reader {
         let mut busy_poll = BusyPoll::default();
         loop {
             self.wait(None);
-            // The kernel fails a request if we are killed while it faults in our buffer.
+            // Touch every page of the buffer first. If we were killed while the kernel faulted the buffer in,
+            // the kernel would fail the request.
             self.buffer.chunks_mut(DATA).for_each(|page| page[0] = 1);
             loop {
                 if !self.drain() {
@@ -79,7 +82,7 @@ impl Reader {
         }
     }
 
-    /// False means that the time ran out.
+    /// Waits for a request or for the stop signal. False means that `limit` ran out.
     fn wait(&self, limit: Option<Duration>) -> bool {
         let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
         let mut events = [MaybeUninit::uninit(); 2];
@@ -87,7 +90,7 @@ impl Reader {
         !ready.is_ok_and(|(ready, _)| ready.is_empty())
     }
 
-    /// Answers requests until none is waiting. False if there will be no more.
+    /// Answers requests until none is waiting. False if the server is stopping or the file system has ended.
     fn drain(&mut self) -> bool {
         while !self.channel.stopping.load(SeqCst) {
             match rustix::io::read(&self.channel.device, &mut self.buffer[DATA - WRITE_HEAD..]) {
@@ -95,7 +98,7 @@ impl Reader {
                 Err(Errno::AGAIN) => return true,
                 Err(Errno::INTR | Errno::NOENT) => {}
                 Err(Errno::NODEV | Errno::CONNABORTED) => break,
-                // Leaving quietly would hang the device; this way the worker is replaced.
+                // Ending only this thread would hang the device. A panic gets the whole worker replaced.
                 Err(errno) => panic!("cannot read a FUSE request: {errno}"),
             }
         }

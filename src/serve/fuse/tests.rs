@@ -1,4 +1,4 @@
-//! The server against the real kernel, which needs root.
+//! Tests of the FUSE server against the real kernel. They need root.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -81,7 +81,7 @@ impl Drop for Disk {
     }
 }
 
-/// What the one reader allocates while it serves `script`.
+/// Runs `script` against a server with one reader, and returns how many allocations that reader made.
 fn allocations_during(export: &Export, mount: &Mount, script: impl FnOnce(&Disk)) -> u64 {
     answer_init(&mount.connection, SIZE).unwrap();
     let server = Server::without_readers(export, mount.connection.try_clone().unwrap()).unwrap();
@@ -159,7 +159,7 @@ fn a_write_goes_through_once_room_has_come() {
     assert!(disk.read(SIZE / 2, 4 << 20) == noise(9, 4 << 20));
 }
 
-/// Takes requests as a server does, and dies with the first write unanswered. Returns its buffer.
+/// Acts as a server that dies with its first write unanswered. Returns the buffer that holds the write.
 fn swallow_a_write(device: BorrowedFd) -> Buffer {
     rustix::io::ioctl_fionbio(device, true).unwrap();
     let mut buffer = Buffer::new(BUFFER_BYTES).unwrap();

@@ -1,5 +1,5 @@
-//! The part of the FUSE protocol that one file of fixed size needs. Layouts follow the kernel's
-//! `fuse.h`, with the fields that we do not use run together.
+//! The part of the FUSE protocol that is needed to serve one file of fixed size. The structures follow the
+//! kernel's `fuse.h`, except that neighbouring fields which we do not use are merged into arrays.
 #![allow(non_camel_case_types)]
 
 use std::io::IoSlice;
@@ -10,17 +10,17 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::serve::{Operation, Request};
 
-/// The longest read or write. The kernel cuts longer ones up, which spreads them over threads.
+/// The longest read or write, in bytes. The kernel splits longer requests, which spreads them over threads.
 pub(super) const MAX_DATA: usize = 128 << 10;
-/// What precedes a write's data.
+/// The bytes of headers that precede a write's data.
 pub(super) const WRITE_HEAD: usize = size_of::<fuse_in_header>() + size_of::<fuse_read_in>();
-/// The most reads and writes that the kernel lets out at once.
+/// The most reads and writes that the kernel keeps in flight at once.
 pub(super) const MAX_BACKGROUND: u16 = 256;
 pub(super) const BLOCK: u32 = 4096;
 
 const ROOT_NODE: u64 = 1;
 const DISK_NODE: u64 = 2;
-/// Seconds for which the kernel may trust what never changes.
+/// How many seconds the kernel may cache names and attributes. Ours never change.
 const VALID_FOR_EVER: u64 = 1 << 31;
 
 const FUSE_LOOKUP: u32 = 1;
@@ -128,7 +128,7 @@ struct fuse_statfs_out {
 const _: () = assert!(WRITE_HEAD == 80 && size_of::<fuse_init_out>() == 64);
 const _: () = assert!(size_of::<fuse_attr>() == 88 && size_of::<fuse_statfs_out>() == 80);
 
-/// The id of a request that awaits its one reply.
+/// The kernel's id (`unique`) for a request that is waiting for its reply.
 #[derive(Clone, Copy)]
 pub(super) struct Unique(u64);
 
@@ -141,25 +141,25 @@ impl Unique {
         self.reply(device, Ok([length as u32, 0].as_bytes()));
     }
 
-    /// Whether the kernel still waits for the reply. It takes an answer to an interruption, which
-    /// changes nothing, only for such a request.
+    /// True if the kernel is still waiting for the reply. To find out, we reply to an interrupt of the
+    /// request. That has no effect, and the kernel accepts it only while the request is unanswered.
     fn is_awaited(self, device: BorrowedFd) -> bool {
         send(device, self.0 | FUSE_INT_REQ_BIT, 0, [&[], &[]]).is_ok()
     }
 
     fn reply_in_parts(self, device: BorrowedFd, outcome: Result<[&[u8]; 2], Errno>) {
         let error = outcome.err().map_or(0, |errno| -errno.raw_os_error());
-        // It fails only when the kernel has already ended the request.
+        // Sending fails only if the kernel has already ended the request.
         let _ = send(device, self.0, error, outcome.unwrap_or_default());
     }
 }
 
-/// Asks for every request again that was read and never answered. Linux knows how from 6.9 on.
+/// Asks the kernel to resend every request that was read and never answered. Needs Linux 6.9 or later.
 pub(super) fn ask_to_resend(device: BorrowedFd) -> Result<(), Errno> {
     send(device, 0, FUSE_NOTIFY_RESEND, [&[], &[]])
 }
 
-/// The length of the message that `buffer` starts with, if that has not been answered.
+/// The length of the message at the start of `buffer`. `None` if the kernel is not waiting for its reply.
 pub(super) fn unanswered_length(device: BorrowedFd, buffer: &[u8]) -> Option<usize> {
     let (header, _) = fuse_in_header::read_from_prefix(buffer).ok()?;
     (Unique(header.unique).is_awaited(device)).then_some(header.len as usize)
@@ -175,8 +175,8 @@ fn send(device: BorrowedFd, unique: u64, error: i32, body: [&[u8]; 2]) -> Result
     rustix::io::writev(device, &parts).map(drop)
 }
 
-/// Gives the message's request if it has one for the store, and otherwise answers it. A write's
-/// data is the message from [`WRITE_HEAD`] on.
+/// Parses a message. A valid read, write or discard is returned, for the caller to execute. Any other message
+/// is answered here, and gives `None`. A write's data starts at offset [`WRITE_HEAD`] of the message.
 pub(super) fn parse(device: BorrowedFd, message: &[u8], size: u64) -> Option<(Unique, Request)> {
     let (header, body) = fuse_in_header::read_from_prefix(message).ok()?;
     let unique = Unique(header.unique);
@@ -187,7 +187,8 @@ pub(super) fn parse(device: BorrowedFd, message: &[u8], size: u64) -> Option<(Un
             Err(errno) => unique.reply(device, Err(errno)),
         },
         FUSE_INIT => reply(init_reply(body).as_bytes(), &[]),
-        // Every name is the disk, so whoever opens it chooses what losetup shows.
+        // Every file name leads to the disk. So the caller that opens the file chooses the name that
+        // `losetup` shows.
         FUSE_LOOKUP => {
             let entry = [DISK_NODE, 0, VALID_FOR_EVER, VALID_FOR_EVER, 0];
             reply(entry.as_bytes(), attributes(DISK_NODE, size).as_bytes());
@@ -203,7 +204,7 @@ pub(super) fn parse(device: BorrowedFd, message: &[u8], size: u64) -> Option<(Un
             let flags = FOPEN_DIRECT_IO | FOPEN_NOFLUSH | FOPEN_PARALLEL_DIRECT_WRITES;
             reply(0u64.as_bytes(), [flags, 0].as_bytes());
         }
-        // The loop driver offers discard only if this works, and in units of this block size.
+        // The loop driver offers discard only if statfs works, and uses this block size as the granularity.
         FUSE_STATFS => {
             let mut facts = fuse_statfs_out::new_zeroed();
             (facts.bsize, facts.frsize, facts.namelen) = (BLOCK, BLOCK, 255);
@@ -211,7 +212,7 @@ pub(super) fn parse(device: BorrowedFd, message: &[u8], size: u64) -> Option<(Un
         }
         FUSE_RELEASE => reply(&[], &[]),
         FUSE_FORGET | FUSE_BATCH_FORGET | FUSE_INTERRUPT => {}
-        // To fsync and flush this means "done, and never ask again".
+        // For fsync and flush, the kernel takes ENOSYS as success, and never sends that request again.
         _ => unique.reply(device, Err(Errno::NOSYS)),
     }
     None
@@ -259,7 +260,7 @@ fn init_reply(offer: &[u8]) -> fuse_init_out {
         max_background: MAX_BACKGROUND,
         congestion_threshold: MAX_BACKGROUND,
         max_write: MAX_DATA as u32,
-        // Room for the most data even if its memory is scattered in sectors.
+        // Enough pages for `MAX_DATA` even if every 512-byte sector lies in a different page.
         max_pages: (MAX_DATA / 512) as u16,
         ..fuse_init_out::new_zeroed()
     }

@@ -1,4 +1,4 @@
-//! The pieces that one thread takes at a time, and the buffer for their data.
+//! A batch: the request pieces that one thread handles together, and the buffer for their data.
 
 use std::io;
 use std::ops::Range;
@@ -9,14 +9,14 @@ use crate::serve::fence::Fence;
 use crate::store::Error;
 use crate::sys::memory::Buffer;
 
-/// Enough to share a system call among many, and few enough that a client with a deep queue
-/// has replies to work on while we do the next batch.
+/// The most pieces in a batch. This is enough to share one system call among many requests. It is also small
+/// enough that a client with a deep queue has replies to process while we do the next batch.
 pub(super) const MAX_PIECES: usize = 16;
-/// The most data in a batch.
+/// The most bytes of data in a batch.
 pub(super) const LARGE_BUFFER: usize = 128 << 10;
-/// The same, while other connections have all the large ones.
+/// The most bytes of data in a batch while other threads hold all of the large buffers.
 pub(super) const SMALL_BUFFER: usize = 4 * PAGE;
-/// The room for one block status reply. A client asks again for what did not fit.
+/// The most bytes in one block status reply. The client asks again for the extents that did not fit.
 pub(super) const STATUS_BYTES: usize = PAGE;
 
 /// NBD_STATE_HOLE and NBD_STATE_ZERO.
@@ -24,16 +24,16 @@ const READS_AS_ZEROS: u32 = 3;
 
 pub(super) struct Entry {
     pub piece: Piece,
-    /// Where its data lies in the buffer.
+    /// Where the piece's data lies in the batch's buffer.
     pub data: Range<usize>,
-    /// Whether it would have had to wait, and so is still to do.
+    /// True if the piece would have had to wait, and so has not been executed yet.
     pub blocked: bool,
 }
 
 pub(super) struct Batch {
     pub entries: Vec<Entry>,
     pub buffer: Buffer,
-    /// How much of the buffer may be touched.
+    /// How many bytes of the buffer may be used: [`SMALL_BUFFER`] or [`LARGE_BUFFER`].
     pub capacity: usize,
     used: usize,
 }
@@ -58,7 +58,7 @@ impl Batch {
         &mut self.buffer[self.used..self.capacity]
     }
 
-    /// Adds a piece, whose data is the next `bytes` of the room.
+    /// Adds a piece whose data is the first `bytes` bytes of [`room`](Self::room).
     pub fn push(&mut self, piece: Piece, bytes: usize) {
         let data = self.used..self.used + bytes;
         self.used = data.end;
@@ -89,7 +89,7 @@ impl Batch {
     }
 }
 
-/// Fills `reply` with block status descriptors, and gives their length.
+/// Fills `reply` with block status descriptors, and returns their total length in bytes.
 fn describe(
     context: &mut IoContext,
     piece: &Piece,

@@ -1,5 +1,5 @@
-//! The threads of one connection. The first waits on the socket and serves alone; helpers join
-//! in while requests arrive faster than it can take them.
+//! Runs the threads of one client's connection. The first thread waits on the socket, and normally serves
+//! alone. Helper threads join in while requests arrive faster than the first thread can serve them.
 
 use std::io;
 use std::iter;
@@ -58,11 +58,11 @@ impl Connection {
         }))
     }
 
-    /// Serves until every request that was begun is answered. True if the server is stopping
-    /// and another can take over the socket.
+    /// Serves until no more requests are to be taken, and then answers those that were begun. True if the
+    /// server is stopping, and the socket can be handed to the next server.
     pub fn serve(self: &Arc<Self>) -> io::Result<bool> {
         let mut thread = ConnectionThread::new()?;
-        // A helper that cannot start only costs speed.
+        // If a helper cannot start, the connection is only slower.
         let helpers = (1..self.shared.threads_per_client).flat_map(|_| self.start_helper());
         let helpers: Vec<_> = helpers.collect();
         let end = self.lead(&mut thread);
@@ -79,7 +79,7 @@ impl Connection {
         Ok(end == BatchEnd::Stopping && !self.socket.is_disconnected())
     }
 
-    /// The first thread's work, until no more requests are to be taken.
+    /// The first thread's loop. Returns the reason why no more requests are to be taken.
     pub fn lead(&self, thread: &mut ConnectionThread) -> BatchEnd {
         let mut busy_poll = BusyPoll::default();
         while !self.socket.is_disconnected() {
@@ -102,14 +102,14 @@ impl Connection {
         BatchEnd::Ended
     }
 
-    /// Wakes one more thread, if a processor is free for it. The caller goes on regardless, so
-    /// a wake-up that is missed loses nothing.
+    /// Wakes one more thread, if a CPU is free for it. The caller keeps serving in any case, so a missed
+    /// wake-up loses no request.
     pub fn wake_helper(&self) {
         if self.first_is_asleep.swap(false, SeqCst) {
             return self.socket.wake_up.wake();
         }
         let mut helpers = self.helpers.lock().unpoisoned();
-        // The caller is about to take a context itself.
+        // Two contexts must be free, because the caller is about to take one itself.
         if helpers.asleep > 0 && !helpers.woken && self.shared.contexts.free() > 1 {
             helpers.woken = true;
             drop(helpers);
@@ -117,7 +117,7 @@ impl Connection {
         }
     }
 
-    /// Sends what the blocking queue has finished. True if it has more to do.
+    /// Sends the replies that the blocking queue has finished. True if some pieces are still deferred.
     fn answer_deferred(&self) -> bool {
         let any = || self.socket.deferred.load(SeqCst) > 0;
         if any() {
@@ -149,7 +149,7 @@ impl Connection {
         }
     }
 
-    /// False once the helpers are to end.
+    /// Sleeps until this helper is needed. False if the connection is ending.
     fn await_wake_up(&self, thread: &mut ConnectionThread) -> bool {
         let idle = |helpers: &mut Helpers| !helpers.woken && !helpers.ended;
         let mut helpers = self.helpers.lock().unpoisoned();

@@ -1,7 +1,7 @@
-//! A connection's pieces on their way through the blocking queue.
+//! Tracks the request pieces that one connection has passed to the blocking queue.
 //!
-//! That queue serves every client, so its threads never touch a socket: they bring the result back, and
-//! the connection sends it.
+//! The blocking queue serves every client, so its threads must never block on one client's socket. They only
+//! hand each result back, and the connection's own thread sends the reply.
 
 use std::collections::VecDeque;
 use std::io;
@@ -20,7 +20,7 @@ use crate::sys::memory::Buffer;
 
 /// A connection takes no new request while this many of its pieces are deferred.
 pub(super) const MAX_DEFERRED: usize = 256;
-/// How many reads a connection has on the blocking queue at once.
+/// The most reads that one connection has on the blocking queue at once.
 pub(super) const READS_AT_ONCE: usize = 2;
 
 pub(super) struct Deferred {
@@ -62,7 +62,7 @@ impl Completion for Deferred {
 }
 
 struct Queues {
-    /// Reads that wait for a buffer.
+    /// Deferred reads that wait for a free buffer.
     reads: VecDeque<Piece>,
     buffers: Vec<Buffer>,
     finished: VecDeque<(Piece, Option<Buffer>)>,
@@ -85,7 +85,8 @@ impl DeferredPieces {
         Ok(Arc::new(Self { socket, queues }))
     }
 
-    /// Takes over a blocked piece. A change waits here while too many writes are pending.
+    /// Passes a piece that would block to the blocking queue. For a write or discard, this blocks while too
+    /// many other writes are pending.
     pub fn defer(self: &Arc<Self>, shared: &Shared, piece: Piece, data: &[u8]) {
         self.socket.deferred.fetch_add(1, SeqCst);
         if piece.task == Task::Read {
@@ -101,7 +102,8 @@ impl DeferredPieces {
         }
     }
 
-    /// Hands what the blocking queue has finished to `answer`.
+    /// Calls `answer` with each piece that the blocking queue has finished, and with its data if it is a
+    /// read.
     pub fn collect(self: &Arc<Self>, shared: &Shared, mut answer: impl FnMut(&Piece, &[u8])) {
         let next = || self.queues.lock().unpoisoned().finished.pop_front();
         while let Some((piece, buffer)) = next() {

@@ -1,4 +1,4 @@
-//! Where the server listens.
+//! Parses the address of an NBD export, and listens on it.
 
 use std::fmt::Write;
 use std::fs;
@@ -13,7 +13,7 @@ use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-/// What fits `sun_path` with the closing zero that most clients want.
+/// The longest socket path, in bytes: what fits in `sun_path` with the final NUL that most clients need.
 const MAX_PATH_BYTES: usize = 107;
 const BACKLOG: i32 = 128;
 
@@ -31,16 +31,16 @@ pub enum Endpoint {
 pub struct Listening {
     /// The listening socket.
     pub socket: OwnedFd,
-    /// What to give an NBD client.
+    /// The URI to give to an NBD client.
     pub uri: String,
-    /// The file to remove when the device ends.
+    /// The socket file, which must be removed when the device ends. `None` for TCP.
     pub path: Option<PathBuf>,
-    /// What the user should know.
+    /// A warning for the user, if other machines can reach the socket.
     pub warning: Option<String>,
 }
 
 impl Endpoint {
-    /// Reads a socket path or HOST:PORT. Text with a colon and no slash is the latter.
+    /// Parses a socket path or HOST:PORT. Text that has a colon and no slash is taken as HOST:PORT.
     pub fn parse(text: &str) -> Result<Self, String> {
         let refuse = |why: &str| format!("{text:?} is not a socket path or HOST:PORT: {why}");
         let uri = |(scheme, _): (&str, _)| !scheme.contains('/');
@@ -86,7 +86,8 @@ impl Endpoint {
         }
     }
 
-    /// Binds and listens. Of what may be at a path, only a socket that nobody holds is replaced.
+    /// Binds and listens. If the path already exists, it is replaced only if it is a socket that no process
+    /// holds.
     pub fn listen(&self) -> anyhow::Result<Listening> {
         match self {
             Self::Unix(path) => {
@@ -103,7 +104,8 @@ fn listen_tcp(host: &str, port: u16) -> anyhow::Result<Listening> {
     let mut bound = Err(Errno::ADDRNOTAVAIL);
     for address in addresses {
         bound = bind_tcp(address);
-        // A taken port must not send us to the name's next address, where clients look last.
+        // If the port is taken, fail instead of trying the host's next address. Clients try the addresses in
+        // the same order, and would reach the other server first.
         if !matches!(bound, Err(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT)) {
             break;
         }
@@ -134,7 +136,7 @@ fn bind_tcp(address: std::net::SocketAddr) -> Result<OwnedFd, Errno> {
         new_socket(AddressFamily::INET, SocketType::STREAM)?
     } else {
         let socket = new_socket(AddressFamily::INET6, SocketType::STREAM)?;
-        // Otherwise [::] would open every IPv4 address too.
+        // Otherwise [::] would listen on every IPv4 address too.
         net::sockopt::set_ipv6_v6only(&socket, true)?;
         socket
     };
@@ -147,7 +149,7 @@ fn bind_tcp(address: std::net::SocketAddr) -> Result<OwnedFd, Errno> {
 fn listen_unix(path: &Path) -> anyhow::Result<Listening> {
     let address = SocketAddrUnix::new(path)?;
     let socket = new_socket(AddressFamily::UNIX, SocketType::STREAM)?;
-    // The file is born with the socket's mode, so it is never open to others.
+    // `bind` creates the file with the socket's mode, so other users never have access, even briefly.
     rustix::fs::fchmod(&socket, Mode::RUSR | Mode::WUSR)?;
     let mut bound = net::bind(&socket, &address);
     if bound == Err(Errno::ADDRINUSE) {
@@ -168,13 +170,13 @@ fn listen_unix(path: &Path) -> anyhow::Result<Listening> {
     })
 }
 
-/// Removes a socket that nobody holds. Fails for anything else.
+/// Removes `path` if it is a socket that no process holds. Fails for anything else.
 pub(super) fn remove_abandoned(path: &Path) -> anyhow::Result<()> {
     if !fs::symlink_metadata(path)?.file_type().is_socket() {
         bail!("it exists and is not a socket; remove it or choose another path");
     }
-    // A live stream socket answers a datagram socket with EPROTOTYPE, even before it listens,
-    // and its server notices nothing.
+    // Probe with a datagram socket. A live stream socket then gives EPROTOTYPE, even before it listens, and
+    // its server sees no connection.
     let probe = new_socket(AddressFamily::UNIX, SocketType::DGRAM)?;
     match net::connect(&probe, &SocketAddrUnix::new(path)?) {
         Err(Errno::CONNREFUSED) => Ok(fs::remove_file(path)?),

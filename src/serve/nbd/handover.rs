@@ -1,4 +1,4 @@
-//! Passing clients to the next server, through a socket pair that the keeper holds.
+//! Passes connected clients to the next server, through the mailbox: a socket pair that the keeper holds.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -13,7 +13,7 @@ use super::{MAX_CLIENTS, Session};
 
 const ROOM: usize = rustix::cmsg_space!(ScmRights(MAX_CLIENTS));
 
-/// One message has all the sockets, and eight bytes of state for each.
+/// Sends all of the clients' sockets in one message, whose data is eight bytes of state for each client.
 pub(super) fn send(mailbox: BorrowedFd, sessions: &[Session]) {
     let states: Vec<u8> = sessions
         .iter()
@@ -26,7 +26,7 @@ pub(super) fn send(mailbox: BorrowedFd, sessions: &[Session]) {
     let mut room = [MaybeUninit::uninit(); ROOM];
     let mut enclosed = SendAncillaryBuffer::new(&mut room);
     if !sessions.is_empty() && enclosed.push(SendAncillaryMessage::ScmRights(&sockets)) {
-        // Should this fail, the clients see a closed connection, as after a crash.
+        // If this fails, the clients see their connections close, as after a crash.
         let _ = sendmsg(
             mailbox,
             &[IoSlice::new(&states)],

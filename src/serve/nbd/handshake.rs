@@ -1,4 +1,5 @@
-//! Fixed newstyle negotiation. It never reads ahead, so it can stop between any two messages.
+//! NBD's fixed newstyle handshake. It never reads ahead, so the socket can be handed to the next server
+//! between any two messages.
 
 use std::time::{Duration, Instant};
 
@@ -10,17 +11,18 @@ use super::negotiated::{Negotiated, Phase};
 use super::options::{Answer, ExportInfo};
 use super::socket::{Disconnected, Socket};
 
-/// A client that says nothing must not keep its place for ever.
+/// The time allowed for the whole handshake, so that a silent client cannot hold a connection for ever.
 pub(super) const TIME_LIMIT: Duration = Duration::from_secs(10);
 const MAX_OPTION_BYTES: usize = 64 << 10;
 
 const OPTION_MAGIC: &[u8] = b"IHAVEOPT";
 const FIXED_NEWSTYLE: u32 = 1;
 const NO_ZEROES: u32 = 2;
-/// Both magic numbers, then both of those flags.
+/// The two magic numbers, followed by the flags `FIXED_NEWSTYLE | NO_ZEROES`.
 const GREETING: &[u8] = b"NBDMAGICIHAVEOPT\0\x03";
 
-/// Goes on from `negotiated` until requests come next, or the server stops.
+/// Continues the handshake from the state `negotiated`. Returns the new state once the handshake is complete,
+/// or once the server is stopping.
 pub(super) fn negotiate(
     socket: &Socket,
     export_info: &ExportInfo,

@@ -1,7 +1,7 @@
 //! An NBD server that needs no privileges.
 //!
-//! Each client has threads and buffers of its own, so one that stalls holds up nobody else.
-//! Requests of any length pass through those buffers in pieces, several threads at a time.
+//! Each client has its own threads and buffers, so a stalled client delays no other. A long request is split
+//! into pieces that fit those buffers, and several threads can work on its pieces at once.
 
 mod batch;
 mod connection;
@@ -47,20 +47,21 @@ use negotiated::{Negotiated, Phase};
 use shared::Shared;
 use socket::Socket;
 
-/// One more is hung up on.
+/// The most clients at once. Any further client is disconnected immediately.
 pub const MAX_CLIENTS: usize = 64;
-/// These are always admitted, so that someone can trim a full device. More need room in the limit.
+/// This many clients are always admitted, so that someone can still connect to trim a full device. Further
+/// clients are admitted only if the memory limit has room for them.
 const ASSURED_CLIENTS: usize = 8;
-/// The most that a client's threads and buffers take, beside the large buffers that all share.
+/// The most bytes that one client's threads and buffers take, not counting the shared large buffers.
 const CLIENT_BYTES: u64 = 128 << 10;
-/// While the server stops, a client that moves no byte for this long is dropped.
+/// While the server stops, a client that sends and receives nothing for this long is disconnected.
 const STALL_TIMEOUT: Duration = Duration::from_secs(2);
-/// After this many such timeouts, every client is.
+/// After this many periods of `STALL_TIMEOUT`, a stopping server disconnects every remaining client.
 const MAX_TIMEOUTS: usize = 5;
-/// The wait after `accept` has run out of descriptors or memory.
+/// The pause after `accept` has failed for lack of descriptors or memory.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// The file of the listening socket, if it has one.
+/// The path of the export's Unix socket, or `None` for TCP.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Address(pub(super) Option<PathBuf>);
 
@@ -88,7 +89,8 @@ impl Frontend for Address {
         false
     }
 
-    /// One busy client. More threads than this show in the worker's own measurements.
+    /// Allows for one busy client. Any further threads show up in the worker's own measurements of its
+    /// memory.
     fn footprint(&self, _: Wanted) -> Footprint {
         Footprint {
             threads: 2,
@@ -112,7 +114,7 @@ impl Frontend for Address {
 
     fn tear_down(&self, teardown: &Teardown) -> anyhow::Result<()> {
         (teardown.end_processes)()?;
-        // Another server may have taken the path since ours died.
+        // Remove the socket only if it is abandoned: another server may have taken the path since ours died.
         self.0
             .as_deref()
             .inspect(|path| drop(endpoint::remove_abandoned(path)));
@@ -126,12 +128,11 @@ impl Frontend for Address {
     }
 }
 
-/// A client between two servers. Nothing of its next message has been read.
+/// A client that is being handed from one server to the next. No byte of its next message has been read.
 #[derive(Debug)]
 pub struct Session {
-    /// Its connection.
     pub socket: OwnedFd,
-    /// What was negotiated. Other versions read this, so a bit keeps its meaning for good.
+    /// What was negotiated. Other versions of denseram read this value, so a bit's meaning must never change.
     ///
     /// | Bits | Meaning |
     /// |---|---|
@@ -139,26 +140,26 @@ pub struct Session {
     /// | 2 | the client set `NBD_FLAG_C_NO_ZEROES` |
     /// | 3 | structured replies |
     /// | 4 | `base:allocation` is selected, as context 1 |
-    /// | 5-63 | zero; a session with one of them set is hung up on |
+    /// | 5-63 | zero; a client with one of them set is disconnected |
     pub state: u64,
 }
 
 struct Acceptor {
     shared: Arc<Shared>,
-    /// The clients that have stopped, for the next server.
+    /// The clients that have reached a message boundary, and are ready for the next server.
     stopped: Mutex<Vec<Session>>,
     closing: AtomicBool,
     wake_up: EventFd,
 }
 
-/// A running server. Dropping it hangs up on its clients.
+/// A running server. Dropping it disconnects its clients.
 pub struct Server {
     acceptor: Arc<Acceptor>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Server {
-    /// Serves the sessions of an earlier server, and whoever connects to `listener`.
+    /// Serves the clients `adopted` from the previous server, and any client that connects to `listener`.
     pub fn start(
         export: Export,
         name: &str,
@@ -176,7 +177,7 @@ impl Server {
             acceptor: acceptor.clone(),
             thread: None,
         };
-        // First, so that no newcomer takes the place of one of them.
+        // Admit these before accepting, so that no new client takes an adopted client's place.
         for session in adopted {
             acceptor.admit(session);
         }
@@ -185,8 +186,8 @@ impl Server {
         Ok(server)
     }
 
-    /// Answers every request that has been begun, and gives up the clients for another server
-    /// to adopt. One that will not finish sending a request, or take its replies, is dropped.
+    /// Answers every request that has been begun, and returns the clients for the next server to adopt. A
+    /// client that does not finish sending a request, or does not read its replies, is disconnected.
     pub fn stop(mut self) -> Vec<Session> {
         self.stop_accepting();
         let peers::Peers { sockets, left } = &self.acceptor.shared.peers;
@@ -259,7 +260,8 @@ impl Acceptor {
         }
     }
 
-    /// Those that are connected may not have touched their buffers yet, so they count too.
+    /// True if the memory limit has room for one more client. Clients that are already connected count too,
+    /// since they may not have touched their buffers yet.
     fn has_room_for_client(&self) -> bool {
         let clients = self.shared.peers.sockets.lock().unpoisoned().len() + 1;
         let extra = clients.saturating_sub(ASSURED_CLIENTS) as u64;
@@ -271,7 +273,7 @@ impl Acceptor {
                 .has_room_for(extra * CLIENT_BYTES)
     }
 
-    /// Gives a client its thread, or hangs up.
+    /// Starts a thread for the client, or disconnects the client if that is not possible.
     fn admit(self: &Arc<Self>, session: Session) {
         let Ok(socket) = Socket::new(session.socket).map(Arc::new) else {
             return;
@@ -293,7 +295,8 @@ impl Acceptor {
         let session = self.serve_client(socket, negotiated);
         if session.is_none() {
             socket.disconnect();
-            // What it has left on the blocking queue must not outlive its place among the peers.
+            // The client may still have writes on the blocking queue. Stop them now: once it is off the list
+            // of peers, other connections no longer wait for it.
             socket.fence.close();
         }
         self.stopped.lock().unpoisoned().extend(session);
@@ -306,7 +309,7 @@ impl Acceptor {
         peers.left.notify_all();
     }
 
-    /// Serves a client until it leaves, or until it can be handed over.
+    /// Serves a client. Returns its session if the server is stopping, and `None` if the client has gone.
     fn serve_client(&self, socket: &Arc<Socket>, negotiated: Negotiated) -> Option<Session> {
         let export_info = &self.shared.export_info;
         let negotiated =

@@ -1,6 +1,6 @@
-//! What a client and the server have agreed on, and its stored form.
+//! What a client and the server have agreed on, and how that is encoded for the next server.
 
-/// How far a connection has come.
+/// How far the handshake has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Phase {
     /// Nothing has been sent.
@@ -24,7 +24,7 @@ pub(super) struct Negotiated {
 }
 
 impl Negotiated {
-    /// See [`Session::state`](super::Session::state).
+    /// Encodes this as [`ClientSession::state`](super::ClientSession::state).
     pub fn to_state(self) -> u64 {
         self.phase as u64
             | u64::from(self.no_zeroes) << 2
@@ -32,7 +32,8 @@ impl Negotiated {
             | u64::from(self.allocation) << 4
     }
 
-    /// `None` if a later version agreed to something that this one cannot keep.
+    /// Decodes a state. `None` if it has unknown bits: a later version agreed to something that this one
+    /// lacks.
     pub fn from_state(state: u64) -> Option<Self> {
         let phases = [Phase::New, Phase::Greeted, Phase::Options, Phase::Requests];
         let negotiated = Self {

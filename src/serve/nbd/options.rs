@@ -1,4 +1,4 @@
-//! The answers to the options of the handshake. No I/O happens here.
+//! Builds the replies to the client's options in the handshake. No I/O happens here.
 
 use super::negotiated::{Negotiated, Phase};
 use super::request::{ALLOCATION_CONTEXT, MAX_PAYLOAD, PAGE, TRANSMISSION_FLAGS};
@@ -34,7 +34,7 @@ const TOO_EARLY: OptionError = (1 << 31 | 3, "ask for structured replies first")
 const UNKNOWN: OptionError = (1 << 31 | 6, "no such export; leave the name empty");
 const TOO_BIG: OptionError = (1 << 31 | 9, "the option is too long");
 
-/// The one export.
+/// The name and the size in bytes of the server's only export.
 pub(super) struct ExportInfo {
     pub name: String,
     pub size: u64,
@@ -48,8 +48,8 @@ pub(super) struct Answer {
 }
 
 impl Answer {
-    /// Answers `option`, and notes in `negotiated` what it settles. `data` is `None` if it was too
-    /// long to read.
+    /// Answers `option`, and records in `negotiated` what was agreed. `data` is `None` if the option's data
+    /// was too long to read.
     pub fn new(
         export_info: &ExportInfo,
         negotiated: &mut Negotiated,
@@ -73,7 +73,8 @@ impl Answer {
         answer
     }
 
-    /// The oldest option has a reply of its own form, and no way to say no.
+    /// Answers `NBD_OPT_EXPORT_NAME`. Its reply has a special format with no error code, so the only way to
+    /// refuse is to disconnect.
     fn export_name(
         &mut self,
         export_info: &ExportInfo,
@@ -116,7 +117,7 @@ impl Answer {
             OPT_LIST_META_CONTEXT => drop(self.contexts(export_info, data)?),
             OPT_SET_META_CONTEXT if !negotiated.structured => return Err(TOO_EARLY),
             OPT_SET_META_CONTEXT => {
-                // Even a failed attempt undoes the last selection.
+                // Even a failed attempt clears the previous selection.
                 negotiated.allocation = false;
                 negotiated.allocation = self.contexts(export_info, data)?;
             }
@@ -143,7 +144,7 @@ impl Answer {
         Ok(())
     }
 
-    /// Names the one context if the queries match it, and says whether they did.
+    /// Replies with our only metadata context, `base:allocation`, if a query matches it. True if one did.
     fn contexts(
         &mut self,
         export_info: &ExportInfo,

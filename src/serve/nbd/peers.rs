@@ -1,7 +1,7 @@
-//! The open connections, and the order between one that has died and the others.
+//! The list of open connections. It keeps a dead connection's writes from overtaking newer ones.
 //!
-//! A client whose connection breaks repeats its unanswered writes on another, and goes on. What
-//! the dead connection still holds must land before that, or never.
+//! A client whose connection breaks repeats its unanswered writes on another connection, and carries on.
+//! Writes that are still queued on the dead connection must reach the store before those, or never.
 
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
@@ -12,19 +12,21 @@ use super::MAX_CLIENTS;
 use super::socket::Socket;
 use crate::sys::Unpoisoned;
 
-/// A client may send requests and `NBD_CMD_DISC`, and leave. Those have this long to be done.
+/// A client may send requests and `NBD_CMD_DISC`, and close its socket without waiting. Those requests get
+/// this long to finish before the connection is fenced.
 const GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Peers {
     /// Oldest first.
     pub sockets: Mutex<Vec<Arc<Socket>>>,
+    /// Notified when a connection is removed from `sockets`.
     pub left: Condvar,
 }
 
 impl Peers {
-    /// Returns once no connection that has hung up can change the store. `own` calls it between
-    /// receiving requests and doing them.
+    /// Returns once no connection that has hung up can change the store any more. The connection `own` calls
+    /// this after it has received requests, and before it executes them.
     pub fn wait_for_dead(&self, own: &Socket) {
         while let Some(dead) = self.find_dead(own) {
             let is_listed = |sockets: &mut Vec<Arc<Socket>>| {
@@ -52,7 +54,7 @@ impl Peers {
             .iter()
             .zip(fds)
             .filter(|(_, fd)| !fd.revents().is_empty());
-        // One that is dead itself waits only for older ones, so two never wait for each other.
+        // If `own` has hung up too, it waits only for older connections, so two never wait for each other.
         hung_up
             .map(|(socket, _)| socket)
             .take_while(|socket| !std::ptr::eq(socket.as_ref(), own))

@@ -1,4 +1,4 @@
-//! Bytes that have left the socket and are not yet part of a batch.
+//! Buffers the bytes that have been read from a client's socket and are not yet part of a batch.
 
 use std::io;
 
@@ -8,16 +8,16 @@ use crate::sys::memory::Buffer;
 
 const CAPACITY: usize = 5 * PAGE;
 
-/// Never waits: each method does what it can with the bytes that have arrived.
+/// No method blocks: each works with the bytes that have already arrived.
 pub(super) struct ReadBuffer {
     buffer: Buffer,
     start: usize,
     end: usize,
-    /// The socket was found empty, so asking again would waste a system call.
+    /// True once the socket was found empty, when another read would only waste a system call.
     would_block: bool,
-    /// No byte may be taken from the socket before it is needed.
+    /// True if reading ahead is forbidden, because the socket is about to be handed to the next server.
     exact: bool,
-    /// The client will send no more.
+    /// True once the client will send no more.
     pub ended: bool,
 }
 
@@ -33,7 +33,7 @@ impl ReadBuffer {
         })
     }
 
-    /// Lets the socket be asked again.
+    /// Starts a new batch, and allows the socket to be read again. `exact` forbids reading ahead.
     pub fn begin(&mut self, exact: bool) {
         (self.would_block, self.exact) = (self.ended, exact);
     }
@@ -42,12 +42,12 @@ impl ReadBuffer {
         self.start == self.end
     }
 
-    /// Whether nothing more is known to have arrived.
+    /// True if the buffer is empty, and the last read emptied the socket too.
     pub fn is_drained(&self) -> bool {
         self.is_empty() && self.would_block
     }
 
-    /// Fills as much of `target` as it can, and says how much.
+    /// Fills as much of `target` as it can, and returns the number of bytes.
     pub fn take(&mut self, socket: &Socket, target: &mut [u8]) -> usize {
         let mut filled = self.take_held(target);
         let missing = &mut target[filled..];
@@ -66,8 +66,8 @@ impl ReadBuffer {
         filled
     }
 
-    /// Undoes the end of a `take` that fell short, and so left the buffer empty. Less than a
-    /// page can come back.
+    /// Returns `bytes` to the buffer. They must be the last bytes of a `take` that came up short, and so left
+    /// the buffer empty. They must be less than a page.
     pub fn put_back(&mut self, bytes: &[u8]) {
         if !bytes.is_empty() {
             assert!(self.is_empty());

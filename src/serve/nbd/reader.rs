@@ -1,4 +1,4 @@
-//! Turns a connection's bytes into batches, without ever waiting for the client.
+//! Parses the bytes from a client into batches of request pieces, without ever waiting for the client.
 
 use std::io;
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -9,12 +9,12 @@ use super::read_buffer::ReadBuffer;
 use super::request::{Header, MAX_PAYLOAD, Piece, Task};
 use super::socket::Socket;
 
-/// Why a batch grew no further.
+/// Why no more pieces were added to a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum BatchEnd {
-    /// There is work for another batch.
+    /// The batch is full, and there is work for another.
     Full,
-    /// The rest has yet to arrive.
+    /// More bytes must arrive from the client first.
     NeedsInput,
     /// The server is stopping, and the socket's next byte begins a request.
     Stopping,
@@ -27,9 +27,9 @@ pub(super) struct RequestReader {
     negotiated: Negotiated,
     size: u64,
     last_id: u32,
-    /// What no batch has taken yet of the last request.
+    /// The part of the current request that is not in any batch yet.
     rest: Option<Piece>,
-    /// What is still to arrive of a refused write.
+    /// How many bytes of a refused write's data must still be read and thrown away.
     unwanted: u32,
     ended: bool,
 }
@@ -105,7 +105,8 @@ impl RequestReader {
         if piece.outcome.is_err() {
             self.unwanted = header.payload();
         }
-        // Clients expect no reply while they send, but so absurd a length may never be sent.
+        // Normally the error is sent after the write's data has been read, because clients expect no reply
+        // while they are sending. But a client may never send this much data, so reply at once.
         if self.unwanted > MAX_PAYLOAD {
             batch.push(piece, 0);
         } else {

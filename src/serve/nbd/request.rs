@@ -1,4 +1,4 @@
-//! Requests: their wire form, the one place where they are checked, and the pieces they become.
+//! Validates NBD requests, and defines the pieces that they are split into. No other code checks a request.
 
 use super::negotiated::Negotiated;
 pub(super) use crate::serve::nbd_wire::RequestHeader as Header;
@@ -6,11 +6,11 @@ use crate::serve::nbd_wire::*;
 use crate::serve::{Operation, Request};
 use crate::store::Error;
 
-/// Requests are cut at multiples of this, so that each page is still read or written in one step.
+/// Requests are split at multiples of this many bytes, so that each page is read or written in one step.
 pub(super) const PAGE: usize = 4096;
-/// The longest read or write.
+/// The longest read or write, in bytes.
 pub(super) const MAX_PAYLOAD: u32 = 64 << 20;
-/// The number by which replies name `base:allocation`.
+/// The id of the `base:allocation` metadata context in our replies.
 pub(super) const ALLOCATION_CONTEXT: u32 = 1;
 /// HAS_FLAGS, SEND_FLUSH, SEND_FUA, SEND_TRIM, SEND_WRITE_ZEROES, CAN_MULTI_CONN, SEND_FAST_ZERO.
 pub(super) const TRANSMISSION_FLAGS: u16 = 1 | 1 << 2 | 1 << 3 | 1 << 5 | 1 << 6 | 1 << 8 | 1 << 11;
@@ -20,7 +20,7 @@ const FLAG_NO_HOLE: u16 = 1 << 1;
 const FLAG_REQ_ONE: u16 = 1 << 3;
 const FLAG_FAST_ZERO: u16 = 1 << 4;
 
-/// An error's number, and a message for clients that can take one.
+/// An NBD error number, and a message for the clients that use structured replies.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct ErrorReply(pub u32, pub &'static str);
 
@@ -46,7 +46,8 @@ impl ErrorReply {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Task {
     Read,
-    /// A read too long for a buffer, whose simple reply cannot come in chunks.
+    /// A read that is longer than the buffer, from a client without structured replies. It cannot be split,
+    /// because its reply must be one unbroken stream.
     LongRead,
     Write,
     Discard,
@@ -57,22 +58,22 @@ pub(super) enum Task {
     ReplyOnly,
 }
 
-/// A request, or as much of one as a thread handles at a time.
+/// A whole request, or as much of a long request as one thread handles at a time.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Piece {
     pub task: Task,
     pub cookie: u64,
-    /// Tells requests apart, since a client may give two the same cookie.
+    /// Our own number for the request. The cookie will not do, since a client may use one cookie twice.
     pub id: u32,
     pub offset: u64,
     pub length: u32,
-    /// The length of the whole request.
+    /// The length in bytes of the whole request.
     pub whole: u32,
     pub outcome: Outcome,
 }
 
 impl Piece {
-    /// What the store is to do for it, unless that is no read, write or discard.
+    /// The request to execute on the store. `None` unless the piece is a read, write or discard.
     pub fn request(&self) -> Option<Request> {
         let operation = match self.task {
             Task::Read | Task::LongRead => Operation::Read,
@@ -87,7 +88,7 @@ impl Piece {
         })
     }
 
-    /// The longest start of this piece that fits `room` and splits no page.
+    /// How many bytes from the start of this piece fit in `room` bytes, without splitting a page.
     pub fn fitting(&self, room: usize) -> usize {
         if self.length as usize <= room {
             return self.length as usize;
@@ -96,7 +97,7 @@ impl Piece {
         room.saturating_sub(past_boundary as usize)
     }
 
-    /// The first `length` bytes, and the rest if there is any.
+    /// Splits the piece into its first `length` bytes and the rest. The rest is `None` if it would be empty.
     pub fn split(self, length: u32) -> (Self, Option<Self>) {
         let rest = Self {
             offset: self.offset + u64::from(length),

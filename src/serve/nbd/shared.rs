@@ -1,5 +1,5 @@
-//! What all connections share. None of it is held while a thread waits for its client, except
-//! the right to a large buffer, which the others can do without.
+//! The resources that all connections share. A thread holds none of them while it waits for its client. The
+//! one exception is the right to a large buffer, which other connections can do without.
 
 use std::io;
 use std::sync::Arc;
@@ -15,17 +15,17 @@ use crate::serve::pool::Pool;
 use crate::serve::{BlockingQueue, Export, IoContext, Mode, Operation, Request};
 use crate::store::Error;
 
-/// How many threads may use all of their buffer: 1.25 MiB together.
+/// How many threads at once may use a large buffer. Together those take 1.25 MiB.
 pub(super) const LARGE_BUFFERS: usize = 10;
 const PENDING_WRITE_BYTES: usize = 512 << 10;
-/// One socket cannot feed more threads than this.
+/// The most threads for one client. One socket cannot keep more than this busy.
 const MAX_THREADS_PER_CLIENT: usize = 4;
 
 pub(super) struct Shared {
     pub export: Export,
     pub export_info: ExportInfo,
     pub peers: Peers,
-    /// One for each processor, since each has its own codec memory.
+    /// One context for each CPU, not for each thread, because each context has its own codec memory.
     pub contexts: Pool<IoContext>,
     pub blocking: BlockingQueue<Deferred>,
     pub pending_writes: Arc<PendingWrites>,
@@ -56,7 +56,7 @@ impl Shared {
         })
     }
 
-    /// Reads on the calling thread, from flash if need be.
+    /// Reads on the calling thread, and waits for flash if necessary.
     pub fn read_blocking(&self, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
         let request = Request {
             operation: Operation::Read,
@@ -80,7 +80,7 @@ impl Shared {
         self.large_buffers.fetch_add(1, Relaxed);
     }
 
-    /// Gives back the scratch memory of the contexts that nobody is using.
+    /// Returns the scratch memory of every unused context to the kernel.
     pub fn release_buffers(&self) {
         self.contexts.for_each_free(IoContext::release_buffers);
         self.blocking_context

@@ -1,4 +1,4 @@
-//! A client's socket, as its threads and the server share it.
+//! A client's socket, and the state that the client's threads share with the server.
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, OwnedFd};
@@ -17,11 +17,11 @@ pub(super) struct Socket {
     pub fd: OwnedFd,
     /// Wakes the connection's first thread.
     pub wake_up: EventFd,
-    /// Rises whenever bytes move, which tells a slow client from a stuck one.
+    /// Incremented whenever bytes are sent or received. This tells a slow client from a stuck one.
     pub progress: AtomicUsize,
-    /// Pieces that are the blocking queue's business, and not yet answered.
+    /// How many pieces have been passed to the blocking queue and not yet answered.
     pub deferred: AtomicUsize,
-    /// Every change passes through this.
+    /// Every write and discard from this client passes through the fence.
     pub fence: Arc<Fence>,
     stopping: AtomicBool,
     disconnected: AtomicBool,
@@ -34,7 +34,7 @@ pub(super) struct Disconnected;
 impl Socket {
     pub fn new(fd: OwnedFd) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&fd, false)?;
-        // A Unix socket has no use for either.
+        // These two options are for TCP. Errors are ignored, because the socket may be a Unix socket.
         let _ = net::sockopt::set_tcp_nodelay(&fd, true);
         let _ = net::sockopt::set_socket_keepalive(&fd, true);
         Ok(Self {
@@ -48,7 +48,7 @@ impl Socket {
         })
     }
 
-    /// Takes what has arrived, which may be nothing. `buffer` must not be empty.
+    /// Reads what has arrived, and returns the number of bytes, which may be 0. `buffer` must not be empty.
     pub fn receive(&self, buffer: &mut [u8]) -> Result<usize, Disconnected> {
         match net::recv(&self.fd, buffer, RecvFlags::DONTWAIT) {
             Err(Errno::AGAIN | Errno::INTR) => Ok(0),
@@ -60,7 +60,7 @@ impl Socket {
         }
     }
 
-    /// Sends everything, however long the client takes, or else disconnects.
+    /// Sends all of `parts`, however long the client takes to read them. Disconnects on an error.
     pub fn send(&self, mut parts: &mut [IoSlice]) {
         while !parts.is_empty() {
             let nothing = &mut SendAncillaryBuffer::default();
@@ -73,7 +73,7 @@ impl Socket {
         }
     }
 
-    /// Waits for the socket or a wake-up. False means that the time ran out.
+    /// Waits for `events` on the socket, or for a wake-up. False means that `limit` ran out.
     pub fn wait(&self, events: Option<PollFlags>, limit: Option<Duration>) -> bool {
         let socket = events.map(|events| (self.fd.as_fd(), events));
         self.wake_up.wait(socket, limit)
@@ -89,7 +89,7 @@ impl Socket {
         self.stopping.load(SeqCst)
     }
 
-    /// Drops the client, and frees any thread that waits for it.
+    /// Disconnects the client, cancels its writes, and wakes any thread that waits for it.
     pub fn disconnect(&self) {
         self.disconnected.store(true, SeqCst);
         self.fence.cancel();

@@ -1,4 +1,4 @@
-//! One thread's share of a connection: fill a batch, do it, answer it.
+//! The work of one thread of a connection: fill a batch, execute it, and send the replies.
 
 use std::io::{self, IoSlice};
 use std::iter;
@@ -13,7 +13,7 @@ use crate::sys::Unpoisoned;
 
 pub(super) struct ConnectionThread {
     batch: Batch,
-    /// Whether it has touched memory since it last released its buffers.
+    /// Whether the thread has touched its buffers since it last released them.
     pub holds_memory: bool,
 }
 
@@ -25,7 +25,7 @@ impl ConnectionThread {
         })
     }
 
-    /// Takes the right to a large buffer, if one is left.
+    /// Claims a large buffer if one is left. True if the thread has a large buffer afterwards.
     pub fn grow_buffer(&mut self, connection: &Connection) -> bool {
         if self.batch.capacity == SMALL_BUFFER && connection.shared.claim_large_buffer() {
             self.batch.capacity = LARGE_BUFFER;
@@ -43,7 +43,8 @@ impl ConnectionThread {
         connection.shared.release_buffers();
     }
 
-    /// Serves one batch, and says what ended it. `None` if the blocking queue must catch up.
+    /// Serves one batch, and returns why the batch ended. `None` if nothing was served, because too many of
+    /// the connection's pieces are on the blocking queue.
     pub fn serve_batch(&mut self, connection: &Connection) -> Option<BatchEnd> {
         let Connection { socket, shared, .. } = connection;
         if socket.deferred.load(SeqCst) >= MAX_DEFERRED {
@@ -81,10 +82,10 @@ impl ConnectionThread {
     }
 }
 
-/// Sends a simple reply that is longer than `buffer`.
+/// Sends a simple reply to a read that is longer than `buffer`.
 ///
-/// Once such a reply has begun, only a hang-up can report an error. So all of it is read once
-/// beforehand, and one bad page fails one request.
+/// Once such a reply has begun, the only way to report an error is to disconnect. So the whole range is read
+/// once before anything is sent. A bad page then fails only this request, and not the connection.
 fn stream(connection: &Connection, mut piece: Piece, buffer: &mut [u8]) {
     let Connection { socket, shared, .. } = connection;
     let capacity = buffer.len();

@@ -1,4 +1,5 @@
-//! Replies. Pieces finish in any order; the last one of a request ends its reply.
+//! Formats and sends replies. The pieces of a request finish in any order, and the last one to finish
+//! completes the reply.
 
 use std::io::IoSlice;
 
@@ -13,12 +14,13 @@ const TYPE_OFFSET_DATA: u16 = 1;
 const TYPE_BLOCK_STATUS: u16 = 5;
 const TYPE_ERROR: u16 = 1 << 15 | 1;
 
-/// The longest start of a reply: an error chunk's, without the message.
+/// The longest reply header, in bytes. It has room for a chunk's header plus an offset or an error code.
 const MAX_HEAD_BYTES: usize = 28;
 
-/// A request of which some pieces have finished.
+/// A request of which some pieces, but not all, have finished.
 struct Unfinished {
     id: u32,
+    /// The bytes of the request whose pieces have not finished yet.
     missing: u32,
     outcome: Outcome,
 }
@@ -29,7 +31,7 @@ pub(super) struct ReplyWriter {
 }
 
 impl ReplyWriter {
-    /// Never allocates while at most `unfinished` requests have been begun.
+    /// The writer never allocates while at most `unfinished` requests are partly answered.
     pub fn new(structured: bool, unfinished: usize) -> Self {
         Self {
             structured,
@@ -37,7 +39,7 @@ impl ReplyWriter {
         }
     }
 
-    /// Answers up to a batch of finished pieces with one system call.
+    /// Answers up to [`MAX_PIECES`] finished pieces with one system call.
     pub fn send<'a>(
         &mut self,
         socket: &Socket,
@@ -93,7 +95,8 @@ impl ReplyWriter {
         }
     }
 
-    /// The outcome of the whole request, if this is the last of its pieces.
+    /// Records that `piece` has finished. Returns the outcome of the whole request, or `None` while other
+    /// pieces are outstanding.
     fn finish(&mut self, piece: &Piece) -> Option<Outcome> {
         if piece.length == piece.whole {
             return Some(piece.outcome);
@@ -114,7 +117,7 @@ impl ReplyWriter {
     }
 }
 
-/// The start of a reply.
+/// The bytes of a reply that come before its data.
 #[derive(Clone, Copy, Default)]
 struct ReplyHeader {
     buffer: [u8; MAX_HEAD_BYTES],

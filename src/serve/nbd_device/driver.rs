@@ -1,4 +1,5 @@
-//! The kernel's NBD driver, under the names of `nbd-netlink.h` and `nbd.h`.
+//! Controls the kernel's NBD driver over netlink. Constants have their names from `nbd-netlink.h` and
+//! `nbd.h`.
 
 use std::fs;
 use std::io;
@@ -13,7 +14,7 @@ use crate::serve::Wanted;
 use crate::sys::block;
 use crate::sys::netlink::{Family, attribute, nested};
 
-/// There once the driver is loaded.
+/// This path exists once the driver is loaded.
 pub const IN_SYSFS: &str = "/sys/module/nbd";
 
 pub const MISSING: &str =
@@ -36,11 +37,12 @@ const NBD_CFLAG_DESTROY_ON_DISCONNECT: u64 = 1;
 /// HAS_FLAGS, SEND_TRIM and SEND_WRITE_ZEROES. RAM has no cache to flush.
 const SERVER_FLAGS: u64 = 1 | 1 << 5 | 1 << 6;
 const MOST_DEVICES: u32 = 4096;
-/// Requests wait this long for a new socket, and then fail. Before Linux 5.18 a disconnect may have
-/// to wait it out, so it is not for ever.
+/// How long requests wait for a new socket before they fail. The wait is finite because before Linux 5.18, a
+/// disconnect may have to wait until this time has run out.
 const RECONNECT_SECONDS: u64 = 300;
 
-/// The driver takes a new socket only under the same identifier as the first.
+/// The netlink attributes that pass `socket` to the driver. They include the device's identifier, because the
+/// driver accepts a replacement socket only with the same identifier as the first.
 fn socket_for(name: &str, socket: BorrowedFd) -> Vec<u8> {
     let socket = attribute(NBD_SOCK_FD, &socket.as_raw_fd().to_ne_bytes());
     let identifier = format!("denseram-{name}\0");
@@ -54,7 +56,7 @@ fn socket_for(name: &str, socket: BorrowedFd) -> Vec<u8> {
 pub struct Driver(Family);
 
 impl Driver {
-    /// Fails with the cause and the remedy.
+    /// Opens the driver's netlink family. An error names the cause and the fix.
     pub fn open() -> anyhow::Result<Self> {
         Family::open(c"nbd")
             .map(Self)
@@ -64,10 +66,15 @@ impl Driver {
             })
     }
 
-    /// Makes a device that ends with its connection, and returns its index. The idle ones are left to
-    /// programs that expect /dev/nbd0, and would keep our settings.
+    /// Adds a device that is deleted when it is disconnected, and returns its index. Existing idle devices
+    /// are not used: other programs expect `/dev/nbd0` to be free, and such a device would keep our settings
+    /// afterwards.
     ///
-    /// It has one socket and no timeout: only then does the driver wait for as long as a reply takes.
+    /// The device has one socket and no timeout, because only then does the driver wait for as long as a
+    /// reply takes. With a timeout, a slow worker would lose its socket, and a resent write could land after
+    /// a newer one. A second socket would bring the timeout back, since the driver then retries a late
+    /// request on the other socket. Without a timeout, the driver never resends a request that a dead worker
+    /// had read. The [journal](crate::sys::journal) covers that case.
     pub fn connect(&self, socket: BorrowedFd, wanted: Wanted) -> anyhow::Result<u32> {
         let number = |kind, value: u64| attribute(kind, &value.to_ne_bytes());
         let settings = [
@@ -98,7 +105,7 @@ impl Driver {
         bail!("the NBD driver takes no more devices; `dmesg` may say why")
     }
 
-    /// Puts `socket` in the place of a dead one.
+    /// Gives the driver `socket` as the replacement for a dead socket.
     pub fn reconnect(&self, index: u32, name: &str, socket: BorrowedFd) -> anyhow::Result<()> {
         let message = [
             attribute(NBD_ATTR_INDEX, &index.to_ne_bytes()),
@@ -110,20 +117,23 @@ impl Driver {
             .context("cannot give the NBD driver a new socket")
     }
 
-    /// Every request fails from then on. The device goes once nothing has it open.
+    /// Disconnects the device, so that every request fails. The driver deletes it once nothing has it open.
     pub fn disconnect(&self, index: u32) -> io::Result<()> {
         let index = attribute(NBD_ATTR_INDEX, &index.to_ne_bytes());
         self.0.request(NBD_CMD_DISCONNECT, &index).map(drop)
     }
 }
 
+/// The device's directory in sysfs.
 pub fn facts(index: u32) -> PathBuf {
     block::by_name(format!("nbd{index}"))
 }
 
-/// What tells one connection of a device from the next; `None` if it has none. The driver makes a
-/// file `pid` for each, and sysfs does not reuse inode numbers. The number in the file is no good:
-/// before Linux 5.16 it is read from the task that connected, even once that has ended.
+/// A number that identifies the device's current connection, or `None` if the device is not connected.
+///
+/// The number is the inode number of the sysfs file `pid`. The driver creates that file for each connection,
+/// and sysfs does not reuse inode numbers. The file's contents are unreliable: before Linux 5.16 they are
+/// read from the task that connected, even after that task has ended.
 pub fn connection(index: u32) -> io::Result<Option<u64>> {
     block::facts_in("/sys/block")?;
     match fs::metadata(facts(index).join("pid")) {

@@ -1,11 +1,20 @@
 //! A block device through the kernel's NBD driver, for kernels without ublk.
 //!
-//! The keeper holds our end of the socket, so the driver never sees a worker die. A
-//! [journal](crate::sys::journal) in shared memory lets each worker go on at the byte where the last
-//! one stopped. Only when the driver gives the [`socket`] up is a request sent twice.
+//! The driver gets one end of a socket pair. The keeper holds our end, so the driver never notices that a
+//! worker has died. A [journal](crate::sys::journal) in shared memory lets each new worker continue at the
+//! exact byte where the last one stopped. The driver sends a request twice only after it has abandoned the
+//! [`socket`].
 //!
-//! Its weakness: the kernel allocates a buffer for each reply. That works without free memory only
-//! because a real-time thread may go below the min watermark.
+//! Unlike ublk, a socket makes the kernel allocate a buffer for each message. Swap must reply when there is
+//! no free memory, and a reply that waited for reclaim would deadlock, because reclaim is waiting for the
+//! reply. So swap on this route has these defences:
+//!
+//! - The serving thread must run in real time, since only such a thread gets pages below the min watermark.
+//! - `vm.min_free_kbytes` is raised until those pages suffice (see [`MARGIN`]), and swap-outs in the socket
+//!   may take only a small share of them.
+//! - With CMA, replies are sent in small pieces ([`keep_replies_in_slabs`]), and the worker holds spare pages
+//!   that it frees for a stuck reply.
+//! - If a reply still gets no memory, the worker has a program killed. Otherwise nothing could ever be freed.
 
 mod driver;
 mod server;
@@ -35,40 +44,49 @@ use crate::sys::{journal, machine, programs, retry_briefly};
 
 /// The version of the journal's layout.
 const JOURNAL_FORMAT: u32 = 1;
-/// The kernel takes no queue that is shallower than the first.
+/// The smallest and the largest queue depth. The kernel accepts no depth below 4.
 const DEPTHS: (u64, u64) = (4, 32);
-/// A disk's buffers take at most this fraction of RAM, and any device's this fraction of its limit.
+/// A disk's request buffers take at most 1/512 of RAM.
 const BUFFERS_OF_RAM: u64 = 512;
+/// Any device's request buffers take at most 1/16 of its memory limit.
 const BUFFERS_OF_LIMIT: u64 = 16;
-/// What real-time threads must be able to take on swap. Refills use half. The rest is for a refill's
-/// last batch, for messages, and for the pages that each processor takes ahead for its own list.
+/// For swap: the bytes below the min watermark that real-time threads must be able to allocate, in addition
+/// to [`MARGIN_PER_PROCESSOR`]. `vm.min_free_kbytes` is raised to provide them. With less, no pages would be
+/// left for replies.
+///
+/// Refilling the store's reserve uses at most half of the total. The other half is for a refill's last batch,
+/// for messages in the socket, and for the pages on the per-CPU free lists.
 const MARGIN: u64 = MIB;
+/// The least bytes to add to [`MARGIN`] for each CPU, which moves free pages to its own list in batches.
 const MARGIN_PER_PROCESSOR: u64 = 512 * KIB;
-/// Swap-outs in the socket take the kernel's last free pages. They get this fraction of those that
-/// a real-time thread may have, so that some are left for the replies.
+/// Swap-outs in the socket may take 1/16 of the pages that only real-time threads can get, so that some of
+/// those pages are left for the replies. The smallest queue usually allows 128 KiB even if 1/16 is less.
 const IN_FLIGHT_OF_MARGIN: u64 = 16;
-/// How often the driver looks at a request in flight. It sends one of an earlier socket again, and
-/// only logs any other.
+/// How often, in milliseconds, the driver checks a request in flight. It resends a request that went to an
+/// earlier socket. Any other late request is only logged.
 const TIMEOUT_MS: u32 = 5000;
-/// What one slab holds of objects as large as a page.
+/// With CMA, the most pieces of replies in the socket at once. One kernel slab holds this many page-sized
+/// objects.
 const PIECES_IN_FLIGHT: usize = 8;
 
-/// Fails, with the cause and the remedy, unless the driver is there.
+/// Checks that the NBD driver is loaded. An error names the cause and the fix.
 pub fn check() -> anyhow::Result<()> {
-    // Asking for the family would load it.
+    // Check sysfs first, because asking for the netlink family would load the module.
     ensure!(fs::exists(driver::IN_SYSFS)?, driver::MISSING);
     Driver::open().map(drop)
 }
 
-/// Bounds the replies that wait in `socket`, and returns the most of one to send at once.
+/// Limits the replies that can wait in `socket`, and returns the most bytes of a reply to send at once.
 ///
-/// With CMA, programs can take the kernel's own pages down to where a real-time thread gets none. A
-/// message of a page or more needs a new page each time. A shorter one comes from a slab cache, which
-/// keeps some of what is freed, so a few at a time need none.
+/// This is for swap on a machine with CMA (memory set aside for contiguous allocations). The kernel cannot
+/// use CMA for socket buffers, but counts free CMA when programs allocate. So programs can use up the other
+/// memory, until even a real-time thread gets no page. A message of a page or more needs a new page each
+/// time, so every reply to a read would block. A shorter message comes from a slab cache, which keeps some
+/// freed objects, so a few short messages at a time need no new page.
 fn keep_replies_in_slabs(socket: BorrowedFd) -> io::Result<usize> {
-    // The kernel doubles this.
+    // The kernel doubles the size that we set.
     set_socket_send_buffer_size(socket, PIECES_IN_FLIGHT * page_size() / 2)?;
-    // The rest of the page is for the kernel's part of the buffer.
+    // Leave a quarter of the page for the kernel's own data in the buffer.
     Ok(page_size() / 4 * 3)
 }
 
@@ -98,17 +116,17 @@ impl Geometry {
         }
     }
 
-    /// One more than the depth, for the thread that waits for the next request.
+    /// The number of journal entries: the queue depth, plus one that receives the next request.
     fn entries(self) -> usize {
         self.depth + 1
     }
 }
 
-/// A device that the driver has.
+/// Our device in the kernel's NBD driver, as saved in the device record.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Device {
     index: u32,
-    /// Tells this device from a later one with the same index.
+    /// From [`driver::connection`]. Tells this device from a later one with the same index.
     connection: u64,
     geometry: Geometry,
     /// The System V id of the journal.
@@ -116,8 +134,8 @@ pub struct Device {
     journal_format: u32,
 }
 
-/// Adds a device. Its requests wait until the first server starts. For swap, `secure_margin` must
-/// see to it that so many free bytes go to real-time threads only.
+/// Adds a device. Its requests wait until the first server starts. For swap, `secure_margin` must make the
+/// kernel keep the given amount of free memory for real-time threads.
 pub fn create(
     wanted: Wanted,
     secure_margin: impl Fn(Margin) -> anyhow::Result<()>,
@@ -145,6 +163,8 @@ pub fn create(
     Ok(device.served_through(fd, journal))
 }
 
+/// Refuses swap without real-time scheduling. Only a real-time thread gets pages below the min watermark. An
+/// ordinary thread's reply would wait for reclaim, which is waiting for that reply.
 fn check_real_time(wanted: Wanted) -> anyhow::Result<()> {
     ensure!(
         !wanted.is_swap || wanted.has_real_time,
@@ -181,7 +201,7 @@ impl Device {
         }
     }
 
-    /// Whether the driver is known to have ended it.
+    /// True if the driver is known to have ended this device. False if that cannot be checked.
     fn is_gone(&self) -> bool {
         driver::connection(self.index).is_ok_and(|now| now != Some(self.connection))
     }
@@ -194,8 +214,8 @@ impl Device {
         );
         let journal = journal.context("the keeper holds no journal")?;
         #[allow(unsafe_code)]
-        // SAFETY: a worker starts one server, and only once the last worker has ended. A keeper
-        // reconnects between the two, and keeps no entry.
+        // SAFETY: nothing else touches the journal. A worker starts only one server, and only after the
+        // previous worker has ended. The keeper calls this only between two workers, and keeps no entry.
         Ok(unsafe { journal::Entry::all_of(journal) })
     }
 }
@@ -229,8 +249,8 @@ impl Frontend for Device {
         Some(margin())
     }
 
-    /// The socket and the journal have ended with the processes. The keeper gets a socket that has
-    /// hung up, and so [reconnects](Self::reconnect).
+    /// The old socket and journal ended with the processes. So the new keeper gets a new journal and a socket
+    /// that has already hung up, which makes it [reconnect](Self::reconnect).
     fn reopen(&self, wanted: Wanted) -> anyhow::Result<Option<Created>> {
         if self.is_gone() {
             return Ok(None);
@@ -247,6 +267,7 @@ impl Frontend for Device {
         Ok(Some(device.served_through(hung_up.into(), journal)))
     }
 
+    /// If the driver has abandoned the socket, empties the journal and gives the driver a new socket.
     fn reconnect(&self, reconnection: Reconnection) -> anyhow::Result<Option<OwnedFd>> {
         if !is_hung_up(reconnection.fd) {
             return Ok(None);
@@ -255,7 +276,8 @@ impl Frontend for Device {
         if self.is_gone() {
             return Ok(None);
         }
-        // The driver sends all of these again, and none may be executed after that.
+        // The driver will resend these requests on the new socket. The old copies must never be executed: an
+        // old write could land after a newer one.
         for mut entry in self.entries(reconnection.journal)? {
             entry.free();
         }
@@ -313,11 +335,11 @@ impl Frontend for Device {
                 let _udev_lock = teardown.release_unless_open()?;
                 disconnect()?;
             } else {
-                // Without a server, unmounting would wait for ever.
+                // Disconnect first: without a server, unmounting would wait for ever.
                 disconnect()?;
                 (teardown.release)()?;
             }
-            // The driver deletes it in the background, once udev has let go.
+            // The driver deletes the device in the background, once udev has closed it.
             let _ = retry_briefly(|| {
                 (!driver::facts(self.index).exists())
                     .then_some(())

@@ -1,8 +1,9 @@
-//! Serving the driver's socket. One thread receives and executes; whichever thread has a result replies.
+//! Serves the NBD driver's socket. There is one socket, so one thread receives and executes requests. A reply
+//! is sent by whichever thread has the result.
 //!
-//! An entry of the journal holds a request until all of its reply has gone. The next worker executes
-//! again whatever had no reply begun. That is harmless: the kernel still counts it as in flight, so
-//! nothing can have been ordered after it.
+//! Each request is received straight into a journal entry, and stays there until its whole reply has been
+//! sent. The next worker executes again every request whose reply had not begun. That is harmless: the kernel
+//! still counts such a request as in flight, so it has issued nothing that depends on the request being done.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -27,14 +28,15 @@ use crate::store::Error;
 use crate::sys::journal::{Entry, MAX_PAYLOAD, REPLY_BYTES, REQUEST_BYTES};
 use crate::sys::{Unpoisoned, throttle};
 
-/// The thread counts as asleep after this long without a request.
+/// After this long without a request, the thread tells the watchdog that it is asleep.
 const AWAKE_FOR: Duration = Duration::from_millis(10);
-/// About as long as a slow processor takes to send one request of swap.
+/// How long to sleep while the driver sends a write's pages. A slow CPU takes about this long to send one
+/// swap request.
 const COALESCE_FOR: Duration = Duration::from_micros(100);
 /// The pause after the kernel has had no memory for a message.
 const RETRY_PAUSE: Duration = Duration::from_millis(1);
 
-/// It serves until its process ends.
+/// The running server. It serves until the process ends.
 pub struct Server;
 
 impl serve::Server for Server {
@@ -42,14 +44,14 @@ impl serve::Server for Server {
         1
     }
 
-    /// The journal has all that the next server needs.
+    /// Nothing to do: the journal holds everything that the next server needs.
     fn hand_over(self: Box<Self>, _: BorrowedFd) {}
 }
 
 enum Ended {
-    /// The driver has disconnected, or the stream makes no sense. A new socket would do no better.
+    /// The driver has disconnected, or has sent an invalid request. A new socket would not help.
     ForGood,
-    /// The driver has given the socket up, and waits for another.
+    /// The driver has abandoned the socket, and is waiting for a new one.
     SocketLost,
 }
 
@@ -74,7 +76,7 @@ fn parse(header: &RequestHeader) -> Result<Request, Ended> {
     })
 }
 
-/// Whether all of its request has come.
+/// True if the entry's whole request has been received, including a write's data.
 fn is_whole(entry: &Entry) -> bool {
     entry.received() == REQUEST_BYTES + header(entry).payload() as usize
 }
@@ -82,11 +84,12 @@ fn is_whole(entry: &Entry) -> bool {
 struct Connection {
     socket: OwnedFd,
     free: Pool<Entry>,
-    /// Held for a whole reply, so that at most one is ever unfinished.
+    /// Held while a whole reply is sent, so that at most one reply is ever partly sent.
     sending: Mutex<()>,
-    /// The longest request that the queue is set to. A longer one takes memory as it comes.
+    /// The longest request, in bytes, that the queue is configured for. A longer request takes extra memory
+    /// as it arrives, which is released after the reply.
     usual_bytes: usize,
-    /// The most of a reply that is sent at once.
+    /// The most bytes of a reply to send in one call.
     piece_bytes: usize,
     activity: Arc<Activity>,
 }
@@ -106,7 +109,7 @@ impl Connection {
         self.finish_reply(entry);
     }
 
-    /// Sends what is left of the entry's reply, and frees it.
+    /// Sends the rest of the entry's reply, and frees the entry.
     fn finish_reply(&self, mut entry: Entry) {
         let (request, reply): (_, SimpleReply) = (header(&entry), transmute!(*entry.reply()));
         let is_read = request.command == wire::CMD_READ;
@@ -135,6 +138,7 @@ impl Connection {
     }
 }
 
+/// True if the error means that the socket is closed, so that a retry cannot succeed.
 fn is_final(error: &io::Error) -> bool {
     matches!(
         error.kind(),
@@ -154,9 +158,9 @@ impl Completion for Deferred {
     }
 }
 
-/// Goes on from where `entries` were left. `usual_bytes` is the longest request to keep memory for,
-/// and `piece_bytes` the most of a reply to send at once. `when_lost` is called if the driver gives
-/// the socket up.
+/// Starts serving, and first finishes the requests that the last worker left in `entries`. `usual_bytes` is
+/// the longest request to keep memory for. `piece_bytes` is the most bytes of a reply to send in one call.
+/// `when_lost` is called if the driver abandons the socket.
 pub fn start(
     export: &Export,
     socket: OwnedFd,
@@ -214,12 +218,14 @@ struct Receiver {
     connection: Arc<Connection>,
     context: IoContext,
     blocking: BlockingQueue<Deferred>,
+    /// True for swap, whose memory is locked in RAM and never released.
     is_locked: bool,
 }
 
 impl Receiver {
     fn serve(&mut self, entries: &mut Vec<Entry>) -> Result<std::convert::Infallible, Ended> {
-        // The unfinished reply comes first, and the unfinished request last.
+        // A partly sent reply must be finished before any other reply is sent. A partly received request goes
+        // last, since it may have to wait for the driver.
         entries.sort_unstable_by_key(|entry| {
             (entry.sent() == 0, entry.received() > 0, !is_whole(entry))
         });
@@ -255,8 +261,9 @@ impl Receiver {
         Ok(())
     }
 
-    /// The driver sends each page by itself, and each would have this real-time thread preempt it.
-    /// So it first gets a moment alone, unless the `missing` bytes are there.
+    /// Sleeps briefly, unless the `missing` bytes of a write have already arrived. The driver sends a write
+    /// page by page, and each page would wake this real-time thread and preempt the sender. After the sleep,
+    /// this thread usually receives all of the pages at once.
     fn let_sender_finish(&self, missing: usize) {
         if ioctl_fionread(&self.connection.socket).is_ok_and(|queued| queued < missing as u64) {
             sleep(COALESCE_FOR);
@@ -277,7 +284,8 @@ impl Receiver {
         Ok(())
     }
 
-    /// Waits for more of `entry`. While the blocking queue has requests, it returns at once.
+    /// Sleeps until the socket has more bytes for `entry`. Returns at once while the blocking queue has
+    /// requests, so that the thread still counts as awake.
     fn sleep(&mut self, entry: &mut Entry) {
         let Connection {
             socket,

@@ -1,8 +1,13 @@
-//! The driver's socket, and a new one when the driver has given it up.
+//! Makes the NBD driver's socket, both at first and after the driver has abandoned one.
 //!
-//! The driver does that when a send gets no memory. It may take the very last page, but so may others
-//! in reclaim: zswap and zram take megabytes at once when their pools start. Requests then wait for a
-//! new socket, and those that were in flight are sent again at their next timeout.
+//! The driver abandons its socket when it gets no memory for a send. The driver may take the very last free
+//! page, but so may other code that runs in reclaim. A zram device, or zswap if someone turns it on again,
+//! takes megabytes at once when its pool starts.
+//!
+//! Requests then wait for a new socket, and the worker exits. The supplier frees ballast, so that there is
+//! memory for the restart. The keeper waits for the driver's receiving thread to end, empties the journal,
+//! gives the driver a new socket, and forks a worker. Within 5 s, the driver resends the requests that were
+//! in flight on the old socket.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -14,14 +19,16 @@ use rustix::net::sockopt::set_socket_send_buffer_size_force;
 
 use crate::sys::process::is_hung_up;
 
-/// More than the queue can ever put in the socket. A sender that waited for room could be
-/// interrupted in mid-message, which the driver has mishandled.
+/// The size in bytes of the socket's send buffers: more than the whole queue can hold, so the driver never
+/// waits for room. A waiting sender could be interrupted in the middle of a message, which the driver has
+/// mishandled.
 const SOCKET_BYTES: usize = 256 << 20;
-/// Longer than a busy real-time program can keep an ordinary thread waiting. It passes in steps, so
-/// that a suspend does not count.
+/// How long to wait for the driver's receiving thread to end: 30 steps of 50 ms. That is longer than a busy
+/// real-time program can keep an ordinary thread from running. We sleep in steps, so that time spent in
+/// system suspend does not count.
 const RECEIVER_ENDS_IN: (u32, Duration) = (30, Duration::from_millis(50));
 
-/// Makes a socket pair, has `give` hand one end to the driver, and returns ours.
+/// Makes a socket pair, and calls `give` to hand one end to the driver. Returns our end, and `give`'s result.
 pub fn connect<T>(
     give: impl FnOnce(BorrowedFd) -> anyhow::Result<T>,
 ) -> anyhow::Result<(OwnedFd, T)> {
@@ -32,7 +39,7 @@ pub fn connect<T>(
     }
     let given = give(theirs.as_fd())?;
     drop(theirs);
-    // A driver that sees no dead socket reports success, and takes none.
+    // If the driver has no dead socket to replace, it reports success but does not keep the new one.
     ensure!(
         !is_hung_up(ours.as_fd()),
         "the NBD driver did not take the socket"
@@ -40,10 +47,11 @@ pub fn connect<T>(
     Ok((ours.into(), given))
 }
 
-/// Gives the driver's thread for a dead socket the time to read what is left there, and end.
+/// Waits 1.5 s, so that the driver's receiving thread can read what is left in the dead socket, and end.
 ///
-/// The driver does not wait for that thread before it takes a new socket, and would let it read on in
-/// the new stream. Nothing shows when it has ended, but it needs no memory and is ready to run.
+/// The driver accepts a new socket without waiting for that thread, which would then go on reading from the
+/// new stream. We cannot see when the thread has ended. But it needs no memory and is ready to run, so a
+/// fixed wait is enough.
 pub fn let_receiver_end() {
     let (steps, step) = RECEIVER_ENDS_IN;
     (0..steps).for_each(|_| sleep(step));

@@ -1,4 +1,4 @@
-//! The server against a stand-in for the driver. The guest's tests have the real one.
+//! Tests of the server against a fake NBD driver. The tests that run in a virtual machine use the real one.
 
 use std::collections::HashMap;
 use std::io::{Read, Write};
@@ -45,14 +45,14 @@ struct Driver(UnixStream);
 impl Driver {
     fn send(&self, command: u16, cookie: u64, offset: u64, length: usize, payload: &[u8]) {
         let header = header(command, cookie, offset, length);
-        // In two parts, so that a kill can come in mid-header.
+        // Send the header in two parts, so that a worker can be killed in the middle of a header.
         let (start, rest) = header.as_bytes().split_at(cookie as usize % 28);
         for part in [start, rest, payload] {
             (&self.0).write_all(part).unwrap();
         }
     }
 
-    /// The cookie and the error.
+    /// Reads a reply's header, and returns its cookie and error number.
     fn reply(&self) -> (u64, u32) {
         let reply = SimpleReply::read_from_bytes(&self.bytes(16)).unwrap();
         assert_eq!(reply.magic, SIMPLE_REPLY_MAGIC, "the stream is out of step");
@@ -72,7 +72,7 @@ fn connect() -> (Driver, UnixStream) {
     (Driver(driver), server)
 }
 
-/// The receiver hears when the socket is lost.
+/// Starts a server. The returned channel gets a message if the server reports the socket as lost.
 #[allow(unsafe_code)]
 fn serve(export: &Export, socket: impl AsFd, journal: SharedMemory, piece: usize) -> Receiver<()> {
     // SAFETY: each test has one server at a time on its journal.
@@ -123,7 +123,7 @@ fn a_socket_that_ends_in_mid_write_is_lost_and_a_disconnected_one_is_not() {
 
 #[test]
 fn a_long_reply_goes_in_pieces() {
-    // This kind of socket keeps the bounds of each message.
+    // A SEQPACKET socket preserves message boundaries, so the test sees each piece.
     let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
     let (driver, socket) = socketpair(AddressFamily::UNIX, kind, flags, None).unwrap();
     let (driver, (export, _gate)) = (Driver(driver.into()), full_export());
@@ -180,7 +180,7 @@ fn every_request_is_answered_once_wherever_workers_are_killed() {
     const AREA: usize = 256 << 10;
     let region = SharedRegion::create(&Options::new(SIZE), None).unwrap();
     let (journal, (driver, socket)) = (journal::create(ENTRIES).unwrap(), connect());
-    // Small buffers leave most messages half sent.
+    // With small socket buffers, most kills happen while a message is partly sent.
     for end in [&driver.0, &socket] {
         set_socket_send_buffer_size(end, 4096).unwrap();
     }
@@ -202,7 +202,7 @@ fn every_request_is_answered_once_wherever_workers_are_killed() {
             is_done.store(true, SeqCst);
             worker
         });
-        // Each request of a batch has an area of its own, as the kernel's never overlap.
+        // Each request of a batch has its own range, because the kernel's requests in flight never overlap.
         let (mut random, mut model) = (fastrand::Rng::with_seed(2), vec![0; 4 * AREA]);
         while !is_done.load(SeqCst) {
             let (mut expected, mut batch) = (HashMap::new(), Vec::new());

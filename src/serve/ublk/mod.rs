@@ -1,7 +1,7 @@
-//! A block device through the kernel's ublk driver: up to one queue and thread for each processor.
+//! A block device through the kernel's ublk driver, with up to one queue and one thread for each CPU.
 //!
-//! The device outlives its server. Requests wait while there is none, and those that a dead one
-//! had taken are sent again, which is harmless.
+//! The device outlives its server. Requests wait while there is no server. The driver resends the requests
+//! that a dead server had taken, and executing them twice is harmless.
 
 mod queue;
 mod server;
@@ -22,19 +22,20 @@ use crate::sys::watermarks::Margin;
 use crate::sys::{machine, programs};
 
 const DRIVER: &str = "/dev/ublk-control";
-/// There once the driver is loaded.
+/// This path exists once the driver is loaded.
 const DRIVER_IN_SYSFS: &str = "/sys/class/misc/ublk-control";
-/// The depth of a queue on the smallest machine, and on a large one. Format 1 knew only the second.
+/// The queue depth on the smallest machine, and on a large one. Devices of format 1 always have the larger.
 const DEPTHS: (u16, u16) = (8, 32);
-/// The queues' buffers take about this fraction of RAM, and less on swap, which locks them for good.
+/// A disk's request buffers take about 1/512 of RAM.
 const BUFFERS_OF_RAM: u64 = 512;
+/// Swap's request buffers take only about 1/4096 of RAM, because they stay locked in memory.
 const SWAP_BUFFERS_OF_RAM: u64 = 4096;
 const MOST_QUEUES: u64 = 64;
-/// A deleted device's number is free once nothing has it open, which is at once unless its
-/// processes died under someone's mount.
+/// How long to wait for a deleted device's number to become free. That happens once nothing has the device
+/// open: at once, unless the device's processes died while someone had it mounted.
 const DELETE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Fails, with the cause and the remedy, unless io_uring works.
+/// Checks that io_uring works. An error names the cause and the fix.
 pub fn check_io_uring() -> anyhow::Result<()> {
     match io_uring::IoUring::new(2).map_err(|error| (Errno::from_io_error(&error), error)) {
         Ok(_) => Ok(()),
@@ -80,7 +81,8 @@ fn deepest() -> u16 {
 }
 
 impl Geometry {
-    /// The buffers stay small beside RAM and beside a limit, whatever the count of processors.
+    /// Sizes the queues so that their buffers stay small compared with `ram` and `limit` (both in bytes),
+    /// however many CPUs there are.
     pub fn new(processors: u64, ram: u64, is_swap: bool, limit: Option<u64>) -> Self {
         let limit = limit.unwrap_or(u64::MAX);
         let queues = processors
@@ -104,7 +106,7 @@ impl Geometry {
         }
     }
 
-    /// What a release that did not record it has chosen.
+    /// The geometry of a device that was created by an older release, which did not save it in the record.
     fn unrecorded(wanted: Wanted) -> Self {
         Self {
             depth: DEPTHS.1,
@@ -131,11 +133,12 @@ impl Geometry {
     }
 }
 
-/// A device that the driver has.
+/// Our device in the kernel's ublk driver, as saved in the device record.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Device {
     id: u32,
-    /// Kept in `ublksrv_flags`, to tell this device from a later one with the same id.
+    /// A random number that the driver keeps in `ublksrv_flags`. Tells this device from a later one with the
+    /// same id.
     token: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     geometry: Option<Geometry>,
@@ -203,8 +206,9 @@ impl Frontend for Device {
     }
 
     fn publish(&self, _: Wanted, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
-        // Before Linux 6.15 the driver notices a dead server through a tag that is not in use,
-        // or else only when a request times out. A live server's requests never do.
+        // Keep one tag of each queue unused, and the timeout short. Before Linux 6.15, the driver notices a
+        // dead server only through an unused tag, or else when a request times out. Without both, it would
+        // notice late or never. The timeout does not fail the requests of a live server.
         let requests = self.geometry.map_or(DEPTHS.1, |geometry| geometry.depth) - 1;
         let queue = Queue::of(format!("ublkb{}", self.id));
         queue
@@ -218,14 +222,14 @@ impl Frontend for Device {
         let Some((mut control, info)) = self.find().with_context(|| teardown.doubt())? else {
             return (teardown.end_processes)();
         };
-        // Stopping makes all requests fail, those that wait for a server too.
+        // Stopping the device fails all of its requests, including those that wait for a server.
         let mut stop = || {
             control
                 .stop_dev(self.id)
                 .context("cannot stop the ublk device")
         };
         if !teardown.has_data {
-            // Without a server, unmounting would wait for ever.
+            // Stop first: without a server, unmounting would wait for ever.
             stop()?;
         }
         let mut udev_lock = None;
@@ -254,9 +258,9 @@ impl Device {
         }
     }
 
-    /// `None` if it is gone, even if the driver has a later device with its id.
+    /// Looks this device up in the driver. `None` if it is gone, even if a later device has the same id.
     fn find(self) -> anyhow::Result<Option<(Control, ublksrv_ctrl_dev_info)>> {
-        // The module cannot be unloaded while it has a device.
+        // The module cannot be unloaded while it has a device. So if the module is gone, the device is too.
         if block::facts_in("/sys/class/misc").is_ok() && !fs::exists(DRIVER_IN_SYSFS)? {
             return Ok(None);
         }

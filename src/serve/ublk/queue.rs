@@ -1,4 +1,4 @@
-//! One queue's thread. It never waits for anything but the kernel's next request.
+//! The thread that serves one ublk queue. It blocks only to wait for the kernel's next request.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -13,11 +13,11 @@ use crate::sys::event_fd::EventFd;
 use crate::sys::ublk::{self, Event, Io, Queue, ublksrv_ctrl_dev_info};
 use crate::sys::{Unpoisoned, process};
 
-/// A wait in the ring shows as iowait, so a thread that has been idle this long sleeps outside it.
-/// It is longer than a timer tick, so that arming the timeout reprograms no hardware.
+/// After this long without a request, the thread sleeps outside the io_uring, because a wait inside counts as
+/// iowait. This is longer than a timer tick, so setting the timeout does not reprogram the hardware timer.
 const WAIT_IN_RING: Duration = Duration::from_millis(5);
 
-/// Only a queue's own thread may answer, so the blocking queue leaves its results here.
+/// Results from the blocking queue. They are left here because ublk lets only a queue's own thread reply.
 struct Finished {
     results: Mutex<Vec<(Io, Result<(), Error>)>>,
     wake_up: Arc<EventFd>,
@@ -37,7 +37,7 @@ impl Completion for Deferred {
     }
 }
 
-/// `None` for a flush.
+/// Converts a ublk request. `None` for a flush, which needs no work.
 fn parse(io: &Io) -> Result<Option<Request>, Error> {
     let operation = match io.op {
         ublk::UBLK_IO_OP_READ => Operation::Read,
@@ -80,8 +80,8 @@ impl QueueThread {
         })
     }
 
-    /// Serves until the driver ends the queue or the ring fails. Either ends the process: a device
-    /// with one dead queue would hang, while a dead worker is replaced.
+    /// Serves until the driver ends the queue or the ring fails, and then ends the whole process. A device
+    /// with one dead queue would hang, whereas the keeper replaces a dead worker.
     pub fn serve(
         mut self,
         mut context: IoContext,
@@ -131,7 +131,7 @@ impl QueueThread {
         }
     }
 
-    /// An error here shows again in the next wait.
+    /// Sleeps until the next event. Errors are ignored here, because the next `wait` reports them again.
     fn sleep(&mut self, context: &mut IoContext, is_locked: bool) {
         if self.deferred > 0 {
             return drop(self.queue.sleep(None));

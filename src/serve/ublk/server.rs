@@ -1,4 +1,7 @@
-//! Starting a ublk device's queues, for the first time or after another server.
+//! Starts a ublk device's queues, either for the first time or after a previous server has ended.
+//!
+//! Only the worker opens `/dev/ublkcN`. If the keeper held it too, older kernels would be slow to notice a
+//! dead worker, or would never notice.
 
 use std::fs::File;
 use std::io;
@@ -15,15 +18,16 @@ use crate::sys::process;
 use crate::sys::ublk::{Control, UBLK_S_DEV_DEAD, claim_queue, ublksrv_ctrl_dev_info};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
-/// Before Linux 6.15, a kernel thread allows a recovery to begin and only then cancels the dead
-/// server's commands. With no other processor online, a real-time server would run in between, have
-/// its own commands cancelled, and be restarted again.
+/// The pause after starting a recovery. Before Linux 6.15, a kernel thread first allows a recovery to begin,
+/// and only then cancels the dead server's commands. With only one CPU online, a real-time server would run
+/// between those two steps. Its own commands would then be cancelled, and it would be restarted again.
 const AFTER_QUIESCE: Duration = Duration::from_millis(10);
 
-/// It serves until its process ends.
+/// The running server. It serves until the process ends.
 pub struct Server {
     queues: usize,
-    /// Dropping it would change the address space, which a swap server must not.
+    /// Never dropped, because that would unmap its ring. A swap worker must not change its address space: the
+    /// change would wait behind any thread in reclaim, and block all other threads.
     _control: Control,
 }
 
@@ -87,7 +91,7 @@ impl serve::Server for Server {
         self.queues
     }
 
-    /// The driver sends the next server whatever this one leaves unanswered.
+    /// Nothing to hand over: the driver resends unanswered requests to the next server.
     fn hand_over(self: Box<Self>, _: BorrowedFd) {
         std::mem::forget(self);
     }
@@ -100,7 +104,7 @@ fn open_char_device(id: u32) -> io::Result<Arc<OwnedFd>> {
             .write(true)
             .open(format!("/dev/ublkc{id}"))
     };
-    // The kernel closes a dead server's descriptor a moment after its end.
+    // The kernel closes a dead server's descriptor a moment after the process has ended.
     retry_while_busy(open).map(|file| Arc::new(file.into()))
 }
 
@@ -114,8 +118,9 @@ fn retry_while_busy<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result
     attempt()
 }
 
-/// Before Linux 6.15, beginning a recovery crashes the kernel if the last one left some queues
-/// without a thread. So threads that end at once claim them first; a claimed queue refuses.
+/// Completes a recovery that a dead worker left half done. Before Linux 6.15, starting a recovery crashes the
+/// kernel if the previous recovery left some queues without a thread. So a short-lived thread claims each
+/// queue first. For a queue that is already claimed, the driver just refuses.
 fn complete_recovery(info: ublksrv_ctrl_dev_info) -> anyhow::Result<()> {
     let device = open_char_device(info.dev_id)?;
     for q_id in 0..info.nr_hw_queues {

@@ -1,4 +1,4 @@
-//! The parts of `linux/ublk_cmd.h` that we use, under its names.
+//! The parts of `linux/ublk_cmd.h` that we use, with the header's own names.
 #![allow(non_camel_case_types)]
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -64,7 +64,7 @@ pub struct ublksrv_ctrl_dev_info {
     pub ublksrv_pid: i32,
     pub pad1: u32,
     pub flags: u64,
-    /// The server's to choose.
+    /// The driver stores this value for the server, and does not interpret it.
     pub ublksrv_flags: u64,
     pub owner_uid: u32,
     pub owner_gid: u32,
@@ -115,7 +115,7 @@ pub struct ublk_param_discard {
     pub reserved0: u16,
 }
 
-/// Its start, up to the parts that `types` names.
+/// Only the start of the kernel's structure: the basic and discard parameters, which `types` must name.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct ublk_params {

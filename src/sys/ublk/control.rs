@@ -1,4 +1,4 @@
-//! `/dev/ublk-control`.
+//! Sends commands to `/dev/ublk-control`, to add, start, recover, stop and delete ublk devices.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -11,10 +11,11 @@ use zerocopy::IntoBytes;
 
 use super::abi::*;
 
-/// Requests wait for a new server, and those that the old one had taken are sent again.
+/// With these flags, requests wait for a new server, and the driver resends those that the old one had taken.
 const RECOVERY: u64 = UBLK_F_USER_RECOVERY | UBLK_F_USER_RECOVERY_REISSUE;
 const BLOCK_SHIFT: u8 = 12;
-/// Long discards are split, so that other requests get their turn.
+/// The longest discard, in 512-byte sectors (64 MiB). The kernel splits longer ones, so that other requests
+/// get a turn.
 const DISCARD_SECTORS: u32 = 64 << 11;
 
 pub struct Control {
@@ -37,7 +38,8 @@ impl Control {
         sector_bytes: u32,
         mut info: ublksrv_ctrl_dev_info,
     ) -> io::Result<u32> {
-        // Without the last flag, Linux 6.4 may touch the buffers at any system call.
+        // Without UBLK_F_URING_CMD_COMP_IN_TASK, Linux 6.4 may touch the request buffers during any system
+        // call.
         (info.dev_id, info.flags) = (u32::MAX, RECOVERY | UBLK_F_URING_CMD_COMP_IN_TASK);
         self.run(UBLK_U_CMD_ADD_DEV, u32::MAX, info.as_mut_bytes())?;
         let mut params = ublk_params {
@@ -91,7 +93,8 @@ impl Control {
         self.run(UBLK_U_CMD_END_USER_RECOVERY, id, &mut [])
     }
 
-    /// The driver then waits for the device's last user, which this does only until `timeout`.
+    /// Deletes a device. The driver then waits for the device's last user to close it. This method stops
+    /// waiting after `timeout`, and counts that as success.
     pub fn del_dev(mut self, id: u32, timeout: Duration) -> io::Result<()> {
         // SAFETY: there is no buffer.
         unsafe { self.submit(UBLK_U_CMD_DEL_DEV, id, &mut []) }?;
@@ -107,7 +110,7 @@ impl Control {
     }
 
     fn run(&mut self, command: u32, id: u32, buffer: &mut [u8]) -> io::Result<()> {
-        // SAFETY: this returns only when the command has completed, or was never taken.
+        // SAFETY: this method returns only when the command has completed, or if the kernel never took it.
         unsafe { self.submit(command, id, buffer) }?;
         loop {
             match self.ring.submit_and_wait(1) {
@@ -115,7 +118,8 @@ impl Control {
                     if error.kind() != io::ErrorKind::Interrupted
                         && !self.ring.submission().is_empty() =>
                 {
-                    // A later command would submit this one too.
+                    // The command is still in the ring. Replace the ring, or a later call would submit this
+                    // command after its buffer is gone.
                     self.ring = IoUring::builder().build(2).expect("a ring can be replaced");
                     return Err(error);
                 }
@@ -155,7 +159,7 @@ impl Control {
         let entry = opcode::UringCmd80::new(Fd(self.driver.as_raw_fd()), command)
             .cmd(bytes)
             .build();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps `buffer` alive until the command has completed.
         unsafe { self.ring.submission().push(&entry) }.map_err(io::Error::other)
     }
 }

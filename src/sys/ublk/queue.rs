@@ -1,4 +1,4 @@
-//! One queue of `/dev/ublkcN`.
+//! Fetches and completes the requests of one queue of `/dev/ublkcN`, through an io_uring.
 
 use std::io;
 use std::mem::ManuallyDrop;
@@ -16,10 +16,10 @@ use crate::sys::epoll::EdgePoll;
 use crate::sys::event_fd::EventFd;
 use crate::sys::memory::{Buffer, KernelWords};
 
-/// The `user_data` of the poll on the queue's own event. Any other is a tag.
+/// The `user_data` of the poll on the queue's wake-up eventfd. Any other `user_data` is a request's tag.
 const WAKE_UP: u64 = u64::MAX;
 
-/// A request. It owns its tag's buffer, which the kernel does not touch until it is committed.
+/// A request. It owns its tag's buffer, which the kernel does not touch until the request is committed.
 pub struct Io {
     tag: u16,
     pub op: u8,
@@ -30,9 +30,9 @@ pub struct Io {
 
 pub enum Event {
     Io(Io),
-    /// The event that the queue was opened with was signalled.
+    /// The `wake_up` eventfd that was passed to [`UblkQueue::open`] was signalled.
     WakeUp,
-    /// The driver has taken a tag back for good.
+    /// The driver has cancelled a tag permanently, so the queue can no longer be served.
     Ended,
 }
 
@@ -44,7 +44,7 @@ fn io_command(device: &OwnedFd, command: u32, payload: ublksrv_io_cmd) -> squeue
         .user_data(tag.into())
 }
 
-/// The kernel touches a queue's buffers only while the ring's own thread waits on it.
+/// With these flags, the kernel touches a queue's buffers only while the ring's own thread waits on the ring.
 fn new_ring(info: &ublksrv_ctrl_dev_info) -> io::Result<IoUring> {
     IoUring::builder()
         .setup_single_issuer()
@@ -52,10 +52,10 @@ fn new_ring(info: &ublksrv_ctrl_dev_info) -> io::Result<IoUring> {
         .build(2 * u32::from(info.queue_depth))
 }
 
-/// Makes this thread the server of a queue that has none, and serves nothing. It maps no
-/// descriptors, since the driver may still reserve those for a dead process.
+/// Registers this thread as the server of a queue that has none, but serves no request. It does not map the
+/// queue's request descriptors, because the driver may still reserve that mapping for a dead process.
 pub fn claim_queue(device: &OwnedFd, q_id: u16, info: &ublksrv_ctrl_dev_info) -> io::Result<()> {
-    // The driver may copy a request there as the ring closes.
+    // The buffer is never freed, because the driver may copy a request into it while the ring closes.
     let mut buffer = ManuallyDrop::new(Buffer::new(info.max_io_buf_bytes as usize)?);
     let (mut ring, addr) = (new_ring(info)?, buffer.as_mut_ptr() as u64);
     for tag in 0..info.queue_depth {
@@ -75,23 +75,23 @@ pub fn claim_queue(device: &OwnedFd, q_id: u16, info: &ublksrv_ctrl_dev_info) ->
     ring.submit().map(drop)
 }
 
-/// The thread that makes it must be the one that uses it.
+/// One ublk queue. Only the thread that opened it may use it.
 pub struct Queue {
     ring: IoUring,
     device: Arc<OwnedFd>,
     q_id: u16,
     descriptors: KernelWords,
-    /// The buffers that the kernel has, by tag. They are never freed: it may use them until some
-    /// time after the ring has closed.
+    /// The buffers that are lent to the kernel, indexed by tag. They are never freed, because the kernel may
+    /// use them until some time after the ring has closed.
     buffers: ManuallyDrop<Vec<Option<Buffer>>>,
     wake_up: Arc<EventFd>,
-    /// Signalled by the ring during [`Queue::sleep`], and never read.
+    /// Signalled by the ring during [`UblkQueue::sleep`], and never read.
     arrivals: EventFd,
     poll: EdgePoll,
 }
 
 impl Queue {
-    /// Fetches every tag, in one system call.
+    /// Opens the queue, and offers all of its tags to the driver in one system call.
     pub fn open(
         device: Arc<OwnedFd>,
         q_id: u16,
@@ -117,8 +117,9 @@ impl Queue {
         };
         let arrivals = queue.arrivals.as_fd();
         queue.poll.add(arrivals)?;
-        // The ring would pass this event on only after an RCU grace period and, in kernels from
-        // 6.11 that lack a fix of 2026, only once. It would then signal no later request either.
+        // Watch `wake_up` directly, and not only through the ring. The ring would pass the event on only
+        // after an RCU grace period. Kernels from 6.11 that lack a fix made in 2026 also pass it on only
+        // once, and then signal no later request either.
         queue.poll.add(queue.wake_up.as_fd())?;
         queue
             .ring
@@ -138,17 +139,18 @@ impl Queue {
         Ok(queue)
     }
 
-    /// Signalled when an event comes during [`sleep`](Self::sleep).
+    /// A descriptor that is signalled when an event arrives during [`sleep`](Self::sleep).
     pub fn arrivals(&self) -> BorrowedFd<'_> {
         self.arrivals.as_fd()
     }
 
-    /// Answers a request with its length or a negative error, at the next `wait`.
+    /// Queues the reply to a request, which the next `wait` sends. `result` is the length in bytes, or a
+    /// negative errno.
     pub fn commit(&mut self, io: Io, result: i32) {
         self.fetch(UBLK_U_IO_COMMIT_AND_FETCH_REQ, io.tag, result, io.buffer);
     }
 
-    /// Sends the answers and waits for an event. False if none came in time.
+    /// Sends the queued replies, and waits for an event. False if none came within `timeout`.
     pub fn wait(&mut self, timeout: Duration) -> io::Result<bool> {
         let limit = Timespec::from(timeout);
         let waited = self
@@ -156,23 +158,24 @@ impl Queue {
             .submitter()
             .submit_with_args(1, &SubmitArgs::new().timespec(&limit));
         match waited.as_ref().map_err(Errno::from_io_error) {
-            // A call that has submitted something reports that, even if its wait ran out.
-            // One that could submit only some has not waited, and the rest must not be slept on.
+            // A call that submitted entries returns `Ok` even if its wait timed out, so look at the ring
+            // itself. If the call submitted only some entries, it did not wait. Return true then, so that the
+            // caller does not sleep with the rest unsent.
             Err(Some(Errno::TIME)) | Ok(_) => {
                 Ok(!self.ring.completion().is_empty() || !self.ring.submission().is_empty())
             }
-            // The freezer, or no memory for the moment: nothing is lost.
+            // Interrupted by the freezer, or briefly out of memory. Nothing is lost, and the caller retries.
             Err(Some(Errno::INTR | Errno::AGAIN | Errno::BUSY)) => Ok(true),
             Err(_) => waited.map(|_| true),
         }
     }
 
-    /// Like [`wait`](Self::wait), but outside the ring. That costs more system calls, and is the
-    /// only way before Linux 6.15 not to be counted as waiting for I/O. True may be spurious.
+    /// Like [`wait`](Self::wait), but sleeps in epoll. That costs more system calls, but before Linux 6.15 it
+    /// is the only way not to count as iowait. True may be spurious.
     pub fn sleep(&mut self, timeout: Option<Duration>) -> io::Result<bool> {
         self.ring.completion().enable_eventfd();
         std::sync::atomic::fence(SeqCst);
-        // The ring signals only the first of the events that its thread has yet to collect.
+        // Collect pending events first. The ring signals its eventfd only for the first uncollected event.
         let woken = self.wait(Duration::ZERO)? || self.poll.wait(timeout);
         self.ring.completion().disable_eventfd();
         Ok(woken)
@@ -203,7 +206,8 @@ impl Queue {
         }))
     }
 
-    /// Gives the buffers' pages back. No request may be waiting for its `wait` or its event.
+    /// Returns the buffers' pages to the kernel. Call it only when no reply is queued and no event is
+    /// uncollected, since their data would be lost.
     pub fn release_buffers(&mut self) {
         self.buffers.iter_mut().flatten().for_each(Buffer::release);
     }

@@ -1,4 +1,5 @@
-//! A client that says exactly what a test tells it to. It shares no constant with the server.
+//! An NBD client that sends exactly what a test tells it to. It shares no constants with the server, so a
+//! wrong constant in the server fails a test.
 
 use std::collections::HashMap;
 use std::io::{Read, Write};
@@ -25,7 +26,7 @@ pub const DEFAULT_EXPORT: &[u8] = &[0; 6];
 /// The data of OPT_SET_META_CONTEXT for `base:allocation`.
 pub const SELECT_ALLOCATION: &[u8] = b"\0\0\0\0\0\0\0\x01\0\0\0\x0fbase:allocation";
 
-/// A socket that outlives its servers, as the keeper's does.
+/// A listening socket that outlives its servers, like the one that the keeper holds.
 pub struct Listener {
     export: Export,
     listening: Listening,
@@ -69,7 +70,8 @@ pub struct Reply {
 pub struct Client {
     pub socket: UnixStream,
     cookies: u64,
-    /// Each unanswered request's offset, the length of a simple reply, and the reply so far.
+    /// For each unanswered cookie: the request's offset, the bytes of data in a simple reply, and the part of
+    /// the reply that has arrived.
     open: HashMap<u64, (u64, usize, Reply)>,
 }
 
@@ -111,7 +113,7 @@ impl Client {
             .fold(0, |sum, &byte| sum << 8 | u64::from(byte))
     }
 
-    /// Reads what is left, and fails unless the server then hangs up.
+    /// Returns all remaining bytes, and fails unless the server then disconnects.
     pub fn await_hang_up(&mut self) -> Vec<u8> {
         let mut rest = Vec::new();
         if let Err(error) = self.socket.read_to_end(&mut rest) {
@@ -125,7 +127,7 @@ impl Client {
         self.send(&[0, 0, 0, 3]);
     }
 
-    /// The type and data of each reply, up to the final one.
+    /// Sends an option, and returns the type and data of each reply, including the final one.
     pub fn option(&mut self, number: u32, data: &[u8]) -> Vec<(u32, Vec<u8>)> {
         self.send(&option(number, data));
         let mut replies = Vec::new();
@@ -153,7 +155,7 @@ impl Client {
         assert_eq!(self.verdict(7, DEFAULT_EXPORT), ACK);
     }
 
-    /// A request's cookie and header. The caller sends it.
+    /// Registers a request, and returns its cookie and header. The caller sends the header.
     pub fn prepare(
         &mut self,
         flags: u16,
@@ -183,7 +185,7 @@ impl Client {
         cookie
     }
 
-    /// The next request to be answered in full, and its answer.
+    /// Reads until one request has been answered in full, and returns its cookie and reply.
     pub fn reply(&mut self) -> (u64, Reply) {
         loop {
             let (magic, word, cookie) = (self.number(4), self.number(4), self.number(8));
@@ -229,7 +231,7 @@ impl Client {
         }
     }
 
-    /// The next reply, which must be a success, and to this request.
+    /// Returns the data of the next reply, which must be a successful reply to `cookie`.
     pub fn success(&mut self, cookie: u64) -> Vec<u8> {
         let (answered, reply) = self.reply();
         assert_eq!((answered, reply.error), (cookie, 0));

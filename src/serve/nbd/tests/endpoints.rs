@@ -1,3 +1,5 @@
+//! Tests of parsing an export's address, and of listening on it.
+
 use std::fs;
 use std::net::TcpStream;
 use std::os::unix::fs::{PermissionsExt, symlink};

@@ -1,4 +1,4 @@
-//! Seeded fuzzing. A failure names its seed.
+//! Fuzz tests of the NBD server. A failure prints its random seed.
 
 use std::collections::HashMap;
 use std::io::Write;
@@ -102,7 +102,7 @@ fn mangled_conversations_end_and_harm_no_other_client() {
             "seed {seed}"
         );
     }
-    // A thread that had panicked would still be counted, and be waited for in vain.
+    // A client thread that had panicked would still be on the list of peers.
     let acceptor = server.acceptor.clone();
     assert_eq!(server.stop().len(), 1);
     assert!(acceptor.shared.peers.sockets.lock().unwrap().is_empty());

@@ -1,3 +1,5 @@
+//! Tests of handing connected clients from one server to the next.
+
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
@@ -85,7 +87,7 @@ fn stuck_clients_are_dropped_and_the_others_handed_over() {
     let server = listener.serve(Vec::new());
     let [mut silent, mut deaf, mut good] = [true; 3].map(|structured| listener.connect(structured));
     silent.ask(WRITE, 0, 8 << 20);
-    // More than the socket holds, so the server has begun.
+    // This is more than the socket can buffer, so the server must have begun the request.
     silent.send(&vec![0; 7 << 20]);
     deaf.ask(READ, 0, 32 << 20);
     deaf.bytes(1);

@@ -1,3 +1,5 @@
+//! Tests of the NBD handshake, and of the limit on clients.
+
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -87,7 +89,7 @@ fn one_client_too_many_is_turned_away_and_all_others_are_served() {
         .collect();
     assert_eq!(listener.dial().await_hang_up(), b"");
     assert_eq!(server.clients(), MAX_CLIENTS);
-    // Most of them find no large buffer left.
+    // Most of these clients get no large buffer, which tests the small ones.
     for (number, client) in clients.iter_mut().enumerate() {
         let data = crate::serve::test_export::noise(number as u64, 70_000);
         client.write(77, &data);

@@ -1,3 +1,5 @@
+//! Tests of NBD requests: errors, ordering, stalled clients and allocations.
+
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread;
@@ -142,7 +144,8 @@ fn a_write_that_gets_no_room_fails_once() {
     assert!(client.call(READ, 4096, 4096) == noise(1, 4096));
 }
 
-/// What a connection's thread allocates while it serves `script`. Helpers run the same code.
+/// Returns how many allocations a connection's first thread makes while it serves `script`. Helper threads
+/// run the same code.
 fn allocations_during(export: Export, state: u64, script: fn(&mut Client)) -> u64 {
     let (ours, theirs) = UnixStream::pair().unwrap();
     let socket = Arc::new(Socket::new(ours.into()).unwrap());
