@@ -145,7 +145,7 @@ mod tests {
     }
 
     #[test]
-    fn doubtful_sizes_are_refused_with_the_way_on() {
+    fn ambiguous_sizes_are_refused_with_advice() {
         for (text, advice) in [
             ("4096", "needs a unit"),
             ("0.5", "needs a unit"),

@@ -10,7 +10,7 @@ use crate::size;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Machine {
+pub struct MachineInfo {
     pub host: String,
     pub kernel: String,
     pub architecture: String,
@@ -23,7 +23,7 @@ pub struct Machine {
     pub mount_options: Option<String>,
 }
 
-impl Machine {
+impl MachineInfo {
     /// Describes this machine and the file system of `directory`. Anything that cannot be read is left out,
     /// so that the description never fails a run.
     pub fn describe(directory: &Path) -> Self {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::machine::Machine;
+use super::machine::MachineInfo;
 use super::phase::Phase;
 
 /// The version of the JSON format. Raise it only for a change that an older reader would misread.
@@ -74,7 +74,7 @@ pub struct Run {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub started_at: Option<String>,
     #[serde(default)]
-    pub settings: Settings,
+    pub settings: RunSettings,
     pub phases: BTreeMap<Phase, Measurement>,
     /// The RAM that the device used after the large file was first written.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -83,7 +83,7 @@ pub struct Run {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub machine: Option<Machine>,
+    pub machine: Option<MachineInfo>,
     /// Why the run ended early. `None` if it finished.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub incomplete: Option<String>,
@@ -101,7 +101,7 @@ impl Run {
 
 /// The workload of a run. A field is `None` if an imported result does not record it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Settings {
+pub struct RunSettings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub large_file: Option<LargeFile>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -20,11 +20,11 @@ struct Cli {
 #[derive(Subcommand)]
 enum Verb {
     #[command(flatten)]
-    Device(device::Verb),
+    Device(device::DeviceVerb),
     #[command(flatten)]
-    Admin(admin::Verb),
+    Admin(admin::AdminVerb),
     #[command(flatten)]
-    Measure(measure::Verb),
+    Measure(measure::MeasureVerb),
 }
 
 /// Parses the arguments, or exits with a usage error. Very long arguments are shortened in the error message.
@@ -55,7 +55,7 @@ pub fn main() -> ExitCode {
             Verb::Measure(verb) => verb.run(),
         });
     outcome.unwrap_or_else(|error| {
-        output::tell(error);
+        output::print_message(error);
         ExitCode::FAILURE
     })
 }

@@ -24,7 +24,7 @@ pub fn note(text: &str) {
 
 /// Writes `denseram: MESSAGE` to standard error. The message may quote untrusted input: control characters
 /// are escaped, and very long words and lines are shortened.
-pub fn tell(message: impl Display) {
+pub fn print_message(message: impl Display) {
     let lines: Vec<_> = shortened(&format!("{message:#}"))
         .split('\n')
         .map(printable)

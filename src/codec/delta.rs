@@ -3,7 +3,7 @@
 //! The filter applies to words that look like pointers. It stores their low 12 bits as the difference from
 //! the previous word that has the same upper bits.
 
-use super::{Page, scatter};
+use super::{Page, hash_to_bits};
 
 const LOW: u64 = 0xfff;
 
@@ -12,7 +12,7 @@ pub fn undo(page: &mut Page) {
     for bytes in page.as_chunks_mut::<8>().0 {
         let word = u64::from_le_bytes(*bytes);
         if (1 << 20..1 << 48).contains(&word) {
-            let last = &mut recent[scatter(word >> 12, 8)];
+            let last = &mut recent[hash_to_bits(word >> 12, 8)];
             let base = if *last >> 12 == word >> 12 {
                 *last & LOW
             } else {

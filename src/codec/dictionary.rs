@@ -10,12 +10,12 @@ use std::sync::Arc;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::encoder::{split, suits_word_codec};
-use super::word::{self, Codebook, Model};
-use super::zstd::{self, CDict, Content, DDict, Effort, Input, Parameters};
+use super::word::{self, Codebook, WordModel};
+use super::zstd::{self, CDict, CompressorInput, DDict, DictionaryContent, Effort, Parameters};
 use super::{ClusterEncoder, PAGE, Page};
 use crate::sys::memory::Buffer;
 
-const MODEL_BYTES: usize = size_of::<Model>();
+const MODEL_BYTES: usize = size_of::<WordModel>();
 /// The most pages that a model is trained on. More pages do not improve the model.
 const MODEL_PAGES: usize = 400;
 /// A page with fewer bytes of literals than this is left out of zstd's training, which learns nothing from
@@ -23,12 +23,12 @@ const MODEL_PAGES: usize = 400;
 const FEWEST_LITERALS: usize = 64;
 
 pub fn has_model(content: &[u8]) -> bool {
-    Model::split_from(content).0.is_some()
+    WordModel::split_from(content).0.is_some()
 }
 
 /// The byte offset of the zstd dictionary in `content`.
-fn start_of_zstd(content: &Content) -> usize {
-    Model::split_from((**content).as_ref())
+fn start_of_zstd(content: &DictionaryContent) -> usize {
+    WordModel::split_from((**content).as_ref())
         .0
         .map_or(0, size_of_val)
 }
@@ -36,7 +36,7 @@ fn start_of_zstd(content: &Content) -> usize {
 /// A dictionary prepared for decoding.
 pub struct DecodingDictionary {
     pub(super) ddict: DDict,
-    content: Option<Content>,
+    content: Option<DictionaryContent>,
 }
 
 impl DecodingDictionary {
@@ -52,13 +52,13 @@ impl DecodingDictionary {
     }
 
     /// Prepares `content` for decoding. Returns false if it is not a valid dictionary.
-    pub fn load(&mut self, content: Content) -> bool {
+    pub fn load(&mut self, content: DictionaryContent) -> bool {
         self.content = Some(content.clone());
         self.ddict.load(content.clone(), start_of_zstd(&content))
     }
 
-    pub(super) fn model(&self) -> Option<&Model> {
-        Model::split_from(self.content.as_deref()?.as_ref()).0
+    pub(super) fn model(&self) -> Option<&WordModel> {
+        WordModel::split_from(self.content.as_deref()?.as_ref()).0
     }
 
     pub fn release(&mut self) {
@@ -95,14 +95,14 @@ impl EncodingDictionary {
 
     /// Loads a dictionary, given as (number, bytes). If `content` is `None` or invalid, encoding uses no
     /// dictionary.
-    pub fn load(&mut self, content: Option<(u8, Content)>, effort: Effort) {
+    pub fn load(&mut self, content: Option<(u8, DictionaryContent)>, effort: Effort) {
         (self.id, self.has_codebook, self.effort) = (0, false, effort);
         let Some((id, content)) = content else { return };
         if self
             .cdict
             .load(content.clone(), start_of_zstd(&content), effort)
         {
-            let model = Model::split_from((*content).as_ref()).0;
+            let model = WordModel::split_from((*content).as_ref()).0;
             let both = model.zip(Codebook::mut_from_bytes(&mut self.codebook).ok());
             (self.id, self.has_codebook) = (
                 id,
@@ -163,25 +163,25 @@ pub fn train(pages: &mut [Page], most_bytes: usize) -> Option<Vec<u8>> {
 }
 
 /// Copies a dictionary's bytes to 8-byte aligned memory, which its model requires.
-pub fn aligned(content: &[u8]) -> Content {
-    struct Copy(Vec<u64>, usize);
-    impl AsRef<[u8]> for Copy {
+pub fn aligned(content: &[u8]) -> DictionaryContent {
+    struct AlignedBytes(Vec<u64>, usize);
+    impl AsRef<[u8]> for AlignedBytes {
         fn as_ref(&self) -> &[u8] {
             &self.0.as_bytes()[..self.1]
         }
     }
     let mut words = vec![0; content.len().div_ceil(size_of::<u64>())];
     words.as_mut_bytes()[..content.len()].copy_from_slice(content);
-    Arc::new(Copy(words, content.len()))
+    Arc::new(AlignedBytes(words, content.len()))
 }
 
 /// Measures the compressed size of sample pages, so that dictionaries can be compared.
-pub struct Trial(ClusterEncoder, EncodingDictionary);
+pub struct DictionaryTrial(ClusterEncoder, EncodingDictionary);
 
-impl Trial {
+impl DictionaryTrial {
     pub fn new() -> io::Result<Self> {
         Ok(Self(
-            ClusterEncoder::new(Input::Cluster(Effort::Thorough))?,
+            ClusterEncoder::new(CompressorInput::Cluster(Effort::Thorough))?,
             EncodingDictionary::new(Effort::Thorough)?,
         ))
     }

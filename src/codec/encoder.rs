@@ -7,14 +7,14 @@ use std::sync::{Arc, Mutex};
 use super::dictionary::EncodingDictionary;
 use super::object::{CLUSTER, Codec, MAX_OBJECT, Object, Part, header_length};
 use super::word::{self, Codebook, Tokens};
-use super::zstd::{Compressor, Input, Parameters};
+use super::zstd::{Compressor, CompressorInput, Parameters};
 use super::{Output, PAGE, Page, has_plain_words, lz4, stride};
 use crate::sys::Unpoisoned;
 use crate::sys::memory::Buffer;
 
 /// The largest useful compressed size of a page, in bytes. A page that compresses worse is stored raw,
 /// because the saving would not pay for decompressing it.
-const WORTHWHILE: usize = PAGE - PAGE / 32;
+const MAX_COMPRESSED_BYTES: usize = PAGE - PAGE / 32;
 /// The percentage of words with a zero top byte at which the stride codec starts to beat lz4.
 const PERCENT_FOR_STRIDE: usize = 55;
 /// The percentage of words with a zero top byte at which the word codec is worth trying.
@@ -22,7 +22,7 @@ const PERCENT_FOR_WORD: usize = 33;
 
 /// How to compress a page when it is written.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Method {
+pub enum EncodeMethod {
     /// The stride codec or lz4, whichever suits the page. If neither shrinks the page, zstd level 1 is tried,
     /// unless the page looks random.
     Fastest,
@@ -38,19 +38,19 @@ pub struct SharedCompressor(Arc<Mutex<Compressor>>);
 
 impl SharedCompressor {
     pub fn new() -> io::Result<Self> {
-        Compressor::new(Input::Page).map(|compressor| Self(Arc::new(compressor.into())))
+        Compressor::new(CompressorInput::Page).map(|compressor| Self(Arc::new(compressor.into())))
     }
 }
 
 pub struct PageEncoder {
     zstd: SharedCompressor,
-    lz4: Box<lz4::Table>,
+    lz4: Box<lz4::MatchTable>,
     out: Box<[u8; header_length(1) + size_of::<Output>()]>,
 }
 
 impl PageEncoder {
     /// The size of an encoder's buffers in bytes, not counting the zstd context.
-    pub const BYTES: usize = size_of::<lz4::Table>() + size_of::<Output>();
+    pub const BYTES: usize = size_of::<lz4::MatchTable>() + size_of::<Output>();
 
     pub fn new(zstd: SharedCompressor) -> Self {
         Self {
@@ -60,18 +60,18 @@ impl PageEncoder {
         }
     }
 
-    pub fn encode(&mut self, page: &Page, method: Method) -> Object<'_> {
+    pub fn encode(&mut self, page: &Page, method: EncodeMethod) -> Object<'_> {
         let payload: &mut Output = self.out.last_chunk_mut().expect("it has the room");
         let mut packed = None;
-        if method == Method::Fastest && has_plain_words(page, PERCENT_FOR_STRIDE) {
+        if method == EncodeMethod::Fastest && has_plain_words(page, PERCENT_FOR_STRIDE) {
             packed = worthwhile(Codec::Stride, stride::encode(page, payload));
         }
-        if packed.is_none() && !matches!(method, Method::Zstd(_)) {
+        if packed.is_none() && !matches!(method, EncodeMethod::Zstd(_)) {
             packed = worthwhile(Codec::Lz4, lz4::encode(page, &mut self.lz4, payload));
         }
         let level = match method {
-            Method::Zstd(level) => Some(level),
-            Method::Lz4 => None,
+            EncodeMethod::Zstd(level) => Some(level),
+            EncodeMethod::Lz4 => None,
             _ => (packed.is_none() && !looks_random(page)).then_some(1),
         };
         if let Some(level) = level {
@@ -92,7 +92,7 @@ impl PageEncoder {
 }
 
 fn worthwhile(codec: Codec, length: usize) -> Option<(Codec, usize)> {
-    (length <= WORTHWHILE).then_some((codec, length))
+    (length <= MAX_COMPRESSED_BYTES).then_some((codec, length))
 }
 
 /// Finishes a one-page object in `out`. `packed` gives the codec and length of the payload that is already in
@@ -149,7 +149,7 @@ impl ClusterEncoder {
     /// page of room for tokens, however few it writes.
     const OUT_BYTES: usize = MAX_OBJECT + PAGE;
 
-    pub fn new(input: Input) -> io::Result<Self> {
+    pub fn new(input: CompressorInput) -> io::Result<Self> {
         Ok(Self {
             zstd: Compressor::new(input)?,
             literals: Buffer::scratch(CLUSTER * PAGE)?,
@@ -158,7 +158,7 @@ impl ClusterEncoder {
     }
 
     /// The size of an encoder's scratch memory in bytes, when all of it is resident.
-    pub fn bytes(input: Input) -> usize {
+    pub fn bytes(input: CompressorInput) -> usize {
         Compressor::bytes(input)
             + Buffer::bytes_for(CLUSTER * PAGE)
             + Buffer::bytes_for(Self::OUT_BYTES)
@@ -186,7 +186,7 @@ impl ClusterEncoder {
                 _ => self.compress(pages, codebook, dictionary.parameters()),
             };
         }
-        if length <= pages.len() * WORTHWHILE {
+        if length <= pages.len() * MAX_COMPRESSED_BYTES {
             return Object::seal(&mut self.out, pages, codec, dictionary.id(), length);
         }
         self.out[header_length(pages.len())..][..size_of_val(pages)]

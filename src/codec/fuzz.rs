@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use super::dictionary::{self, DecodingDictionary, EncodingDictionary};
-use super::zstd::{Effort, Input};
+use super::zstd::{CompressorInput, Effort};
 use super::*;
 
 /// Every encoder and decoder, loaded with the same dictionary.
@@ -20,7 +20,7 @@ impl Codecs {
         let content = dictionary::aligned(&dictionary::train(&mut sample, 112 << 10).unwrap());
         let mut this = Self {
             fast: PageEncoder::new(SharedCompressor::new().unwrap()),
-            dense: ClusterEncoder::new(Input::Cluster(Effort::Thorough)).unwrap(),
+            dense: ClusterEncoder::new(CompressorInput::Cluster(Effort::Thorough)).unwrap(),
             encoding: EncodingDictionary::new(Effort::Thorough).unwrap(),
             decoder: Decoder::new().unwrap(),
             decoding: DecodingDictionary::new().unwrap(),
@@ -98,7 +98,7 @@ pub fn fuzz_codecs(input: &[u8]) {
         );
 
         let page = std::array::from_fn(|index| input[index % input.len()]);
-        let fast = [Method::Fastest, Method::Lz4]
+        let fast = [EncodeMethod::Fastest, EncodeMethod::Lz4]
             .map(|method| codecs.fast.encode(&page, method).0.to_vec());
         let dense = [codecs.encode(&[page]), codecs.encode_twice(&[page])];
         for object in fast.into_iter().chain(dense) {

@@ -13,11 +13,11 @@ const SHORTEST_MATCH: usize = 4;
 const LAST_START: usize = PAGE - 16;
 const LAST_END: usize = PAGE - 8;
 /// After each this many positions without a match, the search advances in steps of one byte more.
-const BEFORE_SKIPPING: usize = 32;
+const MISSES_PER_STEP_INCREASE: usize = 32;
 
 /// For each hash, the offset at which it was last seen. Entries left over from an earlier page are harmless,
 /// because the bytes of every candidate are compared.
-pub type Table = [u16; 1 << HASH_BITS];
+pub type MatchTable = [u16; 1 << HASH_BITS];
 
 /// Hashes the low five bytes. A match of only four bytes saves almost nothing, and takes as long to encode as
 /// a longer one.
@@ -50,7 +50,7 @@ fn put_literals(out: &mut Output, at: usize, literals: &[u8], low_bits: usize) -
 }
 
 /// Compresses `page` into `out`, and returns the compressed length in bytes.
-pub fn encode(page: &Page, table: &mut Table, out: &mut Output) -> usize {
+pub fn encode(page: &Page, table: &mut MatchTable, out: &mut Output) -> usize {
     let load =
         |at: usize| u64::from_le_bytes(page[at..].first_chunk().copied().unwrap_or_default());
     let (mut at, mut anchor, mut length) = (0, 0, 0);
@@ -67,7 +67,7 @@ pub fn encode(page: &Page, table: &mut Table, out: &mut Output) -> usize {
             };
             (differing as u32 == 0).then_some((earlier, differing))
         };
-        let skips_from = (anchor + BEFORE_SKIPPING).min(LAST_START);
+        let skips_from = (anchor + MISSES_PER_STEP_INCREASE).min(LAST_START);
         let (earlier, mut differing) = 'search: {
             while at < skips_from {
                 match look_up(at) {
@@ -75,11 +75,11 @@ pub fn encode(page: &Page, table: &mut Table, out: &mut Output) -> usize {
                     None => at += 1,
                 }
             }
-            let mut step = 2 * BEFORE_SKIPPING;
+            let mut step = 2 * MISSES_PER_STEP_INCREASE;
             while at < LAST_START {
                 match look_up(at) {
                     Some(found) => break 'search found,
-                    None => (at, step) = (at + step / BEFORE_SKIPPING, step + 1),
+                    None => (at, step) = (at + step / MISSES_PER_STEP_INCREASE, step + 1),
                 }
             }
             break 'page;

@@ -19,7 +19,7 @@ mod word;
 pub mod zstd;
 
 pub use self::decoder::Decoder;
-pub use self::encoder::{ClusterEncoder, Method, PageEncoder, SharedCompressor};
+pub use self::encoder::{ClusterEncoder, EncodeMethod, PageEncoder, SharedCompressor};
 #[cfg(test)]
 pub use self::object::Codec;
 pub use self::object::{CLUSTER, MAX_HEADER, MAX_OBJECT, MAX_SINGLE, Object};
@@ -66,7 +66,7 @@ fn put_word(page: &mut Page, index: usize, value: u64) {
 
 /// Hashes `value` to a number of `bits` bits.
 #[inline(always)]
-fn scatter(value: u64, bits: u32) -> usize {
+fn hash_to_bits(value: u64, bits: u32) -> usize {
     (value.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - bits)) as usize
 }
 

@@ -8,7 +8,7 @@
 //! *reference* word, XORed with the few bytes that follow the token. Bits 6 and 7 of a token hold the number
 //! of copies. Bits 4 and 5 choose the reference. Bits 0 to 3 index [`SHAPES`].
 
-use super::{Output, PAGE, Page, WORDS, put_word, scatter, word};
+use super::{Output, PAGE, Page, WORDS, hash_to_bits, put_word, word};
 
 /// The most words that an ordinary token copies.
 const MOST_COPIES: usize = 3;
@@ -50,12 +50,12 @@ const RUNS: [u16; 12] = [1, 4, 8, 12, 16, 20, 24, 28, 32, 64, 128, 256];
 const CLOSE_BITS: u32 = 11;
 /// The low bits that the search for a similar word ignores. Words that agree in the other bits are probably
 /// pointers to the same area of memory.
-const UPPER: u32 = 11;
+const IGNORED_LOW_BITS: u32 = 11;
 const HASH_BITS: u32 = 8;
 
 #[derive(Clone, Copy)]
 #[repr(align(4))]
-struct Shape {
+struct DifferenceShape {
     number: u8,
     shift: u8,
     bytes: u8,
@@ -63,8 +63,8 @@ struct Shape {
 
 /// The shortest shape that holds a difference. It is indexed by the difference's lowest set bit (capped at
 /// 32), and then by its length in bits.
-static SHAPE_OF: [[Shape; 65]; 33] = {
-    let mut table = [[Shape {
+static SHAPE_OF: [[DifferenceShape; 65]; 33] = {
+    let mut table = [[DifferenceShape {
         number: 0,
         shift: 0,
         bytes: 0,
@@ -78,7 +78,7 @@ static SHAPE_OF: [[Shape; 65]; 33] = {
             number += 1;
         }
         let (shift, bytes) = SHAPES[number];
-        table[lowest][length] = Shape {
+        table[lowest][length] = DifferenceShape {
             number: number as u8,
             shift,
             bytes,
@@ -135,8 +135,10 @@ pub fn encode(page: &Page, out: &mut Output) -> usize {
             continue;
         }
         if difference >> CLOSE_BITS != 0 {
-            let earlier =
-                std::mem::replace(&mut recent[scatter(value >> UPPER, HASH_BITS)], here as u16);
+            let earlier = std::mem::replace(
+                &mut recent[hash_to_bits(value >> IGNORED_LOW_BITS, HASH_BITS)],
+                here as u16,
+            );
             let (near, distance) = (
                 value ^ word(page, earlier.into()),
                 here - usize::from(earlier),
@@ -169,7 +171,7 @@ pub fn encode(page: &Page, out: &mut Output) -> usize {
 
 /// The decoded fields of a token.
 #[derive(Clone, Copy)]
-struct Action {
+struct TokenAction {
     mask: u64,
     copies: u16,
     shift: u8,
@@ -179,8 +181,8 @@ struct Action {
     kind: u8,
 }
 
-static ACTIONS: [Action; 256] = {
-    let mut table = [Action {
+static ACTIONS: [TokenAction; 256] = {
+    let mut table = [TokenAction {
         mask: 0,
         copies: 0,
         shift: 0,

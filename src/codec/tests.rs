@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::dictionary::{self, EncodingDictionary};
 use super::fuzz::{Codecs, fuzz_codecs};
 use super::object::Codec;
-use super::zstd::{Effort, Input};
+use super::zstd::{CompressorInput, Effort};
 use super::*;
 
 /// A page of heap objects with a random stride, in which each field follows a random pattern. Some pages are
@@ -62,15 +62,15 @@ fn every_written_page_comes_back_and_format_1_gets_only_its_own_codecs() {
     let pages = pages(1, 2000);
     for (method, expected) in [
         (
-            Method::Fastest,
+            EncodeMethod::Fastest,
             &[Codec::Raw, Codec::Lz4, Codec::Zstd, Codec::Stride][..],
         ),
         (
-            Method::FastestOfFormat1,
+            EncodeMethod::FastestOfFormat1,
             &[Codec::Raw, Codec::Lz4, Codec::Zstd],
         ),
-        (Method::Lz4, &[Codec::Raw, Codec::Lz4]),
-        (Method::Zstd(3), &[Codec::Raw, Codec::Zstd]),
+        (EncodeMethod::Lz4, &[Codec::Raw, Codec::Lz4]),
+        (EncodeMethod::Zstd(3), &[Codec::Raw, Codec::Zstd]),
     ] {
         let mut used = Vec::new();
         for page in &pages {
@@ -85,7 +85,7 @@ fn every_written_page_comes_back_and_format_1_gets_only_its_own_codecs() {
 }
 
 #[test]
-fn the_stride_codec_takes_any_page_even_one_that_it_would_not_be_given() {
+fn the_stride_codec_round_trips_even_unsuitable_pages() {
     let mut out = [0; _];
     for page in pages(2, 2000) {
         let (length, mut back) = (stride::encode(&page, &mut out), [0xee; PAGE]);
@@ -107,7 +107,7 @@ fn lz4_finds_the_matches_behind_a_stretch_of_noise() {
             .0
             .fill_with(|| words[random.usize(..20)]);
         random.fill(&mut page[..PAGE / 2]);
-        total += page_encoder().encode(&page, Method::Lz4).0.len();
+        total += page_encoder().encode(&page, EncodeMethod::Lz4).0.len();
     }
     assert!(total < 100 * PAGE * 85 / 100, "{total}");
 }
@@ -137,14 +137,14 @@ fn clusters_come_back_whatever_the_model_was_trained_on() {
 
 /// zstd fails if its context is too small. The pages would then be stored raw, with no error.
 #[test]
-fn every_context_has_room_for_what_it_is_asked() {
+fn every_zstd_context_is_large_enough_for_its_input() {
     let random = &mut Rng::with_seed(7);
     let mut text = vec![[0; PAGE]; 300];
     text.as_flattened_mut()
         .fill_with(|| b"eetao in"[random.usize(..8)]);
     let content = dictionary::aligned(&dictionary::train(&mut text.clone(), 112 << 10).unwrap());
     for effort in [Effort::Thorough, Effort::Densest] {
-        let mut encoder = ClusterEncoder::new(Input::Cluster(effort)).unwrap();
+        let mut encoder = ClusterEncoder::new(CompressorInput::Cluster(effort)).unwrap();
         let mut prepared = EncodingDictionary::new(effort).unwrap();
         assert!(encoder.encode_quickly(&text[0]).0.len() < PAGE / 2);
         for content in [None, Some((1, content.clone()))] {
@@ -156,7 +156,13 @@ fn every_context_has_room_for_what_it_is_asked() {
         }
     }
     for level in 1..=zstd::MAX_LEVEL {
-        assert!(page_encoder().encode(&text[0], Method::Zstd(level)).0.len() < PAGE / 2);
+        assert!(
+            page_encoder()
+                .encode(&text[0], EncodeMethod::Zstd(level))
+                .0
+                .len()
+                < PAGE / 2
+        );
     }
 }
 
@@ -177,7 +183,10 @@ fn a_damaged_object_fails_or_gives_the_same_pages() {
     for cluster in pages(6, 300).windows(3) {
         let objects = [
             (
-                encoder.encode(&cluster[0], Method::Fastest).0.to_vec(),
+                encoder
+                    .encode(&cluster[0], EncodeMethod::Fastest)
+                    .0
+                    .to_vec(),
                 &cluster[..1],
             ),
             (codecs.encode(&cluster[..1]), &cluster[..1]),

@@ -73,14 +73,14 @@ fn succeeded(code: usize) -> Option<usize> {
 }
 
 /// A dictionary's bytes. zstd keeps pointers into them, so each prepared dictionary holds a reference.
-pub type Content = Arc<dyn AsRef<[u8]> + Send + Sync>;
+pub type DictionaryContent = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
 /// A zstd object, and the memory that it is built in. `object` is null until it has been built. The memory
 /// and the pointer change only through `&mut self`.
 struct Workspace<T> {
     memory: Buffer,
     object: *mut T,
-    content: Option<Content>,
+    content: Option<DictionaryContent>,
 }
 
 // SAFETY: zstd's objects are not tied to a thread.
@@ -110,7 +110,7 @@ impl<T> Workspace<T> {
     /// false if `make` fails.
     fn load(
         &mut self,
-        (content, start): (Content, usize),
+        (content, start): (DictionaryContent, usize),
         make: impl FnOnce((*mut c_void, usize), &[u8], ZSTD_dictContentType_e) -> *const T,
     ) -> bool {
         let bytes = &(*content).as_ref()[start..];
@@ -143,7 +143,7 @@ impl CDict {
     }
 
     /// Prepares the zstd dictionary that begins at byte `start` of `content`. Returns false if it is invalid.
-    pub fn load(&mut self, content: Content, start: usize, effort: Effort) -> bool {
+    pub fn load(&mut self, content: DictionaryContent, start: usize, effort: Effort) -> bool {
         self.0
             .load((content, start), |(room, bytes), content, kind| {
                 let (start, length) = (content.as_ptr().cast(), content.len());
@@ -181,7 +181,7 @@ impl DDict {
     }
 
     /// Prepares the zstd dictionary that begins at byte `start` of `content`. Returns false if it is invalid.
-    pub fn load(&mut self, content: Content, start: usize) -> bool {
+    pub fn load(&mut self, content: DictionaryContent, start: usize) -> bool {
         self.0
             .load((content, start), |(room, bytes), content, kind| {
                 let (start, length) = (content.as_ptr().cast(), content.len());
@@ -205,7 +205,7 @@ pub enum Parameters<'a> {
 
 /// The largest input that a compressor must handle, which decides the size of its memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Input {
+pub enum CompressorInput {
     /// One page, at any level.
     Page,
     /// A cluster, at any effort up to the given one.
@@ -215,14 +215,14 @@ pub enum Input {
 pub struct Compressor(Workspace<ZSTD_CCtx>);
 
 impl Compressor {
-    pub fn new(input: Input) -> io::Result<Self> {
+    pub fn new(input: CompressorInput) -> io::Result<Self> {
         Workspace::new(Self::bytes(input)).map(Self)
     }
 
-    pub fn bytes(input: Input) -> usize {
+    pub fn bytes(input: CompressorInput) -> usize {
         // SAFETY: a pure function.
         let need = |parameters| unsafe { ZSTD_estimateCCtxSize_usingCParams(parameters) };
-        let Input::Cluster(most) = input else {
+        let CompressorInput::Cluster(most) = input else {
             return largest((1..=MAX_LEVEL).map(|level| need(level_parameters(level, PAGE))));
         };
         let both = |effort: Effort| {

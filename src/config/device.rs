@@ -9,14 +9,14 @@ use super::section::{Section, Setting};
 use crate::amount;
 use crate::device::{
     self, Attach, Backing, DEFAULT_PRIORITY, DEFAULT_SECTOR_BYTES, DEFAULT_SYNC_INTERVAL,
-    FileSystem, Spec, Usage, check_size,
+    FileSystemSpec, Spec, Usage, check_size,
 };
 use crate::size::MIB;
 use crate::store::Algorithm;
 
 /// A device from the configuration, with its settings validated and its sizes computed for this machine.
 #[derive(Debug)]
-pub struct Device {
+pub struct DeviceConfig {
     pub name: String,
     /// Why the device is not started on this machine. `None` if it is started.
     pub skipped: Option<&'static str>,
@@ -28,8 +28,8 @@ pub struct Device {
     pub algorithm: Algorithm,
     /// A message for the user if a setting was replaced by its closest equivalent.
     pub note: Option<String>,
-    pub role: Role,
-    pub file_system: FileSystem,
+    pub role: DeviceRole,
+    pub file_system: FileSystemSpec,
     sector_bytes: u32,
     pub mode: Option<u32>,
     owner: Option<Setting>,
@@ -38,7 +38,7 @@ pub struct Device {
 
 /// What a configured device is used for.
 #[derive(Debug)]
-pub enum Role {
+pub enum DeviceRole {
     Swap {
         priority: i16,
         oom_kill: bool,
@@ -56,22 +56,22 @@ pub struct Owner {
     pub group: Option<u32>,
 }
 
-impl Device {
+impl DeviceConfig {
     pub(super) fn from_section(section: &Section, host: Host) -> anyhow::Result<Self> {
         let bytes = |text: &str| amount::parse(text, host.ram);
         let capacity = |text: &str| match bytes(text)? {
             0 => Ok(0),
             size => check_size(size),
         };
-        let role = Role::from_section(section)?;
+        let role = DeviceRole::from_section(section)?;
         let mode = section.parse("mode", parse_mode)?;
         let size = match (section.parse("size", capacity)?, &role) {
             (Some(size), _) => size,
-            (None, Role::Swap { .. }) => {
+            (None, DeviceRole::Swap { .. }) => {
                 let rule = device::default_swap_size((host.has_probe)());
                 bytes(rule).map_err(|problem| section.place.error(problem))?
             }
-            (None, Role::Mount(_) | Role::Nbd(_)) => {
+            (None, DeviceRole::Mount(_) | DeviceRole::Nbd(_)) => {
                 let problem = format!("{} needs a size, such as size = \"1G\"", section.name);
                 return Err(section.place.error(problem));
             }
@@ -146,9 +146,9 @@ impl Device {
             supervised: false,
             algorithm: self.algorithm,
             usage: match self.role {
-                Role::Swap { priority, oom_kill } => Usage::Swap { priority, oom_kill },
-                Role::Mount(ref directory) => Usage::Mount(directory.clone()),
-                Role::Nbd(ref address) => Usage::Nbd(address.clone()),
+                DeviceRole::Swap { priority, oom_kill } => Usage::Swap { priority, oom_kill },
+                DeviceRole::Mount(ref directory) => Usage::Mount(directory.clone()),
+                DeviceRole::Nbd(ref address) => Usage::Nbd(address.clone()),
             },
             attach: Attach::Auto,
             sector_bytes: self.sector_bytes,
@@ -158,13 +158,13 @@ impl Device {
     }
 
     pub fn is_swap(&self) -> bool {
-        matches!(self.role, Role::Swap { .. })
+        matches!(self.role, DeviceRole::Swap { .. })
     }
 
     /// The mount point. `None` for swap and NBD exports.
     pub fn mount(&self) -> Option<&Path> {
         match &self.role {
-            Role::Mount(directory) => Some(directory),
+            DeviceRole::Mount(directory) => Some(directory),
             _ => None,
         }
     }
@@ -173,7 +173,7 @@ impl Device {
     /// exports.
     pub fn access_path(&self) -> Option<&Path> {
         match &self.role {
-            Role::Nbd(address) => Some(Path::new(address)).filter(|path| path.is_absolute()),
+            DeviceRole::Nbd(address) => Some(Path::new(address)).filter(|path| path.is_absolute()),
             _ => self.mount(),
         }
     }
@@ -220,7 +220,7 @@ impl Device {
     }
 }
 
-impl Role {
+impl DeviceRole {
     fn from_section(section: &Section) -> anyhow::Result<Self> {
         let directory = section.parse("mount", parse_path)?;
         let (role, has) = match (directory, section.parse("nbd", parse_address)?) {
@@ -253,8 +253,8 @@ impl Role {
     }
 }
 
-fn file_system(section: &Section, role: &Role) -> anyhow::Result<FileSystem> {
-    if !matches!(role, Role::Mount(_)) {
+fn file_system(section: &Section, role: &DeviceRole) -> anyhow::Result<FileSystemSpec> {
+    if !matches!(role, DeviceRole::Mount(_)) {
         let keys = [
             "persist",
             "sync-interval",
@@ -272,7 +272,7 @@ fn file_system(section: &Section, role: &Role) -> anyhow::Result<FileSystem> {
     let interval = section.parse("sync-interval", device::parse_interval)?;
     let mount_options = section.parse("mount-options", device::check_mount_options)?;
     let mkfs_options = section.parse("mkfs-options", device::check_mkfs_options)?;
-    Ok(FileSystem {
+    Ok(FileSystemSpec {
         mount_options: mount_options.unwrap_or_default(),
         mkfs_options: mkfs_options.unwrap_or_default(),
         persist: is_kept.then_some(interval.unwrap_or(DEFAULT_SYNC_INTERVAL)),

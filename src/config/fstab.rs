@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::section::{KEYS, Section};
-use super::text::Place;
-use super::{Device, Host};
+use super::text::FileLocation;
+use super::{DeviceConfig, Host};
 use crate::device::DEFAULT_MOUNT_SIZE;
 use crate::store::PAGE;
 use crate::{amount, size};
@@ -13,7 +13,7 @@ use crate::{amount, size};
 const IGNORED: [&str; 5] = ["huge", "mpol", "noswap", "inode32", "inode64"];
 /// The least capacity for each inode, in bytes. With more inodes, the inode tables would take over a quarter
 /// of the disk.
-const LEAST_BYTES_PER_INODE: u64 = 1024;
+const MIN_BYTES_PER_INODE: u64 = 1024;
 
 /// Describes the disk for one fstab line.
 ///
@@ -25,8 +25,8 @@ pub fn from_fstab(
     options: &str,
     present: Option<u64>,
     host: Host,
-) -> anyhow::Result<Device> {
-    let place = Place::whole(directory);
+) -> anyhow::Result<DeviceConfig> {
+    let place = FileLocation::whole(directory);
     let mut section = Section::new(name, place.clone());
     section.set(
         "size",
@@ -63,12 +63,12 @@ pub fn from_fstab(
     }
     section.set("mount", directory.display(), &place);
     section.set("mount-options", others.join(","), &place);
-    let mut device = Device::from_section(&section, host)?;
+    let mut device = DeviceConfig::from_section(&section, host)?;
     if let Some(reason) = device.skipped {
         return Err(place.error(format!("it is not mounted: {reason}")));
     }
     // Cap `nr_inodes`. People set it very high because it costs nothing on tmpfs, but ext4 needs a table.
-    let inodes = inodes.min(device.size / LEAST_BYTES_PER_INODE);
+    let inodes = inodes.min(device.size / MIN_BYTES_PER_INODE);
     if inodes > device.size / PAGE as u64 / 4 {
         let own = &mut device.file_system.mkfs_options;
         *own = format!(

@@ -15,7 +15,7 @@ use std::path::Path;
 
 use anyhow::bail;
 
-pub use device::{Device, Owner, Role};
+pub use device::{DeviceConfig, DeviceRole, Owner};
 pub use fstab::from_fstab;
 use section::Section;
 pub use text::{printable, shortened};
@@ -36,7 +36,7 @@ pub struct Host {
 
 /// Reads `path` and its drop-ins. If neither exists, the default path yields one swap device, and any other
 /// path is an error.
-pub fn load(path: &Path, host: Host) -> anyhow::Result<Vec<Device>> {
+pub fn load(path: &Path, host: Host) -> anyhow::Result<Vec<DeviceConfig>> {
     let mut files = text::drop_ins(&[path.with_extension("d")], "toml")?;
     if text::is_present(path) {
         files.insert(0, path.into());
@@ -46,7 +46,7 @@ pub fn load(path: &Path, host: Host) -> anyhow::Result<Vec<Device>> {
         if path != Path::new(DEFAULT_PATH) {
             bail!("{} does not exist", path.display());
         }
-        sections.push(Section::new("swap", text::Place::whole(path)));
+        sections.push(Section::new("swap", text::FileLocation::whole(path)));
     }
     for file in files {
         toml_file::read_into(&mut sections, &text::Text::read(&file)?)?;
@@ -55,10 +55,10 @@ pub fn load(path: &Path, host: Host) -> anyhow::Result<Vec<Device>> {
 }
 
 /// Validates each section, and checks that no two devices use the same path.
-fn check(sections: &[Section], host: Host) -> anyhow::Result<Vec<Device>> {
-    let mut devices: Vec<Device> = Vec::new();
+fn check(sections: &[Section], host: Host) -> anyhow::Result<Vec<DeviceConfig>> {
+    let mut devices: Vec<DeviceConfig> = Vec::new();
     for section in sections {
-        let device = Device::from_section(section, host)?;
+        let device = DeviceConfig::from_section(section, host)?;
         let clash = devices.iter().find_map(|earlier| {
             let path = device.shared_path(earlier)?;
             Some((&earlier.name, path))

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
 use super::MAX_DEVICES;
-use super::text::Place;
+use super::text::FileLocation;
 
 /// All keys of a `[device.NAME]` table, in the order in which `import` prints them.
 pub const KEYS: [&str; 20] = [
@@ -38,19 +38,19 @@ const UNSET: &str = "none";
 #[derive(Clone, Debug)]
 pub struct Setting {
     pub text: String,
-    pub place: Place,
+    pub place: FileLocation,
 }
 
 /// A `[device.NAME]` table.
 #[derive(Debug)]
 pub struct Section {
     pub name: String,
-    pub place: Place,
+    pub place: FileLocation,
     settings: BTreeMap<&'static str, Setting>,
 }
 
 impl Section {
-    pub fn new(name: &str, place: Place) -> Self {
+    pub fn new(name: &str, place: FileLocation) -> Self {
         Self {
             name: name.into(),
             place,
@@ -59,10 +59,10 @@ impl Section {
     }
 
     /// Finds the section called `name`, or appends a new one.
-    pub fn among<'a>(
+    pub fn find_or_add<'a>(
         sections: &'a mut Vec<Self>,
         name: &str,
-        place: &Place,
+        place: &FileLocation,
     ) -> anyhow::Result<&'a mut Self> {
         let index = sections.iter().position(|section| section.name == name);
         let index = index.unwrap_or(sections.len());
@@ -75,7 +75,7 @@ impl Section {
         Ok(&mut sections[index])
     }
 
-    pub fn set(&mut self, key: &'static str, text: impl Display, place: &Place) {
+    pub fn set(&mut self, key: &'static str, text: impl Display, place: &FileLocation) {
         let (text, place) = (text.to_string(), place.clone());
         if text.eq_ignore_ascii_case(UNSET) {
             self.unset(key);

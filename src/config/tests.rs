@@ -13,7 +13,7 @@ const HOST: Host = Host {
 };
 
 /// Writes `files` to a temporary directory, and loads `denseram.toml` from there.
-fn load_files(files: &[(&str, &[u8])], host: Host) -> Result<Vec<Device>, String> {
+fn load_files(files: &[(&str, &[u8])], host: Host) -> Result<Vec<DeviceConfig>, String> {
     let directory = tempfile::tempdir().unwrap();
     fs::create_dir(directory.path().join("denseram.d")).unwrap();
     for (name, content) in files {
@@ -22,7 +22,7 @@ fn load_files(files: &[(&str, &[u8])], host: Host) -> Result<Vec<Device>, String
     load(&directory.path().join("denseram.toml"), host).map_err(|error| format!("{error:#}"))
 }
 
-fn load_text(text: &str) -> Result<Vec<Device>, String> {
+fn load_text(text: &str) -> Result<Vec<DeviceConfig>, String> {
     load_files(&[("denseram.toml", text.as_bytes())], HOST)
 }
 
@@ -170,7 +170,7 @@ fn files_saved_on_other_systems_read_the_same() {
 }
 
 #[test]
-fn a_mistake_is_named_with_its_line_and_the_way_on() {
+fn errors_name_the_line_and_the_fix() {
     for (lines, expected) in [
         (
             "sise = '1G'",

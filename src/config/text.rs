@@ -19,12 +19,12 @@ const MAX_LINE: usize = 1000;
 
 /// A location for a message: a file, and optionally a line number.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Place {
+pub struct FileLocation {
     file: PathBuf,
     line: Option<usize>,
 }
 
-impl Place {
+impl FileLocation {
     pub fn whole(file: &Path) -> Self {
         Self {
             file: file.into(),
@@ -43,7 +43,7 @@ impl Place {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for FileLocation {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}", self.file.display())?;
         self.line
@@ -66,7 +66,7 @@ impl Text {
         open_input(path)
             .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
             .with_context(|| format!("cannot read {path:?}"))?;
-        let place = Place::whole(path);
+        let place = FileLocation::whole(path);
         if bytes.len() as u64 > MAX_FILE_BYTES {
             let most = size::format(MAX_FILE_BYTES);
             return Err(place.error(format!("a configuration file may have at most {most}")));
@@ -86,16 +86,16 @@ impl Text {
     }
 
     /// The location of the line that contains the byte at `offset`.
-    pub fn place(&self, offset: usize) -> Place {
+    pub fn place(&self, offset: usize) -> FileLocation {
         let line = self.line_starts.partition_point(|&start| start <= offset);
-        Place {
+        FileLocation {
             file: self.path.clone(),
             line: Some(line),
         }
     }
 
     /// The trimmed lines that are neither empty nor comments.
-    pub fn statements(&self) -> impl Iterator<Item = (Place, &str)> {
+    pub fn statements(&self) -> impl Iterator<Item = (FileLocation, &str)> {
         self.content
             .lines()
             .map(str::trim)

@@ -4,7 +4,7 @@ use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
 use super::section::{KEYS, Section};
-use super::text::{Place, Text, nearest};
+use super::text::{FileLocation, Text, nearest};
 use crate::device::parse_name;
 
 /// The version of the format that this release reads and writes.
@@ -31,7 +31,7 @@ pub fn read_into(sections: &mut Vec<Section>, text: &Text) -> anyhow::Result<()>
                         return Err(place.error(outside_a_device(name)));
                     };
                     parse_name(name).map_err(|problem| place.error(problem))?;
-                    read_device(Section::among(sections, name, &place)?, table, text)?;
+                    read_device(Section::find_or_add(sections, name, &place)?, table, text)?;
                 }
             }
             (key, None) if KEYS.contains(&key) => return Err(place.error(outside_a_device(key))),
@@ -67,7 +67,7 @@ fn read_device(section: &mut Section, table: &DeTable, text: &Text) -> anyhow::R
 fn entries<'a, 'i>(
     table: &'a DeTable<'i>,
     text: &Text,
-) -> impl Iterator<Item = (&'a str, Place, &'a DeValue<'i>)> {
+) -> impl Iterator<Item = (&'a str, FileLocation, &'a DeValue<'i>)> {
     let mut entries: Vec<(&Spanned<DeString>, _)> = table.iter().collect();
     entries.sort_by_key(|(key, _)| key.span().start);
     entries.into_iter().map(|(key, value)| {

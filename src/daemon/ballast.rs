@@ -11,25 +11,25 @@ use std::time::{Duration, Instant};
 
 use crate::pressure::Machine;
 use crate::sys::memory::{Buffer, SharedMemory};
-use crate::sys::watermarks::{self, Free, MinWatermark};
+use crate::sys::watermarks::{self, FreeMemory, MinWatermark};
 use crate::sys::zones::Zones;
 
 /// The bytes of ballast that are allocated or freed at a time. A chunk is small, so that allocating one at
 /// the min watermark still leaves enough free memory to refill the worker's reserve.
 const CHUNK: usize = 64 << 10;
 /// The supplier keeps free memory at most 1/N of the real-time margin below the min watermark.
-const LOW_OF_MARGIN: u64 = 4;
+const LOW_MARK_DIVISOR: u64 = 4;
 /// An upper bound on the pages that the keeper needs to create a socket pair and fork.
 const FORK_PAGES: u64 = 64;
 /// How often the supplier checks free memory, and how often the keeper checks on the supplier.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// How long one round of allocations gives priority to refills of the worker's reserve. After this time,
 /// the supplier allocates on the same terms as the reserve or an ordinary program.
-const PATIENCE: Duration = Duration::from_secs(5);
+const YIELD_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The free memory, in bytes, below which the supplier frees ballast.
 fn low_bytes(min: MinWatermark) -> u64 {
-    min.bytes() - min.real_time_margin() / LOW_OF_MARGIN
+    min.bytes() - min.real_time_margin() / LOW_MARK_DIVISOR
 }
 
 /// The free memory, in bytes, below which a starting worker waits. Refills of the reserve stop there too.
@@ -42,8 +42,8 @@ fn floor_bytes(min: MinWatermark) -> u64 {
 /// Programs can leave half of the last free pages in CMA for as long as they run. If free CMA never
 /// counted, a new keeper would never start. So it is also enough that all free memory, CMA included, is
 /// within one chunk of the min watermark.
-fn may_take_without_patience(free: Free, min: MinWatermark) -> bool {
-    free.without_harm() >= floor_bytes(min) || free.total() + CHUNK as u64 >= min.bytes()
+fn can_allocate_after_timeout(free: FreeMemory, min: MinWatermark) -> bool {
+    free.safely_usable() >= floor_bytes(min) || free.total() + CHUNK as u64 >= min.bytes()
 }
 
 pub struct Ballast {
@@ -72,11 +72,11 @@ impl Ballast {
     /// Swap-outs would then stop, and no memory would ever be freed. From Linux 6.18 the kernel also needs
     /// the last free pages to find a swap slot.
     fn wait_for_memory(&self, began: Instant, stop: impl Fn() -> bool) -> bool {
-        let may_take = |free: Free| match began.elapsed() < PATIENCE {
-            true => free.without_harm() >= low_bytes(self.min),
-            false => may_take_without_patience(free, self.min.refreshed()),
+        let may_take = |free: FreeMemory| match began.elapsed() < YIELD_TIMEOUT {
+            true => free.safely_usable() >= low_bytes(self.min),
+            false => can_allocate_after_timeout(free, self.min.refreshed()),
         };
-        while !may_take(Free::read()) && !stop() {
+        while !may_take(FreeMemory::read()) && !stop() {
             std::thread::sleep(POLL_INTERVAL);
         }
         !stop()
@@ -119,7 +119,7 @@ impl Ballast {
     }
 
     /// True if all the ballast is freed, and a real-time thread still cannot get enough memory for a fork.
-    pub fn is_spent_in_vain(&self) -> bool {
+    pub fn is_exhausted(&self) -> bool {
         let min = self.min.refreshed();
         let fork = FORK_PAGES * rustix::param::page_size() as u64;
         let least = min.bytes() - min.real_time_margin() + fork;

@@ -12,7 +12,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::log;
 use super::record::{Record, SHUTDOWN_SIGNAL, Usage};
-use super::shared_state::{Field, SharedState};
+use super::shared_state::{SharedState, StateField};
 use crate::sys::{machine, process};
 
 /// How long to wait before trying again while another command holds the device's lock.
@@ -69,7 +69,7 @@ impl Commands {
     /// Starts the commands that are due. Returns the time until the next is due, or `None` if none is
     /// planned.
     pub fn start_due(&mut self, record: &Record, state: &SharedState) -> Option<Duration> {
-        if state.get(Field::RecoveriesDone) == state.get(Field::RecoveriesAsked) {
+        if state.get(StateField::RecoveriesDone) == state.get(StateField::RecoveriesAsked) {
             self.recovery = None;
         }
         self.is_recovery_due |= self.until_recovery() == Some(Duration::ZERO);
@@ -83,20 +83,20 @@ impl Commands {
     }
 
     fn start_commands(&mut self, record: &Record, state: &SharedState) -> Option<Duration> {
-        let changed = state.get(Field::SyncInterval).checked_sub(1);
+        let changed = state.get(StateField::SyncInterval).checked_sub(1);
         let interval = changed.map_or(record.mount.sync_interval, Duration::from_secs);
         let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
         let schedule = || {
             state.set(
-                Field::NextSync,
+                StateField::NextSync,
                 now.saturating_add(interval).as_millis() as u64,
             )
         };
         let until_sync = || {
-            let next = Duration::from_millis(state.get(Field::NextSync));
+            let next = Duration::from_millis(state.get(StateField::NextSync));
             (!interval.is_zero()).then(|| next.saturating_sub(now))
         };
-        if state.get(Field::NextSync) == 0 {
+        if state.get(StateField::NextSync) == 0 {
             schedule();
         }
         let is_sync_due = until_sync() == Some(Duration::ZERO);
@@ -113,7 +113,7 @@ impl Commands {
         let ends = || record.mount.ends_when_unmounted || record.entry().path("index").exists();
         let is_unmounted = std::mem::take(&mut self.mounts_have_changed)
             && ends()
-            && machine::mounts_of(state.get(Field::FileSystem)).is_ok_and(|it| it.is_empty());
+            && machine::mounts_of(state.get(StateField::FileSystem)).is_ok_and(|it| it.is_empty());
         drop(lock);
         let is_recovery_due = std::mem::take(&mut self.is_recovery_due);
         if is_unmounted {
@@ -126,7 +126,7 @@ impl Commands {
                 .filter(|_| is_repeated)
                 .map_or(first, |(_, last)| 2 * last);
             self.recovery = Some((Instant::now(), pause.min(longest)));
-            state.count(Field::RecoveriesAsked);
+            state.count(StateField::RecoveriesAsked);
             start(record, &["recover", "--region", &record.region.to_string()]);
         }
         if is_sync_due {

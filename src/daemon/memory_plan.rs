@@ -25,14 +25,14 @@ const SMALL_TABLES: u64 = 256 * KIB;
 /// The least bytes of swap's reserve for each thread that serves requests.
 const RESERVE_PER_THREAD: u64 = 512 * KIB;
 /// The reserve is also at least 1/N of RAM.
-const RESERVE_OF_RAM: u64 = 2048;
+const RESERVE_RAM_DIVISOR: u64 = 2048;
 /// The smallest reserve, in system pages. The memory that a swap-out frees appears late: about 500 pages,
 /// whatever their size, wait for reclaim's next scan or on a per-CPU list. The reserve must last until
 /// then.
 const LEAST_RESERVE_PAGES: u64 = 512;
 const MOST_RESERVE_BYTES: u64 = 32 * MIB;
 /// The reserve is at most 1/N of the device's limit.
-const RESERVE_OF_LIMIT: u64 = 8;
+const RESERVE_LIMIT_DIVISOR: u64 = 8;
 /// A watermark boost can raise the kernel's min watermark to this many times its usual level.
 const MIN_FREE_BOOST: u64 = 4;
 /// Bytes of ballast beyond the worker's own memory. They cover the kernel's memory for the worker's threads
@@ -70,14 +70,14 @@ const TOUCHED_INDEX: u64 = 256 * KIB;
 const TOUCHED_FLASH: u64 = MIB;
 
 fn usual_reserve(ram: u64, threads: u64, page_bytes: u64) -> u64 {
-    (ram / RESERVE_OF_RAM)
+    (ram / RESERVE_RAM_DIVISOR)
         .max(threads * RESERVE_PER_THREAD)
         .max(LEAST_RESERVE_PAGES * page_bytes)
         .min(MOST_RESERVE_BYTES)
 }
 
 fn largest_reserve(limit: Option<u64>) -> u64 {
-    limit.map_or(u64::MAX, |limit| limit / RESERVE_OF_LIMIT)
+    limit.map_or(u64::MAX, |limit| limit / RESERVE_LIMIT_DIVISOR)
 }
 
 /// The facts from which a plan is computed. Sizes are in bytes.
@@ -92,7 +92,7 @@ pub struct Inputs {
     /// The backing store's size, or 0 if there is none.
     pub backing_bytes: u64,
     /// The threads and buffers that the front end needs on this machine.
-    pub frontend: serve::Footprint,
+    pub frontend: serve::RouteFootprint,
     /// True if the front end's buffers are in its journal, and so not in the scratch segment.
     pub has_journal: bool,
     pub program_bytes: u64,
@@ -131,7 +131,7 @@ pub struct MemoryPlan {
 
 impl MemoryPlan {
     pub fn new(inputs: Inputs) -> Self {
-        let store = store::Footprint::of(inputs.size, inputs.backing_bytes);
+        let store = store::StoreFootprint::of(inputs.size, inputs.backing_bytes);
         if inputs.is_swap {
             Self::locked(inputs, &store)
         } else {
@@ -188,7 +188,7 @@ impl MemoryPlan {
         Ok(())
     }
 
-    fn locked(inputs: Inputs, store: &store::Footprint) -> Self {
+    fn locked(inputs: Inputs, store: &store::StoreFootprint) -> Self {
         let Inputs {
             ram,
             size,
@@ -229,7 +229,7 @@ impl MemoryPlan {
         }
     }
 
-    fn on_demand(inputs: Inputs, store: &store::Footprint) -> Self {
+    fn on_demand(inputs: Inputs, store: &store::StoreFootprint) -> Self {
         let (frontend, flash) = (
             inputs.frontend,
             u64::from(inputs.backing_bytes > 0) * TOUCHED_FLASH,
@@ -253,7 +253,7 @@ impl MemoryPlan {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::serve::ublk::Geometry;
+    use crate::serve::ublk::UblkGeometry;
     use crate::size::GIB;
 
     fn plan(
@@ -263,7 +263,7 @@ mod tests {
         limit: Option<u64>,
         backing_bytes: u64,
     ) -> MemoryPlan {
-        let frontend = Geometry::new(processors, ram, is_swap, limit).footprint();
+        let frontend = UblkGeometry::new(processors, ram, is_swap, limit).footprint();
         MemoryPlan::new(Inputs {
             ram,
             size: 2 * ram,
@@ -278,13 +278,13 @@ mod tests {
     }
 
     #[test]
-    fn a_disk_needs_the_limits_that_the_reference_gives() {
+    fn a_disks_smallest_limit_matches_the_documentation() {
         let least = |backing_bytes| plan(false, GIB, 2, Some(8 * MIB), backing_bytes).least_limit();
         assert_eq!([least(0), least(GIB)], [8 * MIB, 10 * MIB]);
     }
 
     #[test]
-    fn swaps_lines_follow_ram_processors_and_limit() {
+    fn the_swap_plan_depends_on_ram_cpus_and_limit() {
         let reserves = [
             (256 * MIB, None),
             (8 * GIB, None),

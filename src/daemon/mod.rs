@@ -26,7 +26,7 @@ use std::process::ExitCode;
 
 pub use self::apart::{CGROUP_PREFIX, leave_own_cgroup};
 use self::record::Record;
-use self::shared_state::{Field, SharedState};
+use self::shared_state::{SharedState, StateField};
 pub use self::worker::may_use_real_time;
 use crate::store::{TRAINING_HEAP_BYTES, train_dictionary};
 use crate::sys::{memory, process};
@@ -106,7 +106,7 @@ fn train(is_urgent: bool) -> anyhow::Result<()> {
 /// False for a bare device that has a swap header but is not yet in `/proc/swaps`, and otherwise true.
 /// Until swap-outs depend on such a device, it must not change kernel settings or kill programs.
 fn is_swapped_on(record: &Record, state: &SharedState) -> bool {
-    !record.swap.is_expected || state.is_set(Field::IsSwappedOn)
+    !record.swap.is_expected || state.is_set(StateField::IsSwappedOn)
 }
 
 fn may_kill(record: &Record, state: &SharedState) -> bool {
@@ -121,7 +121,7 @@ fn start_oom_killer(record: &Record, state: &SharedState) -> bool {
         return false;
     };
     let _ = rustix::io::write(trigger, b"f");
-    state.count(Field::OomKills);
+    state.count(StateField::OomKills);
     true
 }
 

@@ -38,7 +38,7 @@ pub const UNBOUNDED: u64 = u64::MAX;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
-pub enum Request {
+pub enum ControlRequest {
     Status,
     Set {
         limit: Option<u64>,
@@ -61,7 +61,7 @@ pub enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Reply {
+pub enum ControlReply {
     Status(Box<Status>),
     Done,
     Failed(String),
@@ -116,15 +116,15 @@ mod tests {
     fn mangled_requests_are_refused_or_read_as_some_valid_one() {
         let mut random = fastrand::Rng::with_seed(1);
         let requests = [
-            Request::Status,
-            Request::Set {
+            ControlRequest::Status,
+            ControlRequest::Set {
                 limit: Some(UNBOUNDED),
                 limit_formula: Some("25%".into()),
                 algorithm: Some("zstd:3".into()),
                 write_budget: None,
             },
-            Request::WriteBack { idle_seconds: 60 },
-            Request::Progress { ticket: 7 },
+            ControlRequest::WriteBack { idle_seconds: 60 },
+            ControlRequest::Progress { ticket: 7 },
         ];
         let mut accepted = 0;
         for round in 0..100_000 {
@@ -139,10 +139,13 @@ mod tests {
                     _ => drop(line.splice(at..at, vec![line[at]; random.usize(..2000)])),
                 }
             }
-            if let Ok(request) = receive::<Request>(&line[..], MAX_REQUEST) {
+            if let Ok(request) = receive::<ControlRequest>(&line[..], MAX_REQUEST) {
                 line.clear();
                 send(&mut line, &request).unwrap();
-                assert_eq!(receive::<Request>(&line[..], MAX_REPLY).unwrap(), request);
+                assert_eq!(
+                    receive::<ControlRequest>(&line[..], MAX_REPLY).unwrap(),
+                    request
+                );
                 accepted += 1;
             }
         }
@@ -151,6 +154,6 @@ mod tests {
 
     #[test]
     fn an_endless_request_is_cut_short() {
-        assert!(receive::<Request>(io::repeat(b' '), MAX_REQUEST).is_err());
+        assert!(receive::<ControlRequest>(io::repeat(b' '), MAX_REQUEST).is_err());
     }
 }

@@ -11,8 +11,8 @@ use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::memory_plan::{Inputs, MemoryPlan};
-use super::registry::Entry;
-use crate::serve::{Route, Wanted};
+use super::registry::RegistryEntry;
+use crate::serve::{Route, RouteParameters};
 use crate::store::{Algorithm, PAGE, SharedRegion};
 use crate::sys::{machine, segments};
 
@@ -22,13 +22,13 @@ pub const FORMAT: u32 = 1;
 /// The signal that asks a keeper to remove its device as soon as nothing uses it.
 pub const SHUTDOWN_SIGNAL: i32 = libc::SIGPWR;
 /// The signal that makes a keeper read the shared state again. A process without a handler ignores SIGURG.
-pub const LOOK_SIGNAL: i32 = libc::SIGURG;
+pub const STATE_CHANGED_SIGNAL: i32 = libc::SIGURG;
 
 /// The error context that marks a record as impossible to parse.
 #[derive(Clone, Copy, Debug)]
-pub struct Damaged;
+pub struct DamagedRecord;
 
-impl std::fmt::Display for Damaged {
+impl std::fmt::Display for DamagedRecord {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.write_str("the device's record is damaged")
     }
@@ -76,7 +76,7 @@ pub struct Record {
     #[serde(default)]
     pub ends_at_shutdown: bool,
     #[serde(default)]
-    pub mount: Mount,
+    pub mount: MountSettings,
     /// For a kept directory. It is set only once all of the directory's files are loaded into RAM.
     #[serde(default)]
     pub kept: Option<Kept>,
@@ -105,7 +105,7 @@ pub struct Swap {
 /// The record's fields for a [`Usage::Mount`].
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Mount {
+pub struct MountSettings {
     /// The mount options, in the syntax of `--mount-options`.
     pub options: String,
     /// The time between a kept directory's syncs. Zero turns periodic syncs off.
@@ -182,19 +182,19 @@ pub struct Fds {
 impl Record {
     pub fn parse(text: &str) -> anyhow::Result<Self> {
         #[derive(Deserialize)]
-        struct Versioned {
+        struct RecordVersion {
             format: u32,
         }
-        let Versioned { format } = serde_json::from_str(text).context(Damaged)?;
+        let RecordVersion { format } = serde_json::from_str(text).context(DamagedRecord)?;
         ensure!(
             format == FORMAT,
             "the device's record has format {format}, and this denseram reads only format {FORMAT}"
         );
-        serde_json::from_str(text).context(Damaged)
+        serde_json::from_str(text).context(DamagedRecord)
     }
 
-    pub fn entry(&self) -> Entry {
-        Entry {
+    pub fn entry(&self) -> RegistryEntry {
+        RegistryEntry {
             directory: self.directory.clone(),
             name: self.name.clone(),
         }
@@ -213,7 +213,7 @@ impl Record {
         backing_bytes: u64,
     ) -> MemoryPlan {
         let is_swap = self.is_swap();
-        let wanted = Wanted {
+        let wanted = RouteParameters {
             name: &self.name,
             size,
             sector_bytes: PAGE as u32,

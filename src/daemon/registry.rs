@@ -17,9 +17,9 @@ use rustix::fs::{Mode, OFlags};
 use rustix::process::geteuid;
 
 use super::is_daemon;
-use super::record::{Damaged, Record};
+use super::record::{DamagedRecord, Record};
 use crate::sys::machine::{self, Holder};
-use crate::sys::swap::is_same;
+use crate::sys::swap::is_same_file;
 
 const MAX_NAME_BYTES: usize = 32;
 const LOCK_RETRY: Duration = Duration::from_millis(5);
@@ -121,7 +121,7 @@ impl CommandLock {
                 rustix::fs::open(&path, flags, Mode::from(0o644)).with_context(trouble)?,
             );
             match file.try_lock() {
-                Ok(()) if is_named(&file, &path) => return Ok(Self { file, path }),
+                Ok(()) if is_still_linked(&file, &path) => return Ok(Self { file, path }),
                 Ok(()) => {}
                 Err(TryLockError::WouldBlock) => may_wait().map(|()| sleep(LOCK_RETRY))?,
                 Err(error) => return Err(error).with_context(trouble),
@@ -132,7 +132,7 @@ impl CommandLock {
 
 impl Drop for CommandLock {
     fn drop(&mut self) {
-        if is_named(&self.file, &self.path) {
+        if is_still_linked(&self.file, &self.path) {
             let _ = fs::remove_file(&self.path);
         }
     }
@@ -140,17 +140,17 @@ impl Drop for CommandLock {
 
 /// True if `path` still names the open file `lock`. A holder deletes the lock file just before it unlocks,
 /// so the next holder may have locked a deleted file.
-fn is_named(lock: &File, path: &Path) -> bool {
-    matches!((lock.metadata(), fs::metadata(path)), (Ok(held), Ok(named)) if is_same(&named, &held))
+fn is_still_linked(lock: &File, path: &Path) -> bool {
+    matches!((lock.metadata(), fs::metadata(path)), (Ok(held), Ok(named)) if is_same_file(&named, &held))
 }
 
 /// The files of one device in the runtime directory.
-pub struct Entry {
+pub struct RegistryEntry {
     pub directory: PathBuf,
     pub name: String,
 }
 
-impl Entry {
+impl RegistryEntry {
     pub fn new(name: &str) -> anyhow::Result<Self> {
         Ok(Self {
             directory: directory()?,
@@ -172,7 +172,7 @@ impl Entry {
                 Err(TryLockError::WouldBlock) => return Ok(None),
                 result => result?,
             }
-            if is_named(&lock, &self.path("lock")) {
+            if is_still_linked(&lock, &self.path("lock")) {
                 return Ok(Some(lock));
             }
         }
@@ -226,7 +226,7 @@ impl Entry {
             path => path?,
         };
         let lock = fs::metadata(&path)?;
-        let mut holders = machine::holders(&path, |open| is_same(open, &lock))?;
+        let mut holders = machine::holders(&path, |open| is_same_file(open, &lock))?;
         holders.retain(|holder| is_daemon(&holder.program) || holder.program.is_empty());
         Ok(holders)
     }
@@ -234,7 +234,7 @@ impl Entry {
     /// True if the device's processes are gone and its record cannot be parsed, as can happen after a
     /// crash.
     pub fn is_damaged_remnant(&self) -> bool {
-        self.load().is_err_and(|error| error.is::<Damaged>()) && self.has_ended()
+        self.load().is_err_and(|error| error.is::<DamagedRecord>()) && self.has_ended()
     }
 
     /// Opens the device's file with this `extension` for appending, and creates it if necessary.
@@ -265,7 +265,7 @@ impl Entry {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             bytes => bytes.context("cannot read the device's record")?,
         };
-        let advise = |error: anyhow::Error| match error.is::<Damaged>() {
+        let advise = |error: anyhow::Error| match error.is::<DamagedRecord>() {
             true => error.context(format!(
                 "cannot tell what {0} is; once its processes have ended, `denseram remove {0}` \
                  frees the name",

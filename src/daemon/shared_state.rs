@@ -7,7 +7,7 @@ use crate::store::SharedRegion;
 
 /// The index of a word. Other releases use the same indices, so they must never change.
 #[derive(Clone, Copy)]
-pub enum Field {
+pub enum StateField {
     /// The process id of the current keeper.
     KeeperPid = 0,
     WorkerPid = 1,
@@ -66,49 +66,49 @@ const MAX_FORMULA_BYTES: usize = (FORMULA.end - FORMULA.start) * size_of::<u64>(
 pub struct SharedState(pub SharedRegion);
 
 impl SharedState {
-    pub fn get(&self, field: Field) -> u64 {
+    pub fn get(&self, field: StateField) -> u64 {
         self.word(field).load(SeqCst)
     }
 
-    pub fn set(&self, field: Field, value: u64) {
+    pub fn set(&self, field: StateField, value: u64) {
         self.word(field).store(value, SeqCst);
     }
 
-    pub fn is_set(&self, field: Field) -> bool {
+    pub fn is_set(&self, field: StateField) -> bool {
         self.get(field) != 0
     }
 
     /// Sets the field, and returns its previous value.
-    pub fn replace(&self, field: Field, value: u64) -> u64 {
+    pub fn replace(&self, field: StateField, value: u64) -> u64 {
         self.word(field).swap(value, SeqCst)
     }
 
     /// The size that the user sees, in bytes: that of the file system, if it is smaller than the device.
     pub fn capacity(&self) -> u64 {
-        match self.get(Field::FileSystemBytes) {
+        match self.get(StateField::FileSystemBytes) {
             0 => self.0.size(),
             bytes => bytes,
         }
     }
 
     /// True if the most recently started worker has got as far as serving requests.
-    pub fn is_settled(&self) -> bool {
-        self.get(Field::LastServed) == self.get(Field::WorkersStarted)
+    pub fn latest_worker_has_served(&self) -> bool {
+        self.get(StateField::LastServed) == self.get(StateField::WorkersStarted)
     }
 
     /// Adds one to the field, and returns the new value.
-    pub fn count(&self, field: Field) -> u64 {
+    pub fn count(&self, field: StateField) -> u64 {
         self.word(field).fetch_add(1, SeqCst) + 1
     }
 
     /// Raises the field to at least `value`, and returns the new value.
-    pub fn raise(&self, field: Field, value: u64) -> u64 {
+    pub fn raise(&self, field: StateField, value: u64) -> u64 {
         self.word(field).fetch_max(value, SeqCst).max(value)
     }
 
     /// Stores the `formula` by which the limit follows the machine's `ram`. `None` makes the limit fixed.
     pub fn set_limit_formula(&self, formula: Option<&str>, ram: u64) {
-        self.set(Field::LimitRam, 0);
+        self.set(StateField::LimitRam, 0);
         let Some(formula) = formula.filter(|text| text.len() <= MAX_FORMULA_BYTES) else {
             return;
         };
@@ -120,7 +120,7 @@ impl SharedState {
         {
             word.store(u64::from_ne_bytes(bytes), SeqCst);
         }
-        self.set(Field::LimitRam, ram);
+        self.set(StateField::LimitRam, ram);
     }
 
     pub fn limit_formula(&self) -> Option<String> {
@@ -128,11 +128,11 @@ impl SharedState {
         let bytes = words
             .flat_map(|word| word.load(SeqCst).to_ne_bytes())
             .take_while(|&byte| byte != 0);
-        (self.get(Field::LimitRam) != 0)
+        (self.get(StateField::LimitRam) != 0)
             .then(|| String::from_utf8_lossy(&Vec::from_iter(bytes)).into())
     }
 
-    fn word(&self, field: Field) -> &AtomicU64 {
+    fn word(&self, field: StateField) -> &AtomicU64 {
         &self.0.owner_words()[field as usize]
     }
 }

@@ -19,7 +19,7 @@ pub(super) const UPGRADE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Why a keeper is started. The descriptor is a pidfd of the worker that starts the keeper.
 #[derive(Clone, Copy)]
-pub enum Role {
+pub enum KeeperRole {
     /// The device has no processes: it is new, or all of them have died.
     First,
     /// The previous keeper has died.
@@ -34,13 +34,13 @@ pub fn start_keeper(
     spawner: &mut Spawner,
     program: BorrowedFd,
     record: &Record,
-    role: Role,
+    role: KeeperRole,
     log: BorrowedFd,
 ) -> anyhow::Result<Pid> {
     let (word, worker) = match role {
-        Role::First => ("first", None),
-        Role::Replace(worker) => ("replace", Some(worker)),
-        Role::Succeed(worker) => ("succeed", Some(worker)),
+        KeeperRole::First => ("first", None),
+        KeeperRole::Replace(worker) => ("replace", Some(worker)),
+        KeeperRole::Succeed(worker) => ("succeed", Some(worker)),
     };
     let (json, number) = (record.to_json()?, worker.unwrap_or(-1).to_string());
     let kept: Vec<_> = record.fds.all.iter().copied().chain(worker).collect();
@@ -59,7 +59,7 @@ pub fn start_keeper(
         )
         .context("cannot start the keeper")?;
     drop(writer);
-    let timeout = matches!(role, Role::Succeed(_)).then_some(UPGRADE_TIMEOUT);
+    let timeout = matches!(role, KeeperRole::Succeed(_)).then_some(UPGRADE_TIMEOUT);
     wait_until_ready(report, timeout, || {
         let _ = rustix::process::kill_process(pid, Signal::KILL);
     })?;

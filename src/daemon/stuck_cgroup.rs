@@ -17,12 +17,12 @@ use super::log;
 use crate::sys::cgroup;
 
 /// The time between two readings of a cgroup's counters.
-const SAMPLE: Duration = Duration::from_millis(300);
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(300);
 /// Reclaim counts as stuck if it scans more than this many pages for each page that it frees.
 const MAX_SCANS_PER_PAGE: u64 = 16;
 /// The most sample intervals for which the cgroup's swap stays off. It is turned on earlier if the cgroup
 /// falls below its limit.
-const LONGEST_HOLD: u32 = 30;
+const MAX_SWAP_OFF_SAMPLES: u32 = 30;
 
 /// Turns swap off for a while in one stuck cgroup: the one that uses the most swap.
 pub fn relieve(device: &str) -> anyhow::Result<()> {
@@ -39,8 +39,8 @@ pub fn relieve(device: &str) -> anyhow::Result<()> {
         ),
     );
     fs::write(&setting, "0")?;
-    for _ in 0..LONGEST_HOLD {
-        sleep(SAMPLE);
+    for _ in 0..MAX_SWAP_OFF_SAMPLES {
+        sleep(SAMPLE_INTERVAL);
         if !is_at_limit(&directory) {
             break;
         }
@@ -59,7 +59,7 @@ fn find_stuck() -> Option<PathBuf> {
         is_at_limit(directory) && cgroup::read_number(directory, "memory.swap.max") != Some(0)
     });
     let before = Vec::from_iter(candidates.iter().map(|directory| reclaim(directory)));
-    sleep(SAMPLE);
+    sleep(SAMPLE_INTERVAL);
     let stuck = candidates
         .into_iter()
         .zip(before)

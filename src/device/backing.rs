@@ -11,13 +11,13 @@ use rustix::io::Errno;
 
 use super::{Backing, Spec, Usage, client, signatures};
 use crate::daemon::record::Record;
-use crate::daemon::registry::{self, Entry};
+use crate::daemon::registry::{self, RegistryEntry};
 use crate::size::{self, MIB};
 use crate::store::{MAX_BACKING, MIN_BACKING};
 use crate::sys::{files, machine, retry_briefly, swap};
 
 /// A backing store that has passed all checks, and may be overwritten.
-pub struct Opened {
+pub struct OpenedBacking {
     pub file: File,
     pub path: PathBuf,
     pub bytes: u64,
@@ -30,12 +30,12 @@ pub struct Opened {
 
 /// Opens and checks a backing store, and creates the file if it is missing. Existing contents are not
 /// changed.
-pub fn open(backing: &Backing, spec: &Spec) -> anyhow::Result<Opened> {
+pub fn open(backing: &Backing, spec: &Spec) -> anyhow::Result<OpenedBacking> {
     let path = resolve(&backing.path)?;
     let about = || format!("cannot use {} as backing store", path.display());
     let created = !path.exists();
     check_place(&path, spec).with_context(about)?;
-    let file = open_alone(&path, created).with_context(about)?;
+    let file = open_exclusively(&path, created).with_context(about)?;
     let opened = examine(file, &path, created, backing, spec).with_context(about);
     if created && opened.is_err() {
         let _ = fs::remove_file(&path);
@@ -65,14 +65,14 @@ pub fn check_reopens(record: &Record, keeper: u64) -> anyhow::Result<()> {
     };
     let held = fs::metadata(format!("/proc/{keeper}/fd/{fd}"))?;
     ensure!(
-        fs::metadata(path).is_ok_and(|named| swap::is_same(&named, &held)),
+        fs::metadata(path).is_ok_and(|named| swap::is_same_file(&named, &held)),
         "its backing store is no longer at {}",
         path.display()
     );
     Ok(())
 }
 
-impl Opened {
+impl OpenedBacking {
     /// Takes the backing store into use. A file is made private and allocated, and foreign signatures are
     /// erased.
     pub fn claim(&self) -> anyhow::Result<()> {
@@ -150,13 +150,13 @@ fn check_place(path: &Path, spec: &Spec) -> anyhow::Result<()> {
     for other in client::records().filter(|it| it.name != spec.name && it.has_lasting_region()) {
         let theirs = other.backing.and_then(|path| fs::metadata(path).ok());
         ensure!(
-            !(path.exists() && theirs.is_some_and(|theirs| swap::is_same(&theirs, &facts))),
+            !(path.exists() && theirs.is_some_and(|theirs| swap::is_same_file(&theirs, &facts))),
             "it is in use by the denseram device {}",
             other.name
         );
     }
     for name in registry::names()? {
-        let entry = Entry::new(&name)?;
+        let entry = RegistryEntry::new(&name)?;
         if entry.has_ended() {
             continue;
         }
@@ -173,7 +173,7 @@ fn check_place(path: &Path, spec: &Spec) -> anyhow::Result<()> {
 }
 
 /// Opens the backing store, or creates it if `created` is true. Fails if anyone else is using it.
-fn open_alone(path: &Path, created: bool) -> anyhow::Result<File> {
+fn open_exclusively(path: &Path, created: bool) -> anyhow::Result<File> {
     if !created {
         check_unused(path, &fs::metadata(path)?)?;
     }
@@ -209,7 +209,7 @@ fn examine(
     created: bool,
     backing: &Backing,
     spec: &Spec,
-) -> anyhow::Result<Opened> {
+) -> anyhow::Result<OpenedBacking> {
     let is_file = file.metadata()?.is_file();
     const IN_RAM: [u32; 2] = [0x0102_1994, 0x8584_58f6];
     let in_ram = is_file && IN_RAM.contains(&(rustix::fs::fstatfs(&file)?.f_type as u32));
@@ -253,7 +253,7 @@ fn examine(
     let warning = flaw.map(|flaw| {
         format!("the backing store's file system {flaw}, so spilling may save no memory")
     });
-    Ok(Opened {
+    Ok(OpenedBacking {
         file,
         path: path.into(),
         bytes,
@@ -276,7 +276,7 @@ fn check_unused(path: &Path, facts: &Metadata) -> anyhow::Result<()> {
     } else {
         path
     };
-    let is_it = |other: &Metadata| swap::is_same(other, facts);
+    let is_it = |other: &Metadata| swap::is_same_file(other, facts);
     let is_named = |name: &Path| {
         name.starts_with(under) && fs::metadata(name).is_ok_and(|other| is_it(&other))
     };

@@ -15,7 +15,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::{Spec, Usage, client};
 use crate::daemon::CGROUP_PREFIX;
 use crate::daemon::record::{Record, SHUTDOWN_SIGNAL};
-use crate::daemon::registry::Entry;
+use crate::daemon::registry::RegistryEntry;
 use crate::store::SharedRegion;
 use crate::sys::{cgroup, programs, systemd};
 
@@ -53,7 +53,7 @@ pub struct Placement {
 }
 
 /// Moves this process into the device's cgroup. The device's processes descend from it, and so start there.
-pub fn enter(spec: &Spec, entry: &Entry) -> Placement {
+pub fn enter(spec: &Spec, entry: &RegistryEntry) -> Placement {
     if spec.supervised {
         if spec.is_swap() {
             leave_session();
@@ -111,7 +111,7 @@ pub fn restore(record: &Record) -> anyhow::Result<()> {
     admitted.with_context(|| format!("cannot move it to {}", directory.display()))
 }
 
-fn move_out(spec: &Spec, entry: &Entry) -> anyhow::Result<Placement> {
+fn move_out(spec: &Spec, entry: &RegistryEntry) -> anyhow::Result<Placement> {
     ensure!(
         rustix::process::geteuid().is_root(),
         "only root can give it a cgroup of its own"

@@ -11,10 +11,12 @@ use anyhow::{Context, anyhow, bail, ensure};
 
 use super::sysctls::Sysctls;
 use super::{Status, Usage, file_system, hibernation, persist, revive, route, swap_share};
-use crate::daemon::protocol::{self, Changes, CheckReport, MAX_REPLY, Reply, Request, UNBOUNDED};
-use crate::daemon::record::{LOOK_SIGNAL, Record};
-use crate::daemon::registry::{self, CommandLock, Entry};
-use crate::daemon::shared_state::{Field, SharedState};
+use crate::daemon::protocol::{
+    self, Changes, CheckReport, ControlReply, ControlRequest, MAX_REPLY, UNBOUNDED,
+};
+use crate::daemon::record::{Record, STATE_CHANGED_SIGNAL};
+use crate::daemon::registry::{self, CommandLock, RegistryEntry};
+use crate::daemon::shared_state::{SharedState, StateField};
 use crate::store::SharedRegion;
 use crate::sys::{cgroup, process, swap};
 
@@ -23,12 +25,12 @@ use crate::sys::{cgroup, process, swap};
 const REPLY_TIMEOUT: Duration = Duration::from_secs(150);
 const POLL: Duration = Duration::from_millis(50);
 /// While waiting for the command lock, how often to check whether the device's processes have died.
-const LOOK_FOR_DEATH: Duration = Duration::from_secs(1);
+const LIVENESS_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The sorted names of all devices, except those whose processes are known to have ended.
 pub fn names() -> anyhow::Result<Vec<String>> {
     let mut names = registry::names()?;
-    names.retain(|name| Entry::new(name).is_ok_and(|entry| !entry.has_ended()));
+    names.retain(|name| RegistryEntry::new(name).is_ok_and(|entry| !entry.has_ended()));
     Ok(names)
 }
 
@@ -41,13 +43,13 @@ fn no_such_device(name: &str) -> anyhow::Error {
     anyhow!("there is no device named {name}; `denseram list` shows yours{whose}")
 }
 
-pub(super) fn load(entry: &Entry) -> anyhow::Result<Record> {
+pub(super) fn load(entry: &RegistryEntry) -> anyhow::Result<Record> {
     entry.load()?.ok_or_else(|| no_such_device(&entry.name))
 }
 
 /// Takes the device's command lock, which lets only one command at a time change the device.
-pub(super) fn lock(name: &str) -> anyhow::Result<(Entry, CommandLock)> {
-    let entry = Entry::new(name)?;
+pub(super) fn lock(name: &str) -> anyhow::Result<(RegistryEntry, CommandLock)> {
+    let entry = RegistryEntry::new(name)?;
     if !entry.directory.exists() {
         return Err(no_such_device(name));
     }
@@ -56,7 +58,7 @@ pub(super) fn lock(name: &str) -> anyhow::Result<(Entry, CommandLock)> {
 }
 
 /// Like [`lock`], for a command that needs the worker. If the device's processes have died, restarts them.
-pub(super) fn lock_served(name: &str) -> anyhow::Result<(Entry, CommandLock)> {
+pub(super) fn lock_served(name: &str) -> anyhow::Result<(RegistryEntry, CommandLock)> {
     let (entry, command) = lock(name)?;
     revive::ensure_served(&entry).map(|()| (entry, command))
 }
@@ -64,12 +66,12 @@ pub(super) fn lock_served(name: &str) -> anyhow::Result<(Entry, CommandLock)> {
 /// Waits for the command lock, and gives up if `may_wait` fails. A sync that holds the lock may be blocked on
 /// a device whose processes have died, so this restarts such a device while it waits.
 pub(super) fn wait_for_turn(
-    entry: &Entry,
+    entry: &RegistryEntry,
     may_wait: impl Fn() -> anyhow::Result<()>,
 ) -> anyhow::Result<CommandLock> {
     let looked = Cell::new(Instant::now());
     entry.lock_commands(|| {
-        if looked.get().elapsed() >= LOOK_FOR_DEATH {
+        if looked.get().elapsed() >= LIVENESS_CHECK_INTERVAL {
             looked.set(Instant::now());
             let may_hold_sync = |it: Record| it.kept.is_some() && it.route.outlasts_processes();
             if entry.load().ok().flatten().is_some_and(may_hold_sync) && entry.has_ended() {
@@ -83,16 +85,16 @@ pub(super) fn wait_for_turn(
 /// Every device record that can be read, including those of devices whose processes have died.
 pub(super) fn records() -> impl Iterator<Item = Record> {
     let names = registry::names().unwrap_or_default().into_iter();
-    names.filter_map(|name| Entry::new(&name).ok()?.load().ok()?)
+    names.filter_map(|name| RegistryEntry::new(&name).ok()?.load().ok()?)
 }
 
 /// What a device was created for, even if its processes have ended.
 pub fn usage(name: &str) -> anyhow::Result<Usage> {
-    Ok(load(&Entry::new(name)?)?.usage)
+    Ok(load(&RegistryEntry::new(name)?)?.usage)
 }
 
 /// The error for a device that has no process.
-pub(super) fn ended(entry: &Entry) -> anyhow::Error {
+pub(super) fn ended(entry: &RegistryEntry) -> anyhow::Error {
     let name = &entry.name;
     match entry
         .load()
@@ -112,7 +114,7 @@ pub(super) fn ended(entry: &Entry) -> anyhow::Error {
 
 /// Sends a request to the worker, and returns the reply. If a dying worker drops the request, it is sent
 /// again. Every request is harmless to repeat.
-fn ask(entry: &Entry, request: &Request) -> anyhow::Result<Reply> {
+fn ask(entry: &RegistryEntry, request: &ControlRequest) -> anyhow::Result<ControlReply> {
     let name = &entry.name;
     let mut tries = 0;
     loop {
@@ -124,29 +126,29 @@ fn ask(entry: &Entry, request: &Request) -> anyhow::Result<Reply> {
         tries += 1;
         match protocol::send(&stream, request).and_then(|()| protocol::receive(&stream, MAX_REPLY))
         {
-            Ok(Reply::Failed(why)) => bail!("{name}: {why}"),
+            Ok(ControlReply::Failed(why)) => bail!("{name}: {why}"),
             Err(error) if tries < 5 && error.kind() != ErrorKind::WouldBlock => sleep(POLL),
             reply => return reply.with_context(|| format!("{name} does not answer")),
         }
     }
 }
 
-pub(super) fn ask_status(entry: &Entry) -> anyhow::Result<Status> {
-    match ask(entry, &Request::Status)? {
-        Reply::Status(status) => Ok(*status),
+pub(super) fn ask_status(entry: &RegistryEntry) -> anyhow::Result<Status> {
+    match ask(entry, &ControlRequest::Status)? {
+        ControlReply::Status(status) => Ok(*status),
         _ => bail!("{} gave an unexpected answer", entry.name),
     }
 }
 
 /// Makes the worker update the free space that its file system reports. Any status request has that effect.
-pub(super) fn update_free_space(entry: &Entry) -> anyhow::Result<()> {
+pub(super) fn update_free_space(entry: &RegistryEntry) -> anyhow::Result<()> {
     ask_status(entry).map(drop)
 }
 
 /// The status of a device. This normally takes no lock, so that monitoring works during a long `remove`. It
 /// waits for the command lock only if the device seems to be half created or half removed.
 pub fn status(name: &str) -> anyhow::Result<Status> {
-    let entry = Entry::new(name)?;
+    let entry = RegistryEntry::new(name)?;
     let read = || anyhow::Ok((load(&entry)?, ask_status(&entry)?));
     let (record, mut status) = match read() {
         Err(_) if entry.path("command").exists() || entry.has_ended() => {
@@ -181,7 +183,7 @@ pub fn ensure_served(name: &str) -> anyhow::Result<()> {
 
 /// Changes a live device.
 pub fn set(name: &str, changes: &Changes) -> anyhow::Result<()> {
-    let request = Request::Set {
+    let request = ControlRequest::Set {
         limit: changes.limit.map(|limit| limit.unwrap_or(UNBOUNDED)),
         limit_formula: changes.limit_formula.clone(),
         algorithm: changes.algorithm.map(|algorithm| algorithm.to_string()),
@@ -217,20 +219,23 @@ pub fn set(name: &str, changes: &Changes) -> anyhow::Result<()> {
 
 /// Fails, with the reason, unless the disk could be given this size.
 pub fn check_resize(name: &str, bytes: u64) -> anyhow::Result<()> {
-    file_system::check_growth(&load(&Entry::new(name)?)?, bytes).map(drop)
+    file_system::check_growth(&load(&RegistryEntry::new(name)?)?, bytes).map(drop)
 }
 
 /// Sets the time between syncs, and restarts the countdown to the next sync.
-fn set_sync_interval(entry: &Entry, interval: Duration) -> anyhow::Result<()> {
+fn set_sync_interval(entry: &RegistryEntry, interval: Duration) -> anyhow::Result<()> {
     // A keeper from an earlier release would not notice the new interval.
     hand_over_unless_ours(entry)?;
     let mut record = load(entry)?;
     record.mount.sync_interval = interval;
     entry.save(&record)?;
     let state = SharedState(SharedRegion::attach(record.region)?);
-    state.set(Field::SyncInterval, interval.as_secs() + 1);
-    state.set(Field::NextSync, 0);
-    process::signal(state.get(Field::KeeperPid) as i32, LOOK_SIGNAL);
+    state.set(StateField::SyncInterval, interval.as_secs() + 1);
+    state.set(StateField::NextSync, 0);
+    process::signal(
+        state.get(StateField::KeeperPid) as i32,
+        STATE_CHANGED_SIGNAL,
+    );
     Ok(())
 }
 
@@ -242,22 +247,22 @@ pub fn mounted_on(directory: &Path) -> Option<String> {
 
 /// Compresses a device's data as densely as possible, reporting progress in thousandths.
 pub fn compact(name: &str, progress: impl Fn(u32)) -> anyhow::Result<()> {
-    follow(name, &Request::Compact, progress).map(drop)
+    run_worker_job(name, &ControlRequest::Compact, progress).map(drop)
 }
 
 /// Has a device check its invariants and read every page, reporting progress in thousandths.
 pub fn check(name: &str, progress: impl Fn(u32)) -> anyhow::Result<CheckReport> {
-    match follow(name, &Request::Check, progress)? {
-        Reply::Checked(report) => Ok(report),
+    match run_worker_job(name, &ControlRequest::Check, progress)? {
+        ControlReply::Checked(report) => Ok(report),
         _ => bail!("{name} gave an unexpected answer"),
     }
 }
 
 /// Moves the pages that have been unused for `idle` to flash, reporting progress in thousandths.
 pub fn write_back(name: &str, idle: Duration, progress: impl Fn(u32)) -> anyhow::Result<()> {
-    follow(
+    run_worker_job(
         name,
-        &Request::WriteBack {
+        &ControlRequest::WriteBack {
             idle_seconds: idle.as_secs(),
         },
         progress,
@@ -267,7 +272,11 @@ pub fn write_back(name: &str, idle: Duration, progress: impl Fn(u32)) -> anyhow:
 
 /// Starts `job`, and polls until it has finished. The worker runs one job at a time. The command lock is
 /// released between polls, so other commands can run meanwhile.
-fn follow(name: &str, job: &Request, progress: impl Fn(u32)) -> anyhow::Result<Reply> {
+fn run_worker_job(
+    name: &str,
+    job: &ControlRequest,
+    progress: impl Fn(u32),
+) -> anyhow::Result<ControlReply> {
     let (mut request, region) = (job.clone(), load(&lock_served(name)?.0)?.region);
     loop {
         let (entry, command) = lock(name)?;
@@ -278,14 +287,14 @@ fn follow(name: &str, job: &Request, progress: impl Fn(u32)) -> anyhow::Result<R
         let reply = ask(&entry, &request)?;
         drop(command);
         request = match reply {
-            Reply::Underway {
+            ControlReply::Underway {
                 ticket,
                 thousandths,
             } => {
                 progress(thousandths);
-                Request::Progress { ticket }
+                ControlRequest::Progress { ticket }
             }
-            Reply::AskAgain => job.clone(),
+            ControlReply::AskAgain => job.clone(),
             last => return Ok(last),
         };
         sleep(POLL);
@@ -299,16 +308,16 @@ pub fn upgrade(name: &str) -> anyhow::Result<()> {
 }
 
 /// Upgrades the device, unless this executable already serves it. The caller holds the command lock.
-pub(super) fn hand_over_unless_ours(entry: &Entry) -> anyhow::Result<()> {
+pub(super) fn hand_over_unless_ours(entry: &RegistryEntry) -> anyhow::Result<()> {
     let program = |process: &str| std::fs::metadata(format!("/proc/{process}/exe"));
     let keeper = ask_status(entry)?.keeper_pid.to_string();
-    match swap::is_same(&program(&keeper)?, &program("self")?) {
+    match swap::is_same_file(&program(&keeper)?, &program("self")?) {
         true => Ok(()),
         false => hand_over(entry),
     }
 }
 
-fn hand_over(entry: &Entry) -> anyhow::Result<()> {
+fn hand_over(entry: &RegistryEntry) -> anyhow::Result<()> {
     let (name, before) = (&entry.name, ask_status(entry)?);
     let is_swap = matches!(load(entry)?.usage, Usage::Swap { .. });
     // An older release may not have forbidden hibernation, or set the kernel's settings for swap.
@@ -316,7 +325,7 @@ fn hand_over(entry: &Entry) -> anyhow::Result<()> {
     if let Some(Err(why)) = is_swap.then(prepare) {
         super::warn(route::unprepared(&why));
     }
-    ask(entry, &Request::Upgrade)?;
+    ask(entry, &ControlRequest::Upgrade)?;
     // The old worker takes no further request, so this status comes from the next worker.
     let after = ask_status(entry)?;
     ensure!(
@@ -336,7 +345,7 @@ fn hand_over(entry: &Entry) -> anyhow::Result<()> {
 
 /// Waits until a device has been removed. If all of its processes die meanwhile, restarts them.
 pub fn wait_until_gone(name: &str) -> anyhow::Result<()> {
-    let entry = Entry::new(name)?;
+    let entry = RegistryEntry::new(name)?;
     let region = || anyhow::Ok(entry.load()?.map(|record| record.region));
     let ours = region()?;
     loop {

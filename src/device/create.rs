@@ -16,17 +16,17 @@ use anyhow::{Context, anyhow};
 use rustix::process::{WaitOptions, waitpid};
 
 use super::file_system::{self, mount_point};
-use super::launch::{self, Launch};
+use super::launch::{self, KeeperLaunch};
 use super::sysctls::Sysctls;
 use super::{
     Force, Spec, Usage, backing, cgroup, checks, client, hibernation, persist, recovery_unit,
     remove, revive, route, swap_area, swap_share,
 };
 use crate::daemon::probe::{self, Probe};
-use crate::daemon::record::{FORMAT, Mount, Record, Swap};
-use crate::daemon::registry::Entry;
+use crate::daemon::record::{FORMAT, MountSettings, Record, Swap};
+use crate::daemon::registry::RegistryEntry;
 use crate::daemon::shared_state::SharedState;
-use crate::serve::Created;
+use crate::serve::CreatedRoute;
 use crate::size;
 use crate::store::{Options, SharedRegion};
 use crate::sys::systemd::JournalClosed;
@@ -56,7 +56,7 @@ fn create_unless(spec: &Spec, interrupted: &AtomicBool) -> anyhow::Result<String
         false => Ok(()),
     };
     // The parent and the child both hold the command lock, and whichever ends last cleans it up.
-    let entry = Entry::new(&spec.name)?;
+    let entry = RegistryEntry::new(&spec.name)?;
     let command = client::wait_for_turn(&entry, check)?;
     if let Some(device) = resume(spec, &entry)? {
         return Ok(device);
@@ -104,7 +104,7 @@ fn create_unless(spec: &Spec, interrupted: &AtomicBool) -> anyhow::Result<String
 /// If a device of this name has data but no processes, restarts it, since a new device would destroy that
 /// data. Returns its address if it matches `spec`, and fails if it does not. `None` if there is no such
 /// device.
-fn resume(spec: &Spec, entry: &Entry) -> anyhow::Result<Option<String>> {
+fn resume(spec: &Spec, entry: &RegistryEntry) -> anyhow::Result<Option<String>> {
     let dead = entry.load().ok().flatten().filter(|_| entry.has_ended());
     let Some((state, record)) = dead.and_then(|it| Some((revive::lasting_state(&it)?, it))) else {
         return Ok(None);
@@ -155,12 +155,12 @@ fn build_for(spec: &Spec, mut parent: UnixStream) {
 /// Everything that has been created so far, so that a failure can undo it.
 #[derive(Default)]
 struct Builder {
-    name: Option<(Entry, File)>,
+    name: Option<(RegistryEntry, File)>,
     cgroup: Option<PathBuf>,
     new_backing: Option<PathBuf>,
     sysctls: Option<Sysctls>,
     record: Option<Record>,
-    launch: Launch,
+    launch: KeeperLaunch,
 }
 
 impl Builder {
@@ -168,7 +168,7 @@ impl Builder {
         let spec = &checks::checked(spec)?;
         let swap = spec.is_swap();
         let lock = self.take_name(&spec.name)?;
-        let entry = Entry::new(&spec.name)?;
+        let entry = RegistryEntry::new(&spec.name)?;
         // Check the mount point only after taking the name, which unmounts what a dead device has left there.
         let mut _closed = None;
         if let Usage::Mount(directory) = &spec.usage {
@@ -198,7 +198,7 @@ impl Builder {
         let mut fds = self.launch.open_common(&entry, lock)?;
         self.sysctls = swap.then(|| Sysctls::lock(&entry.directory)).transpose()?;
         let whole = &spec.whole();
-        let Created {
+        let CreatedRoute {
             route,
             fd,
             address: device,
@@ -228,7 +228,7 @@ impl Builder {
             },
             device,
             device_number: 0,
-            mount: Mount {
+            mount: MountSettings {
                 options: spec.file_system.mount_options.clone(),
                 sync_interval: spec.file_system.persist.unwrap_or_default(),
                 ends_when_unmounted: spec.file_system.ends_when_unmounted,
@@ -254,7 +254,7 @@ impl Builder {
         &mut self,
         spec: &Spec,
         record: &mut Record,
-        backing: Option<backing::Opened>,
+        backing: Option<backing::OpenedBacking>,
         kernel: Option<anyhow::Result<probe::Kernel>>,
         publishing: Option<OwnedFd>,
     ) -> anyhow::Result<()> {
@@ -319,7 +319,7 @@ impl Builder {
     }
 
     fn take_name(&mut self, name: &str) -> anyhow::Result<File> {
-        let entry = Entry::new(name)?;
+        let entry = RegistryEntry::new(name)?;
         // Check the control socket too, in case a cleaner of temporary files has deleted the lock file.
         let Some(lock) = entry.lock_once_ended()?.filter(|_| entry.has_ended()) else {
             return Err(name_is_taken(name));
@@ -337,7 +337,7 @@ impl Builder {
     }
 
     fn undo(mut self) {
-        self.launch = Launch::default();
+        self.launch = KeeperLaunch::default();
         let Some((entry, _lock)) = &self.name else {
             return;
         };
@@ -391,7 +391,7 @@ fn turn_swap_on(
 fn make_region(
     spec: &Spec,
     record: &mut Record,
-    backing: Option<&backing::Opened>,
+    backing: Option<&backing::OpenedBacking>,
 ) -> anyhow::Result<SharedRegion> {
     let key = segments::free_key();
     let options = Options::new(spec.whole().size)
@@ -400,7 +400,7 @@ fn make_region(
     let options = spec
         .limit
         .map_or(options.clone(), |limit| options.limit(limit));
-    backing.map(backing::Opened::claim).transpose()?;
+    backing.map(backing::OpenedBacking::claim).transpose()?;
     let made = SharedRegion::create(
         &options,
         backing.map(|backing| (&backing.file, backing.bytes)),

@@ -10,8 +10,8 @@ use super::{Spec, route, stable_name};
 use crate::daemon::memory_plan::MemoryPlan;
 use crate::daemon::probe::{Kernel, Probe};
 use crate::daemon::record::{Fds, Record};
-use crate::daemon::registry::Entry;
-use crate::daemon::shared_state::{Field, SharedState};
+use crate::daemon::registry::RegistryEntry;
+use crate::daemon::shared_state::{SharedState, StateField};
 use crate::daemon::{may_use_real_time, startup};
 use crate::sys::process::{self, Spawner};
 use crate::sys::watermarks;
@@ -22,9 +22,9 @@ const NO_REAL_TIME: &str = "real-time scheduling is refused, so swap runs at the
 
 /// The descriptors that the keeper will inherit.
 #[derive(Default)]
-pub struct Launch(Vec<OwnedFd>);
+pub struct KeeperLaunch(Vec<OwnedFd>);
 
-impl Launch {
+impl KeeperLaunch {
     pub fn hold(&mut self, fd: impl Into<OwnedFd>) -> RawFd {
         let fd = fd.into();
         let number = fd.as_raw_fd();
@@ -34,7 +34,7 @@ impl Launch {
 
     /// Opens the descriptors that every device has, except the route's. `lock` is the lock on the device's
     /// name.
-    pub fn open_common(&mut self, entry: &Entry, lock: File) -> anyhow::Result<Fds> {
+    pub fn open_common(&mut self, entry: &RegistryEntry, lock: File) -> anyhow::Result<Fds> {
         let (mailbox_in, mailbox_out) = UnixDatagram::pair()?;
         self.hold(lock);
         // When the last process closes this file, a systemd path unit runs `denseram recover`.
@@ -93,14 +93,18 @@ impl Launch {
 
     /// Starts the keeper of a [saved](Self::save) record, and returns once a worker serves.
     pub fn start(&mut self, record: &Record, state: &SharedState) -> anyhow::Result<()> {
-        for field in [Field::StandbyPid, Field::StandbyBytes, Field::SupplierBytes] {
+        for field in [
+            StateField::StandbyPid,
+            StateField::StandbyBytes,
+            StateField::SupplierBytes,
+        ] {
             state.set(field, 0);
         }
         let started = startup::start_keeper(
             &mut Spawner::new()?,
             File::open("/proc/self/exe")?.as_fd(),
             record,
-            startup::Role::First,
+            startup::KeeperRole::First,
             open_log(record)?.as_fd(),
         );
         // Close our copies of the descriptors. If the device's processes die, our copies must not keep the

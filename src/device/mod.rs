@@ -41,7 +41,7 @@ pub use revive::{orphaned_regions, revive, status_while_dead};
 pub use route::{check_fuse, check_nbd_device, check_ublk};
 pub use spec::{
     Attach, Backing, DEFAULT_MOUNT_SIZE, DEFAULT_PRIORITY, DEFAULT_SECTOR_BYTES,
-    DEFAULT_SYNC_INTERVAL, FileSystem, Spec, default_swap_size,
+    DEFAULT_SYNC_INTERVAL, FileSystemSpec, Spec, default_swap_size,
 };
 
 pub use crate::daemon::probe::check as check_probe;

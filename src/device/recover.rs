@@ -6,15 +6,15 @@
 
 use super::{cgroup, client, file_system, recovery_unit, revive, swap_by_hand, swap_share};
 use crate::daemon::leave_own_cgroup;
-use crate::daemon::registry::Entry;
-use crate::daemon::shared_state::{Field, SharedState};
+use crate::daemon::registry::RegistryEntry;
+use crate::daemon::shared_state::{SharedState, StateField};
 use crate::store::SharedRegion;
 use crate::sys::process;
 
 /// Recovers the device `name`. If `region` is given, the device must still have that region id. This keeps a
 /// late call from acting on a newer device with the same name.
 pub fn recover(name: &str, region: Option<i32>) -> anyhow::Result<()> {
-    let is_meant = |entry: &Entry| {
+    let is_same_device = |entry: &RegistryEntry| {
         let now = entry.load().ok().flatten().map(|record| record.region);
         region.is_none() || now == region
     };
@@ -23,7 +23,7 @@ pub fn recover(name: &str, region: Option<i32>) -> anyhow::Result<()> {
         region.inspect(|&region| recovery_unit::remove(name, region));
         Ok(())
     };
-    if !is_meant(&Entry::new(name)?) {
+    if !is_same_device(&RegistryEntry::new(name)?) {
         return leave();
     }
     // Drop the scheduling, I/O flusher flag and cgroup that are inherited from a keeper. Staying in the
@@ -33,16 +33,16 @@ pub fn recover(name: &str, region: Option<i32>) -> anyhow::Result<()> {
     leave_own_cgroup();
 
     let (entry, _command) = client::lock(name)?;
-    if !is_meant(&entry) {
+    if !is_same_device(&entry) {
         return leave();
     }
     revive::ensure_served(&entry)?;
     let record = client::load(&entry)?;
     let state = SharedState(SharedRegion::attach(record.region)?);
-    let asked = state.get(Field::RecoveriesAsked);
+    let asked = state.get(StateField::RecoveriesAsked);
     file_system::thaw(&record);
     let followed = swap_by_hand::follow(&record).and_then(|()| swap_share::fit_area(&record));
     cgroup::restore(&client::load(&entry)?).and(followed)?;
-    state.set(Field::RecoveriesDone, asked);
+    state.set(StateField::RecoveriesDone, asked);
     Ok(())
 }

@@ -12,7 +12,7 @@ use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change};
 use super::file_system::{self, Unattached, umount_helper};
 use super::{Force, Usage, client, persist, swap_area};
 use crate::daemon::record::Record;
-use crate::daemon::registry::Entry;
+use crate::daemon::registry::RegistryEntry;
 use crate::size;
 use crate::sys::machine;
 use crate::sys::systemd::JournalClosed;
@@ -105,7 +105,7 @@ impl Release<'_> {
             let other = other.display();
             bail!("{name} is mounted on {other}; unmount that first");
         }
-        let holders = || machine::holders(Path::new("/dev"), |open| swap::is_same(open, node));
+        let holders = || machine::holders(Path::new("/dev"), |open| swap::is_same_file(open, node));
         retry_briefly(|| match holders()?.first() {
             Some(holder) => bail!("{name} is open in {holder}; close it there first"),
             None => Ok(()),
@@ -203,6 +203,6 @@ pub fn unmount_passed(
     name: &str,
     unmount: impl FnOnce() -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let restore = unmount_parts(&client::load(&Entry::new(name)?)?)?;
+    let restore = unmount_parts(&client::load(&RegistryEntry::new(name)?)?)?;
     unmount().inspect_err(|_| restore())
 }

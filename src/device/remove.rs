@@ -18,18 +18,18 @@ use super::sysctls::Sysctls;
 use super::{Usage, client, file_system, hibernation, persist, recovery_unit, revive, stable_name};
 use crate::daemon::is_daemon;
 use crate::daemon::record::Record;
-use crate::daemon::registry::Entry;
+use crate::daemon::registry::RegistryEntry;
 use crate::serve::Teardown;
 use crate::sys::ext4::DirtyLimit;
 use crate::sys::{cgroup, machine, swap};
 
 const PAUSE: Duration = Duration::from_millis(5);
-const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
+const USAGE_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How long to give a `swapoff` thread to open the device, before the device is stopped.
-const TO_OPEN_SWAP: Duration = Duration::from_secs(1);
+const SWAPOFF_OPEN_WAIT: Duration = Duration::from_secs(1);
 /// The pause between attempts to remove a kept directory. It is long because each attempt writes to the disk
 /// underneath.
-const BETWEEN_SYNCS: Duration = Duration::from_secs(3);
+const SYNC_RETRY_PAUSE: Duration = Duration::from_secs(3);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// Whether to remove a kept directory even though its changes cannot be synced.
@@ -60,13 +60,13 @@ pub fn end(name: &str) -> anyhow::Result<()> {
 /// Like [`remove`], but first waits for others to unmount the device or to turn its swap off. If `region` is
 /// given, a later device with the same name and another region is left alone.
 pub fn remove_once_unused(name: &str, region: Option<i32>) -> anyhow::Result<()> {
-    let is_meant = |record: &Record| region.is_none_or(|region| record.region == region);
-    let check = |entry: &Entry, record: &Record| {
-        ensure!(is_meant(record) && is_ours_to_end(record)?);
+    let is_same_device = |record: &Record| region.is_none_or(|region| record.region == region);
+    let check = |entry: &RegistryEntry, record: &Record| {
+        ensure!(is_same_device(record) && is_ours_to_end(record)?);
         check_no_clients(entry, record)
     };
     let mut is_first = true;
-    while let Some(record) = Entry::new(name)?.load()?.filter(is_meant) {
+    while let Some(record) = RegistryEntry::new(name)?.load()?.filter(is_same_device) {
         let outcome = match is_ours_to_end(&record)? {
             true => match remove_after(name, Force::AtShutdown, check) {
                 Ok(()) => break,
@@ -78,8 +78,8 @@ pub fn remove_once_unused(name: &str, region: Option<i32>) -> anyhow::Result<()>
         };
         is_first = false;
         match outcome {
-            Err(_) if record.kept.is_some() => sleep(BETWEEN_SYNCS),
-            _ => sleep(BETWEEN_LOOKS),
+            Err(_) if record.kept.is_some() => sleep(SYNC_RETRY_PAUSE),
+            _ => sleep(USAGE_POLL_INTERVAL),
         }
     }
     Ok(())
@@ -89,20 +89,20 @@ pub fn remove_once_unused(name: &str, region: Option<i32>) -> anyhow::Result<()>
 /// while another namespace still has the mount, or while the disk underneath is full. If `region` is given, a
 /// later device with the same name is left alone.
 pub fn remove_once_unmounted(name: &str, region: Option<i32>) -> anyhow::Result<()> {
-    let is_meant = |record: &Record| region.is_none_or(|region| record.region == region);
+    let is_same_device = |record: &Record| region.is_none_or(|region| record.region == region);
     let is_unmounted =
         |record: &Record| machine::mounts_of(record.device_number).is_ok_and(|it| it.is_empty());
-    let check = |_: &Entry, record: &Record| {
-        ensure!(is_meant(record) && is_unmounted(record));
+    let check = |_: &RegistryEntry, record: &Record| {
+        ensure!(is_same_device(record) && is_unmounted(record));
         Ok(())
     };
-    let mut pause = BETWEEN_LOOKS;
-    while let Some(record) = Entry::new(name)?.load()?.filter(is_meant) {
+    let mut pause = USAGE_POLL_INTERVAL;
+    while let Some(record) = RegistryEntry::new(name)?.load()?.filter(is_same_device) {
         if is_unmounted(&record) {
             let Err(error) = remove_after(name, Force::No, check) else {
                 break;
             };
-            if pause == BETWEEN_LOOKS {
+            if pause == USAGE_POLL_INTERVAL {
                 super::warn(format_args!(
                     "{name} is unmounted, but stays for now: {error:#}"
                 ));
@@ -127,7 +127,7 @@ fn is_ours_to_end(record: &Record) -> anyhow::Result<bool> {
 fn remove_after(
     name: &str,
     force: Force,
-    check: impl Fn(&Entry, &Record) -> anyhow::Result<()>,
+    check: impl Fn(&RegistryEntry, &Record) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
     let (entry, _command) = client::lock(name)?;
     if !entry.is_damaged_remnant() {
@@ -158,7 +158,7 @@ fn remove_after(
 
 /// Restarts a dead device before its removal, if its data is still needed: to sync a kept directory, to swap
 /// programs' pages back in, or to answer waiting requests.
-fn serve_for_removal(entry: &Entry, force: Force) -> anyhow::Result<()> {
+fn serve_for_removal(entry: &RegistryEntry, force: Force) -> anyhow::Result<()> {
     let record = client::load(entry)?;
     let is_needed = record.kept.is_some() || record.route.outlasts_processes();
     if !is_needed || revive::lasting_state(&record).is_none() {
@@ -178,7 +178,7 @@ fn serve_for_removal(entry: &Entry, force: Force) -> anyhow::Result<()> {
 
 /// Fails if an NBD export has clients. Retries for a second, because a client that has just closed its socket
 /// is still counted for a moment.
-fn check_no_clients(entry: &Entry, record: &Record) -> anyhow::Result<()> {
+fn check_no_clients(entry: &RegistryEntry, record: &Record) -> anyhow::Result<()> {
     if record.route.frontend().is_block_device() {
         return Ok(());
     }
@@ -206,7 +206,7 @@ fn check_no_clients(entry: &Entry, record: &Record) -> anyhow::Result<()> {
 
 /// Removes everything that `record` describes, except the files in the runtime directory.
 pub(super) fn tear_down(
-    entry: &Entry,
+    entry: &RegistryEntry,
     record: &Record,
     held_bytes: u64,
     force: Force,
@@ -276,7 +276,7 @@ pub(super) fn fail_requests(record: &Record) {
     let device = PathBuf::from(&record.device);
     let turning_off = record.is_swap().then(|| {
         let turning_off = std::thread::spawn(move || swap::turn_off(&device));
-        sleep(TO_OPEN_SWAP);
+        sleep(SWAPOFF_OPEN_WAIT);
         turning_off
     });
     let _ = record.route.frontend().tear_down(&Teardown {
@@ -305,7 +305,7 @@ pub(super) fn remove_cgroup(directory: &Path) {
 
 /// Kills the device's processes, and waits until none is left. They restart each other, so all of them get
 /// SIGSTOP before any gets SIGKILL.
-pub(super) fn end_processes(entry: &Entry) -> anyhow::Result<()> {
+pub(super) fn end_processes(entry: &RegistryEntry) -> anyhow::Result<()> {
     let mut clear_rounds = 0;
     for _ in 0..6000 {
         let holders = entry.processes()?;

@@ -12,13 +12,13 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 
-use super::launch::{self, Launch};
+use super::launch::{self, KeeperLaunch};
 use super::{Spec, Status, Usage, backing, client, file_system, persist, remove, route, swap_area};
 use crate::daemon::probe::Kernel;
 use crate::daemon::record::Record;
-use crate::daemon::registry::Entry;
-use crate::daemon::shared_state::{Field, SharedState};
-use crate::serve::{Created, Teardown};
+use crate::daemon::registry::RegistryEntry;
+use crate::daemon::shared_state::{SharedState, StateField};
+use crate::serve::{CreatedRoute, Teardown};
 use crate::store::SharedRegion;
 use crate::sys::{cgroup, machine, memory, segments};
 
@@ -34,14 +34,14 @@ pub fn lasting_state(record: &Record) -> Option<SharedState> {
     let region = record.has_lasting_region().then_some(record.region)?;
     let state = SharedState(SharedRegion::attach(region).ok()?);
     let was_made = match record.usage {
-        Usage::Mount(_) => Field::FileSystem,
-        _ => Field::WorkersServed,
+        Usage::Mount(_) => StateField::FileSystem,
+        _ => StateField::WorkersServed,
     };
     state.is_set(was_made).then_some(state)
 }
 
 /// Restarts the device if its processes have died. The caller holds the command lock.
-pub fn ensure_served(entry: &Entry) -> anyhow::Result<()> {
+pub fn ensure_served(entry: &RegistryEntry) -> anyhow::Result<()> {
     client::load(entry)?;
     if entry.lock_once_ended()?.is_some() && entry.has_ended() {
         serve_again(entry)?;
@@ -52,7 +52,7 @@ pub fn ensure_served(entry: &Entry) -> anyhow::Result<()> {
 }
 
 /// Restarts a device whose processes have died. If that fails, the device's requests are failed permanently.
-pub fn serve_again(entry: &Entry) -> anyhow::Result<()> {
+pub fn serve_again(entry: &RegistryEntry) -> anyhow::Result<()> {
     let record = client::load(entry)?;
     let name = &entry.name;
     let outcome = match lasting_state(&record) {
@@ -77,7 +77,7 @@ pub fn serve_again(entry: &Entry) -> anyhow::Result<()> {
 
 /// Starts the processes, with a few retries. Failing the device's requests cannot be undone, so a temporary
 /// error must not lead to that.
-fn try_starting(entry: &Entry) -> anyhow::Result<()> {
+fn try_starting(entry: &RegistryEntry) -> anyhow::Result<()> {
     for pause in RETRY_PAUSES {
         match start_processes(entry) {
             Err(_) if entry.has_ended() => std::thread::sleep(pause),
@@ -89,7 +89,7 @@ fn try_starting(entry: &Entry) -> anyhow::Result<()> {
 
 /// Runs [`revive`] in a separate process, because `revive` changes the session and the cgroup of its caller
 /// for the device's processes to inherit.
-pub fn start_processes(entry: &Entry) -> anyhow::Result<()> {
+pub fn start_processes(entry: &RegistryEntry) -> anyhow::Result<()> {
     let output = Command::new("/proc/self/exe")
         .arg0("denseram")
         .args(["recover", "--start-processes", &entry.name])
@@ -109,7 +109,7 @@ pub fn start_processes(entry: &Entry) -> anyhow::Result<()> {
 /// Starts the processes of a device that has none, from its saved record.
 pub fn revive(name: &str) -> anyhow::Result<()> {
     let _ = rustix::process::setsid();
-    let entry = Entry::new(name)?;
+    let entry = RegistryEntry::new(name)?;
     // The record names files to open and programs to run, so trust only a record of our own user.
     ensure!(
         fs::metadata(&entry.directory)?.uid() == rustix::process::geteuid().as_raw(),
@@ -133,7 +133,7 @@ pub fn revive(name: &str) -> anyhow::Result<()> {
             .context("cannot lock it in RAM; swap needs CAP_IPC_LOCK")?;
     }
 
-    let mut launch = Launch::default();
+    let mut launch = KeeperLaunch::default();
     let backing = record
         .backing
         .as_deref()
@@ -159,7 +159,10 @@ pub fn revive(name: &str) -> anyhow::Result<()> {
     record.fds.backing = backing.map(|file| launch.hold(file));
     (record.route, record.device) = (created.route, created.address);
     if is_new_route {
-        state.set(Field::ServedBeforeRoute, state.get(Field::WorkersServed));
+        state.set(
+            StateField::ServedBeforeRoute,
+            state.get(StateField::WorkersServed),
+        );
     }
     let plan = record.plan_for(
         spec.size,
@@ -204,7 +207,7 @@ fn socket_access(record: &Record) -> Option<(PathBuf, fs::Metadata)> {
 
 /// Makes a new route of the same kind. A dead file system stays mounted until [`remount`], and refuses
 /// writes. If it were unmounted, programs would write to the directory underneath.
-fn replace_route(spec: &Spec, record: &mut Record) -> anyhow::Result<Created> {
+fn replace_route(spec: &Spec, record: &mut Record) -> anyhow::Result<CreatedRoute> {
     ensure!(
         !record.is_swap(),
         "the kernel no longer has its block device"
@@ -231,7 +234,7 @@ pub fn end_route(dead: &Record, release: &dyn Fn() -> anyhow::Result<()>) -> any
 
 /// Attaches a new probe. Slots that were freed while there was no probe stay unmarked, which only wastes
 /// memory.
-fn attach_probe(launch: &mut Launch, record: &mut Record, size: u64) -> anyhow::Result<()> {
+fn attach_probe(launch: &mut KeeperLaunch, record: &mut Record, size: u64) -> anyhow::Result<()> {
     let kernel = Kernel::examine()?;
     ensure!(
         kernel.follows_device(),
@@ -260,7 +263,7 @@ fn remount(mut record: Record) -> anyhow::Result<()> {
     }
     end_route(&dead, &|| file_system::take_over_mounts(&dead, &record))?;
     let state = SharedState(SharedRegion::attach(record.region)?);
-    state.set(Field::FileSystem, record.device_number);
+    state.set(StateField::FileSystem, record.device_number);
     entry.save(&record)?;
     client::update_free_space(&entry)
 }
@@ -268,7 +271,9 @@ fn remount(mut record: Record) -> anyhow::Result<()> {
 /// A partial status for a device whose processes have died and whose data is still in RAM. `None` for any
 /// other device.
 pub fn status_while_dead(name: &str) -> Option<Status> {
-    let entry = Entry::new(name).ok().filter(Entry::has_ended)?;
+    let entry = RegistryEntry::new(name)
+        .ok()
+        .filter(RegistryEntry::has_ended)?;
     let record = entry.load().ok()??;
     let state = lasting_state(&record)?;
     let region = &state.0;

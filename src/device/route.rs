@@ -5,12 +5,12 @@ use anyhow::{Context, bail};
 use super::sysctls::Sysctls;
 use super::{Attach, Spec, Usage};
 use crate::daemon::may_use_real_time;
-use crate::serve::{Created, Wanted, fuse, nbd, nbd_device, ublk};
+use crate::serve::{CreatedRoute, RouteParameters, fuse, nbd, nbd_device, ublk};
 use crate::store::PAGE;
 
-pub fn wanted(spec: &Spec) -> Wanted<'_> {
+pub fn wanted(spec: &Spec) -> RouteParameters<'_> {
     let is_swap = spec.is_swap();
-    Wanted {
+    RouteParameters {
         name: &spec.name,
         size: spec.size,
         sector_bytes: spec.sector_bytes,
@@ -25,8 +25,8 @@ pub fn wanted(spec: &Spec) -> Wanted<'_> {
 ///
 /// Swap is allowed only on ublk or the NBD driver. A loop device and FUSE allocate memory without bound while
 /// they serve a request, and would deadlock when memory runs out.
-pub(super) fn create(spec: &Spec, sysctls: Option<&Sysctls>) -> anyhow::Result<Created> {
-    let wanted @ Wanted { is_swap, .. } = wanted(spec);
+pub(super) fn create(spec: &Spec, sysctls: Option<&Sysctls>) -> anyhow::Result<CreatedRoute> {
+    let wanted @ RouteParameters { is_swap, .. } = wanted(spec);
     let on_ublk = || {
         let mut created = ublk::create(wanted)?;
         if let Some(Err(why)) = sysctls.map(Sysctls::prepare) {
@@ -80,5 +80,5 @@ pub fn check_nbd_device() -> anyhow::Result<()> {
 
 /// Like [`check_ublk`], for FUSE and loop devices.
 pub fn check_fuse() -> anyhow::Result<()> {
-    fuse::Mount::new(PAGE as u64).map(drop)
+    fuse::FuseMount::new(PAGE as u64).map(drop)
 }

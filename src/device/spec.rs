@@ -55,7 +55,7 @@ pub struct Spec {
     /// The block device's logical block size in bytes, which is its smallest request.
     pub sector_bytes: u32,
     /// For [`Usage::Mount`].
-    pub file_system: FileSystem,
+    pub file_system: FileSystemSpec,
     /// The flash that it moves pages to when RAM is short.
     pub backing: Option<Backing>,
 }
@@ -90,7 +90,7 @@ impl Spec {
             sector_bytes: Some(record.sector_bytes)
                 .filter(|&bytes| bytes > 0)
                 .unwrap_or(DEFAULT_SECTOR_BYTES),
-            file_system: FileSystem {
+            file_system: FileSystemSpec {
                 mount_options: record.mount.options.clone(),
                 mkfs_options: String::new(),
                 pass_through: Vec::new(),
@@ -127,7 +127,7 @@ impl Spec {
 
 /// How a disk is made and mounted.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct FileSystem {
+pub struct FileSystemSpec {
     /// Accepted by [`check_mount_options`](super::check_mount_options).
     pub mount_options: String,
     /// Accepted by [`check_mkfs_options`](super::check_mkfs_options).

@@ -11,7 +11,7 @@ use crate::daemon::probe::{Probe, as_arming_thread, self_test};
 use crate::daemon::record::Record;
 use crate::serve::Route;
 use crate::size::{self, MIB};
-use crate::sys::block::Queue;
+use crate::sys::block::SysfsQueue;
 use crate::sys::machine::ProcFile;
 use crate::sys::swap::Area;
 use crate::sys::{block, cgroup, machine, swap};
@@ -32,7 +32,7 @@ pub fn deepen_queue(device: &Path, route: &Route) -> anyhow::Result<()> {
     if matches!(route, Route::Ublk(_)) && machine::has_multi_gen_lru() {
         return Ok(());
     }
-    Queue::of(device.file_name().unwrap_or_default())
+    SysfsQueue::of(device.file_name().unwrap_or_default())
         .set_scheduler("mq-deadline", QUEUED_REQUESTS)
         .context("swap will be slow, and may have a program killed early, without the mq-deadline I/O scheduler")
 }
@@ -54,7 +54,9 @@ pub fn turn_on(
     priority: i16,
     probe: Option<Probe>,
 ) -> anyhow::Result<Option<String>> {
-    let verdict = probe.as_ref().map(|probe| prove(record, probe, spec.size));
+    let verdict = probe
+        .as_ref()
+        .map(|probe| run_probe_self_test(record, probe, spec.size));
     let verdict = verdict.transpose()?;
     if let (Some(probe), Some(Ok(()))) = (&probe, &verdict) {
         record.swap.is_probe_proven = true;
@@ -134,7 +136,11 @@ fn activate(
 /// Runs the probe's self-test, with a second copy of `probe` on a small swap area that is then turned off
 /// again. The inner result says whether the probe passed. The outer one fails if swap could not be turned on
 /// or off.
-fn prove(record: &Record, probe: &Probe, size: u64) -> anyhow::Result<anyhow::Result<()>> {
+fn run_probe_self_test(
+    record: &Record,
+    probe: &Probe,
+    size: u64,
+) -> anyhow::Result<anyhow::Result<()>> {
     let slots = self_test::SLOTS.min(size / page_size() as u64);
     let bytes = slots * page_size() as u64;
     let (twin, _attached) = match Probe::attach(probe.kernel, bytes) {

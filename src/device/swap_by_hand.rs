@@ -14,8 +14,8 @@ use super::{
     Attach, Force, Spec, Usage, backing, client, create, hibernation, launch, remove, revive, route,
 };
 use crate::daemon::probe::{Kernel, self_test};
-use crate::daemon::record::{LOOK_SIGNAL, Record};
-use crate::daemon::shared_state::{Field, SharedState};
+use crate::daemon::record::{Record, STATE_CHANGED_SIGNAL};
+use crate::daemon::shared_state::{SharedState, StateField};
 use crate::store::SharedRegion;
 use crate::sys::{block, memory, process, swap};
 
@@ -41,7 +41,7 @@ pub fn follow(record: &Record) -> anyhow::Result<()> {
             continue;
         };
         let is_device = facts.file_type().is_block_device();
-        let is_protected = record.swap.is_expected && swap::is_same(&facts, &node);
+        let is_protected = record.swap.is_expected && swap::is_same_file(&facts, &node);
         if !is_protected
             && block::is_on(
                 if is_device { facts.rdev() } else { facts.dev() },
@@ -67,13 +67,13 @@ pub fn follow(record: &Record) -> anyhow::Result<()> {
 /// lost one. `is_on` says whether the device is active swap.
 fn follow_header(record: &mut Record, state: &SharedState, is_on: bool) -> anyhow::Result<()> {
     // An earlier release did not record the header, so assume that active swap has one.
-    let has_header = state.raise(Field::HasSwapHeader, is_on.into()) != 0;
-    let is_due = is_on || state.is_set(Field::SwapHeaderIsNew);
+    let has_header = state.raise(StateField::HasSwapHeader, is_on.into()) != 0;
+    let is_due = is_on || state.is_set(StateField::SwapHeaderIsNew);
     let wanted = (is_due && has_header != record.swap.is_expected)
         .then(|| record_for(record, state, has_header, is_on))
         .transpose();
     let Ok(Some(wanted)) = wanted else {
-        state.set(Field::SwapHeaderIsNew, 0);
+        state.set(StateField::SwapHeaderIsNew, 0);
         return wanted.map(drop);
     };
     if is_on {
@@ -84,7 +84,7 @@ fn follow_header(record: &mut Record, state: &SharedState, is_on: bool) -> anyho
     let restart = |record: &Record| {
         entry.save(record)?;
         remove::end_processes(&entry)?;
-        state.set(Field::SwapHeaderIsNew, 0);
+        state.set(StateField::SwapHeaderIsNew, 0);
         revive::start_processes(&entry)
     };
     let outcome = restart(&wanted).or_else(|error| restart(record).and(Err(error)));
@@ -101,20 +101,21 @@ fn record_for(
     is_swap: bool,
     is_on: bool,
 ) -> anyhow::Result<Record> {
-    backing::check_reopens(record, state.get(Field::KeeperPid))?;
+    backing::check_reopens(record, state.get(StateField::KeeperPid))?;
     let mut wanted = record.clone();
     wanted.swap.is_expected = is_swap;
     if is_swap {
         wanted.plan(&state.0).check_limit(state.0.limit())?;
         launch::open_sysrq_trigger().context("cannot open /proc/sysrq-trigger")?;
         // The self-test takes a moment. Skip it if swap is already on, since that needs protection at once.
-        wanted.swap.is_probe_proven |= !is_on && prove_probe(&Spec::of(&wanted, &state.0)).is_ok();
+        wanted.swap.is_probe_proven |=
+            !is_on && test_probe_on_temporary_device(&Spec::of(&wanted, &state.0)).is_ok();
     }
     Ok(wanted)
 }
 
 /// Runs the probe's self-test on a small temporary device, because the test needs a swap area of its own.
-fn prove_probe(like: &Spec) -> anyhow::Result<()> {
+fn test_probe_on_temporary_device(like: &Spec) -> anyhow::Result<()> {
     ensure!(Kernel::examine()?.follows_device());
     let spec = Spec {
         name: format!("self-test-{}", std::process::id()),
@@ -138,11 +139,14 @@ fn prove_probe(like: &Spec) -> anyhow::Result<()> {
 
 /// Applies swap's machine-wide settings (the sysctls and the ban on hibernation), or restores the old ones.
 fn follow_use(record: &Record, state: &SharedState, is_on: bool) -> anyhow::Result<()> {
-    let was_on = state.replace(Field::IsSwappedOn, is_on.into()) != 0;
+    let was_on = state.replace(StateField::IsSwappedOn, is_on.into()) != 0;
     if !is_on && !was_on {
         return Ok(());
     }
-    process::signal(state.get(Field::KeeperPid) as i32, LOOK_SIGNAL);
+    process::signal(
+        state.get(StateField::KeeperPid) as i32,
+        STATE_CHANGED_SIGNAL,
+    );
     let sysctls = Sysctls::lock(&record.directory)?;
     if !is_on {
         return hibernation::allow(&record.name).and(sysctls.restore(&record.name));

@@ -16,17 +16,17 @@ use std::path::{Path, PathBuf};
 
 use super::{Status, Usage, client, launch, swap_area};
 use crate::daemon::record::Record;
-use crate::daemon::shared_state::{Field, SharedState};
+use crate::daemon::shared_state::{SharedState, StateField};
 use crate::size::{self, MIB};
 use crate::store::{SharedRegion, TRAINING_BYTES};
 use crate::sys::swap;
 
 /// Incompressible pages may take 1/2 of RAM, as on zram with its usual size.
-const OF_RAM: u64 = 2;
+const INCOMPRESSIBLE_RAM_DIVISOR: u64 = 2;
 /// Slots, slab records and page tables take less than 1/32 of the room under a memory limit.
-const TABLES_OF_LIMIT: u64 = 32;
+const TABLES_LIMIT_DIVISOR: u64 = 32;
 /// Garbage collection on flash needs less than 1/4 of the backing store plus 3 MiB.
-const KEPT_OF_BACKING: (u64, u64) = (4, 3 * MIB);
+const FLASH_COLLECTION_OVERHEAD: (u64, u64) = (4, 3 * MIB);
 
 /// The path of an active swap area that is neither ours nor zram, and so is on a disk. `None` if there is
 /// none.
@@ -44,12 +44,14 @@ fn other_swap() -> Option<PathBuf> {
 }
 
 /// The bytes that the device can hold even if nothing compresses.
-fn sure_capacity(status: &Status) -> u64 {
+fn uncompressed_capacity(status: &Status) -> u64 {
     let fixed = status.memory_plan.map_or(0, |plan| plan.least_limit()) + TRAINING_BYTES;
     let room = status.limit_bytes.unwrap_or(u64::MAX).saturating_sub(fixed);
-    let in_ram = (room - room / TABLES_OF_LIMIT).min(size::total_ram() / OF_RAM);
+    let in_ram =
+        (room - room / TABLES_LIMIT_DIVISOR).min(size::total_ram() / INCOMPRESSIBLE_RAM_DIVISOR);
     let backing = status.backing_size_bytes;
-    let on_flash = (backing - backing / KEPT_OF_BACKING.0).saturating_sub(KEPT_OF_BACKING.1);
+    let on_flash = (backing - backing / FLASH_COLLECTION_OVERHEAD.0)
+        .saturating_sub(FLASH_COLLECTION_OVERHEAD.1);
     ((in_ram + on_flash) / MIB).max(1) * MIB
 }
 
@@ -57,7 +59,7 @@ fn sure_capacity(status: &Status) -> u64 {
 pub fn largest_area(record: &Record) -> anyhow::Result<u64> {
     let cannot_kill = record.kills() && record.fds.sysrq.is_none();
     match cannot_kill || record.swap.has_default_size && other_swap().is_some() {
-        true => Ok(sure_capacity(&client::ask_status(&record.entry())?)),
+        true => Ok(uncompressed_capacity(&client::ask_status(&record.entry())?)),
         false => Ok(u64::MAX),
     }
 }
@@ -73,21 +75,21 @@ pub fn fit_area(record: &Record) -> anyhow::Result<()> {
     let area = swap::area_of(&fs::metadata(device)?)?;
     let is_due = match &area {
         Some(area) => area.size_bytes > largest,
-        None => state.is_set(Field::IsAreaBeingCut),
+        None => state.is_set(StateField::IsAreaBeingCut),
     };
     if !is_due {
-        state.set(Field::IsAreaBeingCut, 0);
+        state.set(StateField::IsAreaBeingCut, 0);
         return Ok(());
     }
     let status = client::ask_status(&record.entry())?;
-    state.set(Field::IsAreaBeingCut, 1);
+    state.set(StateField::IsAreaBeingCut, 1);
     if let Some(area) = area {
         swap_area::turn_off(record, &area, status.memory_bytes)?;
     }
     let has_probe = status.free_slots.is_some_and(|way| way == "probe");
     let largest = largest.min(status.size_bytes);
     swap_area::turn_on_area(record, largest, priority, has_probe)?;
-    state.set(Field::IsAreaBeingCut, 0);
+    state.set(StateField::IsAreaBeingCut, 0);
     let bytes = size::format(largest);
     launch::log(
         record,
@@ -100,7 +102,7 @@ pub fn fit_area(record: &Record) -> anyhow::Result<()> {
 /// smaller than the device. `None` otherwise.
 pub fn warning(record: &Record, status: &Status) -> Option<String> {
     let area = swap::area_of(&fs::metadata(&record.device).ok()?).ok()??;
-    let (other, sure) = (other_swap()?, sure_capacity(status));
+    let (other, sure) = (other_swap()?, uncompressed_capacity(status));
     let (other, shown) = (other.display(), size::format(sure));
     let advice = "turn that swap off, give its space to --backing, and recreate this device";
     if area.size_bytes > sure {

@@ -11,12 +11,12 @@ use serde::{Deserialize, Serialize};
 
 use super::Usage;
 use crate::daemon::may_use_real_time;
-use crate::daemon::registry::{self, CommandLock, Entry};
+use crate::daemon::registry::{self, CommandLock, RegistryEntry};
 use crate::size::{self, KIB};
 use crate::sys::machine::kernel_version;
 use crate::sys::swap;
 use crate::sys::sysctl::Sysctl;
-use crate::sys::watermarks::{BOOST_FACTOR, MIN_FREE_KBYTES, Margin};
+use crate::sys::watermarks::{BOOST_FACTOR, MIN_FREE_KBYTES, RealTimeMargin};
 
 /// The file in the runtime directory that holds the old values. Its name cannot clash with a device's
 /// files, which all have a dot in their names.
@@ -32,10 +32,10 @@ const LIST_FRACTION: &str = "percpu_pagelist_high_fraction";
 /// watermark would be too long if someone lowered `vm.min_free_kbytes` later.
 const SHORTEST_LISTS: u64 = i32::MAX as u64;
 /// `vm.min_free_kbytes` is never raised beyond 1/N of RAM.
-const MIN_FREE_OF_RAM: u64 = 16;
+const MIN_FREE_RAM_DIVISOR: u64 = 16;
 
 #[derive(Default, Serialize, Deserialize)]
-struct Saved {
+struct SavedSysctls {
     format: u32,
     changes: BTreeMap<String, Change>,
     #[serde(default)]
@@ -66,16 +66,16 @@ impl Sysctls {
     /// Applies the settings that swap needs on every front end. An error names the setting that could not
     /// be changed.
     pub fn prepare(&self) -> anyhow::Result<()> {
-        self.prepare_with_margin(Margin::default())
+        self.prepare_with_margin(RealTimeMargin::default())
     }
 
     /// Like [`prepare`](Self::prepare), for a front end that needs a larger real-time `margin`.
-    pub fn prepare_with_margin(&self, margin: Margin) -> anyhow::Result<()> {
+    pub fn prepare_with_margin(&self, margin: RealTimeMargin) -> anyhow::Result<()> {
         // Try both, because /proc/sys or /sys may be read-only while the other is not.
         self.change_sysctls(margin).and(self.turn_zswap_off())
     }
 
-    fn change_sysctls(&self, margin: Margin) -> anyhow::Result<()> {
+    fn change_sysctls(&self, margin: RealTimeMargin) -> anyhow::Result<()> {
         // Turn watermark boosts off. One boost (32 MiB with 16 KiB pages) can exceed the memory that
         // programs have left, and only swapping out that much ends it.
         self.change(BOOST_FACTOR, |_| 0)?;
@@ -91,7 +91,7 @@ impl Sysctls {
         // Raise the min watermark until the per-CPU lists fit in the real-time margin. This comes last,
         // because the change above makes the kernel recompute the lists' batch sizes.
         let least = margin.min_free_bytes();
-        let least = least.min(size::total_ram() / MIN_FREE_OF_RAM);
+        let least = least.min(size::total_ram() / MIN_FREE_RAM_DIVISOR);
         self.change(MIN_FREE_KBYTES, |old| old.max(least / KIB))
     }
 
@@ -99,7 +99,7 @@ impl Sysctls {
     /// someone else has changed in the meantime keeps its value.
     pub fn restore(&self, leaving: &str) -> anyhow::Result<()> {
         let may_be_swap = |name: &String| {
-            let Ok(Some(record)) = Entry::new(name).and_then(|entry| entry.load()) else {
+            let Ok(Some(record)) = RegistryEntry::new(name).and_then(|entry| entry.load()) else {
                 return true;
             };
             let node = fs::metadata(&record.device);
@@ -151,18 +151,18 @@ impl Sysctls {
         if new == now {
             return Ok(());
         }
-        let way_on = || format!("run `sysctl vm.{name}={new}`");
-        let setting = Sysctl::open_to_change(name).with_context(way_on)?;
-        let note = |saved: &mut Saved| {
+        let advice = || format!("run `sysctl vm.{name}={new}`");
+        let setting = Sysctl::open_to_change(name).with_context(advice)?;
+        let note = |saved: &mut SavedSysctls| {
             let ours = saved.changes.get(name).filter(|change| change.new == now);
             let old = ours.map_or(now, |change| change.old);
             saved.changes.insert(name.into(), Change { old, new });
         };
-        self.save(note).with_context(way_on)?;
-        setting.set(new).with_context(way_on)
+        self.save(note).with_context(advice)?;
+        setting.set(new).with_context(advice)
     }
 
-    fn save(&self, update: impl FnOnce(&mut Saved)) -> anyhow::Result<()> {
+    fn save(&self, update: impl FnOnce(&mut SavedSysctls)) -> anyhow::Result<()> {
         let mut saved = self.load()?;
         update(&mut saved);
         // Write a new file and rename it, so that a kill leaves either the old contents or the new.
@@ -171,20 +171,20 @@ impl Sysctls {
         Ok(fs::rename(new, &self.path)?)
     }
 
-    fn load(&self) -> anyhow::Result<Saved> {
+    fn load(&self) -> anyhow::Result<SavedSysctls> {
         let text = match fs::read(&self.path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
             text => text?,
         };
         // An older release left the file empty if it was killed while writing.
         if text.is_empty() {
-            return Ok(Saved {
+            return Ok(SavedSysctls {
                 format: FORMAT,
-                ..Saved::default()
+                ..SavedSysctls::default()
             });
         }
         let unreadable = || format!("{} is not of format {FORMAT}", self.path.display());
-        let saved: Saved = serde_json::from_slice(&text).with_context(unreadable)?;
+        let saved: SavedSysctls = serde_json::from_slice(&text).with_context(unreadable)?;
         ensure!(saved.format == FORMAT, unreadable());
         Ok(saved)
     }

@@ -2,20 +2,20 @@
 
 use serde::Serialize;
 
-use super::{Cost, Estimate, Usage};
+use super::{Cost, Estimate, EstimatedUse};
 use crate::amount;
 use crate::size;
 
 /// denseram is recommended only if it needs less than this fraction of zram's RAM. A smaller saving is within
 /// the estimate's error, and zram is faster.
-const WORTHWHILE: f64 = 0.9;
+const WORTHWHILE_RAM_RATIO: f64 = 0.9;
 /// The least data, in bytes, whose compression can be judged. With less, partly filled pages distort the
 /// result.
-const LEAST_TELLING_BYTES: u64 = 2 * size::MIB;
+const MIN_MEANINGFUL_BYTES: u64 = 2 * size::MIB;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Choice {
+pub enum Recommendation {
     Denseram,
     Zram,
     /// The data does not fit in RAM.
@@ -25,7 +25,7 @@ pub enum Choice {
 
 #[derive(Debug, Default, Serialize)]
 pub struct Advice {
-    pub choice: Choice,
+    pub choice: Recommendation,
     pub text: String,
     /// The command that creates the device. `None` unless denseram is the better choice, either now or with
     /// more data of this kind.
@@ -66,32 +66,32 @@ impl Advice {
             let ram = size::format(ram);
             let text =
                 format!("Even compressed, this data does not fit this machine's {ram} of RAM.");
-            return advice(Choice::Neither, text, None);
+            return advice(Recommendation::Neither, text, None);
         }
-        if (own.memory_bytes as f64) < WORTHWHILE * zram.memory_bytes as f64 {
+        if (own.memory_bytes as f64) < WORTHWHILE_RAM_RATIO * zram.memory_bytes as f64 {
             let percent = 100 - (100 * own.memory_bytes).div_ceil(zram.memory_bytes);
             let text = format!(
                 "denseram would hold these {data} in {ours} of RAM{with_text}, {percent}% less \
                  than zram with {codec}."
             );
-            return advice(Choice::Denseram, text, command);
+            return advice(Recommendation::Denseram, text, command);
         }
-        if estimate.data_bytes < LEAST_TELLING_BYTES {
+        if estimate.data_bytes < MIN_MEANINGFUL_BYTES {
             let text = format!(
                 "For only {data} zram is the better choice, if any: it has the lower fixed costs."
             );
-            return advice(Choice::Zram, text, None);
+            return advice(Recommendation::Zram, text, None);
         }
         // The bytes of RAM that each device needs for one more byte of such data.
         let [own_rate, zram_rate] = [own, zram]
             .map(|cost| (cost.memory_bytes - cost.fixed_bytes) as f64 / estimate.data_bytes as f64);
-        if own_rate.min(zram_rate) > WORTHWHILE {
+        if own_rate.min(zram_rate) > WORTHWHILE_RAM_RATIO {
             let text = "zram is the better choice, if any: this data hardly compresses, so neither \
                         would save RAM.";
-            return advice(Choice::Zram, text.into(), None);
+            return advice(Recommendation::Zram, text.into(), None);
         }
-        let handicap = own.fixed_bytes as f64 - WORTHWHILE * zram.fixed_bytes as f64;
-        let even = handicap / (WORTHWHILE * zram_rate - own_rate);
+        let handicap = own.fixed_bytes as f64 - WORTHWHILE_RAM_RATIO * zram.fixed_bytes as f64;
+        let even = handicap / (WORTHWHILE_RAM_RATIO * zram_rate - own_rate);
         let verdict = format!("zram with {codec} is the better choice");
         if handicap > 0.0 && (0.0..ram as f64).contains(&even) {
             let text = format!(
@@ -99,24 +99,24 @@ impl Advice {
                  about {} of such data on.",
                 size::format(even as u64)
             );
-            return advice(Choice::Zram, text, command);
+            return advice(Recommendation::Zram, text, command);
         }
         let text = format!(
             "{verdict} here: it is faster, and needs {theirs} where denseram needs {ours}{with_text}."
         );
-        advice(Choice::Zram, text, None)
+        advice(Recommendation::Zram, text, None)
     }
 }
 
 fn command(estimate: &Estimate, ram: u64) -> String {
     let size = estimate.denseram.size_bytes;
     match estimate.usage {
-        Usage::Swap if size == 2 * ram => "sudo denseram create swap --swap".into(),
-        Usage::Swap => format!(
+        EstimatedUse::Swap if size == 2 * ram => "sudo denseram create swap --swap".into(),
+        EstimatedUse::Swap => format!(
             "sudo denseram create swap --size {} --swap",
             amount::write(size)
         ),
-        Usage::Mount => format!(
+        EstimatedUse::Mount => format!(
             "sudo denseram create scratch --size {} --mount /mnt/scratch",
             amount::write(size)
         ),

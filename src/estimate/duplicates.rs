@@ -8,10 +8,10 @@
 const LINKS_PER_COPY: u32 = 127;
 /// Only pages seen in at most this many runs are fitted. For the others, scaling the count up is accurate
 /// enough.
-const MOST_FITTED: usize = 32;
+const MAX_FITTED_RUNS: usize = 32;
 /// Values of m with less than this chance of showing a second copy in the sample are not fitted. Such pages
 /// look unique and are counted as unique, which overestimates denseram's cost.
-const LEAST_CHANCE: f64 = 0.05;
+const MIN_DETECTION_CHANCE: f64 = 0.05;
 /// The number of iterations of expectation maximisation.
 const ROUNDS: usize = 5000;
 
@@ -28,12 +28,12 @@ pub struct Sightings {
 pub struct Duplicates {
     share_read: f64,
     /// Entry i is the mean of 1/m for a page that was seen in i other runs.
-    shares: [f64; MOST_FITTED],
+    shares: [f64; MAX_FITTED_RUNS],
 }
 
 impl Duplicates {
     pub fn fit(pages: impl Iterator<Item = Sightings>, share_read: f64) -> Self {
-        let mut counts = [0.0; MOST_FITTED];
+        let mut counts = [0.0; MAX_FITTED_RUNS];
         for page in pages {
             if let Some(count) = counts.get_mut(page.runs as usize - 1) {
                 *count += f64::from(page.compressed_runs);
@@ -41,7 +41,7 @@ impl Duplicates {
         }
         let shares = match share_read < 1.0 {
             true => fitted_shares(&counts, share_read),
-            false => [1.0; MOST_FITTED],
+            false => [1.0; MAX_FITTED_RUNS],
         };
         Self { share_read, shares }
     }
@@ -63,14 +63,14 @@ impl Duplicates {
     }
 }
 
-fn fitted_shares(counts: &[f64; MOST_FITTED], share_read: f64) -> [f64; MOST_FITTED] {
+fn fitted_shares(counts: &[f64; MAX_FITTED_RUNS], share_read: f64) -> [f64; MAX_FITTED_RUNS] {
     let candidates = std::iter::successors(Some(1.0_f64), |m| Some((m * 1.1).ceil()))
-        .take_while(|m| m * share_read <= 2.0 * MOST_FITTED as f64)
-        .filter(|&m| m == 1.0 || (m - 1.0) * share_read >= LEAST_CHANCE);
+        .take_while(|m| m * share_read <= 2.0 * MAX_FITTED_RUNS as f64)
+        .filter(|&m| m == 1.0 || (m - 1.0) * share_read >= MIN_DETECTION_CHANCE);
     let candidates = Vec::from_iter(candidates.map(|m| (m, binomial(m - 1.0, share_read))));
     let mut weights = vec![1.0 / candidates.len() as f64; candidates.len()];
     // For each count of sightings, sums `value(m)` over all candidate m, weighted by their probability.
-    let mixed = |weights: &[f64], value: fn(f64) -> f64| -> [f64; MOST_FITTED] {
+    let mixed = |weights: &[f64], value: fn(f64) -> f64| -> [f64; MAX_FITTED_RUNS] {
         std::array::from_fn(|seen| {
             let terms = candidates.iter().zip(weights);
             let terms = terms.map(|((m, chances), weight)| weight * chances[seen] * value(*m));
@@ -82,7 +82,7 @@ fn fitted_shares(counts: &[f64; MOST_FITTED], share_read: f64) -> [f64; MOST_FIT
         let all = mixed(&weights, |_| 1.0);
         for ((_, chances), weight) in candidates.iter().zip(&mut weights) {
             let owned =
-                (0..MOST_FITTED).map(|seen| *weight * chances[seen] / all[seen] * counts[seen]);
+                (0..MAX_FITTED_RUNS).map(|seen| *weight * chances[seen] / all[seen] * counts[seen]);
             *weight = owned.sum::<f64>() / total;
         }
     }
@@ -91,7 +91,7 @@ fn fitted_shares(counts: &[f64; MOST_FITTED], share_read: f64) -> [f64; MOST_FIT
 }
 
 /// The binomial distribution: entry i is the probability of i successes in `tries` tries.
-fn binomial(tries: f64, chance: f64) -> [f64; MOST_FITTED] {
+fn binomial(tries: f64, chance: f64) -> [f64; MAX_FITTED_RUNS] {
     let mut ways = 1.0;
     std::array::from_fn(|count| {
         let count = count as f64;

@@ -12,19 +12,19 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{Access, Advice, SeekFrom};
 use rustix::io::Errno;
 
-use super::population::Source;
-use super::{Limits, Listing, counted};
+use super::population::PageSource;
+use super::{Limits, PageListing, counted};
 use crate::size;
 use crate::store::PAGE;
 
 /// The most hard-linked files that are remembered. Any further file is counted once for each of its names.
-const MOST_LINKED_FILES: usize = 400_000;
+const MAX_LINKED_FILES: usize = 400_000;
 
-pub(super) fn list(path: &Path, limits: &Limits) -> Result<Listing> {
+pub(super) fn list(path: &Path, limits: &Limits) -> Result<PageListing> {
     let unreadable = || format!("cannot read {}", path.display());
     let facts = fs::metadata(path).with_context(unreadable)?;
-    let mut lister = Lister {
-        listing: Listing::new(limits),
+    let mut lister = FileLister {
+        listing: PageListing::new(limits),
         deadline: Instant::now() + limits.listing,
         is_late: false,
         holes: 0,
@@ -60,14 +60,14 @@ pub(super) fn list(path: &Path, limits: &Limits) -> Result<Listing> {
     Ok(listing)
 }
 
-struct Lister {
-    listing: Listing,
+struct FileLister {
+    listing: PageListing,
     deadline: Instant,
     is_late: bool,
     holes: u64,
 }
 
-impl Lister {
+impl FileLister {
     fn has_time(&mut self) -> bool {
         self.is_late = Instant::now() >= self.deadline;
         !self.is_late
@@ -96,7 +96,7 @@ impl Lister {
                 if linked.contains(&facts.ino()) {
                     continue;
                 }
-                if linked.len() < MOST_LINKED_FILES {
+                if linked.len() < MAX_LINKED_FILES {
                     linked.insert(facts.ino());
                 }
             }
@@ -119,7 +119,7 @@ impl Lister {
 
     fn add_file(&mut self, path: &Path, facts: &Metadata) -> io::Result<()> {
         rustix::fs::access(path, Access::READ_OK)?;
-        let source = Rc::new(Source::File(path.into()));
+        let source = Rc::new(PageSource::File(path.into()));
         if !facts.is_file() {
             self.add_range(&source, 0, open(path)?.seek(io::SeekFrom::End(0))?);
         } else if facts.blocks() * 512 < facts.len() && facts.len() > PAGE as u64 {
@@ -132,7 +132,7 @@ impl Lister {
     }
 
     /// Adds the data of a sparse file, skipping its holes.
-    fn add_extents(&mut self, source: &Rc<Source>, file: &File, length: u64) -> io::Result<()> {
+    fn add_extents(&mut self, source: &Rc<PageSource>, file: &File, length: u64) -> io::Result<()> {
         let mut next = 0;
         while next < length && self.has_time() {
             let start = match rustix::fs::seek(file, SeekFrom::Data(next)) {
@@ -151,7 +151,7 @@ impl Lister {
         Ok(())
     }
 
-    fn add_range(&mut self, source: &Rc<Source>, start: u64, end: u64) {
+    fn add_range(&mut self, source: &Rc<PageSource>, start: u64, end: u64) {
         let pages = (end - start).div_ceil(PAGE as u64);
         self.listing.population.add(source, start, pages);
     }

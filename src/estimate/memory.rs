@@ -16,8 +16,8 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::param::page_size;
 use zerocopy::IntoBytes;
 
-use super::population::Source;
-use super::{Limits, Listing, counted};
+use super::population::PageSource;
+use super::{Limits, PageListing, counted};
 use crate::size::{self, GIB, MIB};
 use crate::store::PAGE;
 use crate::sys::machine::ProcFile;
@@ -29,12 +29,12 @@ const EXCLUSIVE: u64 = 1 << 56;
 const FRAME: u64 = (1 << 55) - 1;
 const ENTRIES_PER_READ: usize = 8192;
 
-pub struct Process {
+pub struct ProcessMemory {
     pagemap: File,
     memory: File,
 }
 
-impl Process {
+impl ProcessMemory {
     pub fn open(pid: u32) -> io::Result<Self> {
         Ok(Self {
             pagemap: File::open(format!("/proc/{pid}/pagemap"))?,
@@ -117,8 +117,8 @@ fn family(pid: u32) -> Option<u64> {
     fields.nth(START_OF_STACK)?.parse().ok()
 }
 
-struct Lister {
-    listing: Listing,
+struct MemoryLister {
+    listing: PageListing,
     deadline: Instant,
     /// A bitmap of the shared pages that have been counted, since swap would hold each only once. A page is
     /// identified by its frame number, or without root by its process family and its address.
@@ -130,10 +130,10 @@ struct Lister {
     late: u64,
 }
 
-pub(super) fn list(chosen: &[u32], limits: &Limits) -> Result<Listing> {
+pub(super) fn list(chosen: &[u32], limits: &Limits) -> Result<PageListing> {
     let meminfo = ProcFile::open("/proc/meminfo").context("/proc is not mounted")?;
-    let mut lister = Lister {
-        listing: Listing::new(limits),
+    let mut lister = MemoryLister {
+        listing: PageListing::new(limits),
         deadline: Instant::now() + limits.listing,
         seen: HashMap::new(),
         sparse: Vec::new(),
@@ -157,7 +157,8 @@ pub(super) fn list(chosen: &[u32], limits: &Limits) -> Result<Listing> {
         }
     }
     for (pid, mapping) in std::mem::take(&mut lister.sparse) {
-        let _ = Process::open(pid).and_then(|process| lister.add_mapping(pid, &process, &mapping));
+        let _ = ProcessMemory::open(pid)
+            .and_then(|process| lister.add_mapping(pid, &process, &mapping));
     }
 
     let mut listing = lister.listing;
@@ -222,9 +223,9 @@ fn processes(chosen: &[u32]) -> Result<BTreeSet<u32>> {
     chosen.iter().map(leader).collect()
 }
 
-impl Lister {
+impl MemoryLister {
     fn add_process(&mut self, pid: u32, bytes: u64) -> io::Result<()> {
-        let process = Process::open(pid)?;
+        let process = ProcessMemory::open(pid)?;
         if Instant::now() >= self.deadline {
             self.late += bytes;
             return Ok(());
@@ -242,8 +243,13 @@ impl Lister {
         Ok(())
     }
 
-    fn add_mapping(&mut self, pid: u32, process: &Process, mapping: &Mapping) -> io::Result<()> {
-        let (source, page) = (Rc::new(Source::Process(pid)), page_size() as u64);
+    fn add_mapping(
+        &mut self,
+        pid: u32,
+        process: &ProcessMemory,
+        mapping: &Mapping,
+    ) -> io::Result<()> {
+        let (source, page) = (Rc::new(PageSource::Process(pid)), page_size() as u64);
         let family = (mapping.shared > 0).then(|| family(pid).unwrap_or(pid.into()));
         let (mut address, mut unseen) = (mapping.addresses.start, mapping.anonymous);
         let mut entries = Vec::new();
@@ -263,8 +269,8 @@ impl Lister {
                 unseen = unseen.saturating_sub(u64::from(is_data) * page);
                 *entry = u64::from(match (*entry & FRAME, family) {
                     _ if is_own || !is_data => is_data,
-                    (0, Some(family)) => self.is_first_sight(family, number),
-                    (frame, _) => self.is_first_sight(0, frame),
+                    (0, Some(family)) => self.mark_seen(family, number),
+                    (frame, _) => self.mark_seen(0, frame),
                 });
             }
             for alike in entries.chunk_by(|one, next| one == next) {
@@ -278,7 +284,7 @@ impl Lister {
         Ok(())
     }
 
-    fn is_first_sight(&mut self, family: u64, page: u64) -> bool {
+    fn mark_seen(&mut self, family: u64, page: u64) -> bool {
         let word = &mut self.seen.entry((family, page / 512)).or_default()[page as usize / 64 % 8];
         let before = *word;
         *word |= 1 << (page % 64);

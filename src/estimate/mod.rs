@@ -23,9 +23,9 @@ use serde::Serialize;
 
 pub use self::advice::Advice;
 use self::population::Population;
-use self::sample::Sample;
+use self::sample::PageSample;
 use crate::daemon::memory_plan::{Inputs, MemoryPlan};
-use crate::serve::ublk::Geometry;
+use crate::serve::ublk::UblkGeometry;
 use crate::size::{self, GIB, KIB, MIB};
 use crate::store::{MAX_SIZE, PAGE};
 use crate::sys::machine;
@@ -60,7 +60,7 @@ pub struct Limits {
     /// The time allowed for reading the sample.
     reading: Duration,
     /// The time from the start of the estimate after which recompression stops.
-    in_all: Duration,
+    total_time: Duration,
 }
 
 impl Default for Limits {
@@ -71,24 +71,24 @@ impl Default for Limits {
             list_bytes: 12 << 20,
             listing: Duration::from_secs(6),
             reading: Duration::from_secs(6),
-            in_all: Duration::from_secs(17),
+            total_time: Duration::from_secs(17),
         }
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Stage {
+pub enum EstimateStage {
     Listing,
     Reading,
     Recompressing,
 }
 
 /// A callback that receives the current stage, and the fraction of that stage that is done (0 to 1).
-pub type Progress<'a> = &'a dyn Fn(Stage, f64);
+pub type ProgressCallback<'a> = &'a dyn Fn(EstimateStage, f64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Usage {
+pub enum EstimatedUse {
     Swap,
     Mount,
 }
@@ -97,7 +97,7 @@ pub enum Usage {
 #[derive(Debug, Serialize)]
 pub struct Estimate {
     format_version: u32,
-    pub usage: Usage,
+    pub usage: EstimatedUse,
     /// The size of the data, counted in whole pages.
     pub data_bytes: u64,
     pub read_bytes: u64,
@@ -127,7 +127,7 @@ pub struct Cost {
 }
 
 /// The result of listing the pages of some processes or files.
-struct Listing {
+struct PageListing {
     population: Population,
     sources: u64,
     /// The number of inodes that a directory tree needs.
@@ -135,7 +135,7 @@ struct Listing {
     notes: Vec<String>,
 }
 
-impl Listing {
+impl PageListing {
     fn new(limits: &Limits) -> Self {
         Self {
             population: Population::new(limits.list_bytes),
@@ -151,15 +151,15 @@ pub fn estimate(
     subject: Subject,
     size: Option<u64>,
     limits: &Limits,
-    progress: Progress,
+    progress: ProgressCallback,
 ) -> Result<Estimate> {
     let started = Instant::now();
-    progress(Stage::Listing, 0.0);
+    progress(EstimateStage::Listing, 0.0);
     let (usage, listing) = match subject {
-        Subject::Memory(processes) => (Usage::Swap, memory::list(processes, limits)?),
-        Subject::Files(path) => (Usage::Mount, files::list(path, limits)?),
+        Subject::Memory(processes) => (EstimatedUse::Swap, memory::list(processes, limits)?),
+        Subject::Files(path) => (EstimatedUse::Mount, files::list(path, limits)?),
     };
-    let Listing {
+    let PageListing {
         population,
         sources,
         inodes,
@@ -175,18 +175,18 @@ pub fn estimate(
         );
     }
 
-    let sample = Sample::read(population, limits, progress)?;
+    let sample = PageSample::read(population, limits, progress)?;
     let read_bytes = sample.read_pages * PAGE as u64;
     let sizes = sample
-        .extrapolate(pages, usage, started + limits.in_all, progress)
+        .extrapolate(pages, usage, started + limits.total_time, progress)
         .context("cannot compress the sample")?;
     notes.extend(sizes.notes);
 
     // zram's table grows with its capacity. To be fair, give zram only the capacity that this data needs.
     let fitting = size.unwrap_or_else(|| size_for(data_bytes, inodes));
     let own_size = match usage {
-        Usage::Swap => size.unwrap_or((2 * size::total_ram()).min(MAX_SIZE)),
-        Usage::Mount => fitting,
+        EstimatedUse::Swap => size.unwrap_or((2 * size::total_ram()).min(MAX_SIZE)),
+        EstimatedUse::Mount => fitting,
     };
     let (fixed, program_bytes) = fixed_costs(usage, own_size);
     let cost = |bytes: u64, fixed_bytes, size_bytes| Cost {
@@ -194,7 +194,7 @@ pub fn estimate(
         fixed_bytes,
         size_bytes,
     };
-    let [zram_lz4, zram_zstd] = zram::Codec::BOTH.map(|codec| {
+    let [zram_lz4, zram_zstd] = zram::ZramCodec::BOTH.map(|codec| {
         let fixed = codec.fixed_bytes(fitting, machine::processors() as u64);
         cost(sizes.zram[codec as usize], fixed, fitting)
     });
@@ -225,8 +225,8 @@ fn size_for(data_bytes: u64, inodes: u64) -> u64 {
 }
 
 /// The bytes of RAM that an empty device takes, and the bytes of program text that it locks.
-fn fixed_costs(usage: Usage, size: u64) -> (u64, u64) {
-    let (ram, is_swap) = (size::total_ram(), usage == Usage::Swap);
+fn fixed_costs(usage: EstimatedUse, size: u64) -> (u64, u64) {
+    let (ram, is_swap) = (size::total_ram(), usage == EstimatedUse::Swap);
     let plan = MemoryPlan::new(Inputs {
         ram,
         size,
@@ -234,17 +234,17 @@ fn fixed_costs(usage: Usage, size: u64) -> (u64, u64) {
         is_swap,
         writes_zstd: false,
         backing_bytes: 0,
-        frontend: Geometry::new(machine::processors() as u64, ram, is_swap, None).footprint(),
+        frontend: UblkGeometry::new(machine::processors() as u64, ram, is_swap, None).footprint(),
         has_journal: false,
         program_bytes: machine::mapped_file_bytes(),
     });
     match usage {
-        Usage::Swap => (
+        EstimatedUse::Swap => (
             plan.tables + plan.reserve + plan.process_bytes(),
             plan.program_text,
         ),
         // An idle disk has freed its buffers and codec contexts.
-        Usage::Mount => (plan.tables + plan.heap + plan.stacks, 0),
+        EstimatedUse::Mount => (plan.tables + plan.heap + plan.stacks, 0),
     }
 }
 

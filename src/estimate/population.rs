@@ -18,25 +18,25 @@ pub const RUN_PAGES: u64 = 32;
 const RANK_BITS: u32 = 40;
 
 #[derive(PartialEq)]
-pub enum Source {
+pub enum PageSource {
     File(PathBuf),
     Process(u32),
 }
 
 /// The part of a run that is contiguous in one file or process.
-pub struct Piece {
+pub struct RunPiece {
     pub rank: u64,
-    pub source: Rc<Source>,
+    pub source: Rc<PageSource>,
     pub offset: u64,
     pub pages: u32,
 }
 
-impl Piece {
+impl RunPiece {
     /// The bytes of memory that this entry takes, counting its path as if no other entry shared it.
     fn bytes(&self) -> usize {
         let path = match &*self.source {
-            Source::File(path) => path.as_os_str().len() + 64,
-            Source::Process(_) => 0,
+            PageSource::File(path) => path.as_os_str().len() + 64,
+            PageSource::Process(_) => 0,
         };
         size_of::<Self>() + path
     }
@@ -46,7 +46,7 @@ pub struct Population {
     pages: u64,
     /// Only one run in 2^`level` is kept. The level rises whenever the list outgrows `most_bytes`.
     level: u32,
-    pieces: Vec<Piece>,
+    pieces: Vec<RunPiece>,
     bytes: usize,
     most_bytes: usize,
 }
@@ -68,7 +68,7 @@ impl Population {
 
     /// Adds `pages` pages of `source`, starting at byte `offset`. The time taken depends on the number of
     /// runs that are kept, not on `pages`.
-    pub fn add(&mut self, source: &Rc<Source>, offset: u64, pages: u64) {
+    pub fn add(&mut self, source: &Rc<PageSource>, offset: u64, pages: u64) {
         let (start, end) = (self.pages, self.pages + pages);
         self.pages = end;
         let mut next = start / RUN_PAGES;
@@ -81,7 +81,7 @@ impl Population {
             let is_new = run >= next;
             next = (block + 1) << self.level;
             if is_new && first < last {
-                self.keep(Piece {
+                self.keep(RunPiece {
                     rank: rank(run),
                     source: source.clone(),
                     offset: offset + (first - start) * PAGE as u64,
@@ -91,19 +91,19 @@ impl Population {
         }
     }
 
-    fn keep(&mut self, piece: Piece) {
+    fn keep(&mut self, piece: RunPiece) {
         self.bytes += piece.bytes();
         self.pieces.push(piece);
         if self.bytes > self.most_bytes {
             self.level += 1;
             let end = 1 << (RANK_BITS - self.level);
             self.pieces.retain(|piece| piece.rank < end);
-            self.bytes = self.pieces.iter().map(Piece::bytes).sum();
+            self.bytes = self.pieces.iter().map(RunPiece::bytes).sum();
         }
     }
 
     /// The kept pieces, sorted by rank. The pieces of one run keep their order.
-    pub fn into_pieces(mut self) -> Vec<Piece> {
+    pub fn into_pieces(mut self) -> Vec<RunPiece> {
         self.pieces.sort_by_key(|piece| piece.rank);
         self.pieces
     }

@@ -16,22 +16,22 @@ use rustix::param::page_size;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::duplicates::{Duplicates, Sightings};
-use super::memory::Process;
-use super::population::{Piece, Population, RUN_PAGES, Source};
-use super::trial::{Trial, with_overhead};
-use super::{Limits, Progress, Stage, Usage, files, zram};
+use super::memory::ProcessMemory;
+use super::population::{PageSource, Population, RUN_PAGES, RunPiece};
+use super::trial::{TrialStore, with_overhead};
+use super::{EstimateStage, EstimatedUse, Limits, ProgressCallback, files, zram};
 use crate::codec::pattern;
 use crate::size;
 use crate::store::PAGE;
 
 /// The smallest size at which denseram or zram stores a page, in bytes.
-const LEAST_BYTES: usize = 32;
+const MIN_OBJECT_BYTES: usize = 32;
 /// If less than this fraction of the data is read, pages with only a few copies look unique, and a note says
 /// so.
-const SHARE_THAT_SHOWS_COPIES: f64 = 0.1;
+const MIN_SHARE_FOR_DUPLICATES: f64 = 0.1;
 
 /// One distinct page content among the compressed pages.
-struct Content {
+struct DistinctPage {
     zstd_bytes: u32,
     seen: Sightings,
     last_run: u32,
@@ -39,7 +39,7 @@ struct Content {
 
 /// The statistics of the pages read. A page that repeats four bytes needs no storage on either device, so it
 /// counts only in `read_pages`.
-pub struct Sample {
+pub struct PageSample {
     pub read_pages: u64,
     hashed_pages: u64,
     compressed_pages: u64,
@@ -47,9 +47,9 @@ pub struct Sample {
     zstd_bytes: u64,
     runs: u32,
     is_cut_short: bool,
-    contents: HashMap<u64, Content>,
+    contents: HashMap<u64, DistinctPage>,
     zram: zram::Devices,
-    trial: Trial,
+    trial: TrialStore,
 }
 
 /// The bytes of RAM for all the data, without fixed costs.
@@ -60,8 +60,12 @@ pub struct Sizes {
     pub notes: Vec<String>,
 }
 
-impl Sample {
-    pub fn read(population: Population, limits: &Limits, progress: Progress) -> Result<Self> {
+impl PageSample {
+    pub fn read(
+        population: Population,
+        limits: &Limits,
+        progress: ProgressCallback,
+    ) -> Result<Self> {
         let mut sample = Self {
             read_pages: 0,
             hashed_pages: 0,
@@ -71,10 +75,11 @@ impl Sample {
             is_cut_short: false,
             contents: HashMap::new(),
             zram: zram::Devices::new()?,
-            trial: Trial::new().context("cannot make a store for the sample")?,
+            trial: TrialStore::new().context("cannot make a store for the sample")?,
         };
         let (pieces, started) = (population.into_pieces(), Instant::now());
-        let (mut reader, mut buffer) = (Reader::default(), vec![0; RUN_PAGES as usize * PAGE]);
+        let (mut reader, mut buffer) =
+            (SourceReader::default(), vec![0; RUN_PAGES as usize * PAGE]);
         let mut done = 0;
         for run in pieces.chunk_by(|one, next| one.rank == next.rank) {
             let time_used = started.elapsed().div_duration_f64(limits.reading);
@@ -83,7 +88,7 @@ impl Sample {
                 break;
             }
             progress(
-                Stage::Reading,
+                EstimateStage::Reading,
                 time_used.max(done as f64 / pieces.len() as f64),
             );
             let length = reader.read_run(run, &mut buffer);
@@ -104,7 +109,7 @@ impl Sample {
         for system_page in run.chunks(page_size()) {
             let zstd_bytes = compresses.then(|| {
                 let each = self.zram.add(system_page) * PAGE / system_page.len();
-                each.max(LEAST_BYTES) as u32
+                each.max(MIN_OBJECT_BYTES) as u32
             });
             let pages = system_page.as_chunks::<PAGE>().0.iter();
             for page in pages.filter(|page| pattern(page).is_none()) {
@@ -128,7 +133,7 @@ impl Sample {
         self.zstd_bytes += u64::from(zstd_bytes.unwrap_or(0));
         let content = match (self.contents.entry(hash), zstd_bytes) {
             (Entry::Occupied(known), _) => known.into_mut(),
-            (Entry::Vacant(place), Some(zstd_bytes)) => place.insert(Content {
+            (Entry::Vacant(place), Some(zstd_bytes)) => place.insert(DistinctPage {
                 zstd_bytes,
                 seen: Sightings::default(),
                 last_run: 0,
@@ -147,9 +152,9 @@ impl Sample {
     pub fn extrapolate(
         self,
         pages: u64,
-        usage: Usage,
+        usage: EstimatedUse,
         deadline: Instant,
-        progress: Progress,
+        progress: ProgressCallback,
     ) -> io::Result<Sizes> {
         let share_read = self.read_pages.max(1) as f64 / pages as f64;
         let scale = self.hashed_pages as f64 / self.compressed_pages.max(1) as f64 / share_read;
@@ -183,7 +188,7 @@ impl Sample {
                 size::format((pages * PAGE) as u64)
             ));
         }
-        if share_read < SHARE_THAT_SHOWS_COPIES {
+        if share_read < MIN_SHARE_FOR_DUPLICATES {
             let note = "So little was read that pages with only a few copies go unseen. If there \
                         are many such, denseram needs less than shown.";
             notes.push(note.into());
@@ -197,22 +202,22 @@ impl Sample {
     }
 }
 
-enum Opened {
+enum OpenSource {
     File(File),
-    Process(Process),
+    Process(ProcessMemory),
 }
 
 /// Reads pieces from files or processes, keeping the last source open.
 #[derive(Default)]
-struct Reader {
-    last: Option<(Rc<Source>, Opened)>,
+struct SourceReader {
+    last: Option<(Rc<PageSource>, OpenSource)>,
     error: Option<io::Error>,
 }
 
-impl Reader {
+impl SourceReader {
     /// Reads a run into `buffer`, and returns the number of bytes. Pieces that can no longer be read are
     /// skipped.
-    fn read_run(&mut self, run: &[Piece], buffer: &mut [u8]) -> usize {
+    fn read_run(&mut self, run: &[RunPiece], buffer: &mut [u8]) -> usize {
         let mut length = 0;
         for piece in run {
             let pages = &mut buffer[length..][..piece.pages as usize * PAGE];
@@ -224,16 +229,16 @@ impl Reader {
         length
     }
 
-    fn read(&mut self, piece: &Piece, pages: &mut [u8]) -> io::Result<()> {
+    fn read(&mut self, piece: &RunPiece, pages: &mut [u8]) -> io::Result<()> {
         let last = self.last.take().filter(|last| last.0 == piece.source);
         let opened = match (last, &*piece.source) {
             (Some((_, opened)), _) => opened,
-            (None, Source::File(path)) => Opened::File(files::open(path)?),
-            (None, Source::Process(pid)) => Opened::Process(Process::open(*pid)?),
+            (None, PageSource::File(path)) => OpenSource::File(files::open(path)?),
+            (None, PageSource::Process(pid)) => OpenSource::Process(ProcessMemory::open(*pid)?),
         };
         match &self.last.insert((piece.source.clone(), opened)).1 {
-            Opened::File(file) => files::read(file, piece.offset, pages),
-            Opened::Process(process) => process.read(piece.offset, pages),
+            OpenSource::File(file) => files::read(file, piece.offset, pages),
+            OpenSource::Process(process) => process.read(piece.offset, pages),
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use std::rc::Rc;
 
-use super::advice::Choice;
+use super::advice::Recommendation;
 use super::duplicates::{Duplicates, Sightings};
-use super::population::{RUN_PAGES, Source};
+use super::population::{PageSource, RUN_PAGES};
 use super::*;
 use crate::store::{Options, Store};
 
@@ -15,7 +15,7 @@ const SMALL: Limits = Limits {
     list_bytes: 1 << 20,
     listing: NEVER,
     reading: NEVER,
-    in_all: NEVER,
+    total_time: NEVER,
 };
 
 /// `count` distinct pages, each with `noise` random bytes followed by zeros.
@@ -43,8 +43,8 @@ fn assert_near_a_real_store(estimate: &Estimate, data: &[u8]) {
 }
 
 #[test]
-fn a_thinned_list_has_one_whole_run_from_each_stretch() {
-    let (mut population, source) = (Population::new(4096), Rc::new(Source::Process(1)));
+fn a_thinned_list_keeps_whole_runs_evenly_spread() {
+    let (mut population, source) = (Population::new(4096), Rc::new(PageSource::Process(1)));
     for pages in [7, 1 << 40, 100, 1 << 40] {
         population.add(&source, population.pages() * PAGE as u64, pages);
     }
@@ -64,7 +64,7 @@ fn a_thinned_list_has_one_whole_run_from_each_stretch() {
 }
 
 #[test]
-fn zeros_duplicates_and_unlike_parts_are_weighed_as_the_store_does() {
+fn the_estimate_for_mixed_data_is_near_a_real_store() {
     let data = [
         pages(2048, 300, 1),
         vec![0; 3000 * PAGE],
@@ -76,7 +76,7 @@ fn zeros_duplicates_and_unlike_parts_are_weighed_as_the_store_does() {
     let estimate = of_file(&data, &SMALL);
     assert_eq!(estimate.read_bytes, data.len() as u64);
     assert_near_a_real_store(&estimate, &data);
-    assert_eq!(estimate.advice.choice, Choice::Denseram);
+    assert_eq!(estimate.advice.choice, Recommendation::Denseram);
 
     let list_bytes = 32 << 10;
     let partly_read = of_file(
@@ -120,8 +120,14 @@ fn copies_are_inferred_from_a_share_of_the_data() {
 #[test]
 fn when_time_runs_out_the_finished_runs_count_and_it_says_so() {
     let data = pages(2048, 1000, 5);
-    let in_all = Duration::ZERO;
-    let hurried = of_file(&data, &Limits { in_all, ..SMALL });
+    let total_time = Duration::ZERO;
+    let hurried = of_file(
+        &data,
+        &Limits {
+            total_time,
+            ..SMALL
+        },
+    );
     assert!(hurried.notes[0].starts_with("Time ran out"), "{hurried:?}");
     let objects = hurried.denseram.memory_bytes - hurried.denseram.fixed_bytes;
     assert!((2048 * 1000..3 * MIB).contains(&objects), "{hurried:?}");
@@ -138,22 +144,43 @@ fn the_advice_follows_the_figures() {
     };
     estimate.data_bytes = 100 * MIB;
     for (own, zram, ram, choice, words, has_command) in [
-        ((21, 1), (31, 1), GIB, Choice::Denseram, "32% less", true),
-        ((40, 20), (31, 1), GIB, Choice::Zram, "from about 272", true),
+        (
+            (21, 1),
+            (31, 1),
+            GIB,
+            Recommendation::Denseram,
+            "32% less",
+            true,
+        ),
+        (
+            (40, 20),
+            (31, 1),
+            GIB,
+            Recommendation::Zram,
+            "from about 272",
+            true,
+        ),
         (
             (40, 20),
             (31, 1),
             200 * MIB,
-            Choice::Zram,
+            Recommendation::Zram,
             "it is faster",
             false,
         ),
-        ((30, 1), (31, 1), GIB, Choice::Zram, "it is faster", false),
+        (
+            (30, 1),
+            (31, 1),
+            GIB,
+            Recommendation::Zram,
+            "it is faster",
+            false,
+        ),
         (
             (102, 1),
             (101, 1),
             GIB,
-            Choice::Zram,
+            Recommendation::Zram,
             "hardly compresses",
             false,
         ),
@@ -161,7 +188,7 @@ fn the_advice_follows_the_figures() {
             (21, 1),
             (31, 1),
             20 * MIB,
-            Choice::Neither,
+            Recommendation::Neither,
             "does not fit",
             false,
         ),

@@ -6,7 +6,7 @@ use std::io;
 
 use rustix::param::page_size;
 
-use crate::codec::zstd::{Compressor, Effort, Input, Parameters};
+use crate::codec::zstd::{Compressor, CompressorInput, Effort, Parameters};
 use crate::size::KIB;
 
 /// The zstd level that the kernel uses by default.
@@ -23,12 +23,12 @@ const CLASS_STEPS: usize = 256;
 const LONGEST_CHAIN: usize = 8;
 
 #[derive(Clone, Copy)]
-pub enum Codec {
+pub enum ZramCodec {
     Lz4,
     Zstd,
 }
 
-impl Codec {
+impl ZramCodec {
     pub const BOTH: [Self; 2] = [Self::Lz4, Self::Zstd];
 
     /// The bytes that an empty device of capacity `size` takes: its table, and a compression stream for each
@@ -45,12 +45,12 @@ impl Codec {
 /// A zsmalloc size class, which holds `objects` objects in a chain of `pages` pages. Sizes that give the same
 /// two numbers share a class.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Class {
+struct ZsmallocClass {
     pages: usize,
     objects: usize,
 }
 
-impl Class {
+impl ZsmallocClass {
     fn of(length: usize, page: usize) -> Self {
         let above_smallest = (length + HANDLE_BYTES).saturating_sub(SMALLEST_CLASS);
         let size = (SMALLEST_CLASS + above_smallest.next_multiple_of(page / CLASS_STEPS)).min(page);
@@ -65,7 +65,7 @@ impl Class {
 
 /// One simulated zram device for each codec. Only the number of objects in each size class is kept.
 pub struct Devices {
-    objects: [BTreeMap<Class, u64>; 2],
+    objects: [BTreeMap<ZsmallocClass, u64>; 2],
     zstd: Compressor,
     out: Vec<u8>,
 }
@@ -75,7 +75,7 @@ impl Devices {
         Ok(Self {
             objects: Default::default(),
             // Use the largest zstd context, since a system page may be 64 KiB.
-            zstd: Compressor::new(Input::Cluster(Effort::Densest))?,
+            zstd: Compressor::new(CompressorInput::Cluster(Effort::Densest))?,
             out: vec![0; 2 * page_size()],
         })
     }
@@ -89,11 +89,12 @@ impl Devices {
         let lz4 = lz4_flex::block::compress_into(page, &mut self.out).ok();
         let zstd = (self.zstd).compress(page, &mut self.out, Parameters::Level(ZSTD_LEVEL));
         let lengths = [lz4, zstd.map(|length| length + ZSTD_HEADER_BYTES)];
-        let classes = lengths.map(|length| Class::of(length.unwrap_or(page.len()), page_size()));
+        let classes =
+            lengths.map(|length| ZsmallocClass::of(length.unwrap_or(page.len()), page_size()));
         for (objects, class) in self.objects.iter_mut().zip(classes) {
             *objects.entry(class).or_default() += 1;
         }
-        let Class { pages, objects } = classes[Codec::Zstd as usize];
+        let ZsmallocClass { pages, objects } = classes[ZramCodec::Zstd as usize];
         pages * page_size() / objects
     }
 
@@ -101,7 +102,7 @@ impl Devices {
     pub fn pool_bytes(&self, scale: f64) -> [u64; 2] {
         self.objects.each_ref().map(|objects| {
             let chains =
-                |class: &Class, count| (count as f64 * scale / class.objects as f64).ceil();
+                |class: &ZsmallocClass, count| (count as f64 * scale / class.objects as f64).ceil();
             let pages = objects
                 .iter()
                 .map(|(class, &count)| chains(class, count) as u64 * class.pages as u64);

@@ -25,9 +25,9 @@ pub mod tuning;
 use std::time::Duration;
 
 pub use self::quota::{Allowance, Quota};
-pub use self::readings::{Contents, Flash, Machine, Room, Watermarks};
-use self::reclaim::Reclaim;
-pub use self::reclaim::{Outcome, Remedy};
+pub use self::readings::{FlashAvailability, Machine, ReclaimInputs, Room, Watermarks};
+use self::reclaim::RemedyChooser;
+pub use self::reclaim::{Remedy, RemedyOutcome};
 pub use self::refill::{RefillGate, ZoneMargin};
 use self::tuning::*;
 
@@ -44,12 +44,12 @@ pub enum Decision {
     Refuse,
     /// Have a program killed, then ask again at once. Failing the write is not enough: the kernel retries
     /// failed swap-outs for ever, so the machine would hang.
-    Kill(Scope),
+    Kill(KillScope),
 }
 
 /// Where to look for the program to kill.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
+pub enum KillScope {
     /// The whole machine is out of memory, so the kernel's OOM killer chooses.
     Machine,
     /// The machine has RAM left, so the swap-outs must come from a cgroup that is at its own limit.
@@ -81,7 +81,7 @@ pub struct Policy {
     /// How long swap must be stuck before a kill; `None` if this device never kills.
     kill_after: Option<Duration>,
     clock: Clock,
-    reclaim: Reclaim,
+    reclaim: RemedyChooser,
     /// True while a write lacks room, so that maintenance must try even the most costly remedies.
     urgent: bool,
     wait: Option<Wait>,
@@ -109,7 +109,12 @@ impl Policy {
     }
 
     /// The remedy that maintenance should run next. `None` if there is enough room, or no remedy is left.
-    pub fn next_remedy(&mut self, now: Duration, room: Room, contents: Contents) -> Option<Remedy> {
+    pub fn next_remedy(
+        &mut self,
+        now: Duration,
+        room: Room,
+        contents: ReclaimInputs,
+    ) -> Option<Remedy> {
         let now = self.clock.advance(now);
         self.urgent = (self.urgent || contents.write_failed) && !room.has_room();
         if !self.urgent && !room.is_low() {
@@ -124,12 +129,12 @@ impl Policy {
     }
 
     /// Records the result of one step of `remedy`. Progress restarts the waiting write's timeout.
-    pub fn report(&mut self, remedy: Remedy, outcome: Outcome) {
+    pub fn report(&mut self, remedy: Remedy, outcome: RemedyOutcome) {
         self.reclaim.report(remedy, outcome);
         if let Some(wait) = self
             .wait
             .as_mut()
-            .filter(|wait| wait.needs_reclaim && outcome == Outcome::Progress)
+            .filter(|wait| wait.needs_reclaim && outcome == RemedyOutcome::Progress)
         {
             wait.stalled = Duration::ZERO;
         }
@@ -141,7 +146,7 @@ impl Policy {
         let Some(mut wait) = self.wait else {
             return self.begin_wait(now, room);
         };
-        let interval = (now - wait.asked_at).min(LONGEST_INTERVAL);
+        let interval = (now - wait.asked_at).min(MAX_COUNTED_INTERVAL);
         (wait.asked_at, wait.stalled) = (now, wait.stalled + interval);
         self.wait = Some(wait);
         self.note_reserve_wait(room, interval);
@@ -177,7 +182,7 @@ impl Policy {
     /// memory.
     pub fn kills_for_reply(&mut self, now: Duration, waited: Duration, machine: Machine) -> bool {
         let now = self.clock.advance(now);
-        waited >= REPLY_STUCK_AFTER && self.note_stuck(now, machine) == Some(Scope::Machine)
+        waited >= REPLY_STUCK_AFTER && self.note_stuck(now, machine) == Some(KillScope::Machine)
     }
 
     fn begin_wait(&mut self, now: Duration, room: Room) -> Decision {
@@ -226,7 +231,7 @@ impl Policy {
     }
 
     /// Records that swap is stuck. Returns where to kill a program, or `None` if no kill is due.
-    fn note_stuck(&mut self, now: Duration, machine: Machine) -> Option<Scope> {
+    fn note_stuck(&mut self, now: Duration, machine: Machine) -> Option<KillScope> {
         let ongoing = self
             .stuck
             .filter(|stuck| now - stuck.latest < STUCK_ENDS_AFTER);
@@ -240,10 +245,10 @@ impl Policy {
         }
         self.stuck = None;
         if !machine.is_exhausted() {
-            return Some(Scope::Cgroup);
+            return Some(KillScope::Cgroup);
         }
         self.killed_at = Some(now);
-        Some(Scope::Machine)
+        Some(KillScope::Machine)
     }
 }
 

@@ -9,22 +9,22 @@ use super::{Machine, Room, Watermarks};
 
 /// Where writes stop, against the lower of the limit and what the machine can spare.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Stage {
+enum QuotaStage {
     /// Short of it. They wait for reclaim while the file system still has room, so that programs
     /// are slowed down and not refused.
     #[default]
-    Ahead,
+    BelowBound,
     /// At it, since reclaim could do no more.
-    At,
+    AtBound,
     /// Nowhere. Overwriting a file needs no free block, so the file system cannot refuse it, and it
     /// may still need RAM. If the machine runs out, the kernel's OOM killer acts, as for a tmpfs.
-    Beyond,
+    Unbounded,
 }
 
 /// The bounds are in frames.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Quota {
-    stage: Stage,
+    stage: QuotaStage,
     has_flash: bool,
     by_limit: u32,
     by_machine: u32,
@@ -37,13 +37,13 @@ pub struct Allowance {
     pub free_bytes: u64,
     /// The most that it may be offered instead, and in how many 256ths it should be. While the limit is
     /// far off, the bound on dirty data is enough to keep it, and an empty disk can look empty.
-    pub hoped_bytes: u64,
-    pub hope: u64,
+    pub overcommit_bytes: u64,
+    pub overcommit_256ths: u64,
     /// What may be dirty. That counts in full until it is compressed, so with no bound a fast
     /// writer would be refused early.
     pub dirty_bytes: u64,
     /// It holds until this much is written or discarded.
-    pub valid_bytes: u64,
+    pub bytes_until_update: u64,
     /// Whether the machine's memory is so short that it may change with no request.
     pub follows_machine: bool,
 }
@@ -74,15 +74,15 @@ impl Quota {
         });
         let (free, headroom) = (self.free_frames(room), self.headroom(room));
         if free >= 2 * headroom + room.margin() {
-            self.stage = Stage::Ahead;
-        } else if free >= room.margin() && self.stage == Stage::Beyond {
-            self.stage = Stage::At;
+            self.stage = QuotaStage::BelowBound;
+        } else if free >= room.margin() && self.stage == QuotaStage::Unbounded {
+            self.stage = QuotaStage::AtBound;
         }
         let within = room.watermarks(self.bound(), machine);
         match self.stage {
-            Stage::Ahead => room.watermarks(self.bound() - headroom, machine),
-            Stage::At => within,
-            Stage::Beyond => Watermarks {
+            QuotaStage::BelowBound => room.watermarks(self.bound() - headroom, machine),
+            QuotaStage::AtBound => within,
+            QuotaStage::Unbounded => Watermarks {
                 reclaim: within.reclaim,
                 pressing: within.pressing,
                 ..room.watermarks(all_frames, machine)
@@ -91,16 +91,16 @@ impl Quota {
     }
 
     /// For a write that would be refused. The next watermarks let it go further.
-    pub fn give_way(&mut self) {
+    pub fn relax_bound(&mut self) {
         self.stage = match self.stage {
-            Stage::Ahead => Stage::At,
-            Stage::At | Stage::Beyond => Stage::Beyond,
+            QuotaStage::BelowBound => QuotaStage::AtBound,
+            QuotaStage::AtBound | QuotaStage::Unbounded => QuotaStage::Unbounded,
         };
     }
 
     /// Whether writes go on until the machine has no memory left.
     pub fn is_unbounded(&self) -> bool {
-        self.stage == Stage::Beyond
+        self.stage == QuotaStage::Unbounded
     }
 
     /// `flash_bytes` is what the backing store can still take.
@@ -109,13 +109,13 @@ impl Quota {
         let slack = (bytes / QUOTA_SLACK).clamp(QUOTA_SLACK_BYTES.0, QUOTA_SLACK_BYTES.1);
         let on_machine = u64::from(self.by_machine.saturating_sub(room.used + room.margin()));
         let used = u64::from(room.used) * 256 / u64::from(self.by_limit.max(1));
-        let (all, none) = HOPE_WHILE_USED;
+        let (all, none) = OVERCOMMIT_FADE_RANGE;
         Allowance {
-            hoped_bytes: (on_machine * room.frame_bytes + flash_bytes).saturating_sub(slack),
-            hope: (none.saturating_sub(used) * 256 / (none - all)).min(256),
+            overcommit_bytes: (on_machine * room.frame_bytes + flash_bytes).saturating_sub(slack),
+            overcommit_256ths: (none.saturating_sub(used) * 256 / (none - all)).min(256),
             free_bytes: bytes.saturating_sub(slack),
-            dirty_bytes: (bytes / DIRTY_OF_ROOM).max(MIN_DIRTY_BYTES),
-            valid_bytes: slack / 2,
+            dirty_bytes: (bytes / DIRTY_ROOM_DIVISOR).max(MIN_DIRTY_BYTES),
+            bytes_until_update: slack / 2,
             follows_machine: self.by_machine < self.by_limit && room.is_low(),
         }
     }
@@ -131,6 +131,6 @@ impl Quota {
     /// With flash, writes wait for spills while the file system still has that room to give.
     fn headroom(&self, room: Room) -> u32 {
         let most = u64::from(!self.has_flash) * MOST_HEADROOM_BYTES / room.frame_bytes;
-        (self.bound() / HEADROOM).min(most as u32)
+        (self.bound() / HEADROOM_DIVISOR).min(most as u32)
     }
 }

@@ -24,7 +24,7 @@ impl Machine {
     /// `min_free` is the kernel's min watermark. Only real-time threads can allocate below it, and at most
     /// `margin` bytes. Refills may use half of `margin`, and leave the other half for I/O requests.
     pub fn refill_floor(min_free: u64, margin: u64) -> u64 {
-        min_free - margin / REFILL_OF_MARGIN
+        min_free - margin / REFILL_MARGIN_DIVISOR
     }
 }
 
@@ -111,9 +111,9 @@ impl Room {
             false => u32::MAX,
         };
         let write = allowed.saturating_sub(margin).min(full);
-        let ahead = (write / RECLAIM_AHEAD)
+        let ahead = (write / RECLAIM_LEAD_DIVISOR)
             .max(margin)
-            .min(write / RECLAIM_AHEAD_AT_MOST);
+            .min(write / MAX_RECLAIM_LEAD_DIVISOR);
         Watermarks {
             reclaim: (write - ahead).min(short),
             pressing: (write - ahead).min(shorter),
@@ -192,7 +192,7 @@ impl Room {
 
     /// True if enough of the reserve is used to wake the refill thread.
     pub fn needs_refill(&self) -> bool {
-        self.spare < self.reserve - self.reserve / REFILL_AFTER
+        self.spare < self.reserve - self.reserve / REFILL_START_DIVISOR
     }
 
     /// True if there are enough spare frames to wake the refill thread, which returns the
@@ -255,7 +255,7 @@ impl Room {
 
 /// The facts about the store's contents from which a remedy is chosen.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Contents {
+pub struct ReclaimInputs {
     /// True if a write has failed for lack of room since the last reading. A write through the library API
     /// fails without asking the policy, so this flag is the policy's only news of it.
     pub write_failed: bool,
@@ -268,14 +268,14 @@ pub struct Contents {
     pub can_recompress: bool,
     pub has_untried_raw_pages: bool,
     pub can_merge: bool,
-    pub flash: Flash,
+    pub flash: FlashAvailability,
     /// The number of pages that one step of maintenance processes.
     pub step_pages: u64,
 }
 
 /// Whether pages can be spilled to flash.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Flash {
+pub enum FlashAvailability {
     /// There is no backing store, or it is failing.
     #[default]
     Unavailable,

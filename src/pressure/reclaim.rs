@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::tuning::*;
-use super::{Contents, Flash, Room};
+use super::{FlashAvailability, ReclaimInputs, Room};
 
 /// A way to free memory. Maintenance runs one step of it, and then asks again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub enum Remedy {
 
 /// The result of one step of a remedy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum RemedyOutcome {
     Progress,
     /// The remedy has ended its pass over the page table.
     Finished,
@@ -52,7 +52,7 @@ impl Snapshot {
 
 /// Remembers which remedies have run out of work, and whether the write budget is being exceeded.
 #[derive(Default)]
-pub(super) struct Reclaim {
+pub(super) struct RemedyChooser {
     latest: Snapshot,
     spill_exhausted: Option<Snapshot>,
     /// Snapshots from the start of the current recompression pass, and of the last finished pass.
@@ -60,7 +60,7 @@ pub(super) struct Reclaim {
     recompressed: Option<Snapshot>,
     /// When a write last waited, or a spill last exceeded the budget. A *shortage* lasts until
     /// [`SHORTAGE_ENDS_AFTER`] past this time.
-    short_at: Duration,
+    last_shortage_at: Duration,
     /// The maintenance work, in pages, that writes have waited for during this shortage.
     waited_for: u64,
     /// True once the remedies in RAM have failed to end this shortage, so that spills may exceed the
@@ -68,13 +68,13 @@ pub(super) struct Reclaim {
     over_budget: bool,
 }
 
-impl Reclaim {
+impl RemedyChooser {
     /// The cheapest remedy that has work to do, or `None`. `urgent` means that a write is waiting.
     pub fn choose(
         &mut self,
         now: Duration,
         room: Room,
-        contents: Contents,
+        contents: ReclaimInputs,
         urgent: bool,
     ) -> Option<Remedy> {
         let snapshot = Snapshot {
@@ -82,10 +82,10 @@ impl Reclaim {
             urgent,
         };
         self.latest = snapshot;
-        let exceeds_budget = self.follow_shortage(now, room, contents, urgent);
+        let exceeds_budget = self.update_shortage(now, room, contents, urgent);
         let too_little = |whole: u64| {
             if room.is_swap() {
-                whole / SWAP_LEAST_GAIN
+                whole / SWAP_MIN_GAIN_DIVISOR
             } else {
                 0
             }
@@ -96,14 +96,15 @@ impl Reclaim {
         let tolerated_waste = match (room.maintenance_lacks_room(), urgent) {
             (true, _) => LEAST_WASTE_BYTES,
             (false, true) => least_waste.max(USUAL_WASTE_BYTES),
-            (false, false) => (room.used_bytes() / USUAL_WASTE).max(USUAL_WASTE_BYTES),
+            (false, false) => (room.used_bytes() / USUAL_WASTE_DIVISOR).max(USUAL_WASTE_BYTES),
         };
-        let is_spent = |then: Option<Snapshot>, ignored| {
+        let has_no_work = |then: Option<Snapshot>, ignored| {
             then.is_some_and(|then| then.is_unchanged(snapshot, ignored))
         };
-        let can_spill = contents.flash != Flash::Unavailable && !is_spent(self.spill_exhausted, 0);
+        let can_spill = contents.flash != FlashAvailability::Unavailable
+            && !has_no_work(self.spill_exhausted, 0);
         let can_recompress = contents.can_recompress
-            && !is_spent(self.recompressed, too_little(contents.compressed_pages));
+            && !has_no_work(self.recompressed, too_little(contents.compressed_pages));
         // Once spills exceed the write budget, more recompression would only slow writers down. Without a
         // spare frame, recompression would scan on and store nothing, and waiting writes would mistake that
         // for progress.
@@ -111,7 +112,7 @@ impl Reclaim {
 
         if contents.is_compacting || contents.slab_waste > tolerated_waste {
             Some(Remedy::CompactSlabs)
-        } else if can_spill && (contents.flash == Flash::Ready || exceeds_budget) {
+        } else if can_spill && (contents.flash == FlashAvailability::Ready || exceeds_budget) {
             Some(Remedy::Spill {
                 over_budget: exceeds_budget,
             })
@@ -138,12 +139,12 @@ impl Reclaim {
         }
     }
 
-    pub fn report(&mut self, remedy: Remedy, outcome: Outcome) {
+    pub fn report(&mut self, remedy: Remedy, outcome: RemedyOutcome) {
         match (remedy, outcome) {
             (Remedy::Spill { .. }, _) => {
-                self.spill_exhausted = (outcome == Outcome::Exhausted).then_some(self.latest);
+                self.spill_exhausted = (outcome == RemedyOutcome::Exhausted).then_some(self.latest);
             }
-            (Remedy::Recompress { .. }, Outcome::Finished | Outcome::Exhausted) => {
+            (Remedy::Recompress { .. }, RemedyOutcome::Finished | RemedyOutcome::Exhausted) => {
                 self.recompressed = self.recompressing.take();
             }
             _ => {}
@@ -152,26 +153,27 @@ impl Reclaim {
 
     /// Updates the state of the shortage. True if a spill may now exceed the write budget, and so go before
     /// the remedies in RAM.
-    fn follow_shortage(
+    fn update_shortage(
         &mut self,
         now: Duration,
         room: Room,
-        contents: Contents,
+        contents: ReclaimInputs,
         urgent: bool,
     ) -> bool {
-        if now - self.short_at > SHORTAGE_ENDS_AFTER {
+        if now - self.last_shortage_at > SHORTAGE_ENDS_AFTER {
             (self.waited_for, self.over_budget) = (0, false);
         }
         if urgent {
             self.waited_for = self.waited_for.saturating_add(contents.step_pages);
             let enough = RECOMPRESSIONS_BEFORE_OVER_BUDGET * contents.compressed_pages
                 + PAGES_BEFORE_OVER_BUDGET;
-            self.over_budget |= contents.flash == Flash::BudgetSpent && self.waited_for > enough;
+            self.over_budget |=
+                contents.flash == FlashAvailability::BudgetSpent && self.waited_for > enough;
         }
-        let wanted_room = (room.used_bytes() / ROOM_WHEN_OVER_BUDGET).max(USUAL_WASTE_BYTES);
+        let wanted_room = (room.used_bytes() / OVER_BUDGET_ROOM_DIVISOR).max(USUAL_WASTE_BYTES);
         let exceeds = self.over_budget && (urgent || room.free_bytes() < wanted_room);
         if urgent || exceeds {
-            self.short_at = now;
+            self.last_shortage_at = now;
         }
         exceeds
     }

@@ -22,7 +22,9 @@
 use std::time::Duration;
 
 use super::Room;
-use super::tuning::{LONGEST_INTERVAL, REFILL_OF_MARGIN, REFILL_STALLED_AFTER, ZONES_COUNT_AFTER};
+use super::tuning::{
+    CHECK_ZONES_AFTER, MAX_COUNTED_INTERVAL, REFILL_MARGIN_DIVISOR, REFILL_STALLED_AFTER,
+};
 
 /// What one memory zone offers to real-time threads, in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -54,7 +56,7 @@ impl RefillGate {
             (self.waited, self.refills) = (Duration::ZERO, room.refills);
         }
         if !room.has_room() && !room.is_full() {
-            let interval = interval.min(LONGEST_INTERVAL);
+            let interval = interval.min(MAX_COUNTED_INTERVAL);
             (self.waited, self.stalled) = (self.waited + interval, self.stalled + interval);
         } else {
             self.stalled = Duration::ZERO;
@@ -73,14 +75,14 @@ impl RefillGate {
         frame_bytes: u64,
         read_zones: impl FnOnce() -> Zones,
     ) -> Option<u64> {
-        let has_waited = self.waited >= ZONES_COUNT_AFTER;
+        let has_waited = self.waited >= CHECK_ZONES_AFTER;
         let is_stalled = self.stalled >= REFILL_STALLED_AFTER;
         if self.kept.is_none() && !has_waited && !is_stalled {
             return None;
         }
         let (mut usable, mut certain, mut undrained, mut any_is_drained) = (0, 0, 0, false);
         for zone in read_zones() {
-            let share = zone.margin - zone.margin / REFILL_OF_MARGIN;
+            let share = zone.margin - zone.margin / REFILL_MARGIN_DIVISOR;
             usable += zone.usable;
             certain += zone.usable.saturating_sub(zone.lists);
             if zone.usable < share {

@@ -16,9 +16,9 @@ const fn ms(milliseconds: u64) -> Duration {
 /// collection may have to move to RAM.
 pub const MARGIN_BYTES: u64 = MIB;
 /// Reclaim starts 1/N below the write watermark, so that most writes never wait.
-pub const RECLAIM_AHEAD: u32 = 16;
+pub const RECLAIM_LEAD_DIVISOR: u32 = 16;
 /// In a small store reclaim starts one margin below the write watermark, but at most 1/N below it.
-pub const RECLAIM_AHEAD_AT_MOST: u32 = 4;
+pub const MAX_RECLAIM_LEAD_DIVISOR: u32 = 4;
 /// The frames that must be free for a write: several times what its leaf, slab record and object need.
 pub const WRITE_FRAMES: u32 = 16;
 /// The frames of swap's reserve that writes leave for maintenance, which must store a new object before it
@@ -51,7 +51,7 @@ pub const DISK_IS_FULL_BELOW: u64 = 16;
 pub const DISK_IS_FULL_BELOW_BYTES: u64 = 16 * MIB;
 /// Writes start to wait for reclaim when 1/N of the room is still free. This headroom must hold all the
 /// data that is dirty by then.
-pub const HEADROOM: u32 = 8;
+pub const HEADROOM_DIVISOR: u32 = 8;
 /// The upper bound on that headroom, in bytes.
 pub const MOST_HEADROOM_BYTES: u64 = 32 * MIB;
 /// This fraction of the room is not offered, within the bounds below. It is for inodes, the store's
@@ -60,9 +60,9 @@ pub const QUOTA_SLACK: u64 = 32;
 pub const QUOTA_SLACK_BYTES: (u64, u64) = (MIB / 4, 4 * MIB);
 /// A disk offers all of its free blocks until so many 256ths of its limit are used, and only what is sure
 /// to fit from the second figure on. By then little can be dirty.
-pub const HOPE_WHILE_USED: (u64, u64) = (32, 160);
+pub const OVERCOMMIT_FADE_RANGE: (u64, u64) = (32, 160);
 /// This fraction of the room may be dirty. The kernel lets writers overshoot it.
-pub const DIRTY_OF_ROOM: u64 = 4;
+pub const DIRTY_ROOM_DIVISOR: u64 = 4;
 /// The bound on dirty data is never lower than this.
 pub const MIN_DIRTY_BYTES: u64 = MIB / 4;
 /// How often the machine's memory is read while it is short and no requests arrive. A full file system
@@ -72,16 +72,16 @@ pub const MEASURE_EVERY_WHEN_IDLE: Duration = ms(1000);
 // Swap's reserve of spare frames
 
 /// Refilling starts once 1/N of the reserve is used, so that it works in batches.
-pub const REFILL_AFTER: u32 = 4;
+pub const REFILL_START_DIVISOR: u32 = 4;
 /// The most spare frames that are kept beyond the reserve, so that a steady mix of allocating and freeing
 /// needs no system calls.
 pub const SLACK_FRAMES: u32 = 128;
 /// Refills take at most 1/N of the memory that only real-time threads can get. I/O requests need the rest.
-pub const REFILL_OF_MARGIN: u64 = 2;
+pub const REFILL_MARGIN_DIVISOR: u64 = 2;
 /// Once writes have waited this long in total without the reserve filling up, refills check each memory
 /// zone separately. The kernel's reclaim sleeps for up to 100 ms, so by then it has freed the pages that
 /// were written.
-pub const ZONES_COUNT_AFTER: Duration = ms(250);
+pub const CHECK_ZONES_AFTER: Duration = ms(250);
 /// After writes have waited this long without a refill, halve the free memory that is kept for I/O
 /// requests. It is short enough to happen twice before [`RESERVE_TIMEOUT`] refuses a write.
 pub const REFILL_STALLED_AFTER: Duration = ms(300);
@@ -107,22 +107,22 @@ pub const LEAST_WASTE_BYTES: u64 = 32 << 10;
 /// The least wasted space in slabs, in bytes, that is worth compacting while other remedies are left.
 pub const USUAL_WASTE_BYTES: u64 = 512 << 10;
 /// While no write waits, the wasted space must also exceed 1/N of the store to be worth compacting.
-pub const USUAL_WASTE: u64 = 32;
+pub const USUAL_WASTE_DIVISOR: u64 = 32;
 /// While no write waits, a remedy that ran out of work is retried only after this many page changes.
 pub const RETRY_AFTER_CHANGES: u64 = 256;
 /// Swap skips any remedy that would free under 1/N of the store. Each remedy scans the whole page table, so
 /// ever smaller gains would keep the machine crawling, when a kill would let it recover.
-pub const SWAP_LEAST_GAIN: u64 = 128;
+pub const SWAP_MIN_GAIN_DIVISOR: u64 = 128;
 /// While no write waits, pages below this age (a second or two) are not recompressed, because they may be
 /// read or freed at any moment.
 pub const YOUNGEST_TO_RECOMPRESS: u8 = 2;
 /// On swap, if recompression shrinks a window of 64 pages by under 1/N, it skips the next windows. Windows
 /// of real heaps shrink by about 1/5.
-pub const WORTH_RECOMPRESSING: usize = 12;
+pub const MIN_SHRINK_DIVISOR: usize = 12;
 /// The most windows that recompression skips in a row.
 pub const MOST_SKIPPED_WINDOWS: u32 = 63;
 /// A spill moves at least 1/N of the pages, oldest first, so that its scan of the page table pays off.
-pub const SPILLED_AT_ONCE: u32 = 16;
+pub const SPILL_BATCH_DIVISOR: u32 = 16;
 /// Incompressible pages are spilled first once there are this many. Fewer are not worth a separate write.
 pub const FEWEST_RAW_TO_SPILL: u32 = 64;
 /// How long the backing store is left unused after an I/O error.
@@ -136,7 +136,7 @@ pub const RECOMPRESSIONS_BEFORE_OVER_BUDGET: u64 = 2;
 /// Pages of work that writes must wait for on top of [`RECOMPRESSIONS_BEFORE_OVER_BUDGET`].
 pub const PAGES_BEFORE_OVER_BUDGET: u64 = 4096;
 /// Once the budget is exceeded, spills keep 1/N of the store free, so that writes need not wait.
-pub const ROOM_WHEN_OVER_BUDGET: u64 = 32;
+pub const OVER_BUDGET_ROOM_DIVISOR: u64 = 32;
 /// The budget applies again after this long without a waiting write or a spill beyond the budget.
 pub const SHORTAGE_ENDS_AFTER: Duration = ms(5000);
 
@@ -145,7 +145,7 @@ pub const SHORTAGE_ENDS_AFTER: Duration = ms(5000);
 /// How often a waiting write asks the policy again.
 pub const POLL_INTERVAL: Duration = ms(1);
 /// The most that one poll interval counts towards a timeout, so that a suspend does not use the timeout up.
-pub const LONGEST_INTERVAL: Duration = ms(20);
+pub const MAX_COUNTED_INTERVAL: Duration = ms(20);
 /// If only the reserve is empty, a write waits this long for a refill before it asks for reclaim.
 pub const REFILL_TIMEOUT: Duration = ms(200);
 /// If the reserve stays empty and reclaim has no remedy, a write is refused after this long. Without this

@@ -6,7 +6,7 @@ use std::io;
 use std::sync::{Arc, Condvar, Mutex};
 
 use super::fence::Fence;
-use super::{Export, IoContext, Mode, Operation, RELEASE_AFTER, Request};
+use super::{BlockOperation, BlockRequest, Export, IoContext, Mode, RELEASE_AFTER};
 use crate::store::Error;
 use crate::sys::Unpoisoned;
 
@@ -19,16 +19,16 @@ pub trait Completion: Send + 'static {
     fn payload(&mut self) -> &mut [u8];
 
     /// Sends the reply, or passes the result to the thread that is allowed to send it.
-    fn complete(self, request: Request, result: Result<(), Error>);
+    fn complete(self, request: BlockRequest, result: Result<(), Error>);
 }
 
-struct Deferred<C> {
-    request: Request,
+struct QueuedRequest<C> {
+    request: BlockRequest,
     fence: Option<Arc<Fence>>,
     completion: C,
 }
 
-struct State<J> {
+struct RequestQueueState<J> {
     /// `None` once the blocking queue is dropped.
     requests: Option<VecDeque<J>>,
     /// True for each thread that is waiting for a request and has not been woken yet.
@@ -37,16 +37,16 @@ struct State<J> {
 
 /// Requests that wait for a thread. A new request wakes the lowest-numbered idle thread, so that sequential
 /// reads stay on one thread and hit that thread's read-ahead window.
-struct Queue<J> {
-    state: Mutex<State<J>>,
+struct RequestQueue<J> {
+    state: Mutex<RequestQueueState<J>>,
     wake_ups: [Condvar; FLASH_READERS],
 }
 
-impl<J> Queue<J> {
+impl<J> RequestQueue<J> {
     fn new(capacity: usize) -> Arc<Self> {
         let requests = Some(VecDeque::with_capacity(capacity));
         Arc::new(Self {
-            state: Mutex::new(State {
+            state: Mutex::new(RequestQueueState {
                 requests,
                 idle: Default::default(),
             }),
@@ -57,7 +57,7 @@ impl<J> Queue<J> {
     /// Waits for a request, and releases the buffers of `context` if none comes within [`RELEASE_AFTER`].
     /// `None` means that the queue is closed.
     fn pop(&self, thread: usize, context: &mut IoContext) -> Option<J> {
-        let is_idle = |state: &mut State<J>| {
+        let is_idle = |state: &mut RequestQueueState<J>| {
             state.idle[thread] = state.requests.as_ref().is_some_and(VecDeque::is_empty);
             state.idle[thread]
         };
@@ -98,17 +98,17 @@ impl<J> Queue<J> {
 /// behind a write that waits for memory. Dropping the queue discards the waiting requests and ends the
 /// threads.
 pub struct BlockingQueue<C> {
-    reads: Arc<Queue<Deferred<C>>>,
+    reads: Arc<RequestQueue<QueuedRequest<C>>>,
     /// Writes and discards. One thread serves them, so the pressure policy sees one waiting write at a time.
-    changes: Arc<Queue<Deferred<C>>>,
+    changes: Arc<RequestQueue<QueuedRequest<C>>>,
 }
 
 impl<C: Completion> BlockingQueue<C> {
     /// Starts the threads. Deferring never allocates while at most `capacity` requests wait.
     pub fn start(export: &Export, capacity: usize) -> io::Result<Self> {
         let this = Self {
-            reads: Queue::new(capacity),
-            changes: Queue::new(capacity),
+            reads: RequestQueue::new(capacity),
+            changes: RequestQueue::new(capacity),
         };
         let readers = if export.store.has_flash() {
             FLASH_READERS
@@ -119,7 +119,7 @@ impl<C: Completion> BlockingQueue<C> {
         for (thread, queue) in readers.chain([(0, &this.changes)]) {
             let (queue, mut context) = (queue.clone(), export.context(Mode::Blocking)?);
             export.spawn("blocking-io", move || {
-                while let Some(Deferred {
+                while let Some(QueuedRequest {
                     request,
                     fence,
                     mut completion,
@@ -134,13 +134,13 @@ impl<C: Completion> BlockingQueue<C> {
     }
 
     /// Takes over a request that a non-blocking context answered with `WouldBlock`.
-    pub fn defer(&self, request: Request, fence: Option<Arc<Fence>>, completion: C) {
-        let queue = if request.operation == Operation::Read {
+    pub fn defer(&self, request: BlockRequest, fence: Option<Arc<Fence>>, completion: C) {
+        let queue = if request.operation == BlockOperation::Read {
             &self.reads
         } else {
             &self.changes
         };
-        queue.push(Deferred {
+        queue.push(QueuedRequest {
             request,
             fence,
             completion,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::RELEASE_AFTER;
 
 /// How long to poll. This is about the time that a client needs to wake up, plus the time to wake our thread.
-const SPAN: Duration = Duration::from_micros(50);
+const POLL_DURATION: Duration = Duration::from_micros(50);
 /// The most waits between two attempts at polling, for a client that is too slow to be caught by polling.
 const MAX_BACKOFF: u32 = 1024;
 
@@ -35,7 +35,7 @@ impl BusyPoll {
                 self.backoff -= self.backoff.div_ceil(8);
                 return true;
             }
-            if started.elapsed() > SPAN {
+            if started.elapsed() > POLL_DURATION {
                 break;
             }
         }
@@ -63,7 +63,7 @@ mod tests {
     }
 
     #[test]
-    fn it_gives_up_on_a_slow_client_and_returns_for_a_prompt_one() {
+    fn polling_backs_off_for_a_slow_client_and_resumes_for_a_fast_one() {
         let busy_poll = &mut BusyPoll::default();
         assert!(polled_waits(busy_poll, 10 * MAX_BACKOFF, false) <= 20);
         polled_waits(busy_poll, MAX_BACKOFF, true);

@@ -12,7 +12,7 @@ use crate::store::{Error, Extent, Handle, Store};
 use crate::sys::{process, swap};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Operation {
+pub enum BlockOperation {
     Read,
     Write,
     /// Makes the range read as zeros and frees its memory: both a discard and a write of zeros.
@@ -22,8 +22,8 @@ pub enum Operation {
 /// A request, as parsed from any front end's wire format. `offset` and `length` are in bytes. There is no
 /// flush operation, because RAM has nothing to flush.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Request {
-    pub operation: Operation,
+pub struct BlockRequest {
+    pub operation: BlockOperation,
     pub offset: u64,
     pub length: u64,
 }
@@ -113,11 +113,11 @@ impl IoContext {
     /// write or discard fails if `fence` has been cancelled.
     pub(super) fn execute(
         &mut self,
-        request: Request,
+        request: BlockRequest,
         payload: &mut [u8],
         fence: Option<&Fence>,
     ) -> Result<(), Error> {
-        let Request {
+        let BlockRequest {
             operation,
             offset,
             length,
@@ -125,13 +125,13 @@ impl IoContext {
         let mut attempt = |handle: &mut Handle| {
             let data = payload.get_mut(..length as usize).ok_or(Error::OutOfRange);
             match operation {
-                Operation::Read => handle.read(offset, data?),
-                Operation::Write => handle.write(offset, data?),
-                Operation::Discard => handle.discard(offset, length),
+                BlockOperation::Read => handle.read(offset, data?),
+                BlockOperation::Write => handle.write(offset, data?),
+                BlockOperation::Discard => handle.discard(offset, length),
             }
         };
         let (fence, started) = (
-            fence.filter(|_| operation != Operation::Read),
+            fence.filter(|_| operation != BlockOperation::Read),
             self.recorder.start(),
         );
         let result = loop {
@@ -148,7 +148,7 @@ impl IoContext {
                 result => break result,
             }
         };
-        if operation != Operation::Read {
+        if operation != BlockOperation::Read {
             self.runtime.note_change(length);
             self.look_for_swap_header(offset..offset.saturating_add(length));
         }

@@ -14,17 +14,17 @@ use serde::{Deserialize, Serialize};
 
 use super::{Export, fuse, nbd, nbd_device, ublk};
 use crate::sys::memory::SharedMemory;
-use crate::sys::watermarks::Margin;
+use crate::sys::watermarks::RealTimeMargin;
 use crate::sys::{machine, retry_briefly};
 
 /// A device's route, in the form that is saved in the device record.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Route {
-    Ublk(ublk::Device),
+    Ublk(ublk::UblkDevice),
     Fuse(fuse::LoopDevice),
-    Nbd(nbd::Address),
-    NbdDevice(nbd_device::Device),
+    Nbd(nbd::ExportAddress),
+    NbdDevice(nbd_device::NbdDevice),
 }
 
 impl Route {
@@ -62,7 +62,7 @@ pub trait Frontend {
         true
     }
 
-    fn footprint(&self, wanted: Wanted) -> Footprint;
+    fn footprint(&self, wanted: RouteParameters) -> RouteFootprint;
 
     /// The System V id of the route's journal, or `None` if the route records no journal. A journal is shared
     /// memory that holds the route's request buffers. The keeper keeps it attached, so that a new worker
@@ -95,13 +95,13 @@ pub trait Frontend {
 
     /// How much free memory the kernel must keep for real-time threads when this route carries swap. `None`
     /// if the route cannot carry swap.
-    fn swap_margin(&self) -> Option<Margin> {
+    fn swap_margin(&self) -> Option<RealTimeMargin> {
         None
     }
 
     /// Prepares the route for a new keeper, after all of the device's processes have died. Requests have been
     /// waiting in the kernel meanwhile. `None` if the route no longer exists, and must be created again.
-    fn reopen(&self, _: Wanted) -> anyhow::Result<Option<Created>> {
+    fn reopen(&self, _: RouteParameters) -> anyhow::Result<Option<CreatedRoute>> {
         Ok(None)
     }
 
@@ -112,7 +112,7 @@ pub trait Frontend {
     /// [`CreatedRoute::publishing`]. Returns the device's address, or `None` if that was already known.
     fn publish(
         &self,
-        wanted: Wanted,
+        wanted: RouteParameters,
         publishing: Option<OwnedFd>,
     ) -> anyhow::Result<Option<String>>;
 
@@ -139,7 +139,7 @@ pub trait Server {
 
 /// What a route needs to know about the device that it serves.
 #[derive(Clone, Copy)]
-pub struct Wanted<'a> {
+pub struct RouteParameters<'a> {
     pub name: &'a str,
     pub size: u64,
     pub sector_bytes: u32,
@@ -150,7 +150,7 @@ pub struct Wanted<'a> {
 }
 
 /// A route that is ready for its first server.
-pub struct Created {
+pub struct CreatedRoute {
     pub route: Route,
     /// The route's descriptor. The keeper holds it, and gives it to each server.
     pub fd: OwnedFd,
@@ -165,7 +165,7 @@ pub struct Created {
 
 /// What a route adds to the memory plan.
 #[derive(Clone, Copy)]
-pub struct Footprint {
+pub struct RouteFootprint {
     /// How many threads can be busy at once. Each needs a stack and codec contexts.
     pub threads: u64,
     pub buffer_bytes: u64,
@@ -227,14 +227,14 @@ impl Teardown<'_> {
             None => Ok(()),
         };
         if self.has_data {
-            retry_briefly(all_are_visible).with_context(|| self.doubt())?;
+            retry_briefly(all_are_visible).with_context(|| self.usage_unknown())?;
         }
         (self.release)()?;
         let node = File::open(self.address).ok();
         Ok(node.filter(|node| retry_briefly(|| node.try_lock()).is_ok()))
     }
     /// The error message for when we cannot check whether the device is in use.
-    pub fn doubt(&self) -> String {
+    pub fn usage_unknown(&self) -> String {
         format!("cannot tell whether {} is in use, so it stays", self.name)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
-use super::Request;
+use super::BlockRequest;
 use crate::store::Error;
 
 const SHARDS: usize = 16;
@@ -31,7 +31,7 @@ pub struct Traffic {
 
 #[derive(Default)]
 #[repr(align(64))]
-struct Counters {
+struct RequestCounters {
     requests: AtomicU64,
     bytes: AtomicU64,
     errors: AtomicU64,
@@ -42,7 +42,7 @@ struct Counters {
 /// The request counters of all threads. They are sharded, so that threads do not share cache lines.
 #[derive(Default)]
 pub struct IoStats {
-    shards: [[Counters; 3]; SHARDS],
+    shards: [[RequestCounters; 3]; SHARDS],
     recorders: AtomicUsize,
 }
 
@@ -85,7 +85,12 @@ impl Recorder {
         (self.untimed == 1).then(Instant::now)
     }
 
-    pub fn finish(&self, request: Request, started: Option<Instant>, result: Result<(), Error>) {
+    pub fn finish(
+        &self,
+        request: BlockRequest,
+        started: Option<Instant>,
+        result: Result<(), Error>,
+    ) {
         let counters = &self.io_stats.shards[self.shard][request.operation as usize];
         if result.is_err() {
             counters.errors.fetch_add(1, Relaxed);

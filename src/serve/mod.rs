@@ -26,9 +26,11 @@ pub mod ublk;
 pub use activity::Activity;
 pub use blocking::FLASH_READERS;
 use blocking::{BlockingQueue, Completion};
+use context::{BlockOperation, BlockRequest, IoContext, Mode};
 pub use context::{Export, Runtime};
-use context::{IoContext, Mode, Operation, Request};
-pub use frontend::{Created, Footprint, Reconnection, Route, Server, Startup, Teardown, Wanted};
+pub use frontend::{
+    CreatedRoute, Reconnection, Route, RouteFootprint, RouteParameters, Server, Startup, Teardown,
+};
 pub use io_stats::{IoStats, Traffic};
 
 /// A thread that has been idle for this long returns its buffers' memory to the kernel.

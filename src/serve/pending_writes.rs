@@ -11,13 +11,13 @@ use crate::sys::memory::Buffer;
 /// How many pending writes there can be at once.
 pub(super) const MAX_PENDING_WRITES: usize = 128;
 
-struct Free {
+struct FreeBuffers {
     buffers: Vec<Buffer>,
     bytes: usize,
 }
 
 pub(super) struct PendingWrites {
-    free: Mutex<Free>,
+    free: Mutex<FreeBuffers>,
     returned: Condvar,
 }
 
@@ -29,7 +29,7 @@ impl PendingWrites {
         let buffers = (0..MAX_PENDING_WRITES).map(|_| Buffer::new(largest));
         let buffers = buffers.collect::<io::Result<_>>()?;
         Ok(Arc::new(Self {
-            free: Mutex::new(Free { buffers, bytes }),
+            free: Mutex::new(FreeBuffers { buffers, bytes }),
             returned: Condvar::new(),
         }))
     }

@@ -4,7 +4,7 @@ use std::sync::{Condvar, Mutex};
 
 use crate::sys::Unpoisoned;
 
-struct State<T> {
+struct LendingPoolState<T> {
     free: Vec<T>,
     /// How many threads wait for an item. `put` checks this, because a notification costs a system call even
     /// if no thread is waiting.
@@ -12,12 +12,12 @@ struct State<T> {
 }
 
 /// Lends out the most recently returned item first, so that the other items stay untouched and take no RAM.
-pub(super) struct Pool<T> {
-    state: Mutex<State<T>>,
+pub(super) struct LendingPool<T> {
+    state: Mutex<LendingPoolState<T>>,
     returned: Condvar,
 }
 
-impl<T> Pool<T> {
+impl<T> LendingPool<T> {
     pub fn new<E>(count: usize, make: impl FnMut() -> Result<T, E>) -> Result<Self, E> {
         let items = std::iter::repeat_with(make).take(count);
         items.collect::<Result<_, _>>().map(Self::of)
@@ -30,7 +30,7 @@ impl<T> Pool<T> {
 
     fn of(free: Vec<T>) -> Self {
         Self {
-            state: Mutex::new(State { free, waiting: 0 }),
+            state: Mutex::new(LendingPoolState { free, waiting: 0 }),
             returned: Condvar::new(),
         }
     }

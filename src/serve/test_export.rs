@@ -11,7 +11,7 @@ pub(super) const SIZE: u64 = 64 << 20;
 pub(super) const TOO_LONG: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-struct State {
+struct GateState {
     reached: bool,
     verdict: Option<bool>,
     allocations: Vec<u64>,
@@ -20,7 +20,7 @@ struct State {
 /// A runtime that blocks every write which finds the store full, until the test calls [`Gate::open`].
 #[derive(Default)]
 pub(super) struct Gate {
-    state: Mutex<State>,
+    state: Mutex<GateState>,
     changed: Condvar,
 }
 

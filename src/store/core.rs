@@ -8,16 +8,16 @@ use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 use crate::pressure::Policy;
 use crate::sys::Unpoisoned;
 
-use super::counters::{Count, Counters, Kind};
+use super::counters::{CounterId, PageKind, StoreCounters};
 use super::dead::DeadSlots;
 use super::dictionaries::Dictionaries;
 use super::flash::Flash;
 use super::frames::{Frames, Purpose};
 use super::region::{Region, Word};
-use super::signals::Signals;
+use super::signals::StoreSignals;
 use super::slabs::Slabs;
 use super::slot::{Place, RamPage, Slot, Tier};
-use super::table::{Leaf, Table};
+use super::table::{Leaf, SlotTable};
 use super::watch::Watch;
 use super::{Algorithm, Error};
 use crate::codec::{Object, SharedCompressor};
@@ -36,12 +36,12 @@ pub struct QuiesceLock(pub RwLock<()>);
 
 pub struct Core {
     pub region: Arc<Region>,
-    pub signals: Arc<Signals>,
+    pub signals: Arc<StoreSignals>,
     pub frames: Arc<Frames>,
-    pub table: Table,
+    pub table: SlotTable,
     pub slabs: Slabs,
     pub dictionaries: Dictionaries,
-    pub counters: Counters,
+    pub counters: StoreCounters,
     /// The zstd context that all handles share, or `None` if each handle has its own.
     pub compressor: Option<SharedCompressor>,
     pub flash: Option<Flash>,
@@ -74,7 +74,7 @@ impl Core {
         }
         let (address, bytes) = self.slabs.store(object.0, purpose).ok_or(Error::NoSpace)?;
         self.counters
-            .add(Count::Bytes(Kind::of_tier(tier)), bytes as i64);
+            .add(CounterId::Bytes(PageKind::of_tier(tier)), bytes as i64);
         Ok(RamPage {
             address,
             tier,
@@ -87,15 +87,17 @@ impl Core {
     /// Frees an object that no slot points at.
     pub fn free(&self, member: RamPage) {
         let bytes = self.slabs.free(member.address);
-        self.counters
-            .add(Count::Bytes(Kind::of_tier(member.tier)), -(bytes as i64));
+        self.counters.add(
+            CounterId::Bytes(PageKind::of_tier(member.tier)),
+            -(bytes as i64),
+        );
     }
 
     /// Publishes new contents for `page`. This also invalidates any [`Watch`] on the page.
     pub fn change(&self, leaf: &mut Leaf, page: u32, slot: Slot) {
         leaf.note_change(page);
         self.replace(leaf, page, slot.with_watched(false));
-        if self.counters.add(Count::Changes, 1) % CHANGES_PER_WAKE_UP == 0 {
+        if self.counters.add(CounterId::Changes, 1) % CHANGES_PER_WAKE_UP == 0 {
             self.signals.maintenance.wake();
         }
     }
@@ -148,15 +150,17 @@ impl Core {
             return;
         }
         if !self.table.is_shared(page) {
-            self.counters.add(Count::Data, sign);
+            self.counters.add(CounterId::Data, sign);
         }
-        if let Some(kind) = Kind::of(slot.place()) {
-            self.counters.add(Count::Pages(kind), sign);
+        if let Some(kind) = PageKind::of(slot.place()) {
+            self.counters.add(CounterId::Pages(kind), sign);
         }
         if let (Place::Flash(record), Some(flash)) = (slot.place(), &self.flash) {
             flash.count(record, sign);
-            self.counters
-                .add(Count::Bytes(Kind::Flash), sign * record.bytes() as i64);
+            self.counters.add(
+                CounterId::Bytes(PageKind::Flash),
+                sign * record.bytes() as i64,
+            );
         }
     }
 }

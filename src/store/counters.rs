@@ -10,7 +10,7 @@ const SHARDS: usize = 16;
 
 /// How a page is stored, in the categories that `status` shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum PageKind {
     Same,
     Hot,
     Warm,
@@ -19,7 +19,7 @@ pub enum Kind {
     Flash,
 }
 
-impl Kind {
+impl PageKind {
     pub const ALL: [Self; 6] = [
         Self::Same,
         Self::Hot,
@@ -49,9 +49,9 @@ impl Kind {
 }
 
 #[derive(Clone, Copy)]
-pub enum Count {
-    Pages(Kind),
-    Bytes(Kind),
+pub enum CounterId {
+    Pages(PageKind),
+    Bytes(PageKind),
     /// The number of user pages that hold data.
     Data,
     /// The number of pages written or dropped since the store was opened.
@@ -62,8 +62,8 @@ pub enum Count {
     CompressedTo,
 }
 
-impl Count {
-    const END: usize = 2 * Kind::ALL.len() + 4;
+impl CounterId {
+    const END: usize = 2 * PageKind::ALL.len() + 4;
 
     fn index(self) -> usize {
         match self {
@@ -79,16 +79,16 @@ impl Count {
 
 #[derive(Default)]
 #[repr(align(128))]
-struct Shard([AtomicI64; Count::END]);
+struct Shard([AtomicI64; CounterId::END]);
 
 #[derive(Default)]
-pub struct Counters {
+pub struct StoreCounters {
     shards: [Shard; SHARDS],
 }
 
-impl Counters {
+impl StoreCounters {
     /// Adds `amount` to a counter. Returns the new value of this thread's shard, not the total.
-    pub fn add(&self, count: Count, amount: i64) -> i64 {
+    pub fn add(&self, count: CounterId, amount: i64) -> i64 {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static SHARD: Cell<usize> = const { Cell::new(SHARDS) });
         if SHARD.get() == SHARDS {
@@ -97,7 +97,7 @@ impl Counters {
         self.shards[SHARD.get()].0[count.index()].fetch_add(amount, Relaxed) + amount
     }
 
-    pub fn get(&self, count: Count) -> u64 {
+    pub fn get(&self, count: CounterId) -> u64 {
         let shares = self
             .shards
             .iter()
@@ -107,9 +107,9 @@ impl Counters {
 
     /// The number of pages in compressed objects in RAM.
     pub fn compressed_pages(&self) -> u64 {
-        [Kind::Hot, Kind::Warm, Kind::Cold]
+        [PageKind::Hot, PageKind::Warm, PageKind::Cold]
             .iter()
-            .map(|&kind| self.get(Count::Pages(kind)))
+            .map(|&kind| self.get(CounterId::Pages(kind)))
             .sum()
     }
 }

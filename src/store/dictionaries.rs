@@ -4,9 +4,9 @@
 use std::io;
 use std::sync::{Arc, Mutex, RwLock, RwLockReadGuard};
 
-use super::region::{DICTIONARIES, DictionaryArea, Region, Shared, Word};
+use super::region::{DICTIONARIES, DictionaryArea, Region, SharedAtomic, Word};
 use crate::codec::dictionary::{DecodingDictionary, EncodingDictionary};
-use crate::codec::zstd::{Content, Effort};
+use crate::codec::zstd::{DictionaryContent, Effort};
 use crate::sys::Unpoisoned;
 
 /// The largest size of a dictionary, in bytes. A larger one would save no more memory than it takes.
@@ -27,13 +27,13 @@ impl DictionaryVersion {
 }
 
 /// Caches the current dictionary, prepared for compressing at one effort.
-pub struct Current {
+pub struct PreparedDictionary {
     prepared: EncodingDictionary,
     /// The dictionary and effort that `prepared` is for, or `None` if nothing is loaded.
     of: Option<(DictionaryVersion, Effort)>,
 }
 
-impl Current {
+impl PreparedDictionary {
     pub fn new(most: Effort) -> io::Result<Self> {
         EncodingDictionary::new(most).map(|prepared| Self { prepared, of: None })
     }
@@ -43,7 +43,7 @@ impl Current {
         if self.of != Some((version, effort)) {
             let content = dictionaries
                 .entry(version.id)
-                .map(|entry| (version.id, entry.content.clone() as Content));
+                .map(|entry| (version.id, entry.content.clone() as DictionaryContent));
             self.prepared.load(content, effort);
             self.of = Some((version, effort));
         }
@@ -62,12 +62,12 @@ impl Current {
 }
 
 /// One dictionary's bytes, and the dictionary prepared for decompressing.
-pub struct Entry {
+pub struct StoredDictionary {
     content: Arc<DictionaryArea>,
     pub decoding: DecodingDictionary,
 }
 
-impl Entry {
+impl StoredDictionary {
     /// Releases the decoder's reference to the bytes, and gives exclusive access to them. `None` while an
     /// encoder or the trainer still holds a reference.
     fn content_mut(&mut self) -> Option<&mut DictionaryArea> {
@@ -80,7 +80,7 @@ pub struct Dictionaries {
     region: Arc<Region>,
     /// Dictionary `id` is at index `id - 1`. A reader locks its dictionary before it unlocks the leaf, so a
     /// dictionary cannot be retired while it is in use.
-    entries: Box<[RwLock<Entry>]>,
+    entries: Box<[RwLock<StoredDictionary>]>,
     installing: Mutex<()>,
 }
 
@@ -102,7 +102,7 @@ impl Dictionaries {
             if !is_sound && u64::from(id) == region.get(Word::CurrentDictionary) {
                 region.set(Word::CurrentDictionary, 0);
             }
-            Ok(RwLock::new(Entry { content, decoding }))
+            Ok(RwLock::new(StoredDictionary { content, decoding }))
         };
         Ok(Self {
             entries: (1..=DICTIONARIES)
@@ -154,7 +154,7 @@ impl Dictionaries {
             .sum()
     }
 
-    pub fn entry(&self, id: u8) -> Option<RwLockReadGuard<'_, Entry>> {
+    pub fn entry(&self, id: u8) -> Option<RwLockReadGuard<'_, StoredDictionary>> {
         (id != 0).then(|| self.lock_of(id).read().unpoisoned())
     }
 
@@ -210,7 +210,7 @@ impl Dictionaries {
         }
     }
 
-    fn lock_of(&self, id: u8) -> &RwLock<Entry> {
+    fn lock_of(&self, id: u8) -> &RwLock<StoredDictionary> {
         &self.entries[usize::from(id - 1)]
     }
 }

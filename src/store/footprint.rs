@@ -1,18 +1,18 @@
 //! Computes the memory that a store needs besides its data. The daemon's memory plan uses these figures.
 
 use super::flash::SEGMENT_BYTES;
-use super::maintain::{Index, Scratch};
-use super::pool::Pool;
-use super::reader::Reader;
-use super::region::{DICTIONARIES, Geometry};
+use super::maintain::{DuplicateIndex, Scratch};
+use super::pool::NumberPool;
+use super::reader::PageReader;
+use super::region::{DICTIONARIES, RegionGeometry};
 use super::{Options, PAGE};
 use crate::codec::PageEncoder;
 use crate::codec::dictionary::DecodingDictionary;
-use crate::codec::zstd::{Compressor, Input};
+use crate::codec::zstd::{Compressor, CompressorInput};
 use crate::sys::memory::Buffer;
 
 /// The size of each part in bytes when it is fully resident, as it is in a process that locks its memory.
-pub struct Footprint {
+pub struct StoreFootprint {
     /// The tables that are in RAM whatever the store holds.
     pub tables: u64,
     /// The table of the frames that hold slab records. A store touches it only as it fills.
@@ -37,29 +37,29 @@ pub struct Footprint {
     pub flash_tables: u64,
 }
 
-impl Footprint {
+impl StoreFootprint {
     pub fn of(size: u64, backing_bytes: u64) -> Self {
         let geometry = Options::new(size).geometry(backing_bytes);
-        let Geometry {
+        let RegionGeometry {
             frames, segments, ..
         } = geometry;
         let has_flash = segments > 0;
-        let reader = |with_flash| Reader::bytes(Reader::clusters_for(true), with_flash);
-        let compressor = Compressor::bytes(Input::Page);
+        let reader = |with_flash| PageReader::bytes(PageReader::clusters_for(true), with_flash);
+        let compressor = Compressor::bytes(CompressorInput::Page);
         let dictionaries = usize::from(DICTIONARIES) * DecodingDictionary::bytes();
         let [_, _, slab_frames, _] = geometry.fixed_tables();
         Self {
             tables: geometry.table_bytes(),
             slab_table: slab_frames.len() as u64,
             // One bitmap each for spare frames, released frames and free slab numbers.
-            bitmaps: 3 * Pool::bytes_for(frames + geometry.records_per_frame()) as u64,
+            bitmaps: 3 * NumberPool::bytes_for(frames + geometry.records_per_frame()) as u64,
             handle: reader(false) as u64,
             flash_handle: reader(has_flash) as u64,
             handle_on_heap: (PageEncoder::BYTES + PAGE) as u64,
             compressor: compressor as u64,
-            shared_contexts: (Scratch::bytes(true) + Reader::bytes(1, has_flash) + dictionaries)
+            shared_contexts: (Scratch::bytes(true) + PageReader::bytes(1, has_flash) + dictionaries)
                 as u64,
-            buffers: Index::bytes_for(size, true) as u64,
+            buffers: DuplicateIndex::bytes_for(size, true) as u64,
             flash_buffers: u64::from(has_flash)
                 * (2 * SEGMENT_BYTES + Buffer::bytes_for(PAGE)) as u64,
             flash_tables: 13 * u64::from(segments),

@@ -11,9 +11,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::pool::Pool;
+use super::pool::NumberPool;
 use super::region::{Region, Word};
-use super::signals::Signals;
+use super::signals::StoreSignals;
 use crate::pressure::{Machine, Quota, Room, Watermarks};
 use crate::sys::Unpoisoned;
 
@@ -21,9 +21,9 @@ use crate::sys::Unpoisoned;
 /// lets a real-time thread use.
 const BATCH_BYTES: u64 = 128 << 10;
 /// The fewest surplus frames that are worth returning to the kernel.
-const BATCH: u32 = 32;
+const MIN_RELEASE_FRAMES: u32 = 32;
 /// The most frames that one call returns to the kernel.
-const RELEASE_BATCH: u32 = 1024;
+const MAX_RELEASE_FRAMES: u32 = 1024;
 
 /// Why a frame is needed. Each purpose has its own watermark, above which allocation fails.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,10 +36,10 @@ pub enum Purpose {
 
 pub struct Frames {
     region: Arc<Region>,
-    signals: Arc<Signals>,
+    signals: Arc<StoreSignals>,
     reserve: u32,
-    spare: Pool,
-    released: Pool,
+    spare: NumberPool,
+    released: NumberPool,
     used: AtomicU32,
     /// The fields of [`Watermarks`], in order.
     marks: [AtomicU32; 5],
@@ -53,10 +53,14 @@ pub struct Frames {
 }
 
 impl Frames {
-    pub fn new(region: Arc<Region>, signals: Arc<Signals>, reserve_bytes: u64) -> io::Result<Self> {
+    pub fn new(
+        region: Arc<Region>,
+        signals: Arc<StoreSignals>,
+        reserve_bytes: u64,
+    ) -> io::Result<Self> {
         let frames = Self {
-            spare: Pool::new(region.geometry.frames)?,
-            released: Pool::new(region.geometry.frames)?,
+            spare: NumberPool::new(region.geometry.frames)?,
+            released: NumberPool::new(region.geometry.frames)?,
             reserve: Room::reserve_for(reserve_bytes, region.geometry.frame_bytes as u64),
             region,
             signals,
@@ -73,12 +77,12 @@ impl Frames {
 
     /// Rebuilds the free pools after recovery. A frame that is not `in_use` becomes spare if it is resident,
     /// and released otherwise. With a reserve, all resident frames are also mapped into this process.
-    pub fn adopt(&self, in_use: &Pool) -> io::Result<()> {
+    pub fn adopt(&self, in_use: &NumberPool) -> io::Result<()> {
         const CHUNK: u32 = 256;
         let (region, top) = (&self.region, self.region.get(Word::TopFrame) as u32);
         let pages_each = region.geometry.frame_bytes / rustix::param::page_size();
         let mut residency = vec![0; CHUNK as usize * pages_each];
-        let mut mapper = Runs::new(|run| region.segment().map_resident(region.frames(run)));
+        let mut mapper = FrameRuns::new(|run| region.segment().map_resident(region.frames(run)));
         for first in (1..=top).step_by(CHUNK as usize) {
             let chunk = first..(first + CHUNK).min(top + 1);
             let residency = &mut residency[..chunk.len() * pages_each];
@@ -150,7 +154,7 @@ impl Frames {
         });
         let room = self.room();
         let raised = before.marks.maintenance < room.marks.maintenance;
-        if (raised && room.can_refill()) || room.surplus(BATCH) > 0 {
+        if (raised && room.can_refill()) || room.surplus(MIN_RELEASE_FRAMES) > 0 {
             self.signals.refill.wake();
         }
     }
@@ -222,22 +226,22 @@ impl Frames {
     /// Returns one batch of the spare frames beyond the reserve to the kernel. True if more surplus frames
     /// remain.
     pub fn release_surplus(&self) -> bool {
-        let surplus = self.room().surplus(BATCH);
+        let surplus = self.room().surplus(MIN_RELEASE_FRAMES);
         if surplus == 0 {
             return false;
         }
         let _moving = self.moving.lock().unpoisoned();
-        let mut releaser = Runs::new(|run: Range<u32>| {
+        let mut releaser = FrameRuns::new(|run: Range<u32>| {
             // If the kernel refuses, the frames merely stay resident for longer.
             let _ = self.region.release_frames(run.clone());
             run.for_each(|frame| self.released.put(frame));
             Ok(())
         });
-        for frame in (0..surplus.min(RELEASE_BATCH)).map_while(|_| self.spare.take(0)) {
+        for frame in (0..surplus.min(MAX_RELEASE_FRAMES)).map_while(|_| self.spare.take(0)) {
             let _ = releaser.push(frame);
         }
         let _ = releaser.finish();
-        surplus > RELEASE_BATCH
+        surplus > MAX_RELEASE_FRAMES
     }
 
     /// Stops refills and releases while the guard lives. Requests and maintenance can still allocate frames.
@@ -268,7 +272,7 @@ impl Frames {
     fn populate_batch(&self, most_bytes: u64) -> bool {
         let region = &self.region;
         let mut gained = false;
-        let mut filler = Runs::new(|run: Range<u32>| {
+        let mut filler = FrameRuns::new(|run: Range<u32>| {
             let filled = region
                 .segment()
                 .populate(region.frames(run.clone()))
@@ -297,12 +301,12 @@ impl Frames {
 }
 
 /// Groups consecutive frames into runs, so that one system call handles a whole run.
-struct Runs<F> {
+struct FrameRuns<F> {
     run: Range<u32>,
     act: F,
 }
 
-impl<F: FnMut(Range<u32>) -> io::Result<()>> Runs<F> {
+impl<F: FnMut(Range<u32>) -> io::Result<()>> FrameRuns<F> {
     const LONGEST: usize = 512;
 
     fn new(act: F) -> Self {

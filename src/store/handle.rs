@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::core::{Core, QUIESCE_LOCKS};
-use super::counters::Count;
+use super::counters::CounterId;
 use super::frames::Purpose;
-use super::reader::{Access, Found, Reader};
+use super::reader::{Access, PageReader, PageSnapshot};
 use super::slot::{Place, Slot, Tier};
 use super::table::Leaf;
 use super::{Algorithm, Error, PAGE, Page};
-use crate::codec::{self, CLUSTER, Method, PageEncoder, SharedCompressor};
+use crate::codec::{self, CLUSTER, EncodeMethod, PageEncoder, SharedCompressor};
 use crate::sys::Unpoisoned;
 
 /// A byte range of the store that is either all data or all hole.
@@ -32,7 +32,7 @@ pub struct Extent {
 /// touches, but not as a whole. It is complete when it returns, so there is nothing to flush.
 pub struct Handle {
     core: Arc<Core>,
-    reader: Reader,
+    reader: PageReader,
     encoder: PageEncoder,
     /// The index of the quiesce lock that this handle takes.
     quiesce_lock: usize,
@@ -71,7 +71,7 @@ impl Handle {
             .map_or_else(SharedCompressor::new, Ok)?;
         Ok(Self {
             quiesce_lock: HANDLES.fetch_add(1, Relaxed) % QUIESCE_LOCKS,
-            reader: Reader::new(Reader::clusters_for(is_locked), with_flash)?,
+            reader: PageReader::new(PageReader::clusters_for(is_locked), with_flash)?,
             encoder: PageEncoder::new(compressor),
             core,
         })
@@ -224,7 +224,7 @@ impl Handle {
     }
 
     fn read_page(&mut self, page: u32, access: Access, out: &mut Page) -> Result<(), Error> {
-        let Found {
+        let PageSnapshot {
             resolved_page,
             slot,
             resolved_version,
@@ -290,10 +290,10 @@ impl Handle {
             .read()
             .unpoisoned();
         let method = match core.algorithm() {
-            Algorithm::Lz4 => Method::Lz4,
-            Algorithm::Zstd(level) => Method::Zstd(level),
-            Algorithm::Auto if core.region.is_format_1() => Method::FastestOfFormat1,
-            Algorithm::Auto => Method::Fastest,
+            Algorithm::Lz4 => EncodeMethod::Lz4,
+            Algorithm::Zstd(level) => EncodeMethod::Zstd(level),
+            Algorithm::Auto if core.region.is_format_1() => EncodeMethod::FastestOfFormat1,
+            Algorithm::Auto => EncodeMethod::Fastest,
         };
         let no_space = |error| {
             if core.frames.room().is_full() {
@@ -307,9 +307,9 @@ impl Handle {
                 let object = self.encoder.encode(data, method);
                 let member = core.store(object, Tier::Hot, purpose).map_err(no_space)?;
                 if member.tier == Tier::Hot {
-                    core.counters.add(Count::Compressed, 1);
+                    core.counters.add(CounterId::Compressed, 1);
                     core.counters
-                        .add(Count::CompressedTo, object.0.len() as i64);
+                        .add(CounterId::CompressedTo, object.0.len() as i64);
                 }
                 Place::Ram(member)
             }

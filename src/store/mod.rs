@@ -40,9 +40,9 @@ pub(crate) use self::flash::ledger::DAY;
 pub(crate) use self::flash::ledger::{HEADER_BYTES, is_ours};
 pub(crate) use self::flash::log::FlashStop;
 pub(crate) use self::flash::{MAX_BACKING, MIN_BACKING};
-pub(crate) use self::footprint::Footprint;
+pub(crate) use self::footprint::StoreFootprint;
 pub use self::handle::{Extent, Handle};
-pub(crate) use self::maintain::{Job, Progress};
+pub(crate) use self::maintain::{Job, JobProgress};
 pub use self::maintain::{Maintainer, Next};
 pub(crate) use self::region::FORMAT_VERSION;
 pub(crate) use self::shared_region::{Environment, OpenOptions, SharedRegion};
@@ -50,8 +50,8 @@ pub(crate) use self::verify::ReadReport;
 pub(crate) use crate::codec::PAGE;
 use crate::codec::Page;
 
-use self::counters::Count;
-pub(crate) use self::counters::Kind;
+use self::counters::CounterId;
+pub(crate) use self::counters::PageKind;
 #[cfg(test)]
 use self::tests::{crash_point, race_point};
 pub(crate) use self::training::{TRAINING_BYTES, TRAINING_HEAP_BYTES, Trainer, train_dictionary};
@@ -169,11 +169,13 @@ impl Store {
     /// The current amounts of data and RAM.
     pub fn stats(&self) -> Stats {
         let core = &self.0.core;
-        let in_ram = Kind::ALL.iter().filter(|&&kind| kind != Kind::Flash);
+        let in_ram = PageKind::ALL
+            .iter()
+            .filter(|&&kind| kind != PageKind::Flash);
         Stats {
-            data_bytes: core.counters.get(Count::Data) * PAGE as u64,
+            data_bytes: core.counters.get(CounterId::Data) * PAGE as u64,
             compressed_bytes: in_ram
-                .map(|&kind| core.counters.get(Count::Bytes(kind)))
+                .map(|&kind| core.counters.get(CounterId::Bytes(kind)))
                 .sum(),
             memory_bytes: core.frames.resident_bytes() + self.bytes_outside_frames(),
         }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use crate::sys::memory::{Buffer, Words};
 
-pub struct Pool {
+pub struct NumberPool {
     bits: Words,
     /// Never exceeds the number of set bits. So a thread that has decremented it is sure to find a bit.
     count: AtomicU32,
@@ -16,7 +16,7 @@ pub struct Pool {
     end: AtomicUsize,
 }
 
-impl Pool {
+impl NumberPool {
     /// Creates an empty pool for the numbers up to `highest`.
     pub fn new(highest: u32) -> io::Result<Self> {
         Buffer::scratch(Self::bytes_for(highest)).map(Self::in_buffer)

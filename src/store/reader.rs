@@ -30,7 +30,7 @@ pub enum Access {
 
 /// The state of a page at the time that it was read.
 #[derive(Clone, Copy)]
-pub struct Found {
+pub struct PageSnapshot {
     /// The change counter of the requested page. See [`Leaf::version`].
     pub version: u32,
     /// The page that holds the data: the shared page if the requested page is a duplicate. `slot` and
@@ -50,7 +50,7 @@ struct Cached {
     unpacked: Buffer,
 }
 
-pub struct Reader {
+pub struct PageReader {
     decoder: Decoder,
     object: Buffer,
     /// The cached clusters, most recently used first.
@@ -59,7 +59,7 @@ pub struct Reader {
     flash: Option<ReadAhead>,
 }
 
-impl Reader {
+impl PageReader {
     /// The number of clusters that a handle's reader caches. A process with locked memory caches fewer,
     /// because its buffers stay resident for ever.
     pub fn clusters_for(is_locked: bool) -> usize {
@@ -107,7 +107,7 @@ impl Reader {
         page: u32,
         access: Access,
         out: &mut Page,
-    ) -> Result<Found, Error> {
+    ) -> Result<PageSnapshot, Error> {
         loop {
             match self.attempt(core, page, access, out) {
                 Ok(Some(seen)) => return Ok(seen),
@@ -132,7 +132,7 @@ impl Reader {
         page: u32,
         access: Access,
         out: &mut Page,
-    ) -> Result<Option<Found>, Error> {
+    ) -> Result<Option<PageSnapshot>, Error> {
         let mut leaf = core.table.lock(page);
         let (version, mut resolved_page) = (leaf.version(page), page);
         if let Place::Link(shared) = leaf.get(page).place() {
@@ -144,7 +144,7 @@ impl Reader {
         }
         let slot = mark_accessed(&mut leaf, resolved_page, access);
         let is_watchable = resolved_page == page && matches!(place, Place::Ram(_));
-        let seen = Found {
+        let seen = PageSnapshot {
             watch: (access == Access::Watched && is_watchable).then(|| leaf.watch(page)),
             version,
             resolved_page,

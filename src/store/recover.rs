@@ -5,16 +5,16 @@
 use std::io;
 
 use super::core::Core;
-use super::counters::{Count, Kind};
-use super::pool::Pool;
-use super::region::{Shared, Word};
+use super::counters::{CounterId, PageKind};
+use super::pool::NumberPool;
+use super::region::{SharedAtomic, Word};
 use super::slot::{Place, Slot};
 use super::table::{Leaf, WINDOW};
 
 pub fn recover(core: &Core) -> io::Result<()> {
     let (region, table) = (&core.region, &core.table);
     let top = region.get(Word::TopFrame) as u32;
-    let in_use = Pool::temporary(top)?;
+    let in_use = NumberPool::temporary(top)?;
     let keep_frame = |frame| {
         if frame > top || in_use.contains(frame) {
             return Err(io::Error::new(
@@ -76,8 +76,10 @@ fn adopt(core: &Core, leaf: &mut Leaf, page: u32) {
             .slabs
             .adopt_object(member.address)
             .is_some_and(|bytes| {
-                core.counters
-                    .add(Count::Bytes(Kind::of_tier(member.tier)), bytes as i64);
+                core.counters.add(
+                    CounterId::Bytes(PageKind::of_tier(member.tier)),
+                    bytes as i64,
+                );
                 true
             }),
         Place::Flash(record) => core.flash.as_ref().is_some_and(|flash| flash.holds(record)),

@@ -23,7 +23,7 @@ const HEADER_WORDS: usize = 128;
 pub const DICTIONARIES: u8 = 7;
 /// The extra entries of the slab frame table that count as used. They cover new slabs that do not have their
 /// first frame yet, of which each size class has at most one.
-const USED_SLACK: usize = 24;
+const EXTRA_SLAB_FRAME_ENTRIES: usize = 24;
 const DICTIONARY_ROOM: usize = 128 << 10;
 
 /// The index of each 64-bit field in the region's header.
@@ -64,7 +64,7 @@ pub enum Word {
 
 /// The sizes from which every offset in the region is computed.
 #[derive(Clone, Copy)]
-pub struct Geometry {
+pub struct RegionGeometry {
     pub size: u64,
     /// The size of a frame in bytes. Memory is taken from the kernel, and returned, in whole frames.
     pub frame_bytes: usize,
@@ -73,7 +73,7 @@ pub struct Geometry {
     pub segments: u32,
 }
 
-impl Geometry {
+impl RegionGeometry {
     pub fn slots_per_leaf(&self) -> u32 {
         (self.frame_bytes / size_of::<u64>()) as u32
     }
@@ -104,18 +104,18 @@ impl Geometry {
     /// The byte ranges of the header, the leaf table, the slab frame table and the generation table. Each
     /// range is rounded up to whole frames.
     pub fn fixed_tables(&self) -> [Range<usize>; 4] {
-        let Layout {
+        let RegionLayout {
             leaves,
             slab_frames,
             generations,
             ..
-        } = Layout::of(self);
+        } = RegionLayout::of(self);
         [0..PAGE, leaves, slab_frames, generations]
             .map(|area| area.start..area.end.next_multiple_of(self.frame_bytes))
     }
 }
 
-struct Layout {
+struct RegionLayout {
     leaves: Range<usize>,
     slab_frames: Range<usize>,
     generations: Range<usize>,
@@ -123,8 +123,8 @@ struct Layout {
     arena: Range<usize>,
 }
 
-impl Layout {
-    fn of(geometry: &Geometry) -> Self {
+impl RegionLayout {
+    fn of(geometry: &RegionGeometry) -> Self {
         let mut end = HEADER_WORDS * size_of::<u64>();
         let mut area = |count: u32, each: usize| {
             let start = end.next_multiple_of(ALIGN);
@@ -147,13 +147,13 @@ impl Layout {
 /// worst it damages a page, which then fails its checksum.
 pub struct Region {
     segment: SharedMemory,
-    layout: Layout,
-    pub geometry: Geometry,
+    layout: RegionLayout,
+    pub geometry: RegionGeometry,
 }
 
 impl Region {
-    pub fn create(geometry: Geometry, key: Option<i32>) -> io::Result<Self> {
-        let layout = Layout::of(&geometry);
+    pub fn create(geometry: RegionGeometry, key: Option<i32>) -> io::Result<Self> {
+        let layout = RegionLayout::of(&geometry);
         let segment = match key {
             Some(key) => SharedMemory::create_lasting(layout.arena.end, key)?,
             None => SharedMemory::create(layout.arena.end)?,
@@ -187,7 +187,7 @@ impl Region {
                 word(Word::Version)
             )));
         }
-        let geometry = Geometry {
+        let geometry = RegionGeometry {
             size: word(Word::Size),
             frame_bytes: word(Word::FrameBytes) as usize,
             frames: word(Word::Frames) as u32,
@@ -195,7 +195,7 @@ impl Region {
         };
         let plausible =
             geometry.size <= super::MAX_SIZE && (PAGE..=ALIGN).contains(&geometry.frame_bytes);
-        match plausible.then(|| Layout::of(&geometry)) {
+        match plausible.then(|| RegionLayout::of(&geometry)) {
             Some(layout) if layout.arena.end == segment.length() => Ok(Self {
                 segment,
                 layout,
@@ -252,7 +252,7 @@ impl Region {
         let (all, top) = (self.slab_frames(), self.get(Word::TopFrame) as u32);
         &all[..all
             .len()
-            .min((top / self.geometry.records_per_frame()) as usize + USED_SLACK)]
+            .min((top / self.geometry.records_per_frame()) as usize + EXTRA_SLAB_FRAME_ENTRIES)]
     }
 
     /// The generation of each flash segment.
@@ -283,7 +283,7 @@ impl Region {
     }
 
     /// Views `frame` as an array of atomic integers.
-    pub fn table<T: Shared>(&self, frame: u32) -> &[T] {
+    pub fn table<T: SharedAtomic>(&self, frame: u32) -> &[T] {
         atomics(&self.segment, self.frames(frame..frame + 1))
     }
 
@@ -393,7 +393,7 @@ fn header(segment: &SharedMemory) -> &[AtomicU64] {
     atomics(segment, 0..HEADER_WORDS * size_of::<u64>())
 }
 
-fn atomics<T: Shared>(segment: &SharedMemory, range: Range<usize>) -> &[T] {
+fn atomics<T: SharedAtomic>(segment: &SharedMemory, range: Range<usize>) -> &[T] {
     let count = range.len() / size_of::<T>();
     let start = segment.at(range).cast::<T>();
     assert!(start.is_aligned());
@@ -402,7 +402,7 @@ fn atomics<T: Shared>(segment: &SharedMemory, range: Range<usize>) -> &[T] {
 }
 
 /// An atomic integer in the region.
-pub trait Shared {
+pub trait SharedAtomic {
     type Value;
 
     /// Stores `value` with release ordering, so after all earlier writes. The process may be killed just
@@ -414,7 +414,7 @@ pub trait Shared {
 
 macro_rules! shared {
     ($atomic:ty, $value:ty) => {
-        impl Shared for $atomic {
+        impl SharedAtomic for $atomic {
             type Value = $value;
 
             fn publish(&self, value: $value) {

@@ -9,17 +9,17 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use rustix::io::Errno;
 
 use super::core::Core;
-use super::counters::{Count, Counters, Kind};
+use super::counters::{CounterId, PageKind, StoreCounters};
 use super::dead::{DeadSlots, Marks};
 use super::dictionaries::Dictionaries;
 use super::flash::io::{Executor, Inline};
 use super::flash::{FIRST_SEGMENT, Flash, SEGMENT_BYTES, ledger};
 use super::frames::Frames;
 use super::recover::recover;
-use super::region::{FORMAT_VERSION, Geometry, Region, Word};
-use super::signals::Signals;
+use super::region::{FORMAT_VERSION, Region, RegionGeometry, Word};
+use super::signals::StoreSignals;
 use super::slabs::Slabs;
-use super::table::Table;
+use super::table::SlotTable;
 use super::training::Trainer;
 use super::{Algorithm, MAX_SIZE, MIN_LIMIT, Options, PAGE, Parts, Store};
 use crate::codec::SharedCompressor;
@@ -78,10 +78,10 @@ impl Options {
         Self { key, ..self }
     }
 
-    pub(super) fn geometry(&self, backing_bytes: u64) -> Geometry {
+    pub(super) fn geometry(&self, backing_bytes: u64) -> RegionGeometry {
         // Unused address space costs no RAM, so leave ample room for raw pages, tables and fragmentation.
         let arena = (self.size.min(2 * crate::size::total_ram()) * 2).saturating_add(64 * MIB);
-        Geometry {
+        RegionGeometry {
             size: self.size,
             frame_bytes: self.frame_bytes,
             frames: (arena / self.frame_bytes as u64).min(1 << 31) as u32,
@@ -200,7 +200,7 @@ impl Store {
                 .into_iter()
                 .try_for_each(|table| region.segment().populate(table))?;
         }
-        let signals = Arc::<Signals>::default();
+        let signals = Arc::<StoreSignals>::default();
         let frames = Arc::new(Frames::new(
             region.clone(),
             signals.clone(),
@@ -210,10 +210,10 @@ impl Store {
             policy: Policy::new(options.kills, options.backing.is_some()).into(),
             request_quiesce: Default::default(),
             maintenance_quiesce: Default::default(),
-            table: Table::new(region.clone(), frames.clone()),
+            table: SlotTable::new(region.clone(), frames.clone()),
             slabs: Slabs::new(region.clone(), frames.clone())?,
             dictionaries: Dictionaries::open(region.clone())?,
-            counters: Counters::default(),
+            counters: StoreCounters::default(),
             compressor: options
                 .shares_compressor
                 .then(SharedCompressor::new)
@@ -249,7 +249,7 @@ impl Store {
         Trainer::new(self.0.core.clone())
     }
 
-    pub(crate) fn signals(&self) -> &Signals {
+    pub(crate) fn signals(&self) -> &StoreSignals {
         &self.0.core.signals
     }
 
@@ -318,11 +318,11 @@ impl Store {
     }
 
     /// The number of pages of `kind`, and the bytes that they occupy.
-    pub(crate) fn usage_of(&self, kind: Kind) -> (u64, u64) {
+    pub(crate) fn usage_of(&self, kind: PageKind) -> (u64, u64) {
         let counters = &self.0.core.counters;
         (
-            counters.get(Count::Pages(kind)),
-            counters.get(Count::Bytes(kind)),
+            counters.get(CounterId::Pages(kind)),
+            counters.get(CounterId::Bytes(kind)),
         )
     }
 
@@ -365,14 +365,14 @@ impl Store {
         let flash = self.0.core.flash.as_ref();
         let capacity = flash.filter(|flash| flash.last_error().is_none());
         let capacity = capacity.map_or(0, Flash::sure_capacity);
-        capacity.saturating_sub(self.usage_of(Kind::Flash).1)
+        capacity.saturating_sub(self.usage_of(PageKind::Flash).1)
     }
 
     /// The number of pages from `first` on that hold data. This scans the pages below `first`, so it is slow
     /// if `first` is large.
     pub(crate) fn pages_from(&self, first: u32) -> u64 {
         let core = &self.0.core;
-        let all = core.counters.get(Count::Data);
+        let all = core.counters.get(CounterId::Data);
         all.saturating_sub(core.table.count_below(first))
     }
 

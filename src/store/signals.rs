@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use crate::sys::waker::Waker;
 
 #[derive(Default)]
-pub struct Signals {
+pub struct StoreSignals {
     /// Woken when [`Maintainer::maintain`](super::Maintainer::maintain) has work to do.
     pub maintenance: Waker,
     /// Woken when there are too few or too many spare frames.
@@ -20,7 +20,7 @@ pub struct Signals {
     pub(super) write_failed: AtomicBool,
 }
 
-impl Signals {
+impl StoreSignals {
     pub(super) fn note_activity(&self) {
         if !self.active.load(SeqCst) {
             self.active.store(true, SeqCst);

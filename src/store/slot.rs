@@ -18,7 +18,7 @@ pub enum Tier {
 
 /// The location of an object: a slab's number, and the object's index in that slab.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Address {
+pub struct SlabAddress {
     pub slab: u32,
     pub index: u8,
 }
@@ -26,7 +26,7 @@ pub struct Address {
 /// The location of a page in RAM. Each page of an object is called a *member* of that object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RamPage {
-    pub address: Address,
+    pub address: SlabAddress,
     pub tier: Tier,
     pub dictionary: u8,
     /// The index of this page within the object.
@@ -38,13 +38,13 @@ pub struct RamPage {
 /// The location of an encrypted object on flash. `position` and the length, `units`, both count in
 /// [`FlashRecord::UNIT`] bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Record {
+pub struct FlashRecord {
     pub position: u64,
     pub units: u16,
     pub dictionary: u8,
 }
 
-impl Record {
+impl FlashRecord {
     pub const UNIT: usize = 16;
 
     pub fn offset(self) -> u64 {
@@ -64,7 +64,7 @@ pub enum Place {
     /// The page is these four bytes, repeated.
     Filled(u32),
     Ram(RamPage),
-    Flash(Record),
+    Flash(FlashRecord),
     /// The page is a duplicate. Its data is in the shared page with this number.
     Link(u32),
     /// The data is gone, and reads fail. Its flash record was damaged, or recovery found its slot invalid.
@@ -73,22 +73,22 @@ pub enum Place {
 
 /// A bit field of a slot, as (lowest bit, width in bits).
 #[derive(Clone, Copy)]
-struct Field(u32, u32);
+struct SlotField(u32, u32);
 
-const KIND: Field = Field(0, 3);
-const AGE: Field = Field(3, 5);
-const HEAT: Field = Field(8, 2);
-const WATCHED: Field = Field(10, 1);
-const LINKS: Field = Field(11, 7);
-const DICTIONARY: Field = Field(18, 3);
-const TIER: Field = Field(21, 3);
-const NUMBER: Field = Field(24, 3);
-const OF: Field = Field(27, 3);
-const INDEX: Field = Field(30, 8);
-const SLAB: Field = Field(38, 26);
-const UNITS: Field = Field(21, 9);
-const POSITION: Field = Field(30, 34);
-const VALUE: Field = Field(32, 32);
+const KIND: SlotField = SlotField(0, 3);
+const AGE: SlotField = SlotField(3, 5);
+const HEAT: SlotField = SlotField(8, 2);
+const WATCHED: SlotField = SlotField(10, 1);
+const LINKS: SlotField = SlotField(11, 7);
+const DICTIONARY: SlotField = SlotField(18, 3);
+const TIER: SlotField = SlotField(21, 3);
+const NUMBER: SlotField = SlotField(24, 3);
+const OF: SlotField = SlotField(27, 3);
+const INDEX: SlotField = SlotField(30, 8);
+const SLAB: SlotField = SlotField(38, 26);
+const UNITS: SlotField = SlotField(21, 9);
+const POSITION: SlotField = SlotField(30, 34);
+const VALUE: SlotField = SlotField(32, 32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot(pub u64);
@@ -98,7 +98,7 @@ impl Slot {
     pub const MAX_HEAT: u8 = (1 << HEAT.1) - 1;
     pub const MAX_LINKS: u8 = (1 << LINKS.1) - 1;
     pub const MAX_SLAB: u32 = (1 << SLAB.1) - 1;
-    pub const FLASH_BYTES: u64 = (Record::UNIT as u64) << POSITION.1;
+    pub const FLASH_BYTES: u64 = (FlashRecord::UNIT as u64) << POSITION.1;
 
     /// A slot for a page that was just written.
     pub fn new(place: Place) -> Self {
@@ -128,7 +128,7 @@ impl Slot {
             0 => Place::Empty,
             1 => Place::Filled(self.get(VALUE) as u32),
             2 => Place::Ram(RamPage {
-                address: Address {
+                address: SlabAddress {
                     slab: self.get(SLAB) as u32,
                     index: self.get(INDEX) as u8,
                 },
@@ -143,7 +143,7 @@ impl Slot {
                 number: self.get(NUMBER) as u8,
                 of: self.get(OF) as u8 + 1,
             }),
-            3 => Place::Flash(Record {
+            3 => Place::Flash(FlashRecord {
                 position: self.get(POSITION),
                 units: self.get(UNITS) as u16,
                 dictionary: self.get(DICTIONARY) as u8,
@@ -162,7 +162,7 @@ impl Slot {
     }
 
     #[inline]
-    pub fn is_in(self, address: Address) -> bool {
+    pub fn is_in(self, address: SlabAddress) -> bool {
         self.member()
             .is_some_and(|member| member.address == address)
     }
@@ -219,12 +219,12 @@ impl Slot {
     }
 
     #[inline]
-    fn get(self, Field(shift, width): Field) -> u64 {
+    fn get(self, SlotField(shift, width): SlotField) -> u64 {
         self.0 >> shift & ((1 << width) - 1)
     }
 
     #[inline]
-    fn with(self, Field(shift, width): Field, value: impl Into<u64>) -> Self {
+    fn with(self, SlotField(shift, width): SlotField, value: impl Into<u64>) -> Self {
         let (value, mask) = (value.into(), (1 << width) - 1);
         debug_assert!(value <= mask);
         Self(self.0 & !(mask << shift) | value << shift)

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::frames::{Frames, Purpose};
-use super::region::{Region, Shared};
+use super::region::{Region, SharedAtomic};
 use super::slot::Slot;
 use super::watch::{Rounds, Watch};
 use super::{Error, race_point};
@@ -37,7 +37,7 @@ const VERSIONS: usize = 29;
 #[repr(align(128))]
 struct Stripe(Mutex<Versions>);
 
-pub struct Table {
+pub struct SlotTable {
     region: Arc<Region>,
     frames: Arc<Frames>,
     stripes: Box<[Stripe]>,
@@ -46,7 +46,7 @@ pub struct Table {
     first_shared: u32,
 }
 
-impl Table {
+impl SlotTable {
     pub fn new(region: Arc<Region>, frames: Arc<Frames>) -> Self {
         Self {
             stripes: (0..USER_STRIPES + SHARED_STRIPES)
@@ -146,7 +146,7 @@ impl Table {
 
 /// A locked leaf. The leaf need not exist, in which case all of its slots read as empty.
 pub struct Leaf<'a> {
-    table: &'a Table,
+    table: &'a SlotTable,
     number: usize,
     slots: &'a [AtomicU64],
     versions: MutexGuard<'a, Versions>,

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::core::Core;
-use super::counters::{Count, Kind};
+use super::counters::{CounterId, PageKind};
 use super::dictionaries::DICTIONARY_BYTES;
-use super::reader::{Access, Reader};
+use super::reader::{Access, PageReader};
 use super::slot::{Slot, Tier};
 use super::table::WINDOW;
 use super::verify::{self, ReadReport};
@@ -29,7 +29,7 @@ const MOST_PAGES: u64 = 1152;
 const HELD_OUT: usize = 9;
 /// The percentage that a new dictionary must save over the current one. Installing a dictionary is costly,
 /// because all cold pages are then recompressed.
-const LEAST_GAIN: usize = 2;
+const MIN_GAIN_PERCENT: usize = 2;
 /// The number of written pages over which the mean compressed size is measured. The data has *drifted* if
 /// that mean changes by more than an eighth.
 const DRIFT_PAGES: u64 = 4096;
@@ -45,7 +45,7 @@ pub const TRAINING_HEAP_BYTES: usize = 2304 << 10;
 ///
 /// It maps all the memory that it needs at the start, except for [`TRAINING_HEAP_BYTES`] of heap.
 pub fn train_dictionary(mut sample: impl Read, mut result: impl Write) -> io::Result<()> {
-    let mut trial = dictionary::Trial::new()?;
+    let mut trial = dictionary::DictionaryTrial::new()?;
     let mut current = vec![0; read_length(&mut sample)?];
     sample.read_exact(&mut current)?;
 
@@ -73,7 +73,7 @@ pub fn train_dictionary(mut sample: impl Read, mut result: impl Write) -> io::Re
     let mut size_with = |content: &[u8]| trial.total_size(&held_out[..counts[1]], content);
     let mut new =
         dictionary::train(&mut training[..counts[0]], DICTIONARY_BYTES).unwrap_or_default();
-    if size_with(&new) * 100 > size_with(&current) * (100 - LEAST_GAIN) {
+    if size_with(&new) * 100 > size_with(&current) * (100 - MIN_GAIN_PERCENT) {
         new.clear();
     }
     // Free the large buffers first, because the kernel may need memory for the writes below.
@@ -98,7 +98,7 @@ struct WriteCounts {
 /// Decides when to train a dictionary, and supplies the sample.
 pub struct Trainer {
     core: Arc<Core>,
-    reader: Reader,
+    reader: PageReader,
     random: fastrand::Rng,
     /// The write counters at the last training attempt.
     tried: WriteCounts,
@@ -122,7 +122,7 @@ impl Trainer {
             .current_content()
             .is_some_and(|content| dictionary::has_model((*content).as_ref()));
         Ok(Self {
-            reader: Reader::new(1, core.flash.is_some())?,
+            reader: PageReader::new(1, core.flash.is_some())?,
             random: fastrand::Rng::with_seed(0),
             tried: WriteCounts::default(),
             held: if trained {
@@ -145,14 +145,14 @@ impl Trainer {
         self.core.algorithm() == Algorithm::Auto
             && self.core.dictionaries.has_room()
             && self.core.counters.compressed_pages() >= FEWEST_PAGES
-            && (self.held == 0 || self.mark().pages > self.tried.pages)
+            && (self.held == 0 || self.write_counts().pages > self.tried.pages)
     }
 
     /// True if training should run now: a dictionary is needed, and enough has been written since the last
     /// attempt. `is_free` says whether a CPU is idle. If none is, only a store that has a limit or is short
     /// of memory needs a dictionary.
     pub fn is_due(&mut self, is_free: bool) -> bool {
-        let now = self.mark();
+        let now = self.write_counts();
         if now.pages >= self.span.pages + DRIFT_PAGES {
             let size = (now.bytes - self.span.bytes) / (now.pages - self.span.pages);
             let usual = *self.usual_size.get_or_insert(size);
@@ -189,12 +189,12 @@ impl Trainer {
     /// [`train_dictionary`], possibly in another process, and return a reader of its output.
     pub fn train<R: Read>(&mut self, trainer: impl FnOnce(&mut dyn Read) -> io::Result<R>) {
         self.core.signals.has_idle_pages.store(false, SeqCst);
-        (self.tried, self.held) = (self.mark(), self.core.counters.compressed_pages());
+        (self.tried, self.held) = (self.write_counts(), self.core.counters.compressed_pages());
         let dictionaries = &self.core.dictionaries;
         let current = dictionaries.current_content();
         let current = current.as_deref().map_or(&[][..], AsRef::as_ref);
         let length = (current.len() as u32).to_le_bytes();
-        let pages = Sample::new(&self.core, &mut self.reader, &mut self.random);
+        let pages = TrainingSample::new(&self.core, &mut self.reader, &mut self.random);
         let install = |mut result: R| match read_length(&mut result)? {
             0 => Ok(false),
             length => dictionaries.install(length, result).map(|()| true),
@@ -203,7 +203,7 @@ impl Trainer {
         let result = trainer(&mut length.as_slice().chain(current).chain(pages));
         let installed = result.and_then(install).unwrap_or(false);
         self.misses = if installed { 0 } else { self.misses + 1 };
-        (self.span, self.usual_size, self.drifted) = (self.mark(), self.latest_size, false);
+        (self.span, self.usual_size, self.drifted) = (self.write_counts(), self.latest_size, false);
         self.reader.release();
     }
 
@@ -221,19 +221,19 @@ impl Trainer {
         });
     }
 
-    fn mark(&self) -> WriteCounts {
+    fn write_counts(&self) -> WriteCounts {
         WriteCounts {
-            pages: self.core.counters.get(Count::Compressed),
-            bytes: self.core.counters.get(Count::CompressedTo),
+            pages: self.core.counters.get(CounterId::Compressed),
+            bytes: self.core.counters.get(CounterId::CompressedTo),
         }
     }
 }
 
 /// A stream of sampled pages, which are chosen as the stream is read. Hot pages represent what is being
 /// written at present, so they make up half of the sample even if the store has few of them.
-struct Sample<'a> {
+struct TrainingSample<'a> {
     core: &'a Core,
-    reader: &'a mut Reader,
+    reader: &'a mut PageReader,
     random: &'a mut fastrand::Rng,
     /// The probability of sampling a hot page, and that of sampling any other compressed page.
     odds: [f64; 2],
@@ -245,11 +245,11 @@ struct Sample<'a> {
     unread: usize,
 }
 
-impl<'a> Sample<'a> {
-    fn new(core: &'a Core, reader: &'a mut Reader, random: &'a mut fastrand::Rng) -> Self {
+impl<'a> TrainingSample<'a> {
+    fn new(core: &'a Core, reader: &'a mut PageReader, random: &'a mut fastrand::Rng) -> Self {
         let (all, hot) = (
             core.counters.compressed_pages(),
-            core.counters.get(Count::Pages(Kind::Hot)),
+            core.counters.get(CounterId::Pages(PageKind::Hot)),
         );
         // An odd stride does not land on the same window of every leaf.
         let stride = (core.table.count_windows() / SAMPLED_WINDOWS) | 1;
@@ -303,7 +303,7 @@ impl<'a> Sample<'a> {
     }
 }
 
-impl Read for Sample<'_> {
+impl Read for TrainingSample<'_> {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         if self.unread == 0 && self.sample().is_some() {
             self.unread = PAGE;

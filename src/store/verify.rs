@@ -6,10 +6,10 @@
 use std::sync::atomic::AtomicU64;
 
 use super::core::Core;
-use super::counters::{Count, Counters, Kind};
-use super::reader::{Access, Reader};
-use super::region::{Shared, Word};
-use super::slot::{Address, Place, RamPage, Slot};
+use super::counters::{CounterId, PageKind, StoreCounters};
+use super::reader::{Access, PageReader};
+use super::region::{SharedAtomic, Word};
+use super::slot::{Place, RamPage, SlabAddress, Slot};
 use super::table::{Leaf, WINDOW};
 use super::{PAGE, flash};
 use crate::sys::Unpoisoned;
@@ -35,7 +35,7 @@ impl Fingerprint {
         self.sum = self.sum.wrapping_add(hash.wrapping_mul(times));
     }
 
-    pub fn add_object(&mut self, address: Address) {
+    pub fn add_object(&mut self, address: SlabAddress) {
         self.add(u64::from(address.slab) << 8 | u64::from(address.index), 1);
     }
 }
@@ -43,7 +43,7 @@ impl Fingerprint {
 /// The totals that are recomputed from the slots, to compare with the store's own records.
 #[derive(Default)]
 struct SlotTotals {
-    counts: Counters,
+    counts: StoreCounters,
     objects: Fingerprint,
     /// Has each shared page once for every link that points to it.
     links: Fingerprint,
@@ -71,7 +71,7 @@ pub fn invariants(core: &Core) -> Result<(), Violation> {
         .region
         .leaves()
         .iter()
-        .map(Shared::get)
+        .map(SharedAtomic::get)
         .filter(|&frame| frame != 0)
     {
         frames.add(frame, 1);
@@ -119,11 +119,11 @@ pub fn invariants(core: &Core) -> Result<(), Violation> {
         totals.segments == segments,
         "a flash segment's count of live bytes is wrong",
     )?;
-    let counts = Kind::ALL
+    let counts = PageKind::ALL
         .iter()
-        .flat_map(|&kind| [Count::Pages(kind), Count::Bytes(kind)]);
+        .flat_map(|&kind| [CounterId::Pages(kind), CounterId::Bytes(kind)]);
     let agree = counts
-        .chain([Count::Data])
+        .chain([CounterId::Data])
         .all(|count| totals.counts.get(count) == core.counters.get(count));
     require(agree, "a count of pages or bytes is wrong")
 }
@@ -147,8 +147,8 @@ impl SlotTotals {
             "a page needs a dictionary that is gone",
         )?;
         self.link_counts.add(page, slot.links().into());
-        self.counts.add(Count::Data, (!is_shared).into());
-        Kind::of(slot.place()).inspect(|&kind| _ = self.counts.add(Count::Pages(kind), 1));
+        self.counts.add(CounterId::Data, (!is_shared).into());
+        PageKind::of(slot.place()).inspect(|&kind| _ = self.counts.add(CounterId::Pages(kind), 1));
         match slot.place() {
             Place::Empty => return Err("an empty slot has other bits set"),
             Place::Filled(_) | Place::Lost => {}
@@ -159,7 +159,7 @@ impl SlotTotals {
                 self.segments
                     .add(flash::segment_of(record), record.bytes() as u64);
                 self.counts
-                    .add(Count::Bytes(Kind::Flash), record.bytes() as i64);
+                    .add(CounterId::Bytes(PageKind::Flash), record.bytes() as i64);
             }
             Place::Link(shared) => {
                 require(!is_shared, "a shared page is itself a link")?;
@@ -203,8 +203,10 @@ impl SlotTotals {
                 .slabs
                 .size_if_live(member.address)
                 .ok_or("a slot points at no object")?;
-            self.counts
-                .add(Count::Bytes(Kind::of_tier(member.tier)), bytes as i64);
+            self.counts.add(
+                CounterId::Bytes(PageKind::of_tier(member.tier)),
+                bytes as i64,
+            );
             self.objects.add_object(member.address);
         }
         Ok(())
@@ -222,9 +224,9 @@ pub struct ReadReport {
 
 /// Reads every page that holds data, without changing its age or promoting it. `progress` is called with the
 /// fraction done, in thousandths.
-pub fn read_all(core: &Core, reader: &mut Reader, mut progress: impl FnMut(u32)) -> ReadReport {
+pub fn read_all(core: &Core, reader: &mut PageReader, mut progress: impl FnMut(u32)) -> ReadReport {
     let (mut report, mut next, mut page_bytes) = (ReadReport::default(), 0, [0; PAGE]);
-    let total = core.counters.get(Count::Data).max(1);
+    let total = core.counters.get(CounterId::Data).max(1);
     while let Some(first) = core
         .table
         .next_window(next)

@@ -40,7 +40,7 @@ pub fn by_name(disk: impl AsRef<Path>) -> PathBuf {
 
 /// Returns `directory` after checking that it really is on sysfs. A sandbox may cover it with an empty
 /// directory, in which every device would seem to be gone.
-pub fn facts_in(directory: &str) -> io::Result<&Path> {
+pub fn checked_sysfs_directory(directory: &str) -> io::Result<&Path> {
     match rustix::fs::statfs(directory) {
         Ok(facts) if facts.f_type == libc::SYSFS_MAGIC as rustix::fs::FsWord => {
             Ok(Path::new(directory))
@@ -63,9 +63,9 @@ pub fn is_on(upper: u64, lower: u64) -> bool {
 }
 
 /// The settings of a disk's request queue, in sysfs.
-pub struct Queue(PathBuf);
+pub struct SysfsQueue(PathBuf);
 
-impl Queue {
+impl SysfsQueue {
     pub fn of(disk: impl AsRef<Path>) -> Self {
         Self(by_name(disk).join("queue"))
     }

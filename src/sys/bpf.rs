@@ -26,7 +26,7 @@ pub const FRAME: u8 = 10;
 
 /// The opcodes of 64-bit arithmetic.
 #[derive(Clone, Copy)]
-pub enum Op {
+pub enum BpfOp {
     Add = 0x07,
     Subtract = 0x17,
     Multiply = 0x27,
@@ -48,7 +48,7 @@ pub enum If {
 
 /// The kernel's helper functions.
 #[derive(Clone, Copy)]
-pub enum Helper {
+pub enum BpfHelper {
     Lookup = 1,
     ThreadName = 16,
     ReadKernel = 113,
@@ -78,11 +78,11 @@ impl Program {
         self
     }
 
-    pub fn constant(&mut self, op: Op, target: u8, constant: i32) -> &mut Self {
+    pub fn constant(&mut self, op: BpfOp, target: u8, constant: i32) -> &mut Self {
         self.emit(op as u8, target, 0, 0, constant)
     }
 
-    pub fn register(&mut self, op: Op, target: u8, source: u8) -> &mut Self {
+    pub fn register(&mut self, op: BpfOp, target: u8, source: u8) -> &mut Self {
         self.emit(op as u8 | 8, target, source, 0, 0)
     }
 
@@ -103,8 +103,8 @@ impl Program {
 
     /// Points `target` at the top 8 bytes of the stack, the only stack space that our programs use.
     pub fn stack(&mut self, target: u8) -> &mut Self {
-        self.register(Op::Move, target, FRAME)
-            .constant(Op::Add, target, -8)
+        self.register(BpfOp::Move, target, FRAME)
+            .constant(BpfOp::Add, target, -8)
     }
 
     pub fn load(&mut self, target: u8, base: u8, offset: i16) -> &mut Self {
@@ -124,7 +124,7 @@ impl Program {
         self.emit(0xdb, base, source, 0, 0)
     }
 
-    pub fn call(&mut self, helper: Helper) -> &mut Self {
+    pub fn call(&mut self, helper: BpfHelper) -> &mut Self {
         self.emit(0x85, 0, 0, 0, helper as i32)
     }
 
@@ -150,7 +150,7 @@ impl Program {
         for exit in std::mem::take(&mut self.exits) {
             self.land(exit);
         }
-        self.constant(Op::Move, 0, 0).emit(0x95, 0, 0, 0, 0);
+        self.constant(BpfOp::Move, 0, 0).emit(0x95, 0, 0, 0, 0);
         const KPROBE: u64 = 2;
         // The helper that reads kernel memory is available only to programs with a GPL-compatible licence.
         let (count, licence) = (self.code.len() as u64, c"Dual MIT/GPL".as_ptr());

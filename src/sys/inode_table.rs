@@ -61,7 +61,7 @@ impl Inode {
     /// Opens the inode with `O_PATH`, which allows no I/O. `top` is any directory of the file system, open
     /// for reading.
     pub fn open(&self, top: BorrowedFd) -> io::Result<OwnedFd> {
-        let mut handle = Handle::of(self);
+        let mut handle = InodeHandle::of(self);
         let flags = libc::O_PATH | libc::O_CLOEXEC;
         // SAFETY: the kernel reads the handle, whose `bytes` field gives its true length.
         let fd = unsafe {
@@ -78,7 +78,7 @@ impl Inode {
 
     /// The inode that `fd` is open on, with a stamp of 0.
     pub fn of(fd: BorrowedFd) -> io::Result<Self> {
-        let (mut handle, mut mount) = (Handle::of(&Self::default()), 0);
+        let (mut handle, mut mount) = (InodeHandle::of(&Self::default()), 0);
         // SAFETY: the kernel writes the mount's id, and at most `handle.bytes` bytes of the handle's
         // contents.
         checked(unsafe {
@@ -100,14 +100,14 @@ impl Inode {
 }
 
 #[repr(C)]
-struct Handle {
+struct InodeHandle {
     bytes: u32,
     kind: i32,
     number: u32,
     generation: u32,
 }
 
-impl Handle {
+impl InodeHandle {
     fn of(inode: &Inode) -> Self {
         Self {
             bytes: 8,
@@ -120,9 +120,9 @@ impl Handle {
 
 /// A file system's inodes at one moment, sorted by number.
 #[derive(Default)]
-pub struct Inodes(pub Vec<Inode>);
+pub struct InodeSnapshot(pub Vec<Inode>);
 
-impl Inodes {
+impl InodeSnapshot {
     /// Reads the inodes from a `device` with 4 KiB blocks. Unless the file system is frozen, an inode may be
     /// read in the middle of a change.
     pub fn read(device: &File) -> io::Result<Self> {

@@ -28,7 +28,7 @@ const HEADS_BYTES: usize = 64 << 10;
 /// How many bytes of a message have been transferred. It has the layout of an `mmsghdr`, so that the kernel
 /// updates it directly.
 #[repr(C)]
-struct Count {
+struct TransferCount {
     /// Holds pointers into this process, so it means nothing to the next one.
     message: libc::msghdr,
     /// Two 32-bit counts, whose sum is the total. The first is `msg_len`, where the kernel stores the bytes
@@ -36,9 +36,9 @@ struct Count {
     halves: AtomicU64,
 }
 
-const _: () = assert!(offset_of!(Count, halves) == offset_of!(libc::mmsghdr, msg_len));
+const _: () = assert!(offset_of!(TransferCount, halves) == offset_of!(libc::mmsghdr, msg_len));
 
-impl Count {
+impl TransferCount {
     fn get(&self) -> usize {
         let halves = self.halves.load(SeqCst);
         ((halves >> 32) + (halves & u64::from(u32::MAX))) as usize
@@ -77,8 +77,8 @@ impl Count {
 
 #[repr(C, align(256))]
 struct Head {
-    received: Count,
-    sent: Count,
+    received: TransferCount,
+    sent: TransferCount,
     request: [u8; REQUEST_BYTES],
     reply: [u8; REPLY_BYTES],
 }
@@ -96,12 +96,12 @@ pub fn resident_bytes(entries: usize, payload: usize) -> usize {
 
 /// The journal's place for one request and its reply. The payload holds a write's data, or the data of the
 /// reply to a read.
-pub struct Entry {
+pub struct NbdJournalEntry {
     journal: Arc<SharedMemory>,
     number: usize,
 }
 
-impl Entry {
+impl NbdJournalEntry {
     /// The entries of `journal`, as the last process left them.
     ///
     /// # Safety

@@ -126,7 +126,7 @@ pub fn unescape(field: &[u8]) -> PathBuf {
 }
 
 /// A row of `/proc/self/mountinfo`.
-pub struct Mount {
+pub struct MountInfo {
     /// The mount's id.
     pub id: u32,
     /// The id of the mount that this one is mounted on.
@@ -138,19 +138,19 @@ pub struct Mount {
     pub kind: String,
 }
 
-impl Mount {
+impl MountInfo {
     /// True if the whole file system is mounted, and not only one of its subdirectories.
     pub fn is_whole(&self) -> bool {
         self.root.as_os_str() == "/"
     }
 }
 
-pub fn mounts() -> io::Result<Vec<Mount>> {
+pub fn mounts() -> io::Result<Vec<MountInfo>> {
     mounts_in("/proc/self".as_ref())
 }
 
 /// The mounts of every mount namespace that has a process which we are allowed to inspect.
-pub fn mounts_everywhere() -> io::Result<Vec<Mount>> {
+pub fn mounts_everywhere() -> io::Result<Vec<MountInfo>> {
     let mut namespaces = std::collections::BTreeSet::new();
     let is_first = |process: &PathBuf| {
         fs::read_link(process.join("ns/mnt")).is_ok_and(|it| namespaces.insert(it))
@@ -162,13 +162,13 @@ pub fn mounts_everywhere() -> io::Result<Vec<Mount>> {
         .collect())
 }
 
-fn mounts_in(process: &Path) -> io::Result<Vec<Mount>> {
+fn mounts_in(process: &Path) -> io::Result<Vec<MountInfo>> {
     let parse = |line: &[u8]| {
         let fields: Vec<_> = line.split(|&byte| byte == b' ').collect();
         let (major, minor) = str::from_utf8(fields.get(2)?).ok()?.split_once(':')?;
         let kind = fields.iter().skip_while(|&&field| field != b"-").nth(1)?;
         let number = |index: usize| str::from_utf8(fields[index]).ok()?.parse().ok();
-        Some(Mount {
+        Some(MountInfo {
             id: number(0)?,
             parent: number(1)?,
             device: rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?),
@@ -265,21 +265,22 @@ pub fn user_of(is_it: impl Fn(&Path) -> bool) -> io::Result<Option<(Holder, &'st
                     .ends_with(b" (deleted)")
         };
         let leads_there = |link: PathBuf| fs::read_link(link).is_ok_and(|target| is_live(&target));
-        let has_one = |directory| {
+        let has_link_in = |directory| {
             fs::read_dir(path.join(directory))
                 .is_ok_and(|all| all.flatten().any(|it| leads_there(it.path())))
         };
         let ways = [
             (leads_there(path.join("root")), "its root directory"),
             (leads_there(path.join("cwd")), "its working directory"),
-            (has_one("fd"), "a file open"),
-            (has_one("map_files"), "a file mapped"),
+            (has_link_in("fd"), "a file open"),
+            (has_link_in("map_files"), "a file mapped"),
         ];
         let (_, way) = ways.into_iter().find(|&(is_so, _)| is_so)?;
-        let is_beside_us = ways[0].0
-            || fs::metadata(path.join("root")).is_ok_and(|it| super::swap::is_same(&it, &root));
+        let shares_our_root = ways[0].0
+            || fs::metadata(path.join("root"))
+                .is_ok_and(|it| super::swap::is_same_file(&it, &root));
         Holder::of(&process)
-            .filter(|_| is_beside_us)
+            .filter(|_| shares_our_root)
             .map(|holder| (holder, way))
     };
     Ok(processes()?.find_map(user))

@@ -97,7 +97,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_kernel_names_its_families() {
+    fn open_finds_an_existing_family_and_rejects_an_unknown_one() {
         assert_eq!(
             Family::open(c"nlctrl").unwrap().id,
             libc::GENL_ID_CTRL as u16

@@ -133,7 +133,7 @@ pub struct Spawner {
     orphan_signal: c_int,
 }
 
-struct Launch<'a> {
+struct ChildSetup<'a> {
     program: RawFd,
     arguments: &'a [*const c_char],
     standard: [RawFd; 3],
@@ -180,7 +180,7 @@ impl Spawner {
             .collect();
         let mut kept = [kept, &[program.as_raw_fd()]].concat();
         kept.sort_unstable();
-        let mut launch = Launch {
+        let mut launch = ChildSetup {
             program: program.as_raw_fd(),
             arguments: &pointers,
             standard: standard.map(|fd| fd.as_raw_fd()),
@@ -205,7 +205,7 @@ extern "C" fn launch_child(launch: *mut c_void) -> c_int {
     // SAFETY: the parent passed a pointer to its `ChildSetup`, and is suspended. Only system calls are made,
     // on valid, null-terminated arguments.
     unsafe {
-        let launch = &mut *launch.cast::<Launch>();
+        let launch = &mut *launch.cast::<ChildSetup>();
         libc::prctl(
             libc::PR_SET_PDEATHSIG,
             launch.orphan_signal as libc::c_ulong,

@@ -52,7 +52,7 @@ pub fn turn_off(device: &Path) -> io::Result<()> {
 }
 
 /// True if both describe the same block device, or the same file.
-pub fn is_same(one: &Metadata, other: &Metadata) -> bool {
+pub fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
     if one.file_type().is_block_device() {
         return other.file_type().is_block_device() && one.rdev() == other.rdev();
     }
@@ -109,6 +109,7 @@ pub fn areas() -> io::Result<Vec<Area>> {
 
 /// The active swap area on the device or file `node`. `None` if that is not in use as swap.
 pub fn area_of(node: &Metadata) -> io::Result<Option<Area>> {
-    let is_it = |area: &Area| fs::metadata(&area.path).is_ok_and(|facts| is_same(node, &facts));
+    let is_it =
+        |area: &Area| fs::metadata(&area.path).is_ok_and(|facts| is_same_file(node, &facts));
     Ok(areas()?.into_iter().find(is_it))
 }

@@ -18,13 +18,13 @@ pub const MIN_FREE_KBYTES: &str = "min_free_kbytes";
 pub const BOOST_FACTOR: &str = "watermark_boost_factor";
 
 /// `/proc/meminfo`, kept open, if the machine has CMA.
-static WITH_CMA: LazyLock<Option<ProcFile>> = LazyLock::new(|| {
+static MEMINFO_IF_CMA: LazyLock<Option<ProcFile>> = LazyLock::new(|| {
     let meminfo = ProcFile::open("/proc/meminfo").ok();
     meminfo.filter(|meminfo| meminfo.read(["CmaTotal"]) != [0])
 });
 
 pub fn has_cma() -> bool {
-    WITH_CMA.is_some()
+    MEMINFO_IF_CMA.is_some()
 }
 
 /// The most bytes that any of our threads allocates between two checks of free memory.
@@ -32,17 +32,17 @@ pub const LARGEST_STEP: u64 = 256 << 10;
 
 /// The machine's free memory, in bytes.
 #[derive(Clone, Copy)]
-pub struct Free {
+pub struct FreeMemory {
     /// Free memory outside CMA, which the kernel can use for its own data.
     regular: u64,
     /// Free memory in CMA, which only movable pages can use.
     cma: u64,
 }
 
-impl Free {
+impl FreeMemory {
     /// Reads the current free memory. Only the first call allocates.
     pub fn read() -> Self {
-        let [free, cma] = match &*WITH_CMA {
+        let [free, cma] = match &*MEMINFO_IF_CMA {
             Some(meminfo) => meminfo.read(["MemFree", "CmaFree"]),
             None => {
                 let info = rustix::system::sysinfo();
@@ -62,7 +62,7 @@ impl Free {
     ///
     /// The kernel takes movable pages from CMA only while CMA has over half of the free pages. Counting CMA
     /// at other times would let us use up the only memory that the kernel can use for its own data.
-    pub fn without_harm(self) -> u64 {
+    pub fn safely_usable(self) -> u64 {
         if self.cma >= self.regular + LARGEST_STEP {
             self.total()
         } else {
@@ -73,7 +73,7 @@ impl Free {
 
 /// The free memory outside CMA, in bytes. Only the first call allocates.
 pub fn free_ram() -> u64 {
-    Free::read().regular
+    FreeMemory::read().regular
 }
 
 /// `vm.min_free_kbytes`, in bytes. Once [`free_ram`] is below this, only real-time threads and the kernel
@@ -86,7 +86,7 @@ pub fn min_free_bytes() -> u64 {
 
 /// Real-time threads can allocate 1/N of [`min_free_bytes`]; this returns N. From Linux 6.3 the page
 /// allocator treats them as high priority, and so gives them more.
-fn real_time_fraction() -> u64 {
+fn real_time_divisor() -> u64 {
     if machine::kernel_version() >= (6, 3) {
         2
     } else {
@@ -96,18 +96,18 @@ fn real_time_fraction() -> u64 {
 
 /// How many bytes below the min watermark a real-time thread can still allocate.
 pub fn real_time_margin() -> u64 {
-    min_free_bytes() / real_time_fraction()
+    min_free_bytes() / real_time_divisor()
 }
 
 /// The bytes of [`real_time_margin`] that swap on one front end needs.
 #[derive(Clone, Copy, Default)]
-pub struct Margin {
+pub struct RealTimeMargin {
     pub fixed: u64,
     /// The need of all CPUs together. More is used if the per-CPU lists of free pages require it.
     pub for_processors: u64,
 }
 
-impl Margin {
+impl RealTimeMargin {
     /// The `vm.min_free_kbytes`, in bytes, that gives this real-time margin.
     ///
     /// Pages on a per-CPU list do not count as free, and even the shortest lists hold up to 1 MiB each. So
@@ -116,7 +116,7 @@ impl Margin {
     /// lower half, so that a real-time thread gets no memory.
     pub fn min_free_bytes(self) -> u64 {
         let lists: u64 = Zones::open().read().iter().map(Zone::lists).sum();
-        (self.fixed + self.for_processors.max(2 * lists)) * real_time_fraction()
+        (self.fixed + self.for_processors.max(2 * lists)) * real_time_divisor()
     }
 }
 
@@ -125,7 +125,7 @@ impl Margin {
 pub struct MinWatermark {
     protected: u64,
     min_free: u64,
-    real_time_fraction: u64,
+    real_time_divisor: u64,
 }
 
 impl MinWatermark {
@@ -134,7 +134,7 @@ impl MinWatermark {
         Self {
             protected: protected_ram(zones.read()),
             min_free: min_free_bytes(),
-            real_time_fraction: real_time_fraction(),
+            real_time_divisor: real_time_divisor(),
         }
     }
 
@@ -150,12 +150,12 @@ impl MinWatermark {
     }
 
     pub fn real_time_margin(self) -> u64 {
-        self.min_free / self.real_time_fraction
+        self.min_free / self.real_time_divisor
     }
 
     /// The bytes that a real-time thread could allocate in `zone` now, and the zone's real-time margin.
     pub fn for_real_time(self, zone: Zone) -> (u64, u64) {
-        let margin = zone.min / self.real_time_fraction;
+        let margin = zone.min / self.real_time_divisor;
         let closed = zone.protection + zone.min;
         // A zone that is wholly reserved for devices has no margin, so that it never counts as drained.
         match zone.managed > closed {
@@ -180,7 +180,7 @@ mod tests {
         let counted =
             [(2000, 0), (2000, 2000), (2000, 2200), (1600, 2200)].map(|(regular, cma)| {
                 let (regular, cma) = (regular << 10, cma << 10);
-                Free { regular, cma }.without_harm() >> 10
+                FreeMemory { regular, cma }.safely_usable() >> 10
             });
         assert_eq!(counted, [2000, 2000, 2000, 3800]);
     }
@@ -196,7 +196,7 @@ mod tests {
     }
 
     #[test]
-    fn a_zone_protects_no_more_than_it_has() {
+    fn a_zones_protected_ram_is_capped_at_its_free_ram() {
         let zones = [zone(3840, 16_000), zone(9000, 500), zone(7000, 0)];
         assert_eq!(protected_ram(&zones), 3840 + 500);
     }
@@ -206,7 +206,7 @@ mod tests {
         let min = MinWatermark {
             protected: 0,
             min_free: 0,
-            real_time_fraction: 4,
+            real_time_divisor: 4,
         };
         let zones = [(400, 0), (200, 0), (950, 500), (15_000, 16_000)];
         let shares = zones.map(|(free, protection)| min.for_real_time(zone(free, protection)));

@@ -65,7 +65,7 @@ impl<R: io::Read + Seek> Zones<R> {
             if begins_zone {
                 self.zones.push(Zone::default());
             } else if let Some(zone) = self.zones.last_mut() {
-                zone.take_in(&self.line);
+                zone.parse_line(&self.line);
             }
         }
     }
@@ -78,7 +78,7 @@ impl Zone {
         4 * self.batches
     }
 
-    fn take_in(&mut self, line: &str) {
+    fn parse_line(&mut self, line: &str) {
         let bytes = || {
             let numbers = line.split(|letter: char| !letter.is_ascii_digit());
             let pages = numbers.filter_map(|number| number.parse::<u64>().ok());

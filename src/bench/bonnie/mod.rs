@@ -48,7 +48,7 @@ fn chunk_cell(bytes: Option<u64>) -> String {
 }
 
 /// Formats `value`, or returns an empty string if it equals `default`.
-fn unless(default: u64, value: u64) -> String {
+fn empty_if_default(default: u64, value: u64) -> String {
     match value == default {
         true => String::new(),
         false => value.to_string(),
@@ -62,7 +62,7 @@ fn colon_list(parts: &[String]) -> String {
 
 fn max_size_cell(files: &SmallFiles) -> String {
     match files.kind {
-        FileKind::Regular => unless(0, files.max_bytes),
+        FileKind::Regular => empty_if_default(0, files.max_bytes),
         FileKind::Link => "link".into(),
         FileKind::Symlink => "symlink".into(),
     }

@@ -52,8 +52,8 @@ fn fields_50(run: &Run) -> Vec<String> {
         [
             (files.count / 1024).to_string(),
             max_size_cell(&files),
-            unless(0, files.min_bytes),
-            unless(1, files.directories),
+            empty_if_default(0, files.min_bytes),
+            empty_if_default(1, files.directories),
             chunk_cell(files.chunk_bytes),
         ]
     });

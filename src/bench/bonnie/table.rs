@@ -15,22 +15,22 @@ const UNITS: &str = " /sec %CP  /sec %CP  /sec %CP  /sec %CP  /sec %CP  /sec %CP
 const UNITS_1_03: &str = "K/sec %CP K/sec %CP K/sec %CP K/sec %CP K/sec %CP  /sec %CP";
 
 pub fn table(run: &Run) -> String {
-    let mut table = Table::for_runs(std::slice::from_ref(run));
+    let mut table = BonnieTable::for_runs(std::slice::from_ref(run));
     let version = format!("Version {:>5}", version_cell(run));
     if let Some(file) = run.settings.large_file {
         table.data_heading(&version, !chunk_cell(file.chunk_bytes).is_empty());
         let label = colon_list(&[
             size_cell(file.size_bytes),
             chunk_cell(file.chunk_bytes),
-            unless(
+            empty_if_default(
                 1,
                 run.settings
                     .concurrency
                     .filter(|_| !table.is_1_03)
                     .unwrap_or(1),
             ),
-            unless(DEFAULT_SEEKS, file.seeks),
-            unless(5, file.seekers.filter(|_| !table.is_1_03).unwrap_or(5)),
+            empty_if_default(DEFAULT_SEEKS, file.seeks),
+            empty_if_default(5, file.seekers.filter(|_| !table.is_1_03).unwrap_or(5)),
         ]);
         table.row(run, &run.name, &label, Phase::DATA);
     }
@@ -53,7 +53,7 @@ pub fn table(run: &Run) -> String {
 
 /// The table of `bon_csv2txt`: the large-file rows of all runs, and then their small-file rows.
 pub fn converted_table(runs: &[Run]) -> String {
-    let mut table = Table::for_runs(runs);
+    let mut table = BonnieTable::for_runs(runs);
     let with_data = || (runs.iter()).filter_map(|run| Some((run, run.settings.large_file?)));
     let with_files = || (runs.iter()).filter_map(|run| Some((run, run.settings.small_files?)));
     if let Some((first, _)) = with_data().next() {
@@ -79,12 +79,12 @@ fn converted_size_label(file: LargeFile) -> String {
     colon_list(&parts)
 }
 
-struct Table {
+struct BonnieTable {
     text: String,
     is_1_03: bool,
 }
 
-impl Table {
+impl BonnieTable {
     fn for_runs(runs: &[Run]) -> Self {
         Self {
             text: String::new(),

@@ -1,6 +1,6 @@
 //! Summarises a comparison in sentences, and warns about results that look better than they really are.
 
-use super::Target;
+use super::CompareTarget;
 use crate::bench::phase::Phase::{self, *};
 use crate::bench::report::figure;
 use crate::bench::results::{Measurement, Run};
@@ -8,18 +8,19 @@ use crate::size;
 
 /// Two rates count as equal if they differ by less than this factor, or if the ranges of their repeats
 /// overlap.
-const LEAST_DIFFERENCE: f64 = 1.1;
+const MIN_SIGNIFICANT_FACTOR: f64 = 1.1;
 /// The highest lz4 ratio that counts as realistic. Real files and heaps compress 2:1 to 4:1.
-const MOST_REAL_RATIO: f64 = 6.0;
+const MAX_REALISTIC_RATIO: f64 = 6.0;
 
-type Row<'a> = (&'a Target, &'a Run);
+type TargetResult<'a> = (&'a CompareTarget, &'a Run);
 
 /// At most one sentence on speed and one on memory, followed by any warnings.
-pub fn of(rows: &[Row]) -> Vec<String> {
-    let find = |test: fn(&Target) -> bool| rows.iter().find(|row| test(row.0)).map(|row| row.1);
-    let disk = find(|it| matches!(it, Target::Directory { .. }));
-    let own = find(|it| matches!(it, Target::Denseram));
-    let tmpfs = find(|it| matches!(it, Target::Tmpfs));
+pub fn of(rows: &[TargetResult]) -> Vec<String> {
+    let find =
+        |test: fn(&CompareTarget) -> bool| rows.iter().find(|row| test(row.0)).map(|row| row.1);
+    let disk = find(|it| matches!(it, CompareTarget::Directory { .. }));
+    let own = find(|it| matches!(it, CompareTarget::Denseram));
+    let tmpfs = find(|it| matches!(it, CompareTarget::Tmpfs));
     let mut lines = Vec::new();
     match (disk, own, tmpfs) {
         (Some(disk), Some(own), _) => lines.extend(speed(own, disk).map(|(facts, gains)| {
@@ -36,8 +37,8 @@ pub fn of(rows: &[Row]) -> Vec<String> {
         _ => {}
     }
     lines.extend(own.and_then(|own| memory(own, rows)));
-    lines.extend(flattering_data(rows));
-    lines.extend(rows.iter().filter_map(|&row| flattering_cache(row)));
+    lines.extend(data_warning(rows));
+    lines.extend(rows.iter().filter_map(|&row| cache_warning(row)));
     lines
 }
 
@@ -89,16 +90,16 @@ fn factor(own: &Measurement, base: &Measurement) -> Option<f64> {
     let factor = own.rate? / base.rate.filter(|&rate| rate > 0.0)?;
     let ranges = own.range().zip(base.range());
     let overlaps = ranges.is_some_and(|(own, base)| own.0 <= base.1 && base.0 <= own.1);
-    let is_near = factor.max(factor.recip()) < LEAST_DIFFERENCE;
+    let is_near = factor.max(factor.recip()) < MIN_SIGNIFICANT_FACTOR;
     Some(if overlaps || is_near { 1.0 } else { factor })
 }
 
-fn memory(own: &Run, rows: &[Row]) -> Option<String> {
+fn memory(own: &Run, rows: &[TargetResult]) -> Option<String> {
     let file = size::format(own.settings.large_file?.size_bytes);
     let held = size::format(own.memory_bytes?);
     let peers = rows
         .iter()
-        .filter(|row| matches!(row.0, Target::Zram | Target::Tmpfs));
+        .filter(|row| matches!(row.0, CompareTarget::Zram | CompareTarget::Tmpfs));
     let peers = peers.filter_map(|(_, run)| {
         Some(format!(
             "{} on {}",
@@ -113,19 +114,19 @@ fn memory(own: &Run, rows: &[Row]) -> Option<String> {
     ))
 }
 
-fn flattering_data(rows: &[Row]) -> Option<String> {
+fn data_warning(rows: &[TargetResult]) -> Option<String> {
     let ratio = rows
         .first()?
         .1
         .data_lz4_ratio
-        .filter(|&it| it > MOST_REAL_RATIO)?;
+        .filter(|&it| it > MAX_REALISTIC_RATIO)?;
     Some(format!(
         "Warning: this data compresses {ratio:.0}:1, far better than most, which flatters each row \
          that compresses; try --data mixed, or a file of your own."
     ))
 }
 
-fn flattering_cache((target, run): Row) -> Option<String> {
+fn cache_warning((target, run): TargetResult) -> Option<String> {
     let name = &run.name;
     let machine = run.machine.as_ref();
     let file_system = machine.and_then(|it| it.file_system.as_deref());
@@ -142,7 +143,7 @@ fn flattering_cache((target, run): Row) -> Option<String> {
         .filter(is_cached);
     let cached = Vec::from_iter(cached.map(|phase| phase.title().to_lowercase()));
     let warning = match (target, listed(&cached)) {
-        (Target::Tmpfs, _) => return None,
+        (CompareTarget::Tmpfs, _) => return None,
         _ if file_system == Some("tmpfs") => {
             format!("{name} is itself tmpfs; name a directory on a disk")
         }
@@ -173,7 +174,7 @@ mod tests {
     use crate::size::MIB;
 
     /// A run with the given rates for block writes, block reads and seeks. Its repeats vary by ±20%.
-    fn run(target: &Target, rates: [f64; 3], held: u64) -> Run {
+    fn run(target: &CompareTarget, rates: [f64; 3], held: u64) -> Run {
         let measured = rates.map(|rate| Measurement {
             rate: Some(rate),
             repeat_rates: vec![0.8 * rate, rate, 1.2 * rate],
@@ -201,9 +202,9 @@ mod tests {
     fn concluded(own_rates: [f64; 3], change_disk: fn(&mut Run)) -> Vec<String> {
         let (name, path) = ("disk".into(), ".".into());
         let targets = [
-            Target::Directory { name, path },
-            Target::Denseram,
-            Target::Tmpfs,
+            CompareTarget::Directory { name, path },
+            CompareTarget::Denseram,
+            CompareTarget::Tmpfs,
         ];
         let mut runs = [
             run(&targets[0], [100.0; 3], 0),

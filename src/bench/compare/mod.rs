@@ -7,13 +7,13 @@ mod zram;
 
 use anyhow::Result;
 
-pub use self::target::Target;
-use super::engine::{Benchmark, Plan, Progress, stop};
+pub use self::target::CompareTarget;
+use super::engine::{BenchPlan, BenchProgress, Benchmark, stop};
 use super::phase::Phase;
 use super::results::{Measurement, Results, Run, Skipped, rounded};
 
-struct Row<'a> {
-    target: &'a Target,
+struct TargetRepeats<'a> {
+    target: &'a CompareTarget,
     repeats: Vec<Run>,
     /// The error that prevented a repeat of this target, if any.
     refusal: Option<String>,
@@ -21,8 +21,8 @@ struct Row<'a> {
 
 /// Measures each target `repeats` times, on a new device each time. The targets take turns, so that a
 /// temporary slowdown of the machine does not affect only one of them.
-pub fn compare(targets: &[Target], plan: &Plan, repeats: u32) -> Results {
-    let new_row = |target| Row {
+pub fn compare(targets: &[CompareTarget], plan: &BenchPlan, repeats: u32) -> Results {
+    let new_row = |target| TargetRepeats {
         target,
         repeats: Vec::new(),
         refusal: None,
@@ -56,18 +56,18 @@ pub fn compare(targets: &[Target], plan: &Plan, repeats: u32) -> Results {
     results
 }
 
-impl Row<'_> {
+impl TargetRepeats<'_> {
     fn can_go_on(&self) -> bool {
         self.refusal.is_none() && self.repeats.iter().all(|run| run.incomplete.is_none())
     }
 }
 
-fn measure(target: &Target, plan: &Plan, label: &str) -> Result<Run> {
+fn measure(target: &CompareTarget, plan: &BenchPlan, label: &str) -> Result<Run> {
     let mut prepared = target.set_up(plan)?;
     let benchmark = Benchmark {
         plan,
         directory: prepared.directory(),
-        progress: &Progress::labelled(label),
+        progress: &BenchProgress::labelled(label),
         rendezvous: None,
         device_memory: Some(&|| prepared.memory_bytes()),
     };

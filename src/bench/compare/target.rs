@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::mount::{self, MountPoint};
 use super::zram::PreparedZram;
-use crate::bench::engine::Plan;
+use crate::bench::engine::BenchPlan;
 use crate::bench::machine;
 use crate::size::{self, KIB, MIB};
 use crate::sys::machine::is_tmpfs;
@@ -16,7 +16,7 @@ use crate::sys::machine::is_tmpfs;
 /// The tmpfs to use if we may not mount our own.
 const SHARED_MEMORY: &str = "/dev/shm";
 
-pub enum Target {
+pub enum CompareTarget {
     Directory { name: String, path: PathBuf },
     Denseram,
     Zram,
@@ -33,7 +33,7 @@ pub trait Prepared {
     fn take_down(&mut self) -> Result<()>;
 }
 
-impl Target {
+impl CompareTarget {
     pub fn name(&self) -> &str {
         match self {
             Self::Directory { name, .. } => name,
@@ -43,7 +43,7 @@ impl Target {
         }
     }
 
-    pub(super) fn set_up(&self, plan: &Plan) -> Result<Box<dyn Prepared>> {
+    pub(super) fn set_up(&self, plan: &BenchPlan) -> Result<Box<dyn Prepared>> {
         let content = plan.space_needed(4 * KIB);
         let files = plan.small_files.map_or(0, |it| it.count + it.directories);
         // Allow 20 KiB of capacity for each file, as a large disk has one inode for every 16 KiB. Capacity
@@ -182,7 +182,10 @@ impl Prepared for PreparedDenseram {
     fn take_down(&mut self) -> Result<()> {
         if std::mem::take(&mut self.exists) {
             denseram(&[&"remove", &self.name]).with_context(|| {
-                format!("the temporary device was not removed; run denseram remove {}", self.name)
+                format!(
+                    "the temporary device was not removed; run denseram remove {}",
+                    self.name
+                )
             })?;
         }
         self.mount_point.remove()

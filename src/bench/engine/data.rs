@@ -35,7 +35,7 @@ pub enum Data {
 
 /// A contiguous part of the stream, described by how to produce its bytes.
 #[derive(Clone, Copy)]
-enum Piece<'a> {
+enum StreamPiece<'a> {
     Copy(&'a [u8]),
     /// The bytes XORed with a repeating key.
     Masked(&'a [u8], [u8; 8]),
@@ -161,7 +161,7 @@ impl<'a> Stream<'a> {
         (SAMPLES as usize * PAGE) as f64 / compressed.sum::<usize>() as f64
     }
 
-    fn pieces(self, mut position: u64, mut bytes: usize) -> impl Iterator<Item = Piece<'a>> {
+    fn pieces(self, mut position: u64, mut bytes: usize) -> impl Iterator<Item = StreamPiece<'a>> {
         std::iter::from_fn(move || {
             let piece = (bytes > 0).then(|| self.piece_at(position).cut_to(bytes))?;
             position += piece.len() as u64;
@@ -171,11 +171,11 @@ impl<'a> Stream<'a> {
     }
 
     /// The part of the stream that starts at `position` and is produced in one way. It is never empty.
-    fn piece_at(self, position: u64) -> Piece<'a> {
+    fn piece_at(self, position: u64) -> StreamPiece<'a> {
         let (page, within) = (position / PAGE as u64, position as usize % PAGE);
         let masked = |bytes: &'a [u8], key: u64| {
             let key = key.rotate_right(8 * (within % 8) as u32);
-            Piece::Masked(&bytes[within..], key.to_le_bytes())
+            StreamPiece::Masked(&bytes[within..], key.to_le_bytes())
         };
         match self.data {
             Data::Generated { noise, records } => {
@@ -184,14 +184,14 @@ impl<'a> Stream<'a> {
                     return masked(noise, key);
                 }
                 let start = (key as usize % RECORD_POOL_BYTES) & !63;
-                Piece::Copy(&records[start..][within..PAGE])
+                StreamPiece::Copy(&records[start..][within..PAGE])
             }
             Data::Bonnie => {
                 let (block, within) = (position / self.chunk, position % self.chunk);
                 let (lap, last_raised) = ((block / self.chunk) as u8, block % self.chunk);
                 match last_raised.checked_sub(within) {
-                    Some(further) => Piece::Run(lap.wrapping_add(1), further as usize + 1),
-                    None => Piece::Run(lap, (self.chunk - within) as usize),
+                    Some(further) => StreamPiece::Run(lap.wrapping_add(1), further as usize + 1),
+                    None => StreamPiece::Run(lap, (self.chunk - within) as usize),
                 }
             }
             Data::File { pages, .. } => {
@@ -199,7 +199,7 @@ impl<'a> Stream<'a> {
                 let bytes = &pages[(page % count) as usize * PAGE..][..PAGE];
                 match within {
                     0..8 => masked(&bytes[..8], page / count),
-                    _ => Piece::Copy(&bytes[within..]),
+                    _ => StreamPiece::Copy(&bytes[within..]),
                 }
             }
         }
@@ -207,7 +207,7 @@ impl<'a> Stream<'a> {
 }
 
 // The loops below have no early exit and work on whole words, so that they vectorize.
-impl Piece<'_> {
+impl StreamPiece<'_> {
     fn len(self) -> usize {
         match self {
             Self::Copy(bytes) | Self::Masked(bytes, _) => bytes.len(),

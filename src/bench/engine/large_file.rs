@@ -7,9 +7,9 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 use anyhow::{Context, Result};
 
 use super::meter::PhaseTimer;
-use super::plan::{LargeFilePlan, Method, Plan};
+use super::plan::{BenchPlan, BonnieVersion, LargeFilePlan};
 use super::test_file::{OpenFile, TestFile};
-use super::{Session, seeks};
+use super::{BenchSession, seeks};
 use crate::bench::phase::Phase;
 use crate::size;
 use crate::sys::machine::is_tmpfs;
@@ -18,7 +18,7 @@ use crate::sys::machine::is_tmpfs;
 const STDIO_BUFFER: usize = 4096;
 
 /// Runs the six large-file phases, and removes their files.
-pub fn run(session: &mut Session) -> Result<()> {
+pub fn run(session: &mut BenchSession) -> Result<()> {
     let plan = session.plan;
     let Some(work) = plan.large_file else {
         return Ok(());
@@ -53,7 +53,7 @@ pub fn run(session: &mut Session) -> Result<()> {
 /// Prepares the files for one pass, outside the timed section. Returns the fraction of the pass that the page
 /// cache is expected to serve.
 fn prepare(
-    session: &Session,
+    session: &BenchSession,
     phase: Phase,
     files: &mut [TestFile],
     work: LargeFilePlan,
@@ -76,14 +76,14 @@ fn prepare(
 }
 
 /// Evicts the files from the page cache if the plan asks for that. Returns the fraction that is still cached.
-pub fn cached_share(plan: &Plan, files: &[TestFile], work: LargeFilePlan) -> Result<f64> {
+pub fn cached_share(plan: &BenchPlan, files: &[TestFile], work: LargeFilePlan) -> Result<f64> {
     let shares = (files.iter()).map(|file| file.cached_share(work.bytes, plan.evict_cache));
     Ok(shares.sum::<Result<f64>>()? / files.len() as f64)
 }
 
 /// Records the device's RAM use, after the first pass only. After later passes the device may still hold
 /// blocks of deleted files.
-fn note_device_memory(session: &mut Session, files: &[TestFile]) -> Result<()> {
+fn note_device_memory(session: &mut BenchSession, files: &[TestFile]) -> Result<()> {
     if let (None, Some(ask)) = (session.memory_bytes, session.benchmark.device_memory) {
         (files.iter()).try_for_each(|file| file.open(false)?.flush())?;
         session.memory_bytes = Some(ask()?);
@@ -91,20 +91,20 @@ fn note_device_memory(session: &mut Session, files: &[TestFile]) -> Result<()> {
     Ok(())
 }
 
-fn is_direct(plan: &Plan, phase: Phase) -> bool {
+fn is_direct(plan: &BenchPlan, phase: Phase) -> bool {
     plan.direct && !phase.is_per_character()
 }
 
-fn flushes(plan: &Plan, phase: Phase) -> bool {
+fn flushes(plan: &BenchPlan, phase: Phase) -> bool {
     match phase.is_per_character() {
-        true => plan.method == Method::V2,
+        true => plan.method == BonnieVersion::V2,
         false => plan.flushes_blocks(),
     }
 }
 
 fn pass(
     meter: &mut PhaseTimer,
-    plan: &Plan,
+    plan: &BenchPlan,
     files: &[TestFile],
     blocks: u64,
     chunk: u64,
@@ -120,7 +120,7 @@ fn pass(
     })
 }
 
-fn transfer(phase: Phase, plan: &Plan, file: &mut OpenFile, block: u64) -> Result<()> {
+fn transfer(phase: Phase, plan: &BenchPlan, file: &mut OpenFile, block: u64) -> Result<()> {
     match phase {
         Phase::Putc => {
             file.make_characters(block, &plan.data);
@@ -150,25 +150,25 @@ fn transfer(phase: Phase, plan: &Plan, file: &mut OpenFile, block: u64) -> Resul
 }
 
 // `black_box` keeps the compiler from merging the characters back into one copy.
-fn write_characters(part: &File, bytes: &[u8], method: Method) -> io::Result<()> {
+fn write_characters(part: &File, bytes: &[u8], method: BonnieVersion) -> io::Result<()> {
     fn one_by_one(mut writer: impl Write, bytes: &[u8]) -> io::Result<()> {
         (bytes.iter()).try_for_each(|&byte| black_box(&mut writer).write_all(&[byte]))?;
         writer.flush()
     }
     match method {
-        Method::V1 => one_by_one(BufWriter::with_capacity(STDIO_BUFFER, part), bytes),
-        Method::V2 => one_by_one(part, bytes),
+        BonnieVersion::V1 => one_by_one(BufWriter::with_capacity(STDIO_BUFFER, part), bytes),
+        BonnieVersion::V2 => one_by_one(part, bytes),
     }
 }
 
-fn read_characters(part: &File, bytes: &mut [u8], method: Method) -> io::Result<()> {
+fn read_characters(part: &File, bytes: &mut [u8], method: BonnieVersion) -> io::Result<()> {
     fn one_by_one(mut reader: impl Read, bytes: &mut [u8]) -> io::Result<()> {
         (bytes.chunks_mut(1)).try_for_each(|byte| black_box(&mut reader).read_exact(byte))
     }
     // Both sizes are powers of two, so the buffer never reads ahead into the next block.
     let capacity = STDIO_BUFFER.min(bytes.len());
     match method {
-        Method::V1 => one_by_one(BufReader::with_capacity(capacity, part), bytes),
-        Method::V2 => one_by_one(part, bytes),
+        BonnieVersion::V1 => one_by_one(BufReader::with_capacity(capacity, part), bytes),
+        BonnieVersion::V2 => one_by_one(part, bytes),
     }
 }

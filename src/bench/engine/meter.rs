@@ -18,7 +18,7 @@ use crate::size::KIB;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 /// Repeating stops after this many times the minimum time, counting untimed preparation. Preparing a pass can
 /// take far longer than the pass itself.
-const PATIENCE: u32 = 20;
+const MAX_WALL_TIME_FACTOR: u32 = 20;
 
 pub struct PhaseTimer {
     pub phase: Phase,
@@ -113,7 +113,7 @@ impl PhaseTimer {
 
     pub fn wants_another_pass(&self) -> bool {
         self.first_pass_ended.is_none_or(|ended| {
-            self.elapsed < self.min_time && ended.elapsed() < self.min_time * PATIENCE
+            self.elapsed < self.min_time && ended.elapsed() < self.min_time * MAX_WALL_TIME_FACTOR
         })
     }
 

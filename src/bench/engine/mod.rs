@@ -21,20 +21,20 @@ use rustix::process::{Resource, Rlimit};
 
 pub use data::Data;
 pub use numbers::Numbers;
-pub use plan::{LargeFilePlan, MAX_WORKERS, Method, Plan};
-pub use progress::Progress;
+pub use plan::{BenchPlan, BonnieVersion, LargeFilePlan, MAX_WORKERS};
+pub use progress::BenchProgress;
 
 use self::meter::PhaseTimer;
 use self::rendezvous::Rendezvous;
-use super::machine::Machine;
+use super::machine::MachineInfo;
 use super::phase::Phase;
 use super::results::{Measurement, Run};
 
 /// One run of a plan on a directory.
 pub struct Benchmark<'a> {
-    pub plan: &'a Plan,
+    pub plan: &'a BenchPlan,
     pub directory: &'a Path,
-    pub progress: &'a Progress,
+    pub progress: &'a BenchProgress,
     pub rendezvous: Option<&'a Rendezvous>,
     /// Returns the bytes of RAM that the device uses. It is called after the large file is first written.
     pub device_memory: Option<&'a dyn Fn() -> Result<u64>>,
@@ -46,7 +46,7 @@ impl Benchmark<'_> {
     pub fn run(&self, name: &str) -> Run {
         let started_at = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         allow_many_open_files();
-        let mut session = Session {
+        let mut session = BenchSession {
             benchmark: self,
             plan: self.plan,
             numbers: self.plan.numbers.clone(),
@@ -67,22 +67,22 @@ impl Benchmark<'_> {
             phases: session.phases,
             memory_bytes: session.memory_bytes,
             device: None,
-            machine: Some(Machine::describe(self.directory)),
+            machine: Some(MachineInfo::describe(self.directory)),
             incomplete: outcome.err().map(|error| format!("{error:#}")),
         }
     }
 }
 
 /// The state that the phases of one run share.
-struct Session<'a> {
+struct BenchSession<'a> {
     benchmark: &'a Benchmark<'a>,
-    plan: &'a Plan,
+    plan: &'a BenchPlan,
     numbers: Numbers,
     phases: BTreeMap<Phase, Measurement>,
     memory_bytes: Option<u64>,
 }
 
-impl Session<'_> {
+impl BenchSession<'_> {
     /// Starts a phase, after waiting for other processes if `-y` was given. `steps` is the number of timed
     /// operations that each worker makes in one pass.
     fn begin(&self, phase: Phase, steps: u64) -> Result<PhaseTimer> {

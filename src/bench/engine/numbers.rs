@@ -16,13 +16,13 @@ const MAX_FILE_BYTES: u64 = 64 * MIB;
 /// A reproducible sequence of random numbers. A clone yields the same sequence.
 #[derive(Clone)]
 pub struct Numbers {
-    source: Source,
+    source: NumberSource,
     /// The seed or the file name, to record in the results.
     pub origin: String,
 }
 
 #[derive(Clone)]
-enum Source {
+enum NumberSource {
     Generator(fastrand::Rng),
     Cycle { numbers: Arc<[u32]>, next: usize },
 }
@@ -31,7 +31,7 @@ impl Numbers {
     pub fn from_seed(seed: Option<u64>) -> Self {
         let seed = seed.unwrap_or_else(|| fastrand::u64(..1 << 31));
         Self {
-            source: Source::Generator(fastrand::Rng::with_seed(seed)),
+            source: NumberSource::Generator(fastrand::Rng::with_seed(seed)),
             origin: seed.to_string(),
         }
     }
@@ -51,14 +51,14 @@ impl Numbers {
             !numbers.is_empty(),
             "{origin} holds no random number; -Z needs at least 4 bytes"
         );
-        let source = Source::Cycle { numbers, next: 0 };
+        let source = NumberSource::Cycle { numbers, next: 0 };
         Ok(Self { source, origin })
     }
 
     pub(super) fn draw(&mut self) -> u64 {
         match &mut self.source {
-            Source::Generator(generator) => generator.u64(..),
-            Source::Cycle { numbers, next } => {
+            NumberSource::Generator(generator) => generator.u64(..),
+            NumberSource::Cycle { numbers, next } => {
                 let number = numbers[*next];
                 *next = (*next + 1) % numbers.len();
                 number.into()

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::data::{Data, PAGE};
 use super::numbers::Numbers;
-use crate::bench::results::{self, DEFAULT_CHUNK, LargeFile, Settings, SmallFiles};
+use crate::bench::results::{self, DEFAULT_CHUNK, LargeFile, RunSettings, SmallFiles};
 use crate::size::{self, GIB, MIB};
 
 /// The upper limit for `-c`, and for the number of seeker threads on one file.
@@ -19,7 +19,7 @@ const BYTES_PER_SEEK: u64 = 16;
 
 /// The version of bonnie++ whose system calls, table and CSV row are imitated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]
-pub enum Method {
+pub enum BonnieVersion {
     /// Buffered characters, files of 1 GiB, fsync only with -b, 27 CSV fields
     #[value(name = "1.03e", alias = "1.03")]
     V1,
@@ -29,7 +29,7 @@ pub enum Method {
     V2,
 }
 
-impl Method {
+impl BonnieVersion {
     pub fn version(self) -> &'static str {
         match self {
             Self::V1 => "1.03e",
@@ -54,8 +54,8 @@ impl Method {
 }
 
 /// The work of one run. Each of the `concurrency` workers does all of this work, on its own files.
-pub struct Plan {
-    pub method: Method,
+pub struct BenchPlan {
+    pub method: BonnieVersion,
     pub large_file: Option<LargeFilePlan>,
     pub small_files: Option<SmallFiles>,
     pub concurrency: u64,
@@ -79,7 +79,7 @@ pub struct LargeFilePlan {
     pub seekers: u64,
 }
 
-impl Plan {
+impl BenchPlan {
     /// Fails if the plan needs too many threads, or over half of RAM for its lists of files and seeks.
     pub fn check_limits(&self) -> Result<()> {
         let (seeks, seekers) = self.large_file.map_or((0, 0), |it| (it.seeks, it.seekers));
@@ -140,7 +140,7 @@ impl Plan {
 
     /// True if the block phases end with an fsync of the large file.
     pub(super) fn flushes_blocks(&self) -> bool {
-        self.method == Method::V2 || self.fsync_each
+        self.method == BonnieVersion::V2 || self.fsync_each
     }
 
     pub(super) fn data_lz4_ratio(&self) -> f64 {
@@ -149,8 +149,8 @@ impl Plan {
         results::rounded(self.data.stream(chunk).lz4_ratio(bytes))
     }
 
-    pub(super) fn settings(&self) -> Settings {
-        Settings {
+    pub(super) fn settings(&self) -> RunSettings {
+        RunSettings {
             large_file: self.large_file.map(|file| LargeFile {
                 size_bytes: file.bytes,
                 chunk_bytes: Some(file.chunk),

@@ -5,10 +5,10 @@ use std::io::{self, IsTerminal, Write};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::plan::{Method, Plan};
+use super::plan::{BenchPlan, BonnieVersion};
 use crate::bench::phase::Phase;
 
-pub struct Progress {
+pub struct BenchProgress {
     style: Style,
     /// The text shown before each progress bar.
     label: String,
@@ -23,7 +23,7 @@ enum Style {
     Bars,
 }
 
-impl Progress {
+impl BenchProgress {
     /// Shows bars on a terminal, and otherwise bonnie++'s progress lines.
     pub fn like_bonnie(quiet: bool) -> Self {
         match quiet {
@@ -54,7 +54,7 @@ impl Progress {
         }
     }
 
-    pub(super) fn begin(&self, phase: Phase, steps: u64, plan: &Plan) -> ProgressBar {
+    pub(super) fn begin(&self, phase: Phase, steps: u64, plan: &BenchPlan) -> ProgressBar {
         let bar = match self.style {
             Style::Bars => self.bar(phase.title(), steps),
             Style::Lines | Style::Silent => ProgressBar::hidden(),
@@ -88,7 +88,7 @@ impl Progress {
         bar
     }
 
-    pub(super) fn finish(&self, phase: Phase, plan: &Plan) {
+    pub(super) fn finish(&self, phase: Phase, plan: &BenchPlan) {
         let seekers = plan.large_file.map_or(0, |file| file.seekers);
         self.end_with(&match phase {
             Phase::Seeks => "done...".repeat(seekers as usize),
@@ -117,14 +117,14 @@ fn say(text: &str) {
     let _ = io::stderr().write_all(text.as_bytes());
 }
 
-fn announcement(phase: Phase, method: Method) -> &'static str {
+fn announcement(phase: Phase, method: BonnieVersion) -> &'static str {
     match (phase, method) {
-        (Phase::Putc, Method::V1) => "Writing with putc()...",
-        (Phase::Putc, Method::V2) => "Writing a byte at a time...",
+        (Phase::Putc, BonnieVersion::V1) => "Writing with putc()...",
+        (Phase::Putc, BonnieVersion::V2) => "Writing a byte at a time...",
         (Phase::PutBlock, _) => "Writing intelligently...",
         (Phase::Rewrite, _) => "Rewriting...",
-        (Phase::Getc, Method::V1) => "Reading with getc()...",
-        (Phase::Getc, Method::V2) => "Reading a byte at a time...",
+        (Phase::Getc, BonnieVersion::V1) => "Reading with getc()...",
+        (Phase::Getc, BonnieVersion::V2) => "Reading a byte at a time...",
         (Phase::GetBlock, _) => "Reading intelligently...",
         (Phase::Seeks, _) => "start 'em...",
         (Phase::SeqCreate, _) => "Create files in sequential order...",

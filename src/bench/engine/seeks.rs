@@ -5,19 +5,19 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::Result;
 
 use super::meter::Stopwatch;
-use super::plan::{LargeFilePlan, Method, Plan};
+use super::plan::{BenchPlan, BonnieVersion, LargeFilePlan};
 use super::test_file::{OpenFile, TestFile};
-use super::{Session, large_file};
+use super::{BenchSession, large_file};
 use crate::bench::phase::Phase;
 use crate::size;
 
 /// The seeks for one file, as random numbers. All seeker threads of that file take seeks from this queue.
-struct Queue {
+struct SeekQueue {
     jobs: Vec<u64>,
     taken: AtomicUsize,
 }
 
-impl Queue {
+impl SeekQueue {
     fn take(&self) -> Option<u64> {
         let next = self.taken.fetch_add(1, Ordering::Relaxed);
         self.jobs.get(next).copied()
@@ -32,12 +32,12 @@ impl Queue {
     }
 }
 
-pub fn run(session: &mut Session, files: &[TestFile], work: LargeFilePlan) -> Result<()> {
+pub fn run(session: &mut BenchSession, files: &[TestFile], work: LargeFilePlan) -> Result<()> {
     let plan = session.plan;
     let blocks = work.bytes / work.chunk;
     let mut meter = session.begin(Phase::Seeks, work.seeks)?;
     while meter.wants_another_pass() {
-        let draw_queue = |_| Queue {
+        let draw_queue = |_| SeekQueue {
             jobs: (0..work.seeks).map(|_| session.numbers.draw()).collect(),
             taken: AtomicUsize::new(0),
         };
@@ -66,9 +66,9 @@ pub fn run(session: &mut Session, files: &[TestFile], work: LargeFilePlan) -> Re
 }
 
 fn seek(
-    plan: &Plan,
+    plan: &BenchPlan,
     mut file: OpenFile,
-    queue: &Queue,
+    queue: &SeekQueue,
     blocks: u64,
     watch: &mut Stopwatch,
 ) -> Result<()> {
@@ -78,8 +78,8 @@ fn seek(
         file.read(block)?;
         file.verify_unmarked(block)?;
         let lot = match plan.method {
-            Method::V1 => done,
-            Method::V2 => job,
+            BonnieVersion::V1 => done,
+            BonnieVersion::V2 => job,
         };
         if lot % 10 == 0 {
             file.update(block, -1)?;

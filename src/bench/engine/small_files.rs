@@ -4,13 +4,13 @@ mod tree;
 
 use anyhow::Result;
 
-use self::tree::{Order, Tree};
-use super::Session;
+use self::tree::{FileOrder, Tree};
+use super::BenchSession;
 use super::meter::PhaseTimer;
 use crate::bench::phase::Phase;
 use crate::bench::results::SmallFiles;
 
-pub fn run(session: &mut Session) -> Result<()> {
+pub fn run(session: &mut BenchSession) -> Result<()> {
     use Phase::*;
     let Some(work) = session.plan.small_files else {
         return Ok(());
@@ -18,16 +18,21 @@ pub fn run(session: &mut Session) -> Result<()> {
     run_group(
         session,
         work,
-        Order::Sequential,
+        FileOrder::Sequential,
         [SeqCreate, SeqStat, SeqDel],
     )?;
-    run_group(session, work, Order::Random, [RanCreate, RanStat, RanDel])
+    run_group(
+        session,
+        work,
+        FileOrder::Random,
+        [RanCreate, RanStat, RanDel],
+    )
 }
 
 fn run_group(
-    session: &mut Session,
+    session: &mut BenchSession,
     work: SmallFiles,
-    order: Order,
+    order: FileOrder,
     [create_phase, stat_phase, delete_phase]: [Phase; 3],
 ) -> Result<()> {
     let mut create = session.begin(create_phase, work.count)?;
@@ -62,9 +67,9 @@ fn run_group(
 }
 
 fn create_files<'a>(
-    session: &mut Session<'a>,
+    session: &mut BenchSession<'a>,
     work: SmallFiles,
-    order: Order,
+    order: FileOrder,
     meter: &mut PhaseTimer,
 ) -> Result<Vec<Tree<'a>>> {
     let plan = session.plan;
@@ -78,7 +83,11 @@ fn create_files<'a>(
     Ok(trees)
 }
 
-fn delete_files(session: &mut Session, mut trees: Vec<Tree>, meter: &mut PhaseTimer) -> Result<()> {
+fn delete_files(
+    session: &mut BenchSession,
+    mut trees: Vec<Tree>,
+    meter: &mut PhaseTimer,
+) -> Result<()> {
     for tree in &mut trees {
         tree.reorder(&mut session.numbers);
     }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::data::{Data, PAGE, Stream};
-use super::plan::{LargeFilePlan, Method, Plan};
+use super::plan::{BenchPlan, BonnieVersion, LargeFilePlan};
 use crate::sys;
 
 /// One worker's large file, which may be split into several parts. Dropping it removes the parts.
@@ -27,13 +27,13 @@ pub struct TestFile<'a> {
 }
 
 impl<'a> TestFile<'a> {
-    pub fn new(path: PathBuf, worker: u64, plan: &'a Plan, work: LargeFilePlan) -> Self {
+    pub fn new(path: PathBuf, worker: u64, plan: &'a BenchPlan, work: LargeFilePlan) -> Self {
         let part_bytes = plan.method.part_bytes();
         let paths = match plan.method {
-            Method::V1 => (0..work.bytes.div_ceil(part_bytes))
+            BonnieVersion::V1 => (0..work.bytes.div_ceil(part_bytes))
                 .map(|part| path.with_added_extension(format!("{part:03}")))
                 .collect(),
-            Method::V2 => vec![path],
+            BonnieVersion::V2 => vec![path],
         };
         Self {
             paths,

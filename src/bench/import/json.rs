@@ -2,12 +2,12 @@
 
 use serde::de::IgnoredAny;
 
-use super::{Imported, MAX_RUNS, Problem};
+use super::{ImportedResults, MAX_RUNS, Problem};
 use crate::bench::results::{FORMAT_VERSION, Results};
 
 /// Returns the results, and the text without its JSON documents. The remaining lines keep their line numbers.
-pub fn extract(text: String) -> (Imported, String) {
-    let mut imported = Imported {
+pub fn extract(text: String) -> (ImportedResults, String) {
+    let mut imported = ImportedResults {
         results: Results::new(Vec::new()),
         problems: Vec::new(),
     };
@@ -47,7 +47,7 @@ fn starts_object(text: &str) -> bool {
 /// `text` if the JSON is invalid.
 fn document(text: &str) -> (usize, Result<Results, Problem>) {
     #[derive(serde::Deserialize)]
-    struct Versioned {
+    struct ResultsVersion {
         format_version: u64,
     }
     // Only skip over the document at first. Building a `Value` would take 30 times the size of the text.
@@ -56,7 +56,7 @@ fn document(text: &str) -> (usize, Result<Results, Problem>) {
         return (text.len(), Err(problem("damaged JSON", &error)));
     }
     let length = values.byte_offset();
-    let versioned = serde_json::from_str::<Versioned>(&text[..length]);
+    let versioned = serde_json::from_str::<ResultsVersion>(&text[..length]);
     let results = match versioned.ok().map(|document| document.format_version) {
         Some(version) if version > FORMAT_VERSION.into() => Err(Problem {
             line: 1,

@@ -23,7 +23,7 @@ const MAX_LINES: usize = 2_000_000;
 pub const MAX_RUNS: usize = 10_000;
 
 /// The results read from one input, and the problems found in it.
-pub struct Imported {
+pub struct ImportedResults {
     pub results: Results,
     pub problems: Vec<Problem>,
 }
@@ -35,21 +35,21 @@ pub struct Problem {
 }
 
 /// A parsed run. `first` and `last` are its indices in the list of non-blank lines.
-struct Found {
+struct ParsedRun {
     run: Run,
     first: usize,
     last: usize,
 }
 
 /// Lines that look like the start of a result, but could not be parsed.
-struct Damaged {
+struct DamagedResult {
     message: String,
     first: usize,
     last: usize,
 }
 
 /// Finds all results in `bytes`. Fails only if the input has too many lines; other errors become `problems`.
-pub fn read(bytes: &[u8]) -> Result<Imported, String> {
+pub fn read(bytes: &[u8]) -> Result<ImportedResults, String> {
     let (mut imported, rest) = json::extract(text::decode(bytes));
     let lines = text::lines(&rest, MAX_LINES).ok_or_else(|| {
         format!("has more than the limit of {MAX_LINES} lines; cut out the results")
@@ -88,19 +88,19 @@ pub fn read(bytes: &[u8]) -> Result<Imported, String> {
 }
 
 /// True if a CSV row comes soon after the line `last`, and no new run starts in between.
-fn row_follows(last: usize, rows: &[Found], lines: &[text::Line]) -> bool {
-    const MOST_LINES: usize = 40;
+fn row_follows(last: usize, rows: &[ParsedRun], lines: &[text::InputLine]) -> bool {
+    const MAX_GAP_LINES: usize = 40;
     let next = rows.get(rows.partition_point(|row| row.first <= last));
-    next.filter(|row| row.first - last <= MOST_LINES)
+    next.filter(|row| row.first - last <= MAX_GAP_LINES)
         .is_some_and(|row| {
             let between = &lines[last + 1..row.first];
             let starts_run =
-                |line: &text::Line| line.text.contains("Output") || line.text.contains("...");
+                |line: &text::InputLine| line.text.contains("Output") || line.text.contains("...");
             !between.iter().any(starts_run)
         })
 }
 
-fn nothing_found(lines: &[text::Line]) -> Problem {
+fn nothing_found(lines: &[text::InputLine]) -> Problem {
     let expected =
         "expected denseram's JSON or CSV, or a bonnie++ table with its heading or CSV row";
     let message = match lines.first() {
@@ -116,14 +116,15 @@ fn nothing_found(lines: &[text::Line]) -> Problem {
 
 /// Merges each table with the CSV row of the same run. The row takes precedence, because tables round rates,
 /// truncate names, and in some versions show wrong rates.
-fn merge(mut rows: Vec<Found>, tables: Vec<Found>) -> Vec<Found> {
+fn merge(mut rows: Vec<ParsedRun>, tables: Vec<ParsedRun>) -> Vec<ParsedRun> {
     /// How many CSV rows before and after a table are searched for the table's own row.
-    const REACH: usize = 100;
+    const SEARCH_ROWS: usize = 100;
     let mut claimed = vec![false; rows.len()];
     let mut found = Vec::new();
     for table in tables {
         let next = rows.partition_point(|row| row.first < table.first);
-        let mut near = (next..rows.len().min(next + REACH)).chain(next.saturating_sub(REACH)..next);
+        let mut near = (next..rows.len().min(next + SEARCH_ROWS))
+            .chain(next.saturating_sub(SEARCH_ROWS)..next);
         let own = near.find(|&index| !claimed[index] && is_same_run(&table, &rows[index]));
         match own {
             Some(index) => {
@@ -137,10 +138,10 @@ fn merge(mut rows: Vec<Found>, tables: Vec<Found>) -> Vec<Found> {
     found
 }
 
-fn is_same_run(table: &Found, row: &Found) -> bool {
+fn is_same_run(table: &ParsedRun, row: &ParsedRun) -> bool {
     /// The number of equal rates that shows that a table and a row are the same run, even if their names
     /// differ.
-    const TELLING_RATES: usize = 3;
+    const MIN_MATCHING_RATES: usize = 3;
     let is_next = row.first == table.last + 1;
     let (table, row) = (&table.run, &row.run);
     let size = |run: &Run| run.settings.large_file.map(|file| file.size_bytes);
@@ -156,7 +157,7 @@ fn is_same_run(table: &Found, row: &Found) -> bool {
     }
     // The names differ, but people sometimes shorten or hide the name in only the table or the row.
     let rates = table.phases.values().filter(|it| it.rate.is_some()).count();
-    agreeing == compared && rates >= TELLING_RATES
+    agreeing == compared && rates >= MIN_MATCHING_RATES
 }
 
 fn agreeing_phases(table: &Run, row: &Run) -> usize {

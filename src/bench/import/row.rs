@@ -1,8 +1,8 @@
 //! Finds and parses bonnie++'s CSV rows. Fields are read by position, because bonnie++'s header rows are
 //! wrong.
 
-use super::text::Line;
-use super::{Damaged, Found, MAX_RUNS, cells, shell};
+use super::text::InputLine;
+use super::{DamagedResult, MAX_RUNS, ParsedRun, cells, shell};
 use crate::bench::bonnie::TOO_FAST;
 use crate::bench::phase::Phase;
 use crate::bench::results::{DEFAULT_CHUNK, Run};
@@ -10,12 +10,12 @@ use crate::bench::results::{DEFAULT_CHUNK, Run};
 /// The field separators to try. bonnie++ writes commas, but spreadsheets may save semicolons or tabs.
 pub const DELIMITERS: [char; 3] = [',', ';', '\t'];
 /// The most lines that one row may be wrapped over. It is enough for a long row wrapped at ten columns.
-const MAX_PIECES: usize = 50;
+const MAX_WRAPPED_LINES: usize = 50;
 const MAX_ROW_BYTES: usize = 4096;
 /// The number of leading fields that may hold free text: the version, the name and the seed are among them.
 const TEXT_FIELDS: usize = 5;
 
-pub fn find(lines: &[Line]) -> (Vec<Found>, Vec<Damaged>) {
+pub fn find(lines: &[InputLine]) -> (Vec<ParsedRun>, Vec<DamagedResult>) {
     let (mut found, mut damaged) = (Vec::new(), Vec::new());
     let widest = lines.iter().map(|line| line.text.len()).max().unwrap_or(0);
     let mut first = 0;
@@ -29,7 +29,7 @@ pub fn find(lines: &[Line]) -> (Vec<Found>, Vec<Damaged>) {
             .map(|(_, outcome)| outcome)
             .min_by_key(Result::is_err);
         first = 1 + match &outcome {
-            Some(Ok(Found { last, .. }) | Err(Damaged { last, .. })) => *last,
+            Some(Ok(ParsedRun { last, .. }) | Err(DamagedResult { last, .. })) => *last,
             None => first,
         };
         match outcome {
@@ -41,11 +41,11 @@ pub fn find(lines: &[Line]) -> (Vec<Found>, Vec<Damaged>) {
     (found, damaged)
 }
 
-fn piece(line: &Line) -> &str {
+fn piece(line: &InputLine) -> &str {
     line.text.trim_matches(' ')
 }
 
-pub fn starts_row(lines: &[Line], delimiter: char) -> bool {
+pub fn starts_row(lines: &[InputLine], delimiter: char) -> bool {
     let first = &lines[0].text;
     // A line with only a few tabs is a table whose spaces became tabs, not a row.
     let is_table = delimiter == '\t' && first.split('\t').count() < 15;
@@ -54,7 +54,7 @@ pub fn starts_row(lines: &[Line], delimiter: char) -> bool {
     }
     let pieces = lines.iter().take(4).map(piece);
     let start: String = pieces.take_while(|it| it.len() <= MAX_ROW_BYTES).collect();
-    may_hold_row(&start) && Layout::recognize(&split(&start, delimiter)).is_some()
+    may_hold_row(&start) && RowFormat::recognize(&split(&start, delimiter)).is_some()
 }
 
 /// A quick filter that avoids splitting most other text. False if `text` has no format version, no size and
@@ -76,19 +76,19 @@ fn may_hold_row(text: &str) -> bool {
 
 /// Joins the lines from `first` on until they parse as a row. A line break may fall inside a number.
 fn read_wrapped(
-    lines: &[Line],
+    lines: &[InputLine],
     first: usize,
     delimiter: char,
     widest: usize,
-) -> Result<Found, Damaged> {
+) -> Result<ParsedRun, DamagedResult> {
     let mut text = lost_start(lines, first, delimiter, widest).to_owned();
     let first_piece = first - usize::from(!text.is_empty());
-    let mut best = Err(Damaged {
+    let mut best = Err(DamagedResult {
         message: String::new(),
         first,
         last: first,
     });
-    for last in first..lines.len().min(first + MAX_PIECES) {
+    for last in first..lines.len().min(first + MAX_WRAPPED_LINES) {
         let next = piece(&lines[last]);
         if last > first && !may_continue(&lines[first..=last], delimiter) {
             break;
@@ -97,14 +97,14 @@ fn read_wrapped(
         let numbers = text.match_indices(delimiter).nth(TEXT_FIELDS - 1);
         let row = numbers.map_or(&*text, |(at, _)| shell::without_end(&text, at));
         let fields = split(row, delimiter);
-        let Some((layout, start)) = Layout::recognize(&fields) else {
+        let Some((layout, start)) = RowFormat::recognize(&fields) else {
             continue;
         };
         let is_full = fields.len() - start >= layout.field_count();
         match (layout.read(&fields[start..]), &mut best) {
             (Ok(run), _) => {
                 let first = first_piece;
-                best = Ok(Found { run, first, last });
+                best = Ok(ParsedRun { run, first, last });
                 if is_full && !ends_in_next_line(&lines[last..], widest) {
                     break;
                 }
@@ -120,7 +120,7 @@ fn read_wrapped(
 }
 
 /// True if the last of `lines` could continue the row that starts on the first.
-fn may_continue(lines: &[Line], delimiter: char) -> bool {
+fn may_continue(lines: &[InputLine], delimiter: char) -> bool {
     let (last, earlier) = lines.split_last().expect("there is a line to judge");
     let last = piece(last);
     let delimiters: usize = earlier
@@ -134,7 +134,7 @@ fn may_continue(lines: &[Line], delimiter: char) -> bool {
 
 /// True if the next line holds the last digits of this row. A 1.03 row ends in a bare %CP number, so it looks
 /// complete even without those digits.
-fn ends_in_next_line(lines: &[Line], widest: usize) -> bool {
+fn ends_in_next_line(lines: &[InputLine], widest: usize) -> bool {
     let [this, next, ..] = lines else {
         return false;
     };
@@ -143,7 +143,7 @@ fn ends_in_next_line(lines: &[Line], widest: usize) -> bool {
 }
 
 /// The previous line, if it holds the start of a long 1.03 name that was wrapped. Otherwise empty.
-fn lost_start(lines: &[Line], first: usize, delimiter: char, widest: usize) -> &str {
+fn lost_start(lines: &[InputLine], first: usize, delimiter: char, widest: usize) -> &str {
     let previous = lines[..first].last().map_or("", |line| &line.text);
     let is_name = |c: char| c.is_alphanumeric() || "-._".contains(c);
     let is_wrapped = previous.len() == widest && lines[first].text.len() == widest;
@@ -172,13 +172,13 @@ pub fn split(text: &str, delimiter: char) -> Vec<String> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Layout {
+enum RowFormat {
     V1_03,
     V1_96,
     V1_98,
 }
 
-impl Layout {
+impl RowFormat {
     /// Detects the row's format, and the index of its first field: a spreadsheet may add empty columns on the
     /// left. `None` if `fields` are not a bonnie++ row.
     fn recognize(fields: &[String]) -> Option<(Self, usize)> {
@@ -235,7 +235,7 @@ impl Layout {
         {
             return Err(miscounted);
         }
-        let run = self.read_fields(&mut Fields { fields, taken: 0 });
+        let run = self.read_fields(&mut FieldCursor { fields, taken: 0 });
         match run {
             Ok(run) if found >= expected || is_whole(&run) => Ok(run),
             Err(reason) if found >= expected => Err(reason),
@@ -243,7 +243,7 @@ impl Layout {
         }
     }
 
-    fn read_fields(self, fields: &mut Fields) -> Result<Run, String> {
+    fn read_fields(self, fields: &mut FieldCursor) -> Result<Run, String> {
         let mut run = match self {
             Self::V1_03 => {
                 let mut run = cells::new_run(None, text(fields.next()));
@@ -282,7 +282,7 @@ impl Layout {
     }
 
     /// Parses the fields before the first rate, in rows of version 1.9 and later.
-    fn read_start(self, fields: &mut Fields) -> Result<Run, String> {
+    fn read_start(self, fields: &mut FieldCursor) -> Result<Run, String> {
         let count = |text: &str| cells::whole(&plain_number(text));
         fields.next();
         let version = fields.next().replace(',', ".");
@@ -317,12 +317,12 @@ fn is_whole(run: &Run) -> bool {
         && run.settings.small_files.is_some() == has(Phase::RanDel)
 }
 
-struct Fields<'a> {
+struct FieldCursor<'a> {
     fields: Vec<&'a str>,
     taken: usize,
 }
 
-impl<'a> Fields<'a> {
+impl<'a> FieldCursor<'a> {
     fn next(&mut self) -> &'a str {
         self.taken += 1;
         self.fields[self.taken - 1]

@@ -4,31 +4,31 @@
 use std::collections::HashMap;
 
 use super::row::{self, DELIMITERS};
-use super::text::Line;
-use super::{Damaged, Found, MAX_RUNS};
+use super::text::InputLine;
+use super::{DamagedResult, MAX_RUNS, ParsedRun};
 use crate::bench::phase::Phase;
 use crate::bench::results::{
-    DEFAULT_SEEKS, FileKind, LargeFile, Measurement, Run, Settings, SmallFiles,
+    DEFAULT_SEEKS, FileKind, LargeFile, Measurement, Run, RunSettings, SmallFiles,
 };
 
 /// The longest line that is parsed, in bytes. It is several times the length of denseram's header line.
 const MAX_LINE_BYTES: usize = 16 << 10;
 /// A line with at least this many fields, but fewer than the header, is reported as a damaged row.
-const LEAST_FIELDS: usize = 9;
+const MIN_ROW_FIELDS: usize = 9;
 /// The limit for numbers. It is above any real result, and an `f64` holds every integer up to it exactly.
 const LARGEST_NUMBER: f64 = (1_u64 << 53) as f64;
 
 /// The names of summary rows that people add below the runs. Such rows are skipped.
 const SUMMARIES: [&str; 6] = ["total", "totals", "sum", "average", "mean", "median"];
 
-struct Header {
+struct SheetHeader {
     delimiter: char,
     /// The index of each column, by name.
     columns: HashMap<String, usize>,
     width: usize,
 }
 
-pub fn find(lines: &[Line]) -> (Vec<Found>, Vec<Damaged>) {
+pub fn find(lines: &[InputLine]) -> (Vec<ParsedRun>, Vec<DamagedResult>) {
     let (mut found, mut damaged, mut current) = (Vec::new(), Vec::new(), None);
     // True directly after the header or a row. After any other line, only complete rows are accepted, and
     // short ones are not reported as damaged.
@@ -36,15 +36,15 @@ pub fn find(lines: &[Line]) -> (Vec<Found>, Vec<Damaged>) {
     let mut first = 0;
     while first < lines.len() && found.len() + damaged.len() <= MAX_RUNS {
         let mut last = first;
-        if let Some(header) = Header::read(&lines[first].text) {
+        if let Some(header) = SheetHeader::read(&lines[first].text) {
             (current, is_in_sheet) = (Some(header), true);
         } else if let Some(header) = &current {
             last += usize::from(has_break_in_a_cell(&lines[first..]));
             let outcome = header.read_row(&lines[first..=last], is_in_sheet);
             is_in_sheet = outcome.is_some();
             match outcome {
-                Some(Ok(run)) => found.extend(run.map(|run| Found { run, first, last })),
-                Some(Err(reason)) => damaged.push(Damaged {
+                Some(Ok(run)) => found.extend(run.map(|run| ParsedRun { run, first, last })),
+                Some(Err(reason)) => damaged.push(DamagedResult {
                     message: format!("this row of denseram's CSV {reason}"),
                     first,
                     last,
@@ -57,12 +57,12 @@ pub fn find(lines: &[Line]) -> (Vec<Found>, Vec<Damaged>) {
     (found, damaged)
 }
 
-fn has_break_in_a_cell(lines: &[Line]) -> bool {
-    let is_open = |line: &Line| line.text.matches('"').count() % 2 == 1;
+fn has_break_in_a_cell(lines: &[InputLine]) -> bool {
+    let is_open = |line: &InputLine| line.text.matches('"').count() % 2 == 1;
     matches!(lines, [one, next, ..] if is_open(one) && is_open(next))
 }
 
-impl Header {
+impl SheetHeader {
     fn read(line: &str) -> Option<Self> {
         // Require a `program` column. bonnie++'s headers also have the name and the phases, but not that one.
         let has_word = |word| line.contains(word);
@@ -89,7 +89,11 @@ impl Header {
 
     /// Parses one row. `None` if `lines` are not a row of this sheet, and `Some(Ok(None))` if the row has no
     /// run.
-    fn read_row(&self, lines: &[Line], is_in_sheet: bool) -> Option<Result<Option<Run>, String>> {
+    fn read_row(
+        &self,
+        lines: &[InputLine],
+        is_in_sheet: bool,
+    ) -> Option<Result<Option<Run>, String>> {
         let text = Vec::from_iter(lines.iter().map(|line| line.text.as_str())).join(" ");
         let text = Some(text).filter(|text| text.len() <= MAX_LINE_BYTES)?;
         let fields = row::split(&text, self.delimiter);
@@ -100,7 +104,7 @@ impl Header {
         let is_surplus = |it: &String| !it.is_empty() && !it.starts_with(char::is_alphabetic);
         if found >= expected && !fields[expected..].iter().any(is_surplus) {
             return Some(
-                Row {
+                SheetRow {
                     header: self,
                     fields,
                 }
@@ -108,7 +112,7 @@ impl Header {
             );
         }
         let is_own = is_in_sheet
-            && found >= LEAST_FIELDS.min(expected)
+            && found >= MIN_ROW_FIELDS.min(expected)
             && !row::starts_row(lines, self.delimiter);
         is_own.then(|| {
             Err(format!(
@@ -118,12 +122,12 @@ impl Header {
     }
 }
 
-struct Row<'a> {
-    header: &'a Header,
+struct SheetRow<'a> {
+    header: &'a SheetHeader,
     fields: Vec<String>,
 }
 
-impl Row<'_> {
+impl SheetRow<'_> {
     fn cell(&self, column: &str) -> Option<&str> {
         let cell = &self.fields[*self.header.columns.get(column)?];
         Some(cell.as_str()).filter(|cell| !cell.is_empty())
@@ -209,7 +213,7 @@ impl Row<'_> {
         Ok(Some(run).filter(|run| !run.phases.is_empty() || run.incomplete.is_some()))
     }
 
-    fn settings(&self) -> Result<Settings, String> {
+    fn settings(&self) -> Result<RunSettings, String> {
         let file = LargeFile {
             size_bytes: self.whole("size_bytes")?.unwrap_or(0),
             chunk_bytes: self.whole("chunk_bytes")?,
@@ -230,11 +234,11 @@ impl Row<'_> {
             directories: self.whole("directories")?.unwrap_or(1),
             chunk_bytes: None,
         };
-        Ok(Settings {
+        Ok(RunSettings {
             large_file: Some(file).filter(|file| file.size_bytes > 0),
             small_files: Some(files).filter(|files| files.count > 0),
             concurrency: self.whole("concurrency")?,
-            ..Settings::default()
+            ..RunSettings::default()
         })
     }
 

@@ -1,7 +1,7 @@
 //! Strips shell syntax from around a pasted result: prompts, comment marks, `echo` commands and pipes.
 
 /// How many bytes at the start of a line are searched for a prompt or a command.
-const REACH: usize = 200;
+const MAX_PREFIX_BYTES: usize = 200;
 
 /// Removes a leading comment mark, a prompt, and an `echo` that precedes a CSV row.
 pub fn without_start(line: &str) -> &str {
@@ -14,7 +14,7 @@ pub fn without_start(line: &str) -> &str {
 
 /// The start of `line`, up to its first comma.
 fn head(line: &str) -> &str {
-    let start = &line[..line.floor_char_boundary(REACH)];
+    let start = &line[..line.floor_char_boundary(MAX_PREFIX_BYTES)];
     start.split_once(',').map_or(start, |(head, _)| head)
 }
 

@@ -2,21 +2,21 @@
 
 mod heading;
 
-use self::heading::{Half, Heading};
-use super::text::Line;
-use super::{Damaged, Found, MAX_RUNS, cells};
+use self::heading::{Heading, TableKind};
+use super::text::InputLine;
+use super::{DamagedResult, MAX_RUNS, ParsedRun, cells};
 use crate::bench::bonnie::UNFINISHED;
 use crate::bench::engine::MAX_WORKERS;
 use crate::bench::phase::Phase;
 use crate::bench::results::{DEFAULT_SEEKS, Run};
 
 /// The most lines that one row may be wrapped over. Each line break doubles the number of ways to join them.
-const MAX_PIECES: usize = 10;
+const MAX_WRAPPED_LINES: usize = 10;
 
 /// Finds all tables in `lines`. `rows` are the CSV rows, in order: a table ends where a CSV row begins.
-pub fn find(lines: &[Line], rows: &[Found]) -> (Vec<Found>, Vec<Damaged>) {
+pub fn find(lines: &[InputLine], rows: &[ParsedRun]) -> (Vec<ParsedRun>, Vec<DamagedResult>) {
     let headings = heading::find(lines);
-    let (mut found, mut damaged) = (Vec::<Found>::new(), Vec::new());
+    let (mut found, mut damaged) = (Vec::<ParsedRun>::new(), Vec::new());
     // The indices of the runs from the previous large-file table, which a small-file table may complete.
     let mut awaiting_files = 0..0;
     for (index, heading) in headings.iter().enumerate().take(2 * MAX_RUNS + 2) {
@@ -28,7 +28,7 @@ pub fn find(lines: &[Line], rows: &[Found]) -> (Vec<Found>, Vec<Damaged>) {
         for half in halves {
             let mut candidates = awaiting_files
                 .clone()
-                .filter(|_| heading.half == Half::Files);
+                .filter(|_| heading.half == TableKind::Files);
             match candidates.find(|&it| continues(&found[it].run, &half.run)) {
                 Some(owner) => {
                     awaiting_files.start = owner + 1;
@@ -37,7 +37,7 @@ pub fn find(lines: &[Line], rows: &[Found]) -> (Vec<Found>, Vec<Damaged>) {
                 None => found.push(half),
             }
         }
-        let is_open = heading.half == Half::Data && end == next_heading;
+        let is_open = heading.half == TableKind::Data && end == next_heading;
         awaiting_files = if is_open { before..found.len() } else { 0..0 };
     }
     (found, damaged)
@@ -53,7 +53,7 @@ fn continues(data: &Run, files: &Run) -> bool {
         && (a.starts_with(b) || b.starts_with(a))
 }
 
-fn add_files(data: &mut Found, files: Found) {
+fn add_files(data: &mut ParsedRun, files: ParsedRun) {
     if files.run.name.len() > data.run.name.len() {
         data.run.name = files.run.name;
     }
@@ -63,12 +63,16 @@ fn add_files(data: &mut Found, files: Found) {
 }
 
 /// Reads the rows under a heading: one from the benchmark, or many from `bon_csv2txt`.
-fn read_body(heading: &Heading, lines: &[Line], damaged: &mut Vec<Damaged>) -> Vec<Found> {
+fn read_body(
+    heading: &Heading,
+    lines: &[InputLine],
+    damaged: &mut Vec<DamagedResult>,
+) -> Vec<ParsedRun> {
     let mut halves = Vec::new();
     let mut first = heading.last + 1;
     let mut complain = |reason: &str, first: usize, last| {
         let message = format!("{reason}; paste the whole table, or better its CSV row");
-        damaged.push(Damaged {
+        damaged.push(DamagedResult {
             message,
             first,
             last,
@@ -110,14 +114,14 @@ fn read_body(heading: &Heading, lines: &[Line], damaged: &mut Vec<Damaged>) -> V
         }
         let last = next - 1;
         if !run.phases.is_empty() {
-            halves.push(Found { run, first, last });
+            halves.push(ParsedRun { run, first, last });
         }
         first = next;
     }
 }
 
 /// True if `line` looks like a damaged table row, rather than the prose after a table.
-fn resembles_row(line: Option<&Line>) -> bool {
+fn resembles_row(line: Option<&InputLine>) -> bool {
     line.is_some_and(|line| {
         let words = || line.text.split_whitespace();
         let cells = words().rev().take_while(|word| word.chars().all(in_cell));
@@ -130,8 +134,8 @@ fn in_cell(character: char) -> bool {
 }
 
 /// The number of lines directly after the first that hold only cells, and so may continue a wrapped row.
-fn continuations(lines: &[Line]) -> usize {
-    let only_cells = |line: &&Line| {
+fn continuations(lines: &[InputLine]) -> usize {
+    let only_cells = |line: &&InputLine| {
         line.text.chars().all(|c| c.is_whitespace() || in_cell(c))
             && !line.text.contains("--")
             && !line.text.contains("..")
@@ -139,7 +143,7 @@ fn continuations(lines: &[Line]) -> usize {
     lines
         .iter()
         .skip(1)
-        .take(MAX_PIECES - 1)
+        .take(MAX_WRAPPED_LINES - 1)
         .take_while(only_cells)
         .count()
 }
@@ -151,7 +155,7 @@ fn continuations(lines: &[Line]) -> usize {
 /// row is rejected as ambiguous.
 fn read_wrapped(
     heading: &Heading,
-    lines: &[Line],
+    lines: &[InputLine],
     read: impl Fn(&str) -> Option<Run>,
 ) -> Result<(Run, usize), &'static str> {
     let first = lines.first().ok_or("this table has no row")?;
@@ -159,7 +163,7 @@ fn read_wrapped(
         return Ok((run, 1));
     }
     let pieces = &lines[..=continuations(lines)];
-    let may_split_word = |pair: &[Line]| {
+    let may_split_word = |pair: &[InputLine]| {
         pair[0].text.len() >= heading.width
             && !pair[0].text.ends_with(char::is_whitespace)
             && !pair[1].text.starts_with(char::is_whitespace)
@@ -194,7 +198,7 @@ fn read_row(heading: &Heading, text: &str) -> Option<Run> {
     let words: Vec<&str> = text.split_whitespace().collect();
     let version = heading.version.as_deref();
     let (mut run, phases, found) = match heading.half {
-        Half::Data => {
+        TableKind::Data => {
             let label = words
                 .iter()
                 .rposition(|it| cells::size_label(it).is_some())?;
@@ -209,7 +213,7 @@ fn read_row(heading: &Heading, text: &str) -> Option<Run> {
             phases.retain(|phase| !(is_fast && phase.is_per_character()));
             (run, phases, found)
         }
-        Half::Files => {
+        TableKind::Files => {
             let (start, found) = words.split_at(words.len().checked_sub(12)?);
             let (label, name) = start.split_last()?;
             let name = name.join(" ");
@@ -232,7 +236,7 @@ fn read_row(heading: &Heading, text: &str) -> Option<Run> {
     }
     // From 1.98 on, bonnie++ prints wrong rates in its small-file table. bon_csv2txt prints the right rates,
     // and its small-file heading has no version.
-    let has_false_rates = heading.half == Half::Files
+    let has_false_rates = heading.half == TableKind::Files
         && !run.is_by_denseram()
         && cells::release(&run).is_some_and(|release| release >= 1.98);
     for (phase, pair) in phases.into_iter().zip(found.chunks(2)) {

@@ -15,7 +15,7 @@ const TAGS: [&str; 8] = [
 ];
 
 /// A non-blank line, without mail quoting or a shell prompt. Other spaces are kept.
-pub struct Line {
+pub struct InputLine {
     /// The line number in the input, counted from 1.
     pub number: usize,
     pub text: String,
@@ -45,7 +45,7 @@ pub fn decode(bytes: &[u8]) -> String {
 }
 
 /// Splits `text` into cleaned, non-blank lines. `None` if there are more than `most` of them.
-pub fn lines(text: &str, most: usize) -> Option<Vec<Line>> {
+pub fn lines(text: &str, most: usize) -> Option<Vec<InputLine>> {
     let mut lines = Vec::new();
     let (mut rest, mut is_encoded) = (text.lines(), None);
     let mut number = 0;
@@ -76,7 +76,7 @@ pub fn lines(text: &str, most: usize) -> Option<Vec<Line>> {
         if !text.trim().is_empty() {
             (lines.len() < most).then_some(())?;
             let (number, text) = (first, text.into());
-            lines.push(Line { number, text });
+            lines.push(InputLine { number, text });
         }
     }
     Some(lines)

@@ -1,6 +1,6 @@
 //! Lays out one column of the summary as a chart. Positions are percentages of its width.
 
-use super::summary::{Cell, Column};
+use super::summary::{Cell, SummaryColumn};
 use crate::bench::phase::Phase;
 use crate::bench::results::Run;
 use crate::size::MIB;
@@ -38,13 +38,13 @@ pub struct Mark<'a> {
 }
 
 /// One run's value, before it is scaled to the axis.
-struct Point {
+struct ChartValue {
     value: Option<f64>,
     is_lower_bound: bool,
     range: Option<(f64, f64)>,
 }
 
-impl Point {
+impl ChartValue {
     fn of(run: &Run, phase: Option<Phase>) -> Self {
         let measured = phase.and_then(|phase| run.phases.get(&phase));
         Self {
@@ -59,7 +59,7 @@ impl Point {
 }
 
 impl<'a> Chart<'a> {
-    pub fn new(column: &'a Column, runs: &[Run], labels: &'a [String]) -> Self {
+    pub fn new(column: &'a SummaryColumn, runs: &[Run], labels: &'a [String]) -> Self {
         let (unit, scale) = match column.phase {
             None => ("MiB, less is better", MIB as f64),
             Some(Phase::Seeks) => ("seeks a second", 1.0),
@@ -68,14 +68,14 @@ impl<'a> Chart<'a> {
         };
         let points: Vec<_> = runs
             .iter()
-            .map(|run| Point::of(run, column.phase))
+            .map(|run| ChartValue::of(run, column.phase))
             .collect();
         let extremes = points
             .iter()
             .flat_map(|it| [it.value, it.range.map(|range| range.1)]);
         let axis = Axis::covering(extremes.flatten().map(|value| value / scale));
         let place = |value: f64| axis.position(value / scale);
-        let mark = |(index, point): (usize, &Point)| Mark {
+        let mark = |(index, point): (usize, &ChartValue)| Mark {
             label: &labels[index],
             cell: &column.cells[index],
             colour: index % COLOURS,

@@ -4,28 +4,28 @@ use anyhow::Result;
 use askama::Template;
 
 use super::chart::Chart;
-use super::summary::{Band, Summary};
+use super::summary::{ReportSummary, SummaryTable};
 use crate::bench::results::Results;
 
 #[derive(Template)]
 #[template(path = "report.html")]
-struct Page<'a> {
-    summary: &'a Summary,
-    sections: Vec<Section<'a>>,
+struct HtmlPage<'a> {
+    summary: &'a ReportSummary,
+    sections: Vec<HtmlSection<'a>>,
 }
 
-struct Section<'a> {
-    band: &'a Band,
+struct HtmlSection<'a> {
+    band: &'a SummaryTable,
     charts: Vec<Chart<'a>>,
 }
 
 pub fn render(results: &Results) -> Result<String> {
-    let summary = &Summary::of(results);
+    let summary = &ReportSummary::of(results);
     let sections = summary.bands.iter().map(|band| {
         let chart = |column| Chart::new(column, &results.runs, &summary.labels);
         let charts = band.columns.iter().map(chart).collect();
-        Section { band, charts }
+        HtmlSection { band, charts }
     });
     let sections = sections.collect();
-    Ok(Page { summary, sections }.render()? + "\n")
+    Ok(HtmlPage { summary, sections }.render()? + "\n")
 }

@@ -27,7 +27,7 @@ pub enum Format {
 
 pub fn render(results: &Results, format: Format) -> Result<String> {
     Ok(match format {
-        Format::Text => text::render(&summary::Summary::of(results)),
+        Format::Text => text::render(&summary::ReportSummary::of(results)),
         Format::Csv => csv::render(results)?,
         Format::Json => serde_json::to_string_pretty(results)? + "\n",
         Format::Html => html::render(results)?,

@@ -13,23 +13,23 @@ pub const PROCESSOR_MARK: &str = "†";
 /// The order of the large-file columns. The per-character phases come last, as they measure only the CPU.
 const DATA_COLUMNS: [Phase; 6] = [PutBlock, Rewrite, GetBlock, Seeks, Putc, Getc];
 
-pub struct Summary {
+pub struct ReportSummary {
     /// A unique label for each run.
     pub labels: Vec<String>,
     /// The large-file table and the small-file table. A table with no results is left out.
-    pub bands: Vec<Band>,
+    pub bands: Vec<SummaryTable>,
     /// Descriptions of each run's workload, device and machine. Consecutive equal descriptions are merged.
     pub setups: Vec<Setup>,
     pub notes: Vec<String>,
     pub conclusion: Vec<String>,
 }
 
-pub struct Band {
+pub struct SummaryTable {
     pub title: &'static str,
-    pub columns: Vec<Column>,
+    pub columns: Vec<SummaryColumn>,
 }
 
-pub struct Column {
+pub struct SummaryColumn {
     pub title: String,
     /// `None` for the column of RAM use.
     pub phase: Option<Phase>,
@@ -50,7 +50,7 @@ pub struct Setup {
     pub description: String,
 }
 
-impl Summary {
+impl ReportSummary {
     pub fn of(results: &Results) -> Self {
         let runs = &results.runs;
         let labels = distinct_labels(runs);
@@ -59,7 +59,7 @@ impl Summary {
         let data = columns(DATA_COLUMNS).chain(memory_column(runs)).collect();
         let files = columns(Phase::FILES).collect();
         let bands = [("Large file", data), ("Small files", files)]
-            .map(|(title, columns)| Band { title, columns });
+            .map(|(title, columns)| SummaryTable { title, columns });
         Self {
             bands: bands
                 .into_iter()
@@ -85,7 +85,7 @@ fn distinct_labels(runs: &[Run]) -> Vec<String> {
     (1..).zip(runs).map(label).collect()
 }
 
-fn phase_column(runs: &[Run], phase: Phase) -> Option<Column> {
+fn phase_column(runs: &[Run], phase: Phase) -> Option<SummaryColumn> {
     runs.iter().find(|run| run.phases.contains_key(&phase))?;
     let first = runs[0].phases.get(&phase);
     let cell = |(index, run): (usize, &Run)| {
@@ -104,7 +104,7 @@ fn phase_column(runs: &[Run], phase: Phase) -> Option<Column> {
     } else {
         ""
     };
-    Some(Column {
+    Some(SummaryColumn {
         title: format!("{}{mark}", phase.title()),
         phase: Some(phase),
         cells: (runs.iter().enumerate().map(cell))
@@ -113,13 +113,13 @@ fn phase_column(runs: &[Run], phase: Phase) -> Option<Column> {
     })
 }
 
-fn memory_column(runs: &[Run]) -> Option<Column> {
+fn memory_column(runs: &[Run]) -> Option<SummaryColumn> {
     runs.iter().find(|run| run.memory_bytes.is_some())?;
     let cell = |run: &Run| Cell {
         value: run.memory_bytes.map(size::format).unwrap_or_default(),
         ..Cell::default()
     };
-    Some(Column {
+    Some(SummaryColumn {
         title: "RAM held".into(),
         phase: None,
         cells: runs.iter().map(cell).collect(),

@@ -2,9 +2,9 @@
 
 use unicode_width::UnicodeWidthStr;
 
-use super::summary::{Band, Cell, Summary};
+use super::summary::{Cell, ReportSummary, SummaryTable};
 
-pub fn render(summary: &Summary) -> String {
+pub fn render(summary: &ReportSummary) -> String {
     let mut paragraphs: Vec<String> = (summary.bands.iter())
         .map(|band| aligned(&rows(band, &summary.labels)))
         .collect();
@@ -28,7 +28,7 @@ pub fn render(summary: &Summary) -> String {
     paragraphs.join("\n")
 }
 
-fn rows<'a>(band: &'a Band, labels: &'a [String]) -> Vec<Vec<&'a str>> {
+fn rows<'a>(band: &'a SummaryTable, labels: &'a [String]) -> Vec<Vec<&'a str>> {
     let titles = band.columns.iter().map(|column| column.title.as_str());
     let mut rows = vec![[band.title].into_iter().chain(titles).collect()];
     for (run, label) in labels.iter().enumerate() {

@@ -7,14 +7,14 @@ use std::process::ExitCode;
 use serde_json::json;
 
 use super::selection::this_host;
-use super::{print, tell};
+use super::{print, print_message};
 use crate::cli::output::note;
 use crate::config::import::Tool;
-use crate::config::{self, Device, Host, Role};
+use crate::config::{self, DeviceConfig, DeviceRole, Host};
 use crate::size::{self, MIB};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct ImportArgs {
     /// The old tool's file, or another system's root directory [default: this machine's set-up]
     file: Option<PathBuf>,
     /// The tool that the file belongs to, if that is not detected
@@ -28,13 +28,13 @@ pub struct Args {
     json: bool,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: &ImportArgs) -> anyhow::Result<ExitCode> {
     let host = Host {
         ram: args.ram.unwrap_or_else(size::total_ram),
         ..this_host()
     };
     let imported = config::import::import(args.file.as_deref(), args.from, host)?;
-    imported.notes.iter().for_each(tell);
+    imported.notes.iter().for_each(print_message);
     if args.json {
         let started = imported
             .devices
@@ -60,11 +60,11 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 }
 
 /// Describes a device with the same field names as `status --json`.
-fn to_json(device: &Device) -> serde_json::Value {
+fn to_json(device: &DeviceConfig) -> serde_json::Value {
     let (usage, priority) = match device.role {
-        Role::Swap { priority, .. } => ("swap", Some(priority)),
-        Role::Mount(_) => ("mount", None),
-        Role::Nbd(_) => ("nbd", None),
+        DeviceRole::Swap { priority, .. } => ("swap", Some(priority)),
+        DeviceRole::Mount(_) => ("mount", None),
+        DeviceRole::Nbd(_) => ("nbd", None),
     };
     json!({
         "name": device.name,

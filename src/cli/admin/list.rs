@@ -6,13 +6,13 @@ use anyhow::{Context, bail};
 use clap::ValueEnum;
 use unicode_width::UnicodeWidthStr;
 
-use super::{each, print, read_all_once, tables, terse_size};
+use super::{for_each_reporting, print, read_all_once, tables, terse_size};
 use crate::config::printable;
 use crate::device::{self, Status};
 
 #[derive(clap::Args)]
 #[command(after_help = column_help())]
-pub struct Args {
+pub struct ListArgs {
     /// List only this device, given by name or path
     device: Option<String>,
     /// Print sizes in bytes
@@ -37,7 +37,7 @@ pub struct Args {
 
 /// The columns, in the order of zramctl's `--output-all`, followed by those that only denseram has.
 #[derive(Clone, Copy, ValueEnum)]
-enum Column {
+enum ListColumn {
     /// The name that other commands take
     Name,
     /// Capacity
@@ -71,20 +71,20 @@ enum Column {
 }
 
 #[derive(Clone)]
-struct Columns(Vec<Column>);
+struct Columns(Vec<ListColumn>);
 
-const USUAL: [Column; 8] = [
-    Column::Name,
-    Column::Algorithm,
-    Column::Disksize,
-    Column::Data,
-    Column::Compr,
-    Column::Total,
-    Column::Streams,
-    Column::Mountpoint,
+const DEFAULT_COLUMNS: [ListColumn; 8] = [
+    ListColumn::Name,
+    ListColumn::Algorithm,
+    ListColumn::Disksize,
+    ListColumn::Data,
+    ListColumn::Compr,
+    ListColumn::Total,
+    ListColumn::Streams,
+    ListColumn::Mountpoint,
 ];
 
-pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: &ListArgs) -> anyhow::Result<ExitCode> {
     let mut readings = read_all_once()?;
     if let Some(wanted) = &args.device {
         readings.retain(|(name, status)| {
@@ -95,7 +95,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         }
     }
     let mut devices = Vec::new();
-    let outcome = each(readings, |(name, status)| {
+    let outcome = for_each_reporting(readings, |(name, status)| {
         let status = status.inspect_err(|_| devices.extend(device::status_while_dead(&name)));
         status.map(|status| devices.push(status)).context(name)
     });
@@ -110,11 +110,11 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     Ok(outcome)
 }
 
-fn table(args: &Args, devices: &[Status]) -> String {
+fn table(args: &ListArgs, devices: &[Status]) -> String {
     let columns = match &args.output {
         Some(Columns(chosen)) => chosen,
-        None if args.output_all => Column::value_variants(),
-        None => &USUAL,
+        None if args.output_all => ListColumn::value_variants(),
+        None => &DEFAULT_COLUMNS,
     };
     let headings = (!args.noheadings).then(|| columns.iter().map(|c| c.heading()).collect());
     let escape = if args.raw { escape_raw } else { printable };
@@ -145,7 +145,7 @@ fn table(args: &Args, devices: &[Status]) -> String {
     rows.iter().map(line).collect()
 }
 
-impl Column {
+impl ListColumn {
     fn heading(self) -> String {
         self.to_possible_value()
             .map(|value| value.get_name().to_uppercase())
@@ -202,10 +202,10 @@ impl Column {
 fn parse_columns(text: &str) -> Result<Columns, String> {
     let (usual, list) = text
         .strip_prefix('+')
-        .map_or((&[][..], text), |list| (&USUAL[..], list));
+        .map_or((&[][..], text), |list| (&DEFAULT_COLUMNS[..], list));
     let chosen = list.split(',').map(|name| {
-        Column::from_str(name.trim(), true).map_err(|_| {
-            let known = Vec::from_iter(Column::value_variants().iter().map(|c| c.heading()));
+        ListColumn::from_str(name.trim(), true).map_err(|_| {
+            let known = Vec::from_iter(ListColumn::value_variants().iter().map(|c| c.heading()));
             format!(
                 "there is no column {name:?}; choose from {}",
                 known.join(",")
@@ -222,9 +222,9 @@ fn parse_columns(text: &str) -> Result<Columns, String> {
 }
 
 fn column_help() -> String {
-    let values = Column::value_variants()
+    let values = ListColumn::value_variants()
         .iter()
-        .filter_map(Column::to_possible_value);
+        .filter_map(ListColumn::to_possible_value);
     let lines = values.map(|value| {
         let help = value.get_help().cloned().unwrap_or_default();
         format!("\n  {:<10}  {help}", value.get_name().to_uppercase())

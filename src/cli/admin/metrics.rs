@@ -5,7 +5,7 @@
 use std::fmt::Display;
 use std::process::ExitCode;
 
-use super::{Reading, print, read_all_once, tell};
+use super::{Reading, print, print_message, read_all_once};
 use crate::device::{Status, TIERS, TierStatus};
 use crate::serve::Traffic;
 
@@ -76,7 +76,7 @@ pub fn run() -> anyhow::Result<ExitCode> {
     let readings = read_all_once()?;
     for (name, status) in &readings {
         if let Err(error) = status {
-            tell(format!("{name}: {error:#}"));
+            print_message(format!("{name}: {error:#}"));
         }
     }
     print(&render(&readings))?;
@@ -89,7 +89,7 @@ fn render(readings: &[Reading]) -> String {
             .iter()
             .filter_map(|(_, status)| status.as_ref().ok())
     };
-    let mut page = Page::default();
+    let mut page = MetricsWriter::default();
     page.family("up", "1 if the device answered.");
     for (name, status) in readings {
         page.sample("", name, &[], u8::from(status.is_ok()));
@@ -156,13 +156,13 @@ fn operations(status: &Status) -> [(&str, [Label<'static>; 1], &Traffic); 3] {
 /// Builds the output text. A metric's HELP and TYPE lines are held back until its first sample, because many
 /// metrics have no samples.
 #[derive(Default)]
-struct Page {
+struct MetricsWriter {
     text: String,
     family: String,
     heading: Option<String>,
 }
 
-impl Page {
+impl MetricsWriter {
     fn family(&mut self, name: &str, help: &str) {
         let kind = match name {
             _ if name.ends_with("_total") => "counter",
@@ -195,7 +195,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_silent_device_is_down_and_hides_no_other() {
+    fn an_unresponsive_device_is_down_and_others_are_still_reported() {
         let device = "nbd+unix:///?socket=/a\"b\\c\nd".into();
         let status = Status {
             name: "b".into(),

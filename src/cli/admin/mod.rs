@@ -21,33 +21,33 @@ use std::sync::atomic::AtomicBool;
 
 pub use self::mount_helper::run_as_mount_helper;
 pub use self::umount_helper::run_as_umount_helper;
-use super::output::{print, tell};
+use super::output::{print, print_message};
 use crate::device::{self, Status};
 use crate::size;
 
 #[derive(clap::Subcommand)]
-pub enum Verb {
+pub enum AdminVerb {
     /// List the devices, with zramctl's columns and flags
-    List(list::Args),
+    List(list::ListArgs),
     /// Start the devices in the configuration file, or apply changes to them
     ///
     /// This is safe to repeat. A running device keeps its data, and applies a changed limit, algorithm, write
     /// budget, owner or mode. Without a configuration file, it starts one swap device sized for this machine.
-    Start(start::Args),
+    Start(start::StartArgs),
     /// Stop the devices in the configuration file
     ///
     /// Swapped pages are read back into RAM. A kept directory (persist = true) is synced to disk. The files
     /// on all other devices are lost.
-    Stop(stop::Args),
+    Stop(stop::StopArgs),
     /// Convert an existing zram or swap set-up to a denseram configuration
     ///
     /// Prints the configuration, and the commands that turn the old tool off. Settings with no equivalent are
     /// listed on standard error. Nothing is changed, and no command in the old tool's files is run.
-    Import(import::Args),
+    Import(import::ImportArgs),
     /// Watch the devices live
-    Top(top::Args),
+    Top(top::TopArgs),
     /// Check this machine's set-up, and suggest fixes
-    Doctor(doctor::Args),
+    Doctor(doctor::DoctorArgs),
     /// Print metrics for all devices in Prometheus's text format
     Metrics,
     /// Write the files that a package or systemd needs
@@ -55,7 +55,7 @@ pub enum Verb {
     Generate(generate::Files),
 }
 
-impl Verb {
+impl AdminVerb {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::List(args) => list::run(&args),
@@ -85,20 +85,20 @@ fn read_all() -> anyhow::Result<Vec<Reading>> {
 /// Like [`read_all`], but also suggests sudo on standard error if no device is visible.
 fn read_all_once() -> anyhow::Result<Vec<Reading>> {
     let readings = read_all()?;
-    if let (true, Some(hint)) = (readings.is_empty(), hint_at_sudo()) {
-        tell(hint);
+    if let (true, Some(hint)) = (readings.is_empty(), sudo_hint()) {
+        print_message(hint);
     }
     Ok(readings)
 }
 
 /// Advice for a user who sees no device. `None` if the user is root, or if root has no runtime directory.
-fn hint_at_sudo() -> Option<&'static str> {
+fn sudo_hint() -> Option<&'static str> {
     let hidden = !rustix::process::geteuid().is_root() && Path::new("/run/denseram").exists();
     hidden.then_some("the system's devices are root's; use sudo to see them")
 }
 
 /// Installs handlers so that SIGINT and SIGTERM set the returned flag instead of ending the process.
-fn flag_signals() -> io::Result<Arc<AtomicBool>> {
+fn catch_stop_signals() -> io::Result<Arc<AtomicBool>> {
     let flag = Arc::new(AtomicBool::new(false));
     for signal in [libc::SIGINT, libc::SIGTERM] {
         signal_hook::flag::register(signal, Arc::clone(&flag))?;
@@ -113,12 +113,12 @@ fn terse_size(bytes: u64) -> String {
 
 /// Runs `act` on every item, printing each error and continuing, so that one broken device does not block the
 /// others. Returns a failure code if any item failed.
-fn each<T>(
+fn for_each_reporting<T>(
     items: impl IntoIterator<Item = T>,
     mut act: impl FnMut(T) -> anyhow::Result<()>,
 ) -> ExitCode {
     let failures = items.into_iter().filter_map(|item| act(item).err());
-    if failures.map(tell).count() == 0 {
+    if failures.map(print_message).count() == 0 {
         ExitCode::SUCCESS
     } else {
         ExitCode::FAILURE

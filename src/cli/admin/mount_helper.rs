@@ -10,8 +10,8 @@ use clap::Parser;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::selection::this_host;
-use super::{start, tables, tell};
-use crate::config::{self, Device};
+use super::{print_message, start, tables};
+use crate::config::{self, DeviceConfig};
 use crate::device::{self, Force, file_system, stable_name};
 
 const PROGRAM: &str = "mount.denseram";
@@ -50,7 +50,7 @@ struct Arguments {
 pub fn run_as_mount_helper() -> Option<anyhow::Result<ExitCode>> {
     let called = PathBuf::from(std::env::args_os().next()?);
     (called.file_name()? == PROGRAM).then(|| {
-        let outcome = mount(&Arguments::parse()).map_err(tell);
+        let outcome = mount(&Arguments::parse()).map_err(print_message);
         Ok(outcome.map_or(MOUNT_FAILURE.into(), |()| ExitCode::SUCCESS))
     })
 }
@@ -108,7 +108,7 @@ fn mount(arguments: &Arguments) -> anyhow::Result<()> {
         remount(&directory, &disk, true)?;
     }
     if arguments.verbose {
-        tell(format!("{name}: {done}"));
+        print_message(format!("{name}: {done}"));
     }
     Ok(())
 }
@@ -144,7 +144,7 @@ fn free_name(source: &Path) -> anyhow::Result<String> {
 }
 
 /// Gives a mount the flags and ext4's options of its line.
-fn remount(directory: &Path, disk: &Device, is_read_only: bool) -> anyhow::Result<()> {
+fn remount(directory: &Path, disk: &DeviceConfig, is_read_only: bool) -> anyhow::Result<()> {
     file_system::remount(
         &disk.name,
         directory,

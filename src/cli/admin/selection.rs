@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::bail;
 
-use crate::config::{self, Device, Host};
+use crate::config::{self, DeviceConfig, Host};
 use crate::{device, size};
 
 #[derive(clap::Args)]
@@ -15,7 +15,7 @@ pub struct ConfigFile {
 }
 
 impl ConfigFile {
-    pub fn load(&self) -> anyhow::Result<Vec<Device>> {
+    pub fn load(&self) -> anyhow::Result<Vec<DeviceConfig>> {
         config::load(&self.config, this_host())
     }
 }
@@ -28,14 +28,14 @@ pub fn this_host() -> Host {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Kind {
+pub enum DeviceKind {
     Swap,
     /// Mounts and NBD exports
     Mounts,
 }
 
-impl Kind {
-    pub fn of(device: &Device) -> Self {
+impl DeviceKind {
+    pub fn of(device: &DeviceConfig) -> Self {
         if device.is_swap() {
             Self::Swap
         } else {
@@ -51,7 +51,7 @@ pub struct Selection {
     name: Option<String>,
     /// Only devices of this kind
     #[arg(long, value_name = "KIND", conflicts_with = "name")]
-    only: Option<Kind>,
+    only: Option<DeviceKind>,
     #[command(flatten)]
     file: ConfigFile,
 }
@@ -63,7 +63,7 @@ impl Selection {
 
     /// The selected devices in start order: swap first, then the others by path, so that a mount comes before
     /// the mounts and sockets inside it.
-    pub fn devices(&self) -> anyhow::Result<Vec<Device>> {
+    pub fn devices(&self) -> anyhow::Result<Vec<DeviceConfig>> {
         let mut devices = self.file.load()?;
         let file = self.file.config.display();
         if let Some(name) = &self.name {
@@ -81,11 +81,11 @@ impl Selection {
             }
             devices.retain(|device| device.name == *name);
         } else if devices.is_empty() {
-            super::tell(format!(
+            super::print_message(format!(
                 "{file} has no devices; for swap, add the line [device.swap]"
             ));
         }
-        devices.retain(|device| self.only.is_none_or(|kind| kind == Kind::of(device)));
+        devices.retain(|device| self.only.is_none_or(|kind| kind == DeviceKind::of(device)));
         devices.sort_by_key(|device| (!device.is_swap(), device.access_path().map(PathBuf::from)));
         Ok(devices)
     }

@@ -9,13 +9,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, bail, ensure};
 
 use super::selection::Selection;
-use super::{each, flag_signals, print, tables, tell};
-use crate::config::{Device, Owner, Role, printable};
+use super::{catch_stop_signals, for_each_reporting, print, print_message, tables};
+use crate::config::{DeviceConfig, DeviceRole, Owner, printable};
 use crate::device::{self, Changes, Force, Spec, Status, hibernation};
 use crate::size::{self, MIB};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct StartArgs {
     #[command(flatten)]
     selection: Selection,
     /// Check the configuration and print the resulting devices, but change nothing
@@ -23,31 +23,31 @@ pub struct Args {
     dry_run: bool,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: &StartArgs) -> anyhow::Result<ExitCode> {
     let devices = args.selection.devices()?;
     // Look up all owners first, so that every mistake in the file is reported before anything changes.
     let mut plan = Vec::new();
     for device in &devices {
-        device.note.iter().for_each(tell);
+        device.note.iter().for_each(print_message);
         match device.skipped {
-            Some(reason) => tell(format!("{} is not started: {reason}", device.name)),
+            Some(reason) => print_message(format!("{} is not started: {reason}", device.name)),
             None => plan.push((device, device.owner()?)),
         }
     }
     if args.dry_run {
-        return Ok(each(plan, |(device, _)| {
+        return Ok(for_each_reporting(plan, |(device, _)| {
             print(&format!("{}: {}\n", device.name, describe(device)))
         }));
     }
     let running = device::names()?;
     // A creation that is interrupted by a signal returns an ordinary error. Check the flag, so that the error
     // does not lead to a retry without the backing store, or to the next device.
-    let interrupted = flag_signals()?;
+    let interrupted = catch_stop_signals()?;
     let attempt = |spec: &Spec| {
         ensure!(!interrupted.load(Relaxed), "interrupted");
         device::create(spec)
     };
-    Ok(each(plan, |(device, owner)| {
+    Ok(for_each_reporting(plan, |(device, owner)| {
         let name = &device.name;
         let outcome = if running.contains(name) {
             update(device, owner)
@@ -64,9 +64,13 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 /// A function that tries once to create a device, and returns the device's path.
 pub(super) type Attempt<'a> = &'a dyn Fn(&Spec) -> anyhow::Result<String>;
 
-pub(super) fn start(device: &Device, owner: Owner, attempt: Attempt) -> anyhow::Result<String> {
+pub(super) fn start(
+    device: &DeviceConfig,
+    owner: Owner,
+    attempt: Attempt,
+) -> anyhow::Result<String> {
     let path = match device.role {
-        Role::Mount(_) | Role::Nbd(_) => {
+        DeviceRole::Mount(_) | DeviceRole::Nbd(_) => {
             let around_socket = device.access_path().and_then(Path::parent);
             if let Some(directory) = device.mount().or(around_socket) {
                 fs::create_dir_all(directory)
@@ -78,7 +82,7 @@ pub(super) fn start(device: &Device, owner: Owner, attempt: Attempt) -> anyhow::
                 .or_else(|error| device::remove(&device.name, Force::No).and(Err(error)))?;
             path
         }
-        Role::Swap { .. } => create(device.spec(), attempt)?,
+        DeviceRole::Swap { .. } => create(device.spec(), attempt)?,
     };
     Ok(format!("started on {path}, {}", describe_use(device)))
 }
@@ -98,7 +102,7 @@ fn create(spec: Spec, attempt: Attempt) -> anyhow::Result<String> {
         backing: None,
         ..spec
     })?;
-    tell(format!(
+    print_message(format!(
         "warning: {name} runs in RAM only, without {}: {problem:#}. Fix that, then stop \
          and start the device; stopping a disk deletes its files",
         backing.path.display()
@@ -129,7 +133,7 @@ fn check_present(backing: &Path) -> anyhow::Result<()> {
     }
 }
 
-fn set_access(device: &Device, owner: Owner) -> anyhow::Result<()> {
+fn set_access(device: &DeviceConfig, owner: Owner) -> anyhow::Result<()> {
     let Some(path) = device.access_path() else {
         return Ok(());
     };
@@ -144,7 +148,7 @@ fn set_access(device: &Device, owner: Owner) -> anyhow::Result<()> {
 }
 
 /// Applies changed settings to a running device, and warns about those that need a restart. Never loses data.
-pub(super) fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
+pub(super) fn update(device: &DeviceConfig, owner: Owner) -> anyhow::Result<String> {
     let name = &device.name;
     let status = device::status(name)?;
     let loss = if status.usage == "swap" || status.persist.is_some() {
@@ -154,12 +158,12 @@ pub(super) fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
     };
     let restart = format!("run `denseram stop {name}` and `denseram start {name}`{loss}");
     let in_use_as_configured = match &device.role {
-        Role::Mount(directory) => {
+        DeviceRole::Mount(directory) => {
             let directory = directory.canonicalize().ok();
             directory.is_some() && tables::use_of(&status.device) == directory
         }
-        Role::Nbd(_) => device::usage(name)? == device.spec().usage,
-        Role::Swap { .. } => swap_priority(&status).is_some(),
+        DeviceRole::Nbd(_) => device::usage(name)? == device.spec().usage,
+        DeviceRole::Swap { .. } => swap_priority(&status).is_some(),
     };
     if !in_use_as_configured {
         let wanted = describe_use(device);
@@ -187,15 +191,15 @@ pub(super) fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
         write_budget: (status.backing.is_some() && budget != status.write_budget_bytes)
             .then_some(budget),
     };
-    let changed = named(&[
+    let changed = join_flagged(&[
         ("size", changes.size.is_some()),
         ("sync-interval", changes.sync_interval.is_some()),
         ("limit", changes.limit.is_some()),
         ("algorithm", changes.algorithm.is_some()),
         ("write-budget", changes.write_budget.is_some()),
     ]);
-    if let Some(keys) = fixed_differences(device, &status) {
-        tell(format!(
+    if let Some(keys) = changes_needing_restart(device, &status) {
+        print_message(format!(
             "warning: {name} differs from the file in its {keys}; to apply that, {restart}"
         ));
     }
@@ -208,19 +212,19 @@ pub(super) fn update(device: &Device, owner: Owner) -> anyhow::Result<String> {
 
 /// True if the configured size is at least 1 MiB above the current size, and the device can grow that far.
 /// Smaller differences come from rounding at creation, or from small changes in the machine's RAM.
-fn grows(device: &Device, status: &Status) -> bool {
+fn grows(device: &DeviceConfig, status: &Status) -> bool {
     let largest = status.largest_size_bytes.unwrap_or(0);
     (status.size_bytes + MIB..=largest).contains(&device.size)
 }
 
 /// Lists the settings that differ from the running device but cannot be changed while it runs. `None` if
 /// there are none.
-fn fixed_differences(device: &Device, status: &Status) -> Option<String> {
+fn changes_needing_restart(device: &DeviceConfig, status: &Status) -> Option<String> {
     let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
     let backing = device.backing.as_ref().map(|backing| real(&backing.path));
     let priority = match device.role {
         // For a priority of -1 the kernel picks its own number, so there is nothing to compare.
-        Role::Swap {
+        DeviceRole::Swap {
             priority: wanted @ 0..,
             ..
         } => Some(i32::from(wanted)),
@@ -229,7 +233,7 @@ fn fixed_differences(device: &Device, status: &Status) -> Option<String> {
     let persist = device.file_system.persist;
     let passed = status.persist.iter().flat_map(|it| &it.passed_through);
     let is_passed = |part: &PathBuf| passed.clone().any(|it| part.starts_with(it));
-    named(&[
+    join_flagged(&[
         (
             "size",
             device.size.abs_diff(status.size_bytes) >= MIB && !grows(device, status),
@@ -251,7 +255,7 @@ fn fixed_differences(device: &Device, status: &Status) -> Option<String> {
 }
 
 /// Joins the names whose flag is set with commas. `None` if no flag is set.
-fn named(flags: &[(&str, bool)]) -> Option<String> {
+fn join_flagged(flags: &[(&str, bool)]) -> Option<String> {
     let names = Vec::from_iter(flags.iter().filter(|(_, set)| *set).map(|(name, _)| *name));
     (!names.is_empty()).then(|| names.join(", "))
 }
@@ -264,19 +268,19 @@ fn swap_priority(status: &Status) -> Option<i32> {
         .map(|swap| swap.priority)
 }
 
-fn describe_use(device: &Device) -> String {
+fn describe_use(device: &DeviceConfig) -> String {
     let size = size::format(device.size);
     match &device.role {
-        Role::Swap { priority, .. } => format!("{size} of swap at priority {priority}"),
-        Role::Mount(directory) if device.file_system.persist.is_some() => {
+        DeviceRole::Swap { priority, .. } => format!("{size} of swap at priority {priority}"),
+        DeviceRole::Mount(directory) if device.file_system.persist.is_some() => {
             format!("{size} keeping {}", directory.display())
         }
-        Role::Mount(directory) => format!("{size} mounted on {}", directory.display()),
-        Role::Nbd(address) => format!("{size} exported on {address}"),
+        DeviceRole::Mount(directory) => format!("{size} mounted on {}", directory.display()),
+        DeviceRole::Nbd(address) => format!("{size} exported on {address}"),
     }
 }
 
-fn describe(device: &Device) -> String {
+fn describe(device: &DeviceConfig) -> String {
     let mut parts = vec![
         describe_use(device),
         format!("algorithm {}", device.algorithm),

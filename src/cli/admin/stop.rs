@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow};
 
 use super::selection::Selection;
-use super::{each, hint_at_sudo, print};
+use super::{for_each_reporting, print, sudo_hint};
 use crate::device::{self, Usage};
 
 const RETRY_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct StopArgs {
     #[command(flatten)]
     selection: Selection,
     /// Keep retrying a busy device for this long, such as 10s
@@ -24,11 +24,11 @@ pub struct Args {
     force: bool,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: &StopArgs) -> anyhow::Result<ExitCode> {
     // Stop mounts before swap. That frees RAM for the pages that swapoff reads back.
     let devices = args.selection.devices()?.into_iter().rev();
     let existing = device::recorded_names()?;
-    Ok(each(devices, |device| {
+    Ok(for_each_reporting(devices, |device| {
         let name = &device.name;
         let outcome = if existing.contains(name) {
             // Guess whether someone else created this device. A mount or swap that differs from the file may
@@ -45,7 +45,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             remove(name, args).with_context(|| name.clone())?;
             "stopped"
         } else {
-            hint_at_sudo().map_or(Ok("not running"), |hint| Err(anyhow!("{name}: {hint}")))?
+            sudo_hint().map_or(Ok("not running"), |hint| Err(anyhow!("{name}: {hint}")))?
         };
         print(&format!("{name}: {outcome}\n"))
     }))
@@ -53,7 +53,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 
 /// Removes a device, retrying for as long as `--wait` allows. At shutdown systemd runs swapoff on the same
 /// device, which is busy until swapoff finishes.
-fn remove(name: &str, args: &Args) -> anyhow::Result<()> {
+fn remove(name: &str, args: &StopArgs) -> anyhow::Result<()> {
     let (began, timeout) = (Instant::now(), args.wait.unwrap_or_default());
     loop {
         match device::remove(name, args.force.into()) {

@@ -7,14 +7,14 @@ use crate::sys::machine::unescape;
 use crate::sys::swap::{Area, parse_areas};
 
 /// A row of /proc/mounts or /etc/fstab.
-pub struct FileSystem {
+pub struct MountEntry {
     pub source: String,
     pub directory: PathBuf,
     pub kind: String,
     pub options: String,
 }
 
-impl FileSystem {
+impl MountEntry {
     pub fn has_option(&self, option: &str) -> bool {
         self.options.split(',').any(|given| given == option)
     }
@@ -26,12 +26,12 @@ pub fn swaps(root: &Path) -> Vec<Area> {
 }
 
 /// The file systems that are currently mounted.
-pub fn mounted() -> Vec<FileSystem> {
+pub fn mounted() -> Vec<MountEntry> {
     file_systems(Path::new("/proc/self/mounts"))
 }
 
 /// The entries of `/etc/fstab`, or of the file in `SYSTEMD_FSTAB`, which systemd honours too.
-pub fn fstab() -> Vec<FileSystem> {
+pub fn fstab() -> Vec<MountEntry> {
     file_systems(Path::new(
         &std::env::var_os("SYSTEMD_FSTAB").unwrap_or("/etc/fstab".into()),
     ))
@@ -52,9 +52,9 @@ pub fn use_of(device: &str) -> Option<PathBuf> {
         .map(|mount| mount.directory)
 }
 
-fn file_systems(table: &Path) -> Vec<FileSystem> {
+fn file_systems(table: &Path) -> Vec<MountEntry> {
     rows(table, |fields| {
-        Some(FileSystem {
+        Some(MountEntry {
             source: (*fields.first()?).into(),
             directory: unescape(fields.get(1)?.as_bytes()),
             kind: (*fields.get(2)?).into(),

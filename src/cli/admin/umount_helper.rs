@@ -9,7 +9,7 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, ensure};
 
 use super::mount_helper::MOUNT_FAILURE;
-use super::tell;
+use super::print_message;
 use crate::device::file_system::umount_helper::PROGRAM;
 use crate::device::{self, Force, Incomplete};
 use crate::sys::programs;
@@ -18,7 +18,7 @@ use crate::sys::programs;
 pub fn run_as_umount_helper() -> Option<anyhow::Result<ExitCode>> {
     let mut arguments = std::env::args_os();
     (PathBuf::from(arguments.next()?).file_name()? == PROGRAM).then(|| {
-        let outcome = unmount(&Vec::from_iter(arguments)).map_err(tell);
+        let outcome = unmount(&Vec::from_iter(arguments)).map_err(print_message);
         Ok(outcome.map_or(MOUNT_FAILURE.into(), |()| ExitCode::SUCCESS))
     })
 }
@@ -43,7 +43,9 @@ fn unmount(arguments: &[OsString]) -> anyhow::Result<()> {
     // Sync before unmounting, so that the files are still accessible if the sync fails.
     match device::sync(&name) {
         Err(error) if error.is::<Incomplete>() => {}
-        Err(error) if arguments.iter().any(|flag| flag == "-f" || flag == "-l") => tell(error),
+        Err(error) if arguments.iter().any(|flag| flag == "-f" || flag == "-l") => {
+            print_message(error)
+        }
         synced => synced.context("it stays mounted; `umount -f` unmounts it all the same")?,
     }
     device::unmount_passed(&name, plain)?;

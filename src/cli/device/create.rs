@@ -9,17 +9,17 @@ use anyhow::Context;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use super::{Bound, Limit, parse_algorithm, parse_budget, parse_limit};
+use super::{BudgetFlag, LimitFlag, parse_algorithm, parse_budget, parse_limit};
 use crate::device::{
     self, Attach, Backing, DEFAULT_PRIORITY, DEFAULT_SECTOR_BYTES, DEFAULT_SYNC_INTERVAL,
-    FileSystem, Spec, Usage, parse_name,
+    FileSystemSpec, Spec, Usage, parse_name,
 };
 use crate::store::Algorithm;
 use crate::{amount, size};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("usage"))]
-pub struct Arguments {
+pub struct CreateArgs {
     /// The device's name [default: the first free one of dense0, dense1, ...]
     #[arg(value_parser = parse_name)]
     name: Option<String>,
@@ -29,7 +29,7 @@ pub struct Arguments {
     size: Option<u64>,
     /// The most RAM that the device may use, including all overhead
     #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
-    limit: Option<Limit>,
+    limit: Option<LimitFlag>,
     /// The compression algorithm: auto, lz4, zstd or zstd:LEVEL
     #[arg(long, default_value = "auto", value_parser = parse_algorithm)]
     algorithm: Algorithm,
@@ -81,13 +81,13 @@ pub struct Arguments {
     backing_size: Option<u64>,
     /// The most to write to the backing store in a day. It is exceeded only when RAM is full
     #[arg(long, value_name = "SIZE_PER_DAY", requires = "backing", value_parser = parse_budget)]
-    write_budget: Option<Bound>,
+    write_budget: Option<BudgetFlag>,
     /// Overwrite a backing store that holds other data
     #[arg(long, requires = "backing")]
     force: bool,
 }
 
-pub fn run(arguments: Arguments) -> anyhow::Result<()> {
+pub fn run(arguments: CreateArgs) -> anyhow::Result<()> {
     let usage = match (arguments.swap, arguments.mount, arguments.nbd) {
         (true, ..) => Usage::Swap {
             priority: arguments.priority.unwrap_or(DEFAULT_PRIORITY),
@@ -120,7 +120,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
         algorithm: arguments.algorithm,
         attach: arguments.attach,
         sector_bytes: arguments.sector_size.unwrap_or(DEFAULT_SECTOR_BYTES),
-        file_system: FileSystem {
+        file_system: FileSystemSpec {
             mount_options: arguments.mount_options.unwrap_or_default(),
             mkfs_options: arguments.mkfs_options.unwrap_or_default(),
             persist: arguments.persist.then_some(sync_interval),
@@ -139,7 +139,7 @@ pub fn run(arguments: Arguments) -> anyhow::Result<()> {
     drop(choosing);
     writeln!(std::io::stdout(), "{device}")
         .with_context(|| format!("{} was created, but its path cannot be printed", spec.name))?;
-    signals.map_or(Ok(()), |signals| stay(&spec.name, signals))
+    signals.map_or(Ok(()), |signals| wait_in_foreground(&spec.name, signals))
 }
 
 fn default_size(usage: &Usage) -> anyhow::Result<u64> {
@@ -159,7 +159,7 @@ fn free_name() -> anyhow::Result<String> {
 }
 
 /// Blocks until the device has been removed. A signal removes the device.
-fn stay(name: &str, mut signals: Signals) -> anyhow::Result<()> {
+fn wait_in_foreground(name: &str, mut signals: Signals) -> anyhow::Result<()> {
     let (sender, gone) = mpsc::channel();
     let (watched, handle) = (name.to_string(), signals.handle());
     std::thread::spawn(move || {
@@ -169,7 +169,7 @@ fn stay(name: &str, mut signals: Signals) -> anyhow::Result<()> {
     for _ in &mut signals {
         match device::end(name) {
             Ok(()) => break,
-            Err(error) => super::tell(error),
+            Err(error) => super::print_message(error),
         }
     }
     gone.recv()?

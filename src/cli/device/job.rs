@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::bail;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::Named;
+use super::DeviceName;
 use crate::cli::output::print;
 use crate::device::{self, CheckReport};
 use crate::size;
@@ -13,7 +13,7 @@ use crate::size;
 #[derive(clap::Args)]
 pub struct WriteBack {
     #[command(flatten)]
-    device: Named,
+    device: DeviceName,
     /// Move all data
     #[arg(long, conflicts_with = "idle")]
     all: bool,
@@ -25,7 +25,7 @@ pub struct WriteBack {
 #[derive(clap::Args)]
 pub struct Check {
     #[command(flatten)]
-    device: Named,
+    device: DeviceName,
     /// Print the findings as JSON
     #[arg(long)]
     json: bool,
@@ -39,7 +39,7 @@ fn parse_duration(text: &str) -> Result<Duration, String> {
 }
 
 pub fn compact(name: &str) -> anyhow::Result<()> {
-    with_progress(name, "compacting", |progress| {
+    run_and_report(name, "compacting", |progress| {
         device::compact(name, progress)
     })
 }
@@ -53,7 +53,7 @@ pub fn write_back(arguments: &WriteBack) -> anyhow::Result<()> {
             arguments.idle
         },
     );
-    with_progress(name, "writing back", |progress| {
+    run_and_report(name, "writing back", |progress| {
         device::write_back(name, idle, progress)
     })
 }
@@ -102,7 +102,7 @@ fn with_bar<T>(
 }
 
 /// Runs `work` with a progress bar, then prints the device's RAM use before and after.
-fn with_progress(
+fn run_and_report(
     name: &str,
     doing: &'static str,
     work: impl FnOnce(&dyn Fn(u32)) -> anyhow::Result<()>,

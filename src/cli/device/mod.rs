@@ -7,21 +7,21 @@ mod status;
 
 use std::process::ExitCode;
 
-use super::output::{note, tell};
+use super::output::{note, print_message};
 use crate::device::{self, parse_name};
 use crate::store::Algorithm;
 
 #[derive(clap::Subcommand)]
-pub enum Verb {
+pub enum DeviceVerb {
     /// Create a device, and print its path or NBD URI
-    Create(Box<create::Arguments>),
+    Create(Box<create::CreateArgs>),
     /// Remove a device and delete its data, unless it is in use
     ///
     /// A kept directory (created with --persist) is synced first. If the sync fails, the device is not
     /// removed.
     Remove {
         #[command(flatten)]
-        device: Named,
+        device: DeviceName,
         /// Remove a kept directory even if its changes cannot be synced
         #[arg(long)]
         force: bool,
@@ -36,13 +36,13 @@ pub enum Verb {
         region: Option<i32>,
     },
     /// Write the changes in a kept directory (created with --persist) back to disk
-    Sync(Named),
+    Sync(DeviceName),
     /// Show how much data a device holds, and how much RAM it uses
-    Status(status::Arguments),
+    Status(status::StatusArgs),
     /// Change a running device's size, limit, algorithm, write budget or sync interval
-    Set(set::Arguments),
+    Set(set::SetArgs),
     /// Compress a device's data as much as possible, now
-    Compact(Named),
+    Compact(DeviceName),
     /// Check a device's tables, and read every page
     ///
     /// Nothing is changed, and the device stays in use. The exit status is 1 if the check finds a problem.
@@ -50,14 +50,14 @@ pub enum Verb {
     /// Move data from RAM to the backing store
     Writeback(job::WriteBack),
     /// Switch a running device to this version of denseram
-    Upgrade(Named),
+    Upgrade(DeviceName),
     /// Restart a device's processes after all of them were killed
     ///
     /// Every verb that changes a device does this first, and systemd does it automatically. A device whose
     /// processes are alive keeps running.
     Recover {
         #[command(flatten)]
-        device: Named,
+        device: DeviceName,
         /// Internal, for the keeper and systemd: act only if the device still has this shared memory ID
         #[arg(long, hide = true)]
         region: Option<i32>,
@@ -68,13 +68,13 @@ pub enum Verb {
 }
 
 #[derive(clap::Args)]
-pub struct Named {
+pub struct DeviceName {
     /// The device's name
     #[arg(value_parser = parse_name)]
     name: String,
 }
 
-impl Verb {
+impl DeviceVerb {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Create(arguments) => create::run(*arguments),
@@ -91,13 +91,13 @@ impl Verb {
                 ..
             } => device::remove_once_unmounted(&device.name, region),
             Self::Remove { device, force, .. } => device::remove(&device.name, force.into()),
-            Self::Sync(Named { name }) => device::sync(&name),
+            Self::Sync(DeviceName { name }) => device::sync(&name),
             Self::Status(arguments) => status::run(&arguments),
             Self::Set(arguments) => set::run(&arguments),
-            Self::Compact(Named { name }) => job::compact(&name),
+            Self::Compact(DeviceName { name }) => job::compact(&name),
             Self::Check(arguments) => job::check(&arguments),
             Self::Writeback(arguments) => job::write_back(&arguments),
-            Self::Upgrade(Named { name }) => device::upgrade(&name),
+            Self::Upgrade(DeviceName { name }) => device::upgrade(&name),
             Self::Recover {
                 device,
                 start_processes: true,
@@ -111,36 +111,36 @@ impl Verb {
 
 /// The value of `--write-budget`, in bytes a day. `None` means no budget.
 #[derive(Clone, Copy)]
-struct Bound(Option<u64>);
+struct BudgetFlag(Option<u64>);
 
 /// The value of `--limit`: its bytes, and its original text if it depends on the machine's RAM.
 #[derive(Clone, Default)]
-struct Limit {
+struct LimitFlag {
     bytes: Option<u64>,
     formula: Option<String>,
 }
 
-fn parse_limit(text: &str) -> Result<Limit, String> {
+fn parse_limit(text: &str) -> Result<LimitFlag, String> {
     if text == "none" {
-        return Ok(Limit::default());
+        return Ok(LimitFlag::default());
     }
-    Ok(Limit {
+    Ok(LimitFlag {
         // As for zram, a limit of 0 is no limit.
         bytes: Some(crate::size::parse(text)?).filter(|&bytes| bytes > 0),
         formula: crate::amount::formula(text),
     })
 }
 
-fn parse_budget(text: &str) -> Result<Bound, String> {
+fn parse_budget(text: &str) -> Result<BudgetFlag, String> {
     match text.strip_suffix("/day").unwrap_or(text) {
-        "none" => Ok(Bound(None)),
-        amount => crate::size::parse(amount).map(|bytes| Bound(Some(bytes))),
+        "none" => Ok(BudgetFlag(None)),
+        amount => crate::size::parse(amount).map(|bytes| BudgetFlag(Some(bytes))),
     }
 }
 
 fn parse_algorithm(text: &str) -> Result<Algorithm, String> {
     if matches!(text, "lzo" | "lzo-rle") {
-        tell(format!("there is no {text}; using lz4, which is closest"));
+        print_message(format!("there is no {text}; using lz4, which is closest"));
         return Ok(Algorithm::Lz4);
     }
     text.parse()

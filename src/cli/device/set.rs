@@ -1,14 +1,14 @@
 //! `denseram set`: changes the settings of a running device.
 
-use super::{Bound, Limit, Named, parse_algorithm, parse_budget, parse_limit};
+use super::{BudgetFlag, DeviceName, LimitFlag, parse_algorithm, parse_budget, parse_limit};
 use crate::device::{self, Changes};
 use crate::store::Algorithm;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]
-pub struct Arguments {
+pub struct SetArgs {
     #[command(flatten)]
-    device: Named,
+    device: DeviceName,
     /// Grow a mounted disk to this size, at most 8 times its original size
     #[arg(long, group = "change", value_parser = device::parse_size)]
     size: Option<u64>,
@@ -17,16 +17,16 @@ pub struct Arguments {
     sync_interval: Option<std::time::Duration>,
     /// The most RAM that the device may use, or none
     #[arg(long, group = "change", value_name = "SIZE", value_parser = parse_limit)]
-    limit: Option<Limit>,
+    limit: Option<LimitFlag>,
     /// The compression algorithm for new writes: auto, lz4, zstd or zstd:LEVEL
     #[arg(long, group = "change", value_parser = parse_algorithm)]
     algorithm: Option<Algorithm>,
     /// The most to write to the backing store in a day, or none
     #[arg(long, group = "change", value_name = "SIZE_PER_DAY", value_parser = parse_budget)]
-    write_budget: Option<Bound>,
+    write_budget: Option<BudgetFlag>,
 }
 
-pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+pub fn run(arguments: &SetArgs) -> anyhow::Result<()> {
     let changes = Changes {
         size: arguments.size,
         sync_interval: arguments.sync_interval,

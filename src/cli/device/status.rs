@@ -5,13 +5,13 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::ensure;
 
-use crate::cli::output::{print, tell};
+use crate::cli::output::{print, print_message};
 use crate::device::{self, PersistStatus, Status, TIERS};
 use crate::size::format as bytes;
 use crate::store::PAGE;
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct StatusArgs {
     /// The device's name [default: all devices]
     #[arg(value_parser = device::parse_name)]
     name: Option<String>,
@@ -20,7 +20,7 @@ pub struct Arguments {
     json: bool,
 }
 
-pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
+pub fn run(arguments: &StatusArgs) -> anyhow::Result<()> {
     let names = match &arguments.name {
         Some(name) => vec![name.clone()],
         None => device::recorded_names()?,
@@ -49,7 +49,7 @@ pub fn run(arguments: &Arguments) -> anyhow::Result<()> {
         (false, all) => (all.iter().map(describe).collect::<Result<Vec<_>, _>>()?).join("\n"),
     })?;
     let last = failures.pop();
-    failures.into_iter().for_each(tell);
+    failures.into_iter().for_each(print_message);
     last.map_or(Ok(()), Err)
 }
 

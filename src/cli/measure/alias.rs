@@ -15,11 +15,13 @@ use crate::bench::report::{Format, render};
 pub fn run_as_alias() -> Option<Result<ExitCode>> {
     let called = PathBuf::from(std::env::args_os().next()?);
     Some(match called.file_name()?.to_str()? {
-        "bonnie++" | "bonnie" => with_arguments("bonnie++", |arguments: bench::Arguments| {
+        "bonnie++" | "bonnie" => with_arguments("bonnie++", |arguments: bench::BenchArgs| {
             arguments.run(InvokedAs::Bonnie)
         }),
-        "bon_csv2txt" => with_arguments("bon_csv2txt", |input: Input| input.convert(false)),
-        "bon_csv2html" => with_arguments("bon_csv2html", |input: Input| input.convert(true)),
+        "bon_csv2txt" => with_arguments("bon_csv2txt", |input: ConverterArgs| input.convert(false)),
+        "bon_csv2html" => {
+            with_arguments("bon_csv2html", |input: ConverterArgs| input.convert(true))
+        }
         _ => return None,
     })
 }
@@ -44,13 +46,13 @@ fn with_arguments<A: Args + FromArgMatches>(
 
 /// Convert bonnie++'s CSV rows
 #[derive(Args)]
-struct Input {
+struct ConverterArgs {
     /// The file with the CSV rows, or - for standard input
     #[arg(default_value = "-")]
     file: PathBuf,
 }
 
-impl Input {
+impl ConverterArgs {
     /// Prints the rows as a table or as HTML. As in the original programs, an unreadable row is reported but
     /// does not change the exit status.
     fn convert(self, to_html: bool) -> Result<ExitCode> {

@@ -6,11 +6,13 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 
-use super::identity::Identity;
+use super::identity::UserAndGroup;
 use super::workload::{Choices, Workload, mebibytes};
-use super::{note, print, usage};
+use super::{note, print, usage_error};
 use crate::bench::engine::rendezvous::{self, Rendezvous};
-use crate::bench::engine::{Benchmark, MAX_WORKERS, Method, Numbers, Plan, Progress, stop};
+use crate::bench::engine::{
+    BenchPlan, BenchProgress, Benchmark, BonnieVersion, MAX_WORKERS, Numbers, stop,
+};
 use crate::bench::import::MAX_RUNS;
 use crate::bench::phase::Phase;
 use crate::bench::report::{self, Format};
@@ -35,7 +37,7 @@ pub enum InvokedAs {
     after_help = "Without -s, the large file is twice the size of RAM.\n\n\
                         Example: denseram bench -d /mnt/disk -s 200"
 )]
-pub struct Arguments {
+pub struct BenchArgs {
     /// The directory to measure
     #[arg(short = 'd', long, value_name = "DIR", default_value = ".")]
     directory: PathBuf,
@@ -91,7 +93,7 @@ pub struct Arguments {
     format: Option<Format>,
 }
 
-impl Arguments {
+impl BenchArgs {
     pub fn run(mut self, invoked_as: InvokedAs) -> Result<ExitCode> {
         match self.processes {
             Some(..0) => return rendezvous::remove().map(|()| ExitCode::SUCCESS),
@@ -106,7 +108,9 @@ impl Arguments {
             None => None,
             Some("s") => Some(Rendezvous::join_processes()?),
             Some("p") => Some(Rendezvous::Prompt),
-            Some(_) => return usage("-y takes s, to wait for other processes, or p, to prompt"),
+            Some(_) => {
+                return usage_error("-y takes s, to wait for other processes, or p, to prompt");
+            }
         };
         self.enter_directory(invoked_as)?;
         let directory = Path::new(".");
@@ -115,7 +119,7 @@ impl Arguments {
         let benchmark = Benchmark {
             plan: &plan,
             directory,
-            progress: &Progress::like_bonnie(self.quiet),
+            progress: &BenchProgress::like_bonnie(self.quiet),
             rendezvous: rendezvous.as_ref(),
             device_memory: None,
         };
@@ -136,7 +140,7 @@ impl Arguments {
         )
     }
 
-    fn plan(&mut self) -> Result<Plan> {
+    fn plan(&mut self) -> Result<BenchPlan> {
         // -f and -y take an optional value, so clap reads combined flags like -fb as -f with the value "b".
         let (fast, wait) = (self.fast.take(), self.wait.take());
         let fast = fast.map(|value| self.without_switches(&value, "0"));
@@ -145,7 +149,9 @@ impl Arguments {
             None => DEFAULT_PER_CHARACTER_MIB,
             Some(Ok(mib)) => mib,
             Some(Err(_)) => {
-                return usage("-f takes a size in MiB or nothing; give other flags as separate arguments");
+                return usage_error(
+                    "-f takes a size in MiB or nothing; give other flags as separate arguments",
+                );
             }
         };
         let numbers = match &self.random_file {
@@ -180,7 +186,7 @@ impl Arguments {
     ///
     /// Evicting the cache has the same effect. So the check applies only with `-r`, with `--keep-cache`, or
     /// when invoked as bonnie++.
-    fn check_size_against_ram(&self, plan: &Plan, invoked_as: InvokedAs) -> Result<()> {
+    fn check_size_against_ram(&self, plan: &BenchPlan, invoked_as: InvokedAs) -> Result<()> {
         let applies = self.ram.is_some() || self.keep_cache || invoked_as == InvokedAs::Bonnie;
         let (ram, workers) = (self.ram_mib(), self.concurrency);
         ensure!(
@@ -194,7 +200,7 @@ impl Arguments {
     /// Changes to the test directory, and then to the user of `-u`. The order matters: that user may have no
     /// access to the parent directories.
     fn enter_directory(&self, invoked_as: InvokedAs) -> Result<()> {
-        let identity = Identity::look_up(self.user.as_deref(), self.group.as_deref())?;
+        let identity = UserAndGroup::look_up(self.user.as_deref(), self.group.as_deref())?;
         std::env::set_current_dir(&self.directory)
             .with_context(|| format!("cannot use the directory {}", self.directory.display()))?;
         let Some(identity) = identity else {
@@ -219,9 +225,10 @@ impl Arguments {
         let name = self.name.clone().unwrap_or_else(machine::host_name);
         let count = self.repeat.unwrap_or(1);
         if count > 1 && self.format.is_none() {
-            print(&(bonnie::header(self.workload.like == Method::V1) + "\n"))?;
+            print(&(bonnie::header(self.workload.like == BonnieVersion::V1) + "\n"))?;
         }
-        if self.repeat.is_some() && self.format.is_none() && self.workload.like == Method::V1 {
+        if self.repeat.is_some() && self.format.is_none() && self.workload.like == BonnieVersion::V1
+        {
             let data = benchmark.plan.data.kind();
             note(&format!(
                 "Note: the data is {data}; a row of 27 fields cannot record that.\n"

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::workload::{Choices, Workload};
 use super::{note, print};
-use crate::bench::compare::{Target, compare};
+use crate::bench::compare::{CompareTarget, compare};
 use crate::bench::engine::{Numbers, stop};
 use crate::bench::report::{self, Format};
 use crate::size::{self, KIB, MIB};
@@ -22,7 +22,7 @@ const PER_CHARACTER_BYTES: u64 = 256 * KIB;
 #[command(
     after_help = "Without -s, the large file has 256 MiB, or a quarter of RAM if that is less."
 )]
-pub struct Arguments {
+pub struct CompareArgs {
     /// Directories on the disks to measure. Ratios are relative to the first
     #[arg(value_name = "DIR", default_value = ".")]
     directories: Vec<PathBuf>,
@@ -43,7 +43,7 @@ pub struct Arguments {
     format: Format,
 }
 
-impl Arguments {
+impl CompareArgs {
     pub fn run(self) -> Result<ExitCode> {
         let plan = self.workload.plan(Choices {
             default_size_mib: DEFAULT_SIZE_MIB.min(size::total_ram() / 4 / MIB),
@@ -62,11 +62,11 @@ impl Arguments {
                 _ => path.display().to_string(),
             };
             let path = path.clone();
-            targets.push(Target::Directory { name, path });
+            targets.push(CompareTarget::Directory { name, path });
         }
-        targets.push(Target::Denseram);
-        targets.extend(self.zram.then_some(Target::Zram));
-        targets.push(Target::Tmpfs);
+        targets.push(CompareTarget::Denseram);
+        targets.extend(self.zram.then_some(CompareTarget::Zram));
+        targets.push(CompareTarget::Tmpfs);
 
         stop::catch_signals()?;
         let results = compare(&targets, &plan, self.repeat);

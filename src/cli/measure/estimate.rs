@@ -10,11 +10,11 @@ use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 use super::{note, print};
 use crate::bench::report::aligned;
-use crate::estimate::{Estimate, Limits, Stage, Subject, Usage, counted, estimate};
+use crate::estimate::{Estimate, EstimateStage, EstimatedUse, Limits, Subject, counted, estimate};
 use crate::{device, size};
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct EstimateArgs {
     /// A file, directory or block device to estimate as a disk [default: this machine's memory, as swap]
     path: Option<PathBuf>,
     /// Estimate only the memory of these processes
@@ -29,7 +29,7 @@ pub struct Arguments {
     json: bool,
 }
 
-impl Arguments {
+impl EstimateArgs {
     pub fn run(self) -> Result<ExitCode> {
         // The sample is other programs' memory, which must not end up in a core file.
         set_dumpable_behavior(DumpableBehavior::NotDumpable).context("cannot forbid core dumps")?;
@@ -37,7 +37,7 @@ impl Arguments {
             Some(path) => Subject::Files(path),
             None => Subject::Memory(&self.pid),
         };
-        let progress = Progress::new();
+        let progress = EstimateDisplay::new();
         let outcome = estimate(subject, self.size, &Limits::default(), &|stage, share| {
             progress.show(stage, share);
         });
@@ -51,12 +51,12 @@ impl Arguments {
 }
 
 /// Shows progress as a bar on a terminal, and otherwise as one line for each stage.
-struct Progress {
+struct EstimateDisplay {
     bar: ProgressBar,
-    stage: Cell<Option<Stage>>,
+    stage: Cell<Option<EstimateStage>>,
 }
 
-impl Progress {
+impl EstimateDisplay {
     const STEPS: u64 = 100;
 
     fn new() -> Self {
@@ -68,15 +68,15 @@ impl Progress {
         }
     }
 
-    fn show(&self, stage: Stage, share: f64) {
+    fn show(&self, stage: EstimateStage, share: f64) {
         self.bar.set_position((share * Self::STEPS as f64) as u64);
         if self.stage.replace(Some(stage)) == Some(stage) {
             return;
         }
         let title = match stage {
-            Stage::Listing => "Listing the pages",
-            Stage::Reading => "Reading a sample",
-            Stage::Recompressing => "Training and recompressing",
+            EstimateStage::Listing => "Listing the pages",
+            EstimateStage::Reading => "Reading a sample",
+            EstimateStage::Recompressing => "Training and recompressing",
         };
         match self.bar.is_hidden() {
             true => note(&format!("{title}\n")),
@@ -88,8 +88,8 @@ impl Progress {
 fn to_text(estimate: &Estimate) -> String {
     let [data, read] = [estimate.data_bytes, estimate.read_bytes].map(size::format);
     let (what, sources, settled) = match estimate.usage {
-        Usage::Swap => ("anonymous memory", ["process", "processes"], "once idle"),
-        Usage::Mount => ("data", ["file", "files"], "compacted"),
+        EstimatedUse::Swap => ("anonymous memory", ["process", "processes"], "once idle"),
+        EstimatedUse::Mount => ("data", ["file", "files"], "compacted"),
     };
     let sources = counted(estimate.sources, sources[0], sources[1]);
     let mut text = format!("{data} of {what} in {sources}; {read} was read.\n\n");

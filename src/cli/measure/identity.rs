@@ -3,22 +3,22 @@
 use anyhow::{Context, Result};
 use nix::unistd::{self, Gid, Group, Uid, User};
 
-use super::usage;
+use super::usage_error;
 
 /// The group ID for a numeric user ID that has no account. It is `nogroup` on Debian.
 const NO_GROUP: u32 = 65534;
 
-pub struct Identity {
+pub struct UserAndGroup {
     pub uid: Uid,
     pub gid: Gid,
 }
 
-impl Identity {
+impl UserAndGroup {
     /// Looks up the values of `-u` and `-g`. `user` is `USER` or `USER:GROUP`, each a name or a number.
     /// `None` if neither flag was given.
     pub fn look_up(user: Option<&str>, group: Option<&str>) -> Result<Option<Self>> {
         let (user, group) = match (user.and_then(|user| user.split_once(':')), group) {
-            (Some(_), Some(_)) => return usage("-u and -g both name a group; drop one"),
+            (Some(_), Some(_)) => return usage_error("-u and -g both name a group; drop one"),
             (Some((user, group)), None) => (Some(user), Some(group)),
             (None, None) if user.is_none() => return Ok(None),
             (None, _) => (user, group),

@@ -12,26 +12,26 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use super::output::{note, print, tell};
+use super::output::{note, print, print_message};
 
 pub use alias::run_as_alias;
 
 #[derive(clap::Subcommand)]
-pub enum Verb {
+pub enum MeasureVerb {
     /// Estimate how much RAM denseram and zram would need for this machine's memory, or for files
     ///
     /// It compresses a sample with the real codecs. It swaps nothing in, stops no process and saves none of
     /// the data. Reading other users' processes needs root.
-    Estimate(estimate::Arguments),
+    Estimate(estimate::EstimateArgs),
     /// Benchmark a directory, with bonnie++'s phases, flags and output
-    Bench(Box<bench::Arguments>),
+    Bench(Box<bench::BenchArgs>),
     /// Benchmark a disk, a denseram device and tmpfs side by side
-    Compare(Box<compare::Arguments>),
+    Compare(Box<compare::CompareArgs>),
     /// Convert benchmark results from denseram or bonnie++ to a table, CSV, JSON or charts
-    Report(report::Arguments),
+    Report(report::ReportArgs),
 }
 
-impl Verb {
+impl MeasureVerb {
     pub fn run(self) -> Result<ExitCode> {
         let outcome = match self {
             Self::Estimate(arguments) => arguments.run(),
@@ -40,8 +40,8 @@ impl Verb {
             Self::Report(arguments) => arguments.run(),
         };
         match outcome {
-            Err(error) if error.is::<Usage>() => {
-                tell(error);
+            Err(error) if error.is::<UsageError>() => {
+                print_message(error);
                 Ok(ExitCode::from(2))
             }
             outcome => outcome,
@@ -51,16 +51,16 @@ impl Verb {
 
 /// A usage error that clap cannot detect, such as an invalid combination of flags. The exit status is 2.
 #[derive(Debug)]
-struct Usage(String);
+struct UsageError(String);
 
-impl std::fmt::Display for Usage {
+impl std::fmt::Display for UsageError {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         formatter.write_str(&self.0)
     }
 }
 
-impl std::error::Error for Usage {}
+impl std::error::Error for UsageError {}
 
-fn usage<T>(message: impl Into<String>) -> Result<T> {
-    Err(Usage(message.into()).into())
+fn usage_error<T>(message: impl Into<String>) -> Result<T> {
+    Err(UsageError(message.into()).into())
 }

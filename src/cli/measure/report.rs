@@ -6,8 +6,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::{note, print, usage};
-use crate::bench::import::{self, Imported, MAX_INPUT_BYTES, MAX_RUNS};
+use super::{note, print, usage_error};
+use crate::bench::import::{self, ImportedResults, MAX_INPUT_BYTES, MAX_RUNS};
 use crate::bench::report::{self, Format};
 use crate::bench::results::Results;
 use crate::config::shortened;
@@ -17,7 +17,7 @@ use crate::sys::files::open_input;
 const MAX_PROBLEMS_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct ReportArgs {
     /// denseram's JSON or CSV, or any text that contains bonnie++ tables or CSV rows; - is standard input
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
@@ -26,12 +26,12 @@ pub struct Arguments {
     format: Format,
 }
 
-impl Arguments {
+impl ReportArgs {
     /// Prints all results that could be read. The exit status is 1 if any input had a problem.
     pub fn run(mut self) -> Result<ExitCode> {
         if self.files.is_empty() {
             if io::stdin().is_terminal() {
-                return usage("name the files to report on, or - to paste results");
+                return usage_error("name the files to report on, or - to paste results");
             }
             self.files.push("-".into());
         }
@@ -63,7 +63,7 @@ impl Arguments {
 }
 
 /// Reads one input, and shows its problems on standard error.
-pub fn import_file(path: &Path) -> Result<Imported> {
+pub fn import_file(path: &Path) -> Result<ImportedResults> {
     let (name, source): (_, io::Result<Box<dyn Read>>) = match path.to_str() {
         Some("-") => ("standard input".into(), Ok(Box::new(io::stdin()))),
         _ => (

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::{note, usage};
-use crate::bench::engine::{Data, LargeFilePlan, MAX_WORKERS, Method, Numbers, Plan};
+use super::{note, usage_error};
+use crate::bench::engine::{BenchPlan, BonnieVersion, Data, LargeFilePlan, MAX_WORKERS, Numbers};
 use crate::bench::results::{DEFAULT_CHUNK, DEFAULT_SEEKS, FileKind, SmallFiles};
 use crate::size::{GIB, KIB, MIB};
 
@@ -41,7 +41,7 @@ pub struct Workload {
     data: PathBuf,
     /// The version of bonnie++ to imitate
     #[arg(long, value_name = "VERSION", value_enum, default_value_t)]
-    pub like: Method,
+    pub like: BonnieVersion,
     /// Repeat each phase until it has run for this long; 0 runs each phase once
     #[arg(long, value_name = "SECONDS", default_value = "0.5", value_parser = seconds)]
     min_time: Duration,
@@ -59,7 +59,7 @@ pub struct Choices {
 }
 
 impl Workload {
-    pub fn plan(&self, choices: Choices) -> Result<Plan> {
+    pub fn plan(&self, choices: Choices) -> Result<BenchPlan> {
         let size = self.size.unwrap_or_default();
         let bytes = size.mib.unwrap_or(choices.default_size_mib) * MIB;
         if size.has_ignored_k {
@@ -73,13 +73,13 @@ impl Workload {
             bytes,
             chunk,
             per_character_bytes: match (choices.per_character_bytes, self.like) {
-                (1.., Method::V1) => bytes,
+                (1.., BonnieVersion::V1) => bytes,
                 (wanted, _) => wanted.next_multiple_of(chunk).min(bytes),
             },
             seeks: size.seeks.unwrap_or(DEFAULT_SEEKS),
             seekers: size.seekers.unwrap_or(self.like.default_seekers()),
         });
-        let default_chunk = if self.like == Method::V1 {
+        let default_chunk = if self.like == BonnieVersion::V1 {
             chunk
         } else {
             DEFAULT_CHUNK
@@ -89,9 +89,9 @@ impl Workload {
             ..self.files
         });
         if large_file.is_none() && small_files.is_none() {
-            return usage("-s 0 and -n 0 leave nothing to measure; drop one");
+            return usage_error("-s 0 and -n 0 leave nothing to measure; drop one");
         }
-        let mut plan = Plan {
+        let mut plan = BenchPlan {
             method: self.like,
             large_file,
             small_files,

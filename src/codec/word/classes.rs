@@ -4,20 +4,21 @@
 //! of residuals. The trainer makes an op for each of the most common classes. Classes are not part of the
 //! stored format, so they may change.
 
-use super::model::{COMMON_WORDS, MAX_OPERAND_BITS, Op, kind};
+use super::model::{COMMON_WORDS, MAX_OPERAND_BITS, WordOp, kind};
 use crate::codec::WORDS;
 
 /// Each number below this has a range to itself. Each later range ends at twice its start.
-const SINGLES: usize = 16;
+const SINGLE_VALUE_RANGES: usize = 16;
 /// The number of ranges. They cover every count, every distance and every index of a common word.
-pub const RANGES: usize = SINGLES + (COMMON_WORDS / SINGLES).ilog2() as usize;
+pub const RANGES: usize =
+    SINGLE_VALUE_RANGES + (COMMON_WORDS / SINGLE_VALUE_RANGES).ilog2() as usize;
 
 /// Describes range `number` as (its first value, the bits needed to pick a value in it).
 const fn range(number: usize) -> (u16, u32) {
-    if number < SINGLES {
+    if number < SINGLE_VALUE_RANGES {
         return (number as u16, 0);
     }
-    let first = (SINGLES << (number - SINGLES)) as u16;
+    let first = (SINGLE_VALUE_RANGES << (number - SINGLE_VALUE_RANGES)) as u16;
     (first, first.ilog2())
 }
 
@@ -40,13 +41,13 @@ pub fn range_of(value: usize) -> usize {
 
 /// The op of `kind` (`RUN` or `LITERALS`) for the counts in range `number`. `None` if no page can have such a
 /// count.
-pub fn counting_op(kind: u8, number: usize) -> Option<Op> {
+pub fn counting_op(kind: u8, number: usize) -> Option<WordOp> {
     let (first, bits) = range(number);
     // A run has at least two words. A single equal word uses a `STRIDE` op.
     let least = 1 + usize::from(kind == kind::RUN);
     (least..=WORDS)
         .contains(&first.into())
-        .then(|| Op::new(kind, (first.into(), 0, bits), (0, 0)))
+        .then(|| WordOp::new(kind, (first.into(), 0, bits), (0, 0)))
 }
 
 pub const ZERO: usize = 0;
@@ -101,7 +102,7 @@ pub fn shape_of(residual: u64) -> usize {
 
 /// The op with the fewest operand bits that covers `source` and `shape`. `None` if the operands would be too
 /// wide.
-pub fn op_for(source: usize, shape: usize) -> Option<Op> {
+pub fn op_for(source: usize, shape: usize) -> Option<WordOp> {
     let (kind, arguments) = match source {
         ZERO => (kind::ZERO, (0, 0)),
         STRIDE => (kind::STRIDE, (0, 0)),
@@ -128,5 +129,5 @@ pub fn op_for(source: usize, shape: usize) -> Option<Op> {
             )
         }
     };
-    (residuals.2 + arguments.1 <= MAX_OPERAND_BITS).then(|| Op::new(kind, residuals, arguments))
+    (residuals.2 + arguments.1 <= MAX_OPERAND_BITS).then(|| WordOp::new(kind, residuals, arguments))
 }

@@ -2,7 +2,7 @@
 //! token produces at least one word.
 
 use super::Tokens;
-use super::model::{CODES, COMMON_WORDS, CONTEXTS, Model, OPS, kind};
+use super::model::{CODES, COMMON_WORDS, CONTEXTS, OPS, WordModel, kind};
 use crate::codec::{PAGE, Page, WORDS, put_word, word};
 
 /// Loads at least 57 bits of `tokens`, starting at bit `position`.
@@ -16,7 +16,7 @@ fn peek(tokens: &Tokens, position: usize) -> u64 {
 /// is caught by the page's checksum.
 #[inline(always)]
 pub fn decode(
-    model: &Model,
+    model: &WordModel,
     tokens: &Tokens,
     mut literals: &[u8],
     page: &mut Page,

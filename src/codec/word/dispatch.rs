@@ -4,7 +4,7 @@
 //! scans. AArch64 needs no second build, because its base instruction set has the equivalents.
 #![allow(unsafe_code)]
 
-use super::{Codebook, Model, Tokens};
+use super::{Codebook, Tokens, WordModel};
 use crate::codec::Page;
 use crate::codec::object::Part;
 
@@ -41,5 +41,5 @@ dispatched! {
 
 dispatched! {
     /// Decodes a page, and returns the bytes of `tokens` consumed. `None` if the input is invalid.
-    decode(model: &Model, tokens: &Tokens, literals: &[u8], page: &mut Page) -> Option<usize>
+    decode(model: &WordModel, tokens: &Tokens, literals: &[u8], page: &mut Page) -> Option<usize>
 }

@@ -4,8 +4,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::Tokens;
 use super::classes::{self, RANGES, SHAPES, SOURCES};
-use super::model::{CODE_BITS, CODED_OPS, CODES, CONTEXTS, Model, OP_BITS, OPS, Op, kind};
-use super::parse::{Choice, Parser, Sink, Token};
+use super::model::{CODE_BITS, CODED_OPS, CODES, CONTEXTS, OP_BITS, OPS, WordModel, WordOp, kind};
+use super::parse::{OpChoice, Parser, Sink, Token};
 use crate::codec::object::Part;
 use crate::codec::{PAGE, Page, WORDS, put_word};
 
@@ -20,7 +20,7 @@ pub struct Code {
 /// The fields of a [`WordOp`] that the encoder needs.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Fields {
+struct OpFields {
     mask: u64,
     argument_mask: u32,
     shift: u8,
@@ -34,7 +34,7 @@ struct Fields {
 #[repr(C)]
 pub struct Codebook {
     parser: Parser,
-    ops: [Fields; OPS],
+    ops: [OpFields; OPS],
     codes: [[Code; CONTEXTS]; CODED_OPS],
     escapes: [Code; CONTEXTS],
 }
@@ -42,7 +42,7 @@ pub struct Codebook {
 impl Codebook {
     /// Builds the tables from `model`. Returns false if the model is damaged so that an encoded page might
     /// not decode.
-    pub fn load(&mut self, model: &Model) -> bool {
+    pub fn load(&mut self, model: &WordModel) -> bool {
         self.codes.as_flattened_mut().fill(Code::default());
         self.escapes.fill(Code::default());
         for (context, table) in model.tables.iter().enumerate() {
@@ -60,10 +60,10 @@ impl Codebook {
                     usize::from(entry.op),
                 );
                 if is_code
-                    && (Op {
+                    && (WordOp {
                         context: 0,
                         ..model.ops[op]
-                    }) == Op::ESCAPE
+                    }) == WordOp::ESCAPE
                 {
                     self.escapes[context] = code;
                 } else if is_code {
@@ -71,7 +71,7 @@ impl Codebook {
                 }
             }
         }
-        self.ops = model.ops.map(|op| Fields {
+        self.ops = model.ops.map(|op| OpFields {
             mask: op.mask,
             argument_mask: op.argument_mask.into(),
             shift: op.scale.trailing_zeros() as u8,
@@ -86,27 +86,27 @@ impl Codebook {
 impl Parser {
     /// Builds the tables of the cheapest ops from `model`. Returns false if an op is invalid, or if some
     /// length of a run or of literals has no op.
-    pub(super) fn load(&mut self, model: &Model) -> bool {
+    pub(super) fn load(&mut self, model: &WordModel) -> bool {
         let ops = &model.ops;
-        if !ops.iter().all(Op::is_sound) {
+        if !ops.iter().all(WordOp::is_sound) {
             return false;
         }
         let choice = |number: usize| {
-            Choice::new(
+            OpChoice::new(
                 number,
                 u32::from(model.costs[number]) + u32::from(ops[number].bits),
             )
         };
         self.set_common(&model.common);
-        self.choices.as_flattened_mut().fill(Choice::NONE);
+        self.choices.as_flattened_mut().fill(OpChoice::NONE);
         for source in 0..SOURCES {
             let narrowest: [_; SHAPES] =
                 std::array::from_fn(|shape| classes::op_for(source, shape));
             let Some(exact) = narrowest[classes::EXACT] else {
                 continue;
             };
-            let has_arguments = |op: &Op| {
-                Op {
+            let has_arguments = |op: &WordOp| {
+                WordOp {
                     mask: 0,
                     bias: 0,
                     ..*op
@@ -126,8 +126,8 @@ impl Parser {
             }
         }
         // Encode a run of one word as a `STRIDE` op with no residual, which is faster to decode.
-        let is_single = |op: &Op| {
-            Some(Op { context: 0, ..*op }) == classes::op_for(classes::STRIDE, classes::EXACT)
+        let is_single = |op: &WordOp| {
+            Some(WordOp { context: 0, ..*op }) == classes::op_for(classes::STRIDE, classes::EXACT)
         };
         let Some(single) = ops.iter().position(is_single) else {
             return false;
@@ -142,14 +142,15 @@ impl Parser {
                     .filter(|&number| ops[number].covers(&wanted))
                     .map(choice)
                     .min();
-                self.counting[usize::from(kind - kind::RUN)][range] = best.unwrap_or(Choice::NONE);
+                self.counting[usize::from(kind - kind::RUN)][range] =
+                    best.unwrap_or(OpChoice::NONE);
                 best.is_some()
             })
         })
     }
 }
 
-struct Writer<'a> {
+struct TokenWriter<'a> {
     codebook: &'a Codebook,
     contexts: &'a mut [u8; WORDS],
     tokens: &'a mut Tokens,
@@ -160,7 +161,7 @@ struct Writer<'a> {
     literal_count: usize,
 }
 
-impl Writer<'_> {
+impl TokenWriter<'_> {
     /// Appends up to 56 bits.
     #[inline(always)]
     fn push(&mut self, bits: u64, length: u32) {
@@ -171,7 +172,7 @@ impl Writer<'_> {
     }
 }
 
-impl Sink for Writer<'_> {
+impl Sink for TokenWriter<'_> {
     #[inline(always)]
     fn token(&mut self, index: usize, back: usize, token: Token) {
         let (number, context) = (
@@ -220,7 +221,7 @@ pub fn encode(
     literals: &mut Page,
 ) -> Option<Part> {
     tokens[0] = 0;
-    let mut writer = Writer {
+    let mut writer = TokenWriter {
         codebook,
         contexts: &mut [0; WORDS],
         tokens,

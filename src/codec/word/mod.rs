@@ -25,7 +25,7 @@ mod train;
 
 pub use self::dispatch::{decode, encode};
 pub use self::encode::Codebook;
-pub use self::model::Model;
+pub use self::model::WordModel;
 pub use self::train::train;
 use super::PAGE;
 

@@ -44,7 +44,7 @@ pub mod kind {
 /// residual, and then the bits for the argument.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Op {
+pub struct WordOp {
     /// The residual is `(operands & mask) * scale + bias`.
     pub mask: u64,
     pub scale: u64,
@@ -60,7 +60,7 @@ pub struct Op {
     pub context: u8,
 }
 
-impl Op {
+impl WordOp {
     pub const ESCAPE: Self = Self::new(kind::ESCAPE, (0, 0, OP_BITS), (0, 0));
 
     /// An op that covers `2^width` residuals, starting at `bias` in steps of `2^shift`. It covers
@@ -139,7 +139,7 @@ impl Op {
 /// An entry of a Huffman decoding table.
 #[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Entry {
+pub struct DecodeEntry {
     pub op: u8,
     /// The length of the op's code, in bits.
     pub length: u8,
@@ -147,17 +147,17 @@ pub struct Entry {
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub struct Model {
+pub struct WordModel {
     pub(super) magic: [u8; 8],
-    pub(super) ops: [Op; OPS],
+    pub(super) ops: [WordOp; OPS],
     /// The Huffman decoding tables, indexed by context and then by the next [`CODE_BITS`] bits of input.
-    pub(super) tables: [[Entry; CODES]; CONTEXTS],
+    pub(super) tables: [[DecodeEntry; CODES]; CONTEXTS],
     pub(super) common: [u64; COMMON_WORDS],
     /// The typical length of each op's code, in bits. The encoder uses it to pick the cheapest op.
     pub(super) costs: [u8; OPS],
 }
 
-impl Model {
+impl WordModel {
     /// Splits `bytes` into the model at their start and the rest. The model is `None` if there is none, or if
     /// `bytes` is not 8-byte aligned.
     pub fn split_from(bytes: &[u8]) -> (Option<&Self>, &[u8]) {

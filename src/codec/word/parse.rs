@@ -4,7 +4,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::classes::{self, RANGES, SHAPES, SOURCES, range_of, shape_of};
 use super::model::{COMMON_WORDS, OP_BITS, OPS, kind};
-use crate::codec::{Page, WORDS, scatter, word};
+use crate::codec::{Page, WORDS, hash_to_bits, word};
 
 /// The most bits to spend on one word. A costlier word becomes a literal, because zstd encodes it in fewer.
 const MOST_BITS: u32 = 30;
@@ -14,7 +14,7 @@ const COMMON_HASH_BITS: u32 = 12;
 const RECENT_HASH_BITS: u32 = 9;
 /// The low bits that the search for a similar word ignores. Words that agree in the other bits are probably
 /// pointers to the same area of memory.
-const UPPER: u32 = 12;
+const IGNORED_LOW_BITS: u32 = 12;
 /// The number of following words that are used to estimate the gain from a new stride.
 const LOOK_AHEAD: usize = 4;
 
@@ -22,9 +22,9 @@ const LOOK_AHEAD: usize = 4;
 /// first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
-pub struct Choice(u16);
+pub struct OpChoice(u16);
 
-impl Choice {
+impl OpChoice {
     pub const NONE: Self = Self(u16::MAX);
 
     pub fn new(op: usize, bits: u32) -> Self {
@@ -48,16 +48,16 @@ impl Choice {
 pub struct Parser {
     common: [u64; COMMON_WORDS],
     /// The cheapest op for each source and shape.
-    pub choices: [[Choice; SHAPES]; SOURCES],
+    pub choices: [[OpChoice; SHAPES]; SOURCES],
     /// The cheapest op for each range of counts: row 0 for runs, and row 1 for literals.
-    pub counting: [[Choice; RANGES]; 2],
+    pub counting: [[OpChoice; RANGES]; 2],
     /// Indices into `common`: row 0 by the hash of the whole word, and row 1 by the hash of its upper bits.
     by_hash: [[u16; 1 << COMMON_HASH_BITS]; 2],
 }
 
 #[derive(Clone, Copy)]
 pub struct Token {
-    pub choice: Choice,
+    pub choice: OpChoice,
     /// The token's source class, or [`SOURCES`] for a run or for literals.
     pub source: usize,
     pub argument: usize,
@@ -83,8 +83,9 @@ impl Parser {
         self.by_hash.as_flattened_mut().fill(0);
         // `common` has the most common words first. Insert in reverse, so that those win any hash collision.
         for (number, &value) in common.iter().enumerate().rev() {
-            self.by_hash[0][scatter(value, COMMON_HASH_BITS)] = number as u16;
-            self.by_hash[1][scatter(value >> UPPER, COMMON_HASH_BITS)] = number as u16;
+            self.by_hash[0][hash_to_bits(value, COMMON_HASH_BITS)] = number as u16;
+            self.by_hash[1][hash_to_bits(value >> IGNORED_LOW_BITS, COMMON_HASH_BITS)] =
+                number as u16;
         }
     }
 
@@ -180,15 +181,16 @@ impl Parser {
         let mut least = 2 * best.choice.bits() as i32;
         let mut offer = |token: Token, gain: i32| {
             let cost = 2 * token.choice.bits() as i32 - gain;
-            if cost < least && token.choice != Choice::NONE {
+            if cost < least && token.choice != OpChoice::NONE {
                 (best, least) = (token, cost);
             }
         };
         offer(self.token(classes::ZERO, 0, value), 0);
 
-        let keys = [value, value >> UPPER];
+        let keys = [value, value >> IGNORED_LOW_BITS];
         let [same, similar] = [0, 1].map(|table| {
-            usize::from(self.by_hash[table][scatter(keys[table], COMMON_HASH_BITS)]) % COMMON_WORDS
+            usize::from(self.by_hash[table][hash_to_bits(keys[table], COMMON_HASH_BITS)])
+                % COMMON_WORDS
         });
         let number = if self.common[same] == value {
             same
@@ -205,7 +207,7 @@ impl Parser {
         );
 
         let [same, similar] = [0, 1].map(|table| {
-            let place = &mut recent[table][scatter(keys[table], RECENT_HASH_BITS)];
+            let place = &mut recent[table][hash_to_bits(keys[table], RECENT_HASH_BITS)];
             usize::from(std::mem::replace(place, index as u16))
         });
         let mut with_stride = None;

@@ -7,7 +7,7 @@ use super::*;
 use crate::codec::Page;
 use crate::codec::tests::objects;
 
-fn trained(random: &mut Rng) -> Box<Model> {
+fn trained(random: &mut Rng) -> Box<WordModel> {
     let pages = Vec::from_iter((0..100).map(|_| objects(random)));
     train(&Vec::from_iter(&pages)).unwrap()
 }
@@ -38,7 +38,7 @@ fn every_processor_makes_and_reads_the_same_bytes() {
 }
 
 #[test]
-fn noise_ends_the_decoder_in_bounds_with_any_model() {
+fn random_input_never_panics_or_hangs_the_decoder() {
     let random = &mut Rng::with_seed(2);
     let (mut model, mut tokens, mut literals, mut page) =
         (trained(random), [0; _], [0; PAGE], [0; _]);

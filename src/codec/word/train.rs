@@ -6,24 +6,24 @@ use zerocopy::FromZeros;
 
 use super::classes::{self, EXACT, RANGES, SHAPES, SOURCES, shape_of};
 use super::model::{
-    CODE_BITS, CODED_OPS, CODES, COMMON_WORDS, CONTEXTS, Entry, MAGIC, Model, OP_BITS, OPS, Op,
-    kind,
+    CODE_BITS, CODED_OPS, CODES, COMMON_WORDS, CONTEXTS, DecodeEntry, MAGIC, OP_BITS, OPS,
+    WordModel, WordOp, kind,
 };
-use super::parse::{Choice, Parser, Sink, Token};
-use crate::codec::{Page, WORDS, scatter, word};
+use super::parse::{OpChoice, Parser, Sink, Token};
+use crate::codec::{Page, WORDS, hash_to_bits, word};
 
 /// The number of the escape op.
 const ESCAPE: usize = CODED_OPS - 1;
 /// The smallest value that can be a common word. Smaller values are already cheap to encode.
-const LEAST_COMMON: u64 = 1 << 8;
+const MIN_COMMON_WORD: u64 = 1 << 8;
 /// The number of imaginary tokens added to each context's counts. They are divided among the ops in
 /// proportion to each op's use over all contexts.
 const SMOOTHING: f64 = 40.0;
 
 /// Trains a model on `pages`. Any number of pages works, even zero.
-pub fn train(pages: &[&Page]) -> Option<Box<Model>> {
+pub fn train(pages: &[&Page]) -> Option<Box<WordModel>> {
     let (mut model, mut parser) = (
-        Model::new_box_zeroed().ok()?,
+        WordModel::new_box_zeroed().ok()?,
         Parser::new_box_zeroed().ok()?,
     );
     model.magic = MAGIC;
@@ -35,8 +35,8 @@ pub fn train(pages: &[&Page]) -> Option<Box<Model>> {
     for (source, row) in parser.choices[..SOURCES].iter_mut().enumerate() {
         for (shape, choice) in row.iter_mut().enumerate() {
             let guess = if source < classes::NEAR { 5 } else { 8 };
-            *choice = classes::op_for(source, shape).map_or(Choice::NONE, |op| {
-                Choice::new(0, guess + u32::from(op.bits))
+            *choice = classes::op_for(source, shape).map_or(OpChoice::NONE, |op| {
+                OpChoice::new(0, guess + u32::from(op.bits))
             });
         }
     }
@@ -71,9 +71,9 @@ fn choose_common_words(pages: &[&Page], common: &mut [u64; COMMON_WORDS]) {
     for (number, page) in (1..).zip(pages) {
         for value in (0..WORDS)
             .map(|index| word(page, index))
-            .filter(|&value| value >= LEAST_COMMON)
+            .filter(|&value| value >= MIN_COMMON_WORD)
         {
-            let seen = &mut table[scatter(value, TABLE_BITS)];
+            let seen = &mut table[hash_to_bits(value, TABLE_BITS)];
             if seen.value == value {
                 seen.pages += u32::from(std::mem::replace(&mut seen.last_page, number) != number);
             } else if seen.pages <= 1 {
@@ -100,7 +100,7 @@ struct Counts {
 }
 
 impl Counts {
-    fn of(pages: &[&Page], parser: &Parser, model: &Model) -> Self {
+    fn of(pages: &[&Page], parser: &Parser, model: &WordModel) -> Self {
         let mut counts = Self {
             context_after: model.ops.map(|op| op.context),
             contexts: [0; WORDS],
@@ -133,7 +133,7 @@ impl Sink for Counts {
 }
 
 /// Chooses the model's ops: first those that any page may need, and then the most used in the sample.
-fn choose_ops(counts: &Counts, model: &mut Model) {
+fn choose_ops(counts: &Counts, model: &mut WordModel) {
     let counting = [kind::RUN, kind::LITERALS]
         .into_iter()
         .flat_map(|kind| (0..RANGES).filter_map(move |range| classes::counting_op(kind, range)));
@@ -141,7 +141,7 @@ fn choose_ops(counts: &Counts, model: &mut Model) {
         .map(|source| classes::op_for(source, EXACT));
     // Without these wide ops, a page that differs from the sample would become all literals.
     let either_sign = |kind, width, arguments| {
-        [0, u64::MAX << width].map(|bias| Op::new(kind, (bias, 0, width), arguments))
+        [0, u64::MAX << width].map(|bias| WordOp::new(kind, (bias, 0, width), arguments))
     };
     let wide = [kind::ZERO, kind::STRIDE].into_iter().flat_map(|kind| {
         [8, 16, 24, 32, 48]
@@ -152,7 +152,7 @@ fn choose_ops(counts: &Counts, model: &mut Model) {
         let anywhere = (0, WORDS.ilog2());
         either_sign(kind, 16, anywhere)
             .into_iter()
-            .chain([Op::new(kind, (0, 0, 0), anywhere)])
+            .chain([WordOp::new(kind, (0, 0, 0), anywhere)])
     });
     let needed = counting
         .chain(exact.into_iter().flatten())
@@ -181,19 +181,19 @@ fn choose_ops(counts: &Counts, model: &mut Model) {
 }
 
 /// Stores `ops` in the model, most used first, and sets each op's cost and context.
-fn set_ops(mut ops: Vec<(Op, u32)>, model: &mut Model) {
+fn set_ops(mut ops: Vec<(WordOp, u32)>, model: &mut WordModel) {
     ops.sort_by_key(|&(_, count)| Reverse(count));
     let total: u32 = ops.iter().map(|&(_, count)| count + 1).sum();
-    ops.insert(ESCAPE, (Op::ESCAPE, 0));
+    ops.insert(ESCAPE, (WordOp::ESCAPE, 0));
     for (number, (op, count)) in ops.into_iter().enumerate() {
         // Context 0 is reserved for words at which no token starts.
         let context = (number + 1).min(CONTEXTS - 1) as u8;
-        model.ops[number] = Op { context, ..op };
+        model.ops[number] = WordOp { context, ..op };
         model.costs[number] = (total / (count + 1)).ilog2().min(OP_BITS + 4) as u8;
     }
 }
 
-fn fit_codes(counts: &Counts, model: &mut Model) {
+fn fit_codes(counts: &Counts, model: &mut WordModel) {
     let uses = counts.uses();
     let total = f64::from(uses.iter().sum::<u32>() + OPS as u32);
     for (table, row) in model.tables.iter_mut().zip(&counts.by_context) {
@@ -212,7 +212,7 @@ fn fit_codes(counts: &Counts, model: &mut Model) {
 /// Assigns a prefix code to each op, and fills the decoding table. All codes start at the longest length.
 /// Then, while table entries are free, the code that gains the most for each entry it takes is shortened by
 /// one bit.
-fn fill_table(table: &mut [Entry; CODES], weights: &[(usize, f64)]) {
+fn fill_table(table: &mut [DecodeEntry; CODES], weights: &[(usize, f64)]) {
     let mut codes: Vec<_> = weights
         .iter()
         .map(|&(op, weight)| (1_usize, op, weight))
@@ -232,7 +232,7 @@ fn fill_table(table: &mut [Entry; CODES], weights: &[(usize, f64)]) {
         let length = CODE_BITS - entries.ilog2();
         // The decoder reads the lowest bit first, so the table is indexed by the reversed code.
         for code in next..next + entries {
-            table[code.reverse_bits() >> (usize::BITS - CODE_BITS)] = Entry {
+            table[code.reverse_bits() >> (usize::BITS - CODE_BITS)] = DecodeEntry {
                 op: op as u8,
                 length: length as u8,
             };

@@ -1,19 +1,19 @@
 //! Imports three files in `/etc/default`: `zramswap` (zram-tools), `armbian-zram-config` and `pop-zram`.
 
-use super::shell::Variables;
+use super::shell::ShellVariables;
 use super::values::{
     self, mebibytes, note_sysctl, set_algorithm, set_backing, set_priority, share,
 };
-use super::{Draft, Notes};
+use super::{Draft, ImportNotes};
 use crate::amount;
 use crate::config::section::{Section, Setting};
-use crate::config::text::{Place, Text};
+use crate::config::text::{FileLocation, Text};
 use crate::size::{GIB, MIB};
 
 pub fn read_zramswap(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
     let notes = &mut draft.notes;
-    let mut variables = Variables::read(text, notes)?;
-    let file = Place::whole(&text.path);
+    let mut variables = ShellVariables::read(text, notes)?;
+    let file = FileLocation::whole(&text.path);
     let mut swap = Section::new("swap", file.clone());
     for name in ["PERCENT", "SIZE", "PERCENTAGE", "ALLOCATION"] {
         let Some(setting) = variables.take(name)? else {
@@ -41,8 +41,8 @@ pub fn read_zramswap(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
 
 pub fn read_armbian(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
     let notes = &mut draft.notes;
-    let mut variables = Variables::read(text, notes)?;
-    let file = Place::whole(&text.path);
+    let mut variables = ShellVariables::read(text, notes)?;
+    let file = FileLocation::whole(&text.path);
     let mut swap = Section::new("swap", file.clone());
     if let Some(size) = variables.take("SIZE")? {
         return Err(size.place.error(
@@ -97,8 +97,8 @@ pub fn read_armbian(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
 
 pub fn read_pop(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
     let notes = &mut draft.notes;
-    let mut variables = Variables::read(text, notes)?;
-    let file = Place::whole(&text.path);
+    let mut variables = ShellVariables::read(text, notes)?;
+    let file = FileLocation::whole(&text.path);
     let mut swap = Section::new("swap", file.clone());
     let mut percent = 100.0;
     if let Some(portion) = variables.take("PORTION")? {
@@ -138,9 +138,9 @@ pub fn read_pop(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
 /// Sets the algorithm and the priority from the two variables with the given names.
 pub fn swap_settings(
     swap: &mut Section,
-    variables: &mut Variables,
+    variables: &mut ShellVariables,
     [algorithm, priority]: [&str; 2],
-    notes: &mut Notes,
+    notes: &mut ImportNotes,
 ) -> anyhow::Result<()> {
     if let Some(Setting { text, place }) = variables.take(algorithm)? {
         set_algorithm(swap, &text, &place, notes);

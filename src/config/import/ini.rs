@@ -1,15 +1,15 @@
 //! Parses INI files: `[section]` headers and `key = value` lines.
 
 use crate::config::section::Setting;
-use crate::config::text::{Place, Text};
+use crate::config::text::{FileLocation, Text};
 
-pub enum Line {
-    Section(String, Place),
+pub enum IniLine {
+    Section(String, FileLocation),
     Key(String, Setting),
 }
 
 /// The lines that are neither empty nor comments. A line that ends in a backslash is joined to the next.
-pub fn joined_statements(text: &Text) -> impl Iterator<Item = (Place, String)> {
+pub fn joined_statements(text: &Text) -> impl Iterator<Item = (FileLocation, String)> {
     let mut lines = text.statements();
     std::iter::from_fn(move || {
         let (place, line) = lines.next()?;
@@ -22,10 +22,10 @@ pub fn joined_statements(text: &Text) -> impl Iterator<Item = (Place, String)> {
     })
 }
 
-pub fn lines(text: &Text) -> impl Iterator<Item = anyhow::Result<Line>> {
+pub fn lines(text: &Text) -> impl Iterator<Item = anyhow::Result<IniLine>> {
     joined_statements(text).map(|(place, line)| {
         if let Some(name) = section_name(&line) {
-            return Ok(Line::Section(name.into(), place));
+            return Ok(IniLine::Section(name.into(), place));
         }
         let Some((key, value)) = line.split_once(['=', ':']) else {
             return Err(place.error("this is neither a [section] nor a key = value"));
@@ -36,7 +36,7 @@ pub fn lines(text: &Text) -> impl Iterator<Item = anyhow::Result<Line>> {
             false => bare(value),
         };
         let text = text.into();
-        Ok(Line::Key(key.trim().into(), Setting { text, place }))
+        Ok(IniLine::Key(key.trim().into(), Setting { text, place }))
     })
 }
 

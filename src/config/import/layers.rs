@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{self, Path, PathBuf};
 
-use super::Notes;
-use crate::config::text::{self, Place, Text};
+use super::ImportNotes;
+use crate::config::text::{self, FileLocation, Text};
 
 /// Where one tool looks for its configuration.
 pub struct Layers {
@@ -35,7 +35,7 @@ pub const SYSTEMD_SWAP: Layers = Layers {
 
 /// If `path` is a drop-in or a drop-in directory, returns its main file. Any other path is returned
 /// unchanged.
-pub fn main_of(path: &Path) -> PathBuf {
+pub fn main_file_of(path: &Path) -> PathBuf {
     let full = path::absolute(path).unwrap_or_else(|_| path.into());
     let is_drop_in = |_: &&Path| path.extension().is_some_and(|it| it == "conf" || it == "d");
     let is_directory = |it: &&Path| {
@@ -82,13 +82,13 @@ impl Layers {
 
     /// True if the tool has a main file in any location, or any drop-in.
     pub fn has_files(&self, main: &Path) -> anyhow::Result<bool> {
-        let drop_ins = self.drop_ins(main, &mut Notes::default())?;
+        let drop_ins = self.drop_ins(main, &mut ImportNotes::default())?;
         Ok(self.file_in_force(main).is_some() || !drop_ins.is_empty())
     }
 
     /// Lists the drop-ins, sorted by name. Of files with the same name, the one with the highest precedence
     /// is used. A link to `/dev/null` disables that name.
-    fn drop_ins(&self, main: &Path, notes: &mut Notes) -> anyhow::Result<Vec<PathBuf>> {
+    fn drop_ins(&self, main: &Path, notes: &mut ImportNotes) -> anyhow::Result<Vec<PathBuf>> {
         let mut files = BTreeMap::new();
         for peer in self.peers(main) {
             for file in text::drop_ins(&[peer.with_added_extension("d")], "conf")? {
@@ -98,8 +98,9 @@ impl Layers {
                 } else if file.is_file() && (self.follows_links || !file.is_symlink()) {
                     files.insert(name, file);
                 } else {
-                    let note = "this is not a plain file, so it is skipped, as the old tool skips it";
-                    notes.add(&Place::whole(&file), note);
+                    let note =
+                        "this is not a plain file, so it is skipped, as the old tool skips it";
+                    notes.add(&FileLocation::whole(&file), note);
                 }
             }
         }
@@ -112,8 +113,8 @@ impl Layers {
         &self,
         path: &Path,
         mut main: Option<Text>,
-        notes: &mut Notes,
-        mut read: impl FnMut(&Text, &mut Notes) -> anyhow::Result<()>,
+        notes: &mut ImportNotes,
+        mut read: impl FnMut(&Text, &mut ImportNotes) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let is_another = |file: &PathBuf| file.canonicalize().ok() != path.canonicalize().ok();
         if let Some(other) = self.file_in_force(path).filter(is_another) {
@@ -122,7 +123,7 @@ impl Layers {
                 (main, outcome) = (Some(Text::read(&other)?), "so that is imported");
             }
             let note = format!("the old tool reads {} instead; {outcome}", other.display());
-            notes.add(&Place::whole(path), note);
+            notes.add(&FileLocation::whole(path), note);
         }
         if let Some(main) = main {
             read(&main, notes)?;

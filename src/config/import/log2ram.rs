@@ -3,14 +3,16 @@
 use std::path::Path;
 
 use super::Draft;
-use super::shell::Variables;
-use super::values::{kept_directory, kernel_size, set_algorithm, set_disk_limit, with_room};
+use super::shell::ShellVariables;
+use super::values::{
+    kept_directory, kernel_size, set_algorithm, set_disk_limit, with_ext4_overhead,
+};
 use crate::config::section::Setting;
-use crate::config::text::{Place, Text};
+use crate::config::text::{FileLocation, Text};
 
 pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
-    let mut variables = Variables::read(text, &mut draft.notes)?;
-    let file = Place::whole(&text.path);
+    let mut variables = ShellVariables::read(text, &mut draft.notes)?;
+    let file = FileLocation::whole(&text.path);
     let is_zram = match variables.take("ZL2R")? {
         Some(Setting { text, place }) if text != "true" && text != "false" => {
             let note = "is not exactly `true`, so log2ram uses a tmpfs";
@@ -35,7 +37,11 @@ pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
         let mut disk = kept_directory(Path::new(path), &paths.place);
         disk.set("mount-options", "noexec", &file);
         let Setting { text, place } = if is_zram { &capacity } else { &ram };
-        disk.set("size", with_room(&kernel_size(text, place)?), place);
+        disk.set(
+            "size",
+            with_ext4_overhead(&kernel_size(text, place)?),
+            place,
+        );
         if is_zram {
             set_disk_limit(&mut disk, &ram.text, &ram.place)?;
             set_algorithm(

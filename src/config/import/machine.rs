@@ -8,7 +8,7 @@ use clap::ValueEnum;
 use super::tool::Starter;
 use super::{Draft, Tool, generator, running, udev};
 use crate::config::section::Section;
-use crate::config::text::{self, Place, Text};
+use crate::config::text::{self, FileLocation, Text};
 
 /// Imports everything that the system at `root` uses. Returns false if no tool and no device was found.
 pub fn read(draft: &mut Draft, root: &Path) -> anyhow::Result<bool> {
@@ -23,7 +23,7 @@ pub fn read(draft: &mut Draft, root: &Path) -> anyhow::Result<bool> {
             match why_off(tool, root).or(beside_zram) {
                 Some(reason) => {
                     let note = format!("this is not imported: {tool} {reason}");
-                    draft.notes.add(&Place::whole(&file), note);
+                    draft.notes.add(&FileLocation::whole(&file), note);
                 }
                 None => {
                     let text = text::is_present(&file).then(|| Text::read(&file));
@@ -41,7 +41,7 @@ pub fn read(draft: &mut Draft, root: &Path) -> anyhow::Result<bool> {
         }
     }
     if !devices.is_empty() || root.join("proc/swaps").exists() {
-        let areas = devices.iter().filter_map(running::Running::swap_path);
+        let areas = devices.iter().filter_map(running::RunningZram::swap_path);
         draft.switch_off.set_running_swap(areas.collect());
     }
     Ok(has_found)
@@ -58,9 +58,13 @@ fn files_of(tool: Tool, root: &Path, draft: &mut Draft) -> anyhow::Result<Vec<Pa
     if tool == Tool::Udev {
         let mut files = text::drop_ins(&[root.join(udev::RULES)], "rules")?;
         files.retain(|file| match Text::read(file) {
-            Ok(rules) => rules.statements().any(|(_, rule)| udev::owns(rule)),
+            Ok(rules) => rules
+                .statements()
+                .any(|(_, rule)| udev::is_own_syntax(rule)),
             Err(error) => {
-                draft.notes.add(&Place::whole(file), format!("{error:#}"));
+                draft
+                    .notes
+                    .add(&FileLocation::whole(file), format!("{error:#}"));
                 false
             }
         });

@@ -26,16 +26,16 @@ use anyhow::{Context, bail};
 use self::switch_off::SwitchOff;
 pub use self::tool::Tool;
 use super::section::{KEYS, Section};
-use super::text::{self, Place, Text};
-use super::{Device, Host, MAX_DEVICES, toml_file};
+use super::text::{self, FileLocation, Text};
+use super::{DeviceConfig, Host, MAX_DEVICES, toml_file};
 use crate::amount;
 
 /// The result of an import.
-pub struct Imported {
+pub struct ImportedConfig {
     /// The text of the new configuration file.
     pub toml: String,
     /// The devices that the new configuration describes on this host.
-    pub devices: Vec<Device>,
+    pub devices: Vec<DeviceConfig>,
     /// One line for each setting that was changed or has no equivalent.
     pub notes: Vec<String>,
     /// The tools whose files were read.
@@ -48,13 +48,17 @@ pub struct Imported {
 
 /// Imports one tool's file, a system whose root directory is `path`, or this machine if `path` is `None`. If
 /// `tool` is `None`, the tool that a file belongs to is detected.
-pub fn import(path: Option<&Path>, tool: Option<Tool>, host: Host) -> anyhow::Result<Imported> {
+pub fn import(
+    path: Option<&Path>,
+    tool: Option<Tool>,
+    host: Host,
+) -> anyhow::Result<ImportedConfig> {
     let mut draft = Draft {
         ram: host.ram,
         ..Draft::default()
     };
     let source = path.unwrap_or(Path::new("/"));
-    match path.map(layers::main_of) {
+    match path.map(layers::main_file_of) {
         None => draft.read_machine()?,
         Some(directory) if directory.is_dir() && tool.is_none() => {
             draft.read_directory(&directory)?
@@ -66,7 +70,7 @@ pub fn import(path: Option<&Path>, tool: Option<Tool>, host: Host) -> anyhow::Re
     draft.note_differences(&devices, source);
     let mut seen = HashSet::new();
     draft.notes.0.retain(|note| seen.insert(note.clone()));
-    Ok(Imported {
+    Ok(ImportedConfig {
         toml: draft.to_toml(path),
         devices,
         notes: draft.notes.0,
@@ -78,10 +82,10 @@ pub fn import(path: Option<&Path>, tool: Option<Tool>, host: Host) -> anyhow::Re
 
 /// Messages for the user about settings that were changed or dropped.
 #[derive(Default)]
-struct Notes(Vec<String>);
+struct ImportNotes(Vec<String>);
 
-impl Notes {
-    fn add(&mut self, place: &Place, note: impl std::fmt::Display) {
+impl ImportNotes {
+    fn add(&mut self, place: &FileLocation, note: impl std::fmt::Display) {
         self.0.push(place.remark(note));
     }
 }
@@ -90,7 +94,7 @@ impl Notes {
 #[derive(Default)]
 struct Draft {
     sections: Vec<Section>,
-    notes: Notes,
+    notes: ImportNotes,
     tools: Vec<Tool>,
     switch_off: SwitchOff,
     /// True if the old tool stays enabled to keep its directories on zram. Those mounts are not imported.
@@ -105,7 +109,7 @@ impl Draft {
         if self.sections.is_empty() {
             let note = "no zram set-up here carries over, so this is denseram's default swap";
             self.notes.0.push(note.into());
-            self.add(Section::new("swap", Place::whole(root)))?;
+            self.add(Section::new("swap", FileLocation::whole(root)))?;
         }
         Ok(())
     }
@@ -136,7 +140,7 @@ impl Draft {
         if main != path {
             fs::metadata(path).with_context(|| format!("cannot read {path:?}"))?;
             let note = "drop-ins count only together, so all are imported with their main file";
-            self.notes.add(&Place::whole(path), note);
+            self.notes.add(&FileLocation::whole(path), note);
         }
         if !text::is_present(main) {
             let by_contents = || recognise::recognise(&Text::read(path).ok()?).ok();
@@ -233,7 +237,7 @@ impl Draft {
     }
 
     /// Adds notes about settings that were imported but behave differently in denseram.
-    fn note_differences(&mut self, devices: &[Device], path: &Path) {
+    fn note_differences(&mut self, devices: &[DeviceConfig], path: &Path) {
         for (section, device) in self.sections.iter().zip(devices) {
             if let Some(reason) = device.skipped {
                 let note = format!("{} will not be started: {reason}", device.name);
@@ -257,7 +261,7 @@ impl Draft {
                 self.notes.add(&backing.place, note);
             }
         }
-        let is_swap = |it: &&Device| it.skipped.is_none() && it.is_swap();
+        let is_swap = |it: &&DeviceConfig| it.skipped.is_none() && it.is_swap();
         let sizes = Vec::from_iter(devices.iter().filter(is_swap).map(|it| it.size));
         if let count @ 2.. = sizes.len() {
             let sum = amount::write(sizes.iter().sum::<u64>().next_multiple_of(crate::size::MIB));
@@ -265,11 +269,11 @@ impl Draft {
                 "each of these {count} swap devices has fixed costs, and one serves every \
                  processor; better keep one, with size = \"{sum}\""
             );
-            self.notes.add(&Place::whole(path), note);
+            self.notes.add(&FileLocation::whole(path), note);
         }
         if devices.is_empty() {
             let note = "no device carries over; for the default swap, add the line [device.swap]";
-            self.notes.add(&Place::whole(path), note);
+            self.notes.add(&FileLocation::whole(path), note);
         }
     }
 

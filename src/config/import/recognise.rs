@@ -10,13 +10,13 @@ use clap::ValueEnum;
 
 use super::swap_files::{RPI_KEYS, RPI_SECTIONS};
 use super::{Tool, generator, ini, shell, udev, ztab};
-use crate::config::text::{Place, Text};
+use crate::config::text::{FileLocation, Text};
 
 /// The variables of a tool whose file is a shell fragment. A name that ends in `_` matches as a prefix.
 struct Vocabulary {
     tool: Tool,
     /// The variables that only this tool uses.
-    telling: &'static [&'static str],
+    distinctive: &'static [&'static str],
     /// The tool's variables that other programs use too.
     common: &'static [&'static str],
 }
@@ -24,12 +24,12 @@ struct Vocabulary {
 const VOCABULARIES: [Vocabulary; 6] = [
     Vocabulary {
         tool: Tool::ZramTools,
-        telling: &["PERCENT", "PERCENTAGE", "ALLOCATION"],
+        distinctive: &["PERCENT", "PERCENTAGE", "ALLOCATION"],
         common: &["ALGO", "SIZE", "PRIORITY", "CORES"],
     },
     Vocabulary {
         tool: Tool::Armbian,
-        telling: &[
+        distinctive: &[
             "ZRAM_PERCENTAGE",
             "MEM_LIMIT_PERCENTAGE",
             "ZRAM_MAX_DEVICES",
@@ -42,12 +42,12 @@ const VOCABULARIES: [Vocabulary; 6] = [
     },
     Vocabulary {
         tool: Tool::PopZram,
-        telling: &["PORTION", "PAGE_CLUSTERS"],
+        distinctive: &["PORTION", "PAGE_CLUSTERS"],
         common: &["ALGO", "MAX_SIZE", "SWAPPINESS"],
     },
     Vocabulary {
         tool: Tool::Log2ram,
-        telling: &["PATH_DISK", "ZL2R", "LOG_DISK_SIZE", "JOURNALD_AWARE"],
+        distinctive: &["PATH_DISK", "ZL2R", "LOG_DISK_SIZE", "JOURNALD_AWARE"],
         common: &[
             "SIZE",
             "USE_RSYNC",
@@ -59,7 +59,7 @@ const VOCABULARIES: [Vocabulary; 6] = [
     },
     Vocabulary {
         tool: Tool::DphysSwapfile,
-        telling: &[
+        distinctive: &[
             "CONF_SWAPFILE",
             "CONF_SWAPSIZE",
             "CONF_SWAPFACTOR",
@@ -70,7 +70,7 @@ const VOCABULARIES: [Vocabulary; 6] = [
     },
     Vocabulary {
         tool: Tool::SystemdSwap,
-        telling: &[
+        distinctive: &[
             "zram_enabled",
             "zswap_enabled",
             "swapfc_",
@@ -123,7 +123,7 @@ impl<'a> Names<'a> {
 
 impl Vocabulary {
     fn knows(&self, name: &str) -> bool {
-        is_among(name, self.telling) || is_among(name, self.common)
+        is_among(name, self.distinctive) || is_among(name, self.common)
     }
 
     fn count(names: &BTreeSet<&str>, test: impl Fn(&str) -> bool) -> usize {
@@ -132,14 +132,14 @@ impl Vocabulary {
 
     /// True if the variables alone show that the file belongs to this tool.
     fn fits(&self, names: &Names) -> bool {
-        let telling = Self::count(&names.mentioned, |name| is_among(name, self.telling));
+        let distinctive = Self::count(&names.mentioned, |name| is_among(name, self.distinctive));
         let known = Self::count(&names.mentioned, |name| self.knows(name));
         match Self::count(&names.set, |name| !self.knows(name)) {
-            0 => telling > 0 || known > 1,
+            0 => distinctive > 0 || known > 1,
             // Allow a few unknown variables among many known ones: they may be typos, or from a newer
             // release.
             foreign => {
-                telling > 0 && Self::count(&names.set, |name| self.knows(name)) > 2 * foreign
+                distinctive > 0 && Self::count(&names.set, |name| self.knows(name)) > 2 * foreign
             }
         }
     }
@@ -148,10 +148,10 @@ impl Vocabulary {
     /// name.
     fn allows(&self, names: &Names) -> bool {
         let is_others = |name: &str| {
-            let tells = |other: &Self| other.tool != self.tool && is_among(name, other.telling);
+            let tells = |other: &Self| other.tool != self.tool && is_among(name, other.distinctive);
             VOCABULARIES.iter().any(tells)
         };
-        let has_own = Self::count(&names.set, |name| is_among(name, self.telling)) > 0;
+        let has_own = Self::count(&names.set, |name| is_among(name, self.distinctive)) > 0;
         let known = Self::count(&names.mentioned, |name| self.knows(name));
         (known > 0 || names.set.is_empty()) && (has_own || Self::count(&names.set, is_others) == 0)
     }
@@ -176,11 +176,11 @@ pub fn by_name(path: &Path) -> Option<Tool> {
 fn by_syntax<'a>(lines: impl Iterator<Item = &'a str>) -> Option<Tool> {
     let (mut has_rpi_section, mut has_other_section, mut has_rpi_key) = (false, false, false);
     for line in lines {
-        if generator::owns(line) {
+        if generator::is_own_syntax(line) {
             return Some(Tool::ZramGenerator);
-        } else if udev::owns(line) {
+        } else if udev::is_own_syntax(line) {
             return Some(Tool::Udev);
-        } else if ztab::owns(line) {
+        } else if ztab::is_own_syntax(line) {
             return Some(Tool::ZramConfig);
         } else if let Some(section) = ini::section_name(line) {
             has_rpi_section |= RPI_SECTIONS.contains(&section);
@@ -218,7 +218,7 @@ pub fn recognise(text: &Text) -> anyhow::Result<Tool> {
     }
     let has_only_sections = statements().count() == sections.len();
     let commented = by_syntax(uncommented(text)).filter(|_| has_only_sections);
-    commented.ok_or_else(|| Place::whole(&text.path).error(refusal(&names, &sections)))
+    commented.ok_or_else(|| FileLocation::whole(&text.path).error(refusal(&names, &sections)))
 }
 
 /// The error message for a file that was not recognised.

@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 use super::Draft;
 use super::values::{set_algorithm, set_backing, set_limit, set_options};
 use crate::config::section::{Section, Setting};
-use crate::config::text::Place;
+use crate::config::text::FileLocation;
 use crate::sys::machine::unescape;
 use crate::{amount, size};
 
-const KEEPING: &str = "persist = true";
+const PERSIST_SETTING: &str = "persist = true";
 
 /// What a zram device is used for.
-enum Usage {
+enum ZramUsage {
     Swap {
         priority: i16,
     },
@@ -24,15 +24,15 @@ enum Usage {
     },
 }
 
-pub struct Running {
+pub struct RunningZram {
     name: String,
     directory: PathBuf,
     bytes: u64,
-    usage: Option<Usage>,
+    usage: Option<ZramUsage>,
 }
 
 /// The zram devices of the system at `root` that have a size, ordered by number.
-pub fn find(root: &Path) -> Vec<Running> {
+pub fn find(root: &Path) -> Vec<RunningZram> {
     let table =
         |name| String::from_utf8_lossy(&fs::read(root.join(name)).unwrap_or_default()).into_owned();
     let (swaps, mounts) = (table("proc/swaps"), table("proc/mounts"));
@@ -47,17 +47,17 @@ pub fn find(root: &Path) -> Vec<Running> {
             row_of(&name, &swaps).as_deref(),
             row_of(&name, &mounts).as_deref(),
         ) {
-            (Some([.., priority]), _) => Some(Usage::Swap {
+            (Some([.., priority]), _) => Some(ZramUsage::Swap {
                 priority: priority.parse().ok()?,
             }),
-            (_, Some([_, directory, kind, options, ..])) => Some(Usage::Mount {
+            (_, Some([_, directory, kind, options, ..])) => Some(ZramUsage::Mount {
                 directory: unescape(directory.as_bytes()),
                 kind: kind.to_string(),
                 options: options.to_string(),
             }),
             _ => None,
         };
-        Some(Running {
+        Some(RunningZram {
             name,
             directory,
             bytes,
@@ -82,15 +82,15 @@ fn attribute(directory: &Path, name: &str) -> String {
     text.trim().into()
 }
 
-impl Running {
+impl RunningZram {
     pub fn swap_path(&self) -> Option<String> {
-        matches!(self.usage, Some(Usage::Swap { .. })).then(|| format!("/dev/{}", self.name))
+        matches!(self.usage, Some(ZramUsage::Swap { .. })).then(|| format!("/dev/{}", self.name))
     }
 
     /// Adds the device to the draft, and returns true. Returns false if a tool's file already describes the
     /// device, or if the device is unused or has to stay on zram.
     pub fn import(&self, draft: &mut Draft, has_swap: bool) -> anyhow::Result<bool> {
-        let place = Place::whole(&self.directory);
+        let place = FileLocation::whole(&self.directory);
         let mut section = Section::new(&self.name, place.clone());
         match &self.usage {
             None => {
@@ -99,16 +99,19 @@ impl Running {
                     .add(&place, "this is neither swap nor mounted, and is left out");
                 return Ok(false);
             }
-            Some(Usage::Swap { .. }) if has_swap => {
+            Some(ZramUsage::Swap { .. }) if has_swap => {
                 let size = size::format(self.bytes);
-                let note = "runs now; it is assumed to be the swap that the imported files describe";
+                let note =
+                    "runs now; it is assumed to be the swap that the imported files describe";
                 draft.notes.add(&place, format!("swap of {size} {note}"));
                 return Ok(false);
             }
             // Negative priorities are assigned by the kernel. Import them all as -1, which lets the kernel
             // choose.
-            Some(Usage::Swap { priority }) => section.set("priority", priority.max(&-1), &place),
-            Some(Usage::Mount {
+            Some(ZramUsage::Swap { priority }) => {
+                section.set("priority", priority.max(&-1), &place)
+            }
+            Some(ZramUsage::Mount {
                 directory,
                 kind,
                 options,
@@ -126,12 +129,14 @@ impl Running {
                 if draft.leaves_mounts || directory.starts_with("/var/log") {
                     draft.notes.add(
                         &place,
-                        format!("{shown} stays on zram; once its tool is off, a mount with {KEEPING} keeps it"),
+                        format!("{shown} stays on zram; once its tool is off, a mount with {PERSIST_SETTING} keeps it"),
                     );
                     return Ok(false);
                 }
                 section.set("mount", &shown, &place);
-                let note = format!("if the old tool keeps its files across reboots, add {KEEPING}");
+                let note = format!(
+                    "if the old tool keeps its files across reboots, add {PERSIST_SETTING}"
+                );
                 draft
                     .notes
                     .add(&place, format!("{shown} will start empty; {note}"));

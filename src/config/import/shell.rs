@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Notes;
+use super::ImportNotes;
 use crate::amount;
 use crate::config::section::Setting;
 use crate::config::text::Text;
@@ -12,17 +12,17 @@ const MAX_VALUE_BYTES: usize = 4096;
 
 /// The last value assigned to each shell variable.
 #[derive(Default)]
-pub struct Variables(BTreeMap<String, Setting>);
+pub struct ShellVariables(BTreeMap<String, Setting>);
 
-impl Variables {
-    pub fn read(text: &Text, notes: &mut Notes) -> anyhow::Result<Self> {
+impl ShellVariables {
+    pub fn read(text: &Text, notes: &mut ImportNotes) -> anyhow::Result<Self> {
         let mut variables = Self::default();
         variables.read_more(text, notes)?;
         Ok(variables)
     }
 
     /// Reads another file. Its variables override those of earlier files.
-    pub fn read_more(&mut self, text: &Text, notes: &mut Notes) -> anyhow::Result<()> {
+    pub fn read_more(&mut self, text: &Text, notes: &mut ImportNotes) -> anyhow::Result<()> {
         for (place, line) in text.statements() {
             if line.starts_with("if ") || line.starts_with("case ") {
                 return Err(place.error(
@@ -89,7 +89,11 @@ impl Variables {
 
     /// Adds a note for each variable that was not imported. `reason` may give a specific explanation for a
     /// name.
-    pub fn note_the_rest(self, notes: &mut Notes, reason: impl Fn(&str) -> Option<&'static str>) {
+    pub fn note_the_rest(
+        self,
+        notes: &mut ImportNotes,
+        reason: impl Fn(&str) -> Option<&'static str>,
+    ) {
         for (name, Setting { place, .. }) in self.0 {
             let reason = reason(&name).unwrap_or("has no equivalent");
             notes.add(&place, format!("{name} {reason}"));

@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::ini::{self, Line};
+use super::ini::{self, IniLine};
 use super::layers::RPI_SWAP;
-use super::shell::Variables;
+use super::shell::ShellVariables;
 use super::values::{factor, mebibytes};
-use super::{Draft, Notes};
+use super::{Draft, ImportNotes};
 use crate::amount;
 use crate::config::section::{Section, Setting};
-use crate::config::text::{Place, Text};
+use crate::config::text::{FileLocation, Text};
 use crate::size::MIB;
 
 const DEFAULT_FILE: &str = "/var/swap";
-const DEFAULT_MOST_BYTES: u64 = 2048 * MIB;
+const DEFAULT_MAX_BYTES: u64 = 2048 * MIB;
 pub const RPI_SECTIONS: [&str; 3] = ["Main", "File", "Zram"];
 /// Keys that identify rpi-swap: no other program's `[Main]` or `[File]` section is likely to have them.
 pub const RPI_KEYS: [&str; 6] = [
@@ -28,19 +28,19 @@ pub const RPI_KEYS: [&str; 6] = [
 
 /// How both tools choose a size: a fixed size, or a multiple of RAM up to a maximum. An empty maximum means
 /// no limit.
-struct Rule {
+struct SizeRule {
     fixed: Option<Setting>,
     factor: Option<Setting>,
     most: Option<Setting>,
 }
 
-impl Rule {
+impl SizeRule {
     /// The size as an expression. `ram` is the expression that the factor multiplies. If `caps_fixed` is
     /// true, the maximum also applies to a fixed size.
     fn size(&self, ram: &str, default_factor: f64, caps_fixed: bool) -> anyhow::Result<String> {
         let is_set = |setting: &&Setting| !setting.text.is_empty();
         let most = match &self.most {
-            None => Some(DEFAULT_MOST_BYTES),
+            None => Some(DEFAULT_MAX_BYTES),
             most => most.as_ref().filter(is_set).map(mebibytes).transpose()?,
         };
         if let Some(fixed) = self.fixed.as_ref().filter(is_set) {
@@ -59,7 +59,7 @@ impl Rule {
     }
 }
 
-fn set_file(swap: &mut Section, path: Option<Setting>, size: &str, notes: &mut Notes) {
+fn set_file(swap: &mut Section, path: Option<Setting>, size: &str, notes: &mut ImportNotes) {
     let Setting { text, place } = path.filter(|it| !it.text.is_empty()).unwrap_or(Setting {
         text: DEFAULT_FILE.into(),
         place: swap.place.clone(),
@@ -79,8 +79,8 @@ pub fn read_rpi_swap(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyh
         let mut section = String::new();
         for line in ini::lines(text) {
             match line? {
-                Line::Section(name, _) => section = name,
-                Line::Key(key, setting) => {
+                IniLine::Section(name, _) => section = name,
+                IniLine::Key(key, setting) => {
                     drop(settings.insert(format!("[{section}] {key}"), setting))
                 }
             }
@@ -88,13 +88,13 @@ pub fn read_rpi_swap(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyh
         Ok(())
     })?;
     let mut take = |section: &str, key: &str| settings.remove(&format!("[{section}] {key}"));
-    let [zram, file] = ["Zram", "File"].map(|section| Rule {
+    let [zram, file] = ["Zram", "File"].map(|section| SizeRule {
         fixed: take(section, "FixedSizeMiB"),
         factor: take(section, "RamMultiplier"),
         most: take(section, "MaxSizeMiB"),
     });
     let (mechanism, file_path) = (take("Main", "Mechanism"), take("File", "Path"));
-    let whole = Place::whole(path);
+    let whole = FileLocation::whole(path);
     let place = mechanism.as_ref().map_or(&whole, |it| &it.place);
     let mut swap = Section::new("swap", whole.clone());
     let (size, has_file) = match mechanism.as_ref().map_or("", |it| &it.text) {
@@ -126,15 +126,15 @@ pub fn read_rpi_swap(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyh
 }
 
 pub fn read_dphys_swapfile(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
-    let mut variables = Variables::read(text, &mut draft.notes)?;
-    let rule = Rule {
+    let mut variables = ShellVariables::read(text, &mut draft.notes)?;
+    let rule = SizeRule {
         fixed: variables.take("CONF_SWAPSIZE")?,
         factor: variables.take("CONF_SWAPFACTOR")?,
         most: variables.take_as_written("CONF_MAXSWAP"),
     };
     // dphys-swapfile adds 10 MiB to the RAM, to allow for memory that the kernel reserves.
     let size = rule.size("(ram + 10)", 2.0, true)?;
-    let file = Place::whole(&text.path);
+    let file = FileLocation::whole(&text.path);
     let mut swap = Section::new("swap", file.clone());
     swap.set("size", &size, &file);
     if size != amount::write(0) {

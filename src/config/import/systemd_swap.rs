@@ -5,19 +5,19 @@ use std::path::Path;
 use super::Draft;
 use super::defaults::swap_settings;
 use super::layers::SYSTEMD_SWAP;
-use super::shell::Variables;
+use super::shell::ShellVariables;
 use super::values::{self, is_true, kernel_size, set_limit};
 use crate::amount;
 use crate::config::section::{Section, Setting};
-use crate::config::text::{Place, Text};
+use crate::config::text::{FileLocation, Text};
 use crate::size::{self, GIB, KIB, MIB};
 
 pub fn read(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyhow::Result<()> {
-    let (notes, mut variables) = (&mut draft.notes, Variables::default());
+    let (notes, mut variables) = (&mut draft.notes, ShellVariables::default());
     SYSTEMD_SWAP.read_each(path, main, notes, |text, notes| {
         variables.read_more(text, notes)
     })?;
-    let file = Place::whole(path);
+    let file = FileLocation::whole(path);
     let mut swap = Section::new("swap", file.clone());
     if !(variables.take("zram_enabled")?).is_some_and(|flag| is_true(&flag)) {
         swap.set("enabled", false, &file);

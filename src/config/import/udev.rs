@@ -6,9 +6,9 @@ use std::path::{self, Path};
 use super::values::{
     self, kernel_size, set_algorithm, set_backing, set_limit, set_options, set_parameters,
 };
-use super::{Draft, Notes, ini};
+use super::{Draft, ImportNotes, ini};
 use crate::config::section::{Section, Setting};
-use crate::config::text::{Place, Text};
+use crate::config::text::{FileLocation, Text};
 use crate::sys::machine::unescape;
 
 pub const RULES: &str = "etc/udev/rules.d";
@@ -30,7 +30,7 @@ type Pair<'a> = (&'a str, &'a str, &'a str);
 type Assigned = BTreeMap<String, Setting>;
 
 /// True if `line` is a udev rule that sets `disksize`, an attribute that only zram has.
-pub fn owns(line: &str) -> bool {
+pub fn is_own_syntax(line: &str) -> bool {
     sets(line, "disksize")
 }
 
@@ -101,7 +101,7 @@ pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<bool> {
             .iter()
             .find(|pair| (pair.0, pair.1) == ("KERNEL", "=="));
         let numbers = kernel.and_then(|pair| numbers(pair.2));
-        if numbers.is_none() && owns(&rule) {
+        if numbers.is_none() && is_own_syntax(&rule) {
             let note =
                 "this rule sizes every zram device; if the module makes several, add up the size";
             draft.notes.add(&place, note);
@@ -139,7 +139,7 @@ pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<bool> {
     Ok(has_others)
 }
 
-fn assign(assigned: &mut Assigned, key: &str, value: &str, place: &Place) {
+fn assign(assigned: &mut Assigned, key: &str, value: &str, place: &FileLocation) {
     let attribute = key
         .strip_prefix("ATTR{")
         .and_then(|it| it.strip_suffix('}'));
@@ -170,7 +170,7 @@ fn convert(
     number: u32,
     mut assigned: Assigned,
     fstab: Option<&Text>,
-    notes: &mut Notes,
+    notes: &mut ImportNotes,
 ) -> anyhow::Result<Option<Section>> {
     let Some(Setting { text, place }) = assigned.remove("disksize") else {
         return Ok(None);
@@ -229,7 +229,7 @@ fn convert(
 
 /// Sets the mount point, options and priority from the device's fstab line. Returns false if there is no
 /// line.
-fn apply_fstab(section: &mut Section, fstab: Option<&Text>, notes: &mut Notes) -> bool {
+fn apply_fstab(section: &mut Section, fstab: Option<&Text>, notes: &mut ImportNotes) -> bool {
     let sources = [
         format!("/dev/{}", section.name),
         format!("LABEL={}", section.name),

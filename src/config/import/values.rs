@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use super::{Notes, shell};
+use super::{ImportNotes, shell};
 use crate::codec::zstd::MAX_LEVEL;
 use crate::config::device::parse_priority;
 use crate::config::section::{Section, Setting};
-use crate::config::text::Place;
+use crate::config::text::FileLocation;
 use crate::device::{check_mount_options, parse_name};
 use crate::size::{self, MIB};
 
@@ -15,7 +15,7 @@ pub const ONE_DEVICE_IS_ENOUGH: &str = "is not needed: one device serves every p
 const LOOP_LINKS: &str = "/dev/disk/by-backingfile/";
 
 /// A section for a kept (persistent) directory. The device is named after the path's last component.
-pub fn kept_directory(directory: &Path, place: &Place) -> Section {
+pub fn kept_directory(directory: &Path, place: &FileLocation) -> Section {
     let name = directory.file_name().unwrap_or_default().to_string_lossy();
     // Keep the name short, so that a number can be appended if the name is taken.
     let name = parse_name(&name)
@@ -28,7 +28,12 @@ pub fn kept_directory(directory: &Path, place: &Place) -> Section {
 }
 
 /// Sets the algorithm that is closest to the kernel's algorithm `name`. An unknown name leaves it at `auto`.
-pub fn set_algorithm(section: &mut Section, name: &str, place: &Place, notes: &mut Notes) {
+pub fn set_algorithm(
+    section: &mut Section,
+    name: &str,
+    place: &FileLocation,
+    notes: &mut ImportNotes,
+) {
     let note = match name.to_ascii_lowercase().as_str() {
         "" => return,
         same @ ("lz4" | "zstd") => {
@@ -50,8 +55,8 @@ pub fn set_parameters<'a>(
     section: &mut Section,
     algorithm: &str,
     parameters: impl Iterator<Item = &'a str>,
-    place: &Place,
-    notes: &mut Notes,
+    place: &FileLocation,
+    notes: &mut ImportNotes,
 ) {
     for parameter in parameters.filter(|text| !text.is_empty()) {
         let level = parameter.strip_prefix("level=");
@@ -75,7 +80,7 @@ pub fn set_parameters<'a>(
 }
 
 /// Sets the priority, normalised to a valid TOML integer: `05` and `+5` become `5`.
-pub fn set_priority(section: &mut Section, text: &str, place: &Place) -> anyhow::Result<()> {
+pub fn set_priority(section: &mut Section, text: &str, place: &FileLocation) -> anyhow::Result<()> {
     let priority = parse_priority(text).map_err(|problem| place.error(problem))?;
     section.set("priority", priority, place);
     Ok(())
@@ -83,7 +88,11 @@ pub fn set_priority(section: &mut Section, text: &str, place: &Place) -> anyhow:
 
 /// Uses zram's writeback device as the backing store. A loop device disappears with the tool that created it,
 /// so its file is used instead. If that file is not known, the setting is dropped.
-pub fn set_backing(section: &mut Section, Setting { text, place }: &Setting, notes: &mut Notes) {
+pub fn set_backing(
+    section: &mut Section,
+    Setting { text, place }: &Setting,
+    notes: &mut ImportNotes,
+) {
     if let Some(file) = text.strip_prefix(LOOP_LINKS).and_then(unescaped_path) {
         notes.add(
             place,
@@ -112,7 +121,7 @@ fn unescaped_path(name: &str) -> Option<String> {
 }
 
 /// Applies the options of an fstab line.
-pub fn set_options(section: &mut Section, options: &Setting, notes: &mut Notes) {
+pub fn set_options(section: &mut Section, options: &Setting, notes: &mut ImportNotes) {
     let (mounted, place) = (section.get("mount").is_some(), &options.place);
     let (mut user, mut group, mut kept) = ("", None, Vec::new());
     for option in options.text.split(',').map(str::trim) {
@@ -140,7 +149,7 @@ pub fn set_options(section: &mut Section, options: &Setting, notes: &mut Notes) 
     }
 }
 
-pub fn note_sysctl(knob: &str, value: &str, place: &Place, notes: &mut Notes) {
+pub fn note_sysctl(knob: &str, value: &str, place: &FileLocation, notes: &mut ImportNotes) {
     let note = format!("put vm.{knob} = {value} in a file in /etc/sysctl.d");
     notes.add(place, format!("denseram sets no {knob}; {note}"));
 }
@@ -180,7 +189,7 @@ pub fn mebibytes(Setting { text, place }: &Setting) -> anyhow::Result<u64> {
 }
 
 /// Translates a size in the kernel's syntax, where a bare number is bytes. A percentage of RAM is kept.
-pub fn kernel_size(text: &str, place: &Place) -> anyhow::Result<String> {
+pub fn kernel_size(text: &str, place: &FileLocation) -> anyhow::Result<String> {
     let bytes = size::parse(text).map_err(|problem| place.error(problem))?;
     Ok(match text.contains('%') {
         true => text.into(),
@@ -189,7 +198,7 @@ pub fn kernel_size(text: &str, place: &Place) -> anyhow::Result<String> {
 }
 
 /// Sets the limit from zram's `mem_limit`, where 0 means no limit.
-pub fn set_limit(section: &mut Section, text: &str, place: &Place) -> anyhow::Result<()> {
+pub fn set_limit(section: &mut Section, text: &str, place: &FileLocation) -> anyhow::Result<()> {
     let limit = kernel_size(text, place)?;
     if size::parse(&limit) != Ok(0) {
         section.set("limit", limit, place);
@@ -198,7 +207,7 @@ pub fn set_limit(section: &mut Section, text: &str, place: &Place) -> anyhow::Re
 }
 
 /// Adds a quarter to `size` for ext4's tables and directories, so that the disk holds as much as the old one.
-pub fn with_room(size: &str) -> String {
+pub fn with_ext4_overhead(size: &str) -> String {
     match (
         size.strip_suffix('%').map(str::parse::<f64>),
         size::parse(size),
@@ -211,7 +220,11 @@ pub fn with_room(size: &str) -> String {
 
 /// Sets a disk's limit from zram's `mem_limit`. An absolute limit is raised by 8 MiB, because zram counts
 /// only compressed data, while denseram also counts its tables and processes.
-pub fn set_disk_limit(section: &mut Section, text: &str, place: &Place) -> anyhow::Result<()> {
+pub fn set_disk_limit(
+    section: &mut Section,
+    text: &str,
+    place: &FileLocation,
+) -> anyhow::Result<()> {
     const OWN_COSTS: u64 = 8 * size::MIB;
     let limit = kernel_size(text, place)?;
     match size::parse(&limit) {

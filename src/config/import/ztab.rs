@@ -5,7 +5,7 @@ use std::path::Path;
 use super::Draft;
 use super::values::{
     kept_directory, kernel_size, note_sysctl, set_algorithm, set_disk_limit, set_limit,
-    set_priority, with_room,
+    set_priority, with_ext4_overhead,
 };
 use crate::config::section::Section;
 use crate::config::text::Text;
@@ -14,7 +14,7 @@ use crate::size;
 const SWAP_ROW: &str = "swap ALG MEM_LIMIT DISK_SIZE PRIORITY PAGE-CLUSTER SWAPPINESS";
 
 /// True if `line` looks like a row of a ztab.
-pub fn owns(line: &str) -> bool {
+pub fn is_own_syntax(line: &str) -> bool {
     matches!(fields(line)[..], ["swap" | "dir" | "log", _, limit, _, ..] if size::parse(limit).is_ok())
 }
 
@@ -47,7 +47,11 @@ pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
                 ..,
             ] => {
                 let mut disk = kept_directory(Path::new(directory), &place);
-                disk.set("size", with_room(&kernel_size(size, &place)?), &place);
+                disk.set(
+                    "size",
+                    with_ext4_overhead(&kernel_size(size, &place)?),
+                    &place,
+                );
                 set_disk_limit(&mut disk, limit, &place)?;
                 set_algorithm(&mut disk, algorithm, &place, notes);
                 let note =

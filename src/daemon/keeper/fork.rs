@@ -10,9 +10,9 @@ use std::time::Duration;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::Keeper;
-use super::supplier::{Order, Supplier};
-use crate::daemon::record::{LOOK_SIGNAL, Record, SHUTDOWN_SIGNAL};
-use crate::daemon::shared_state::Field;
+use super::supplier::{Supplier, SupplierOrder};
+use crate::daemon::record::{Record, SHUTDOWN_SIGNAL, STATE_CHANGED_SIGNAL};
+use crate::daemon::shared_state::StateField;
 use crate::daemon::startup::{READY, wait_until_ready};
 use crate::daemon::{is_swapped_on, log, worker};
 use crate::serve::Reconnection;
@@ -59,23 +59,24 @@ impl Keeper {
     pub(super) fn fork_worker(&mut self, timeout: Option<Duration>) -> anyhow::Result<OwnedFd> {
         // Kill no program for an upgrade, which can fall back to the old release, or for the first worker,
         // before which the device holds no data.
-        let may_kill = timeout.is_none() && self.state.is_set(Field::WorkersServed);
-        self.mend_supplier();
-        self.order_and_wait(Order::MakeRoom { may_kill }, || false);
+        let may_kill = timeout.is_none() && self.state.is_set(StateField::WorkersServed);
+        self.restart_supplier();
+        self.order_and_wait(SupplierOrder::MakeRoom { may_kill }, || false);
         if let (Some(boost), true) = (&self.boost, is_swapped_on(&self.record, &self.state)) {
             boost.turn_off();
         }
         self.reconnect()?;
-        self.order_and_wait(Order::Feed { may_kill }, || false);
+        self.order_and_wait(SupplierOrder::Feed { may_kill }, || false);
         let (mut channel, child_channel) = UnixStream::pair()?;
-        let number = self.state.count(Field::WorkersStarted);
+        let number = self.state.count(StateField::WorkersStarted);
         let Some(pid) = self.fork()? else {
             drop(channel);
             process::exit_after(|| work(child_channel, || self.start_worker(number)))
         };
         drop(child_channel);
         let worker = pidfd_open(pid, PidfdFlags::empty())?;
-        self.state.set(Field::WorkerPid, pid.as_raw_pid() as u64);
+        self.state
+            .set(StateField::WorkerPid, pid.as_raw_pid() as u64);
         let _ = channel.write_all(&[1]);
         wait_until_ready(channel, timeout, || {
             let _ = pidfd_send_signal(&worker, Signal::KILL);
@@ -87,7 +88,7 @@ impl Keeper {
     /// Sets up the worker. This runs in the forked child.
     fn start_worker(&mut self, number: u64) -> anyhow::Result<worker::Worker> {
         throttle::begin(self.supplier.take().as_ref().map_or(0, Supplier::floor));
-        process::ignore_signals(&[libc::SIGTERM, SHUTDOWN_SIGNAL, LOOK_SIGNAL]);
+        process::ignore_signals(&[libc::SIGTERM, SHUTDOWN_SIGNAL, STATE_CHANGED_SIGNAL]);
         if self.has_taken_over {
             let _ = title::set(c"denseram", &self.command_line);
         }

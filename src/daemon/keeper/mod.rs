@@ -20,16 +20,16 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, pidfd_send_signal};
 
-use self::signals::Signals;
+use self::signals::KeeperSignals;
 use self::standby::Forked;
 pub use self::start::run;
-use self::supplier::{Order, Supplier};
+use self::supplier::{Supplier, SupplierOrder};
 use super::boost::Boost;
 use super::commands::Commands;
 use super::log;
 use super::memory_plan::MemoryPlan;
 use super::record::Record;
-use super::shared_state::{Field, SharedState};
+use super::shared_state::{SharedState, StateField};
 use super::startup::UPGRADE_TIMEOUT;
 use crate::sys::cgroup;
 use crate::sys::machine::ProcFile;
@@ -54,7 +54,7 @@ struct Keeper {
     own_memory: OwnMemory,
     /// The keeper's command line, which a standby restores when it becomes the keeper.
     command_line: Vec<u8>,
-    signals: Signals,
+    signals: KeeperSignals,
     commands: Commands,
     /// A pidfd of the standby process.
     standby: Option<OwnedFd>,
@@ -82,7 +82,7 @@ struct Keeper {
 }
 
 /// The reason why [`Keeper::wait`] returned.
-enum Event {
+enum KeeperEvent {
     WorkerEnded,
     /// The standby or the supplier has ended.
     HelperEnded,
@@ -104,28 +104,28 @@ impl Keeper {
             // Wait until the worker serves. The helper processes need memory, which only swap-outs can
             // free.
             if !self.is_successor
-                && self.settles(running, Duration::MAX)
-                && let Some(Forked::Standby) = self.mend_helpers()
+                && self.wait_until_serving(running, Duration::MAX)
+                && let Some(Forked::Standby) = self.restart_helpers()
             {
-                worker = self.watch(Field::WorkerPid);
+                worker = self.watch(StateField::WorkerPid);
                 continue;
             }
             match self.wait(running) {
-                Event::WorkerEnded => worker = None,
-                Event::HelperEnded => {}
-                Event::Terminated => return self.end(running),
+                KeeperEvent::WorkerEnded => worker = None,
+                KeeperEvent::HelperEnded => {}
+                KeeperEvent::Terminated => return self.end(running),
             }
         }
     }
 
     /// Starts a new worker, and returns its pidfd. `None` if that is another keeper's job.
     fn replace_worker(&mut self) -> Option<OwnedFd> {
-        if self.state.get(Field::KeeperPid) != self.own_pid
-            && (self.predecessor.is_some() || !self.outlasts_upgrade())
+        if self.state.get(StateField::KeeperPid) != self.own_pid
+            && (self.predecessor.is_some() || !self.must_resume_after_upgrade())
         {
             return None;
         }
-        self.state.set(Field::KeeperPid, self.own_pid);
+        self.state.set(StateField::KeeperPid, self.own_pid);
         let (began, mut tries) = (Instant::now(), 0);
         let worker = loop {
             match self.fork_worker(self.predecessor.as_ref().map(|_| UPGRADE_TIMEOUT)) {
@@ -151,7 +151,7 @@ impl Keeper {
             &self.record.name,
             format_args!(
                 "worker {} has taken over after {} ms",
-                self.state.get(Field::WorkerPid),
+                self.state.get(StateField::WorkerPid),
                 began.elapsed().as_millis()
             ),
         );
@@ -160,7 +160,7 @@ impl Keeper {
 
     fn complete_upgrade(&mut self) {
         // This tells the old keeper's standby to exit.
-        self.state.set(Field::StandbyPid, 0);
+        self.state.set(StateField::StandbyPid, 0);
         self.predecessor.take().inspect(kill_and_wait);
         // Raise the format only now. Until this point the old release could have resumed, and it can read
         // only its own format.
@@ -170,8 +170,8 @@ impl Keeper {
 
     /// Waits until the worker or a helper exits, or SIGTERM arrives. Meanwhile it handles other signals,
     /// and starts the commands that are due.
-    fn wait(&mut self, worker: &OwnedFd) -> Event {
-        let mut front = self.losable_fd();
+    fn wait(&mut self, worker: &OwnedFd) -> KeeperEvent {
+        let mut front = self.droppable_frontend_fd();
         loop {
             self.follow_swap_use();
             let timeout = self.commands.start_due(&self.record, &self.state);
@@ -195,7 +195,10 @@ impl Keeper {
                     self.signals.shut_down.as_ref().map(AsFd::as_fd),
                     PollFlags::IN,
                 ),
-                (self.signals.look.as_ref().map(AsFd::as_fd), PollFlags::IN),
+                (
+                    self.signals.state_changed.as_ref().map(AsFd::as_fd),
+                    PollFlags::IN,
+                ),
                 (mounts, PollFlags::PRI),
                 (swaps, PollFlags::PRI),
                 (front, PollFlags::HUP),
@@ -216,36 +219,36 @@ impl Keeper {
                 supplier_ended,
                 terminated,
                 shutting_down,
-                must_look,
+                has_state_changed,
                 mounts_changed,
                 swaps_changed,
                 hung_up,
             ] = watched.map(|fd| !fd.revents().is_empty());
             self.commands.note_changes(mounts_changed, swaps_changed);
             if terminated {
-                return Event::Terminated;
+                return KeeperEvent::Terminated;
             }
             if worker_ended {
-                return Event::WorkerEnded;
+                return KeeperEvent::WorkerEnded;
             }
             // The driver has dropped its socket, so the worker will exit. Even that takes memory, and there
             // may be no free page at all.
             if hung_up && front.take().is_some() {
-                self.order(Order::Feed { may_kill: true });
+                self.order(SupplierOrder::Feed { may_kill: true });
                 is_readable(worker, None);
-                return Event::WorkerEnded;
+                return KeeperEvent::WorkerEnded;
             }
             if standby_ended || supplier_ended || lacks_helper {
-                return Event::HelperEnded;
+                return KeeperEvent::HelperEnded;
             }
             if shutting_down && self.signals.shut_down.take().is_some() {
                 self.commands.start_removal(&self.record, "--once-unused");
             }
-            if must_look {
-                self.signals.clear_look();
+            if has_state_changed {
+                self.signals.clear_state_changed();
                 // The store may have grown. The next worker then needs more ballast for its page tables.
-                self.order(Order::Hold);
-                if self.state.is_set(Field::SwapHeaderIsNew) {
+                self.order(SupplierOrder::Hold);
+                if self.state.is_set(StateField::SwapHeaderIsNew) {
                     self.commands.want_recovery();
                 }
             }
@@ -255,7 +258,7 @@ impl Keeper {
     /// Prevents hibernation for as long as a bare device is in use as swap.
     fn follow_swap_use(&mut self) {
         let ban = self.hibernation_ban.take();
-        if self.state.is_set(Field::IsSwappedOn) {
+        if self.state.is_set(StateField::IsSwappedOn) {
             self.hibernation_ban = ban.or_else(|| process::forbid_hibernation().ok());
         }
     }
@@ -268,9 +271,9 @@ impl Keeper {
     /// be serving.
     ///
     /// Returns `None` in the keeper. In a newly forked standby, it returns `Some` once that has taken over.
-    fn mend_helpers(&mut self) -> Option<Forked> {
-        self.mend_supplier();
-        self.order(Order::Hold);
+    fn restart_helpers(&mut self) -> Option<Forked> {
+        self.restart_supplier();
+        self.order(SupplierOrder::Hold);
         let mut forked = None;
         if self.standby.as_ref().is_none_or(has_ended) {
             self.standby = None;
@@ -289,7 +292,7 @@ impl Keeper {
         forked
     }
 
-    fn mend_supplier(&mut self) {
+    fn restart_supplier(&mut self) {
         let has_supplier = (self.supplier.as_ref()).is_some_and(|it| !has_ended(&it.process));
         if has_supplier || !self.record.is_swap() {
             return;
@@ -313,13 +316,13 @@ impl Keeper {
         std::thread::sleep(RETRY_PAUSE);
     }
 
-    fn order(&self, order: Order) {
+    fn order(&self, order: SupplierOrder) {
         self.supplier
             .iter()
             .for_each(|supplier| supplier.order(order));
     }
 
-    fn order_and_wait(&self, order: Order, stop: impl Fn() -> bool) {
+    fn order_and_wait(&self, order: SupplierOrder, stop: impl Fn() -> bool) {
         self.order(order);
         self.supplier
             .iter()
@@ -327,7 +330,7 @@ impl Keeper {
     }
 
     /// The front end's descriptor, if it is of a kind that the kernel's driver may drop.
-    fn losable_fd(&self) -> Option<BorrowedFd<'static>> {
+    fn droppable_frontend_fd(&self) -> Option<BorrowedFd<'static>> {
         let may_lose = self.record.route.frontend().may_lose_fd();
         process::inherited(self.record.fds.front)
             .ok()
@@ -337,14 +340,14 @@ impl Keeper {
     /// In the old keeper: waits while an upgrade's new keeper starts its worker. If that succeeds, the new
     /// keeper kills this process. True if the upgrade left neither a keeper nor a worker, so that we must
     /// resume.
-    fn outlasts_upgrade(&mut self) -> bool {
+    fn must_resume_after_upgrade(&mut self) -> bool {
         let (began, patience) = (Instant::now(), UPGRADE_TIMEOUT + GRACE);
         // Open the pidfd now, because a dead worker's process id may be reused during the wait.
         let first = (
-            self.state.get(Field::WorkerPid),
-            self.watch(Field::WorkerPid),
+            self.state.get(StateField::WorkerPid),
+            self.watch(StateField::WorkerPid),
         );
-        if let Some(successor) = self.watch(Field::KeeperPid)
+        if let Some(successor) = self.watch(StateField::KeeperPid)
             && !is_readable(&successor, Some(patience))
         {
             // A keeper that is stuck in the kernel may not exit yet, but it will never run our code again.
@@ -352,21 +355,23 @@ impl Keeper {
             is_readable(&successor, Some(GRACE));
         }
         let worker = match first {
-            (pid, worker) if pid == self.state.get(Field::WorkerPid) => worker,
-            _ => self.watch(Field::WorkerPid),
+            (pid, worker) if pid == self.state.get(StateField::WorkerPid) => worker,
+            _ => self.watch(StateField::WorkerPid),
         };
         // A worker that serves can start a keeper for itself. Until it serves, it depends on this keeper.
-        worker.is_none_or(|worker| !self.settles(&worker, patience.saturating_sub(began.elapsed())))
+        worker.is_none_or(|worker| {
+            !self.wait_until_serving(&worker, patience.saturating_sub(began.elapsed()))
+        })
     }
 
     /// Waits until a worker that another keeper has forked serves, and has ballast freed for it meanwhile.
     /// Kills the worker if it takes longer than `patience`. False if the worker has exited.
-    fn settles(&self, worker: &OwnedFd, patience: Duration) -> bool {
+    fn wait_until_serving(&self, worker: &OwnedFd, patience: Duration) -> bool {
         let began = Instant::now();
-        if !self.state.is_settled() {
-            self.order(Order::Feed { may_kill: true });
+        if !self.state.latest_worker_has_served() {
+            self.order(SupplierOrder::Feed { may_kill: true });
         }
-        while !self.state.is_settled() && !is_readable(worker, Some(SETTLE_POLL)) {
+        while !self.state.latest_worker_has_served() && !is_readable(worker, Some(SETTLE_POLL)) {
             if began.elapsed() >= patience {
                 let _ = pidfd_send_signal(worker, Signal::KILL);
             }
@@ -375,7 +380,7 @@ impl Keeper {
     }
 
     /// Opens a pidfd of the process whose id is in the field `process`.
-    fn watch(&self, process: Field) -> Option<OwnedFd> {
+    fn watch(&self, process: StateField) -> Option<OwnedFd> {
         process::watch(self.state.get(process))
     }
 
@@ -393,7 +398,7 @@ impl Keeper {
     fn note_own_memory(&self) {
         let scratch = self.scratch.as_ref().map_or(0, |it| it.length() as u64);
         self.state
-            .set(Field::KeeperBytes, self.own_memory.bytes() + scratch);
+            .set(StateField::KeeperBytes, self.own_memory.bytes() + scratch);
     }
 }
 

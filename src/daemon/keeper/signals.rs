@@ -3,17 +3,17 @@
 use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 
-use crate::daemon::record::{LOOK_SIGNAL, Record, SHUTDOWN_SIGNAL};
+use crate::daemon::record::{Record, SHUTDOWN_SIGNAL, STATE_CHANGED_SIGNAL};
 
 /// Each socket becomes readable when its signal arrives. It is `None` if this device ignores the signal.
-pub struct Signals {
+pub struct KeeperSignals {
     /// SIGTERM, which ends an NBD export. A block device ignores it, and ends only through `remove`.
     pub terminate: Option<UnixStream>,
     pub shut_down: Option<UnixStream>,
-    pub look: Option<UnixStream>,
+    pub state_changed: Option<UnixStream>,
 }
 
-impl Signals {
+impl KeeperSignals {
     pub fn catch(record: &Record) -> io::Result<Self> {
         let catch = |wanted: bool, signal| -> io::Result<_> {
             if !wanted {
@@ -27,13 +27,13 @@ impl Signals {
         Ok(Self {
             terminate: catch(!is_block_device, libc::SIGTERM)?,
             shut_down: catch(record.ends_at_shutdown, SHUTDOWN_SIGNAL)?,
-            look: catch(is_block_device, LOOK_SIGNAL)?,
+            state_changed: catch(is_block_device, STATE_CHANGED_SIGNAL)?,
         })
     }
 
     /// Empties the `state_changed` socket. Call it only while that socket is readable, or it blocks.
-    pub fn clear_look(&mut self) {
-        if let Some(signals) = &mut self.look {
+    pub fn clear_state_changed(&mut self) {
+        if let Some(signals) = &mut self.state_changed {
             let _ = signals.read(&mut [0; 64]);
         }
     }

@@ -9,16 +9,16 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
-use super::supplier::Order;
+use super::supplier::SupplierOrder;
 use super::{Keeper, OwnMemory};
-use crate::daemon::shared_state::Field;
+use crate::daemon::shared_state::StateField;
 use crate::daemon::startup::UPGRADE_TIMEOUT;
 use crate::daemon::{apart, log};
 use crate::sys::process::{self, is_readable};
 use crate::sys::title;
 
 /// How often a wait for one process is interrupted to check on the others.
-const LOOK_AGAIN: Duration = Duration::from_millis(100);
+const RECHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The process in which [`Keeper::fork_standby`] has returned.
 pub enum Forked {
@@ -38,8 +38,8 @@ impl Keeper {
         drop(say_ready);
         let standby = pidfd_open(pid, PidfdFlags::empty())?;
         // The standby's page faults may wait for swap. So stop waiting for the standby if the worker exits.
-        let worker = self.watch(Field::WorkerPid);
-        while !is_readable(&ready, Some(LOOK_AGAIN))
+        let worker = self.watch(StateField::WorkerPid);
+        while !is_readable(&ready, Some(RECHECK_INTERVAL))
             && !worker.as_ref().is_none_or(process::has_ended)
         {}
         Ok(Forked::Keeper(standby))
@@ -49,7 +49,7 @@ impl Keeper {
     /// that the standby is ready.
     fn stand_by(&mut self, say_ready: impl Sized) -> Forked {
         let own_pid = getpid().as_raw_pid() as u64;
-        self.state.set(Field::StandbyPid, own_pid);
+        self.state.set(StateField::StandbyPid, own_pid);
         apart::rename(c"dense-standby", &self.record.name);
         apart::leave_own_cgroup();
         // Open the pidfd now, because there may be no memory for it during a takeover.
@@ -58,17 +58,20 @@ impl Keeper {
             process::exit(1)
         };
         self.own_memory = OwnMemory::open();
-        self.state.set(Field::StandbyBytes, self.own_memory.bytes());
+        self.state
+            .set(StateField::StandbyBytes, self.own_memory.bytes());
         drop(say_ready);
 
         let keeper = std::mem::replace(&mut self.own_pidfd, own_pidfd);
         is_readable(&keeper, None);
-        if self.state.get(Field::KeeperPid) != self.own_pid && !self.outlives_successor(own_pid) {
+        if self.state.get(StateField::KeeperPid) != self.own_pid
+            && !self.must_replace_successor(own_pid)
+        {
             process::exit(0);
         }
-        self.order(Order::MakeRoom { may_kill: true });
+        self.order(SupplierOrder::MakeRoom { may_kill: true });
         self.own_pid = own_pid;
-        self.state.set(Field::KeeperPid, own_pid);
+        self.state.set(StateField::KeeperPid, own_pid);
         (self.is_successor, self.standby) = (false, None);
         self.has_taken_over = true;
         Forked::Standby
@@ -76,16 +79,16 @@ impl Keeper {
 
     /// Waits while an upgrade's new keeper starts. True if that keeper dies before it has a standby of its
     /// own, so that this standby must take over.
-    fn outlives_successor(&self, own_pid: u64) -> bool {
+    fn must_replace_successor(&self, own_pid: u64) -> bool {
         let began = Instant::now();
-        let successor = self.watch(Field::KeeperPid);
-        let is_needed = || self.state.get(Field::StandbyPid) == own_pid;
+        let successor = self.watch(StateField::KeeperPid);
+        let is_needed = || self.state.get(StateField::StandbyPid) == own_pid;
         // The wait is bounded, because a keeper of an older release never creates a standby, and this
         // standby must not take over from such a keeper later.
         while is_needed() && began.elapsed() < UPGRADE_TIMEOUT {
             if successor
                 .as_ref()
-                .is_none_or(|it| is_readable(it, Some(LOOK_AGAIN)))
+                .is_none_or(|it| is_readable(it, Some(RECHECK_INTERVAL)))
             {
                 return is_needed();
             }

@@ -7,15 +7,15 @@ use std::sync::Arc;
 use anyhow::{Context, bail};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
-use super::signals::Signals;
+use super::signals::KeeperSignals;
 use super::standby::Forked;
-use super::supplier::Order;
+use super::supplier::SupplierOrder;
 use super::{Keeper, OwnMemory};
 use crate::daemon::ballast::Ballast;
 use crate::daemon::boost::Boost;
 use crate::daemon::commands::Commands;
 use crate::daemon::record::{Record, SHUTDOWN_SIGNAL};
-use crate::daemon::shared_state::{Field, SharedState};
+use crate::daemon::shared_state::{SharedState, StateField};
 use crate::daemon::startup::READY;
 use crate::daemon::worker;
 use crate::store::SharedRegion;
@@ -37,19 +37,19 @@ pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
     keeper.lock_in_ram()?;
     let worker = match role {
         ["first", ..] => {
-            keeper.state.set(Field::KeeperPid, keeper.own_pid);
+            keeper.state.set(StateField::KeeperPid, keeper.own_pid);
             // The device has served before, so all its processes were killed, and its cgroup may be gone.
-            if keeper.state.is_set(Field::WorkersServed) {
+            if keeper.state.is_set(StateField::WorkersServed) {
                 keeper.commands.want_recovery();
             }
             keeper.fork_worker(None)?
         }
         ["replace", ..] => {
-            keeper.state.set(Field::KeeperPid, keeper.own_pid);
+            keeper.state.set(StateField::KeeperPid, keeper.own_pid);
             starter()?
         }
         ["succeed", ..] => {
-            (keeper.is_successor, keeper.predecessor) = (true, keeper.watch(Field::KeeperPid));
+            (keeper.is_successor, keeper.predecessor) = (true, keeper.watch(StateField::KeeperPid));
             starter()?
         }
         _ => bail!("this denseram does not know the role {role:?}"),
@@ -57,9 +57,9 @@ pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
     keeper.fill_ballast(&worker);
     if !keeper.is_successor
         && !has_ended(&worker)
-        && let Some(Forked::Standby) = keeper.mend_helpers()
+        && let Some(Forked::Standby) = keeper.restart_helpers()
     {
-        let worker = keeper.watch(Field::WorkerPid);
+        let worker = keeper.watch(StateField::WorkerPid);
         keeper.keep(worker);
         return Ok(());
     }
@@ -92,7 +92,7 @@ impl Keeper {
             protected.context(
                 "swap needs CAP_SYS_RESOURCE, to be safe from reclaim and the OOM killer",
             )?;
-            process::set_real_time(worker::SUPPORTING);
+            process::set_real_time(worker::SUPPORT_PRIORITY);
         }
         let plan = record.plan(&state.0);
         let scratch = || -> io::Result<_> {
@@ -110,7 +110,7 @@ impl Keeper {
                 .context("denseram needs Linux 5.10 or later")?,
             own_memory: OwnMemory::open(),
             command_line: title::command_line()?,
-            signals: Signals::catch(&record)?,
+            signals: KeeperSignals::catch(&record)?,
             commands: Commands::new(&record)?,
             standby: None,
             supplier: None,
@@ -142,9 +142,9 @@ impl Keeper {
     /// Waits until the supplier holds enough ballast for the next worker. It returns early if `worker`
     /// exits, or must exit because the driver has dropped its socket.
     fn fill_ballast(&mut self, worker: &OwnedFd) {
-        let front = self.losable_fd();
-        self.mend_supplier();
-        self.order_and_wait(Order::Hold, || {
+        let front = self.droppable_frontend_fd();
+        self.restart_supplier();
+        self.order_and_wait(SupplierOrder::Hold, || {
             has_ended(worker) || front.is_some_and(is_hung_up)
         });
     }

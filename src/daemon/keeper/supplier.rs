@@ -21,8 +21,8 @@ use super::{Keeper, OwnMemory};
 use crate::daemon::ballast::{Ballast, POLL_INTERVAL};
 use crate::daemon::memory_plan::MemoryPlan;
 use crate::daemon::record::Record;
-use crate::daemon::shared_state::{Field, SharedState};
-use crate::daemon::worker::{SERVING, SUPPORTING};
+use crate::daemon::shared_state::{SharedState, StateField};
+use crate::daemon::worker::{SERVING_PRIORITY, SUPPORT_PRIORITY};
 use crate::daemon::{apart, log, may_kill, start_oom_killer};
 use crate::pressure::tuning::{BETWEEN_KILLS, KILL_AFTER_WITHOUT_WORKER};
 use crate::sys::event_fd::EventFd;
@@ -49,7 +49,7 @@ const SERIAL: u64 = 8;
 
 /// What the supplier should do until it gets the next order.
 #[derive(Clone, Copy)]
-pub enum Order {
+pub enum SupplierOrder {
     /// Allocate and hold as much ballast as the next worker will need.
     Hold,
     /// Free ballast whenever real-time threads cannot get memory. The order counts as done once they can.
@@ -60,7 +60,7 @@ pub enum Order {
 }
 
 /// The memory and the event that the keeper and the supplier share.
-struct Channel {
+struct SupplierChannel {
     words: KernelWords,
     wake_up: EventFd,
 }
@@ -68,18 +68,18 @@ struct Channel {
 /// The keeper's handle to its supplier.
 pub struct Supplier {
     pub process: OwnedFd,
-    channel: Channel,
+    channel: SupplierChannel,
     /// The supplier exits once both the keeper and the standby have closed this pipe.
     _lifeline: PipeWriter,
 }
 
 impl Supplier {
     /// Sends an order. This neither allocates nor waits.
-    pub fn order(&self, order: Order) {
+    pub fn order(&self, order: SupplierOrder) {
         let bits = match order {
-            Order::Hold => 0,
-            Order::MakeRoom { may_kill } => SUPPLIES + KILLS * u64::from(may_kill),
-            Order::Feed { may_kill } => SUPPLIES + TRICKLES + KILLS * u64::from(may_kill),
+            SupplierOrder::Hold => 0,
+            SupplierOrder::MakeRoom { may_kill } => SUPPLIES + KILLS * u64::from(may_kill),
+            SupplierOrder::Feed { may_kill } => SUPPLIES + TRICKLES + KILLS * u64::from(may_kill),
         };
         let next = |last: u64| (last / SERIAL + 1) * SERIAL + bits;
         self.channel.words[ORDERED].update(SeqCst, SeqCst, next);
@@ -104,7 +104,7 @@ impl Supplier {
 impl Keeper {
     /// Forks a supplier, which holds no ballast until it is ordered to.
     pub(super) fn fork_supplier(&mut self) -> anyhow::Result<Supplier> {
-        let channel = Channel {
+        let channel = SupplierChannel {
             words: KernelWords::shared_with_children(FLOOR + 1)?,
             wake_up: EventFd::new()?,
         };
@@ -116,7 +116,7 @@ impl Keeper {
                 apart::rename(c"dense-supplier", &self.record.name);
                 apart::leave_own_cgroup();
                 if self.lock_in_ram().is_ok() {
-                    Process::new(&self.record, &self.state, channel, lifeline).run();
+                    SupplierProcess::new(&self.record, &self.state, channel, lifeline).run();
                 }
             })
         };
@@ -129,20 +129,20 @@ impl Keeper {
 }
 
 /// The state of the supplier process.
-struct Process<'a> {
+struct SupplierProcess<'a> {
     record: &'a Record,
     state: &'a SharedState,
-    channel: Channel,
+    channel: SupplierChannel,
     lifeline: PipeReader,
     ballast: Ballast,
     own_memory: OwnMemory,
 }
 
-impl<'a> Process<'a> {
+impl<'a> SupplierProcess<'a> {
     fn new(
         record: &'a Record,
         state: &'a SharedState,
-        channel: Channel,
+        channel: SupplierChannel,
         lifeline: PipeReader,
     ) -> Self {
         Self {
@@ -177,20 +177,20 @@ impl<'a> Process<'a> {
 
     fn hold(&mut self, order: u64) {
         let bytes = MemoryPlan::ballast_for(
-            self.state.get(Field::WorkerBytes),
+            self.state.get(StateField::WorkerBytes),
             self.state.0.mapped_bytes(),
         );
         let (channel, lifeline) = (&self.channel, &self.lifeline);
-        process::set_real_time(SUPPORTING);
+        process::set_real_time(SUPPORT_PRIORITY);
         self.ballast.resize(bytes, || {
-            channel.is_over(order, lifeline, Some(Duration::ZERO))
+            channel.is_superseded(order, lifeline, Some(Duration::ZERO))
         });
         // A worker that is short of memory spins. Run above its priority, so that we still get the CPU.
-        process::set_real_time(SERVING + 1);
+        process::set_real_time(SERVING_PRIORITY + 1);
         self.state
-            .set(Field::SupplierBytes, self.own_memory.bytes());
+            .set(StateField::SupplierBytes, self.own_memory.bytes());
         self.report_done(order);
-        while !channel.is_over(order, lifeline, None) {}
+        while !channel.is_superseded(order, lifeline, None) {}
     }
 
     /// Frees ballast until the next order arrives. True if it has started the OOM killer.
@@ -199,7 +199,7 @@ impl<'a> Process<'a> {
         // Count down by poll intervals and not by the clock, so that a suspend does not count as waiting.
         let mut until_kill = KILL_AFTER_WITHOUT_WORKER;
         let (mut trickled, mut has_killed) = (Instant::now(), false);
-        process::set_real_time(SERVING + 1);
+        process::set_real_time(SERVING_PRIORITY + 1);
         loop {
             self.ballast.drop_as_needed();
             if order & TRICKLES != 0 && trickled.elapsed() >= TRICKLE_INTERVAL {
@@ -210,14 +210,17 @@ impl<'a> Process<'a> {
                 true => SLOW_POLL_INTERVAL,
                 false => POLL_INTERVAL,
             };
-            if !(may_kill && self.ballast.is_spent_in_vain()) {
+            if !(may_kill && self.ballast.is_exhausted()) {
                 until_kill = KILL_AFTER_WITHOUT_WORKER;
                 self.report_done(order);
             } else if until_kill.is_zero() {
                 has_killed |= start_oom_killer(self.record, self.state);
                 until_kill = BETWEEN_KILLS;
             }
-            if self.channel.is_over(order, &self.lifeline, Some(pause)) {
+            if self
+                .channel
+                .is_superseded(order, &self.lifeline, Some(pause))
+            {
                 return has_killed;
             }
             until_kill = until_kill.saturating_sub(pause);
@@ -230,10 +233,10 @@ impl<'a> Process<'a> {
     }
 }
 
-impl Channel {
+impl SupplierChannel {
     /// Waits up to `limit`. True if a newer order has replaced `order`, or both the keeper and the standby
     /// have exited.
-    fn is_over(&self, order: u64, lifeline: &PipeReader, limit: Option<Duration>) -> bool {
+    fn is_superseded(&self, order: u64, lifeline: &PipeReader, limit: Option<Duration>) -> bool {
         let is_replaced = || self.words[ORDERED].load(SeqCst) != order;
         let lifeline = lifeline.as_fd();
         is_replaced()

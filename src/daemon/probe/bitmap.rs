@@ -26,12 +26,12 @@ pub(super) fn words_for(bytes: u64) -> usize {
     (bytes / page_size() as u64).div_ceil(64) as usize
 }
 
-pub struct Bitmap {
+pub struct ProbeBitmap {
     array: KernelWords,
     swept: Option<KernelWords>,
 }
 
-impl Bitmap {
+impl ProbeBitmap {
     pub fn map(array: BorrowedFd, swept: Option<BorrowedFd>, bytes: u64) -> io::Result<Self> {
         let words = words_for(bytes);
         Ok(Self {
@@ -47,7 +47,7 @@ impl Bitmap {
     }
 }
 
-impl Marks for Arc<Bitmap> {
+impl Marks for Arc<ProbeBitmap> {
     fn bits(&self) -> &[AtomicU64] {
         &self.array[BITS..]
     }

@@ -79,7 +79,7 @@ impl Hook {
 /// How the probe tells our swap area from others. The hook gets only a swap type (the area's index in the
 /// kernel), and the kernel reuses those numbers.
 #[derive(Clone, Copy)]
-pub enum Identity {
+pub enum AreaIdentity {
     /// On every call, the probe follows pointers from the swap type to the area's block device. This needs
     /// BTF, and the address of the kernel's array of `areas`. `path` holds the offsets that lead from an
     /// area to its file, then its inode, then its device number.
@@ -102,7 +102,7 @@ const AREAS: &CStr = c"swap_info";
 pub struct Kernel {
     pub(super) arguments: [i16; 4],
     pub(super) hook: Hook,
-    pub(super) identity: Identity,
+    pub(super) identity: AreaIdentity,
 }
 
 impl Kernel {
@@ -149,13 +149,13 @@ impl Kernel {
                 offset("file", "f_inode")?,
                 offset("inode", "i_rdev")?,
             ];
-            Some(Identity::Followed { areas, path })
+            Some(AreaIdentity::Followed { areas, path })
         };
         let learned = || {
             let function = SWAPON_FUNCTIONS
                 .into_iter()
                 .find(|name| symbols.address(name).is_some())?;
-            Some(Identity::Learned { function })
+            Some(AreaIdentity::Learned { function })
         };
         let identity = followed().or_else(learned).context(
             "the probe cannot tell this device from other swap areas; use a kernel with CONFIG_ZSWAP (zswap itself may stay off)",

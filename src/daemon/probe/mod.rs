@@ -27,8 +27,8 @@ use anyhow::Context;
 use rustix::param::page_size;
 
 use self::bitmap::{ARMED, BITS, words_for};
-pub use self::bitmap::{Bitmap, Ring};
-use self::kernel::Identity;
+pub use self::bitmap::{ProbeBitmap, Ring};
+use self::kernel::AreaIdentity;
 pub use self::kernel::Kernel;
 use self::program::Atomic;
 use crate::sys::bpf;
@@ -79,7 +79,7 @@ impl Probe {
         let thread_name = String::from_iter(
             std::iter::repeat_with(fastrand::alphanumeric).take(program::NAME_BYTES),
         );
-        if let Identity::Learned { function } = kernel.identity {
+        if let AreaIdentity::Learned { function } = kernel.identity {
             events.push(program::learning(&thread_name, array.as_fd()).attach(function)?);
         }
         let probe = Self {
@@ -103,8 +103,8 @@ impl Probe {
     /// device. There, only [`as_arming_thread`] arms the probe.
     pub fn arm_for_any_swapon(&self, device: u64) {
         if self.kernel.follows_device() {
-            let as_the_kernel_has_it = rustix::fs::major(device) << 20 | rustix::fs::minor(device);
-            self.words[ARMED].store(as_the_kernel_has_it.into(), SeqCst);
+            let kernel_device_number = rustix::fs::major(device) << 20 | rustix::fs::minor(device);
+            self.words[ARMED].store(kernel_device_number.into(), SeqCst);
         }
     }
 }
@@ -113,7 +113,7 @@ impl Kernel {
     /// True if the probe can find a slot's block device by itself. Otherwise it must witness our own
     /// swapon.
     pub fn follows_device(&self) -> bool {
-        matches!(self.identity, Identity::Followed { .. })
+        matches!(self.identity, AreaIdentity::Followed { .. })
     }
 }
 

@@ -8,8 +8,8 @@ use std::os::fd::BorrowedFd;
 use rustix::param::page_size;
 
 use super::bitmap::{ARMED, BITS, PENDING};
-use super::kernel::{Hook, Identity, Kernel};
-use crate::sys::bpf::{self, FRAME, Helper, If, Op, Program};
+use super::kernel::{AreaIdentity, Hook, Kernel};
+use crate::sys::bpf::{self, BpfHelper, BpfOp, FRAME, If, Program};
 
 /// A swap entry holds the slot's offset in this many low bits, and the swap type above them.
 const TYPE_SHIFT: i32 = 58;
@@ -46,22 +46,22 @@ pub fn marking(
     take_arguments(&mut code, kernel);
     code.exit_if(TYPE, If::AtLeast, TYPES)
         .exit_if(LAST, If::AtLeast, slots as i32);
-    code.register(Op::Move, 1, LAST)
-        .register(Op::Subtract, 1, FIRST)
+    code.register(BpfOp::Move, 1, LAST)
+        .register(BpfOp::Subtract, 1, FIRST)
         .exit_if(1, If::AtLeast, slots as i32);
     exit_unless_ours(&mut code, kernel.identity, array);
     mark(&mut code, atomic, array);
     // The first mark since the last sweep wakes the worker.
-    look_up(code.constant(Op::Move, 1, PENDING as i32), array);
+    look_up(code.constant(BpfOp::Move, 1, PENDING as i32), array);
     code.load(1, 0, 0)
         .exit_if(1, If::Differs, 0)
-        .constant(Op::Move, 1, 1)
+        .constant(BpfOp::Move, 1, 1)
         .store(0, 0, 1);
     code.map(1, ring)
         .stack(2)
-        .constant(Op::Move, 3, 8)
-        .constant(Op::Move, 4, 0)
-        .call(Helper::RingOutput);
+        .constant(BpfOp::Move, 3, 8)
+        .constant(BpfOp::Move, 4, 0)
+        .call(BpfHelper::RingOutput);
     code
 }
 
@@ -73,17 +73,17 @@ pub fn learning(thread_name: &str, array: BorrowedFd) -> Program {
     let mut code = Program::default();
     code.load(TYPE, 1, bpf::ARGUMENTS.unwrap_or_default()[0])
         .low_half(TYPE)
-        .constant(Op::Add, TYPE, 1);
+        .constant(BpfOp::Add, TYPE, 1);
     code.stack(1)
-        .constant(Op::Move, 2, 8)
-        .call(Helper::ThreadName)
+        .constant(BpfOp::Move, 2, 8)
+        .call(BpfHelper::ThreadName)
         .load(SCRATCH, FRAME, -8);
-    look_up(code.constant(Op::Move, 1, ARMED as i32), array);
+    look_up(code.constant(BpfOp::Move, 1, ARMED as i32), array);
     code.wide(1, u64::from_ne_bytes(name))
-        .register(Op::Xor, 1, SCRATCH);
+        .register(BpfOp::Xor, 1, SCRATCH);
     let is_ours = code.jump_if(1, If::Equal, 0);
     code.load(1, 0, 0)
-        .register(Op::Xor, TYPE, 1)
+        .register(BpfOp::Xor, TYPE, 1)
         .exit_if(TYPE, If::Differs, 0);
     code.land(is_ours).store(0, 0, TYPE);
     code
@@ -97,15 +97,18 @@ fn take_arguments(code: &mut Program, kernel: &Kernel) {
         }
     };
     let split_entry = |code: &mut Program| {
-        code.register(Op::Move, FIRST, TYPE)
-            .constant(Op::Right, TYPE, TYPE_SHIFT);
-        code.constant(Op::Left, FIRST, 64 - TYPE_SHIFT)
-            .constant(Op::Right, FIRST, 64 - TYPE_SHIFT);
+        code.register(BpfOp::Move, FIRST, TYPE)
+            .constant(BpfOp::Right, TYPE, TYPE_SHIFT);
+        code.constant(BpfOp::Left, FIRST, 64 - TYPE_SHIFT).constant(
+            BpfOp::Right,
+            FIRST,
+            64 - TYPE_SHIFT,
+        );
     };
     let count_to_last = |code: &mut Program| {
         code.low_half(LAST)
-            .register(Op::Add, LAST, FIRST)
-            .constant(Op::Add, LAST, -1);
+            .register(BpfOp::Add, LAST, FIRST)
+            .constant(BpfOp::Add, LAST, -1);
     };
     match kernel.hook {
         Hook::ShadowRange => {
@@ -120,46 +123,46 @@ fn take_arguments(code: &mut Program, kernel: &Kernel) {
         Hook::Zswap => {
             load(code, &[TYPE]);
             split_entry(code);
-            code.register(Op::Move, LAST, FIRST);
+            code.register(BpfOp::Move, LAST, FIRST);
         }
         Hook::Cluster(layout) => {
             let (area, cluster, start) = (TYPE, FIRST, SCRATCH);
             load(code, &[area, cluster, start, LAST]);
-            read_kernel(code.register(Op::Move, 3, area), layout.area_clusters);
-            code.register(Op::Subtract, cluster, 3).constant(
-                Op::Divide,
+            read_kernel(code.register(BpfOp::Move, 3, area), layout.area_clusters);
+            code.register(BpfOp::Subtract, cluster, 3).constant(
+                BpfOp::Divide,
                 cluster,
                 layout.cluster as i32,
             );
-            code.constant(Op::Multiply, cluster, layout.table as i32 / 8)
+            code.constant(BpfOp::Multiply, cluster, layout.table as i32 / 8)
                 .low_half(start)
-                .register(Op::Add, FIRST, start);
+                .register(BpfOp::Add, FIRST, start);
             count_to_last(code);
-            read_kernel(code.register(Op::Move, 3, area), layout.area_type);
-            code.register(Op::Move, TYPE, 3)
-                .constant(Op::And, TYPE, 0xff);
+            read_kernel(code.register(BpfOp::Move, 3, area), layout.area_type);
+            code.register(BpfOp::Move, TYPE, 3)
+                .constant(BpfOp::And, TYPE, 0xff);
         }
     }
 }
 
-fn exit_unless_ours(code: &mut Program, identity: Identity, array: BorrowedFd) {
+fn exit_unless_ours(code: &mut Program, identity: AreaIdentity, array: BorrowedFd) {
     // Turn `TYPE` into the value that the `ARMED` word holds if this swap area is ours.
     match identity {
-        Identity::Followed { areas, path } => {
-            code.constant(Op::Left, TYPE, 3)
+        AreaIdentity::Followed { areas, path } => {
+            code.constant(BpfOp::Left, TYPE, 3)
                 .wide(3, areas)
-                .register(Op::Add, 3, TYPE);
+                .register(BpfOp::Add, 3, TYPE);
             for offset in [0].into_iter().chain(path) {
                 read_kernel(code, offset);
             }
-            code.register(Op::Move, TYPE, 3).low_half(TYPE)
+            code.register(BpfOp::Move, TYPE, 3).low_half(TYPE)
         }
-        Identity::Learned { .. } => code.constant(Op::Add, TYPE, 1),
+        AreaIdentity::Learned { .. } => code.constant(BpfOp::Add, TYPE, 1),
     };
-    look_up(code.constant(Op::Move, 1, ARMED as i32), array);
+    look_up(code.constant(BpfOp::Move, 1, ARMED as i32), array);
     code.load(0, 0, 0)
         .exit_if(0, If::Equal, 0)
-        .register(Op::Xor, TYPE, 0)
+        .register(BpfOp::Xor, TYPE, 0)
         .exit_if(TYPE, If::Differs, 0);
 }
 
@@ -169,52 +172,52 @@ fn mark(code: &mut Program, atomic: Atomic, array: BorrowedFd) {
     let (mask, word) = (SCRATCH, LAST);
     let set_bits = |code: &mut Program| {
         look_up(
-            code.register(Op::Move, 1, word)
-                .constant(Op::Add, 1, BITS as i32),
+            code.register(BpfOp::Move, 1, word)
+                .constant(BpfOp::Add, 1, BITS as i32),
             array,
         );
         match atomic {
             Atomic::Or => code.fetch_or(0, mask),
             Atomic::Add => code
                 .load(1, 0, 0)
-                .constant(Op::Xor, 1, -1)
-                .register(Op::And, mask, 1)
+                .constant(BpfOp::Xor, 1, -1)
+                .register(BpfOp::And, mask, 1)
                 .atomic_add(0, mask),
         };
     };
-    code.register(Op::Move, 1, LAST)
-        .constant(Op::And, 1, 63)
-        .constant(Op::Xor, 1, 63);
-    code.constant(Op::Move, mask, -1)
-        .register(Op::Right, mask, 1)
-        .constant(Op::Right, word, 6);
+    code.register(BpfOp::Move, 1, LAST)
+        .constant(BpfOp::And, 1, 63)
+        .constant(BpfOp::Xor, 1, 63);
+    code.constant(BpfOp::Move, mask, -1)
+        .register(BpfOp::Right, mask, 1)
+        .constant(BpfOp::Right, word, 6);
     let words_of_a_cluster = page_size() / size_of::<u64>() / 64;
     let mut at_first_word = Vec::new();
     for _ in 0..words_of_a_cluster {
-        code.register(Op::Move, 1, FIRST)
-            .constant(Op::Right, 1, 6)
-            .register(Op::Xor, 1, word);
+        code.register(BpfOp::Move, 1, FIRST)
+            .constant(BpfOp::Right, 1, 6)
+            .register(BpfOp::Xor, 1, word);
         at_first_word.push(code.jump_if(1, If::Equal, 0));
         set_bits(code);
-        code.constant(Op::Add, word, -1)
-            .constant(Op::Move, mask, -1);
+        code.constant(BpfOp::Add, word, -1)
+            .constant(BpfOp::Move, mask, -1);
     }
     for jump in at_first_word {
         code.land(jump);
     }
-    code.constant(Op::And, FIRST, 63)
-        .constant(Op::Move, 1, -1)
-        .register(Op::Left, 1, FIRST)
-        .register(Op::And, mask, 1);
+    code.constant(BpfOp::And, FIRST, 63)
+        .constant(BpfOp::Move, 1, -1)
+        .register(BpfOp::Left, 1, FIRST)
+        .register(BpfOp::And, mask, 1);
     set_bits(code);
 }
 
 /// Emits code that replaces the address in register 3 with the kernel's word at that address plus `offset`.
 fn read_kernel(code: &mut Program, offset: u32) {
-    code.constant(Op::Add, 3, offset as i32)
+    code.constant(BpfOp::Add, 3, offset as i32)
         .stack(1)
-        .constant(Op::Move, 2, 8);
-    code.call(Helper::ReadKernel)
+        .constant(BpfOp::Move, 2, 8);
+    code.call(BpfHelper::ReadKernel)
         .exit_if(0, If::Differs, 0)
         .load(3, FRAME, -8);
 }
@@ -222,5 +225,5 @@ fn read_kernel(code: &mut Program, offset: u32) {
 /// Emits code that points register 0 at the array's word whose index is in register 1.
 fn look_up(code: &mut Program, array: BorrowedFd) {
     code.store(FRAME, -8, 1).map(1, array).stack(2);
-    code.call(Helper::Lookup).exit_if(0, If::Equal, 0);
+    code.call(BpfHelper::Lookup).exit_if(0, If::Equal, 0);
 }

@@ -31,7 +31,7 @@ const PAUSE: Duration = Duration::from_millis(10);
 
 /// A swapped-out page: its slot, whether the test has freed it, and whether the probe has marked it.
 #[derive(Clone, Copy)]
-struct Sample {
+struct SwappedPage {
     swap_type: u64,
     slot: u64,
     is_freed: bool,
@@ -70,7 +70,7 @@ fn sample(
     pagemap: &File,
     pages: usize,
     pause: Duration,
-) -> anyhow::Result<Vec<Sample>> {
+) -> anyhow::Result<Vec<SwappedPage>> {
     let mut memory = Buffer::new(pages * page_size())?;
     // The kernel does not write out a page of zeros, so make each page nonzero.
     memory.chunks_mut(page_size()).for_each(|page| page[0] = 1);
@@ -93,7 +93,7 @@ fn sample(
     let to_sample = |(page, &entry)| {
         let entry = u64::from_ne_bytes(entry);
         let (is_swapped, slot) = (entry >> 62 & 1 == 1, entry << 9 >> 14);
-        is_swapped.then(|| Sample {
+        is_swapped.then(|| SwappedPage {
             swap_type: entry & 31,
             slot,
             is_freed: freed(0).iter().any(|run| run.contains(&(page % 8))),
@@ -108,7 +108,7 @@ fn sample(
 }
 
 /// Checks the marks of one swap area. The error says what is wrong with them.
-fn judge(samples: &[Sample]) -> Result<(), &'static str> {
+fn judge(samples: &[SwappedPage]) -> Result<(), &'static str> {
     const FEWEST: usize = 16;
     let count = |is_freed, is_marked| {
         samples
@@ -131,9 +131,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_false_mark_fails_it_and_so_does_silence() {
+    fn the_self_test_fails_on_one_false_mark_or_too_few_marks() {
         let judged = |marks: fn(u64) -> bool| {
-            let sample = |slot| Sample {
+            let sample = |slot| SwappedPage {
                 swap_type: 0,
                 slot,
                 is_freed: slot % 2 == 1,

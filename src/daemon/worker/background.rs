@@ -5,7 +5,7 @@ use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant, SystemTime};
 
 use super::refill::Refill;
-use super::{Device, SUPPORTING};
+use super::{SUPPORT_PRIORITY, WorkerState};
 use crate::pressure::tuning::MEASURE_EVERY;
 use crate::store::{Maintainer, Next};
 use crate::sys::machine::{self, RunQueue};
@@ -18,7 +18,7 @@ const PAUSE_PER_WORK: u32 = 4;
 /// The pause factor while programs want every CPU. It is finite, so that the work still ends eventually.
 const PAUSE_PER_WORK_WHEN_BUSY: u32 = 100;
 /// Dictionary training that is not urgent starts after this many samples in a row have found an idle CPU.
-const FREE_GLANCES: u64 = 3;
+const IDLE_CPU_SAMPLES: u64 = 3;
 /// The longest pause after one step. A step can seem very long if the machine was suspended during it.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
@@ -31,7 +31,7 @@ impl Background {
     }
 }
 
-pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<Background> {
+pub(super) fn start(device: &Arc<WorkerState>) -> anyhow::Result<Background> {
     let barrier = Arc::new(Barrier::new(3));
     let (maintainer, begun) = (
         Box::new(device.store.maintainer_with(None)?),
@@ -52,10 +52,10 @@ pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<Background> {
     Ok(Background(barrier))
 }
 
-fn maintain(device: &Device, mut maintainer: Box<Maintainer>, is_busy: impl Fn() -> bool) {
+fn maintain(device: &WorkerState, mut maintainer: Box<Maintainer>, is_busy: impl Fn() -> bool) {
     let (frames, waker) = (device.store.frames(), &device.store.signals().maintenance);
     let (mut measured, mut pause_ends) = (Instant::now(), Instant::now());
-    let mut free_glances = 0_u64;
+    let mut idle_cpu_samples = 0_u64;
     device.scheduler.set_priority(0);
     if device.record.is_swap() && device.store.has_flash() {
         device.spilling_thread.get_or_init(rustix::thread::gettid);
@@ -70,7 +70,7 @@ fn maintain(device: &Device, mut maintainer: Box<Maintainer>, is_busy: impl Fn()
         // spill, and programs could otherwise keep it from the CPU until writes timed out.
         if let Some(&thread) = device.spilling_thread.get() {
             let priority = if frames.room().is_low() {
-                SUPPORTING
+                SUPPORT_PRIORITY
             } else {
                 0
             };
@@ -85,10 +85,10 @@ fn maintain(device: &Device, mut maintainer: Box<Maintainer>, is_busy: impl Fn()
         let will_sleep = !matches!(next, Next::Now | Next::Soon);
         if measured == began {
             // One sample may fall in a moment when every program is waiting, so require several.
-            free_glances = if is_busy() { 0 } else { free_glances + 1 };
+            idle_cpu_samples = if is_busy() { 0 } else { idle_cpu_samples + 1 };
             device
                 .helper
-                .offer_training(free_glances >= if will_sleep { 1 } else { FREE_GLANCES });
+                .offer_training(idle_cpu_samples >= if will_sleep { 1 } else { IDLE_CPU_SAMPLES });
         }
         let look_again = (will_sleep || measured == began)
             .then(|| device.refresh_free_space())

@@ -14,13 +14,13 @@ use rustix::io::Errno;
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::{Pid, PidfdFlags, geteuid, getpid, pidfd_open};
 
-use super::limit::Limit;
-use super::{Device, KEEPER_RETRY, report};
+use super::limit::LimitLock;
+use super::{KEEPER_RETRY, WorkerState, report};
 use crate::daemon::log;
 use crate::daemon::probe::Ring;
-use crate::daemon::protocol::{self, MAX_REQUEST, Reply, Request, UNBOUNDED};
-use crate::daemon::shared_state::Field;
-use crate::daemon::startup::{self, Role};
+use crate::daemon::protocol::{self, ControlReply, ControlRequest, MAX_REQUEST, UNBOUNDED};
+use crate::daemon::shared_state::StateField;
+use crate::daemon::startup::{self, KeeperRole};
 use crate::serve::Server;
 use crate::store::{Algorithm, Job};
 use crate::sys::Unpoisoned;
@@ -54,12 +54,12 @@ pub struct ControlServer {
 /// A worker that has started, and is serving requests.
 pub struct Worker {
     control_server: ControlServer,
-    device: Arc<Device>,
+    device: Arc<WorkerState>,
     server: Box<dyn Server>,
 }
 
 impl ControlServer {
-    pub(super) fn new(device: &Device) -> anyhow::Result<Self> {
+    pub(super) fn new(device: &WorkerState) -> anyhow::Result<Self> {
         let fds = &device.record.fds;
         // Swap needs no trigger, because its writes reveal a memory shortage. Other devices also rely on
         // their writes if the kernel lacks this file.
@@ -85,7 +85,7 @@ impl ControlServer {
         })
     }
 
-    pub(super) fn open(self, device: Arc<Device>, server: Box<dyn Server>) -> Worker {
+    pub(super) fn open(self, device: Arc<WorkerState>, server: Box<dyn Server>) -> Worker {
         Worker {
             control_server: self,
             device,
@@ -113,9 +113,9 @@ impl ControlServer {
 
     fn start_keeper(
         &mut self,
-        device: &Device,
+        device: &WorkerState,
         program: Option<BorrowedFd>,
-        role: fn(i32) -> Role,
+        role: fn(i32) -> KeeperRole,
     ) -> anyhow::Result<Pid> {
         let program = program.unwrap_or(self.own_program.as_fd());
         startup::start_keeper(
@@ -184,7 +184,7 @@ impl Worker {
         }
         let started = self
             .control_server
-            .start_keeper(&self.device, None, Role::Replace);
+            .start_keeper(&self.device, None, KeeperRole::Replace);
         let name = &self.device.record.name;
         match started.and_then(|pid| Ok((pid, pidfd_open(pid, PidfdFlags::empty())?))) {
             Ok((pid, keeper)) => {
@@ -204,9 +204,9 @@ impl Worker {
     /// keeper.
     fn promoted_standby(&self) -> Option<OwnedFd> {
         let live = |field| process::watch(self.device.state.get(field)).filter(|it| !has_ended(it));
-        let standby = live(Field::StandbyPid);
+        let standby = live(StateField::StandbyPid);
         for _ in 0..TAKEOVER_PAUSES {
-            let keeper = live(Field::KeeperPid);
+            let keeper = live(StateField::KeeperPid);
             if keeper.is_some() || process::is_readable(standby.as_ref()?, Some(TAKEOVER_PAUSE)) {
                 return keeper;
             }
@@ -230,21 +230,22 @@ impl Worker {
                     WithDeadline(client, Instant::now() + CLIENT_TIMEOUT),
                     MAX_REQUEST,
                 );
-                let request = request
-                    .context("the device does not understand this request; `denseram upgrade` may help")?;
+                let request = request.context(
+                    "the device does not understand this request; `denseram upgrade` may help",
+                )?;
                 let reply = self.execute(&request, peer.pid)?;
-                succeeded = request == Request::Upgrade;
+                succeeded = request == ControlRequest::Upgrade;
                 Ok(reply)
             });
         let _ = client.set_write_timeout(Some(CLIENT_TIMEOUT));
         let _ = protocol::send(
             client,
-            &reply.unwrap_or_else(|error| Reply::Failed(format!("{error:#}"))),
+            &reply.unwrap_or_else(|error| ControlReply::Failed(format!("{error:#}"))),
         );
         succeeded
     }
 
-    fn execute(&mut self, request: &Request, peer: Pid) -> anyhow::Result<Reply> {
+    fn execute(&mut self, request: &ControlRequest, peer: Pid) -> anyhow::Result<ControlReply> {
         let device = &*self.device;
         let submitted = |reply| {
             device.helper.wake();
@@ -252,8 +253,10 @@ impl Worker {
             reply
         };
         Ok(match *request {
-            Request::Status => Reply::Status(Box::new(report::status(device, &*self.server))),
-            Request::Set {
+            ControlRequest::Status => {
+                ControlReply::Status(Box::new(report::status(device, &*self.server)))
+            }
+            ControlRequest::Set {
                 limit,
                 ref limit_formula,
                 ref algorithm,
@@ -265,28 +268,30 @@ impl Worker {
                 algorithm.as_deref(),
                 write_budget,
             )
-            .map(|()| Reply::Done)?,
-            Request::Compact => submitted(device.jobs.submit(Job::Compact)),
-            Request::Check => submitted(device.jobs.submit_check()),
-            Request::WriteBack { .. } if !device.store.has_flash() => bail!(NO_BACKING),
-            Request::WriteBack { idle_seconds } => submitted(
+            .map(|()| ControlReply::Done)?,
+            ControlRequest::Compact => submitted(device.jobs.submit(Job::Compact)),
+            ControlRequest::Check => submitted(device.jobs.submit_check()),
+            ControlRequest::WriteBack { .. } if !device.store.has_flash() => bail!(NO_BACKING),
+            ControlRequest::WriteBack { idle_seconds } => submitted(
                 device
                     .jobs
                     .submit(Job::WriteBack(Duration::from_secs(idle_seconds))),
             ),
-            Request::Progress { ticket } => device.jobs.progress(ticket),
-            Request::Upgrade => {
+            ControlRequest::Progress { ticket } => device.jobs.progress(ticket),
+            ControlRequest::Upgrade => {
                 let program = File::open(format!("/proc/{peer}/exe"))
                     .context("cannot open the new program")?;
-                let successor =
-                    self.control_server
-                        .start_keeper(device, Some(program.as_fd()), Role::Succeed);
-                let successor =
-                    successor.context("the upgrade is refused, and the old release keeps running")?;
+                let successor = self.control_server.start_keeper(
+                    device,
+                    Some(program.as_fd()),
+                    KeeperRole::Succeed,
+                );
+                let successor = successor
+                    .context("the upgrade is refused, and the old release keeps running")?;
                 device
                     .state
-                    .set(Field::KeeperPid, successor.as_raw_pid() as u64);
-                Reply::Done
+                    .set(StateField::KeeperPid, successor.as_raw_pid() as u64);
+                ControlReply::Done
             }
         })
     }
@@ -294,7 +299,7 @@ impl Worker {
 
 /// Applies all the requested changes, or none of them if one is invalid.
 fn set(
-    device: &Device,
+    device: &WorkerState,
     limit: Option<u64>,
     formula: Option<&str>,
     algorithm: Option<&str>,
@@ -308,7 +313,7 @@ fn set(
         .map_err(anyhow::Error::msg)?;
     ensure!(write_budget.is_none() || store.has_flash(), NO_BACKING);
     if let Some(Some(limit)) = limit {
-        Limit::check(device, limit)?;
+        LimitLock::check(device, limit)?;
     }
     limit.inspect(|&limit| device.limit.set(device, limit, formula));
     algorithm.inspect(|&algorithm| store.set_algorithm(algorithm));

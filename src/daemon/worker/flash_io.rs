@@ -19,7 +19,7 @@ const FIRST_TIMEOUT_TICKS: u32 = 25;
 /// The longest timeout for a transfer, in ticks (40 s).
 const LONGEST_TIMEOUT_TICKS: u32 = 200;
 
-enum Stage {
+enum TransferStage {
     Idle,
     Submitted(Transfer),
     Running,
@@ -28,21 +28,21 @@ enum Stage {
     Abandoned,
 }
 
-struct State {
-    stage: Stage,
+struct FlashIoState {
+    stage: TransferStage,
     timeout_ticks: u32,
 }
 
 pub struct FlashIo {
-    state: Mutex<State>,
+    state: Mutex<FlashIoState>,
     changed: Condvar,
 }
 
 impl FlashIo {
     pub fn new() -> Arc<Self> {
         Arc::new(Self {
-            state: Mutex::new(State {
-                stage: Stage::Idle,
+            state: Mutex::new(FlashIoState {
+                stage: TransferStage::Idle,
                 timeout_ticks: FIRST_TIMEOUT_TICKS,
             }),
             changed: Condvar::new(),
@@ -52,12 +52,14 @@ impl FlashIo {
     /// The thread's main loop.
     pub fn serve(&self) -> ! {
         loop {
-            let has_none = |state: &mut State| !matches!(state.stage, Stage::Submitted(_));
+            let has_none =
+                |state: &mut FlashIoState| !matches!(state.stage, TransferStage::Submitted(_));
             let mut state = self
                 .changed
                 .wait_while(self.state.lock().unpoisoned(), has_none)
                 .unpoisoned();
-            let Stage::Submitted(transfer) = std::mem::replace(&mut state.stage, Stage::Running)
+            let TransferStage::Submitted(transfer) =
+                std::mem::replace(&mut state.stage, TransferStage::Running)
             else {
                 continue;
             };
@@ -65,11 +67,11 @@ impl FlashIo {
             let result = transfer.run();
             let mut state = self.state.lock().unpoisoned();
             state.stage = match state.stage {
-                Stage::Abandoned => {
+                TransferStage::Abandoned => {
                     state.timeout_ticks = (2 * state.timeout_ticks).min(LONGEST_TIMEOUT_TICKS);
-                    Stage::Idle
+                    TransferStage::Idle
                 }
-                _ => Stage::Done(result),
+                _ => TransferStage::Done(result),
             };
             self.changed.notify_all();
         }
@@ -80,13 +82,14 @@ impl Executor for FlashIo {
     fn run(&self, transfer: Transfer, meanwhile: &dyn Fn()) -> io::Result<()> {
         let mut state = self.state.lock().unpoisoned();
         assert!(
-            matches!(state.stage, Stage::Idle),
+            matches!(state.stage, TransferStage::Idle),
             "a transfer is under way"
         );
-        state.stage = Stage::Submitted(transfer);
+        state.stage = TransferStage::Submitted(transfer);
         self.changed.notify_all();
         for _ in 0..state.timeout_ticks {
-            let is_pending = |state: &mut State| !matches!(state.stage, Stage::Done(_));
+            let is_pending =
+                |state: &mut FlashIoState| !matches!(state.stage, TransferStage::Done(_));
             state = self
                 .changed
                 .wait_timeout_while(state, TICK, is_pending)
@@ -99,15 +102,18 @@ impl Executor for FlashIo {
             meanwhile();
             state = self.state.lock().unpoisoned();
         }
-        match std::mem::replace(&mut state.stage, Stage::Idle) {
-            Stage::Done(result) => return result,
-            Stage::Running => state.stage = Stage::Abandoned,
+        match std::mem::replace(&mut state.stage, TransferStage::Idle) {
+            TransferStage::Done(result) => return result,
+            TransferStage::Running => state.stage = TransferStage::Abandoned,
             _ => {}
         }
         Err(Errno::TIMEDOUT.into())
     }
 
     fn is_stalled(&self) -> bool {
-        matches!(self.state.lock().unpoisoned().stage, Stage::Abandoned)
+        matches!(
+            self.state.lock().unpoisoned().stage,
+            TransferStage::Abandoned
+        )
     }
 }

@@ -11,23 +11,23 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use super::{Device, SUPPORTING};
+use super::{SUPPORT_PRIORITY, WorkerState};
 use crate::daemon::{PROGRAM, log};
-use crate::pressure::Scope;
+use crate::pressure::KillScope;
 use crate::store::{TRAINING_BYTES, Trainer};
 use crate::sys::process::Spawner;
 use crate::sys::waker::Waker;
 
 /// The handle through which other threads give work to the helper thread.
 #[derive(Default)]
-pub struct Helper {
+pub struct HelperHandle {
     waker: Waker,
     killed_in_machine: AtomicBool,
     cgroup_is_stuck: AtomicBool,
     processor_is_free: AtomicBool,
 }
 
-impl Helper {
+impl HelperHandle {
     /// Makes the helper thread check for a job, and whether training is due.
     pub fn wake(&self) {
         self.waker.wake();
@@ -39,16 +39,16 @@ impl Helper {
         self.wake();
     }
 
-    pub fn note_kill(&self, scope: Scope) {
+    pub fn note_kill(&self, scope: KillScope) {
         match scope {
-            Scope::Machine => self.killed_in_machine.store(true, SeqCst),
-            Scope::Cgroup => self.cgroup_is_stuck.store(true, SeqCst),
+            KillScope::Machine => self.killed_in_machine.store(true, SeqCst),
+            KillScope::Cgroup => self.cgroup_is_stuck.store(true, SeqCst),
         }
         self.wake();
     }
 }
 
-struct Thread {
+struct HelperThread {
     trainer: Trainer,
     /// `spawner` starts programs that end with the worker, and `detached_spawner` those that must outlive
     /// it.
@@ -57,8 +57,8 @@ struct Thread {
     program: File,
 }
 
-pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<()> {
-    let mut thread = Thread {
+pub(super) fn start(device: &Arc<WorkerState>) -> anyhow::Result<()> {
+    let mut thread = HelperThread {
         trainer: device.store.trainer()?,
         spawner: Spawner::for_dependent_programs()?,
         detached_spawner: Spawner::new()?,
@@ -69,7 +69,7 @@ pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<()> {
 
 /// Logs a kill, or starts the process that relieves a stuck cgroup. Both may block, so the thread that
 /// decided on the kill must not do them.
-fn follow_up_kills(device: &Device, spawner: &mut Spawner, program: &File) {
+fn follow_up_kills(device: &WorkerState, spawner: &mut Spawner, program: &File) {
     let (helper, name) = (&device.helper, &device.record.name);
     if helper.killed_in_machine.swap(false, SeqCst) {
         let why = "swap is full and nothing more can be compressed or spilled";
@@ -91,9 +91,9 @@ fn follow_up_kills(device: &Device, spawner: &mut Spawner, program: &File) {
     }
 }
 
-impl Thread {
-    fn run(&mut self, device: &Device) {
-        device.scheduler.set_priority(SUPPORTING);
+impl HelperThread {
+    fn run(&mut self, device: &WorkerState) {
+        device.scheduler.set_priority(SUPPORT_PRIORITY);
         loop {
             device.helper.waker.wait(None);
             follow_up_kills(device, &mut self.detached_spawner, &self.program);
@@ -104,7 +104,7 @@ impl Thread {
         }
     }
 
-    fn check(&mut self, device: &Device) {
+    fn check(&mut self, device: &WorkerState) {
         // Writes are paused while the invariants are checked, so do that at real-time priority. Reading all
         // pages takes long, so do that at normal priority, and let programs run.
         let violation = device.store.violation();
@@ -116,13 +116,13 @@ impl Thread {
                 follow_up_kills(device, &mut self.detached_spawner, &self.program);
             })
         });
-        device.scheduler.set_priority(SUPPORTING);
+        device.scheduler.set_priority(SUPPORT_PRIORITY);
         device
             .jobs
             .note_checked(violation, report.unwrap_or_default());
     }
 
-    fn train_if_wanted(&mut self, device: &Device) {
+    fn train_if_wanted(&mut self, device: &WorkerState) {
         let for_job = device.jobs.wants_training();
         let wanted = if for_job {
             self.trainer.is_worth_a_try()
@@ -138,7 +138,7 @@ impl Thread {
             // spin in reclaim and keep maintenance from the CPU.
             device.scheduler.set_priority(0);
             self.train(device.record.is_swap() && self.trainer.is_urgent());
-            device.scheduler.set_priority(SUPPORTING);
+            device.scheduler.set_priority(SUPPORT_PRIORITY);
             device.monitor.set_aside(device, 0);
         }
         if for_job {

@@ -3,16 +3,16 @@
 
 use std::sync::{Mutex, MutexGuard};
 
-use crate::daemon::protocol::{CheckReport, Reply};
-use crate::store::{FlashStop, Job, Maintainer, Progress, ReadReport};
+use crate::daemon::protocol::{CheckReport, ControlReply};
+use crate::store::{FlashStop, Job, JobProgress, Maintainer, ReadReport};
 use crate::sys::Unpoisoned;
 
 /// How many finished jobs keep their results. A new job may be submitted before the previous job's client
 /// has asked for its result.
-const REMEMBERED: usize = 32;
+const REMEMBERED_JOBS: usize = 32;
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Stage {
+enum JobStage {
     #[default]
     None,
     /// `compact` first tries to train a better dictionary.
@@ -28,51 +28,51 @@ enum Stage {
 }
 
 #[derive(Default)]
-struct State {
-    stage: Stage,
+struct JobTable {
+    stage: JobStage,
     ticket: u64,
     /// The ticket numbers and final stages of earlier jobs.
-    earlier: [(u64, Stage); REMEMBERED],
+    earlier: [(u64, JobStage); REMEMBERED_JOBS],
 }
 
 /// The worker's jobs, of which only one runs at a time.
 #[derive(Default)]
-pub struct Jobs(Mutex<State>);
+pub struct Jobs(Mutex<JobTable>);
 
 impl Jobs {
-    pub fn submit(&self, job: Job) -> Reply {
+    pub fn submit(&self, job: Job) -> ControlReply {
         self.start(if job == Job::Compact {
-            Stage::Training
+            JobStage::Training
         } else {
-            Stage::Queued(job)
+            JobStage::Queued(job)
         })
     }
 
-    pub fn submit_check(&self) -> Reply {
-        self.start(Stage::Checking(0))
+    pub fn submit_check(&self) -> ControlReply {
+        self.start(JobStage::Checking(0))
     }
 
-    fn start(&self, first: Stage) -> Reply {
+    fn start(&self, first: JobStage) -> ControlReply {
         let mut state = self.state();
         if !matches!(
             state.stage,
-            Stage::None | Stage::Ended(_) | Stage::Checked(..)
+            JobStage::None | JobStage::Ended(_) | JobStage::Checked(..)
         ) {
-            return Reply::AskAgain;
+            return ControlReply::AskAgain;
         }
         let last = (state.ticket, state.stage);
-        state.earlier[last.0 as usize % REMEMBERED] = last;
+        state.earlier[last.0 as usize % REMEMBERED_JOBS] = last;
         // Tickets start from the process id, so that after a crash a client's old ticket matches no job of
         // the new worker.
         state.ticket = (state.ticket + 1).max(u64::from(std::process::id()) << 24);
         state.stage = first;
-        Reply::Underway {
+        ControlReply::Underway {
             ticket: state.ticket,
             thousandths: 0,
         }
     }
 
-    pub fn progress(&self, ticket: u64) -> Reply {
+    pub fn progress(&self, ticket: u64) -> ControlReply {
         let state = self.state();
         let mut known = state
             .earlier
@@ -80,25 +80,27 @@ impl Jobs {
             .chain([(state.ticket, state.stage)]);
         let stage = known
             .rfind(|&(known, _)| known == ticket)
-            .map_or(Stage::None, |(_, stage)| stage);
+            .map_or(JobStage::None, |(_, stage)| stage);
         match stage {
-            Stage::None => Reply::AskAgain,
-            Stage::Training | Stage::Queued(_) => Reply::Underway {
+            JobStage::None => ControlReply::AskAgain,
+            JobStage::Training | JobStage::Queued(_) => ControlReply::Underway {
                 ticket,
                 thousandths: 0,
             },
-            Stage::Checked(violation, report) => Reply::Checked(CheckReport {
+            JobStage::Checked(violation, report) => ControlReply::Checked(CheckReport {
                 violation: violation.map(Into::into),
                 pages: report.pages,
                 unreadable_pages: report.unreadable,
                 first_unreadable_offset: report.first_unreadable,
             }),
-            Stage::Underway(thousandths) | Stage::Checking(thousandths) => Reply::Underway {
-                ticket,
-                thousandths,
-            },
-            Stage::Ended(Ok(())) => Reply::Done,
-            Stage::Ended(Err(stop)) => Reply::Failed(format!(
+            JobStage::Underway(thousandths) | JobStage::Checking(thousandths) => {
+                ControlReply::Underway {
+                    ticket,
+                    thousandths,
+                }
+            }
+            JobStage::Ended(Ok(())) => ControlReply::Done,
+            JobStage::Ended(Err(stop)) => ControlReply::Failed(format!(
                 "the rest stays in RAM: {}",
                 match stop {
                     FlashStop::Budget =>
@@ -112,46 +114,46 @@ impl Jobs {
     }
 
     pub fn wants_training(&self) -> bool {
-        self.state().stage == Stage::Training
+        self.state().stage == JobStage::Training
     }
 
     pub fn note_trained(&self) {
-        self.state().stage = Stage::Queued(Job::Compact);
+        self.state().stage = JobStage::Queued(Job::Compact);
     }
 
     pub fn wants_check(&self) -> bool {
-        matches!(self.state().stage, Stage::Checking(_))
+        matches!(self.state().stage, JobStage::Checking(_))
     }
 
     pub fn note_checking(&self, thousandths: u32) {
-        self.state().stage = Stage::Checking(thousandths);
+        self.state().stage = JobStage::Checking(thousandths);
     }
 
     pub fn note_checked(&self, violation: Option<&'static str>, report: ReadReport) {
-        self.state().stage = Stage::Checked(violation, report);
+        self.state().stage = JobStage::Checked(violation, report);
     }
 
     /// Hands a queued job to the maintainer.
     pub fn deliver(&self, maintainer: &mut Maintainer) {
         let mut state = self.state();
-        if let Stage::Queued(job) = state.stage {
+        if let JobStage::Queued(job) = state.stage {
             maintainer.begin(job);
-            state.stage = Stage::Underway(0);
+            state.stage = JobStage::Underway(0);
         }
     }
 
     /// Copies the running job's progress from the maintainer.
     pub fn follow(&self, maintainer: &Maintainer) {
         let mut state = self.state();
-        if let Stage::Underway(_) = state.stage {
+        if let JobStage::Underway(_) = state.stage {
             state.stage = match maintainer.progress() {
-                Progress::Thousandths(done) => Stage::Underway(done),
-                Progress::Ended(outcome) => Stage::Ended(outcome),
+                JobProgress::Thousandths(done) => JobStage::Underway(done),
+                JobProgress::Ended(outcome) => JobStage::Ended(outcome),
             };
         }
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, JobTable> {
         self.0.lock().unpoisoned()
     }
 }
@@ -164,17 +166,17 @@ mod tests {
     fn a_job_keeps_its_outcome_when_the_next_is_submitted_first() {
         let jobs = Jobs::default();
         let submit = || match jobs.submit(Job::Compact) {
-            Reply::Underway { ticket, .. } => ticket,
+            ControlReply::Underway { ticket, .. } => ticket,
             other => panic!("{other:?}"),
         };
         let first = submit();
-        assert!(matches!(jobs.submit(Job::Compact), Reply::AskAgain));
-        jobs.state().stage = Stage::Ended(Ok(()));
+        assert!(matches!(jobs.submit(Job::Compact), ControlReply::AskAgain));
+        jobs.state().stage = JobStage::Ended(Ok(()));
         let second = submit();
-        jobs.state().stage = Stage::Ended(Err(FlashStop::Full));
+        jobs.state().stage = JobStage::Ended(Err(FlashStop::Full));
         submit();
-        assert!(matches!(jobs.progress(first), Reply::Done));
-        assert!(matches!(jobs.progress(second), Reply::Failed(_)));
-        assert!(matches!(jobs.progress(first - 1), Reply::AskAgain));
+        assert!(matches!(jobs.progress(first), ControlReply::Done));
+        assert!(matches!(jobs.progress(second), ControlReply::Failed(_)));
+        assert!(matches!(jobs.progress(first - 1), ControlReply::AskAgain));
     }
 }

@@ -5,20 +5,20 @@ use std::sync::Mutex;
 
 use anyhow::ensure;
 
-use super::Device;
+use super::WorkerState;
 use crate::daemon::log;
-use crate::daemon::shared_state::Field;
+use crate::daemon::shared_state::StateField;
 use crate::sys::Unpoisoned;
 use crate::{amount, size};
 
 /// A lock that makes the limit and its formula change together.
 #[derive(Default)]
-pub struct Limit(Mutex<()>);
+pub struct LimitLock(Mutex<()>);
 
-impl Limit {
+impl LimitLock {
     /// Fails if `limit` is too small for the device to work. Without a backing store, it also fails if the
     /// present data would not fit.
-    pub(super) fn check(device: &Device, limit: u64) -> anyhow::Result<()> {
+    pub(super) fn check(device: &WorkerState, limit: u64) -> anyhow::Result<()> {
         device.plan.check_limit(Some(limit))?;
         let frames = device.store.frames();
         let needed = device.monitor.update(device) - frames.resident_bytes() + frames.used_bytes();
@@ -30,7 +30,7 @@ impl Limit {
         Ok(())
     }
 
-    pub(super) fn set(&self, device: &Device, limit: Option<u64>, formula: Option<&str>) {
+    pub(super) fn set(&self, device: &WorkerState, limit: Option<u64>, formula: Option<&str>) {
         let _changing = self.0.lock().unpoisoned();
         device
             .state
@@ -41,12 +41,12 @@ impl Limit {
     /// Evaluates the limit's formula again if the machine's RAM has changed, by hotplug or ballooning. The
     /// limit never falls below what the device needs to work. A store that is over its new limit accepts no
     /// more data until it is under the limit again.
-    pub(super) fn follow_ram(&self, device: &Device) {
+    pub(super) fn follow_ram(&self, device: &WorkerState) {
         let Ok(_changing) = self.0.try_lock() else {
             return;
         };
         let (state, ram) = (&device.state, size::total_ram());
-        if [0, ram].contains(&state.get(Field::LimitRam)) {
+        if [0, ram].contains(&state.get(StateField::LimitRam)) {
             return;
         }
         match state
@@ -58,10 +58,12 @@ impl Limit {
                 .set_limit(Some(limit.max(device.plan.least_limit()))),
             Some(Err(why)) => log(
                 &device.record.name,
-                format_args!("the limit is unchanged, because its formula fails for the new amount of RAM: {why}"),
+                format_args!(
+                    "the limit is unchanged, because its formula fails for the new amount of RAM: {why}"
+                ),
             ),
             None => {}
         }
-        state.set(Field::LimitRam, ram);
+        state.set(StateField::LimitRam, ram);
     }
 }

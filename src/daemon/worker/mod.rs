@@ -38,17 +38,17 @@ use rustix::process::Pid;
 pub use self::control::Worker;
 use self::flash_io::FlashIo;
 use self::free_space::FreeSpace;
-use self::helper::Helper;
+use self::helper::HelperHandle;
 use self::jobs::Jobs;
-use self::limit::Limit;
+use self::limit::LimitLock;
 use self::monitor::Monitor;
 use self::reply_pages::ReplyPages;
 use self::scheduling::Scheduler;
-pub use self::scheduling::{SERVING, SUPPORTING, may_use_real_time};
+pub use self::scheduling::{SERVING_PRIORITY, SUPPORT_PRIORITY, may_use_real_time};
 use super::memory_plan::MemoryPlan;
-use super::probe::Bitmap;
-use super::record::{LOOK_SIGNAL, Record, Usage};
-use super::shared_state::{Field, SharedState};
+use super::probe::ProbeBitmap;
+use super::record::{Record, STATE_CHANGED_SIGNAL, Usage};
+use super::shared_state::{SharedState, StateField};
 use crate::serve::{Activity, Export, IoStats, Startup};
 use crate::store::{Marks, OpenOptions, Store};
 use crate::sys::memory::{self, SharedMemory};
@@ -60,7 +60,7 @@ const HEAP_BYTES: usize = 192 << 10;
 const KEEPER_RETRY: Duration = Duration::from_millis(200);
 
 /// The state that all of the worker's threads share.
-struct Device {
+struct WorkerState {
     record: Record,
     state: SharedState,
     /// A pidfd of the current keeper.
@@ -69,7 +69,7 @@ struct Device {
     io_stats: Arc<IoStats>,
     activity: Arc<Activity>,
     scheduler: Scheduler,
-    limit: Limit,
+    limit: LimitLock,
     plan: MemoryPlan,
     monitor: Monitor,
     /// Present only for a device that was created to be mounted.
@@ -77,15 +77,15 @@ struct Device {
     /// Present only for swap on an NBD device, on a machine with CMA.
     reply_pages: Option<ReplyPages>,
     jobs: Jobs,
-    helper: Helper,
+    helper: HelperHandle,
     /// The maintenance thread's id. It is set only on swap with a backing store.
     spilling_thread: OnceLock<Pid>,
-    marks: Option<Arc<Bitmap>>,
+    marks: Option<Arc<ProbeBitmap>>,
     /// The number of writes that were refused for lack of room.
     refusals: AtomicU64,
 }
 
-impl Device {
+impl WorkerState {
     fn refresh_free_space(&self) -> Option<Duration> {
         self.free_space.as_ref()?.refresh(self)
     }
@@ -96,7 +96,10 @@ impl Device {
 
     /// Signals the keeper to read the shared state again.
     fn alert_keeper(&self) {
-        process::signal(self.state.get(Field::KeeperPid) as i32, LOOK_SIGNAL);
+        process::signal(
+            self.state.get(StateField::KeeperPid) as i32,
+            STATE_CHANGED_SIGNAL,
+        );
     }
 
     /// Exits this worker, but only once a keeper is alive to start the next one.
@@ -147,16 +150,16 @@ pub fn start(
         .context("cannot open the store")?;
     let lacks_reply_pages =
         record.is_swap() && record.route.frontend().replies_allocate() && watermarks::has_cma();
-    let device = Arc::new(Device {
+    let device = Arc::new(WorkerState {
         activity: Arc::new(Activity::new()?),
         scheduler: Scheduler::new(record.is_swap()),
-        limit: Limit::default(),
+        limit: LimitLock::default(),
         plan,
         monitor: Monitor::new()?,
         free_space: matches!(record.usage, Usage::Mount(_)).then(FreeSpace::new),
         reply_pages: lacks_reply_pages.then(ReplyPages::new).transpose()?,
         jobs: Jobs::default(),
-        helper: Helper::default(),
+        helper: HelperHandle::default(),
         spilling_thread: OnceLock::new(),
         refusals: 0.into(),
         marks,
@@ -170,13 +173,13 @@ pub fn start(
     // Set the quota before the first request, which may be a write that the file system has already
     // accepted.
     device.refresh_free_space();
-    device.scheduler.set_priority(SUPPORTING);
+    device.scheduler.set_priority(SUPPORT_PRIORITY);
     scheduling::start(&device)?;
     if device.store.has_flash() {
         device.spawn("flash-io", move |device| {
             // Writing to flash makes the kernel allocate when memory is shortest, which needs real-time
             // priority.
-            device.scheduler.set_priority(SUPPORTING);
+            device.scheduler.set_priority(SUPPORT_PRIORITY);
             flash_io.serve()
         })?;
     }
@@ -197,31 +200,31 @@ pub fn start(
         fd: process::inherited(record.fds.front)?.try_clone_to_owned()?,
         mailbox: process::inherited(record.fds.mailbox[1])?,
         journal,
-        resumed: state.get(Field::WorkersServed) > state.get(Field::ServedBeforeRoute),
-        interrupted: state.get(Field::LastServed) + 1 != number,
+        resumed: state.get(StateField::WorkersServed) > state.get(StateField::ServedBeforeRoute),
+        interrupted: state.get(StateField::LastServed) + 1 != number,
         lacks_reply_pages,
         before_serving: &|| {
             if record.is_swap() {
                 throttle::end();
                 memory::fix_heap_size(HEAP_BYTES);
-                state.set(Field::WorkerBytes, device.monitor.anonymous_bytes());
+                state.set(StateField::WorkerBytes, device.monitor.anonymous_bytes());
             }
         },
         restart: Box::new(move || restarted.restart()),
     })?;
-    state.set(Field::LastServed, number);
-    state.count(Field::WorkersServed);
+    state.set(StateField::LastServed, number);
+    state.count(StateField::WorkersServed);
     // Start refills only now, so that the reserve does not take the ballast that was freed for this start.
     background.begin();
     Ok(control_server.open(device, server))
 }
 
-fn map_marks(record: &Record, state: &SharedState) -> std::io::Result<Option<Arc<Bitmap>>> {
+fn map_marks(record: &Record, state: &SharedState) -> std::io::Result<Option<Arc<ProbeBitmap>>> {
     let Some([array, _]) = record.fds.probe else {
         return Ok(None);
     };
     let swept = record.fds.swept.map(process::inherited).transpose()?;
-    Bitmap::map(process::inherited(array)?, swept, state.0.size())
+    ProbeBitmap::map(process::inherited(array)?, swept, state.0.size())
         .map(|bitmap| Some(Arc::new(bitmap)))
 }
 
@@ -230,7 +233,7 @@ fn open_store(
     state: &SharedState,
     plan: &MemoryPlan,
     flash_io: &Arc<FlashIo>,
-    marks: Option<Arc<Bitmap>>,
+    marks: Option<Arc<ProbeBitmap>>,
 ) -> std::io::Result<Store> {
     let backing = record
         .fds

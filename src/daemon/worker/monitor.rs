@@ -5,9 +5,9 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-use super::Device;
+use super::WorkerState;
 use crate::daemon::memory_plan::MemoryPlan;
-use crate::daemon::shared_state::Field;
+use crate::daemon::shared_state::StateField;
 use crate::pressure::Machine;
 use crate::pressure::tuning::MEASURE_EVERY;
 use crate::store::Environment;
@@ -52,14 +52,14 @@ impl Monitor {
         recent.map_or_else(|| self.read_machine(), |(_, machine)| machine)
     }
 
-    pub(super) fn set_aside(&self, device: &Device, bytes: u64) {
+    pub(super) fn set_aside(&self, device: &WorkerState, bytes: u64) {
         self.set_aside.store(bytes, Relaxed);
         self.update(device);
     }
 
     /// Takes new readings, and has the store update its watermarks. Returns all the RAM that the device
     /// costs, in bytes.
-    pub(super) fn update(&self, device: &Device) -> u64 {
+    pub(super) fn update(&self, device: &WorkerState) -> u64 {
         device.limit.follow_ram(device);
         let [anonymous, page_tables] = self.process.read(["RssAnon", "VmPTE"]);
         let probe = device
@@ -74,15 +74,15 @@ impl Monitor {
             + scratch
             + device.plan.journal
             + [
-                Field::KeeperBytes,
-                Field::StandbyBytes,
-                Field::SupplierBytes,
+                StateField::KeeperBytes,
+                StateField::StandbyBytes,
+                StateField::SupplierBytes,
             ]
             .map(|field| device.state.get(field))
             .iter()
             .sum::<u64>();
         let memory_bytes = processes + device.store.stats().memory_bytes;
-        device.state.raise(Field::PeakBytes, memory_bytes);
+        device.state.raise(StateField::PeakBytes, memory_bytes);
         // Buffers and ballast grow and shrink, so always leave room under the limit for the whole plan.
         let planned = device.plan.process_bytes() + page_tables + self.follow_growth(device);
         device.store.set_environment(Environment {
@@ -94,7 +94,7 @@ impl Monitor {
 
     /// Asks for more ballast if the store has grown. Returns the bytes by which the ballast exceeds the
     /// plan.
-    fn follow_growth(&self, device: &Device) -> u64 {
+    fn follow_growth(&self, device: &WorkerState) -> u64 {
         if !device.record.is_swap() {
             return 0;
         }

@@ -4,17 +4,17 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
 use std::time::{Duration, SystemTime};
 
-use super::{Device, SERVING, SUPPORTING};
+use super::{SERVING_PRIORITY, SUPPORT_PRIORITY, WorkerState};
 use crate::daemon::{may_kill, start_oom_killer};
 use crate::pressure::tuning::POLL_INTERVAL;
-use crate::pressure::{Decision, Scope};
+use crate::pressure::{Decision, KillScope};
 use crate::serve::Runtime;
 
-impl Runtime for Device {
+impl Runtime for WorkerState {
     fn prepare_thread(&self) {
         match self.free_space {
-            Some(_) => self.scheduler.register(SERVING),
-            None => self.scheduler.set_priority(SERVING),
+            Some(_) => self.scheduler.register(SERVING_PRIORITY),
+            None => self.scheduler.set_priority(SERVING_PRIORITY),
         }
     }
 
@@ -28,7 +28,7 @@ impl Runtime for Device {
                     sleep(POLL_INTERVAL);
                 }
                 Decision::Kill(scope) => self.kill(scope),
-                Decision::Refuse if self.free_space.iter().any(|it| it.give_way(self)) => {
+                Decision::Refuse if self.free_space.iter().any(|it| it.relax_bound(self)) => {
                     sleep(POLL_INTERVAL);
                     return true;
                 }
@@ -58,7 +58,7 @@ impl Runtime for Device {
     }
 }
 
-impl Device {
+impl WorkerState {
     /// Gives the maintenance thread real-time priority on behalf of a waiting write. That thread raises its
     /// own priority when it sees that room is low, but programs may keep it from running long enough to see
     /// that.
@@ -66,7 +66,7 @@ impl Device {
         if let Some(&thread) = self.spilling_thread.get()
             && self.store.frames().room().is_low()
         {
-            self.scheduler.raise(thread, SUPPORTING);
+            self.scheduler.raise(thread, SUPPORT_PRIORITY);
         }
     }
 
@@ -80,14 +80,14 @@ impl Device {
             .store
             .kills_for_reply(SystemTime::now(), waited, self.monitor.machine())
         {
-            self.kill(Scope::Machine);
+            self.kill(KillScope::Machine);
         }
     }
 
-    fn kill(&self, scope: Scope) {
+    fn kill(&self, scope: KillScope) {
         let is_started = match scope {
-            Scope::Cgroup => may_kill(&self.record, &self.state),
-            Scope::Machine => start_oom_killer(&self.record, &self.state),
+            KillScope::Cgroup => may_kill(&self.record, &self.state),
+            KillScope::Machine => start_oom_killer(&self.record, &self.state),
         };
         if is_started {
             self.helper.note_kill(scope);

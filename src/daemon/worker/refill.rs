@@ -5,10 +5,10 @@
 use std::thread::sleep;
 use std::time::Instant;
 
-use super::{Device, SUPPORTING};
+use super::{SUPPORT_PRIORITY, WorkerState};
 use crate::pressure::tuning::MEASURE_EVERY;
 use crate::pressure::{Machine, RefillGate, Room, ZoneMargin};
-use crate::sys::watermarks::{self, Free, MinWatermark};
+use crate::sys::watermarks::{self, FreeMemory, MinWatermark};
 use crate::sys::zones::Zones;
 
 /// The refill thread's state. The thread checks free memory before each refill, because an allocation that
@@ -31,9 +31,9 @@ impl Refill {
         }
     }
 
-    pub(super) fn run(mut self, device: &Device) {
+    pub(super) fn run(mut self, device: &WorkerState) {
         let frames = device.store.frames();
-        device.scheduler.set_priority(SUPPORTING);
+        device.scheduler.set_priority(SUPPORT_PRIORITY);
         loop {
             while frames.room().can_refill() {
                 let began = Instant::now();
@@ -56,11 +56,11 @@ impl Refill {
 
     /// The bytes that a refill may allocate now.
     fn allowance(&mut self, room: Room) -> u64 {
-        let free = Free::read();
+        let free = FreeMemory::read();
         // Programs can leave half of the last free pages in CMA. So count all free CMA once writes are
         // waiting. Otherwise the reserve would stay empty, and nothing would be freed again.
         let counted = match room.has_room() {
-            true => free.without_harm(),
+            true => free.safely_usable(),
             false => free.total(),
         };
         let min = self.min;

@@ -14,7 +14,7 @@ use crate::sys::watermarks;
 
 /// The pipe holds 1/N of the min watermark. That is twice what refills of the reserve can take below the
 /// level at which programs stop.
-const OF_MIN_FREE: u64 = 4;
+const MIN_FREE_DIVISOR: u64 = 4;
 const STEP_BYTES: usize = 4096;
 const STEPS_AT_ONCE: usize = 16;
 
@@ -30,7 +30,7 @@ impl ReplyPages {
     /// Creates the pipe, which starts empty.
     pub fn new() -> io::Result<Self> {
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        let wanted_bytes = (watermarks::min_free_bytes() / OF_MIN_FREE) as usize;
+        let wanted_bytes = (watermarks::min_free_bytes() / MIN_FREE_DIVISOR) as usize;
         // This can fail if memory is short. A pipe of the default size then has to do.
         let _ = fcntl_setpipe_size(&writer, wanted_bytes);
         Ok(Self {

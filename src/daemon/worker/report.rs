@@ -6,16 +6,16 @@ use std::time::SystemTime;
 
 use rustix::fs::{AtFlags, StatxFlags, statx};
 
-use super::Device;
+use super::WorkerState;
 use crate::daemon::record::Usage;
-use crate::daemon::shared_state::Field;
+use crate::daemon::shared_state::StateField;
 use crate::daemon::status::{Status, TierStatus};
 use crate::serve::Server;
 use crate::size;
-use crate::store::{DAY, Kind, PAGE};
+use crate::store::{DAY, PAGE, PageKind};
 
-pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
-    let Device {
+pub(super) fn status(device: &WorkerState, server: &dyn Server) -> Status {
+    let WorkerState {
         record,
         state,
         store,
@@ -46,7 +46,7 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
         data_bytes: stats.data_bytes,
         compressed_bytes: stats.compressed_bytes,
         memory_bytes,
-        peak_memory_bytes: state.get(Field::PeakBytes),
+        peak_memory_bytes: state.get(StateField::PeakBytes),
         limit_bytes: state.0.limit(),
         limit_formula: state.limit_formula(),
         cgroup: None,
@@ -61,7 +61,7 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
             .as_ref()
             .map(|path| path.display().to_string()),
         backing_size_bytes: state.0.backing_bytes(),
-        backing_bytes: store.usage_of(Kind::Flash).1,
+        backing_bytes: store.usage_of(PageKind::Flash).1,
         backing_written_bytes: flash.written,
         backing_collected_bytes: flash.collected,
         backing_written_today_bytes: flash.written_today,
@@ -71,13 +71,13 @@ pub(super) fn status(device: &Device, server: &dyn Server) -> Status {
         free_slots: record
             .is_swap()
             .then(|| if is_probing { "probe" } else { "discard" }.into()),
-        oom_kills: state.get(Field::OomKills),
+        oom_kills: state.get(StateField::OomKills),
         threads: server.threads() as u64,
         clients: server.clients() as u64,
         worker_pid: std::process::id(),
-        keeper_pid: state.get(Field::KeeperPid) as u32,
-        standby_pid: state.get(Field::StandbyPid) as u32,
-        restarts: state.get(Field::WorkersServed).saturating_sub(1),
+        keeper_pid: state.get(StateField::KeeperPid) as u32,
+        standby_pid: state.get(StateField::StandbyPid) as u32,
+        restarts: state.get(StateField::WorkersServed).saturating_sub(1),
         reads,
         writes,
         discards,
@@ -121,16 +121,16 @@ fn today() -> u64 {
         / DAY
 }
 
-fn tiers(device: &Device, data_bytes: u64) -> impl Iterator<Item = (String, TierStatus)> {
-    let stored = Kind::ALL.map(|kind| {
+fn tiers(device: &WorkerState, data_bytes: u64) -> impl Iterator<Item = (String, TierStatus)> {
+    let stored = PageKind::ALL.map(|kind| {
         let (pages, bytes) = device.store.usage_of(kind);
         let name = match kind {
-            Kind::Same => "same",
-            Kind::Hot => "hot",
-            Kind::Warm => "warm",
-            Kind::Cold => "cold",
-            Kind::Raw => "raw",
-            Kind::Flash => "flash",
+            PageKind::Same => "same",
+            PageKind::Hot => "hot",
+            PageKind::Warm => "warm",
+            PageKind::Cold => "cold",
+            PageKind::Raw => "raw",
+            PageKind::Flash => "flash",
         };
         (name.to_string(), TierStatus { pages, bytes })
     });

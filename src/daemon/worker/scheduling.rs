@@ -18,20 +18,20 @@ use std::time::{Duration, Instant};
 use rustix::process::Pid;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::Device;
+use super::WorkerState;
 use crate::sys::process;
 use crate::sys::waker::Waker;
 
 /// The real-time priority of threads that serve requests. It is the higher one, because everything else
 /// waits for requests.
-pub const SERVING: u8 = 2;
+pub const SERVING_PRIORITY: u8 = 2;
 /// The real-time priority of the threads that support them, such as the refill thread.
-pub const SUPPORTING: u8 = 1;
+pub const SUPPORT_PRIORITY: u8 = 1;
 
 /// True if the kernel allows this process to use real-time scheduling.
 pub fn may_use_real_time() -> bool {
     let thread = rustix::thread::gettid();
-    process::set_policy(thread, SERVING) && process::set_policy(thread, 0)
+    process::set_policy(thread, SERVING_PRIORITY) && process::set_policy(thread, 0)
 }
 
 /// The size of the thread table: enough for the largest number of ublk queues, plus all other threads.
@@ -129,15 +129,15 @@ impl Scheduler {
 }
 
 /// Starts the canary and watchdog threads, if the device is swap.
-pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<()> {
+pub(super) fn start(device: &Arc<WorkerState>) -> anyhow::Result<()> {
     if !device.scheduler.is_swap {
         return Ok(());
     }
     device
         .activity
         .watch(process::inherited(device.record.fds.control)?)?;
-    device.spawn("rt-canary", |Device { scheduler, .. }| {
-        process::set_real_time(SUPPORTING);
+    device.spawn("rt-canary", |WorkerState { scheduler, .. }| {
+        process::set_real_time(SUPPORT_PRIORITY);
         loop {
             scheduler.canary.wait(None);
             scheduler.canary_is_due.store(false, SeqCst);
@@ -149,8 +149,8 @@ pub(super) fn start(device: &Arc<Device>) -> anyhow::Result<()> {
     device.spawn("rt-watchdog", watch)
 }
 
-fn watch(device: &Device) {
-    let Device {
+fn watch(device: &WorkerState) {
+    let WorkerState {
         scheduler,
         activity,
         ..

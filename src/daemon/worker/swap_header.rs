@@ -11,26 +11,26 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use super::Device;
-use crate::daemon::shared_state::Field;
+use super::WorkerState;
+use crate::daemon::shared_state::StateField;
 
 /// The most pauses (60 s in all) to wait for `recover`. After that the write is answered anyway.
 const MOST_PAUSES: u32 = 3000;
 const PAUSE: Duration = Duration::from_millis(20);
 
-impl Device {
+impl WorkerState {
     /// Call this after a change to the device's first page, and before the reply. If `recover` switches
     /// modes, it kills this worker, and the next worker gets the request again.
     pub(super) fn follow_swap_header(&self, has_header: bool) {
         let (state, is_swap) = (&self.state, self.record.swap.is_expected);
-        let had_header = state.replace(Field::HasSwapHeader, has_header.into()) != 0;
+        let had_header = state.replace(StateField::HasSwapHeader, has_header.into()) != 0;
         if has_header == is_swap {
             return;
         }
         if has_header != had_header {
-            state.set(Field::SwapHeaderIsNew, 1);
+            state.set(StateField::SwapHeaderIsNew, 1);
         }
-        for pause in (0..MOST_PAUSES).take_while(|_| state.is_set(Field::SwapHeaderIsNew)) {
+        for pause in (0..MOST_PAUSES).take_while(|_| state.is_set(StateField::SwapHeaderIsNew)) {
             // Signal again every second, in case the keeper or its `recover` has died.
             if pause % 50 == 0 {
                 self.alert_keeper();

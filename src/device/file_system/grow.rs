@@ -9,7 +9,7 @@ use rustix::mount::UnmountFlags;
 
 use super::{Unattached, check, drop_lost_and_found, mount};
 use crate::daemon::record::Record;
-use crate::daemon::shared_state::{Field, SharedState};
+use crate::daemon::shared_state::{SharedState, StateField};
 use crate::device::{Usage, client, unmount_passed};
 use crate::size::{self, MIB};
 use crate::store::{PAGE, SharedRegion};
@@ -64,8 +64,8 @@ pub fn grow(record: &Record, bytes: u64) -> anyhow::Result<()> {
         resized => resized.context("ext4 cannot grow; `dmesg` says why")?,
     }
     let top = Unattached::new(record)?.open()?;
-    state.set(Field::DataBlocks, rustix::fs::fstatvfs(&top)?.f_blocks);
-    state.set(Field::FileSystemBytes, blocks * PAGE as u64);
+    state.set(StateField::DataBlocks, rustix::fs::fstatvfs(&top)?.f_blocks);
+    state.set(StateField::FileSystemBytes, blocks * PAGE as u64);
     // The worker finds a new mount's settings at a write.
     rustix::fs::syncfs(top)?;
     client::update_free_space(&record.entry())

@@ -22,7 +22,7 @@ pub use self::space::{space, space_warning};
 pub use self::unattached::{Unattached, known_options, remount};
 use super::{Spec, Usage, client, persist};
 use crate::daemon::record::{Kept, Record};
-use crate::daemon::shared_state::{Field, SharedState};
+use crate::daemon::shared_state::{SharedState, StateField};
 use crate::store::PAGE;
 use crate::sys::ext4::{self, ReservedBlocks};
 use crate::sys::{machine, programs};
@@ -61,7 +61,7 @@ pub fn set_up(
     }
     let top = Unattached::new(record)?.open()?;
     drop_lost_and_found(&top);
-    state.set(Field::FileSystemBytes, spec.size);
+    state.set(StateField::FileSystemBytes, spec.size);
     start_quota(record, state, &top)?;
     if spec.file_system.persist.is_some() {
         let kept = persist::load(record, state, directory, &spec.file_system.pass_through)
@@ -114,7 +114,7 @@ pub fn mount(record: &Record, directory: &Path) -> anyhow::Result<()> {
 /// Where the mounts are by which a kept directory passes parts of itself through.
 pub fn passed_mounts(record: &Record) -> std::io::Result<Vec<PathBuf>> {
     let mounts = machine::mounts()?;
-    let is_on_ours = |mount: &&machine::Mount| {
+    let is_on_ours = |mount: &&machine::MountInfo| {
         mounts
             .iter()
             .any(|it| it.id == mount.parent && it.device == record.device_number)
@@ -143,9 +143,9 @@ fn start_quota(record: &mut Record, state: &SharedState, top: &OwnedFd) -> anyho
         "the file system's blocks must be 4 KiB; take -b out of the mkfs options"
     );
     let tables = (state.capacity() / PAGE as u64).saturating_sub(facts.f_blocks);
-    state.set(Field::FirstDataBlock, tables);
-    state.set(Field::DataBlocks, facts.f_blocks);
-    state.set(Field::FileSystem, record.device_number);
+    state.set(StateField::FirstDataBlock, tables);
+    state.set(StateField::DataBlocks, facts.f_blocks);
+    state.set(StateField::FileSystem, record.device_number);
     if let Err(error) = ReservedBlocks::open(record.device_number) {
         record.warnings.push(format!(
             "df does not show how much RAM is left, so writers are not stopped at the limit or when \
@@ -183,7 +183,7 @@ fn check(record: &Record) -> anyhow::Result<()> {
 /// This reads nothing from the device.
 fn open_mounts(record: &Record) -> Vec<(PathBuf, File)> {
     let is_ours = matches!(record.usage, Usage::Mount(_));
-    let open = |mount: machine::Mount| {
+    let open = |mount: machine::MountInfo| {
         let top = File::open(&mount.directory).ok()?;
         (top.metadata().ok()?.dev() == record.device_number).then_some((mount.directory, top))
     };

@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 
 use crate::daemon::registry;
 use crate::device::client;
-use crate::sys::machine::{self, Mount};
+use crate::sys::machine::{self, MountInfo};
 
 /// Checks a mount point, which need not exist yet.
 pub fn check(directory: &Path, is_kept: bool) -> anyhow::Result<()> {
@@ -35,7 +35,7 @@ pub fn check(directory: &Path, is_kept: bool) -> anyhow::Result<()> {
         .into_iter()
         .rfind(|it| it.directory == real);
     // systemd mounts a tmpfs on /tmp by itself, and /var/log may have a partition of its own.
-    let may_cover = |top: Mount| top.kind == "tmpfs" || is_kept && !is_ours(top.device);
+    let may_cover = |top: MountInfo| top.kind == "tmpfs" || is_kept && !is_ours(top.device);
     ensure!(
         top.is_none_or(may_cover) || above.dev() == facts.dev(),
         "something is already mounted on {shown}; unmount it, or choose another directory"

@@ -6,14 +6,14 @@
 use std::fs;
 use std::io::{self, Write};
 
-use crate::daemon::registry::Entry;
+use crate::daemon::registry::RegistryEntry;
 use crate::sys::ext4;
 
 /// Exists once there was damage, and holds ext4's count of errors at the last sync since then.
 const FILE: &str = "damaged";
 
 /// Notes that files may have gone missing, although ext4 counts no error.
-pub fn note(entry: &Entry) -> io::Result<()> {
+pub fn note(entry: &RegistryEntry) -> io::Result<()> {
     entry.create(FILE)?.set_len(0)
 }
 
@@ -28,7 +28,7 @@ impl std::fmt::Display for Found {
 }
 
 /// Whether any sync has met damage, or will.
-pub fn is_noted(entry: &Entry) -> bool {
+pub fn is_noted(entry: &RegistryEntry) -> bool {
     entry.path(FILE).exists()
 }
 
@@ -42,7 +42,7 @@ pub struct Damage {
 
 impl Damage {
     /// `None` if the file system on `device` is sound.
-    pub fn of(entry: &Entry, device: u64) -> io::Result<Option<Self>> {
+    pub fn of(entry: &RegistryEntry, device: u64) -> io::Result<Option<Self>> {
         let errors = ext4::errors(device)?;
         let noted = fs::read_to_string(entry.path(FILE)).ok();
         Ok((errors > 0 || noted.is_some()).then(|| Self {
@@ -52,7 +52,7 @@ impl Damage {
     }
 
     /// Call it once a sync has written what it found. The errors that its own reads met are not new.
-    pub fn note_synced(&self, entry: &Entry) -> io::Result<()> {
+    pub fn note_synced(&self, entry: &RegistryEntry) -> io::Result<()> {
         note(entry)?;
         write!(entry.create(FILE)?, "{}", ext4::errors(self.device)?)
     }

@@ -17,7 +17,7 @@ use super::ram::Ram;
 use super::steps::{Patch, Replay, Restore, Step, unless_absent};
 use super::tree::{Time, Visit, examine, find_in, time, walk};
 use super::underneath::Disk;
-use crate::daemon::registry::Entry;
+use crate::daemon::registry::RegistryEntry;
 use crate::sys::inode_table::{Inode, ROOT_INODE};
 
 pub const VERSION: u8 = 1;
@@ -102,7 +102,7 @@ pub fn history(bytes: &[u8]) -> anyhow::Result<History> {
     })
 }
 
-pub fn has_index(entry: &Entry) -> bool {
+pub fn has_index(entry: &RegistryEntry) -> bool {
     let mut version = [0];
     let read =
         File::open(entry.path(index::FILE)).and_then(|mut file| file.read_exact(&mut version));
@@ -111,7 +111,7 @@ pub fn has_index(entry: &Entry) -> bool {
 
 /// Rewrites the index. The old one has no names, so those come from the copies. Every inode is read
 /// at the next sync.
-pub fn migrate_index(entry: &Entry, ram: &Ram, disk: &Disk) -> anyhow::Result<()> {
+pub fn migrate_index(entry: &RegistryEntry, ram: &Ram, disk: &Disk) -> anyhow::Result<()> {
     let (_, seed, inodes): (u8, u64, Inodes) =
         postcard::from_bytes(&fs::read(entry.path(index::FILE))?)?;
     let by_copy = BTreeMap::from_iter(

@@ -6,7 +6,7 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 use super::format_1;
-use crate::daemon::registry::Entry;
+use crate::daemon::registry::RegistryEntry;
 
 const FILE: &str = "synced";
 /// The log has them all.
@@ -27,7 +27,7 @@ pub struct History {
 }
 
 impl History {
-    pub fn load(entry: &Entry) -> anyhow::Result<Self> {
+    pub fn load(entry: &RegistryEntry) -> anyhow::Result<Self> {
         let path = entry.path(FILE);
         let read = || match fs::read(&path)?.as_slice() {
             [format_1::VERSION, rest @ ..] => format_1::history(rest),
@@ -36,7 +36,7 @@ impl History {
         read().with_context(|| format!("cannot read {}", path.display()))
     }
 
-    pub fn save(&self, entry: &Entry) -> anyhow::Result<()> {
+    pub fn save(&self, entry: &RegistryEntry) -> anyhow::Result<()> {
         let written = entry.replace(FILE, &serde_json::to_vec(self)?);
         written.with_context(|| format!("cannot write {}", entry.path(FILE).display()))
     }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::contents::Contents;
 use super::inode::{Shape, Template};
 use super::table::{Row, Table};
-use crate::daemon::registry::Entry;
+use crate::daemon::registry::RegistryEntry;
 use crate::sys::inode_table::{Inode, ROOT_INODE};
 
 /// The first byte of the file. A later release reads it after an upgrade.
@@ -59,7 +59,7 @@ pub struct Index {
 }
 
 impl Index {
-    pub fn open(entry: &Entry) -> anyhow::Result<Self> {
+    pub fn open(entry: &RegistryEntry) -> anyhow::Result<Self> {
         let path = entry.path(FILE);
         let read = || {
             let (mut file, mut head) =
@@ -88,7 +88,7 @@ impl Index {
     }
 
     /// Starts the index that [`promote`](Self::promote) makes the current one.
-    pub fn next(entry: &Entry, seed: u64) -> anyhow::Result<Table<Synced>> {
+    pub fn next(entry: &RegistryEntry, seed: u64) -> anyhow::Result<Table<Synced>> {
         let mut options = File::options();
         options
             .read(true)
@@ -105,7 +105,7 @@ impl Index {
     }
 
     /// Ends a sync: its index counts if the sync `is_committed`. It may have been ended already.
-    pub fn promote(entry: &Entry, is_committed: bool) -> io::Result<()> {
+    pub fn promote(entry: &RegistryEntry, is_committed: bool) -> io::Result<()> {
         let outcome = match is_committed {
             true => fs::rename(entry.path(NEXT_FILE), entry.path(FILE)),
             false => fs::remove_file(entry.path(NEXT_FILE)),

@@ -19,7 +19,7 @@ use super::inode::Attributes;
 use super::steps::{Replay, Step};
 use super::tree::{JOURNAL_DIRECTORY, Root, join, names_in, remove_all};
 use super::underneath::Disk;
-use crate::daemon::registry::Entry;
+use crate::daemon::registry::RegistryEntry;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"DRAMSYNC");
 const VERSION: u64 = 2;
@@ -37,7 +37,7 @@ pub const PATCHES: &str = "patches";
 
 pub struct Journal<'a> {
     disk: &'a Disk,
-    entry: &'a Entry,
+    entry: &'a RegistryEntry,
     /// Its directory, where inodes wait in *slots*, under names that start with a digit.
     pub slots: OwnedFd,
     log: File,
@@ -51,7 +51,11 @@ pub struct Journal<'a> {
 
 impl<'a> Journal<'a> {
     /// Opens the journal, which is made if need be, and settles the sync that it has, if any.
-    pub fn open(disk: &'a Disk, entry: &'a Entry, notes: &mut Notes) -> anyhow::Result<Self> {
+    pub fn open(
+        disk: &'a Disk,
+        entry: &'a RegistryEntry,
+        notes: &mut Notes,
+    ) -> anyhow::Result<Self> {
         let root = &disk.root;
         let made = keeping_times(root, || fs::mkdirat(&root.0, JOURNAL_DIRECTORY, Mode::RWXU));
         let slots = match made {

@@ -46,7 +46,7 @@ use self::sync::{Outcome, Syncer};
 use self::underneath::Disk;
 use super::{client, revive};
 use crate::daemon::record::{Kept, Record};
-use crate::daemon::registry::Entry;
+use crate::daemon::registry::RegistryEntry;
 use crate::daemon::status::PersistStatus;
 use crate::sys::{ext4, process};
 
@@ -160,7 +160,7 @@ pub fn underneath(kept: &Kept) -> anyhow::Result<OwnedFd> {
 }
 
 /// What a user should know of a kept directory whose file system in RAM has been damaged.
-fn damage_warning(entry: &Entry) -> Option<String> {
+fn damage_warning(entry: &RegistryEntry) -> Option<String> {
     damage::is_noted(entry).then(|| {
         format!(
             "its file system in RAM has been damaged, so check the files that changed lately; the copies \
@@ -170,7 +170,7 @@ fn damage_warning(entry: &Entry) -> Option<String> {
 }
 
 /// Once the device has ended: settles a sync that was interrupted, and deletes the journal.
-pub fn tidy(entry: &Entry, kept: &Kept) -> anyhow::Result<()> {
+pub fn tidy(entry: &RegistryEntry, kept: &Kept) -> anyhow::Result<()> {
     let disk = Disk::open(kept)?;
     match Journal::exists(&disk) {
         true => Journal::open(&disk, entry, &mut Notes::default())?.delete(),
@@ -209,7 +209,7 @@ pub fn status(record: &Record) -> (PersistStatus, Vec<String>) {
 /// How many files and directories were made, changed or deleted since the last sync, and the bytes
 /// that the next would carry over. It reads the changed files. It fails while a sync runs.
 pub fn count_unsynced(name: &str) -> anyhow::Result<(u64, u64)> {
-    let entry = Entry::new(name)?;
+    let entry = RegistryEntry::new(name)?;
     let _command = entry.try_lock_commands()?;
     let record = client::load(&entry)?;
     ensure!(

@@ -13,7 +13,7 @@ use super::index::Index;
 use super::tree::{Node, reopen};
 use crate::daemon::record::Record;
 use crate::device::file_system::Unattached;
-use crate::sys::inode_table::{Inode, Inodes};
+use crate::sys::inode_table::{Inode, InodeSnapshot};
 
 pub struct Ram {
     /// Its top directory, on a mount of our own.
@@ -39,8 +39,8 @@ impl Ram {
         })
     }
 
-    pub fn inodes(&self) -> anyhow::Result<Inodes> {
-        Inodes::read(&self.device).context("cannot read the inodes in RAM")
+    pub fn inodes(&self) -> anyhow::Result<InodeSnapshot> {
+        InodeSnapshot::read(&self.device).context("cannot read the inodes in RAM")
     }
 
     /// `None` if it has been deleted.
@@ -55,7 +55,7 @@ impl Ram {
     }
 
     /// It reads the changed files.
-    pub fn unsynced(&self, index: &Index, now: &Inodes) -> anyhow::Result<Unsynced> {
+    pub fn unsynced(&self, index: &Index, now: &InodeSnapshot) -> anyhow::Result<Unsynced> {
         let (changed, deleted) = changes(index, now)?;
         let mut sum = Unsynced {
             files: changed.len() as u64 + deleted,
@@ -92,7 +92,7 @@ impl Ram {
 }
 
 /// The inodes that are new or have changed since the last sync, and how many have been deleted.
-pub fn changes(index: &Index, now: &Inodes) -> anyhow::Result<(BTreeSet<u32>, u64)> {
+pub fn changes(index: &Index, now: &InodeSnapshot) -> anyhow::Result<(BTreeSet<u32>, u64)> {
     let new = now
         .0
         .iter()

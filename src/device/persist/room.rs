@@ -13,7 +13,7 @@ use super::ram::Ram;
 use super::table::Row;
 use super::tree::{Node, examine};
 use super::underneath::{Copies, Disk};
-use crate::sys::inode_table::Inodes;
+use crate::sys::inode_table::InodeSnapshot;
 
 /// A database may need such a file until the sync has brought the database itself up to date.
 const JOURNAL_SUFFIXES: [&str; 4] = ["-journal", "-wal", ".wal", "-shm"];
@@ -60,7 +60,7 @@ pub fn make(ram: &Ram, disk: &Disk, index: &Index) -> anyhow::Result<bool> {
 /// What deleting a row's copy would free, if that may be done.
 fn spare_bytes(
     ram: &Ram,
-    now: &Inodes,
+    now: &InodeSnapshot,
     copies: &Copies,
     row: &Row<Synced>,
 ) -> anyhow::Result<Option<u64>> {

@@ -20,7 +20,7 @@ use super::ram::Ram;
 use super::table::{Row, Table};
 use super::tree::{Node, reopen};
 use super::write_queue::{Write, WriteQueue};
-use crate::sys::inode_table::{Inode, Inodes, ROOT_INODE};
+use crate::sys::inode_table::{Inode, InodeSnapshot, ROOT_INODE};
 
 /// An inode in RAM as this sync last read it. Its row's tail is its [`Contents`] or its [`Listing`].
 #[derive(Serialize, Deserialize)]
@@ -87,7 +87,7 @@ impl<'a, 'j> Staging<'a, 'j> {
     pub fn read_all(
         &mut self,
         ram: &Ram,
-        now: &Inodes,
+        now: &InodeSnapshot,
         mut pending: BTreeSet<u32>,
         is_frozen: bool,
     ) -> anyhow::Result<()> {

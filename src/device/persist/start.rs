@@ -16,8 +16,8 @@ use super::ram::Ram;
 use super::underneath::Disk;
 use super::users;
 use crate::daemon::record::{Kept, Record};
-use crate::daemon::registry::Entry;
-use crate::daemon::shared_state::{Field, SharedState};
+use crate::daemon::registry::RegistryEntry;
+use crate::daemon::shared_state::{SharedState, StateField};
 use crate::device::client;
 use crate::size;
 use crate::sys::machine::ProcFile;
@@ -68,7 +68,7 @@ pub fn load(
     }
     // Overwrites can take a directory past its limit, and that must not keep it from starting again.
     let may_exceed = fgetxattr(&disk.root.0, WAS_FULL, &mut [0; 0]).is_ok();
-    let data_blocks = state.get(Field::DataBlocks);
+    let data_blocks = state.get(StateField::DataBlocks);
     let make_room = |is_full: bool| {
         rustix::fs::syncfs(&ram.top)?;
         if is_full && may_exceed {
@@ -77,8 +77,8 @@ pub fn load(
                 free.saturating_sub(size::total_ram() / SPARED_RAM) / 2 / crate::store::PAGE as u64;
             // The quota holds back no block of those that it does not know of.
             state.set(
-                Field::DataBlocks,
-                state.get(Field::DataBlocks).saturating_sub(spare),
+                StateField::DataBlocks,
+                state.get(StateField::DataBlocks).saturating_sub(spare),
             );
         }
         client::update_free_space(entry)
@@ -98,7 +98,7 @@ pub fn load(
         ensure!(!is_full, loader.too_large()?);
         return Err(error);
     }
-    state.set(Field::DataBlocks, data_blocks);
+    state.set(StateField::DataBlocks, data_blocks);
     client::update_free_space(entry)?;
     Index::promote(entry, true)?;
     // One that is inside another comes with that.
@@ -120,7 +120,7 @@ pub fn load(
 }
 
 /// Leaves word underneath of whether the next start may need more than the limit.
-pub fn note_fullness(entry: &Entry, disk: &Disk) {
+pub fn note_fullness(entry: &RegistryEntry, disk: &Disk) {
     let Ok(status) = client::ask_status(entry) else {
         return;
     };

@@ -18,8 +18,8 @@ use super::staging::Staging;
 use super::tree::Node;
 use super::underneath::Disk;
 use super::write_queue::WriteQueue;
-use crate::daemon::registry::Entry;
-use crate::sys::inode_table::Inodes;
+use crate::daemon::registry::RegistryEntry;
+use crate::sys::inode_table::InodeSnapshot;
 
 /// Writers wait while this much is read. With more to read, it is copied while they run, and a
 /// further pass takes what they have changed meanwhile.
@@ -29,7 +29,7 @@ const BYTES_PER_INODE: u64 = 16 << 10;
 const MOST_PASSES: usize = 4;
 
 pub struct Syncer<'a> {
-    pub entry: &'a Entry,
+    pub entry: &'a RegistryEntry,
     pub ram: &'a Ram,
     pub disk: &'a Disk,
     /// False if nobody else can reach the file system.
@@ -136,7 +136,7 @@ impl Syncer<'_> {
     }
 
     /// Returns the inodes of one moment, with each that has changed read as it was then.
-    fn read_changes(&self, staging: &mut Staging) -> anyhow::Result<Inodes> {
+    fn read_changes(&self, staging: &mut Staging) -> anyhow::Result<InodeSnapshot> {
         let freeze = || {
             self.has_writers
                 .then(|| Frozen::new(&self.ram.top))
@@ -180,7 +180,7 @@ impl Syncer<'_> {
     }
 
     /// About how many bytes it takes to read these inodes.
-    fn work(&self, now: &Inodes, pending: &BTreeSet<u32>) -> u64 {
+    fn work(&self, now: &InodeSnapshot, pending: &BTreeSet<u32>) -> u64 {
         let allocated = |number: &u32| {
             let found = self.ram.find(now.get(*number)?).ok()??;
             Some(Node::of(found).ok()?.allocated)

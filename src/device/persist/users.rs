@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::bail;
 
-use crate::sys::machine::{self, Mount};
+use crate::sys::machine::{self, MountInfo};
 
 /// The mount points in a directory, whose path has no symbolic link.
 pub fn mount_points_in(real: &Path) -> anyhow::Result<BTreeSet<PathBuf>> {
@@ -32,7 +32,7 @@ pub fn check(real: &Path, passed: &BTreeSet<PathBuf>) -> anyhow::Result<()> {
         );
     }
     let mounts = machine::mounts()?;
-    let is_above = |mount: &&Mount| real.starts_with(&mount.directory);
+    let is_above = |mount: &&MountInfo| real.starts_with(&mount.directory);
     let Some(own) = mounts
         .iter()
         .filter(is_above)
@@ -42,7 +42,7 @@ pub fn check(real: &Path, passed: &BTreeSet<PathBuf>) -> anyhow::Result<()> {
     };
     let top = own.root.join(real.strip_prefix(&own.directory)?);
     // A mount at the directory's own path is this one, or another namespace's copy of it.
-    let is_bind = |mount: &Mount| {
+    let is_bind = |mount: &MountInfo| {
         mount.device == own.device
             && is_hidden(&top, &mount.root)
             && !(mount.root == top && mount.directory == real)

@@ -13,17 +13,17 @@ fn write_mark(quota: &mut Quota, used: u32, machine: Machine) -> u32 {
 }
 
 #[test]
-fn writes_wait_early_then_at_the_limit_and_then_nowhere() {
+fn each_refused_write_relaxes_the_write_watermark() {
     let (mut quota, at_limit) = (Quota::new(false), ALLOWED - MARGIN);
     let early = write_mark(&mut quota, 0, ROOMY);
-    assert_eq!(early, at_limit - ALLOWED / HEADROOM);
+    assert_eq!(early, at_limit - ALLOWED / HEADROOM_DIVISOR);
     // What is dirty by then fits what is left.
     let allowance = quota.allowance(with_used(full(0), early), 0);
     assert!(allowance.free_bytes >= 3 * allowance.dirty_bytes);
 
-    quota.give_way();
+    quota.relax_bound();
     assert_eq!(write_mark(&mut quota, early, ROOMY), at_limit);
-    quota.give_way();
+    quota.relax_bound();
     for machine in [ROOMY, EXHAUSTED] {
         assert_eq!(
             write_mark(&mut quota, at_limit, machine),

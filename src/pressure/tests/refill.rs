@@ -40,29 +40,29 @@ fn wait(gate: &mut RefillGate, room: Room, time: Duration) {
 
 fn after_a_wait() -> RefillGate {
     let mut gate = RefillGate::default();
-    wait(&mut gate, empty_reserve(), ZONES_COUNT_AFTER);
+    wait(&mut gate, empty_reserve(), CHECK_ZONES_AFTER);
     gate
 }
 
 #[test]
-fn zones_count_only_once_writes_have_waited_for_the_reserve() {
+fn zones_are_checked_only_after_writes_have_waited_for_the_reserve() {
     let (mut gate, drained) = (RefillGate::default(), [0, 72 * KIB]);
-    wait(&mut gate, room(512, ALLOWED), ZONES_COUNT_AFTER);
-    wait(&mut gate, full(512), ZONES_COUNT_AFTER);
-    wait(&mut gate, empty_reserve(), ZONES_COUNT_AFTER - MS);
+    wait(&mut gate, room(512, ALLOWED), CHECK_ZONES_AFTER);
+    wait(&mut gate, full(512), CHECK_ZONES_AFTER);
+    wait(&mut gate, empty_reserve(), CHECK_ZONES_AFTER - MS);
     assert_eq!(allowance(&mut gate, MARGINS, drained), None);
     let refilled_since = Room {
         refills: 1,
         ..empty_reserve()
     };
-    wait(&mut gate, refilled_since, ZONES_COUNT_AFTER - MS);
+    wait(&mut gate, refilled_since, CHECK_ZONES_AFTER - MS);
     assert_eq!(allowance(&mut gate, MARGINS, drained), None);
     wait(&mut gate, refilled_since, MS);
     assert_eq!(allowance(&mut gate, MARGINS, drained), Some(36 * KIB));
 }
 
 #[test]
-fn the_sum_decides_again_when_no_zone_is_drained() {
+fn total_free_memory_decides_again_when_no_zone_is_drained() {
     let mut gate = after_a_wait();
     let steps = [[100, 72], [479, 72], [480, 72], [100, 72]]
         .map(|usable| allowance(&mut gate, MARGINS, usable.map(|kib| kib * KIB)));
@@ -104,18 +104,18 @@ fn short_waits_never_add_up_to_a_stall() {
 }
 
 #[test]
-fn each_further_zone_takes_another_wait_and_counts_again_as_it_recovers() {
+fn a_second_drained_zone_is_ignored_after_another_wait_until_it_recovers() {
     let (mut gate, margins) = (after_a_wait(), [MIB, MIB, 64 * KIB]);
     let middle = |gate: &mut RefillGate, kib| allowance(gate, margins, [0, kib * KIB, 64 * KIB]);
     assert_eq!(middle(&mut gate, 1024), Some(544 * KIB));
     assert_eq!(middle(&mut gate, 400), Some(0));
-    wait(&mut gate, empty_reserve(), ZONES_COUNT_AFTER);
+    wait(&mut gate, empty_reserve(), CHECK_ZONES_AFTER);
     assert_eq!(middle(&mut gate, 400), Some(432 * KIB));
     assert_eq!(middle(&mut gate, 512), Some(32 * KIB));
 }
 
 #[test]
-fn a_refill_does_not_count_on_pages_that_its_first_would_move_to_a_list() {
+fn a_refill_leaves_the_pages_that_may_move_to_a_per_cpu_list() {
     let steps = [[400, 72], [200, 72], [200, 16], [20, 16]].map(|usable| {
         let mut gate = after_a_wait();
         allowance(&mut gate, MARGINS, [0, 72 * KIB]);

@@ -3,7 +3,12 @@
 use super::*;
 
 /// The remedies in the order that the policy picks them, if each runs out of work after one step.
-fn remedies(policy: &mut Policy, now: Duration, room: Room, mut contents: Contents) -> Vec<Remedy> {
+fn remedies(
+    policy: &mut Policy,
+    now: Duration,
+    room: Room,
+    mut contents: ReclaimInputs,
+) -> Vec<Remedy> {
     let mut picked = Vec::new();
     while let Some(remedy) = policy.next_remedy(now, room, contents) {
         match remedy {
@@ -12,14 +17,14 @@ fn remedies(policy: &mut Policy, now: Duration, room: Room, mut contents: Conten
             Remedy::MergeDuplicates => contents.can_merge = false,
             Remedy::Spill { .. } | Remedy::Recompress { .. } => {}
         }
-        policy.report(remedy, Outcome::Exhausted);
+        policy.report(remedy, RemedyOutcome::Exhausted);
         picked.push(remedy);
         assert!(picked.len() < 10);
     }
     picked
 }
 
-const EVERYTHING: Contents = Contents {
+const EVERYTHING: ReclaimInputs = ReclaimInputs {
     write_failed: true,
     changes: 1000,
     compressed_pages: 12_800,
@@ -28,7 +33,7 @@ const EVERYTHING: Contents = Contents {
     can_recompress: true,
     has_untried_raw_pages: true,
     can_merge: true,
-    flash: Flash::Ready,
+    flash: FlashAvailability::Ready,
     step_pages: 64,
 };
 
@@ -38,8 +43,8 @@ fn remedies_go_from_the_cheapest_and_the_last_are_kept_for_a_waiting_write() {
     let order = |room, contents| remedies(&mut Policy::default(), Duration::ZERO, room, contents);
     let (low, spent) = (
         with_used(full(0), 16_000),
-        Contents {
-            flash: Flash::BudgetSpent,
+        ReclaimInputs {
+            flash: FlashAvailability::BudgetSpent,
             slab_waste: 100 << 10,
             ..EVERYTHING
         },
@@ -70,7 +75,7 @@ fn remedies_go_from_the_cheapest_and_the_last_are_kept_for_a_waiting_write() {
 fn the_waste_that_is_worth_compacting_falls_as_room_does() {
     let least = |room, contents| {
         let compacts = |kib: &u64| {
-            let contents = Contents {
+            let contents = ReclaimInputs {
                 slab_waste: kib << 10,
                 ..contents
             };
@@ -79,9 +84,9 @@ fn the_waste_that_is_worth_compacting_falls_as_room_does() {
         };
         (0..9000).find(compacts)
     };
-    let nothing_else = Contents {
+    let nothing_else = ReclaimInputs {
         write_failed: true,
-        ..Contents::default()
+        ..ReclaimInputs::default()
     };
     assert_eq!(least(with_used(full(0), 16_000), EVERYTHING), Some(2001));
     assert_eq!(least(full(0), EVERYTHING), Some(513));
@@ -95,8 +100,8 @@ fn the_waste_that_is_worth_compacting_falls_as_room_does() {
 
 #[test]
 fn a_remedy_that_found_nothing_waits_for_changes() {
-    let only_recompression = Contents {
-        flash: Flash::Unavailable,
+    let only_recompression = ReclaimInputs {
+        flash: FlashAvailability::Unavailable,
         has_untried_raw_pages: false,
         can_merge: false,
         ..EVERYTHING
@@ -108,7 +113,7 @@ fn a_remedy_that_found_nothing_waits_for_changes() {
             1
         );
         (0..999).find(|more| {
-            let contents = Contents {
+            let contents = ReclaimInputs {
                 changes: 1000 + more,
                 ..only_recompression
             };
@@ -123,11 +128,11 @@ fn a_remedy_that_found_nothing_waits_for_changes() {
 }
 
 #[test]
-fn the_write_budget_yields_to_endless_recompression_and_holds_again_after_the_shortage() {
+fn endless_recompression_lifts_the_write_budget_until_the_shortage_ends() {
     let (mut policy, spent) = (
         Policy::default(),
-        Contents {
-            flash: Flash::BudgetSpent,
+        ReclaimInputs {
+            flash: FlashAvailability::BudgetSpent,
             ..EVERYTHING
         },
     );
@@ -149,9 +154,9 @@ fn the_write_budget_yields_to_endless_recompression_and_holds_again_after_the_sh
 
 #[test]
 fn a_full_store_that_nobody_writes_to_gets_no_last_resort() {
-    let contents = Contents {
+    let contents = ReclaimInputs {
         write_failed: false,
-        flash: Flash::BudgetSpent,
+        flash: FlashAvailability::BudgetSpent,
         ..EVERYTHING
     };
     let picked = remedies(&mut Policy::default(), Duration::ZERO, full(0), contents);
@@ -162,9 +167,9 @@ fn a_full_store_that_nobody_writes_to_gets_no_last_resort() {
 }
 
 #[test]
-fn once_the_budget_has_yielded_spilling_comes_first() {
-    let contents = Contents {
-        flash: Flash::BudgetSpent,
+fn once_the_budget_is_exceeded_spilling_comes_first() {
+    let contents = ReclaimInputs {
+        flash: FlashAvailability::BudgetSpent,
         ..EVERYTHING
     };
     let (mut policy, spill) = (Policy::default(), Remedy::Spill { over_budget: true });
@@ -172,7 +177,7 @@ fn once_the_budget_has_yielded_spilling_comes_first() {
         remedies(&mut policy, MS, full(0), contents).last(),
         Some(&spill)
     );
-    let changed = Contents {
+    let changed = ReclaimInputs {
         changes: 2000,
         ..contents
     };
@@ -195,7 +200,7 @@ fn writes_that_trickle_kill_nobody_while_a_remedy_makes_progress() {
             "{decision:?} at {tick}"
         );
         if let Some(remedy) = policy.next_remedy(tick * MS, empty_reserve, EVERYTHING) {
-            policy.report(remedy, Outcome::Progress);
+            policy.report(remedy, RemedyOutcome::Progress);
         }
     }
 }
@@ -208,8 +213,8 @@ fn with_no_frame_to_work_in_a_write_is_refused_soon_and_well_before_a_kill() {
         spare: 0,
         ..room(1024, ALLOWED)
     };
-    let contents = Contents {
-        flash: Flash::Unavailable,
+    let contents = ReclaimInputs {
+        flash: FlashAvailability::Unavailable,
         can_merge: false,
         ..EVERYTHING
     };
@@ -217,13 +222,13 @@ fn with_no_frame_to_work_in_a_write_is_refused_soon_and_well_before_a_kill() {
         (from..20_000).find(|&tick| {
             let decision = policy.decide(tick * MS, starved, EXHAUSTED);
             if let Some(remedy) = policy.next_remedy(tick * MS, starved, contents) {
-                policy.report(remedy, Outcome::Progress);
+                policy.report(remedy, RemedyOutcome::Progress);
             }
             decision == wanted
         })
     };
     let refused = first(Decision::Refuse, 0).unwrap();
     assert_eq!(refused * MS, RESERVE_TIMEOUT);
-    let killed = first(Decision::Kill(Scope::Machine), refused + 1).unwrap();
+    let killed = first(Decision::Kill(KillScope::Machine), refused + 1).unwrap();
     assert!((killed - refused) * MS >= KILL_AFTER);
 }

@@ -27,7 +27,8 @@ impl Writes {
             }
             if self.answers {
                 assert_eq!(
-                    self.policy.next_remedy(self.now, room, Contents::default()),
+                    self.policy
+                        .next_remedy(self.now, room, ReclaimInputs::default()),
                     None
                 );
             }
@@ -173,7 +174,7 @@ fn each_state_of_the_room_begins_at_its_mark() {
 }
 
 #[test]
-fn a_write_is_refused_as_soon_as_reclaim_has_no_remedy_and_that_holds_on_swap() {
+fn a_write_is_refused_when_no_remedy_is_left_and_swap_refuses_the_next_at_once() {
     for (reserve, next_refusal) in [(0, 1), (1024, 0)] {
         let mut writes = Writes::new(false, false);
         assert_eq!(
@@ -215,14 +216,14 @@ fn an_empty_reserve_is_waited_for_and_then_counts_as_a_full_store() {
 }
 
 #[test]
-fn a_write_outwaits_maintenance_only_while_that_makes_progress() {
+fn a_write_times_out_only_when_maintenance_stops_making_progress() {
     let mut writes = Writes {
         answers: false,
         ..Writes::new(false, false)
     };
-    let compacting = Contents {
+    let compacting = ReclaimInputs {
         is_compacting: true,
-        ..Contents::default()
+        ..ReclaimInputs::default()
     };
     for _ in 0..30_000 {
         assert_eq!(
@@ -233,7 +234,7 @@ fn a_write_outwaits_maintenance_only_while_that_makes_progress() {
             .policy
             .next_remedy(writes.now, full(0), compacting)
             .unwrap();
-        writes.policy.report(remedy, Outcome::Progress);
+        writes.policy.report(remedy, RemedyOutcome::Progress);
         writes.now += MS;
     }
     // A suspend of any length counts as only 20 ms of waiting.
@@ -246,7 +247,7 @@ fn a_write_outwaits_maintenance_only_while_that_makes_progress() {
 
 #[test]
 fn kills_wait_for_lasting_refusals_and_for_the_last_victim() {
-    let kill = Decision::Kill(Scope::Machine);
+    let kill = Decision::Kill(KillScope::Machine);
     for (has_flash, first) in [(false, 1000), (true, 3000)] {
         let mut writes = Writes::new(true, has_flash);
         assert!((first..first + 60).contains(&writes.until(kill, full(1024), EXHAUSTED).unwrap()));
@@ -275,13 +276,13 @@ fn with_ram_to_spare_the_victim_is_sought_in_a_cgroup() {
         assert!(
             (1000..1060).contains(
                 &writes
-                    .until(Decision::Kill(Scope::Cgroup), full(1024), ROOMY)
+                    .until(Decision::Kill(KillScope::Cgroup), full(1024), ROOMY)
                     .unwrap()
             )
         );
     }
     assert_eq!(
-        writes.until(Decision::Kill(Scope::Machine), full(1024), ROOMY),
+        writes.until(Decision::Kill(KillScope::Machine), full(1024), ROOMY),
         None
     );
 }
@@ -301,10 +302,10 @@ fn writes_that_only_trickle_lead_to_a_kill_unless_the_reserve_fills_up() {
             writes.now += MS;
             writes
                 .policy
-                .next_remedy(writes.now, room, Contents::default());
+                .next_remedy(writes.now, room, ReclaimInputs::default());
             let decision = writes.policy.decide(writes.now, room, EXHAUSTED);
             assert_ne!(decision, Decision::Refuse);
-            decision == Decision::Kill(Scope::Machine)
+            decision == Decision::Kill(KillScope::Machine)
         });
         assert_eq!(killed_at.map(|tick| tick / 100), (!fills_up).then_some(40));
     }
@@ -315,7 +316,7 @@ fn walks_that_free_nothing_do_not_keep_a_write_waiting() {
     for (reserve, timeout) in [(1024, 10_000), (0, 60_000)] {
         let mut policy = Policy::default();
         let refused_at = (0..100_000).find(|&tick| {
-            policy.report(Remedy::CompactSlabs, Outcome::Finished);
+            policy.report(Remedy::CompactSlabs, RemedyOutcome::Finished);
             policy.decide(tick * MS, full(reserve), ROOMY) == Decision::Refuse
         });
         assert_eq!(refused_at, Some(timeout));

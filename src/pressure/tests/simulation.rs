@@ -11,7 +11,7 @@ const PINNED: u32 = 8192;
 const PAGES_PER_TICK: u32 = 32;
 
 /// The simulation's whole state. Sizes are in frames, and one page fills one frame.
-struct World {
+struct SimulatedMachine {
     policy: Policy,
     now: Duration,
     ram: u32,
@@ -34,10 +34,10 @@ struct World {
     /// When the program last got a page, or a remedy last freed memory.
     stalled_since: Duration,
     refusals: u32,
-    kill: Option<Scope>,
+    kill: Option<KillScope>,
 }
 
-impl World {
+impl SimulatedMachine {
     fn new(random: &mut Rng) -> Self {
         let ram = random.u32(32..128) << 10;
         let allowed = if random.bool() {
@@ -129,18 +129,18 @@ impl World {
     /// Runs one step of maintenance. False if the policy has no remedy to run.
     fn maintain(&mut self) -> bool {
         let flash = match (self.has_flash, self.write_budget) {
-            (false, _) => Flash::Unavailable,
-            (true, 0) => Flash::BudgetSpent,
-            (true, _) => Flash::Ready,
+            (false, _) => FlashAvailability::Unavailable,
+            (true, 0) => FlashAvailability::BudgetSpent,
+            (true, _) => FlashAvailability::Ready,
         };
-        let contents = Contents {
+        let contents = ReclaimInputs {
             changes: self.changes,
             compressed_pages: (self.hot + self.packed).into(),
             slab_waste: u64::from(self.waste) * FRAME,
             can_recompress: true,
             flash,
             step_pages: 64,
-            ..Contents::default()
+            ..ReclaimInputs::default()
         };
         let Some(remedy) = self.policy.next_remedy(self.now, self.room, contents) else {
             return false;
@@ -148,16 +148,16 @@ impl World {
         let outcome = match remedy {
             Remedy::CompactSlabs => {
                 self.waste = 0;
-                Outcome::Finished
+                RemedyOutcome::Finished
             }
             Remedy::Recompress { .. } => {
                 let pages = self.hot.min(64);
                 (self.hot, self.packed) = (self.hot - pages, self.packed + pages);
                 self.waste += u32::from(pages > 0 && self.sizes.0 > self.sizes.1);
                 if self.hot > 0 {
-                    Outcome::Progress
+                    RemedyOutcome::Progress
                 } else {
-                    Outcome::Finished
+                    RemedyOutcome::Finished
                 }
             }
             Remedy::Spill { over_budget } => {
@@ -174,9 +174,9 @@ impl World {
                 (*pool, self.flash_room) = (*pool - pages, self.flash_room - pages);
                 self.write_budget = self.write_budget.saturating_sub(pages);
                 if pages > 0 {
-                    Outcome::Progress
+                    RemedyOutcome::Progress
                 } else {
-                    Outcome::Exhausted
+                    RemedyOutcome::Exhausted
                 }
             }
             Remedy::RetryRaw | Remedy::MergeDuplicates => panic!("{remedy:?} was not offered"),
@@ -235,12 +235,12 @@ impl World {
 #[test]
 fn a_hog_always_ends_and_only_once_no_room_can_be_made() {
     for seed in 0..200 {
-        let mut world = World::new(&mut Rng::with_seed(seed));
+        let mut world = SimulatedMachine::new(&mut Rng::with_seed(seed));
         world.run(seed, Duration::from_secs(8));
-        assert_eq!(world.kill, Some(Scope::Machine), "seed {seed}");
+        assert_eq!(world.kill, Some(KillScope::Machine), "seed {seed}");
         // Swap skips remedies that would gain little, so both recompression and compaction may leave that
         // much.
-        let too_little = 2 * world.room.used / SWAP_LEAST_GAIN as u32 + 16;
+        let too_little = 2 * world.room.used / SWAP_MIN_GAIN_DIVISOR as u32 + 16;
         assert!(
             world.reclaimable() <= too_little,
             "seed {seed}: {} frames were left",
@@ -252,9 +252,9 @@ fn a_hog_always_ends_and_only_once_no_room_can_be_made() {
 #[test]
 fn a_program_that_fits_is_never_refused_and_maintenance_goes_idle() {
     for seed in 0..200 {
-        let mut hog = World::new(&mut Rng::with_seed(seed));
+        let mut hog = SimulatedMachine::new(&mut Rng::with_seed(seed));
         hog.run(seed, Duration::MAX);
-        let mut world = World::new(&mut Rng::with_seed(seed));
+        let mut world = SimulatedMachine::new(&mut Rng::with_seed(seed));
         world.wanted = (u32::MAX - hog.wanted) / 100 * 95;
         world.run(seed, Duration::from_secs(8));
         assert_eq!((world.kill, world.refusals), (None, 0), "seed {seed}");
@@ -270,7 +270,7 @@ fn a_program_that_fits_is_never_refused_and_maintenance_goes_idle() {
 fn no_wait_lasts_for_ever_even_if_maintenance_is_stuck_or_the_clock_jumps() {
     for seed in 0..50 {
         let mut random = Rng::with_seed(seed);
-        let mut world = World::new(&mut random);
+        let mut world = SimulatedMachine::new(&mut random);
         world.maintenance_is_stuck = true;
         let mut ticks_since_progress = 0;
         while world.kill.is_none() {

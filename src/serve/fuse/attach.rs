@@ -82,7 +82,7 @@ fn detach(path: &Path, label: &str) -> anyhow::Result<()> {
 
 /// Keeps the loop device that [`detach_loop`] could not free at once, if it is still there.
 /// Its server must be running.
-pub fn keep_loop(path: &Path, label: &str) -> anyhow::Result<bool> {
+pub fn cancel_detach(path: &Path, label: &str) -> anyhow::Result<bool> {
     if !is_attached(path, label)? {
         return Ok(false);
     }
@@ -105,7 +105,7 @@ pub fn is_attached(path: &Path, label: &str) -> anyhow::Result<bool> {
         return Ok(false);
     };
     Ok(has_label(
-        &block::facts_in("/sys/block")?.join(name),
+        &block::checked_sysfs_directory("/sys/block")?.join(name),
         label,
     )?)
 }

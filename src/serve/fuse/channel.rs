@@ -7,8 +7,8 @@ use std::sync::{Arc, Condvar, Mutex};
 
 use super::wire::{MAX_DATA, Unique};
 use crate::serve::pending_writes::{PendingWrite, PendingWrites};
-use crate::serve::pool::Pool;
-use crate::serve::{Completion, FLASH_READERS, Operation, Request};
+use crate::serve::pool::LendingPool;
+use crate::serve::{BlockOperation, BlockRequest, Completion, FLASH_READERS};
 use crate::store::Error;
 use crate::sys::Unpoisoned;
 use crate::sys::event_fd::EventFd;
@@ -16,33 +16,33 @@ use crate::sys::memory::Buffer;
 
 const PENDING_WRITE_BYTES: usize = 1 << 20;
 
-pub(super) struct Channel {
+pub(super) struct FuseChannel {
     pub device: OwnedFd,
     pub size: u64,
     pub stopping: AtomicBool,
     /// Signalled once, to wake the reader threads when the server stops.
     pub stop: EventFd,
     pending_writes: Arc<PendingWrites>,
-    read_buffers: Pool<Buffer>,
+    read_buffers: LendingPool<Buffer>,
     /// How many requests are on the blocking queue.
     deferred: Mutex<usize>,
     completed: Condvar,
 }
 
-pub(super) struct Deferred {
-    channel: Arc<Channel>,
+pub(super) struct DeferredFuseRequest {
+    channel: Arc<FuseChannel>,
     unique: Unique,
-    payload: Payload,
+    payload: FusePayload,
 }
 
-enum Payload {
+enum FusePayload {
     /// `None` until a thread starts on the read, so that a queued read holds no buffer.
     Read(Option<Buffer>),
     Write(PendingWrite),
     None,
 }
 
-impl Channel {
+impl FuseChannel {
     pub fn new(device: OwnedFd, size: u64) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&device, true)?;
         Ok(Self {
@@ -51,7 +51,7 @@ impl Channel {
             stopping: AtomicBool::new(false),
             stop: EventFd::new()?,
             pending_writes: PendingWrites::new(MAX_DATA, PENDING_WRITE_BYTES)?,
-            read_buffers: Pool::new(FLASH_READERS, || Buffer::new(MAX_DATA))?,
+            read_buffers: LendingPool::new(FLASH_READERS, || Buffer::new(MAX_DATA))?,
             deferred: Mutex::new(0),
             completed: Condvar::new(),
         })
@@ -61,32 +61,37 @@ impl Channel {
     pub fn complete(
         &self,
         unique: Unique,
-        request: Request,
+        request: BlockRequest,
         payload: &[u8],
         result: Result<(), Error>,
     ) {
         let (device, length) = (self.device.as_fd(), request.length as usize);
         match (result, request.operation) {
             (Err(error), _) => unique.reply(device, Err(error.errno())),
-            (Ok(()), Operation::Read) => unique.reply(device, Ok(&payload[..length])),
-            (Ok(()), Operation::Write) => unique.reply_written(device, length),
-            (Ok(()), Operation::Discard) => unique.reply(device, Ok(&[])),
+            (Ok(()), BlockOperation::Read) => unique.reply(device, Ok(&payload[..length])),
+            (Ok(()), BlockOperation::Write) => unique.reply_written(device, length),
+            (Ok(()), BlockOperation::Discard) => unique.reply(device, Ok(&[])),
         }
     }
 
     /// Packs a request for the blocking queue, with a copy of a write's data. Blocks while too many other
     /// writes are pending.
-    pub fn defer(self: &Arc<Self>, unique: Unique, request: Request, payload: &[u8]) -> Deferred {
+    pub fn defer(
+        self: &Arc<Self>,
+        unique: Unique,
+        request: BlockRequest,
+        payload: &[u8],
+    ) -> DeferredFuseRequest {
         *self.deferred.lock().unpoisoned() += 1;
         let payload = match request.operation {
-            Operation::Read => Payload::Read(None),
-            Operation::Write => Payload::Write(
+            BlockOperation::Read => FusePayload::Read(None),
+            BlockOperation::Write => FusePayload::Write(
                 self.pending_writes
                     .hold(&payload[..request.length as usize]),
             ),
-            Operation::Discard => Payload::None,
+            BlockOperation::Discard => FusePayload::None,
         };
-        Deferred {
+        DeferredFuseRequest {
             channel: self.clone(),
             unique,
             payload,
@@ -99,19 +104,21 @@ impl Channel {
     }
 }
 
-impl Completion for Deferred {
+impl Completion for DeferredFuseRequest {
     fn payload(&mut self) -> &mut [u8] {
         match &mut self.payload {
-            Payload::Read(buffer) => buffer.get_or_insert_with(|| self.channel.read_buffers.take()),
-            Payload::Write(data) => data.bytes(),
-            Payload::None => &mut [],
+            FusePayload::Read(buffer) => {
+                buffer.get_or_insert_with(|| self.channel.read_buffers.take())
+            }
+            FusePayload::Write(data) => data.bytes(),
+            FusePayload::None => &mut [],
         }
     }
 
-    fn complete(mut self, request: Request, result: Result<(), Error>) {
+    fn complete(mut self, request: BlockRequest, result: Result<(), Error>) {
         let channel = self.channel.clone();
         channel.complete(self.unique, request, self.payload(), result);
-        if let Payload::Read(Some(mut buffer)) = self.payload {
+        if let FusePayload::Read(Some(mut buffer)) = self.payload {
             buffer.release();
             channel.read_buffers.put(buffer);
         }

@@ -24,19 +24,22 @@ use std::thread::JoinHandle;
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 
-use attach::{attach_loop, detach_loop, is_attached, keep_loop};
-pub use mount::Mount;
+use attach::{attach_loop, cancel_detach, detach_loop, is_attached};
+pub use mount::FuseMount;
 
 use super::frontend::Frontend;
-use super::{BlockingQueue, Created, Export, Footprint, Mode, Route, Startup, Teardown, Wanted};
+use super::{
+    BlockingQueue, CreatedRoute, Export, Mode, Route, RouteFootprint, RouteParameters, Startup,
+    Teardown,
+};
 use crate::sys::loop_device::join_fuse_connection;
 use crate::sys::memory::{Buffer, SharedMemory};
 use crate::sys::{machine, process, programs};
-use channel::{Channel, Deferred};
-use reader::Reader;
+use channel::{DeferredFuseRequest, FuseChannel};
+use reader::FuseReader;
 
 /// The first Linux version that can resend unanswered requests.
-const RESENDS_FROM: (u32, u32) = (6, 9);
+const FIRST_KERNEL_WITH_RESEND: (u32, u32) = (6, 9);
 /// The most reader threads. A single kernel thread feeds all of them, and each reader costs a buffer.
 const MAX_READERS: usize = 6;
 /// The smallest buffer, in bytes, that the kernel lets us read a request into.
@@ -44,7 +47,7 @@ const MIN_READ_BUFFER: usize = 8 << 10;
 
 /// What FUSE adds to the memory plan. A single kernel thread feeds the readers, so few are busy at once.
 /// `buffer_bytes` covers the readers' buffers and the data of pending writes.
-pub const FOOTPRINT: Footprint = Footprint {
+pub const FOOTPRINT: RouteFootprint = RouteFootprint {
     threads: 2,
     buffer_bytes: 1280 << 10,
 };
@@ -54,12 +57,12 @@ pub const FOOTPRINT: Footprint = Footprint {
 pub struct LoopDevice(String);
 
 /// Mounts the FUSE file system. The loop device is attached later, once a server is running.
-pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
+pub fn create(wanted: RouteParameters) -> anyhow::Result<CreatedRoute> {
     programs::load_module("fuse", mount::FUSE_DEVICE);
     programs::load_module("loop", mount::LOOP_CONTROL);
-    let mount = Mount::new(wanted.size)?;
+    let mount = FuseMount::new(wanted.size)?;
     let label = format!("denseram-{}-{:08x}", wanted.name, fastrand::u32(..));
-    Ok(Created {
+    Ok(CreatedRoute {
         journal: None,
         route: Route::Fuse(LoopDevice(label)),
         fd: mount.connection,
@@ -74,28 +77,32 @@ impl Frontend for LoopDevice {
         "fuse"
     }
 
-    fn footprint(&self, _: Wanted) -> Footprint {
+    fn footprint(&self, _: RouteParameters) -> RouteFootprint {
         FOOTPRINT
     }
 
     fn hold_journal(&self, fd: RawFd) -> io::Result<Option<SharedMemory>> {
-        if machine::kernel_version() >= RESENDS_FROM {
+        if machine::kernel_version() >= FIRST_KERNEL_WITH_RESEND {
             return Ok(None);
         }
         // Give this keeper its own clone of the descriptor. If the journal is lost with the processes, the
         // clone is closed too. The kernel then fails the request that was in the journal, instead of leaving
         // it to hang.
-        process::replace_inherited(fd, own_device(process::inherited(fd)?)?.as_fd())?;
+        process::replace_inherited(fd, clone_fuse_descriptor(process::inherited(fd)?)?.as_fd())?;
         SharedMemory::create(reader::BUFFER_BYTES).map(Some)
     }
 
     fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn super::Server>> {
         let journal = startup.journal.map(take_over).transpose()?;
-        let server = Server::start(startup.export, startup.fd, startup.resumed, journal)?;
+        let server = FuseServer::start(startup.export, startup.fd, startup.resumed, journal)?;
         Ok(Box::new(server))
     }
 
-    fn publish(&self, wanted: Wanted, root: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
+    fn publish(
+        &self,
+        wanted: RouteParameters,
+        root: Option<OwnedFd>,
+    ) -> anyhow::Result<Option<String>> {
         let root = root.context("the file system's root is missing")?;
         let path = attach_loop(root.as_fd(), &self.0, wanted.sector_bytes)?;
         Ok(Some(path.display().to_string()))
@@ -103,11 +110,11 @@ impl Frontend for LoopDevice {
 
     fn tear_down(&self, teardown: &Teardown) -> anyhow::Result<()> {
         let (path, label) = (teardown.address, &self.0);
-        if is_attached(path, label).with_context(|| teardown.doubt())? {
+        if is_attached(path, label).with_context(|| teardown.usage_unknown())? {
             (teardown.release)()?;
             detach_loop(path, label)?;
             ensure!(
-                !(teardown.has_data && keep_loop(path, label)?),
+                !(teardown.has_data && cancel_detach(path, label)?),
                 "{} is still open, perhaps in another container; close it there first",
                 teardown.name
             );
@@ -127,13 +134,13 @@ fn take_over(journal: &Arc<SharedMemory>) -> io::Result<Buffer> {
 
 /// A running server. Dropping it answers every request that it has already read. Other requests wait in the
 /// kernel for the next server.
-struct Server {
-    channel: Arc<Channel>,
-    blocking: Arc<BlockingQueue<Deferred>>,
+struct FuseServer {
+    channel: Arc<FuseChannel>,
+    blocking: Arc<BlockingQueue<DeferredFuseRequest>>,
     readers: Vec<JoinHandle<()>>,
 }
 
-impl Server {
+impl FuseServer {
     /// Serves the connection of a [`FuseMount`]. `resumed` is true if another server has served it before.
     /// That server's unanswered requests are executed again: they come from the `journal` if there is one,
     /// and otherwise the kernel resends them.
@@ -167,7 +174,7 @@ impl Server {
     }
 
     fn without_readers(export: &Export, device: OwnedFd) -> io::Result<Self> {
-        let channel = Arc::new(Channel::new(device, export.store.size())?);
+        let channel = Arc::new(FuseChannel::new(device, export.store.size())?);
         // One extra place is for a discard. Discards do not count towards `MAX_BACKGROUND`, but the kernel
         // sends only one at a time.
         let blocking = BlockingQueue::start(export, usize::from(wire::MAX_BACKGROUND) + 1)?;
@@ -178,7 +185,7 @@ impl Server {
         })
     }
 
-    fn reader(&self, export: &Export) -> io::Result<Reader> {
+    fn reader(&self, export: &Export) -> io::Result<FuseReader> {
         self.reader_on(
             export,
             Mode::NonBlocking,
@@ -186,13 +193,13 @@ impl Server {
         )
     }
 
-    fn reader_on(&self, export: &Export, mode: Mode, buffer: Buffer) -> io::Result<Reader> {
+    fn reader_on(&self, export: &Export, mode: Mode, buffer: Buffer) -> io::Result<FuseReader> {
         let context = export.context(mode)?;
-        Reader::new(self.channel.clone(), self.blocking.clone(), context, buffer)
+        FuseReader::new(self.channel.clone(), self.blocking.clone(), context, buffer)
     }
 }
 
-impl super::Server for Server {
+impl super::Server for FuseServer {
     fn threads(&self) -> usize {
         self.readers.len()
     }
@@ -200,7 +207,7 @@ impl super::Server for Server {
     fn hand_over(self: Box<Self>, _: BorrowedFd) {}
 }
 
-impl Drop for Server {
+impl Drop for FuseServer {
     fn drop(&mut self) {
         self.channel.stopping.store(true, SeqCst);
         self.channel.stop.wake();
@@ -223,7 +230,7 @@ fn answer_init(connection: &OwnedFd, size: u64) -> io::Result<()> {
 
 /// Opens a clone of the FUSE descriptor. When the clone is closed, the kernel fails the unanswered requests
 /// that were read through it.
-fn own_device(connection: BorrowedFd) -> io::Result<OwnedFd> {
+fn clone_fuse_descriptor(connection: BorrowedFd) -> io::Result<OwnedFd> {
     let path = mount::FUSE_DEVICE;
     let device = File::options().read(true).write(true).open(path)?;
     join_fuse_connection(device.as_fd(), connection)?;

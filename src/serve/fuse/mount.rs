@@ -18,14 +18,14 @@ const NEEDS_ROOT: &str =
 
 /// A mounted FUSE file system that is waiting for its server.
 #[derive(Debug)]
-pub struct Mount {
+pub struct FuseMount {
     /// The open `/dev/fuse`. While any process holds it, requests wait for a server instead of failing.
     pub connection: OwnedFd,
     /// The file system's root directory, for [`attach_loop`](super::attach_loop).
     pub root: OwnedFd,
 }
 
-impl Mount {
+impl FuseMount {
     /// Makes the file system for a device of `size` bytes. Fails early if no loop device could be attached.
     pub fn new(size: u64) -> anyhow::Result<Self> {
         ensure!(
@@ -34,7 +34,7 @@ impl Mount {
         );
         open_driver(LOOP_CONTROL, "loop")?;
         let connection = open_driver(FUSE_DEVICE, "fuse")?;
-        let root = mount_nowhere(&connection).map_err(|errno| match errno {
+        let root = mount_detached(&connection).map_err(|errno| match errno {
             Errno::PERM | Errno::ACCESS => anyhow!("mounting is not permitted: {NEEDS_ROOT}"),
             Errno::NOSYS => anyhow!("fsopen is missing or filtered out; use --nbd SOCKET"),
             errno => anyhow!(errno).context("cannot mount a FUSE file system"),
@@ -54,7 +54,7 @@ pub(super) fn open_driver(path: &str, module: &str) -> anyhow::Result<OwnedFd> {
     }
 }
 
-fn mount_nowhere(connection: &OwnedFd) -> Result<OwnedFd, Errno> {
+fn mount_detached(connection: &OwnedFd) -> Result<OwnedFd, Errno> {
     let context = mount::fsopen("fuse", FsOpenFlags::FSOPEN_CLOEXEC)?;
     for (key, value) in [
         ("source", "denseram".into()),

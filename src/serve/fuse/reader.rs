@@ -11,7 +11,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
-use super::channel::{Channel, Deferred};
+use super::channel::{DeferredFuseRequest, FuseChannel};
 use super::wire::{self, BLOCK, MAX_DATA, WRITE_HEAD};
 use crate::serve::busy_poll::BusyPoll;
 use crate::serve::{BlockingQueue, IoContext};
@@ -23,18 +23,18 @@ use crate::sys::memory::Buffer;
 const DATA: usize = BLOCK as usize;
 pub(super) const BUFFER_BYTES: usize = DATA + MAX_DATA;
 
-pub(super) struct Reader {
-    channel: Arc<Channel>,
-    blocking: Arc<BlockingQueue<Deferred>>,
+pub(super) struct FuseReader {
+    channel: Arc<FuseChannel>,
+    blocking: Arc<BlockingQueue<DeferredFuseRequest>>,
     context: IoContext,
     buffer: Buffer,
     events: OwnedFd,
 }
 
-impl Reader {
+impl FuseReader {
     pub fn new(
-        channel: Arc<Channel>,
-        blocking: Arc<BlockingQueue<Deferred>>,
+        channel: Arc<FuseChannel>,
+        blocking: Arc<BlockingQueue<DeferredFuseRequest>>,
         context: IoContext,
         buffer: Buffer,
     ) -> io::Result<Self> {

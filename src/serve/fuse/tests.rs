@@ -11,36 +11,40 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FallocateFlags, fallocate};
 
 use super::reader::BUFFER_BYTES;
-use super::{Mount, RESENDS_FROM, Server, answer_init, attach_loop, detach_loop, own_device, wire};
+use super::{
+    FIRST_KERNEL_WITH_RESEND, FuseMount, FuseServer, answer_init, attach_loop,
+    clone_fuse_descriptor, detach_loop, wire,
+};
 use crate::serve::test_export::{SIZE, empty_export, full_export, noise};
-use crate::serve::{Export, Operation};
+use crate::serve::{BlockOperation, Export};
 use crate::sys::counting::allocations;
 use crate::sys::machine::kernel_version;
 use crate::sys::memory::Buffer;
 
-fn mount() -> Option<Mount> {
+fn mount() -> Option<FuseMount> {
     let skip = |error: &anyhow::Error| {
         assert!(std::env::var("CI").as_deref() != Ok("true"), "{error:#}");
         // Not through eprintln, which the test harness would hide.
         writeln!(std::io::stderr(), "SKIPPED a FUSE test: {error:#}").unwrap();
     };
-    Mount::new(SIZE).inspect_err(skip).ok()
+    FuseMount::new(SIZE).inspect_err(skip).ok()
 }
 
-fn start(export: &Export, mount: &Mount, resumed: bool) -> Server {
-    let journal = (kernel_version() < RESENDS_FROM).then(|| Buffer::new(BUFFER_BYTES).unwrap());
+fn start(export: &Export, mount: &FuseMount, resumed: bool) -> FuseServer {
+    let journal =
+        (kernel_version() < FIRST_KERNEL_WITH_RESEND).then(|| Buffer::new(BUFFER_BYTES).unwrap());
     let device = mount.connection.try_clone().unwrap();
-    Server::start(export.clone(), device, resumed, journal).unwrap()
+    FuseServer::start(export.clone(), device, resumed, journal).unwrap()
 }
 
 /// An attached loop device, used with direct I/O.
-struct Disk {
+struct TestLoopDevice {
     path: PathBuf,
     label: String,
 }
 
-impl Disk {
-    fn attach(mount: &Mount) -> Self {
+impl TestLoopDevice {
+    fn attach(mount: &FuseMount) -> Self {
         let label = format!("denseram-test-{:x}", fastrand::u64(..));
         let path = attach_loop(mount.root.as_fd(), &label, wire::BLOCK).unwrap();
         Self { path, label }
@@ -75,23 +79,28 @@ impl Disk {
     }
 }
 
-impl Drop for Disk {
+impl Drop for TestLoopDevice {
     fn drop(&mut self) {
         detach_loop(&self.path, &self.label).unwrap();
     }
 }
 
 /// Runs `script` against a server with one reader, and returns how many allocations that reader made.
-fn allocations_during(export: &Export, mount: &Mount, script: impl FnOnce(&Disk)) -> u64 {
+fn allocations_during(
+    export: &Export,
+    mount: &FuseMount,
+    script: impl FnOnce(&TestLoopDevice),
+) -> u64 {
     answer_init(&mount.connection, SIZE).unwrap();
-    let server = Server::without_readers(export, mount.connection.try_clone().unwrap()).unwrap();
+    let server =
+        FuseServer::without_readers(export, mount.connection.try_clone().unwrap()).unwrap();
     let mut reader = server.reader(export).unwrap();
     let counter = thread::spawn(move || {
         let before = allocations();
         reader.serve();
         allocations() - before
     });
-    script(&Disk::attach(mount));
+    script(&TestLoopDevice::attach(mount));
     drop(server);
     counter.join().unwrap()
 }
@@ -149,7 +158,7 @@ fn a_write_goes_through_once_room_has_come() {
     let Some(mount) = mount() else { return };
     let (export, gate) = full_export();
     let _server = start(&export, &mount, false);
-    let disk = Disk::attach(&mount);
+    let disk = TestLoopDevice::attach(&mount);
     thread::scope(|scope| {
         scope.spawn(|| disk.write(SIZE / 2, &noise(9, 4 << 20)).unwrap());
         gate.await_write();
@@ -160,7 +169,7 @@ fn a_write_goes_through_once_room_has_come() {
 }
 
 /// Acts as a server that dies with its first write unanswered. Returns the buffer that holds the write.
-fn swallow_a_write(device: BorrowedFd) -> Buffer {
+fn die_with_a_write_unanswered(device: BorrowedFd) -> Buffer {
     rustix::io::ioctl_fionbio(device, true).unwrap();
     let mut buffer = Buffer::new(BUFFER_BYTES).unwrap();
     loop {
@@ -168,7 +177,7 @@ fn swallow_a_write(device: BorrowedFd) -> Buffer {
         poll(&mut [PollFd::new(&device, PollFlags::IN)], None).unwrap();
         let length = rustix::io::read(device, &mut *message).unwrap();
         match wire::parse(device, &message[..length], SIZE) {
-            Some((_, request)) if request.operation == Operation::Write => return buffer,
+            Some((_, request)) if request.operation == BlockOperation::Write => return buffer,
             Some((unique, _)) => unique.reply(device, Err(rustix::io::Errno::IO)),
             None => {}
         }
@@ -176,23 +185,23 @@ fn swallow_a_write(device: BorrowedFd) -> Buffer {
 }
 
 #[test]
-fn a_dead_servers_request_is_done_again_unless_it_has_failed() {
+fn a_dead_servers_write_is_executed_again_unless_its_descriptor_was_closed() {
     let Some(mount) = mount() else { return };
     let export = empty_export();
     let mut server = start(&export, &mount, false);
-    let disk = Disk::attach(&mount);
-    let must_journal = kernel_version() < RESENDS_FROM;
+    let disk = TestLoopDevice::attach(&mount);
+    let must_journal = kernel_version() < FIRST_KERNEL_WITH_RESEND;
     for (seed, is_closed, has_journal) in
         [(1, true, true), (2, false, true), (3, false, must_journal)]
     {
         drop(server);
-        let device = own_device(mount.connection.as_fd()).unwrap();
+        let device = clone_fuse_descriptor(mount.connection.as_fd()).unwrap();
         server = thread::scope(|scope| {
             let write = scope.spawn(|| disk.write(0, &noise(seed, 4096)));
-            let journal = Some(swallow_a_write(device.as_fd())).filter(|_| has_journal);
+            let journal = Some(die_with_a_write_unanswered(device.as_fd())).filter(|_| has_journal);
             let device = Some(device).filter(|_| !is_closed);
             let device = device.unwrap_or_else(|| mount.connection.try_clone().unwrap());
-            let server = Server::start(export.clone(), device, true, journal).unwrap();
+            let server = FuseServer::start(export.clone(), device, true, journal).unwrap();
             assert_eq!(write.join().unwrap().is_err(), is_closed);
             server
         });
@@ -204,7 +213,7 @@ fn a_dead_servers_request_is_done_again_unless_it_has_failed() {
 fn only_its_own_label_detaches_a_device_even_with_the_server_gone() {
     let Some(mount) = mount() else { return };
     let server = start(&empty_export(), &mount, false);
-    let disk = Disk::attach(&mount);
+    let disk = TestLoopDevice::attach(&mount);
     disk.write(0, &noise(1, 4096)).unwrap();
     detach_loop(&disk.path, "denseram-someone-else").unwrap();
     assert!(disk.is_attached());

@@ -8,7 +8,7 @@ use std::os::fd::BorrowedFd;
 use rustix::io::Errno;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::serve::{Operation, Request};
+use crate::serve::{BlockOperation, BlockRequest};
 
 /// The longest read or write, in bytes. The kernel splits longer requests, which spreads them over threads.
 pub(super) const MAX_DATA: usize = 128 << 10;
@@ -177,7 +177,11 @@ fn send(device: BorrowedFd, unique: u64, error: i32, body: [&[u8]; 2]) -> Result
 
 /// Parses a message. A valid read, write or discard is returned, for the caller to execute. Any other message
 /// is answered here, and gives `None`. A write's data starts at offset [`WRITE_HEAD`] of the message.
-pub(super) fn parse(device: BorrowedFd, message: &[u8], size: u64) -> Option<(Unique, Request)> {
+pub(super) fn parse(
+    device: BorrowedFd,
+    message: &[u8],
+    size: u64,
+) -> Option<(Unique, BlockRequest)> {
     let (header, body) = fuse_in_header::read_from_prefix(message).ok()?;
     let unique = Unique(header.unique);
     let reply = |first: &[u8], second: &[u8]| unique.reply_in_parts(device, Ok([first, second]));
@@ -218,15 +222,15 @@ pub(super) fn parse(device: BorrowedFd, message: &[u8], size: u64) -> Option<(Un
     None
 }
 
-fn parse_request(opcode: u32, body: &[u8], size: u64) -> Result<Request, Errno> {
+fn parse_request(opcode: u32, body: &[u8], size: u64) -> Result<BlockRequest, Errno> {
     if opcode == FUSE_FALLOCATE {
         let (request, _) = fuse_fallocate_in::read_from_prefix(body).or(Err(Errno::INVAL))?;
         if request.mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) == 0 {
             return Err(Errno::OPNOTSUPP);
         }
         let (offset, length) = (request.offset, request.length);
-        return Ok(Request {
-            operation: Operation::Discard,
+        return Ok(BlockRequest {
+            operation: BlockOperation::Discard,
             offset,
             length,
         });
@@ -236,14 +240,14 @@ fn parse_request(opcode: u32, body: &[u8], size: u64) -> Result<Request, Errno> 
     match opcode {
         FUSE_READ if length <= MAX_DATA as u64 => {
             let offset = offset.min(size);
-            Ok(Request {
-                operation: Operation::Read,
+            Ok(BlockRequest {
+                operation: BlockOperation::Read,
                 offset,
                 length: length.min(size - offset),
             })
         }
-        FUSE_WRITE if length == data.len() as u64 => Ok(Request {
-            operation: Operation::Write,
+        FUSE_WRITE if length == data.len() as u64 => Ok(BlockRequest {
+            operation: BlockOperation::Write,
             offset,
             length,
         }),

@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use super::request::{ErrorReply, PAGE, Piece, Task};
+use super::request::{ErrorReply, PAGE, RequestPiece, Task};
 use crate::serve::IoContext;
 use crate::serve::fence::Fence;
 use crate::store::Error;
@@ -22,8 +22,8 @@ pub(super) const STATUS_BYTES: usize = PAGE;
 /// NBD_STATE_HOLE and NBD_STATE_ZERO.
 const READS_AS_ZEROS: u32 = 3;
 
-pub(super) struct Entry {
-    pub piece: Piece,
+pub(super) struct BatchEntry {
+    pub piece: RequestPiece,
     /// Where the piece's data lies in the batch's buffer.
     pub data: Range<usize>,
     /// True if the piece would have had to wait, and so has not been executed yet.
@@ -31,7 +31,7 @@ pub(super) struct Entry {
 }
 
 pub(super) struct Batch {
-    pub entries: Vec<Entry>,
+    pub entries: Vec<BatchEntry>,
     pub buffer: Buffer,
     /// How many bytes of the buffer may be used: [`SMALL_BUFFER`] or [`LARGE_BUFFER`].
     pub capacity: usize,
@@ -59,10 +59,10 @@ impl Batch {
     }
 
     /// Adds a piece whose data is the first `bytes` bytes of [`room`](Self::room).
-    pub fn push(&mut self, piece: Piece, bytes: usize) {
+    pub fn push(&mut self, piece: RequestPiece, bytes: usize) {
         let data = self.used..self.used + bytes;
         self.used = data.end;
-        self.entries.push(Entry {
+        self.entries.push(BatchEntry {
             piece,
             data,
             blocked: false,
@@ -70,7 +70,7 @@ impl Batch {
     }
 
     pub fn execute(&mut self, context: &mut IoContext, fence: &Fence) {
-        for Entry {
+        for BatchEntry {
             piece,
             data,
             blocked,
@@ -92,7 +92,7 @@ impl Batch {
 /// Fills `reply` with block status descriptors, and returns their total length in bytes.
 fn describe(
     context: &mut IoContext,
-    piece: &Piece,
+    piece: &RequestPiece,
     reply: &mut [u8],
     one: bool,
 ) -> Result<usize, Error> {

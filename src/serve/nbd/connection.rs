@@ -13,7 +13,7 @@ use super::batch::MAX_PIECES;
 use super::deferred::{DeferredPieces, MAX_DEFERRED};
 use super::negotiated::Negotiated;
 use super::reader::{BatchEnd, RequestReader};
-use super::shared::Shared;
+use super::shared::ServerResources;
 use super::socket::Socket;
 use super::thread::ConnectionThread;
 use super::writer::ReplyWriter;
@@ -28,9 +28,9 @@ struct Helpers {
     ended: bool,
 }
 
-pub(super) struct Connection {
+pub(super) struct ClientConnection {
     pub socket: Arc<Socket>,
-    pub shared: Arc<Shared>,
+    pub shared: Arc<ServerResources>,
     pub reader: Mutex<RequestReader>,
     pub writer: Mutex<ReplyWriter>,
     pub deferred: Arc<DeferredPieces>,
@@ -39,10 +39,10 @@ pub(super) struct Connection {
     helper_wake_up: Condvar,
 }
 
-impl Connection {
+impl ClientConnection {
     pub fn new(
         socket: Arc<Socket>,
-        shared: Arc<Shared>,
+        shared: Arc<ServerResources>,
         negotiated: Negotiated,
     ) -> io::Result<Arc<Self>> {
         let most_pieces = MAX_DEFERRED + shared.threads_per_client * MAX_PIECES;

@@ -9,11 +9,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
 use super::batch::LARGE_BUFFER;
-use super::request::{ErrorReply, Piece, Task};
-use super::shared::Shared;
+use super::request::{ErrorReply, RequestPiece, Task};
+use super::shared::ServerResources;
 use super::socket::Socket;
 use crate::serve::pending_writes::PendingWrite;
-use crate::serve::{Completion, Request};
+use crate::serve::{BlockRequest, Completion};
 use crate::store::Error;
 use crate::sys::Unpoisoned;
 use crate::sys::memory::Buffer;
@@ -23,33 +23,33 @@ pub(super) const MAX_DEFERRED: usize = 256;
 /// The most reads that one connection has on the blocking queue at once.
 pub(super) const READS_AT_ONCE: usize = 2;
 
-pub(super) struct Deferred {
+pub(super) struct DeferredPiece {
     owner: Arc<DeferredPieces>,
-    piece: Piece,
-    payload: Payload,
+    piece: RequestPiece,
+    payload: PiecePayload,
 }
 
-enum Payload {
+enum PiecePayload {
     Read(Buffer),
     Change(PendingWrite),
 }
 
-impl Completion for Deferred {
+impl Completion for DeferredPiece {
     fn payload(&mut self) -> &mut [u8] {
         match &mut self.payload {
-            Payload::Read(buffer) => buffer,
-            Payload::Change(data) => data.bytes(),
+            PiecePayload::Read(buffer) => buffer,
+            PiecePayload::Change(data) => data.bytes(),
         }
     }
 
-    fn complete(self, _: Request, result: Result<(), Error>) {
-        let piece = Piece {
+    fn complete(self, _: BlockRequest, result: Result<(), Error>) {
+        let piece = RequestPiece {
             outcome: result.map_err(ErrorReply::of),
             ..self.piece
         };
         let buffer = match self.payload {
-            Payload::Read(buffer) => Some(buffer),
-            Payload::Change(_) => None,
+            PiecePayload::Read(buffer) => Some(buffer),
+            PiecePayload::Change(_) => None,
         };
         self.owner
             .queues
@@ -63,9 +63,9 @@ impl Completion for Deferred {
 
 struct Queues {
     /// Deferred reads that wait for a free buffer.
-    reads: VecDeque<Piece>,
+    reads: VecDeque<RequestPiece>,
     buffers: Vec<Buffer>,
-    finished: VecDeque<(Piece, Option<Buffer>)>,
+    finished: VecDeque<(RequestPiece, Option<Buffer>)>,
 }
 
 pub(super) struct DeferredPieces {
@@ -87,7 +87,7 @@ impl DeferredPieces {
 
     /// Passes a piece that would block to the blocking queue. For a write or discard, this blocks while too
     /// many other writes are pending.
-    pub fn defer(self: &Arc<Self>, shared: &Shared, piece: Piece, data: &[u8]) {
+    pub fn defer(self: &Arc<Self>, shared: &ServerResources, piece: RequestPiece, data: &[u8]) {
         self.socket.deferred.fetch_add(1, SeqCst);
         if piece.task == Task::Read {
             let mut queues = self.queues.lock().unpoisoned();
@@ -97,14 +97,18 @@ impl DeferredPieces {
             self.submit(
                 shared,
                 piece,
-                Payload::Change(shared.pending_writes.hold(data)),
+                PiecePayload::Change(shared.pending_writes.hold(data)),
             );
         }
     }
 
     /// Calls `answer` with each piece that the blocking queue has finished, and with its data if it is a
     /// read.
-    pub fn collect(self: &Arc<Self>, shared: &Shared, mut answer: impl FnMut(&Piece, &[u8])) {
+    pub fn collect(
+        self: &Arc<Self>,
+        shared: &ServerResources,
+        mut answer: impl FnMut(&RequestPiece, &[u8]),
+    ) {
         let next = || self.queues.lock().unpoisoned().finished.pop_front();
         while let Some((piece, buffer)) = next() {
             if let Some(mut buffer) = buffer {
@@ -120,20 +124,25 @@ impl DeferredPieces {
         }
     }
 
-    fn start_read(self: &Arc<Self>, shared: &Shared, queues: &mut Queues) {
+    fn start_read(self: &Arc<Self>, shared: &ServerResources, queues: &mut Queues) {
         if let Some(&piece) = queues.reads.front()
             && let Some(buffer) = queues.buffers.pop()
         {
             queues.reads.pop_front();
-            self.submit(shared, piece, Payload::Read(buffer));
+            self.submit(shared, piece, PiecePayload::Read(buffer));
         }
     }
 
-    fn submit(self: &Arc<Self>, shared: &Shared, piece: Piece, payload: Payload) {
+    fn submit(
+        self: &Arc<Self>,
+        shared: &ServerResources,
+        piece: RequestPiece,
+        payload: PiecePayload,
+    ) {
         let request = piece
             .request()
             .expect("only the store's requests can block");
-        let deferred = Deferred {
+        let deferred = DeferredPiece {
             owner: self.clone(),
             piece,
             payload,

@@ -9,12 +9,12 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-use super::{MAX_CLIENTS, Session};
+use super::{ClientSession, MAX_CLIENTS};
 
-const ROOM: usize = rustix::cmsg_space!(ScmRights(MAX_CLIENTS));
+const ANCILLARY_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_CLIENTS));
 
 /// Sends all of the clients' sockets in one message, whose data is eight bytes of state for each client.
-pub(super) fn send(mailbox: BorrowedFd, sessions: &[Session]) {
+pub(super) fn send(mailbox: BorrowedFd, sessions: &[ClientSession]) {
     let states: Vec<u8> = sessions
         .iter()
         .flat_map(|session| session.state.to_le_bytes())
@@ -23,7 +23,7 @@ pub(super) fn send(mailbox: BorrowedFd, sessions: &[Session]) {
         .iter()
         .map(|session| session.socket.as_fd())
         .collect();
-    let mut room = [MaybeUninit::uninit(); ROOM];
+    let mut room = [MaybeUninit::uninit(); ANCILLARY_BYTES];
     let mut enclosed = SendAncillaryBuffer::new(&mut room);
     if !sessions.is_empty() && enclosed.push(SendAncillaryMessage::ScmRights(&sockets)) {
         // If this fails, the clients see their connections close, as after a crash.
@@ -36,8 +36,11 @@ pub(super) fn send(mailbox: BorrowedFd, sessions: &[Session]) {
     }
 }
 
-pub(super) fn receive(mailbox: BorrowedFd) -> Vec<Session> {
-    let (mut states, mut room) = ([[0; 8]; MAX_CLIENTS], [MaybeUninit::uninit(); ROOM]);
+pub(super) fn receive(mailbox: BorrowedFd) -> Vec<ClientSession> {
+    let (mut states, mut room) = (
+        [[0; 8]; MAX_CLIENTS],
+        [MaybeUninit::uninit(); ANCILLARY_BYTES],
+    );
     let mut enclosed = RecvAncillaryBuffer::new(&mut room);
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
     let received = recvmsg(
@@ -53,7 +56,7 @@ pub(super) fn receive(mailbox: BorrowedFd) -> Vec<Session> {
     };
     sockets
         .zip(states)
-        .map(|(socket, state)| Session {
+        .map(|(socket, state)| ClientSession {
             socket,
             state: u64::from_le_bytes(state),
         })

@@ -7,7 +7,7 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
 
-use super::negotiated::{Negotiated, Phase};
+use super::negotiated::{HandshakePhase, Negotiated};
 use super::options::{Answer, ExportInfo};
 use super::socket::{Disconnected, Socket};
 
@@ -33,14 +33,14 @@ pub(super) fn negotiate(
     let handshake = Handshake { socket, deadline };
     while !socket.is_stopping() {
         match negotiated.phase {
-            Phase::Requests => break,
-            Phase::New => {
+            HandshakePhase::Requests => break,
+            HandshakePhase::New => {
                 handshake.send(GREETING)?;
-                negotiated.phase = Phase::Greeted;
+                negotiated.phase = HandshakePhase::Greeted;
             }
             _ if !handshake.next_message()? => break,
-            Phase::Greeted => handshake.flags(&mut negotiated)?,
-            Phase::Options => handshake.option(export_info, &mut negotiated)?,
+            HandshakePhase::Greeted => handshake.flags(&mut negotiated)?,
+            HandshakePhase::Options => handshake.option(export_info, &mut negotiated)?,
         }
     }
     Ok(negotiated)
@@ -70,7 +70,7 @@ impl Handshake<'_> {
             return Err(Disconnected);
         }
         negotiated.no_zeroes = flags & NO_ZEROES != 0;
-        negotiated.phase = Phase::Options;
+        negotiated.phase = HandshakePhase::Options;
         Ok(())
     }
 

@@ -39,12 +39,12 @@ pub use endpoint::Endpoint;
 use serde::{Deserialize, Serialize};
 
 use super::frontend::Frontend;
-use super::{Created, Export, Footprint, Route, Startup, Teardown, Wanted};
+use super::{CreatedRoute, Export, Route, RouteFootprint, RouteParameters, Startup, Teardown};
 use crate::sys::Unpoisoned;
 use crate::sys::event_fd::EventFd;
-use connection::Connection;
-use negotiated::{Negotiated, Phase};
-use shared::Shared;
+use connection::ClientConnection;
+use negotiated::{HandshakePhase, Negotiated};
+use shared::ServerResources;
 use socket::Socket;
 
 /// The most clients at once. Any further client is disconnected immediately.
@@ -63,16 +63,16 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// The path of the export's Unix socket, or `None` for TCP.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Address(pub(super) Option<PathBuf>);
+pub struct ExportAddress(pub(super) Option<PathBuf>);
 
 /// Listens at a socket path or HOST:PORT.
-pub fn create(address: &str) -> anyhow::Result<Created> {
+pub fn create(address: &str) -> anyhow::Result<CreatedRoute> {
     let listening = Endpoint::parse(address)
         .map_err(anyhow::Error::msg)?
         .listen()?;
-    Ok(Created {
+    Ok(CreatedRoute {
         journal: None,
-        route: Route::Nbd(Address(listening.path)),
+        route: Route::Nbd(ExportAddress(listening.path)),
         fd: listening.socket,
         address: listening.uri,
         publishing: None,
@@ -80,7 +80,7 @@ pub fn create(address: &str) -> anyhow::Result<Created> {
     })
 }
 
-impl Frontend for Address {
+impl Frontend for ExportAddress {
     fn name(&self) -> &'static str {
         "nbd"
     }
@@ -91,8 +91,8 @@ impl Frontend for Address {
 
     /// Allows for one busy client. Any further threads show up in the worker's own measurements of its
     /// memory.
-    fn footprint(&self, _: Wanted) -> Footprint {
-        Footprint {
+    fn footprint(&self, _: RouteParameters) -> RouteFootprint {
+        RouteFootprint {
             threads: 2,
             buffer_bytes: (shared::LARGE_BUFFERS * batch::LARGE_BUFFER) as u64,
         }
@@ -100,7 +100,7 @@ impl Frontend for Address {
 
     fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn super::Server>> {
         let adopted = handover::receive(startup.mailbox);
-        Ok(Box::new(Server::start(
+        Ok(Box::new(NbdExportServer::start(
             startup.export,
             startup.name,
             startup.fd,
@@ -108,7 +108,7 @@ impl Frontend for Address {
         )?))
     }
 
-    fn publish(&self, _: Wanted, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
+    fn publish(&self, _: RouteParameters, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
         Ok(None)
     }
 
@@ -130,7 +130,7 @@ impl Frontend for Address {
 
 /// A client that is being handed from one server to the next. No byte of its next message has been read.
 #[derive(Debug)]
-pub struct Session {
+pub struct ClientSession {
     pub socket: OwnedFd,
     /// What was negotiated. Other versions of denseram read this value, so a bit's meaning must never change.
     ///
@@ -145,30 +145,30 @@ pub struct Session {
 }
 
 struct Acceptor {
-    shared: Arc<Shared>,
+    shared: Arc<ServerResources>,
     /// The clients that have reached a message boundary, and are ready for the next server.
-    stopped: Mutex<Vec<Session>>,
+    stopped: Mutex<Vec<ClientSession>>,
     closing: AtomicBool,
     wake_up: EventFd,
 }
 
 /// A running server. Dropping it disconnects its clients.
-pub struct Server {
+pub struct NbdExportServer {
     acceptor: Arc<Acceptor>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Server {
+impl NbdExportServer {
     /// Serves the clients `adopted` from the previous server, and any client that connects to `listener`.
     pub fn start(
         export: Export,
         name: &str,
         listener: OwnedFd,
-        adopted: Vec<Session>,
+        adopted: Vec<ClientSession>,
     ) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&listener, true)?;
         let acceptor = Arc::new(Acceptor {
-            shared: Arc::new(Shared::new(export.clone(), name)?),
+            shared: Arc::new(ServerResources::new(export.clone(), name)?),
             stopped: Mutex::default(),
             closing: AtomicBool::new(false),
             wake_up: EventFd::new()?,
@@ -188,7 +188,7 @@ impl Server {
 
     /// Answers every request that has been begun, and returns the clients for the next server to adopt. A
     /// client that does not finish sending a request, or does not read its replies, is disconnected.
-    pub fn stop(mut self) -> Vec<Session> {
+    pub fn stop(mut self) -> Vec<ClientSession> {
         self.stop_accepting();
         let peers::Peers { sockets, left } = &self.acceptor.shared.peers;
         let any_active = |clients: &mut Vec<_>| !clients.is_empty();
@@ -220,7 +220,7 @@ impl Server {
     }
 }
 
-impl super::Server for Server {
+impl super::Server for NbdExportServer {
     fn threads(&self) -> usize {
         1 + self.clients() * self.acceptor.shared.threads_per_client
     }
@@ -234,7 +234,7 @@ impl super::Server for Server {
     }
 }
 
-impl Drop for Server {
+impl Drop for NbdExportServer {
     fn drop(&mut self) {
         self.stop_accepting();
         let clients = self.acceptor.shared.peers.sockets.lock().unpoisoned();
@@ -247,7 +247,7 @@ impl Acceptor {
         while !self.closing.load(SeqCst) {
             match accept_with(listener, SocketFlags::CLOEXEC) {
                 Ok(socket) if self.has_room_for_client() => {
-                    self.admit(Session { socket, state: 0 })
+                    self.admit(ClientSession { socket, state: 0 })
                 }
                 Ok(_) => {}
                 Err(Errno::AGAIN) => {
@@ -274,7 +274,7 @@ impl Acceptor {
     }
 
     /// Starts a thread for the client, or disconnects the client if that is not possible.
-    fn admit(self: &Arc<Self>, session: Session) {
+    fn admit(self: &Arc<Self>, session: ClientSession) {
         let Ok(socket) = Socket::new(session.socket).map(Arc::new) else {
             return;
         };
@@ -310,16 +310,16 @@ impl Acceptor {
     }
 
     /// Serves a client. Returns its session if the server is stopping, and `None` if the client has gone.
-    fn serve_client(&self, socket: &Arc<Socket>, negotiated: Negotiated) -> Option<Session> {
+    fn serve_client(&self, socket: &Arc<Socket>, negotiated: Negotiated) -> Option<ClientSession> {
         let export_info = &self.shared.export_info;
         let negotiated =
             handshake::negotiate(socket, export_info, negotiated, handshake::TIME_LIMIT).ok()?;
-        if negotiated.phase == Phase::Requests {
+        if negotiated.phase == HandshakePhase::Requests {
             let connection =
-                Connection::new(socket.clone(), self.shared.clone(), negotiated).ok()?;
+                ClientConnection::new(socket.clone(), self.shared.clone(), negotiated).ok()?;
             connection.serve().ok().filter(|&stopped| stopped)?;
         }
-        Some(Session {
+        Some(ClientSession {
             socket: socket.fd.try_clone().ok()?,
             state: negotiated.to_state(),
         })

@@ -2,7 +2,7 @@
 
 /// How far the handshake has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Phase {
+pub(super) enum HandshakePhase {
     /// Nothing has been sent.
     #[default]
     New = 0,
@@ -16,7 +16,7 @@ pub(super) enum Phase {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Negotiated {
-    pub phase: Phase,
+    pub phase: HandshakePhase,
     pub no_zeroes: bool,
     pub structured: bool,
     /// Whether `base:allocation` was selected.
@@ -35,7 +35,12 @@ impl Negotiated {
     /// Decodes a state. `None` if it has unknown bits: a later version agreed to something that this one
     /// lacks.
     pub fn from_state(state: u64) -> Option<Self> {
-        let phases = [Phase::New, Phase::Greeted, Phase::Options, Phase::Requests];
+        let phases = [
+            HandshakePhase::New,
+            HandshakePhase::Greeted,
+            HandshakePhase::Options,
+            HandshakePhase::Requests,
+        ];
         let negotiated = Self {
             phase: phases[(state & 3) as usize],
             no_zeroes: state & 1 << 2 != 0,

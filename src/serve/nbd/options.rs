@@ -1,6 +1,6 @@
 //! Builds the replies to the client's options in the handshake. No I/O happens here.
 
-use super::negotiated::{Negotiated, Phase};
+use super::negotiated::{HandshakePhase, Negotiated};
 use super::request::{ALLOCATION_CONTEXT, MAX_PAYLOAD, PAGE, TRANSMISSION_FLAGS};
 
 const REPLY_MAGIC: u64 = 0x0003_e889_0455_65a9;
@@ -66,7 +66,8 @@ impl Answer {
             return answer;
         }
         let outcome = data.ok_or(TOO_BIG);
-        match outcome.and_then(|data| answer.consider(export_info, negotiated, Fields(data))) {
+        match outcome.and_then(|data| answer.consider(export_info, negotiated, OptionFields(data)))
+        {
             Ok(()) => answer.reply(REP_ACK, &[]),
             Err((kind, message)) => answer.reply(kind, &[message.as_bytes()]),
         }
@@ -89,14 +90,14 @@ impl Answer {
         if !negotiated.no_zeroes {
             self.bytes.extend([0; 124]);
         }
-        negotiated.phase = Phase::Requests;
+        negotiated.phase = HandshakePhase::Requests;
     }
 
     fn consider(
         &mut self,
         export_info: &ExportInfo,
         negotiated: &mut Negotiated,
-        data: Fields,
+        data: OptionFields,
     ) -> Result<(), OptionError> {
         match self.option {
             OPT_ABORT => {}
@@ -108,7 +109,7 @@ impl Answer {
             OPT_INFO => self.describe(export_info, data)?,
             OPT_GO => {
                 self.describe(export_info, data)?;
-                negotiated.phase = Phase::Requests;
+                negotiated.phase = HandshakePhase::Requests;
             }
             OPT_STRUCTURED_REPLY => {
                 data.end()?;
@@ -126,7 +127,11 @@ impl Answer {
         Ok(())
     }
 
-    fn describe(&mut self, export_info: &ExportInfo, mut data: Fields) -> Result<(), OptionError> {
+    fn describe(
+        &mut self,
+        export_info: &ExportInfo,
+        mut data: OptionFields,
+    ) -> Result<(), OptionError> {
         let name = data.string()?;
         let count = u16::from_be_bytes(data.array()?);
         let (wanted, _) = data.bytes(2 * usize::from(count))?.as_chunks();
@@ -148,7 +153,7 @@ impl Answer {
     fn contexts(
         &mut self,
         export_info: &ExportInfo,
-        mut data: Fields,
+        mut data: OptionFields,
     ) -> Result<bool, OptionError> {
         let listing = self.option == OPT_LIST_META_CONTEXT;
         let name = data.string()?;
@@ -193,9 +198,9 @@ impl ExportInfo {
 }
 
 /// The unread part of an option's data.
-struct Fields<'a>(&'a [u8]);
+struct OptionFields<'a>(&'a [u8]);
 
-impl<'a> Fields<'a> {
+impl<'a> OptionFields<'a> {
     fn bytes(&mut self, count: usize) -> Result<&'a [u8], OptionError> {
         self.0.split_off(..count).ok_or(MALFORMED)
     }

@@ -14,7 +14,7 @@ use crate::sys::Unpoisoned;
 
 /// A client may send requests and `NBD_CMD_DISC`, and close its socket without waiting. Those requests get
 /// this long to finish before the connection is fenced.
-const GRACE: Duration = Duration::from_secs(1);
+const DISCONNECT_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Peers {
@@ -32,10 +32,11 @@ impl Peers {
             let is_listed = |sockets: &mut Vec<Arc<Socket>>| {
                 sockets.iter().any(|socket| Arc::ptr_eq(socket, &dead))
             };
-            drop(
-                self.left
-                    .wait_timeout_while(self.sockets.lock().unpoisoned(), GRACE, is_listed),
-            );
+            drop(self.left.wait_timeout_while(
+                self.sockets.lock().unpoisoned(),
+                DISCONNECT_GRACE,
+                is_listed,
+            ));
             dead.fence.close();
         }
     }

@@ -6,7 +6,7 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use super::batch::{Batch, MAX_PIECES, STATUS_BYTES};
 use super::negotiated::Negotiated;
 use super::read_buffer::ReadBuffer;
-use super::request::{Header, MAX_PAYLOAD, Piece, Task};
+use super::request::{Header, MAX_PAYLOAD, RequestPiece, Task};
 use super::socket::Socket;
 
 /// Why no more pieces were added to a batch.
@@ -28,9 +28,9 @@ pub(super) struct RequestReader {
     size: u64,
     last_id: u32,
     /// The part of the current request that is not in any batch yet.
-    rest: Option<Piece>,
+    rest: Option<RequestPiece>,
     /// How many bytes of a refused write's data must still be read and thrown away.
-    unwanted: u32,
+    bytes_to_skip: u32,
     ended: bool,
 }
 
@@ -42,7 +42,7 @@ impl RequestReader {
             size,
             last_id: 0,
             rest: None,
-            unwanted: 0,
+            bytes_to_skip: 0,
             ended: false,
         })
     }
@@ -67,7 +67,7 @@ impl RequestReader {
         batch: &mut Batch,
         stopping: bool,
     ) -> ControlFlow<BatchEnd> {
-        if self.rest.is_none() && self.unwanted == 0 {
+        if self.rest.is_none() && self.bytes_to_skip == 0 {
             if stopping && self.buffer.is_empty() {
                 return Break(BatchEnd::Stopping);
             }
@@ -78,7 +78,7 @@ impl RequestReader {
         if batch.entries.len() == MAX_PIECES {
             return Break(BatchEnd::Full);
         }
-        if self.unwanted > 0 {
+        if self.bytes_to_skip > 0 {
             return self.skip(socket, batch.room());
         }
         match self.rest {
@@ -103,11 +103,11 @@ impl RequestReader {
         self.last_id = self.last_id.wrapping_add(1);
         let piece = header.to_piece(self.last_id, self.negotiated, self.size);
         if piece.outcome.is_err() {
-            self.unwanted = header.payload();
+            self.bytes_to_skip = header.payload();
         }
         // Normally the error is sent after the write's data has been read, because clients expect no reply
         // while they are sending. But a client may never send this much data, so reply at once.
-        if self.unwanted > MAX_PAYLOAD {
+        if self.bytes_to_skip > MAX_PAYLOAD {
             batch.push(piece, 0);
         } else {
             self.rest = Some(piece);
@@ -116,24 +116,29 @@ impl RequestReader {
     }
 
     fn skip(&mut self, socket: &Socket, scratch: &mut [u8]) -> ControlFlow<BatchEnd> {
-        let wanted = scratch.len().min(self.unwanted as usize);
+        let wanted = scratch.len().min(self.bytes_to_skip as usize);
         let count = self.buffer.take(socket, &mut scratch[..wanted]);
-        self.unwanted -= count as u32;
-        match self.unwanted {
+        self.bytes_to_skip -= count as u32;
+        match self.bytes_to_skip {
             0 => Continue(()),
             _ if count < wanted => Break(BatchEnd::NeedsInput),
             _ => Break(BatchEnd::Full),
         }
     }
 
-    fn write(&mut self, socket: &Socket, batch: &mut Batch, piece: Piece) -> ControlFlow<BatchEnd> {
+    fn write(
+        &mut self,
+        socket: &Socket,
+        batch: &mut Batch,
+        piece: RequestPiece,
+    ) -> ControlFlow<BatchEnd> {
         let room = batch.room();
-        let wanted = piece.fitting(room.len());
+        let wanted = piece.bytes_that_fit(room.len());
         if wanted == 0 {
             return Break(BatchEnd::Full);
         }
         let count = self.buffer.take(socket, &mut room[..wanted]);
-        let usable = piece.fitting(count);
+        let usable = piece.bytes_that_fit(count);
         self.buffer.put_back(&room[usable..count]);
         if usable > 0 {
             self.push_first(batch, piece, usable);
@@ -144,15 +149,15 @@ impl RequestReader {
         Continue(())
     }
 
-    fn other(&mut self, batch: &mut Batch, mut piece: Piece) -> ControlFlow<BatchEnd> {
+    fn other(&mut self, batch: &mut Batch, mut piece: RequestPiece) -> ControlFlow<BatchEnd> {
         let (room, length) = (batch.room().len(), piece.length as usize);
         let bytes = match piece.task {
             Task::Read if length <= batch.capacity => length,
             Task::Read if self.negotiated.structured => {
-                return match piece.fitting(room) {
+                return match piece.bytes_that_fit(room) {
                     0 => Break(BatchEnd::Full),
-                    fitting => {
-                        self.push_first(batch, piece, fitting);
+                    bytes_that_fit => {
+                        self.push_first(batch, piece, bytes_that_fit);
                         Continue(())
                     }
                 };
@@ -172,7 +177,7 @@ impl RequestReader {
         Continue(())
     }
 
-    fn push_first(&mut self, batch: &mut Batch, piece: Piece, length: usize) {
+    fn push_first(&mut self, batch: &mut Batch, piece: RequestPiece, length: usize) {
         let (first, rest) = piece.split(length as u32);
         batch.push(first, length);
         self.rest = rest;

@@ -3,7 +3,7 @@
 use super::negotiated::Negotiated;
 pub(super) use crate::serve::nbd_wire::RequestHeader as Header;
 use crate::serve::nbd_wire::*;
-use crate::serve::{Operation, Request};
+use crate::serve::{BlockOperation, BlockRequest};
 use crate::store::Error;
 
 /// Requests are split at multiples of this many bytes, so that each page is read or written in one step.
@@ -24,7 +24,7 @@ const FLAG_FAST_ZERO: u16 = 1 << 4;
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct ErrorReply(pub u32, pub &'static str);
 
-pub(super) type Outcome = Result<(), &'static ErrorReply>;
+pub(super) type PieceOutcome = Result<(), &'static ErrorReply>;
 
 const PAST_THE_END: &str = "the range ends past the end of the export";
 
@@ -60,7 +60,7 @@ pub(super) enum Task {
 
 /// A whole request, or as much of a long request as one thread handles at a time.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Piece {
+pub(super) struct RequestPiece {
     pub task: Task,
     pub cookie: u64,
     /// Our own number for the request. The cookie will not do, since a client may use one cookie twice.
@@ -69,19 +69,19 @@ pub(super) struct Piece {
     pub length: u32,
     /// The length in bytes of the whole request.
     pub whole: u32,
-    pub outcome: Outcome,
+    pub outcome: PieceOutcome,
 }
 
-impl Piece {
+impl RequestPiece {
     /// The request to execute on the store. `None` unless the piece is a read, write or discard.
-    pub fn request(&self) -> Option<Request> {
+    pub fn request(&self) -> Option<BlockRequest> {
         let operation = match self.task {
-            Task::Read | Task::LongRead => Operation::Read,
-            Task::Write => Operation::Write,
-            Task::Discard => Operation::Discard,
+            Task::Read | Task::LongRead => BlockOperation::Read,
+            Task::Write => BlockOperation::Write,
+            Task::Discard => BlockOperation::Discard,
             Task::Status { .. } | Task::ReplyOnly => return None,
         };
-        Some(Request {
+        Some(BlockRequest {
             operation,
             offset: self.offset,
             length: self.length.into(),
@@ -89,7 +89,7 @@ impl Piece {
     }
 
     /// How many bytes from the start of this piece fit in `room` bytes, without splitting a page.
-    pub fn fitting(&self, room: usize) -> usize {
+    pub fn bytes_that_fit(&self, room: usize) -> usize {
         if self.length as usize <= room {
             return self.length as usize;
         }
@@ -109,9 +109,9 @@ impl Piece {
 }
 
 impl Header {
-    pub(super) fn to_piece(&self, id: u32, negotiated: Negotiated, size: u64) -> Piece {
+    pub(super) fn to_piece(&self, id: u32, negotiated: Negotiated, size: u64) -> RequestPiece {
         let task = self.check(negotiated, size);
-        Piece {
+        RequestPiece {
             task: task.unwrap_or(Task::ReplyOnly),
             cookie: self.cookie.get(),
             id,

@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::MAX_CLIENTS;
 use super::batch::LARGE_BUFFER;
-use super::deferred::{Deferred, READS_AT_ONCE};
+use super::deferred::{DeferredPiece, READS_AT_ONCE};
 use super::options::ExportInfo;
 use super::peers::Peers;
 use crate::serve::pending_writes::{MAX_PENDING_WRITES, PendingWrites};
-use crate::serve::pool::Pool;
-use crate::serve::{BlockingQueue, Export, IoContext, Mode, Operation, Request};
+use crate::serve::pool::LendingPool;
+use crate::serve::{BlockOperation, BlockRequest, BlockingQueue, Export, IoContext, Mode};
 use crate::store::Error;
 
 /// How many threads at once may use a large buffer. Together those take 1.25 MiB.
@@ -21,20 +21,20 @@ const PENDING_WRITE_BYTES: usize = 512 << 10;
 /// The most threads for one client. One socket cannot keep more than this busy.
 const MAX_THREADS_PER_CLIENT: usize = 4;
 
-pub(super) struct Shared {
+pub(super) struct ServerResources {
     pub export: Export,
     pub export_info: ExportInfo,
     pub peers: Peers,
     /// One context for each CPU, not for each thread, because each context has its own codec memory.
-    pub contexts: Pool<IoContext>,
-    pub blocking: BlockingQueue<Deferred>,
+    pub contexts: LendingPool<IoContext>,
+    pub blocking: BlockingQueue<DeferredPiece>,
     pub pending_writes: Arc<PendingWrites>,
     pub threads_per_client: usize,
-    blocking_context: Pool<IoContext>,
+    blocking_context: LendingPool<IoContext>,
     large_buffers: AtomicUsize,
 }
 
-impl Shared {
+impl ServerResources {
     pub fn new(export: Export, name: &str) -> io::Result<Self> {
         let processors = crate::sys::machine::processors();
         let most_deferred = MAX_PENDING_WRITES.max(MAX_CLIENTS * READS_AT_ONCE);
@@ -44,13 +44,13 @@ impl Shared {
                 size: export.store.size(),
             },
             peers: Peers::default(),
-            contexts: Pool::new(processors.clamp(2, LARGE_BUFFERS), || {
+            contexts: LendingPool::new(processors.clamp(2, LARGE_BUFFERS), || {
                 export.context(Mode::NonBlocking)
             })?,
             blocking: BlockingQueue::start(&export, most_deferred)?,
             pending_writes: PendingWrites::new(LARGE_BUFFER, PENDING_WRITE_BYTES)?,
             threads_per_client: processors.min(MAX_THREADS_PER_CLIENT),
-            blocking_context: Pool::new(1, || export.context(Mode::Blocking))?,
+            blocking_context: LendingPool::new(1, || export.context(Mode::Blocking))?,
             large_buffers: AtomicUsize::new(LARGE_BUFFERS),
             export,
         })
@@ -58,8 +58,8 @@ impl Shared {
 
     /// Reads on the calling thread, and waits for flash if necessary.
     pub fn read_blocking(&self, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
-        let request = Request {
-            operation: Operation::Read,
+        let request = BlockRequest {
+            operation: BlockOperation::Read,
             offset,
             length: buffer.len() as u64,
         };

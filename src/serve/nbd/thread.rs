@@ -4,11 +4,11 @@ use std::io::{self, IoSlice};
 use std::iter;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::batch::{Batch, Entry, LARGE_BUFFER, SMALL_BUFFER};
-use super::connection::Connection;
+use super::batch::{Batch, BatchEntry, LARGE_BUFFER, SMALL_BUFFER};
+use super::connection::ClientConnection;
 use super::deferred::MAX_DEFERRED;
 use super::reader::BatchEnd;
-use super::request::{ErrorReply, Piece, Task};
+use super::request::{ErrorReply, RequestPiece, Task};
 use crate::sys::Unpoisoned;
 
 pub(super) struct ConnectionThread {
@@ -26,7 +26,7 @@ impl ConnectionThread {
     }
 
     /// Claims a large buffer if one is left. True if the thread has a large buffer afterwards.
-    pub fn grow_buffer(&mut self, connection: &Connection) -> bool {
+    pub fn grow_buffer(&mut self, connection: &ClientConnection) -> bool {
         if self.batch.capacity == SMALL_BUFFER && connection.shared.claim_large_buffer() {
             self.batch.capacity = LARGE_BUFFER;
         }
@@ -34,7 +34,7 @@ impl ConnectionThread {
         self.batch.capacity == LARGE_BUFFER
     }
 
-    pub fn release_buffers(&mut self, connection: &Connection) {
+    pub fn release_buffers(&mut self, connection: &ClientConnection) {
         self.batch.buffer.release();
         if self.batch.capacity == LARGE_BUFFER {
             connection.shared.return_large_buffer();
@@ -45,8 +45,8 @@ impl ConnectionThread {
 
     /// Serves one batch, and returns why the batch ended. `None` if nothing was served, because too many of
     /// the connection's pieces are on the blocking queue.
-    pub fn serve_batch(&mut self, connection: &Connection) -> Option<BatchEnd> {
-        let Connection { socket, shared, .. } = connection;
+    pub fn serve_batch(&mut self, connection: &ClientConnection) -> Option<BatchEnd> {
+        let ClientConnection { socket, shared, .. } = connection;
         if socket.deferred.load(SeqCst) >= MAX_DEFERRED {
             return None;
         }
@@ -67,7 +67,7 @@ impl ConnectionThread {
         let Batch {
             entries, buffer, ..
         } = batch;
-        let is_long = |entry: &&Entry| entry.piece.task == Task::LongRead;
+        let is_long = |entry: &&BatchEntry| entry.piece.task == Task::LongRead;
         let done = entries.iter().filter(|e| !e.blocked && !is_long(e));
         let replies = done.map(|entry| (&entry.piece, &buffer[entry.data.clone()]));
         connection.writer.lock().unpoisoned().send(socket, replies);
@@ -86,14 +86,14 @@ impl ConnectionThread {
 ///
 /// Once such a reply has begun, the only way to report an error is to disconnect. So the whole range is read
 /// once before anything is sent. A bad page then fails only this request, and not the connection.
-fn stream(connection: &Connection, mut piece: Piece, buffer: &mut [u8]) {
-    let Connection { socket, shared, .. } = connection;
+fn stream(connection: &ClientConnection, mut piece: RequestPiece, buffer: &mut [u8]) {
+    let ClientConnection { socket, shared, .. } = connection;
     let capacity = buffer.len();
-    let split = move |piece: Piece| piece.split(piece.fitting(capacity) as u32);
+    let split = move |piece: RequestPiece| piece.split(piece.bytes_that_fit(capacity) as u32);
     let (first, rest) = split(piece);
     let later = iter::successors(rest.map(split), |(_, rest)| rest.map(split));
     let later = later.map(|(part, _)| part);
-    let read = |part: Piece, buffer: &mut [u8]| {
+    let read = |part: RequestPiece, buffer: &mut [u8]| {
         shared.read_blocking(part.offset, &mut buffer[..part.length as usize])
     };
 

@@ -4,7 +4,7 @@
 use std::io::IoSlice;
 
 use super::batch::MAX_PIECES;
-use super::request::{ALLOCATION_CONTEXT, ErrorReply, Outcome, Piece, Task};
+use super::request::{ALLOCATION_CONTEXT, ErrorReply, PieceOutcome, RequestPiece, Task};
 use super::socket::Socket;
 use crate::serve::nbd_wire::SIMPLE_REPLY_MAGIC;
 
@@ -18,16 +18,16 @@ const TYPE_ERROR: u16 = 1 << 15 | 1;
 const MAX_HEAD_BYTES: usize = 28;
 
 /// A request of which some pieces, but not all, have finished.
-struct Unfinished {
+struct PartlyAnswered {
     id: u32,
     /// The bytes of the request whose pieces have not finished yet.
     missing: u32,
-    outcome: Outcome,
+    outcome: PieceOutcome,
 }
 
 pub(super) struct ReplyWriter {
     structured: bool,
-    unfinished: Vec<Unfinished>,
+    unfinished: Vec<PartlyAnswered>,
 }
 
 impl ReplyWriter {
@@ -43,7 +43,7 @@ impl ReplyWriter {
     pub fn send<'a>(
         &mut self,
         socket: &Socket,
-        finished: impl Iterator<Item = (&'a Piece, &'a [u8])>,
+        finished: impl Iterator<Item = (&'a RequestPiece, &'a [u8])>,
     ) {
         let mut replies = [(ReplyHeader::default(), &[][..]); MAX_PIECES];
         for (reply, (piece, data)) in replies.iter_mut().zip(finished) {
@@ -58,7 +58,7 @@ impl ReplyWriter {
         socket.send(&mut parts[..count]);
     }
 
-    fn reply<'a>(&mut self, piece: &Piece, data: &'a [u8]) -> (ReplyHeader, &'a [u8]) {
+    fn reply<'a>(&mut self, piece: &RequestPiece, data: &'a [u8]) -> (ReplyHeader, &'a [u8]) {
         let ending = self.finish(piece);
         let chunk = |kind, prefix: &[u8], tail: &'a [u8]| {
             let head = ReplyHeader::default()
@@ -97,13 +97,13 @@ impl ReplyWriter {
 
     /// Records that `piece` has finished. Returns the outcome of the whole request, or `None` while other
     /// pieces are outstanding.
-    fn finish(&mut self, piece: &Piece) -> Option<Outcome> {
+    fn finish(&mut self, piece: &RequestPiece) -> Option<PieceOutcome> {
         if piece.length == piece.whole {
             return Some(piece.outcome);
         }
         let known = self.unfinished.iter().position(|t| t.id == piece.id);
         let index = known.unwrap_or_else(|| {
-            self.unfinished.push(Unfinished {
+            self.unfinished.push(PartlyAnswered {
                 id: piece.id,
                 missing: piece.whole,
                 outcome: Ok(()),

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use anyhow::{Context, anyhow, bail};
 use rustix::io::Errno;
 
-use crate::serve::Wanted;
+use crate::serve::RouteParameters;
 use crate::sys::block;
 use crate::sys::netlink::{Family, attribute, nested};
 
@@ -36,7 +36,7 @@ const NBD_SOCK_FD: u16 = 1;
 const NBD_CFLAG_DESTROY_ON_DISCONNECT: u64 = 1;
 /// HAS_FLAGS, SEND_TRIM and SEND_WRITE_ZEROES. RAM has no cache to flush.
 const SERVER_FLAGS: u64 = 1 | 1 << 5 | 1 << 6;
-const MOST_DEVICES: u32 = 4096;
+const MAX_NBD_DEVICES: u32 = 4096;
 /// How long requests wait for a new socket before they fail. The wait is finite because before Linux 5.18, a
 /// disconnect may have to wait until this time has run out.
 const RECONNECT_SECONDS: u64 = 300;
@@ -75,7 +75,7 @@ impl Driver {
     /// a newer one. A second socket would bring the timeout back, since the driver then retries a late
     /// request on the other socket. Without a timeout, the driver never resends a request that a dead worker
     /// had read. The [journal](crate::sys::journal) covers that case.
-    pub fn connect(&self, socket: BorrowedFd, wanted: Wanted) -> anyhow::Result<u32> {
+    pub fn connect(&self, socket: BorrowedFd, wanted: RouteParameters) -> anyhow::Result<u32> {
         let number = |kind, value: u64| attribute(kind, &value.to_ne_bytes());
         let settings = [
             number(NBD_ATTR_SIZE_BYTES, wanted.size),
@@ -85,7 +85,7 @@ impl Driver {
             number(NBD_ATTR_DEAD_CONN_TIMEOUT, RECONNECT_SECONDS),
             socket_for(wanted.name, socket),
         ];
-        for index in (0..MOST_DEVICES).filter(|&index| !facts(index).exists()) {
+        for index in (0..MAX_NBD_DEVICES).filter(|&index| !sysfs_directory(index).exists()) {
             let message = [
                 attribute(NBD_ATTR_INDEX, &index.to_ne_bytes()),
                 settings.concat(),
@@ -125,7 +125,7 @@ impl Driver {
 }
 
 /// The device's directory in sysfs.
-pub fn facts(index: u32) -> PathBuf {
+pub fn sysfs_directory(index: u32) -> PathBuf {
     block::by_name(format!("nbd{index}"))
 }
 
@@ -135,8 +135,8 @@ pub fn facts(index: u32) -> PathBuf {
 /// and sysfs does not reuse inode numbers. The file's contents are unreliable: before Linux 5.16 they are
 /// read from the task that connected, even after that task has ended.
 pub fn connection(index: u32) -> io::Result<Option<u64>> {
-    block::facts_in("/sys/block")?;
-    match fs::metadata(facts(index).join("pid")) {
+    block::checked_sysfs_directory("/sys/block")?;
+    match fs::metadata(sysfs_directory(index).join("pid")) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         file => Ok(Some(file?.ino())),
     }

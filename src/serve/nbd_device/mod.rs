@@ -34,12 +34,14 @@ use serde::{Deserialize, Serialize};
 
 use self::driver::Driver;
 use super::frontend::Frontend;
-use super::{Created, Footprint, Reconnection, Route, Server, Startup, Teardown, Wanted};
+use super::{
+    CreatedRoute, Reconnection, Route, RouteFootprint, RouteParameters, Server, Startup, Teardown,
+};
 use crate::size::{KIB, MIB};
-use crate::sys::block::Queue;
+use crate::sys::block::SysfsQueue;
 use crate::sys::memory::SharedMemory;
 use crate::sys::process::is_hung_up;
-use crate::sys::watermarks::{self, Margin};
+use crate::sys::watermarks::{self, RealTimeMargin};
 use crate::sys::{journal, machine, programs, retry_briefly};
 
 /// The version of the journal's layout.
@@ -47,9 +49,9 @@ const JOURNAL_FORMAT: u32 = 1;
 /// The smallest and the largest queue depth. The kernel accepts no depth below 4.
 const DEPTHS: (u64, u64) = (4, 32);
 /// A disk's request buffers take at most 1/512 of RAM.
-const BUFFERS_OF_RAM: u64 = 512;
+const BUFFER_RAM_DIVISOR: u64 = 512;
 /// Any device's request buffers take at most 1/16 of its memory limit.
-const BUFFERS_OF_LIMIT: u64 = 16;
+const BUFFER_LIMIT_DIVISOR: u64 = 16;
 /// For swap: the bytes below the min watermark that real-time threads must be able to allocate, in addition
 /// to [`MARGIN_PER_PROCESSOR`]. `vm.min_free_kbytes` is raised to provide them. With less, no pages would be
 /// left for replies.
@@ -61,7 +63,7 @@ const MARGIN: u64 = MIB;
 const MARGIN_PER_PROCESSOR: u64 = 512 * KIB;
 /// Swap-outs in the socket may take 1/16 of the pages that only real-time threads can get, so that some of
 /// those pages are left for the replies. The smallest queue usually allows 128 KiB even if 1/16 is less.
-const IN_FLIGHT_OF_MARGIN: u64 = 16;
+const IN_FLIGHT_MARGIN_DIVISOR: u64 = 16;
 /// How often, in milliseconds, the driver checks a request in flight. It resends a request that went to an
 /// earlier socket. Any other late request is only logged.
 const TIMEOUT_MS: u32 = 5000;
@@ -92,21 +94,21 @@ fn keep_replies_in_slabs(socket: BorrowedFd) -> io::Result<usize> {
 
 /// How a device's queue is sized.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct Geometry {
+struct NbdGeometry {
     depth: usize,
     request_bytes: usize,
 }
 
-impl Geometry {
-    fn new(wanted: Wanted) -> Self {
+impl NbdGeometry {
+    fn new(wanted: RouteParameters) -> Self {
         let (longest, bytes) = match wanted.is_swap {
             true => (
                 32 << 10,
-                watermarks::real_time_margin() / IN_FLIGHT_OF_MARGIN,
+                watermarks::real_time_margin() / IN_FLIGHT_MARGIN_DIVISOR,
             ),
-            false => (128 << 10, crate::size::total_ram() / BUFFERS_OF_RAM),
+            false => (128 << 10, crate::size::total_ram() / BUFFER_RAM_DIVISOR),
         };
-        let affordable = wanted.limit.unwrap_or(u64::MAX) / BUFFERS_OF_LIMIT;
+        let affordable = wanted.limit.unwrap_or(u64::MAX) / BUFFER_LIMIT_DIVISOR;
         let request_bytes = (1 << (affordable / DEPTHS.0).max(1).ilog2())
             .min(longest)
             .max(page_size() as u64);
@@ -124,11 +126,11 @@ impl Geometry {
 
 /// Our device in the kernel's NBD driver, as saved in the device record.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Device {
+pub struct NbdDevice {
     index: u32,
     /// From [`driver::connection`]. Tells this device from a later one with the same index.
     connection: u64,
-    geometry: Geometry,
+    geometry: NbdGeometry,
     /// The System V id of the journal.
     journal: i32,
     journal_format: u32,
@@ -137,9 +139,9 @@ pub struct Device {
 /// Adds a device. Its requests wait until the first server starts. For swap, `secure_margin` must make the
 /// kernel keep the given amount of free memory for real-time threads.
 pub fn create(
-    wanted: Wanted,
-    secure_margin: impl Fn(Margin) -> anyhow::Result<()>,
-) -> anyhow::Result<Created> {
+    wanted: RouteParameters,
+    secure_margin: impl Fn(RealTimeMargin) -> anyhow::Result<()>,
+) -> anyhow::Result<CreatedRoute> {
     programs::load_module("nbd", driver::IN_SYSFS);
     check()?;
     ensure!(
@@ -150,10 +152,10 @@ pub fn create(
     if wanted.is_swap {
         secure_margin(margin()).context("swap on an NBD device could deadlock")?;
     }
-    let geometry = Geometry::new(wanted);
+    let geometry = NbdGeometry::new(wanted);
     let journal = make_journal(geometry, wanted)?;
     let (fd, index) = socket::connect(|theirs| Driver::open()?.connect(theirs, wanted))?;
-    let device = Device {
+    let device = NbdDevice {
         index,
         connection: driver::connection(index)?.context("the new NBD device is gone")?,
         geometry,
@@ -165,7 +167,7 @@ pub fn create(
 
 /// Refuses swap without real-time scheduling. Only a real-time thread gets pages below the min watermark. An
 /// ordinary thread's reply would wait for reclaim, which is waiting for that reply.
-fn check_real_time(wanted: Wanted) -> anyhow::Result<()> {
+fn check_real_time(wanted: RouteParameters) -> anyhow::Result<()> {
     ensure!(
         !wanted.is_swap || wanted.has_real_time,
         "swap on an NBD device would deadlock without real-time scheduling, which is refused; grant \
@@ -174,14 +176,14 @@ fn check_real_time(wanted: Wanted) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn margin() -> Margin {
-    Margin {
+fn margin() -> RealTimeMargin {
+    RealTimeMargin {
         fixed: MARGIN,
         for_processors: MARGIN_PER_PROCESSOR * machine::processors() as u64,
     }
 }
 
-fn make_journal(geometry: Geometry, wanted: Wanted) -> anyhow::Result<SharedMemory> {
+fn make_journal(geometry: NbdGeometry, wanted: RouteParameters) -> anyhow::Result<SharedMemory> {
     let journal = journal::create(geometry.entries()).context("cannot make the journal")?;
     if let (Err(error), true) = (journal.pin(), wanted.is_swap) {
         return Err(error).context("cannot lock the journal in RAM; swap needs CAP_IPC_LOCK");
@@ -189,9 +191,9 @@ fn make_journal(geometry: Geometry, wanted: Wanted) -> anyhow::Result<SharedMemo
     Ok(journal)
 }
 
-impl Device {
-    fn served_through(self, socket: OwnedFd, journal: SharedMemory) -> Created {
-        Created {
+impl NbdDevice {
+    fn served_through(self, socket: OwnedFd, journal: SharedMemory) -> CreatedRoute {
+        CreatedRoute {
             fd: socket,
             address: format!("/dev/nbd{}", self.index),
             route: Route::NbdDevice(self),
@@ -206,7 +208,10 @@ impl Device {
         driver::connection(self.index).is_ok_and(|now| now != Some(self.connection))
     }
 
-    fn entries(&self, journal: Option<&Arc<SharedMemory>>) -> anyhow::Result<Vec<journal::Entry>> {
+    fn entries(
+        &self,
+        journal: Option<&Arc<SharedMemory>>,
+    ) -> anyhow::Result<Vec<journal::NbdJournalEntry>> {
         ensure!(
             self.journal_format == JOURNAL_FORMAT,
             "the journal has format {}, and this denseram reads only format {JOURNAL_FORMAT}",
@@ -216,18 +221,18 @@ impl Device {
         #[allow(unsafe_code)]
         // SAFETY: nothing else touches the journal. A worker starts only one server, and only after the
         // previous worker has ended. The keeper calls this only between two workers, and keeps no entry.
-        Ok(unsafe { journal::Entry::all_of(journal) })
+        Ok(unsafe { journal::NbdJournalEntry::all_of(journal) })
     }
 }
 
-impl Frontend for Device {
+impl Frontend for NbdDevice {
     fn name(&self) -> &'static str {
         "nbd-device"
     }
 
-    fn footprint(&self, _: Wanted) -> Footprint {
+    fn footprint(&self, _: RouteParameters) -> RouteFootprint {
         let bytes = journal::resident_bytes(self.geometry.entries(), self.geometry.request_bytes);
-        Footprint {
+        RouteFootprint {
             threads: 1,
             buffer_bytes: bytes as u64,
         }
@@ -245,18 +250,18 @@ impl Frontend for Device {
         true
     }
 
-    fn swap_margin(&self) -> Option<Margin> {
+    fn swap_margin(&self) -> Option<RealTimeMargin> {
         Some(margin())
     }
 
     /// The old socket and journal ended with the processes. So the new keeper gets a new journal and a socket
     /// that has already hung up, which makes it [reconnect](Self::reconnect).
-    fn reopen(&self, wanted: Wanted) -> anyhow::Result<Option<Created>> {
+    fn reopen(&self, wanted: RouteParameters) -> anyhow::Result<Option<CreatedRoute>> {
         if self.is_gone() {
             return Ok(None);
         }
         check_real_time(wanted)?;
-        let geometry = Geometry::new(wanted);
+        let geometry = NbdGeometry::new(wanted);
         let (journal, (hung_up, _)) = (make_journal(geometry, wanted)?, UnixStream::pair()?);
         let device = Self {
             geometry,
@@ -309,11 +314,11 @@ impl Frontend for Device {
             startup.before_serving,
             when_lost,
         )?;
-        Ok(Box::new(server::Server))
+        Ok(Box::new(server::NbdDeviceServer))
     }
 
-    fn publish(&self, _: Wanted, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
-        let queue = Queue::of(format!("nbd{}", self.index));
+    fn publish(&self, _: RouteParameters, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
+        let queue = SysfsQueue::of(format!("nbd{}", self.index));
         queue
             .set_scheduler("none", self.geometry.depth)
             .and_then(|()| queue.set("max_sectors_kb", self.geometry.request_bytes >> 10))
@@ -323,9 +328,10 @@ impl Frontend for Device {
     }
 
     fn tear_down(&self, teardown: &Teardown) -> anyhow::Result<()> {
-        let connection = driver::connection(self.index).with_context(|| teardown.doubt())?;
+        let connection =
+            driver::connection(self.index).with_context(|| teardown.usage_unknown())?;
         if connection == Some(self.connection) {
-            let driver = Driver::open().with_context(|| teardown.doubt())?;
+            let driver = Driver::open().with_context(|| teardown.usage_unknown())?;
             let disconnect = || {
                 driver
                     .disconnect(self.index)
@@ -341,7 +347,7 @@ impl Frontend for Device {
             }
             // The driver deletes the device in the background, once udev has closed it.
             let _ = retry_briefly(|| {
-                (!driver::facts(self.index).exists())
+                (!driver::sysfs_directory(self.index).exists())
                     .then_some(())
                     .ok_or(())
             });

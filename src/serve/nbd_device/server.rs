@@ -19,13 +19,13 @@ use zerocopy::big_endian::U32;
 use zerocopy::transmute;
 
 use crate::serve::nbd_wire::{self as wire, RequestHeader, SimpleReply};
-use crate::serve::pool::Pool;
+use crate::serve::pool::LendingPool;
 use crate::serve::{
-    self, Activity, BlockingQueue, Completion, Export, IoContext, Mode, Operation, RELEASE_AFTER,
-    Request,
+    self, Activity, BlockOperation, BlockRequest, BlockingQueue, Completion, Export, IoContext,
+    Mode, RELEASE_AFTER,
 };
 use crate::store::Error;
-use crate::sys::journal::{Entry, MAX_PAYLOAD, REPLY_BYTES, REQUEST_BYTES};
+use crate::sys::journal::{MAX_PAYLOAD, NbdJournalEntry, REPLY_BYTES, REQUEST_BYTES};
 use crate::sys::{Unpoisoned, throttle};
 
 /// After this long without a request, the thread tells the watchdog that it is asleep.
@@ -37,9 +37,9 @@ const COALESCE_FOR: Duration = Duration::from_micros(100);
 const RETRY_PAUSE: Duration = Duration::from_millis(1);
 
 /// The running server. It serves until the process ends.
-pub struct Server;
+pub struct NbdDeviceServer;
 
-impl serve::Server for Server {
+impl serve::Server for NbdDeviceServer {
     fn threads(&self) -> usize {
         1
     }
@@ -55,21 +55,21 @@ enum Ended {
     SocketLost,
 }
 
-fn header(entry: &Entry) -> RequestHeader {
+fn header(entry: &NbdJournalEntry) -> RequestHeader {
     transmute!(*entry.request())
 }
 
-fn parse(header: &RequestHeader) -> Result<Request, Ended> {
+fn parse(header: &RequestHeader) -> Result<BlockRequest, Ended> {
     let length = u64::from(header.length.get());
     let fits = length <= MAX_PAYLOAD as u64;
     let operation = match header.command.get() {
         _ if header.is_last() => return Err(Ended::ForGood),
-        wire::CMD_READ if fits => Operation::Read,
-        wire::CMD_WRITE if fits => Operation::Write,
-        wire::CMD_TRIM | wire::CMD_WRITE_ZEROES => Operation::Discard,
+        wire::CMD_READ if fits => BlockOperation::Read,
+        wire::CMD_WRITE if fits => BlockOperation::Write,
+        wire::CMD_TRIM | wire::CMD_WRITE_ZEROES => BlockOperation::Discard,
         _ => return Err(Ended::ForGood),
     };
-    Ok(Request {
+    Ok(BlockRequest {
         operation,
         offset: header.offset.get(),
         length,
@@ -77,13 +77,13 @@ fn parse(header: &RequestHeader) -> Result<Request, Ended> {
 }
 
 /// True if the entry's whole request has been received, including a write's data.
-fn is_whole(entry: &Entry) -> bool {
+fn is_fully_received(entry: &NbdJournalEntry) -> bool {
     entry.received() == REQUEST_BYTES + header(entry).payload() as usize
 }
 
-struct Connection {
+struct DriverConnection {
     socket: OwnedFd,
-    free: Pool<Entry>,
+    free: LendingPool<NbdJournalEntry>,
     /// Held while a whole reply is sent, so that at most one reply is ever partly sent.
     sending: Mutex<()>,
     /// The longest request, in bytes, that the queue is configured for. A longer request takes extra memory
@@ -94,8 +94,8 @@ struct Connection {
     activity: Arc<Activity>,
 }
 
-impl Connection {
-    fn complete(&self, mut entry: Entry, result: Result<(), Error>) {
+impl DriverConnection {
+    fn complete(&self, mut entry: NbdJournalEntry, result: Result<(), Error>) {
         entry.set_reply(transmute!(SimpleReply {
             magic: U32::new(wire::SIMPLE_REPLY_MAGIC),
             error: U32::new(match result {
@@ -110,7 +110,7 @@ impl Connection {
     }
 
     /// Sends the rest of the entry's reply, and frees the entry.
-    fn finish_reply(&self, mut entry: Entry) {
+    fn finish_reply(&self, mut entry: NbdJournalEntry) {
         let (request, reply): (_, SimpleReply) = (header(&entry), transmute!(*entry.reply()));
         let is_read = request.command == wire::CMD_READ;
         let payload = if is_read && reply.error == 0 {
@@ -123,7 +123,7 @@ impl Connection {
         while entry.sent() < REPLY_BYTES + payload {
             let end = entry.sent().saturating_add(self.piece_bytes) - REPLY_BYTES;
             match entry.send(self.socket.as_fd(), payload.min(end)) {
-                Err(error) if is_final(&error) => break,
+                Err(error) if is_socket_closed(&error) => break,
                 Err(_) => sleep(RETRY_PAUSE),
                 Ok(_) => {}
             }
@@ -139,21 +139,21 @@ impl Connection {
 }
 
 /// True if the error means that the socket is closed, so that a retry cannot succeed.
-fn is_final(error: &io::Error) -> bool {
+fn is_socket_closed(error: &io::Error) -> bool {
     matches!(
         error.kind(),
         ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
     )
 }
 
-struct Deferred(Entry, Arc<Connection>);
+struct DeferredNbdRequest(NbdJournalEntry, Arc<DriverConnection>);
 
-impl Completion for Deferred {
+impl Completion for DeferredNbdRequest {
     fn payload(&mut self) -> &mut [u8] {
         self.0.payload()
     }
 
-    fn complete(self, _: Request, result: Result<(), Error>) {
+    fn complete(self, _: BlockRequest, result: Result<(), Error>) {
         self.1.complete(self.0, result);
     }
 }
@@ -164,7 +164,7 @@ impl Completion for Deferred {
 pub fn start(
     export: &Export,
     socket: OwnedFd,
-    entries: Vec<Entry>,
+    entries: Vec<NbdJournalEntry>,
     usual_bytes: usize,
     piece_bytes: usize,
     before_serving: &dyn Fn(),
@@ -177,9 +177,9 @@ pub fn start(
     }
     set_socket_timeout(&socket, Timeout::Recv, Some(AWAKE_FOR))?;
     export.activity.watch(socket.as_fd())?;
-    let connection = Arc::new(Connection {
+    let connection = Arc::new(DriverConnection {
         socket,
-        free: Pool::with_room_for(entries.len()),
+        free: LendingPool::with_room_for(entries.len()),
         sending: Mutex::default(),
         usual_bytes,
         piece_bytes,
@@ -215,19 +215,26 @@ pub fn start(
 }
 
 struct Receiver {
-    connection: Arc<Connection>,
+    connection: Arc<DriverConnection>,
     context: IoContext,
-    blocking: BlockingQueue<Deferred>,
+    blocking: BlockingQueue<DeferredNbdRequest>,
     /// True for swap, whose memory is locked in RAM and never released.
     is_locked: bool,
 }
 
 impl Receiver {
-    fn serve(&mut self, entries: &mut Vec<Entry>) -> Result<std::convert::Infallible, Ended> {
+    fn serve(
+        &mut self,
+        entries: &mut Vec<NbdJournalEntry>,
+    ) -> Result<std::convert::Infallible, Ended> {
         // A partly sent reply must be finished before any other reply is sent. A partly received request goes
         // last, since it may have to wait for the driver.
         entries.sort_unstable_by_key(|entry| {
-            (entry.sent() == 0, entry.received() > 0, !is_whole(entry))
+            (
+                entry.sent() == 0,
+                entry.received() > 0,
+                !is_fully_received(entry),
+            )
         });
         for entry in entries.drain(..) {
             match (entry.received(), entry.sent()) {
@@ -242,7 +249,7 @@ impl Receiver {
         }
     }
 
-    fn handle(&mut self, mut entry: Entry) -> Result<(), Ended> {
+    fn handle(&mut self, mut entry: NbdJournalEntry) -> Result<(), Ended> {
         self.receive(&mut entry, 0)?;
         let header = header(&entry);
         let request = parse(&header)?;
@@ -252,10 +259,11 @@ impl Receiver {
         }
         self.receive(&mut entry, payload)?;
         match self.context.execute(request, entry.payload(), None) {
-            Err(Error::WouldBlock) => {
-                self.blocking
-                    .defer(request, None, Deferred(entry, self.connection.clone()))
-            }
+            Err(Error::WouldBlock) => self.blocking.defer(
+                request,
+                None,
+                DeferredNbdRequest(entry, self.connection.clone()),
+            ),
             result => self.connection.complete(entry, result),
         }
         Ok(())
@@ -271,12 +279,12 @@ impl Receiver {
     }
 
     /// Waits until the entry has its header and `payload` bytes more.
-    fn receive(&mut self, entry: &mut Entry, payload: usize) -> Result<(), Ended> {
+    fn receive(&mut self, entry: &mut NbdJournalEntry, payload: usize) -> Result<(), Ended> {
         while entry.received() < REQUEST_BYTES + payload {
             match entry.receive(self.connection.socket.as_fd(), payload) {
                 Ok(0) => return Err(Ended::SocketLost),
                 Ok(_) => {}
-                Err(error) if is_final(&error) => return Err(Ended::SocketLost),
+                Err(error) if is_socket_closed(&error) => return Err(Ended::SocketLost),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => self.sleep(entry),
                 Err(_) => sleep(RETRY_PAUSE),
             }
@@ -286,8 +294,8 @@ impl Receiver {
 
     /// Sleeps until the socket has more bytes for `entry`. Returns at once while the blocking queue has
     /// requests, so that the thread still counts as awake.
-    fn sleep(&mut self, entry: &mut Entry) {
-        let Connection {
+    fn sleep(&mut self, entry: &mut NbdJournalEntry) {
+        let DriverConnection {
             socket,
             free,
             activity,

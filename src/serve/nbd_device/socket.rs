@@ -26,7 +26,7 @@ const SOCKET_BYTES: usize = 256 << 20;
 /// How long to wait for the driver's receiving thread to end: 30 steps of 50 ms. That is longer than a busy
 /// real-time program can keep an ordinary thread from running. We sleep in steps, so that time spent in
 /// system suspend does not count.
-const RECEIVER_ENDS_IN: (u32, Duration) = (30, Duration::from_millis(50));
+const RECEIVER_EXIT_WAIT: (u32, Duration) = (30, Duration::from_millis(50));
 
 /// Makes a socket pair, and calls `give` to hand one end to the driver. Returns our end, and `give`'s result.
 pub fn connect<T>(
@@ -53,6 +53,6 @@ pub fn connect<T>(
 /// new stream. We cannot see when the thread has ended. But it needs no memory and is ready to run, so a
 /// fixed wait is enough.
 pub fn let_receiver_end() {
-    let (steps, step) = RECEIVER_ENDS_IN;
+    let (steps, step) = RECEIVER_EXIT_WAIT;
     (0..steps).for_each(|_| sleep(step));
 }

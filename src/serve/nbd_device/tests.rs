@@ -20,7 +20,7 @@ use crate::serve::Export;
 use crate::serve::nbd_wire::*;
 use crate::serve::test_export::{SIZE, TOO_LONG, empty_export, full_export, noise};
 use crate::store::{OpenOptions, Options, SharedRegion, Store};
-use crate::sys::journal::{self, Entry};
+use crate::sys::journal::{self, NbdJournalEntry};
 use crate::sys::memory::SharedMemory;
 use crate::sys::process::is_hung_up;
 
@@ -40,9 +40,9 @@ fn header(command: u16, cookie: u64, offset: u64, length: usize) -> RequestHeade
     }
 }
 
-struct Driver(UnixStream);
+struct FakeDriver(UnixStream);
 
-impl Driver {
+impl FakeDriver {
     fn send(&self, command: u16, cookie: u64, offset: u64, length: usize, payload: &[u8]) {
         let header = header(command, cookie, offset, length);
         // Send the header in two parts, so that a worker can be killed in the middle of a header.
@@ -66,17 +66,17 @@ impl Driver {
     }
 }
 
-fn connect() -> (Driver, UnixStream) {
+fn connect() -> (FakeDriver, UnixStream) {
     let (driver, server) = UnixStream::pair().unwrap();
     driver.set_read_timeout(Some(TOO_LONG)).unwrap();
-    (Driver(driver), server)
+    (FakeDriver(driver), server)
 }
 
 /// Starts a server. The returned channel gets a message if the server reports the socket as lost.
 #[allow(unsafe_code)]
 fn serve(export: &Export, socket: impl AsFd, journal: SharedMemory, piece: usize) -> Receiver<()> {
     // SAFETY: each test has one server at a time on its journal.
-    let entries = unsafe { Entry::all_of(&Arc::new(journal)) };
+    let entries = unsafe { NbdJournalEntry::all_of(&Arc::new(journal)) };
     let socket = socket.as_fd().try_clone_to_owned().unwrap();
     let (tell, lost) = channel();
     let when_lost = move || tell.send(()).unwrap_or_default();
@@ -106,7 +106,7 @@ fn a_write_that_waits_for_room_holds_up_no_read() {
 }
 
 #[test]
-fn a_socket_that_ends_in_mid_write_is_lost_and_a_disconnected_one_is_not() {
+fn a_closed_socket_is_reported_as_lost_unless_the_driver_sent_disconnect() {
     for (command, patience) in [
         (CMD_WRITE, TOO_LONG),
         (CMD_DISC, Duration::from_millis(100)),
@@ -126,7 +126,7 @@ fn a_long_reply_goes_in_pieces() {
     // A SEQPACKET socket preserves message boundaries, so the test sees each piece.
     let (kind, flags) = (SocketType::SEQPACKET, SocketFlags::CLOEXEC);
     let (driver, socket) = socketpair(AddressFamily::UNIX, kind, flags, None).unwrap();
-    let (driver, (export, _gate)) = (Driver(driver.into()), full_export());
+    let (driver, (export, _gate)) = (FakeDriver(driver.into()), full_export());
     driver.0.set_read_timeout(Some(TOO_LONG)).unwrap();
     serve(&export, socket, journal::create(ENTRIES).unwrap(), PIECE);
     let request = header(CMD_READ, 1, 7 * 4096, 4096);

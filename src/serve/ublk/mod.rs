@@ -15,10 +15,10 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::frontend::Frontend;
-use super::{Created, Footprint, Route, Server, Startup, Teardown, Wanted};
-use crate::sys::block::{self, Queue};
+use super::{CreatedRoute, Route, RouteFootprint, RouteParameters, Server, Startup, Teardown};
+use crate::sys::block::{self, SysfsQueue};
 use crate::sys::ublk::{Control, UBLK_S_DEV_DEAD, ublksrv_ctrl_dev_info};
-use crate::sys::watermarks::Margin;
+use crate::sys::watermarks::RealTimeMargin;
 use crate::sys::{machine, programs};
 
 const DRIVER: &str = "/dev/ublk-control";
@@ -27,10 +27,10 @@ const DRIVER_IN_SYSFS: &str = "/sys/class/misc/ublk-control";
 /// The queue depth on the smallest machine, and on a large one. Devices of format 1 always have the larger.
 const DEPTHS: (u16, u16) = (8, 32);
 /// A disk's request buffers take about 1/512 of RAM.
-const BUFFERS_OF_RAM: u64 = 512;
+const BUFFER_RAM_DIVISOR: u64 = 512;
 /// Swap's request buffers take only about 1/4096 of RAM, because they stay locked in memory.
-const SWAP_BUFFERS_OF_RAM: u64 = 4096;
-const MOST_QUEUES: u64 = 64;
+const SWAP_BUFFER_RAM_DIVISOR: u64 = 4096;
+const MAX_QUEUES: u64 = 64;
 /// How long to wait for a deleted device's number to become free. That happens once nothing has the device
 /// open: at once, unless the device's processes died while someone had it mounted.
 const DELETE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -69,7 +69,7 @@ pub fn open_driver() -> anyhow::Result<OwnedFd> {
 
 /// How a device's queues are sized.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Geometry {
+pub struct UblkGeometry {
     queues: u16,
     request_bytes: u32,
     #[serde(default = "deepest")]
@@ -80,13 +80,13 @@ fn deepest() -> u16 {
     DEPTHS.1
 }
 
-impl Geometry {
+impl UblkGeometry {
     /// Sizes the queues so that their buffers stay small compared with `ram` and `limit` (both in bytes),
     /// however many CPUs there are.
     pub fn new(processors: u64, ram: u64, is_swap: bool, limit: Option<u64>) -> Self {
         let limit = limit.unwrap_or(u64::MAX);
         let queues = processors
-            .min(MOST_QUEUES)
+            .min(MAX_QUEUES)
             .min((limit >> 24).min(ram >> 27).max(2));
         let affordable = (limit / 16 / queues / u64::from(DEPTHS.0)).max(1);
         let request_bytes = (1 << affordable.ilog2())
@@ -94,9 +94,9 @@ impl Geometry {
             .max(rustix::param::page_size() as u64);
         let share = ram
             / if is_swap {
-                SWAP_BUFFERS_OF_RAM
+                SWAP_BUFFER_RAM_DIVISOR
             } else {
-                BUFFERS_OF_RAM
+                BUFFER_RAM_DIVISOR
             };
         let depth = share.min(limit / 16) / queues / request_bytes;
         Self {
@@ -107,14 +107,14 @@ impl Geometry {
     }
 
     /// The geometry of a device that was created by an older release, which did not save it in the record.
-    fn unrecorded(wanted: Wanted) -> Self {
+    fn unrecorded(wanted: RouteParameters) -> Self {
         Self {
             depth: DEPTHS.1,
             ..Self::on_this_machine(wanted)
         }
     }
 
-    fn on_this_machine(wanted: Wanted) -> Self {
+    fn on_this_machine(wanted: RouteParameters) -> Self {
         let processors = machine::processors() as u64;
         Self::new(
             processors,
@@ -124,9 +124,9 @@ impl Geometry {
         )
     }
 
-    pub fn footprint(self) -> Footprint {
+    pub fn footprint(self) -> RouteFootprint {
         let threads = u64::from(self.queues);
-        Footprint {
+        RouteFootprint {
             threads,
             buffer_bytes: threads * u64::from(self.depth) * u64::from(self.request_bytes),
         }
@@ -135,21 +135,21 @@ impl Geometry {
 
 /// Our device in the kernel's ublk driver, as saved in the device record.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Device {
+pub struct UblkDevice {
     id: u32,
     /// A random number that the driver keeps in `ublksrv_flags`. Tells this device from a later one with the
     /// same id.
     token: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    geometry: Option<Geometry>,
+    geometry: Option<UblkGeometry>,
 }
 
 /// Adds a device. Its block device appears when the first server starts.
-pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
+pub fn create(wanted: RouteParameters) -> anyhow::Result<CreatedRoute> {
     programs::load_module("ublk_drv", DRIVER_IN_SYSFS);
     let (driver, geometry, token) = (
         open_driver()?,
-        Geometry::on_this_machine(wanted),
+        UblkGeometry::on_this_machine(wanted),
         fastrand::u64(..),
     );
     let info = ublksrv_ctrl_dev_info {
@@ -170,7 +170,7 @@ pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
         _ => anyhow!(error).context("cannot add a ublk device"),
     })?;
     let geometry = Some(geometry);
-    Ok(Device {
+    Ok(UblkDevice {
         id,
         token,
         geometry,
@@ -178,22 +178,22 @@ pub fn create(wanted: Wanted) -> anyhow::Result<Created> {
     .served_through(driver))
 }
 
-impl Frontend for Device {
+impl Frontend for UblkDevice {
     fn name(&self) -> &'static str {
         "ublk"
     }
 
-    fn footprint(&self, wanted: Wanted) -> Footprint {
+    fn footprint(&self, wanted: RouteParameters) -> RouteFootprint {
         self.geometry
-            .unwrap_or_else(|| Geometry::unrecorded(wanted))
+            .unwrap_or_else(|| UblkGeometry::unrecorded(wanted))
             .footprint()
     }
 
-    fn swap_margin(&self) -> Option<Margin> {
-        Some(Margin::default())
+    fn swap_margin(&self) -> Option<RealTimeMargin> {
+        Some(RealTimeMargin::default())
     }
 
-    fn reopen(&self, _: Wanted) -> anyhow::Result<Option<Created>> {
+    fn reopen(&self, _: RouteParameters) -> anyhow::Result<Option<CreatedRoute>> {
         let found = self.find()?;
         let is_waiting = found.is_some_and(|(_, info)| info.state != UBLK_S_DEV_DEAD);
         is_waiting
@@ -202,15 +202,15 @@ impl Frontend for Device {
     }
 
     fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn Server>> {
-        Ok(Box::new(server::Server::start(self.id, startup)?))
+        Ok(Box::new(server::UblkServer::start(self.id, startup)?))
     }
 
-    fn publish(&self, _: Wanted, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
+    fn publish(&self, _: RouteParameters, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
         // Keep one tag of each queue unused, and the timeout short. Before Linux 6.15, the driver notices a
         // dead server only through an unused tag, or else when a request times out. Without both, it would
         // notice late or never. The timeout does not fail the requests of a live server.
         let requests = self.geometry.map_or(DEPTHS.1, |geometry| geometry.depth) - 1;
-        let queue = Queue::of(format!("ublkb{}", self.id));
+        let queue = SysfsQueue::of(format!("ublkb{}", self.id));
         queue
             .set_scheduler("none", requests.into())
             .and_then(|()| queue.set("io_timeout", 1000))
@@ -219,7 +219,8 @@ impl Frontend for Device {
     }
 
     fn tear_down(&self, teardown: &Teardown) -> anyhow::Result<()> {
-        let Some((mut control, info)) = self.find().with_context(|| teardown.doubt())? else {
+        let Some((mut control, info)) = self.find().with_context(|| teardown.usage_unknown())?
+        else {
             return (teardown.end_processes)();
         };
         // Stopping the device fails all of its requests, including those that wait for a server.
@@ -246,9 +247,9 @@ impl Frontend for Device {
     }
 }
 
-impl Device {
-    fn served_through(self, driver: OwnedFd) -> Created {
-        Created {
+impl UblkDevice {
+    fn served_through(self, driver: OwnedFd) -> CreatedRoute {
+        CreatedRoute {
             route: Route::Ublk(self),
             fd: driver,
             address: format!("/dev/ublkb{}", self.id),
@@ -261,7 +262,9 @@ impl Device {
     /// Looks this device up in the driver. `None` if it is gone, even if a later device has the same id.
     fn find(self) -> anyhow::Result<Option<(Control, ublksrv_ctrl_dev_info)>> {
         // The module cannot be unloaded while it has a device. So if the module is gone, the device is too.
-        if block::facts_in("/sys/class/misc").is_ok() && !fs::exists(DRIVER_IN_SYSFS)? {
+        if block::checked_sysfs_directory("/sys/class/misc").is_ok()
+            && !fs::exists(DRIVER_IN_SYSFS)?
+        {
             return Ok(None);
         }
         let mut control = Control::new(open_driver()?)?;

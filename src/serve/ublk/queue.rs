@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::serve::{
-    Activity, BlockingQueue, Completion, IoContext, Operation, RELEASE_AFTER, Request,
+    Activity, BlockOperation, BlockRequest, BlockingQueue, Completion, IoContext, RELEASE_AFTER,
 };
 use crate::store::Error;
 use crate::sys::event_fd::EventFd;
-use crate::sys::ublk::{self, Event, Io, Queue, ublksrv_ctrl_dev_info};
+use crate::sys::ublk::{self, Io, UblkEvent, UblkQueue, ublksrv_ctrl_dev_info};
 use crate::sys::{Unpoisoned, process};
 
 /// After this long without a request, the thread sleeps outside the io_uring, because a wait inside counts as
@@ -23,14 +23,14 @@ struct Finished {
     wake_up: Arc<EventFd>,
 }
 
-pub struct Deferred(Io, Arc<Finished>);
+pub struct DeferredUblkRequest(Io, Arc<Finished>);
 
-impl Completion for Deferred {
+impl Completion for DeferredUblkRequest {
     fn payload(&mut self) -> &mut [u8] {
         &mut self.0.buffer
     }
 
-    fn complete(self, _: Request, result: Result<(), Error>) {
+    fn complete(self, _: BlockRequest, result: Result<(), Error>) {
         let Self(io, finished) = self;
         finished.results.lock().unpoisoned().push((io, result));
         finished.wake_up.wake();
@@ -38,15 +38,15 @@ impl Completion for Deferred {
 }
 
 /// Converts a ublk request. `None` for a flush, which needs no work.
-fn parse(io: &Io) -> Result<Option<Request>, Error> {
+fn parse(io: &Io) -> Result<Option<BlockRequest>, Error> {
     let operation = match io.op {
-        ublk::UBLK_IO_OP_READ => Operation::Read,
-        ublk::UBLK_IO_OP_WRITE => Operation::Write,
-        ublk::UBLK_IO_OP_DISCARD | ublk::UBLK_IO_OP_WRITE_ZEROES => Operation::Discard,
+        ublk::UBLK_IO_OP_READ => BlockOperation::Read,
+        ublk::UBLK_IO_OP_WRITE => BlockOperation::Write,
+        ublk::UBLK_IO_OP_DISCARD | ublk::UBLK_IO_OP_WRITE_ZEROES => BlockOperation::Discard,
         ublk::UBLK_IO_OP_FLUSH => return Ok(None),
         _ => return Err(Error::OutOfRange),
     };
-    Ok(Some(Request {
+    Ok(Some(BlockRequest {
         operation,
         offset: io.offset,
         length: io.length,
@@ -54,7 +54,7 @@ fn parse(io: &Io) -> Result<Option<Request>, Error> {
 }
 
 pub struct QueueThread {
-    queue: Queue,
+    queue: UblkQueue,
     finished: Arc<Finished>,
     /// How many requests are on the blocking queue.
     deferred: usize,
@@ -69,7 +69,7 @@ impl QueueThread {
         activity: Arc<Activity>,
     ) -> io::Result<Self> {
         let wake_up = Arc::new(EventFd::new()?);
-        let queue = Queue::open(device, q_id, info, wake_up.clone())?;
+        let queue = UblkQueue::open(device, q_id, info, wake_up.clone())?;
         activity.watch(queue.arrivals())?;
         let results = Mutex::new(Vec::with_capacity(info.queue_depth.into()));
         Ok(Self {
@@ -85,7 +85,7 @@ impl QueueThread {
     pub fn serve(
         mut self,
         mut context: IoContext,
-        blocking: &BlockingQueue<Deferred>,
+        blocking: &BlockingQueue<DeferredUblkRequest>,
         is_locked: bool,
     ) -> ! {
         self.activity.set_awake(true);
@@ -95,16 +95,21 @@ impl QueueThread {
             }
             while let Some(event) = self.queue.next_event() {
                 match event {
-                    Event::Io(io) => self.handle(io, &mut context, blocking),
-                    Event::WakeUp => self.complete_deferred(),
-                    Event::Ended => process::exit(1),
+                    UblkEvent::Io(io) => self.handle(io, &mut context, blocking),
+                    UblkEvent::WakeUp => self.complete_deferred(),
+                    UblkEvent::Ended => process::exit(1),
                 }
             }
         }
         process::exit(1)
     }
 
-    fn handle(&mut self, mut io: Io, context: &mut IoContext, blocking: &BlockingQueue<Deferred>) {
+    fn handle(
+        &mut self,
+        mut io: Io,
+        context: &mut IoContext,
+        blocking: &BlockingQueue<DeferredUblkRequest>,
+    ) {
         let request = match parse(&io) {
             Ok(Some(request)) => request,
             other => return self.complete(io, other.map(drop)),
@@ -112,7 +117,11 @@ impl QueueThread {
         match context.execute(request, &mut io.buffer, None) {
             Err(Error::WouldBlock) => {
                 self.deferred += 1;
-                blocking.defer(request, None, Deferred(io, self.finished.clone()));
+                blocking.defer(
+                    request,
+                    None,
+                    DeferredUblkRequest(io, self.finished.clone()),
+                );
             }
             result => self.complete(io, result),
         }

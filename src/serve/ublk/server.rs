@@ -24,14 +24,14 @@ const RETRY_PAUSE: Duration = Duration::from_millis(2);
 const AFTER_QUIESCE: Duration = Duration::from_millis(10);
 
 /// The running server. It serves until the process ends.
-pub struct Server {
+pub struct UblkServer {
     queues: usize,
     /// Never dropped, because that would unmap its ring. A swap worker must not change its address space: the
     /// change would wait behind any thread in reclaim, and block all other threads.
     _control: Control,
 }
 
-impl Server {
+impl UblkServer {
     pub fn start(id: u32, startup: Startup) -> anyhow::Result<Self> {
         let (export, mut control) = (&startup.export, Control::new(startup.fd)?);
         let info = control.get_dev_info(id)?;
@@ -86,7 +86,7 @@ impl Server {
     }
 }
 
-impl serve::Server for Server {
+impl serve::Server for UblkServer {
     fn threads(&self) -> usize {
         self.queues
     }

@@ -9,13 +9,13 @@
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::io::{Operation, SharedBuffer, shared_buffer};
+use super::io::{FlashOperation, SharedBuffer, shared_buffer};
 use super::log::{BATCH_RECORDS, FlashStop, Log, WriteContext, offset_of};
 use super::{Flash, MAX_RECORD, SEGMENT_BYTES, segment_of};
 use crate::codec::Object;
 use crate::store::frames::Purpose;
-use crate::store::region::{Shared, Word};
-use crate::store::slot::{Place, Record, Slot, Tier};
+use crate::store::region::{SharedAtomic, Word};
+use crate::store::slot::{FlashRecord, Place, Slot, Tier};
 use crate::store::table::WINDOW;
 use crate::sys::Unpoisoned;
 
@@ -23,7 +23,7 @@ use crate::sys::Unpoisoned;
 pub const RESERVED_SEGMENTS: usize = 2;
 /// The most live bytes that a victim may have. Collecting a fuller segment would write about ten bytes or
 /// more for each byte that it frees.
-pub const WORTH_COLLECTING: u64 = SEGMENT_BYTES as u64 * 9 / 10;
+pub const MAX_VICTIM_LIVE_BYTES: u64 = SEGMENT_BYTES as u64 * 9 / 10;
 /// The most windows of the slot table that one step searches. The search is needed because a record does not
 /// point back to its slot.
 const WINDOWS_PER_STEP: usize = 1024;
@@ -44,7 +44,7 @@ pub struct Collector {
     found_bytes: u64,
     contents: SharedBuffer,
     /// For each segment, the number of times in a row that reading it has failed.
-    misreads: Vec<u8>,
+    read_failures: Vec<u8>,
 }
 
 impl Collector {
@@ -54,7 +54,7 @@ impl Collector {
             found: Vec::with_capacity(BATCH_RECORDS + WINDOW as usize),
             found_bytes: 0,
             contents: shared_buffer(SEGMENT_BYTES)?,
-            misreads: vec![0; flash.region.geometry.segments as usize],
+            read_failures: vec![0; flash.region.geometry.segments as usize],
         })
     }
 
@@ -94,8 +94,8 @@ impl Collector {
         self.forget_found();
         let (segment, _) = log
             .closed_segments(flash)
-            .filter(|(_, live)| (1..=WORTH_COLLECTING).contains(live))
-            .min_by_key(|&(segment, live)| (self.misreads[segment as usize], live))
+            .filter(|(_, live)| (1..=MAX_VICTIM_LIVE_BYTES).contains(live))
+            .min_by_key(|&(segment, live)| (self.read_failures[segment as usize], live))
             .ok_or(FlashStop::Full)?;
         Ok(Victim {
             segment,
@@ -139,12 +139,15 @@ impl Collector {
         io: WriteContext,
     ) -> Result<(), FlashStop> {
         let WriteContext { core, flash, .. } = io;
-        let read = Operation::Read(self.contents.clone());
-        let read = flash.noted(io.transfer(read, offset_of(victim.segment), SEGMENT_BYTES));
+        let read = FlashOperation::Read(self.contents.clone());
+        let read =
+            flash.record_if_error(io.transfer(read, offset_of(victim.segment), SEGMENT_BYTES));
         // After a read error the pages stay where they are, because the error may be temporary. `choose` then
         // prefers other segments.
-        let misreads = &mut self.misreads[victim.segment as usize];
-        *misreads = read.as_ref().map_or(misreads.saturating_add(1), |()| 0);
+        let read_failures = &mut self.read_failures[victim.segment as usize];
+        *read_failures = read
+            .as_ref()
+            .map_or(read_failures.saturating_add(1), |()| 0);
         read.or(Err(FlashStop::Failing))?;
 
         let commit = |log: &mut Log| {
@@ -209,7 +212,7 @@ impl Victim {
         generation == self.generation && self.live_bytes(flash) > 0
     }
 
-    fn record_in(&self, slot: Slot) -> Option<Record> {
+    fn record_in(&self, slot: Slot) -> Option<FlashRecord> {
         match slot.place() {
             Place::Flash(record) if segment_of(record) == self.segment => Some(record),
             _ => None,

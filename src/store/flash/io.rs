@@ -16,7 +16,7 @@ pub fn shared_buffer(length: usize) -> io::Result<SharedBuffer> {
     Buffer::scratch(length).map(|buffer| Arc::new(Mutex::new(buffer)))
 }
 
-pub enum Operation {
+pub enum FlashOperation {
     Read(SharedBuffer),
     Write(SharedBuffer),
     Discard,
@@ -26,7 +26,7 @@ pub enum Operation {
 /// bytes of its buffer.
 pub struct Transfer {
     pub file: Arc<File>,
-    pub operation: Operation,
+    pub operation: FlashOperation,
     pub offset: u64,
     pub length: usize,
 }
@@ -36,13 +36,13 @@ impl Transfer {
     pub fn run(&self) -> io::Result<()> {
         let (file, offset, length) = (&self.file, self.offset, self.length);
         match &self.operation {
-            Operation::Read(buffer) => {
+            FlashOperation::Read(buffer) => {
                 file.read_exact_at(&mut buffer.lock().unpoisoned()[..length], offset)
             }
-            Operation::Write(buffer) => {
+            FlashOperation::Write(buffer) => {
                 file.write_all_at(&buffer.lock().unpoisoned()[..length], offset)
             }
-            Operation::Discard => block::discard(file, offset, length as u64),
+            FlashOperation::Discard => block::discard(file, offset, length as u64),
         }
     }
 }

@@ -13,7 +13,7 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::BLOCK;
-use super::io::{Operation, SharedBuffer, shared_buffer};
+use super::io::{FlashOperation, SharedBuffer, shared_buffer};
 use super::log::WriteContext;
 use crate::store::region::{Region, Word};
 use crate::sys::Unpoisoned;
@@ -26,11 +26,11 @@ const MAGIC: [u8; 16] = *b"denseram backing";
 const VERSION: u64 = 1;
 /// The most bytes that the stored count runs ahead of the actual writes. Counting ahead avoids a ledger
 /// update for every batch.
-const ADVANCE: u64 = 4 << 20;
+const MAX_CHARGED_AHEAD: u64 = 4 << 20;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-struct Entry {
+struct LedgerEntry {
     magic: [u8; 16],
     version: U64,
     sequence: U64,
@@ -40,7 +40,7 @@ struct Entry {
     checksum: U64,
 }
 
-impl Entry {
+impl LedgerEntry {
     fn sum(&self) -> u64 {
         xxhash_rust::xxh3::xxh3_64(&self.as_bytes()[..size_of::<Self>() - size_of::<U64>()])
     }
@@ -49,10 +49,10 @@ impl Entry {
 /// The size in bytes of the header at the start of a backing store.
 pub const HEADER_BYTES: usize = 2 * BLOCK;
 
-fn entries(header: &[u8]) -> impl Iterator<Item = Entry> {
+fn entries(header: &[u8]) -> impl Iterator<Item = LedgerEntry> {
     let blocks = header.chunks(BLOCK).take(2);
     blocks
-        .filter_map(|block| Some(Entry::read_from_prefix(block).ok()?.0))
+        .filter_map(|block| Some(LedgerEntry::read_from_prefix(block).ok()?.0))
         .filter(|entry| entry.magic == MAGIC)
 }
 
@@ -94,7 +94,7 @@ pub fn load(region: &Region, file: &File) -> io::Result<()> {
 /// must increment the sequence number after the write.
 fn next_entry(region: &Region, block: &mut [u8], charged: u64) -> u64 {
     let sequence = region.get(Word::LedgerSequence) + 1;
-    let mut entry = Entry {
+    let mut entry = LedgerEntry {
         magic: MAGIC,
         version: VERSION.into(),
         sequence: sequence.into(),
@@ -104,7 +104,7 @@ fn next_entry(region: &Region, block: &mut [u8], charged: u64) -> u64 {
     };
     entry.checksum = entry.sum().into();
     block.fill(0);
-    block[..size_of::<Entry>()].copy_from_slice(entry.as_bytes());
+    block[..size_of::<LedgerEntry>()].copy_from_slice(entry.as_bytes());
     sequence % 2 * BLOCK as u64
 }
 
@@ -176,8 +176,11 @@ impl Ledger {
             bytes += BLOCK as u64;
             let budget = region.get(Word::WriteBudget);
             let left = budget.checked_sub(today + bytes);
-            let covered =
-                today + bytes + left.map_or(ADVANCE, |left| ADVANCE.min(budget / 32).min(left));
+            let covered = today
+                + bytes
+                + left.map_or(MAX_CHARGED_AHEAD, |left| {
+                    MAX_CHARGED_AHEAD.min(budget / 32).min(left)
+                });
             self.store(io, covered)?;
         }
         region.add(Word::LedgerToday, bytes);
@@ -188,7 +191,11 @@ impl Ledger {
     fn store(&mut self, io: WriteContext, covered: u64) -> io::Result<()> {
         let flash = io.flash;
         let offset = next_entry(&flash.region, &mut self.block.lock().unpoisoned(), covered);
-        flash.noted(io.transfer(Operation::Write(self.block.clone()), offset, BLOCK))?;
+        flash.record_if_error(io.transfer(
+            FlashOperation::Write(self.block.clone()),
+            offset,
+            BLOCK,
+        ))?;
         flash.region.add(Word::LedgerSequence, 1);
         self.covered = covered;
         Ok(())

@@ -6,13 +6,13 @@
 use std::io;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use super::io::{Operation, SharedBuffer, shared_buffer};
+use super::io::{FlashOperation, SharedBuffer, shared_buffer};
 use super::ledger::Ledger;
 use super::{BLOCK, FIRST_SEGMENT, Flash, MAX_RECORD, SEGMENT_BYTES, TAG_BYTES};
 use crate::codec::Object;
 use crate::store::core::Core;
-use crate::store::region::{Shared, Word};
-use crate::store::slot::{Place, Record};
+use crate::store::region::{SharedAtomic, Word};
+use crate::store::slot::{FlashRecord, Place};
 use crate::store::watch::Watch;
 use crate::sys::Unpoisoned;
 
@@ -58,7 +58,7 @@ impl WriteContext<'_> {
 
     /// Runs one transfer, and sweeps dead swap slots while it waits. That is safe in the middle of a batch,
     /// because a sweep only ever empties slots.
-    pub fn transfer(self, operation: Operation, offset: u64, length: usize) -> io::Result<()> {
+    pub fn transfer(self, operation: FlashOperation, offset: u64, length: usize) -> io::Result<()> {
         let Self { core, flash, .. } = self;
         let dead = core.dead.as_ref();
         flash.transfer(operation, offset, length, &|| {
@@ -71,7 +71,7 @@ impl WriteContext<'_> {
 pub struct Log {
     ledger: Ledger,
     batch: SharedBuffer,
-    pending: Vec<(Watch, Record)>,
+    pending: Vec<(Watch, FlashRecord)>,
     /// The segment that is being filled, or was filled last. Segments are used in rotation, to spread wear.
     segment: u32,
     /// The byte offset of the batch in `segment`, or `SEGMENT_BYTES` once the segment is closed.
@@ -133,12 +133,12 @@ impl Log {
 
     /// Encrypts a watched page's object, and adds it to the batch. The batch must have room.
     pub fn push(&mut self, flash: &Flash, watch: Watch, object: &[u8]) {
-        let bytes = (object.len() + TAG_BYTES).next_multiple_of(Record::UNIT);
+        let bytes = (object.len() + TAG_BYTES).next_multiple_of(FlashRecord::UNIT);
         let offset =
             u64::from(self.segment) * SEGMENT_BYTES as u64 + (self.start + self.length) as u64;
-        let record = Record {
-            position: offset / Record::UNIT as u64,
-            units: (bytes / Record::UNIT) as u16,
+        let record = FlashRecord {
+            position: offset / FlashRecord::UNIT as u64,
+            units: (bytes / FlashRecord::UNIT) as u16,
             dictionary: Object(object).dictionary(),
         };
         let mut batch = self.batch.lock().unpoisoned();
@@ -160,7 +160,11 @@ impl Log {
         self.batch.lock().unpoisoned()[length..padded].fill(0);
         let offset = offset_of(self.segment) + self.start as u64;
         let written = self.ledger.charge(io, padded as u64).and_then(|()| {
-            flash.noted(io.transfer(Operation::Write(self.batch.clone()), offset, padded))
+            flash.record_if_error(io.transfer(
+                FlashOperation::Write(self.batch.clone()),
+                offset,
+                padded,
+            ))
         });
         if written.is_err() {
             // Close the segment. A retry at this offset would reuse the batch's nonces, and the segment may
@@ -191,7 +195,7 @@ impl Log {
         };
         self.discarded[segment as usize] = generation(segment);
         // A discard is only a hint, and some devices and file systems do not support it.
-        let _ = io.transfer(Operation::Discard, offset_of(segment), SEGMENT_BYTES);
+        let _ = io.transfer(FlashOperation::Discard, offset_of(segment), SEGMENT_BYTES);
         true
     }
 

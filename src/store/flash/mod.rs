@@ -20,10 +20,10 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed, Ordering::SeqCst};
 use chacha20poly1305::{AeadInOut, ChaCha20Poly1305, KeyInit, Nonce, Tag};
 use rustix::io::Errno;
 
-use self::io::{Executor, Operation, Transfer};
+use self::io::{Executor, FlashOperation, Transfer};
 use super::Error;
-use super::region::{Region, Shared, Word};
-use super::slot::{Record, Slot};
+use super::region::{Region, SharedAtomic, Word};
+use super::slot::{FlashRecord, Slot};
 use crate::codec::MAX_SINGLE;
 use crate::sys::memory::{Buffer, Words};
 
@@ -38,7 +38,7 @@ pub const MIN_BACKING: u64 = 8 << 20;
 /// The largest size of a backing store, in bytes.
 pub const MAX_BACKING: u64 = Slot::FLASH_BYTES;
 const TAG_BYTES: usize = 16;
-const MAX_RECORD: usize = (MAX_SINGLE + TAG_BYTES).next_multiple_of(Record::UNIT);
+const MAX_RECORD: usize = (MAX_SINGLE + TAG_BYTES).next_multiple_of(FlashRecord::UNIT);
 /// The most bytes that one read fetches once reads have become sequential.
 pub const READ_AHEAD: usize = 64 << 10;
 
@@ -77,11 +77,11 @@ impl ReadAhead {
     }
 }
 
-pub fn segment_of(record: Record) -> u32 {
+pub fn segment_of(record: FlashRecord) -> u32 {
     (record.offset() / SEGMENT_BYTES as u64) as u32
 }
 
-fn nonce(generation: u64, record: Record) -> Nonce {
+fn nonce(generation: u64, record: FlashRecord) -> Nonce {
     let mut nonce = Nonce::default();
     nonce[..8].copy_from_slice(&generation.to_le_bytes());
     nonce[8..].copy_from_slice(&((record.offset() % SEGMENT_BYTES as u64) as u32).to_le_bytes());
@@ -145,11 +145,11 @@ impl Flash {
     pub fn sure_capacity(&self) -> u64 {
         let reserved = collector::RESERVED_SEGMENTS as u64 + 2;
         let segments = u64::from(self.region.geometry.segments).saturating_sub(reserved);
-        segments * (collector::WORTH_COLLECTING - 4 * BLOCK as u64)
+        segments * (collector::MAX_VICTIM_LIVE_BYTES - 4 * BLOCK as u64)
     }
 
     /// True if `record` has a valid length, and lies inside one segment of the backing store.
-    pub fn holds(&self, record: Record) -> bool {
+    pub fn holds(&self, record: FlashRecord) -> bool {
         let within = record.offset() as usize % SEGMENT_BYTES;
         segment_of(record) < self.region.geometry.segments
             && (2 * TAG_BYTES..=MAX_RECORD).contains(&record.bytes())
@@ -161,14 +161,14 @@ impl Flash {
         self.live.iter().map(|bytes| bytes.load(SeqCst))
     }
 
-    pub fn count(&self, record: Record, sign: i64) {
+    pub fn count(&self, record: FlashRecord, sign: i64) {
         self.live[segment_of(record) as usize]
             .fetch_add((sign * record.bytes() as i64) as u64, SeqCst);
     }
 
     /// The generation of the segment that holds `record`. It is sure to be the record's own generation only
     /// while a slot in a locked leaf points to the record.
-    pub fn generation(&self, record: Record) -> u64 {
+    pub fn generation(&self, record: FlashRecord) -> u64 {
         self.region.generations()[segment_of(record) as usize].get()
     }
 
@@ -178,7 +178,7 @@ impl Flash {
         &self,
         read_ahead: &mut ReadAhead,
         page: u32,
-        record: Record,
+        record: FlashRecord,
         generation: u64,
         out: &mut [u8],
     ) -> Result<usize, Error> {
@@ -225,7 +225,7 @@ impl Flash {
         &self,
         read_ahead: &ReadAhead,
         page: u32,
-        record: Record,
+        record: FlashRecord,
         out: &mut [u8],
     ) -> Result<usize, Error> {
         let start = (record.offset() - read_ahead.offsets.start) as usize;
@@ -242,7 +242,7 @@ impl Flash {
         &self,
         sealed: &[u8],
         page: u32,
-        record: Record,
+        record: FlashRecord,
         generation: u64,
         out: &mut [u8],
     ) -> Result<usize, Error> {
@@ -263,7 +263,7 @@ impl Flash {
     }
 
     /// Pads and encrypts `object` into `sealed`, which must have the length of `record`.
-    fn seal(&self, object: &[u8], page: u32, record: Record, sealed: &mut [u8]) {
+    fn seal(&self, object: &[u8], page: u32, record: FlashRecord, sealed: &mut [u8]) {
         let (text, tag) = sealed.split_at_mut(sealed.len() - TAG_BYTES);
         text[..object.len()].copy_from_slice(object);
         text[object.len()..].fill(0);
@@ -280,7 +280,7 @@ impl Flash {
 
     fn transfer(
         &self,
-        operation: Operation,
+        operation: FlashOperation,
         offset: u64,
         length: usize,
         meanwhile: &dyn Fn(),
@@ -298,10 +298,10 @@ impl Flash {
     }
 
     fn read_at(&self, blocks: &mut [u8], offset: u64) -> std::io::Result<()> {
-        self.noted(self.file.read_exact_at(blocks, FIRST_SEGMENT + offset))
+        self.record_if_error(self.file.read_exact_at(blocks, FIRST_SEGMENT + offset))
     }
 
-    fn noted(&self, result: std::io::Result<()>) -> std::io::Result<()> {
+    fn record_if_error(&self, result: std::io::Result<()>) -> std::io::Result<()> {
         if let Err(error) = &result {
             // A short read has no errno. It means that the backing store has shrunk or disappeared.
             let code = error.raw_os_error().unwrap_or(Errno::NODATA.raw_os_error());

@@ -7,7 +7,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use super::recompress::{self, Due, Goal};
+use super::recompress::{self, DuePages, Goal};
 use crate::store::Algorithm;
 use crate::store::core::Core;
 use crate::store::slot::{Place, Slot, Tier};
@@ -22,7 +22,7 @@ pub const LONG_IDLE: u8 = 17;
 /// The highest age: unused for three days or more.
 pub const OLDEST: u8 = 20;
 /// From this age on, a page's heat drops by one each time its age rises.
-const COOLING: u8 = 5;
+const HEAT_DECAY_AGE: u8 = 5;
 
 /// The age of a page that has been unused for `idle`, accurate to within a factor of two.
 pub fn after(idle: Duration) -> u8 {
@@ -39,7 +39,7 @@ pub fn next_increment(age: u8, second: u64) -> u64 {
 
 /// The totals from one scan of the slot table.
 #[derive(Clone, Copy, Default)]
-pub struct Summary {
+pub struct ScanSummary {
     /// The number of pages in RAM, for each age.
     in_ram: [u32; OLDEST as usize + 1],
     /// The lowest age among the pages that still need ageing, or `None` if no page needs it.
@@ -50,7 +50,7 @@ pub struct Summary {
     pub has_due: bool,
 }
 
-impl Summary {
+impl ScanSummary {
     pub fn at_least(&self, age: u8) -> u32 {
         self.in_ram[age.into()..].iter().sum()
     }
@@ -74,7 +74,7 @@ pub struct Scan {
     /// A bit mask of the dictionaries that were superseded when the scan began. No new object can use them.
     superseded: u8,
     needed: u8,
-    summary: Summary,
+    summary: ScanSummary,
 }
 
 impl Scan {
@@ -84,7 +84,7 @@ impl Scan {
             grows: std::array::from_fn(|age| (age as u8) < OLDEST && grows(age as u8)),
             superseded: core.dictionaries.superseded(),
             needed: 0,
-            summary: Summary::default(),
+            summary: ScanSummary::default(),
         }
     }
 
@@ -107,7 +107,7 @@ impl Scan {
                 continue;
             }
             if self.grows[usize::from(slot.age())] {
-                let cooling = u8::from(slot.age() >= COOLING);
+                let cooling = u8::from(slot.age() >= HEAT_DECAY_AGE);
                 slot = slot
                     .with_age(slot.age() + 1)
                     .with_heat(slot.heat().saturating_sub(cooling));
@@ -125,11 +125,12 @@ impl Scan {
         drop(leaf);
         summary.has_due = summary.has_due
             || (core.algorithm() == Algorithm::Auto
-                && Due::among(&slots, Goal::Idle, recompress::outdated_dictionaries(core)).any());
+                && DuePages::among(&slots, Goal::Idle, recompress::outdated_dictionaries(core))
+                    .any());
         true
     }
 
-    pub fn finish(self, core: &Core) -> Summary {
+    pub fn finish(self, core: &Core) -> ScanSummary {
         if self.summary.at_least(WARM - 1) > 0 {
             core.signals.has_idle_pages.store(true, SeqCst);
         }

@@ -3,16 +3,16 @@
 
 use super::scratch::Scratch;
 use crate::store::core::Core;
-use crate::store::counters::{Count, Kind};
+use crate::store::counters::{CounterId, PageKind};
 use crate::store::region::Word;
 use crate::store::slabs::CLASSES;
 use crate::store::slot::{Place, RamPage};
 use crate::store::table::WINDOW;
 
 /// A round that ran out of memory is repeated if it cut the waste by more than one part in this many.
-const WORTH_ANOTHER_ROUND: u64 = 64;
+const REPEAT_GAIN_DIVISOR: u64 = 64;
 
-enum Stage {
+enum CompactionStage {
     /// Marks the slabs to be emptied as draining. Holds the next size class to look at.
     Select(usize),
     /// Moves the objects out of the draining slabs. Holds the next page to look at.
@@ -22,7 +22,7 @@ enum Stage {
 }
 
 pub struct Compaction {
-    stage: Stage,
+    stage: CompactionStage,
     moved_all: bool,
     waste_before: u64,
     live_before: u64,
@@ -35,7 +35,7 @@ fn live_bytes(core: &Core) -> u64 {
 impl Compaction {
     pub fn new(core: &Core) -> Self {
         Self {
-            stage: Stage::Select(0),
+            stage: CompactionStage::Select(0),
             moved_all: true,
             waste_before: core.slabs.waste(),
             live_before: live_bytes(core),
@@ -53,32 +53,32 @@ impl Compaction {
     pub fn step(&mut self, core: &Core, scratch: &mut Scratch) -> Option<usize> {
         let mut work = 1;
         self.stage = match self.stage {
-            Stage::Select(CLASSES) => Stage::Move(0),
-            Stage::Select(class) => {
+            CompactionStage::Select(CLASSES) => CompactionStage::Move(0),
+            CompactionStage::Select(class) => {
                 let (slabs, at_end) = core.slabs.select_for_draining(class);
                 work += slabs / 4;
-                Stage::Select(class + usize::from(at_end))
+                CompactionStage::Select(class + usize::from(at_end))
             }
-            Stage::Move(next) => match core.table.next_window(next) {
+            CompactionStage::Move(next) => match core.table.next_window(next) {
                 Some(first) => {
                     work += 2 * self.move_objects(core, scratch, first);
-                    Stage::Move(first + WINDOW)
+                    CompactionStage::Move(first + WINDOW)
                 }
-                None => Stage::Reopen(0),
+                None => CompactionStage::Reopen(0),
             },
-            Stage::Reopen(CLASSES) => {
+            CompactionStage::Reopen(CLASSES) => {
                 // Objects that found no memory in this round may fit in the frames that the round has freed.
                 let waste = core.slabs.waste();
-                if self.moved_all || waste + waste / WORTH_ANOTHER_ROUND >= self.waste_before {
+                if self.moved_all || waste + waste / REPEAT_GAIN_DIVISOR >= self.waste_before {
                     return None;
                 }
                 *self = Self::new(core);
                 return Some(work);
             }
-            Stage::Reopen(class) => {
+            CompactionStage::Reopen(class) => {
                 let (slabs, at_end) = core.slabs.reopen(class);
                 work += slabs / 4;
-                Stage::Reopen(class + usize::from(at_end))
+                CompactionStage::Reopen(class + usize::from(at_end))
             }
         };
         Some(work)
@@ -102,7 +102,7 @@ impl Compaction {
                 continue;
             };
             core.counters
-                .add(Count::Bytes(Kind::of_tier(old.tier)), bytes as i64);
+                .add(CounterId::Bytes(PageKind::of_tier(old.tier)), bytes as i64);
             let users = if old.of == 1 {
                 page..page + 1
             } else {

@@ -5,17 +5,17 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use super::age::{self, Scan, Summary};
+use super::age::{self, Scan, ScanSummary};
 use super::compaction::Compaction;
 use super::for_room::RecompressionForRoom;
-use super::merge::{Index, Search};
+use super::merge::{DuplicateIndex, Search};
 use super::recompress::{self, Goal};
 use super::scratch::Scratch;
 use super::spill::{FlashWriter, Spill};
 use crate::pressure::{self, tuning::PAUSE_AFTER_FLASH_ERROR};
 use crate::store::Algorithm;
 use crate::store::core::Core;
-use crate::store::counters::Count;
+use crate::store::counters::CounterId;
 use crate::store::flash::ledger::DAY;
 use crate::store::flash::log::{FlashStop, WriteContext};
 use crate::store::table::WINDOW;
@@ -62,11 +62,11 @@ pub struct Context {
     /// The time of the current step, since 1970.
     pub now: Duration,
     /// The result of the last complete scan.
-    pub summary: Summary,
+    pub summary: ScanSummary,
     /// The number of scans that have been completed.
     pub scans: u64,
     scratch: Scratch,
-    index: Index,
+    index: DuplicateIndex,
     flash_writer: Option<FlashWriter>,
     /// At most one scan, one compaction and one retry of raw pages run at a time. All tasks share them.
     scan: Option<Scan>,
@@ -87,10 +87,10 @@ impl Context {
     pub fn new(core: Arc<Core>) -> io::Result<Self> {
         Ok(Self {
             now: Duration::ZERO,
-            summary: Summary::default(),
+            summary: ScanSummary::default(),
             scans: 0,
             scratch: Scratch::new(core.frames.has_reserve())?,
-            index: Index::new(core.region.geometry.size, core.frames.has_reserve())?,
+            index: DuplicateIndex::new(core.region.geometry.size, core.frames.has_reserve())?,
             flash_writer: core.flash.as_ref().map(FlashWriter::new).transpose()?,
             scan: None,
             compaction: None,
@@ -113,7 +113,7 @@ impl Context {
     }
 
     pub fn changes(&self) -> u64 {
-        self.core.counters.get(Count::Changes)
+        self.core.counters.get(CounterId::Changes)
     }
 
     pub fn recompresses(&self) -> bool {
@@ -177,7 +177,7 @@ impl Context {
     pub fn next_scan(&self) -> Option<u64> {
         let active = self.core.signals.active.load(SeqCst);
         let youngest = if active { 0 } else { self.summary.youngest? };
-        let pause = self.core.counters.get(Count::Data) / PAGES_PER_SCAN_SECOND;
+        let pause = self.core.counters.get(CounterId::Data) / PAGES_PER_SCAN_SECOND;
         Some(age::next_increment(youngest, self.aged_at + pause))
     }
 
@@ -280,7 +280,7 @@ impl Context {
 
     /// True if enough pages have changed since the last search for duplicates to justify another search.
     pub fn is_search_due(&self) -> bool {
-        self.changes() >= self.merged_at + (self.core.counters.get(Count::Data) / 8).max(256)
+        self.changes() >= self.merged_at + (self.core.counters.get(CounterId::Data) / 8).max(256)
     }
 
     pub fn start_search(&mut self) -> Pass {
@@ -288,12 +288,12 @@ impl Context {
         Pass::Merge(Search::new(&self.core, &self.index))
     }
 
-    pub fn flash_state(&self) -> pressure::Flash {
+    pub fn flash_state(&self) -> pressure::FlashAvailability {
         let io = self.io(&self.core, false);
         match io.and_then(WriteContext::allowance) {
-            Ok(_) => pressure::Flash::Ready,
-            Err(FlashStop::Budget) => pressure::Flash::BudgetSpent,
-            Err(FlashStop::Full | FlashStop::Failing) => pressure::Flash::Unavailable,
+            Ok(_) => pressure::FlashAvailability::Ready,
+            Err(FlashStop::Budget) => pressure::FlashAvailability::BudgetSpent,
+            Err(FlashStop::Full | FlashStop::Failing) => pressure::FlashAvailability::Unavailable,
         }
     }
 

@@ -8,7 +8,7 @@ use super::context::PAGE_WORK;
 use super::recompress::{self, Goal};
 use super::scratch::Scratch;
 use crate::codec::CLUSTER;
-use crate::pressure::tuning::{MOST_SKIPPED_WINDOWS, WORTH_RECOMPRESSING};
+use crate::pressure::tuning::{MIN_SHRINK_DIVISOR, MOST_SKIPPED_WINDOWS};
 use crate::store::core::Core;
 use crate::store::slot::Tier;
 use crate::store::table::WINDOW;
@@ -53,7 +53,7 @@ impl RecompressionForRoom {
         if let (Some(before), CLUSTER..) = (&before, pages) {
             let after = WindowBytes::of(core, first);
             let won = before.all.saturating_sub(after.all);
-            if won * WORTH_RECOMPRESSING < before.unpacked.saturating_sub(after.unpacked) {
+            if won * MIN_SHRINK_DIVISOR < before.unpacked.saturating_sub(after.unpacked) {
                 self.skip = self.backoff;
                 self.backoff = (2 * self.backoff + 1).min(MOST_SKIPPED_WINDOWS);
             } else {

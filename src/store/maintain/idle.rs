@@ -4,7 +4,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::recompress::Goal;
-use super::spill::{Choice, Spill};
+use super::spill::{Spill, SpillSelection};
 use super::{Context, Pass, age};
 use crate::store::flash::ledger::DAY;
 use crate::store::flash::log::FlashStop;
@@ -15,7 +15,7 @@ const RETRY_FLASH_SECONDS: u64 = 3600;
 
 /// The stages that follow each scan, in order.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Stage {
+enum IdleStage {
     Merge,
     Recompress,
     WriteBack,
@@ -27,7 +27,7 @@ enum Stage {
 
 #[derive(Default)]
 pub struct Idle {
-    next: Stage,
+    next: IdleStage,
     pass: Option<Pass>,
     /// The number of completed scans when these stages last started.
     scans: u64,
@@ -48,36 +48,38 @@ impl Idle {
         // A retry time that is more than a day ahead means that the clock was set back, so it counts as due.
         let is_due = |due: &mut u64| !(second + 1..=second + DAY).contains(due);
         let retry = self.retry_at.take_if(is_due).is_some();
-        if retry || (self.next == Stage::Done && self.scans != context.scans) {
-            (self.next, self.scans) = (Stage::Merge, context.scans);
+        if retry || (self.next == IdleStage::Done && self.scans != context.scans) {
+            (self.next, self.scans) = (IdleStage::Merge, context.scans);
         }
         while self.pass.is_none() {
             let summary = context.summary;
             (self.next, self.pass) = match self.next {
-                Stage::Merge => {
+                IdleStage::Merge => {
                     let due = summary.at_least(age::WARM) > 0 && context.is_search_due();
-                    (Stage::Recompress, due.then(|| context.start_search()))
+                    (IdleStage::Recompress, due.then(|| context.start_search()))
                 }
-                Stage::Recompress => (
-                    Stage::WriteBack,
+                IdleStage::Recompress => (
+                    IdleStage::WriteBack,
                     summary.has_due.then_some(Pass::recompress(Goal::Idle)),
                 ),
-                Stage::WriteBack => {
+                IdleStage::WriteBack => {
                     let due = context.core.flash.is_some()
                         && summary.at_least(age::LONG_IDLE) >= FEWEST_FOR_FLASH;
                     (
-                        Stage::CompactSlabs,
-                        due.then(|| Pass::Spill(Spill::new(Choice::Aged(age::LONG_IDLE)))),
+                        IdleStage::CompactSlabs,
+                        due.then(|| Pass::Spill(Spill::new(SpillSelection::Aged(age::LONG_IDLE)))),
                     )
                 }
-                Stage::CompactSlabs => (Stage::Discard, context.start_compaction_if_sparse()),
-                Stage::Discard
+                IdleStage::CompactSlabs => {
+                    (IdleStage::Discard, context.start_compaction_if_sparse())
+                }
+                IdleStage::Discard
                     if !context.core.signals.active.load(SeqCst) && context.discard_segment() =>
                 {
                     return true;
                 }
-                Stage::Discard => (Stage::Done, None),
-                Stage::Done => return false,
+                IdleStage::Discard => (IdleStage::Done, None),
+                IdleStage::Done => return false,
             };
         }
         self.advance(context, pages);

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::recompress::Goal;
-use super::spill::{Choice, Spill};
+use super::spill::{Spill, SpillSelection};
 use super::{Context, Pass, age};
-use crate::store::counters::{Count, Kind};
+use crate::store::counters::{CounterId, PageKind};
 use crate::store::flash::log::FlashStop;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,13 +18,13 @@ pub enum Job {
 
 /// How far a job has got, or how it ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Progress {
+pub enum JobProgress {
     Thousandths(u32),
     Ended(Result<(), FlashStop>),
 }
 
 #[derive(Clone, Copy)]
-enum Stage {
+enum RunningJobStage {
     Merge,
     RetryRaw,
     /// Compacts the slabs if memory is low, so that the next recompression has room.
@@ -39,8 +39,8 @@ enum Stage {
 }
 
 impl Job {
-    fn stages(self) -> &'static [Stage] {
-        use Stage::*;
+    fn stages(self) -> &'static [RunningJobStage] {
+        use RunningJobStage::*;
         match self {
             Self::Compact => &[
                 Merge,
@@ -61,7 +61,7 @@ impl Job {
 
 pub struct RunningJob {
     job: Job,
-    stages: &'static [Stage],
+    stages: &'static [RunningJobStage],
     pass: Option<Pass>,
     /// The number of pages to process. `done` counts those that have been processed.
     total: u64,
@@ -83,10 +83,12 @@ impl RunningJob {
         }
     }
 
-    pub fn progress(&self) -> Progress {
+    pub fn progress(&self) -> JobProgress {
         match self.has_ended {
-            true => Progress::Ended(self.outcome),
-            false => Progress::Thousandths((self.done * 1000 / self.total.max(1)).min(999) as u32),
+            true => JobProgress::Ended(self.outcome),
+            false => {
+                JobProgress::Thousandths((self.done * 1000 / self.total.max(1)).min(999) as u32)
+            }
         }
     }
 
@@ -121,27 +123,29 @@ impl RunningJob {
         true
     }
 
-    fn start(&mut self, stage: Stage, context: &mut Context) -> Option<Pass> {
+    fn start(&mut self, stage: RunningJobStage, context: &mut Context) -> Option<Pass> {
         let core = &context.core;
-        let has_loose_pages = [Kind::Hot, Kind::Warm]
+        let has_loose_pages = [PageKind::Hot, PageKind::Warm]
             .iter()
-            .any(|&kind| core.counters.get(Count::Pages(kind)) > 0);
+            .any(|&kind| core.counters.get(CounterId::Pages(kind)) > 0);
         Some(match (stage, self.job) {
-            (Stage::Merge, _) => context.start_search(),
-            (Stage::RetryRaw, _) => Pass::recompress(Goal::Raw),
-            (Stage::MakeRoom, _) if !core.frames.room().is_low() => return None,
-            (Stage::MakeRoom | Stage::CompactSlabs, _) => context.start_compaction(),
-            (Stage::RecompressRest, _) if !has_loose_pages => return None,
-            (Stage::Recompress | Stage::RecompressRest, _) => {
+            (RunningJobStage::Merge, _) => context.start_search(),
+            (RunningJobStage::RetryRaw, _) => Pass::recompress(Goal::Raw),
+            (RunningJobStage::MakeRoom, _) if !core.frames.room().is_low() => return None,
+            (RunningJobStage::MakeRoom | RunningJobStage::CompactSlabs, _) => {
+                context.start_compaction()
+            }
+            (RunningJobStage::RecompressRest, _) if !has_loose_pages => return None,
+            (RunningJobStage::Recompress | RunningJobStage::RecompressRest, _) => {
                 self.total = core.counters.compressed_pages();
                 Pass::recompress(Goal::Densest)
             }
-            (Stage::Spill, Job::WriteBack(idle)) => {
+            (RunningJobStage::Spill, Job::WriteBack(idle)) => {
                 self.total = context.summary.at_least(age::after(idle)).into();
-                Pass::Spill(Spill::new(Choice::Aged(age::after(idle))))
+                Pass::Spill(Spill::new(SpillSelection::Aged(age::after(idle))))
             }
-            (Stage::Spill, Job::Compact) => return None,
-            (Stage::Scan, _) => Pass::scan(false),
+            (RunningJobStage::Spill, Job::Compact) => return None,
+            (RunningJobStage::Scan, _) => Pass::scan(false),
         })
     }
 }

@@ -15,7 +15,7 @@ use crate::codec::zstd::Effort;
 use crate::codec::{MAX_HEADER, Object};
 use crate::store::PAGE;
 use crate::store::core::Core;
-use crate::store::counters::{Count, Kind};
+use crate::store::counters::{CounterId, PageKind};
 use crate::store::frames::Purpose;
 use crate::store::slot::{Place, Slot, Tier};
 use crate::store::table::WINDOW;
@@ -26,7 +26,7 @@ const ENTRY_BYTES: usize = 8;
 const SMALLEST_INDEX: usize = 256 << 10;
 /// A process with locked memory divides the size of its index by this factor. A search then takes up to that
 /// many times as many walks.
-const LOCKED_SHRINKS_BY: usize = 4;
+const LOCKED_INDEX_DIVISOR: usize = 4;
 const LONGEST_PROBE: usize = 64;
 /// The bytes of the index that one step clears.
 const CLEARED_PER_STEP: usize = 64 << 10;
@@ -34,9 +34,9 @@ const CLEARED_PER_STEP: usize = 64 << 10;
 const WINDOWS_SEARCHED: usize = 256;
 
 /// An open-addressing hash table that maps a checksum to the last page seen with that checksum.
-pub struct Index(Buffer);
+pub struct DuplicateIndex(Buffer);
 
-impl Index {
+impl DuplicateIndex {
     /// Creates the index for a store of `size` bytes.
     pub fn new(size: u64, is_locked: bool) -> io::Result<Self> {
         Buffer::scratch(Self::bytes_for(size, is_locked)).map(Self)
@@ -45,7 +45,7 @@ impl Index {
     pub fn bytes_for(size: u64, is_locked: bool) -> usize {
         let bytes = ((size / PAGE as u64) as usize).max(SMALLEST_INDEX);
         Buffer::bytes_for(if is_locked {
-            bytes / LOCKED_SHRINKS_BY
+            bytes / LOCKED_INDEX_DIVISOR
         } else {
             bytes
         })
@@ -87,9 +87,9 @@ pub struct Search {
 }
 
 impl Search {
-    pub fn new(core: &Core, index: &Index) -> Self {
-        let pages = (core.counters.compressed_pages() + core.counters.get(Count::Pages(Kind::Raw)))
-            as usize;
+    pub fn new(core: &Core, index: &DuplicateIndex) -> Self {
+        let pages = (core.counters.compressed_pages()
+            + core.counters.get(CounterId::Pages(PageKind::Raw))) as usize;
         let wanted = (pages * 3 / 2).max(LONGEST_PROBE);
         // A locked index is resident anyway. Otherwise a larger index takes more RAM, which counts against
         // the limit.
@@ -111,7 +111,12 @@ impl Search {
     }
 
     /// Searches one window. Returns the work done, in window visits, or `None` at the end of the search.
-    pub fn step(&mut self, core: &Core, scratch: &mut Scratch, index: &mut Index) -> Option<usize> {
+    pub fn step(
+        &mut self,
+        core: &Core,
+        scratch: &mut Scratch,
+        index: &mut DuplicateIndex,
+    ) -> Option<usize> {
         let first_shared = core.region.geometry.shared_pages().start;
         if let Some(stale) = index.0[..self.entries * ENTRY_BYTES]
             .get_mut(self.cleared..)

@@ -29,9 +29,9 @@ use std::time::{Duration, SystemTime};
 use self::context::{Context, Pass};
 use self::idle::Idle;
 use self::jobs::RunningJob;
-pub use self::jobs::{Job, Progress};
-pub use self::merge::Index;
-use self::reclaim::Reclaim;
+pub use self::jobs::{Job, JobProgress};
+pub use self::merge::DuplicateIndex;
+use self::reclaim::Reclaimer;
 use self::repack::Repack;
 pub use self::scratch::Scratch;
 use super::core::Core;
@@ -55,7 +55,7 @@ pub enum Next {
 /// Does a [`Store`](super::Store)'s background work on the caller's thread.
 pub struct Maintainer {
     context: Context,
-    reclaim: Reclaim,
+    reclaim: Reclaimer,
     job: Option<RunningJob>,
     repack: Repack,
     idle: Idle,
@@ -72,7 +72,7 @@ impl Maintainer {
         core.signals.active.store(true, SeqCst);
         Ok(Self {
             context: Context::new(core)?,
-            reclaim: Reclaim::default(),
+            reclaim: Reclaimer::default(),
             job: None,
             repack: Repack::default(),
             idle: Idle::default(),
@@ -123,10 +123,10 @@ impl Maintainer {
         self.job = Some(RunningJob::new(job));
     }
 
-    pub(crate) fn progress(&self) -> Progress {
+    pub(crate) fn progress(&self) -> JobProgress {
         self.job
             .as_ref()
-            .map_or(Progress::Ended(Ok(())), RunningJob::progress)
+            .map_or(JobProgress::Ended(Ok(())), RunningJob::progress)
     }
 
     fn step(&mut self, pages: usize) -> Next {

@@ -4,26 +4,26 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::for_room::RecompressionForRoom;
-use super::spill::{Choice, Spill};
+use super::spill::{Spill, SpillSelection};
 use super::{Context, Next, Pass};
-use crate::pressure::tuning::{FEWEST_RAW_TO_SPILL, SPILLED_AT_ONCE};
-use crate::pressure::{Contents, Outcome, Remedy};
+use crate::pressure::tuning::{FEWEST_RAW_TO_SPILL, SPILL_BATCH_DIVISOR};
+use crate::pressure::{ReclaimInputs, Remedy, RemedyOutcome};
 use crate::store::flash::log::FlashStop;
 
 /// The unfinished pass of each remedy. A pass is kept while other remedies run, and later resumes where it
 /// stopped.
 #[derive(Default)]
-pub struct Reclaim {
+pub struct Reclaimer {
     spill: Option<Pass>,
     recompression: Option<Pass>,
     merge: Option<Pass>,
 }
 
-impl Reclaim {
+impl Reclaimer {
     /// Does one step of a remedy. `None` if memory is not short, or if no remedy is left. While `throttled`,
     /// recompression that is not urgent is postponed.
     pub fn step(&mut self, context: &mut Context, pages: usize, throttled: bool) -> Option<Next> {
-        let contents = Contents {
+        let contents = ReclaimInputs {
             write_failed: context.core.signals.write_failed.swap(false, SeqCst),
             changes: context.changes(),
             compressed_pages: context.core.counters.compressed_pages(),
@@ -56,7 +56,7 @@ impl Reclaim {
             }
             Remedy::RetryRaw => {
                 context.retry_raw(pages);
-                Outcome::Progress
+                RemedyOutcome::Progress
             }
             Remedy::MergeDuplicates => run(&mut self.merge, Context::start_search, context, pages),
         };
@@ -66,31 +66,31 @@ impl Reclaim {
 
     /// Does one step of spilling to flash. A spill begins with a scan, to find the pages that gain least from
     /// staying in RAM.
-    fn spill(&mut self, context: &mut Context, pages: usize, over_budget: bool) -> Outcome {
+    fn spill(&mut self, context: &mut Context, pages: usize, over_budget: bool) -> RemedyOutcome {
         let pass = self.spill.get_or_insert(Pass::scan(false));
         match context.advance(pass, pages, over_budget) {
-            Ok(true) => return Outcome::Progress,
+            Ok(true) => return RemedyOutcome::Progress,
             Ok(false) => {}
-            Err(FlashStop::Full) => return Outcome::Exhausted,
+            Err(FlashStop::Full) => return RemedyOutcome::Exhausted,
             // The policy learns of this from `flash_state` in the next step.
-            Err(FlashStop::Budget | FlashStop::Failing) => return Outcome::Finished,
+            Err(FlashStop::Budget | FlashStop::Failing) => return RemedyOutcome::Finished,
         }
         let (summary, ended) = (&context.summary, self.spill.take());
-        let oldest = summary.age_of_oldest(SPILLED_AT_ONCE);
+        let oldest = summary.age_of_oldest(SPILL_BATCH_DIVISOR);
         self.spill = Some(match ended {
-            Some(Pass::Spill(Spill { sent: 0, .. })) => return Outcome::Exhausted,
-            Some(Pass::Spill(_)) => return Outcome::Finished,
+            Some(Pass::Spill(Spill { sent: 0, .. })) => return RemedyOutcome::Exhausted,
+            Some(Pass::Spill(_)) => return RemedyOutcome::Finished,
             _ if summary.unread_raw >= FEWEST_RAW_TO_SPILL => {
-                Pass::Spill(Spill::new(Choice::UnreadRaw))
+                Pass::Spill(Spill::new(SpillSelection::UnreadRaw))
             }
             // Most pages have age 0. Raise their age early, so that the pages still in use, which return to
             // 0, can be told from the rest.
             Some(Pass::Scan {
                 ages_newest: false, ..
             }) if oldest == 0 => Pass::scan(true),
-            _ => Pass::Spill(Spill::new(Choice::Aged(oldest))),
+            _ => Pass::Spill(Spill::new(SpillSelection::Aged(oldest))),
         });
-        Outcome::Progress
+        RemedyOutcome::Progress
     }
 }
 
@@ -99,12 +99,12 @@ fn run(
     start: impl FnOnce(&mut Context) -> Pass,
     context: &mut Context,
     pages: usize,
-) -> Outcome {
+) -> RemedyOutcome {
     running.get_or_insert_with(|| start(context));
     context.run(running, pages);
     if running.is_some() {
-        Outcome::Progress
+        RemedyOutcome::Progress
     } else {
-        Outcome::Finished
+        RemedyOutcome::Finished
     }
 }

@@ -28,12 +28,12 @@ pub enum Goal {
 
 /// The pages of a window that are due for recompression, as one bit mask for each target tier.
 #[derive(Default)]
-pub struct Due {
+pub struct DuePages {
     warm: u64,
     cold: u64,
 }
 
-impl Due {
+impl DuePages {
     pub fn any(&self) -> bool {
         self.warm | self.cold != 0
     }
@@ -125,7 +125,7 @@ pub fn window(core: &Core, scratch: &mut Scratch, first: u32, goal: Goal) -> usi
         pack_all(core, scratch, raw.clone(), 1, (Tier::Hot, Effort::Thorough));
         return raw.count();
     }
-    let due = Due::among(&slots, goal, outdated_dictionaries(core));
+    let due = DuePages::among(&slots, goal, outdated_dictionaries(core));
     let pages = |set| bits(set).map(|number| first + number as u32);
     let cold = match goal {
         Goal::Densest => (Tier::Densest, Effort::Densest),

@@ -5,10 +5,10 @@
 
 use super::recompress::Goal;
 use super::{Context, Pass};
-use crate::store::counters::Count;
+use crate::store::counters::CounterId;
 
 /// A repack starts once the store has lost one page in this many since its peak.
-const LOSS: u64 = 8;
+const FREED_SHARE_DIVISOR: u64 = 8;
 const FEWEST_PAGES: u64 = 256;
 
 #[derive(Default)]
@@ -21,9 +21,11 @@ pub struct Repack {
 impl Repack {
     /// Does one step of work. Returns false if there was nothing to do.
     pub fn step(&mut self, context: &mut Context, pages: usize) -> bool {
-        let held = context.core.counters.get(Count::Data);
+        let held = context.core.counters.get(CounterId::Data);
         self.peak = self.peak.max(held);
-        if self.pass.is_none() && self.peak - held >= (self.peak / LOSS).max(FEWEST_PAGES) {
+        if self.pass.is_none()
+            && self.peak - held >= (self.peak / FREED_SHARE_DIVISOR).max(FEWEST_PAGES)
+        {
             self.peak = held;
             self.pass = Some(Pass::recompress(Goal::HalfDead));
         }

@@ -3,19 +3,19 @@
 use std::io;
 
 use crate::codec::dictionary::EncodingDictionary;
-use crate::codec::zstd::{Effort, Input};
+use crate::codec::zstd::{CompressorInput, Effort};
 use crate::codec::{CLUSTER, ClusterEncoder, Object};
 use crate::store::core::Core;
-use crate::store::dictionaries::Current;
-use crate::store::reader::{Access, Reader};
+use crate::store::dictionaries::PreparedDictionary;
+use crate::store::reader::{Access, PageReader};
 use crate::store::watch::Watch;
 use crate::store::{PAGE, Page};
 use crate::sys::memory::Buffer;
 
 pub struct Scratch {
-    reader: Reader,
+    reader: PageReader,
     encoder: ClusterEncoder,
-    dictionary: Current,
+    dictionary: PreparedDictionary,
     most_effort: Effort,
     /// A buffer that can hold the pages of one cluster, or any one object.
     pub bytes: Buffer,
@@ -25,9 +25,9 @@ impl Scratch {
     pub fn new(is_locked: bool) -> io::Result<Self> {
         let most_effort = Self::most_effort(is_locked);
         Ok(Self {
-            reader: Reader::new(2, false)?,
-            encoder: ClusterEncoder::new(Input::Cluster(most_effort))?,
-            dictionary: Current::new(most_effort)?,
+            reader: PageReader::new(2, false)?,
+            encoder: ClusterEncoder::new(CompressorInput::Cluster(most_effort))?,
+            dictionary: PreparedDictionary::new(most_effort)?,
             most_effort,
             bytes: Buffer::scratch((CLUSTER + 1) * PAGE)?,
         })
@@ -36,8 +36,8 @@ impl Scratch {
     /// The size of the scratch memory in bytes, when all of it is resident.
     pub fn bytes(is_locked: bool) -> usize {
         let most = Self::most_effort(is_locked);
-        Reader::bytes(2, false)
-            + ClusterEncoder::bytes(Input::Cluster(most))
+        PageReader::bytes(2, false)
+            + ClusterEncoder::bytes(CompressorInput::Cluster(most))
             + EncodingDictionary::bytes(most)
             + Buffer::bytes_for((CLUSTER + 1) * PAGE)
     }

@@ -24,14 +24,14 @@ const WINDOWS_PER_STEP: usize = 1024;
 
 /// Which pages to move to flash.
 #[derive(Clone, Copy)]
-pub enum Choice {
+pub enum SpillSelection {
     /// Incompressible pages that have not been read recently.
     UnreadRaw,
     /// Pages of at least this age.
     Aged(u8),
 }
 
-impl Choice {
+impl SpillSelection {
     fn takes(self, slot: Slot) -> bool {
         slot.member().is_some_and(|member| match self {
             Self::UnreadRaw => member.tier == Tier::Raw && slot.heat() == 0,
@@ -77,7 +77,7 @@ impl FlashWriter {
 
 /// The state of one walk over the slot table.
 pub struct Spill {
-    choice: Choice,
+    choice: SpillSelection,
     /// The page at which the search resumes.
     next: u32,
     /// The page at which the search restarts if another spill has taken over the writer's `found`.
@@ -89,7 +89,7 @@ pub struct Spill {
 }
 
 impl Spill {
-    pub fn new(choice: Choice) -> Self {
+    pub fn new(choice: SpillSelection) -> Self {
         Self {
             choice,
             next: 0,
@@ -153,7 +153,7 @@ impl Spill {
             && let Some(page) = found.pop_front()
         {
             if still_applies(page)
-                && let Some((watch, object)) = single(core, scratch, page, is_hurried)
+                && let Some((watch, object)) = single_page_object(core, scratch, page, is_hurried)
             {
                 log.push(flash, watch, object);
                 self.sent += 1;
@@ -182,7 +182,7 @@ impl Spill {
 
 /// Returns a watch on `page`, and the page as a one-page object. `None` if the page is not in RAM, or is
 /// damaged.
-fn single<'a>(
+fn single_page_object<'a>(
     core: &Core,
     scratch: &'a mut Scratch,
     page: u32,

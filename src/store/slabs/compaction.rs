@@ -2,11 +2,11 @@
 //! move into the holes of the other slabs.
 
 use super::classes::class_of;
-use super::record::{MAX_OBJECTS, Slab, State};
+use super::record::{MAX_OBJECTS, Slab, SlabState};
 use super::{Lists, Slabs};
 use crate::store::frames::Purpose;
-use crate::store::region::Shared;
-use crate::store::slot::Address;
+use crate::store::region::SharedAtomic;
+use crate::store::slot::SlabAddress;
 use crate::sys::Unpoisoned;
 
 /// The most slabs to visit while holding a size class's lock.
@@ -40,7 +40,7 @@ impl Slabs {
             }
             for slab in self.list(first).take(slabs) {
                 match &mut by_count[slab.live_count()] {
-                    0 => self.relink(&mut lists, slab, State::Draining),
+                    0 => self.relink(&mut lists, slab, SlabState::Draining),
                     kept => *kept -= 1,
                 }
             }
@@ -48,13 +48,13 @@ impl Slabs {
         (slabs, next == 0)
     }
 
-    pub fn is_draining(&self, address: Address) -> bool {
-        self.directory.get(address.slab).state() == State::Draining
+    pub fn is_draining(&self, address: SlabAddress) -> bool {
+        self.directory.get(address.slab).state() == SlabState::Draining
     }
 
     /// Like [`store`](Self::store), for an object that is leaving a draining slab. If no frame is available,
     /// it uses a hole whose frames are already allocated. Otherwise a full store could never be compacted.
-    pub fn store_moved(&self, object: &[u8]) -> Option<(Address, usize)> {
+    pub fn store_moved(&self, object: &[u8]) -> Option<(SlabAddress, usize)> {
         self.store(object, Purpose::Maintenance)
             .or_else(|| Some(self.fill(self.take_hole(class_of(object.len()))?, object)))
     }
@@ -65,26 +65,26 @@ impl Slabs {
         let mut lists = self.classes[class].lists.lock().unpoisoned();
         let mut slabs = 0;
         for slab in self.list(lists.closed).take(BATCH) {
-            self.relink(&mut lists, slab, State::Open);
+            self.relink(&mut lists, slab, SlabState::Open);
             slabs += 1;
         }
         (slabs, lists.closed == 0)
     }
 
-    fn take_hole(&self, number: usize) -> Option<Address> {
+    fn take_hole(&self, number: usize) -> Option<SlabAddress> {
         let class = &self.classes[number];
         let mut lists = class.lists.lock().unpoisoned();
         for slab in self.list(lists.with_room).take(BATCH) {
             let is_hole = |&index: &usize| !slab.is_live(index) && self.has_frames_at(slab, index);
             match (0..class.capacity).find(is_hole) {
                 Some(index) => return Some(self.occupy(&mut lists, slab, index)),
-                None => self.relink(&mut lists, slab, State::Closed),
+                None => self.relink(&mut lists, slab, SlabState::Closed),
             }
         }
         None
     }
 
-    fn relink(&self, lists: &mut Lists, slab: Slab, state: State) {
+    fn relink(&self, lists: &mut Lists, slab: Slab, state: SlabState) {
         self.unlink(lists, slab);
         slab.set_state(state);
         self.link(lists, slab);

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 
 use super::record::{RECORD_BYTES, Slab};
 use crate::store::frames::{Frames, Purpose};
-use crate::store::pool::Pool;
-use crate::store::region::{Region, Shared};
+use crate::store::pool::NumberPool;
+use crate::store::region::{Region, SharedAtomic};
 use crate::store::slot::Slot;
 use crate::sys::Unpoisoned;
 
@@ -17,7 +17,7 @@ pub struct Directory {
     region: Arc<Region>,
     frames: Arc<Frames>,
     per_frame: u32,
-    free: Pool,
+    free: NumberPool,
     /// The highest slab number allocated. This lock is taken only to create or destroy a slab.
     highest: Mutex<u32>,
 }
@@ -26,7 +26,7 @@ impl Directory {
     pub fn new(region: Arc<Region>, frames: Arc<Frames>) -> io::Result<Self> {
         let per_frame = region.geometry.records_per_frame();
         Ok(Self {
-            free: Pool::new(region.geometry.frames + per_frame)?,
+            free: NumberPool::new(region.geometry.frames + per_frame)?,
             highest: Mutex::new(0),
             per_frame,
             region,

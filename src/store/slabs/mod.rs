@@ -18,10 +18,10 @@ pub use self::classes::CLASSES;
 use self::classes::{capacity_of, class_of, size_of_class, stride_of};
 use self::directory::Directory;
 pub use self::record::RECORD_BYTES;
-use self::record::{HEADERS_OFFSET, Slab, State};
+use self::record::{HEADERS_OFFSET, Slab, SlabState};
 use super::frames::{Frames, Purpose};
-use super::region::{Region, Shared};
-use super::slot::Address;
+use super::region::{Region, SharedAtomic};
+use super::slot::SlabAddress;
 use crate::sys::Unpoisoned;
 
 /// The heads of a size class's two linked lists of slabs. A full slab is on neither list.
@@ -36,14 +36,14 @@ struct Lists {
 impl Lists {
     fn head_for(&mut self, slab: Slab) -> &mut u32 {
         match slab.state() {
-            State::Open => &mut self.with_room,
-            State::Draining | State::Closed => &mut self.closed,
+            SlabState::Open => &mut self.with_room,
+            SlabState::Draining | SlabState::Closed => &mut self.closed,
         }
     }
 }
 
 #[repr(align(64))]
-struct Class {
+struct SizeClass {
     size: usize,
     stride: usize,
     capacity: usize,
@@ -56,13 +56,13 @@ pub struct Slabs {
     region: Arc<Region>,
     frames: Arc<Frames>,
     directory: Directory,
-    classes: Box<[Class]>,
+    classes: Box<[SizeClass]>,
     frame_shift: u32,
 }
 
 impl Slabs {
     pub fn new(region: Arc<Region>, frames: Arc<Frames>) -> io::Result<Self> {
-        let class = |class| Class {
+        let class = |class| SizeClass {
             size: size_of_class(class),
             stride: stride_of(class),
             capacity: capacity_of(class, region.geometry.frame_bytes),
@@ -80,13 +80,13 @@ impl Slabs {
 
     /// Copies `object` into a slab. Returns its address and the bytes that it takes there, or `None` if there
     /// is no memory.
-    pub fn store(&self, object: &[u8], purpose: Purpose) -> Option<(Address, usize)> {
+    pub fn store(&self, object: &[u8], purpose: Purpose) -> Option<(SlabAddress, usize)> {
         let address = self.allocate(class_of(object.len()), purpose)?;
         Some(self.fill(address, object))
     }
 
     /// Copies a live object into `out`, or as much of its start as fits. Returns the bytes copied.
-    pub fn load(&self, address: Address, out: &mut [u8]) -> usize {
+    pub fn load(&self, address: SlabAddress, out: &mut [u8]) -> usize {
         let length = self.size_at(address).min(out.len());
         self.for_each_piece(address, length, |offset, piece| {
             self.region.read(offset, &mut out[piece]);
@@ -95,7 +95,7 @@ impl Slabs {
     }
 
     /// Frees an object and returns the bytes that it took.
-    pub fn free(&self, address: Address) -> usize {
+    pub fn free(&self, address: SlabAddress) -> usize {
         let slab = self.directory.get(address.slab);
         let class = self.class(slab);
         let mut lists = class.lists.lock().unpoisoned();
@@ -120,7 +120,7 @@ impl Slabs {
     /// the piece's byte offset in the region, and its range within the object.
     pub fn for_each_piece(
         &self,
-        address: Address,
+        address: SlabAddress,
         length: usize,
         mut visit: impl FnMut(usize, Range<usize>),
     ) {
@@ -147,7 +147,7 @@ impl Slabs {
         }
     }
 
-    fn allocate(&self, number: usize, purpose: Purpose) -> Option<Address> {
+    fn allocate(&self, number: usize, purpose: Purpose) -> Option<SlabAddress> {
         let class = &self.classes[number];
         let mut lists = class.lists.lock().unpoisoned();
         if lists.with_room == 0 {
@@ -169,20 +169,20 @@ impl Slabs {
     }
 
     /// Marks the free position `index` as live. The frames under it must already be allocated.
-    fn occupy(&self, lists: &mut Lists, slab: Slab, index: usize) -> Address {
+    fn occupy(&self, lists: &mut Lists, slab: Slab, index: usize) -> SlabAddress {
         let class = self.class(slab);
         slab.set_live(index, true);
         class.waste.fetch_sub(class.stride as i64, Relaxed);
         if slab.live_count() == class.capacity {
             self.unlink(lists, slab);
         }
-        Address {
+        SlabAddress {
             slab: slab.id,
             index: index as u8,
         }
     }
 
-    fn fill(&self, address: Address, object: &[u8]) -> (Address, usize) {
+    fn fill(&self, address: SlabAddress, object: &[u8]) -> (SlabAddress, usize) {
         self.for_each_piece(address, object.len(), |offset, piece| {
             self.region.write(offset, &object[piece]);
         });
@@ -214,7 +214,7 @@ impl Slabs {
 
     /// True if a live object touches the slab's frame at `position`.
     fn is_needed(&self, slab: Slab, position: usize) -> bool {
-        let Class {
+        let SizeClass {
             stride, capacity, ..
         } = *self.class(slab);
         let end = ((position + 1) << self.frame_shift)
@@ -224,17 +224,17 @@ impl Slabs {
     }
 
     /// The positions, in the slab's array of frames, of the frames under the object at `index`.
-    fn span(&self, class: &Class, index: usize) -> RangeInclusive<usize> {
+    fn span(&self, class: &SizeClass, index: usize) -> RangeInclusive<usize> {
         (index * class.stride) >> self.frame_shift
             ..=((index + 1) * class.stride - 1) >> self.frame_shift
     }
 
     /// The bytes that a live object takes.
-    pub fn size_at(&self, address: Address) -> usize {
+    pub fn size_at(&self, address: SlabAddress) -> usize {
         self.class(self.directory.get(address.slab)).size
     }
 
-    fn class(&self, slab: Slab) -> &Class {
+    fn class(&self, slab: Slab) -> &SizeClass {
         &self.classes[slab.class().expect("the slab exists")]
     }
 
@@ -280,7 +280,7 @@ impl Slabs {
 
     /// Marks the object at `address` as live. Returns its size in bytes on the first call, and 0 on later
     /// calls. `None` if the address is invalid.
-    pub fn adopt_object(&self, address: Address) -> Option<usize> {
+    pub fn adopt_object(&self, address: SlabAddress) -> Option<usize> {
         let (slab, index) = (self.directory.find(address.slab)?, address.index.into());
         let class = self
             .classes

@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use crate::store::region::Shared;
+use crate::store::region::SharedAtomic;
 
 /// The most bytes that a slab spans. Frames are allocated only for the parts that hold live objects.
 pub const SLAB_BYTES: usize = 128 << 10;
@@ -26,7 +26,7 @@ const FRAMES: Range<usize> = 12..44;
 
 /// Whether a slab accepts new objects. Outside of compaction, every slab is open.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum State {
+pub enum SlabState {
     Open = 0,
     /// The slab accepts no objects, and its objects are being moved out.
     Draining = 1,
@@ -63,11 +63,12 @@ impl<'a> Slab<'a> {
         &self.words[PREVIOUS]
     }
 
-    pub fn state(self) -> State {
-        [State::Open, State::Draining, State::Closed][self.words[STATE].load(Relaxed) as usize]
+    pub fn state(self) -> SlabState {
+        [SlabState::Open, SlabState::Draining, SlabState::Closed]
+            [self.words[STATE].load(Relaxed) as usize]
     }
 
-    pub fn set_state(self, state: State) {
+    pub fn set_state(self, state: SlabState) {
         self.words[STATE].store(state as u32, Relaxed);
     }
 

@@ -2,10 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::record::{MAX_OBJECTS, State};
+use super::record::{MAX_OBJECTS, SlabState};
 use super::{CLASSES, Slabs};
-use crate::store::region::{Shared, Word};
-use crate::store::slot::Address;
+use crate::store::region::{SharedAtomic, Word};
+use crate::store::slot::SlabAddress;
 use crate::store::verify::{Fingerprint, Violation, require};
 use crate::sys::Unpoisoned;
 
@@ -17,7 +17,7 @@ impl Slabs {
             .region
             .used_slab_frames()
             .iter()
-            .map(Shared::get)
+            .map(SharedAtomic::get)
             .filter(|&frame| frame != 0)
         {
             require(
@@ -40,12 +40,12 @@ impl Slabs {
                     index < class.capacity,
                     "an object is past the end of its slab",
                 )?;
-                objects.add_object(Address {
+                objects.add_object(SlabAddress {
                     slab: slab.id,
                     index: index as u8,
                 });
             }
-            for (position, frame) in slab.frames().iter().map(Shared::get).enumerate() {
+            for (position, frame) in slab.frames().iter().map(SharedAtomic::get).enumerate() {
                 require(
                     (frame != 0) == self.is_needed(slab, position),
                     "a slab lacks a frame, or has one too many",
@@ -73,7 +73,7 @@ impl Slabs {
     }
 
     /// The size in bytes of the object at `address`, or `None` if there is no live object there.
-    pub fn size_if_live(&self, address: Address) -> Option<usize> {
+    pub fn size_if_live(&self, address: SlabAddress) -> Option<usize> {
         let slab = self.directory.find(address.slab)?;
         slab.is_live(address.index.into())
             .then(|| self.class(slab).size)
@@ -96,7 +96,7 @@ impl Slabs {
                 .ok_or("a list has a slab that was freed")?;
             let belongs = slab.class() == Some(class)
                 && slab.live_count() < self.classes[class].capacity
-                && (slab.state() == State::Open) == open;
+                && (slab.state() == SlabState::Open) == open;
             require(
                 belongs && length < most && slab.previous().get() == previous,
                 "a list of slabs is broken",

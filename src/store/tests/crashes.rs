@@ -121,7 +121,7 @@ fn in_write_back() {
 }
 
 #[test]
-fn in_recompressing_for_a_machine_that_is_short() {
+fn in_recompressing_under_memory_pressure() {
     let hot = || {
         let mut fixture = TestStore::new(Options::new(MIB as u64));
         let model = heap(&mut Rng::with_seed(10), 0, 24);
@@ -139,12 +139,12 @@ fn in_recompressing_for_a_machine_that_is_short() {
             machine,
         });
         fixture.wait(0);
-        assert_eq!(fixture.pages(Kind::Hot), 0);
+        assert_eq!(fixture.pages(PageKind::Hot), 0);
     });
 }
 
 /// A store whose slabs are three quarters empty.
-fn holey() -> (TestStore, Vec<u8>) {
+fn with_sparse_slabs() -> (TestStore, Vec<u8>) {
     let mut fixture = TestStore::new(Options::new(MIB as u64));
     let mut model = noise(&mut Rng::with_seed(4), 96);
     // Make the pages slightly compressible. Raw pages never share a frame, so they would leave no holes.
@@ -156,13 +156,13 @@ fn holey() -> (TestStore, Vec<u8>) {
 
 #[test]
 fn in_slab_compaction_without_a_free_frame() {
-    let full = holey().0.store.frames().used_bytes();
-    crash_everywhere(holey, <[u8]>::to_vec, |fixture, _| {
-        let never_stocked = OpenOptions {
+    let full = with_sparse_slabs().0.store.frames().used_bytes();
+    crash_everywhere(with_sparse_slabs, <[u8]>::to_vec, |fixture, _| {
+        let unfilled_reserve = OpenOptions {
             reserve: 2 * MIB as u64,
             ..OpenOptions::default()
         };
-        *fixture = TestStore::hosted(fixture.shared_region.clone(), None, never_stocked);
+        *fixture = TestStore::hosted(fixture.shared_region.clone(), None, unfilled_reserve);
         fixture.maintainer.compact();
         assert!(fixture.store.frames().used_bytes() < full);
     });
@@ -170,7 +170,7 @@ fn in_slab_compaction_without_a_free_frame() {
 
 #[test]
 fn in_slab_compaction() {
-    crash_everywhere(holey, <[u8]>::to_vec, |fixture, _| {
+    crash_everywhere(with_sparse_slabs, <[u8]>::to_vec, |fixture, _| {
         fixture.maintainer.compact();
         assert!(
             fixture.store.frames().used_bytes()
@@ -226,7 +226,7 @@ fn in_sweeping_dead_slots() {
         (fixture, model)
     };
     crash_everywhere(prepare, swept, |fixture, _| {
-        let bitmap = Bitmap::new(1);
+        let bitmap = TestMarks::new(1);
         *fixture = TestStore::marked(fixture.shared_region.clone(), &bitmap);
         bitmap.mark(0, FREED);
         fixture.wait(0);
@@ -254,9 +254,9 @@ fn in_repacking_half_dead_clusters() {
         fixture.wait(0);
     };
     let (mut fixture, _) = half_dead();
-    let before = fixture.store.usage_of(Kind::Cold).1;
+    let before = fixture.store.usage_of(PageKind::Cold).1;
     repack(&mut fixture, &[]);
-    assert!(fixture.store.usage_of(Kind::Cold).1 < before / 2);
+    assert!(fixture.store.usage_of(PageKind::Cold).1 < before / 2);
     crash_everywhere(half_dead, <[u8]>::to_vec, repack);
 }
 

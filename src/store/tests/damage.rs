@@ -122,7 +122,7 @@ fn recovery_gives_up_only_the_pages_whose_slots_point_at_nothing() {
     fixture.write(0, &model).unwrap();
     let core = fixture.store.0.core.clone();
     let empty_shared_page = core.region.geometry.shared_pages().start;
-    let past_the_end = slot::Record {
+    let past_the_end = slot::FlashRecord {
         position: 1 << 30,
         units: 4,
         dictionary: 0,

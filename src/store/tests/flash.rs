@@ -16,14 +16,14 @@ fn limited(flash_bytes: usize) -> TestStore {
 }
 
 #[test]
-fn incompressible_pages_go_first_and_nothing_is_legible() {
+fn incompressible_pages_spill_first_and_flash_is_encrypted() {
     let mut random = Rng::with_seed(1);
     let mut fixture = limited(32 * MIB);
     let model = [heap(&mut random, 0, 1024), noise(&mut random, 4096)].concat();
     fixture.write(0, &model[..4 * MIB]).unwrap();
     fixture.wait(10);
     fixture.write(4 * MIB, &model[4 * MIB..]).unwrap();
-    assert_eq!(fixture.pages(Kind::Hot), 1024);
+    assert_eq!(fixture.pages(PageKind::Hot), 1024);
     assert!(fixture.store.stats().memory_bytes <= 6 * MIB as u64);
     fixture.expect(&model);
 
@@ -88,23 +88,23 @@ fn collection_keeps_a_nearly_full_log_going() {
 }
 
 #[test]
-fn idle_data_goes_by_itself_within_each_days_budget() {
+fn idle_data_moves_to_flash_within_the_daily_budget() {
     let mut fixture = TestStore::with_flash(Options::new(64 * MIB as u64), 32 * MIB);
     fixture.shared_region.set_write_budget(Some(3 * MIB as u64));
     let model = noise(&mut Rng::with_seed(4), 2048);
     fixture.write(0, &model).unwrap();
     fixture.wait(8 * 3600);
-    assert_eq!(fixture.pages(Kind::Flash), 0);
+    assert_eq!(fixture.pages(PageKind::Flash), 0);
     fixture.wait(15 * 3600);
     assert!((2 * MIB..=3 * MIB).contains(&(fixture.store.flash_figures(TODAY).written as usize)));
     assert_eq!(fixture.run_job(ALL), Err(FlashStop::Budget));
     assert!(fixture.wait(3 * 86_400) < 20);
-    assert_eq!(fixture.pages(Kind::Flash), 2048);
+    assert_eq!(fixture.pages(PageKind::Flash), 2048);
     fixture.expect(&model);
 }
 
 #[test]
-fn the_budget_yields_only_to_a_full_ram_and_outlives_the_device() {
+fn full_ram_overrides_the_budget_and_the_ledger_outlives_the_device() {
     let mut fixture = limited(32 * MIB);
     fixture.shared_region.set_write_budget(Some(MIB as u64));
     let model = noise(&mut Rng::with_seed(5), 3000);
@@ -152,7 +152,7 @@ fn a_failed_write_leaves_the_data_in_ram() {
     assert_eq!(fixture.run_job(ALL), Err(FlashStop::Failing));
     let figures = fixture.store.flash_figures(TODAY);
     assert!(figures.errors > 0 && figures.last_error.is_some());
-    assert_eq!(fixture.pages(Kind::Flash), 0);
+    assert_eq!(fixture.pages(PageKind::Flash), 0);
     fixture.expect(&model);
 }
 
@@ -189,7 +189,7 @@ fn flipped_bits_torn_writes_and_a_shrunken_file_fail_only_their_pages() {
     file.set_len(MIB as u64).unwrap();
     assert_eq!(
         damaged_pages(&mut fixture, &model).len(),
-        fixture.pages(Kind::Flash)
+        fixture.pages(PageKind::Flash)
     );
     fixture.expect_no_leak();
 }
@@ -233,7 +233,7 @@ fn a_spent_budget_does_not_make_writers_wait_for_recompression() {
 }
 
 #[test]
-fn a_stopped_spill_leaves_nothing_for_the_next() {
+fn a_spill_does_not_write_the_pages_that_a_stopped_spill_found() {
     let mut fixture = TestStore::with_flash(Options::new(MIB as u64), 8 * MIB);
     let model = noise(&mut Rng::with_seed(9), 100);
     fixture.write(0, &model).unwrap();
@@ -242,14 +242,14 @@ fn a_stopped_spill_leaves_nothing_for_the_next() {
     fixture.shared_region.set_write_budget(None);
     let long_idle = Job::WriteBack(Duration::from_secs(3600));
     assert_eq!(fixture.run_job(long_idle), Ok(()));
-    assert_eq!(fixture.pages(Kind::Flash), 0);
+    assert_eq!(fixture.pages(PageKind::Flash), 0);
     assert_eq!(fixture.run_job(ALL), Ok(()));
     assert!(fixture.store.flash_figures(TODAY).written < 110 * PAGE as u64);
     fixture.expect(&model);
 }
 
 #[test]
-fn a_second_copy_of_a_page_does_not_vouch_for_the_first() {
+fn watching_a_page_again_does_not_revive_a_stale_watch() {
     let mut fixture = TestStore::new(Options::new(MIB as u64));
     let core = fixture.store.0.core.clone();
     let data = noise(&mut Rng::with_seed(10), 2);
@@ -277,10 +277,10 @@ fn spends_budget_on(day: u64, file: &File) -> (TestStore, bool) {
 }
 
 fn writes_on(day: u64, fixture: &mut TestStore) -> bool {
-    let before = fixture.pages(Kind::Flash);
+    let before = fixture.pages(PageKind::Flash);
     fixture.now = SystemTime::UNIX_EPOCH + Duration::from_secs(day * DAY);
     let _ = fixture.run_job(ALL);
-    fixture.pages(Kind::Flash) > before
+    fixture.pages(PageKind::Flash) > before
 }
 
 #[test]
@@ -315,5 +315,5 @@ fn idle_pages_do_not_wait_for_a_wrong_date() {
     fixture.now = today;
     fixture.shared_region.set_write_budget(None);
     fixture.wait(2 * DAY);
-    assert_eq!(fixture.pages(Kind::Flash), 512);
+    assert_eq!(fixture.pages(PageKind::Flash), 512);
 }

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use super::crashes::Crash;
 use super::races::disk::FaultyDisk;
 use super::*;
-use crate::store::flash::collector::{RESERVED_SEGMENTS, WORTH_COLLECTING};
+use crate::store::flash::collector::{MAX_VICTIM_LIVE_BYTES, RESERVED_SEGMENTS};
 use crate::store::flash::{FIRST_SEGMENT, SEGMENT_BYTES};
 
 const BACKING_BYTES: usize = 8 * MIB;
@@ -54,7 +54,7 @@ impl Simulation {
     }
 
     /// Simulates `days` days with one random write budget and random rates of faults and kills.
-    fn trouble(&mut self, days: u32) {
+    fn run_faulty_days(&mut self, days: u32) {
         let budget = self.random.u64(16 << 10..1200 << 10);
         self.fixture.shared_region.set_write_budget(Some(budget));
         let failure_odds = [0.0, 0.0, 0.1, 0.5][self.random.usize(..4)];
@@ -106,11 +106,11 @@ impl Simulation {
             .fixture
             .run_job(ALL)
             .and_then(|()| self.fixture.run_job(ALL));
-        let (pages, bytes) = self.fixture.store.usage_of(Kind::Flash);
+        let (pages, bytes) = self.fixture.store.usage_of(PageKind::Flash);
         match outcome {
             Ok(()) => assert_eq!(pages as usize * PAGE, self.model.len()),
             Err(stop) => {
-                let full = (SEGMENTS - RESERVED_SEGMENTS - 1) as u64 * WORTH_COLLECTING;
+                let full = (SEGMENTS - RESERVED_SEGMENTS - 1) as u64 * MAX_VICTIM_LIVE_BYTES;
                 assert!(
                     stop == FlashStop::Full && bytes >= full,
                     "{stop:?} with {bytes} bytes"
@@ -128,7 +128,7 @@ fn collection_can_always_finish() {
         let mut simulation = Simulation::new(seed, fill_percent);
         // Two years each.
         for _ in 0..6 {
-            (0..4).for_each(|_| simulation.trouble(31));
+            (0..4).for_each(|_| simulation.run_faulty_days(31));
             simulation.expect_recovery();
         }
         kills += simulation.kills;

@@ -15,14 +15,14 @@ use crate::sys::memory::SharedMemory;
 const PAGES: usize = 192;
 const TODAY: u64 = 20_000;
 
-struct Saved {
+struct SavedStore {
     region: Vec<u8>,
     backing: Vec<u8>,
     /// The checksum of all the data in the store.
     checksum: u64,
 }
 
-impl Saved {
+impl SavedStore {
     fn path(version: u64) -> PathBuf {
         format!(
             "{}/tests/fixtures/formats/store-{version}",
@@ -158,15 +158,15 @@ fn a_store_of_format_1_gets_nothing_of_format_2_until_it_is_raised() {
 
 #[test]
 fn a_store_of_every_released_format_opens_whole() {
-    if !Saved::path(FORMAT_VERSION).exists() {
-        Saved::make().save(FORMAT_VERSION);
+    if !SavedStore::path(FORMAT_VERSION).exists() {
+        SavedStore::make().save(FORMAT_VERSION);
         panic!("format {FORMAT_VERSION} had no fixture; commit the new one");
     }
     for version in 1..=FORMAT_VERSION {
-        let saved = Saved::load(version);
+        let saved = SavedStore::load(version);
         let mut fixture = saved.open();
         assert_eq!(codecs(&fixture).len(), [3, 5][version as usize - 1]);
-        let kinds = Kind::ALL.map(|kind| fixture.pages(kind));
+        let kinds = PageKind::ALL.map(|kind| fixture.pages(kind));
         let duplicates =
             fixture.store.stats().data_bytes as usize / PAGE - kinds.iter().sum::<usize>();
         assert!(!kinds.contains(&0) && duplicates > 0, "{kinds:?}");

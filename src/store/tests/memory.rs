@@ -40,7 +40,7 @@ fn the_limit_holds_and_writing_resumes_after_scattered_discards() {
         assert!(fixture.store.stats().memory_bytes <= 8 * MIB as u64);
     }
     assert_eq!(
-        fixture.pages(Kind::Hot),
+        fixture.pages(PageKind::Hot),
         0,
         "refused before everything was recompressed"
     );
@@ -83,9 +83,9 @@ fn scattered_writes_are_all_recompressed_before_one_is_refused() {
     let fit = fit.count();
     assert!(fit < order.len(), "the test did not reach the limit");
     assert!(
-        fixture.pages(Kind::Hot) < fit / 100,
+        fixture.pages(PageKind::Hot) < fit / 100,
         "{} of {fit} pages are hot",
-        fixture.pages(Kind::Hot)
+        fixture.pages(PageKind::Hot)
     );
     for (number, page) in &order[..fit] {
         assert_eq!(&fixture.read(number * PAGE, PAGE), page);
@@ -103,7 +103,7 @@ fn freed_pages_of_young_clusters_go_back_at_once() {
     fixture.wait(0);
     let sizes = |fixture: &TestStore| {
         [
-            fixture.store.usage_of(Kind::Cold).1,
+            fixture.store.usage_of(PageKind::Cold).1,
             fixture.store.frames().used_bytes(),
         ]
     };
@@ -216,7 +216,7 @@ fn with_a_reserve_writes_never_fault_and_never_wait() {
     let refilled = resident(&fixture);
     assert_eq!(fixture.handle.write(0, &data), Err(Error::NoSpace));
     assert_eq!(resident(&fixture), refilled);
-    assert!(fixture.pages(Kind::Raw) > 256 && !fixture.store.frames().room().is_full());
+    assert!(fixture.pages(PageKind::Raw) > 256 && !fixture.store.frames().room().is_full());
     while fixture.handle.write(0, &data).is_err() {
         while fixture.store.frames().refill(u64::MAX) {}
     }
@@ -228,7 +228,7 @@ fn a_sweep_drops_marked_slots_unless_they_were_written_since() {
     let slot_bytes = 4 * PAGE;
     let mut options = Options::new(MIB as u64);
     options.frame_bytes = slot_bytes;
-    let bitmap = Bitmap::new(1);
+    let bitmap = TestMarks::new(1);
     let mut fixture = TestStore::marked(SharedRegion::create(&options, None).unwrap(), &bitmap);
     let mut model = heap(&mut Rng::with_seed(5), 0, 256);
     fixture.write(0, &model).unwrap();
@@ -316,7 +316,7 @@ fn a_limit_that_the_tables_would_use_up_is_refused() {
 fn a_sweep_of_many_steps_misses_no_mark_and_then_ends() {
     const WORDS: usize = 200_000;
     for slot_bytes in [PAGE, 4 * PAGE] {
-        let bitmap = Bitmap::new(WORDS);
+        let bitmap = TestMarks::new(WORDS);
         let options = Options {
             frame_bytes: slot_bytes,
             ..Options::new((WORDS * 64 * slot_bytes) as u64)
@@ -384,7 +384,7 @@ fn the_least_limit_that_is_accepted_holds_data_with_any_page_size() {
 }
 
 #[test]
-fn deep_in_the_margin_the_holes_in_slabs_are_for_maintenance_alone() {
+fn near_the_limit_only_maintenance_may_fill_slab_holes() {
     let mut fixture = TestStore::new(Options::new(64 * MIB as u64));
     let data = heap(&mut Rng::with_seed(1), 0, 256);
     fixture.write(0, &data).unwrap();
@@ -392,7 +392,7 @@ fn deep_in_the_margin_the_holes_in_slabs_are_for_maintenance_alone() {
     core.frames
         .set_limits(core.frames.room().used_bytes() + 64 * PAGE as u64, None);
     let mut encoder = codec::PageEncoder::new(codec::SharedCompressor::new().unwrap());
-    let object = encoder.encode(data[..PAGE].try_into().unwrap(), codec::Method::Lz4);
+    let object = encoder.encode(data[..PAGE].try_into().unwrap(), codec::EncodeMethod::Lz4);
     let [_, hole, _] =
         [(); 3].map(|()| core.store(object, Tier::Hot, Purpose::Maintenance).unwrap());
     core.free(hole);

@@ -128,13 +128,13 @@ pub fn assorted(random: &mut Rng, pages: usize) -> Vec<u8> {
 }
 
 /// Stands in for the probe's bitmaps of freed swap slots.
-pub struct Bitmap {
+pub struct TestMarks {
     bits: Vec<AtomicU64>,
     pending: AtomicU64,
     swept: Vec<AtomicU64>,
 }
 
-impl Bitmap {
+impl TestMarks {
     pub fn new(words: usize) -> Arc<Self> {
         let zeros = || (0..words).map(|_| 0.into()).collect();
         Arc::new(Self {
@@ -150,7 +150,7 @@ impl Bitmap {
     }
 }
 
-impl Marks for Arc<Bitmap> {
+impl Marks for Arc<TestMarks> {
     fn bits(&self) -> &[AtomicU64] {
         &self.bits
     }
@@ -207,7 +207,7 @@ impl TestStore {
         )
     }
 
-    pub fn marked(shared_region: SharedRegion, bitmap: &Arc<Bitmap>) -> Self {
+    pub fn marked(shared_region: SharedRegion, bitmap: &Arc<TestMarks>) -> Self {
         let options = OpenOptions {
             marks: Some(Box::new(bitmap.clone())),
             ..OpenOptions::default()
@@ -312,7 +312,7 @@ impl TestStore {
         self.maintainer.begin(job);
         self.wait(0);
         match self.maintainer.progress() {
-            Progress::Ended(outcome) => outcome,
+            JobProgress::Ended(outcome) => outcome,
             underway => panic!("{underway:?}"),
         }
     }
@@ -334,7 +334,7 @@ impl TestStore {
         self.store.verify().unwrap();
     }
 
-    pub fn pages(&self, kind: Kind) -> usize {
+    pub fn pages(&self, kind: PageKind) -> usize {
         self.store.usage_of(kind).0 as usize
     }
 
@@ -343,7 +343,10 @@ impl TestStore {
     pub fn expect_no_leak(&mut self) {
         self.handle.discard(0, self.store.size()).unwrap();
         assert_eq!(self.store.frames().used_bytes(), 0);
-        assert_eq!(Kind::ALL.map(|kind| self.store.usage_of(kind)), [(0, 0); 6]);
+        assert_eq!(
+            PageKind::ALL.map(|kind| self.store.usage_of(kind)),
+            [(0, 0); 6]
+        );
         assert_eq!(self.store.stats().data_bytes, 0);
         self.store.verify().unwrap();
     }

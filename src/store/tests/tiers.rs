@@ -13,7 +13,11 @@ fn filled(pages: usize) -> (TestStore, Vec<u8>) {
 fn idle_pages_turn_warm_then_cold_and_then_nothing_wakes() {
     let (mut fixture, model) = filled(2048);
     let mut bytes = vec![fixture.store.stats().compressed_bytes];
-    for (seconds, kind) in [(8, Kind::Hot), (30, Kind::Warm), (120, Kind::Cold)] {
+    for (seconds, kind) in [
+        (8, PageKind::Hot),
+        (30, PageKind::Warm),
+        (120, PageKind::Cold),
+    ] {
         fixture.wait(seconds);
         assert_eq!(fixture.pages(kind), 2048, "{kind:?}");
         bytes.push(fixture.store.stats().compressed_bytes);
@@ -28,18 +32,18 @@ fn pages_that_are_read_often_become_hot_but_a_scan_changes_nothing() {
     let (mut fixture, model) = filled(1024);
     fixture.maintainer.compact();
     (0..4).for_each(|_| fixture.expect(&model));
-    assert_eq!(fixture.pages(Kind::Hot), 0);
+    assert_eq!(fixture.pages(PageKind::Hot), 0);
     (0..3).for_each(|_| drop(fixture.read(5 * PAGE, PAGE)));
-    assert_eq!(fixture.pages(Kind::Hot), 1);
+    assert_eq!(fixture.pages(PageKind::Hot), 1);
     fixture.wait(40);
-    assert_eq!(fixture.pages(Kind::Warm), 1);
+    assert_eq!(fixture.pages(PageKind::Warm), 1);
     (0..3).for_each(|_| drop(fixture.read(5 * PAGE, PAGE)));
-    assert_eq!(fixture.pages(Kind::Hot), 1);
+    assert_eq!(fixture.pages(PageKind::Hot), 1);
     fixture.expect(&model);
 }
 
 #[test]
-fn a_store_that_is_low_but_has_time_leaves_a_busy_processor_to_programs() {
+fn throttling_postpones_recompression_until_memory_is_pressing() {
     let (mut fixture, model) = filled(2048);
     fixture.wait(4);
     let leave_programs = |fixture: &mut TestStore, mib: u64| {
@@ -57,15 +61,15 @@ fn a_store_that_is_low_but_has_time_leaves_a_busy_processor_to_programs() {
     fixture.maintainer.throttled = true;
     leave_programs(&mut fixture, 700);
     (0..200).for_each(|_| _ = fixture.maintainer.maintain(fixture.now, 64));
-    assert_eq!(fixture.pages(Kind::Hot), 2048);
+    assert_eq!(fixture.pages(PageKind::Hot), 2048);
     fixture.maintainer.throttled = false;
     assert_eq!(fixture.maintainer.maintain(fixture.now, 64), Next::Soon);
-    assert!(fixture.pages(Kind::Hot) < 2048);
+    assert!(fixture.pages(PageKind::Hot) < 2048);
 
     fixture.maintainer.throttled = true;
     leave_programs(&mut fixture, 300);
     (0..200).for_each(|_| _ = fixture.maintainer.maintain(fixture.now, 64));
-    assert_eq!(fixture.pages(Kind::Hot), 0);
+    assert_eq!(fixture.pages(PageKind::Hot), 0);
     fixture.expect(&model);
 }
 
@@ -92,7 +96,7 @@ fn clusters_with_dead_pages_are_repacked() {
 }
 
 #[test]
-fn duplicates_are_stored_once_and_part_again() {
+fn duplicates_are_stored_once_and_split_when_written() {
     let mut random = Rng::with_seed(2);
     let mut fixture = TestStore::new(Options::new(64 * MIB as u64));
     let original = [heap(&mut random, 0, 900), noise(&mut random, 100)].concat();
@@ -149,12 +153,12 @@ fn a_fixed_algorithm_is_kept() {
     fixture.wait(1000);
     fixture.maintainer.compact();
     assert_eq!(
-        (fixture.pages(Kind::Hot), fixture.store.dictionaries()),
+        (fixture.pages(PageKind::Hot), fixture.store.dictionaries()),
         (1024, 0)
     );
     fixture.store.set_algorithm(Algorithm::Auto);
     fixture.wait(10);
-    assert_eq!(fixture.pages(Kind::Cold), 1024);
+    assert_eq!(fixture.pages(PageKind::Cold), 1024);
     fixture.expect(&model);
 }
 
@@ -175,10 +179,10 @@ fn pages_that_lz4_left_raw_are_tried_again() {
     for remedy in [compact_after_a_restart, idle] {
         let mut fixture = TestStore::new(Options::new(MIB as u64).algorithm(Algorithm::Lz4));
         fixture.write(0, &model).unwrap();
-        assert_eq!(fixture.pages(Kind::Raw), 256);
+        assert_eq!(fixture.pages(PageKind::Raw), 256);
         fixture.store.set_algorithm(Algorithm::Auto);
         let mut fixture = remedy(fixture);
-        assert_eq!(fixture.pages(Kind::Raw), 0);
+        assert_eq!(fixture.pages(PageKind::Raw), 0);
         fixture.expect(&model);
     }
 }

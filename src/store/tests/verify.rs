@@ -4,8 +4,8 @@ use super::crashes::varied;
 use super::*;
 use crate::codec::Object;
 use crate::store::frames::Purpose;
-use crate::store::region::{Shared, Word};
-use crate::store::slot::{Address, Place, RamPage, Slot, Tier};
+use crate::store::region::{SharedAtomic, Word};
+use crate::store::slot::{Place, RamPage, SlabAddress, Slot, Tier};
 
 /// The first page, shared pages included, whose slot satisfies `is_it`.
 fn find(core: &Core, is_it: impl Fn(Slot) -> bool) -> (u32, Slot) {
@@ -31,10 +31,10 @@ fn each_broken_invariant_is_named() {
     type Fault<'a> = &'a dyn Fn(&Core);
     let faults: [(&str, Fault); 15] = [
         ("count of pages or bytes", &|core| {
-            _ = core.counters.add(Count::Data, 1)
+            _ = core.counters.add(CounterId::Data, 1)
         }),
         ("count of pages or bytes", &|core| {
-            _ = core.counters.add(Count::Bytes(Kind::Hot), 8)
+            _ = core.counters.add(CounterId::Bytes(PageKind::Hot), 8)
         }),
         ("count of used frames", &|core| {
             _ = core.frames.take(Purpose::Write)
@@ -50,7 +50,7 @@ fn each_broken_invariant_is_named() {
                 core,
                 |member| member.of == 1,
                 |member| RamPage {
-                    address: Address {
+                    address: SlabAddress {
                         index: 255,
                         ..member.address
                     },

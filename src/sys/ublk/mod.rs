@@ -9,4 +9,4 @@ pub use abi::{
     UBLK_IO_OP_WRITE_ZEROES, UBLK_S_DEV_DEAD, ublksrv_ctrl_dev_info,
 };
 pub use control::Control;
-pub use queue::{Event, Io, Queue, claim_queue};
+pub use queue::{Io, UblkEvent, UblkQueue, claim_queue};

@@ -28,7 +28,7 @@ pub struct Io {
     pub buffer: Buffer,
 }
 
-pub enum Event {
+pub enum UblkEvent {
     Io(Io),
     /// The `wake_up` eventfd that was passed to [`UblkQueue::open`] was signalled.
     WakeUp,
@@ -76,7 +76,7 @@ pub fn claim_queue(device: &OwnedFd, q_id: u16, info: &ublksrv_ctrl_dev_info) ->
 }
 
 /// One ublk queue. Only the thread that opened it may use it.
-pub struct Queue {
+pub struct UblkQueue {
     ring: IoUring,
     device: Arc<OwnedFd>,
     q_id: u16,
@@ -90,7 +90,7 @@ pub struct Queue {
     poll: EdgePoll,
 }
 
-impl Queue {
+impl UblkQueue {
     /// Opens the queue, and offers all of its tags to the driver in one system call.
     pub fn open(
         device: Arc<OwnedFd>,
@@ -181,23 +181,23 @@ impl Queue {
         Ok(woken)
     }
 
-    pub fn next_event(&mut self) -> Option<Event> {
+    pub fn next_event(&mut self) -> Option<UblkEvent> {
         let completion = self.ring.completion().next()?;
         if completion.user_data() == WAKE_UP {
             if !cqueue::more(completion.flags()) {
                 self.poll_wake_up();
             }
-            return Some(Event::WakeUp);
+            return Some(UblkEvent::WakeUp);
         }
         let tag = completion.user_data() as u16;
         let Some(buffer) = self.buffers[usize::from(tag)].take_if(|_| completion.result() >= 0)
         else {
-            return Some(Event::Ended);
+            return Some(UblkEvent::Ended);
         };
         let words =
             [0, 1, 2].map(|word| self.descriptors[usize::from(tag) * 3 + word].load(Relaxed));
         let descriptor: ublksrv_io_desc = zerocopy::transmute!(words);
-        Some(Event::Io(Io {
+        Some(UblkEvent::Io(Io {
             tag,
             op: descriptor.op_flags as u8,
             offset: descriptor.start_sector << 9,

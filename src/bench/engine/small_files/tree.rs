@@ -12,7 +12,7 @@ use rustix::fs::{AtFlags, Dir, Mode, OFlags};
 
 use crate::bench::engine::data::{PAGE, Stream};
 use crate::bench::engine::meter::Stopwatch;
-use crate::bench::engine::{Method, Numbers, Plan, stop, test_file};
+use crate::bench::engine::{BenchPlan, BonnieVersion, Numbers, stop, test_file};
 use crate::bench::results::{DEFAULT_CHUNK, FileKind, SmallFiles};
 use crate::sys;
 
@@ -20,14 +20,14 @@ const LETTERS: &[u8] = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRS
 const MAX_RANDOM_LETTERS: u64 = 12;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Order {
+pub enum FileOrder {
     /// Names begin with the file's index, and files are visited in directory order.
     Sequential,
     /// Names end with the file's index, and files are visited in shuffled order.
     Random,
 }
 
-struct Entry {
+struct SmallFile {
     /// The path relative to the root of the tree.
     path: CString,
     index: u64,
@@ -36,14 +36,14 @@ struct Entry {
 
 /// One worker's small files. Dropping it removes any that remain.
 pub struct Tree<'a> {
-    plan: &'a Plan,
+    plan: &'a BenchPlan,
     work: SmallFiles,
-    order: Order,
+    order: FileOrder,
     worker: u64,
     path: PathBuf,
     root: File,
     /// The files, sorted by index until `reorder` shuffles them for a random order.
-    entries: Vec<Entry>,
+    entries: Vec<SmallFile>,
     removed: bool,
 }
 
@@ -51,9 +51,9 @@ impl<'a> Tree<'a> {
     pub fn new(
         path: PathBuf,
         worker: u64,
-        plan: &'a Plan,
+        plan: &'a BenchPlan,
         work: SmallFiles,
-        order: Order,
+        order: FileOrder,
     ) -> Result<Self> {
         let root = (DirBuilder::new().mode(0o700).create(&path))
             .and_then(|()| File::open(&path).inspect_err(|_| drop(fs::remove_dir(&path))))
@@ -82,7 +82,7 @@ impl<'a> Tree<'a> {
             stop::check()?;
             let path = CString::new(self.draw_path(index, numbers))?;
             let bytes = self.work.min_bytes + numbers.below(sizes);
-            self.entries.push(Entry { path, index, bytes });
+            self.entries.push(SmallFile { path, index, bytes });
         }
         // Flush now, so that dirty data from earlier phases is not timed as part of this one.
         rustix::fs::syncfs(&self.root).context("cannot flush the file system")
@@ -93,12 +93,12 @@ impl<'a> Tree<'a> {
             .map(|_| char::from(LETTERS[numbers.below(LETTERS.len() as u64) as usize]))
             .collect();
         let number = match self.plan.method {
-            Method::V1 => format!("{index:0width$}", width = self.decimal_digits()),
-            Method::V2 => format!("{index:010x}"),
+            BonnieVersion::V1 => format!("{index:0width$}", width = self.decimal_digits()),
+            BonnieVersion::V2 => format!("{index:010x}"),
         };
         let name = match self.order {
-            Order::Sequential => number + &letters,
-            Order::Random => letters + &number,
+            FileOrder::Sequential => number + &letters,
+            FileOrder::Random => letters + &number,
         };
         match self.has_subdirectories() {
             true => format!("{}/{name}", self.directory_name(self.directory_of(index))),
@@ -114,10 +114,10 @@ impl<'a> Tree<'a> {
 
     /// Finds the entry for a file name that starts with its index. `None` for other names, such as `.` and
     /// `..`.
-    fn entry_named(&self, name: &CStr) -> Option<&Entry> {
+    fn entry_named(&self, name: &CStr) -> Option<&SmallFile> {
         let (digits, radix) = match self.plan.method {
-            Method::V1 => (self.decimal_digits(), 10),
-            Method::V2 => (10, 16),
+            BonnieVersion::V1 => (self.decimal_digits(), 10),
+            BonnieVersion::V2 => (10, 16),
         };
         let index = usize::from_str_radix(name.to_str().ok()?.get(..digits)?, radix);
         self.entries.get(index.ok()?)
@@ -148,7 +148,7 @@ impl<'a> Tree<'a> {
 
     /// Shuffles the files for the next pass, if the order is random. This is not timed.
     pub fn reorder(&mut self, numbers: &mut Numbers) {
-        if self.order == Order::Random {
+        if self.order == FileOrder::Random {
             numbers.shuffle(&mut self.entries);
         }
     }
@@ -161,7 +161,7 @@ impl<'a> Tree<'a> {
         let Some(sample) = self.entries.iter().find(|entry| entry.bytes > 0) else {
             return Ok(1.0);
         };
-        let open = |entry: &Entry| open(self.root.as_fd(), &*entry.path, OFlags::RDONLY);
+        let open = |entry: &SmallFile| open(self.root.as_fd(), &*entry.path, OFlags::RDONLY);
         if self.plan.evict_cache {
             rustix::fs::syncfs(&self.root)?;
             for entry in &self.entries {
@@ -182,7 +182,7 @@ impl<'a> Tree<'a> {
         self.flush_file_system()
     }
 
-    fn create(&self, entry: &Entry, buffer: &mut [u8]) -> Result<()> {
+    fn create(&self, entry: &SmallFile, buffer: &mut [u8]) -> Result<()> {
         let (root, path, first) = (&self.root, &*entry.path, &*self.entries[0].path);
         match self.work.kind {
             FileKind::Link if entry.index > 0 => {
@@ -247,13 +247,13 @@ impl<'a> Tree<'a> {
         &self,
         verb: &str,
         watch: &mut Stopwatch,
-        mut action: impl FnMut(BorrowedFd, &CStr, &Entry) -> Result<()>,
+        mut action: impl FnMut(BorrowedFd, &CStr, &SmallFile) -> Result<()>,
     ) -> Result<()> {
-        let mut timed = |directory: &File, name: &CStr, entry: &Entry| {
+        let mut timed = |directory: &File, name: &CStr, entry: &SmallFile| {
             action(directory.as_fd(), name, entry).with_context(|| self.cannot(verb, entry))?;
             watch.lap(1)
         };
-        if self.order == Order::Random {
+        if self.order == FileOrder::Random {
             return (self.entries.iter()).try_for_each(|it| timed(&self.root, &it.path, it));
         }
         let mut listed = 0;
@@ -289,7 +289,7 @@ impl<'a> Tree<'a> {
 
     /// The stream position and the length of each read or write of one file. No two files use the same
     /// positions.
-    fn pieces(&self, entry: &Entry) -> impl Iterator<Item = (u64, usize)> {
+    fn pieces(&self, entry: &SmallFile) -> impl Iterator<Item = (u64, usize)> {
         let stride = self.work.max_bytes.next_multiple_of(PAGE as u64);
         let origin = (self.worker * self.work.count + entry.index).wrapping_mul(stride) % (1 << 62);
         let (bytes, chunk) = (entry.bytes, self.chunk());
@@ -297,7 +297,7 @@ impl<'a> Tree<'a> {
         offsets.map(move |offset| (origin + offset, chunk.min(bytes - offset) as usize))
     }
 
-    fn flush_directory_of(&self, entry: &Entry) -> Result<()> {
+    fn flush_directory_of(&self, entry: &SmallFile) -> Result<()> {
         match (self.plan.fsync_each, self.has_subdirectories()) {
             (false, _) => Ok(()),
             (true, false) => self.root.sync_all(),
@@ -310,12 +310,14 @@ impl<'a> Tree<'a> {
     /// which also times the work of other disks.
     fn flush_file_system(&self) -> Result<()> {
         match self.plan.method {
-            Method::V1 => Ok(()),
-            Method::V2 => rustix::fs::syncfs(&self.root).context("cannot flush the file system"),
+            BonnieVersion::V1 => Ok(()),
+            BonnieVersion::V2 => {
+                rustix::fs::syncfs(&self.root).context("cannot flush the file system")
+            }
         }
     }
 
-    fn cannot(&self, verb: &str, entry: &Entry) -> String {
+    fn cannot(&self, verb: &str, entry: &SmallFile) -> String {
         let name = entry.path.to_string_lossy();
         format!("cannot {verb} {}/{name}", self.path.display())
     }

@@ -3,21 +3,21 @@
 //! The search runs on the text with all white space removed, so that spacing and wrapping do not matter.
 
 use crate::bench::import::cells;
-use crate::bench::import::text::Line;
+use crate::bench::import::text::InputLine;
 
 /// How many bytes after a heading's first title are searched for its end. A real heading is far shorter.
-const REACH: usize = 300;
+const MAX_HEADING_BYTES: usize = 300;
 const UNIT: &str = "/sec%CP";
 
 /// Which of bonnie++'s two tables a heading starts: the large file's, or the small files'.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Half {
+pub enum TableKind {
     Data,
     Files,
 }
 
 pub struct Heading {
-    pub half: Half,
+    pub half: TableKind,
     pub version: Option<String>,
     /// The machine's name, which some small-file headings include.
     pub name: String,
@@ -32,7 +32,7 @@ pub struct Heading {
     pub is_aligned: bool,
 }
 
-pub fn find(lines: &[Line]) -> Vec<Heading> {
+pub fn find(lines: &[InputLine]) -> Vec<Heading> {
     let mut unspaced = Unspaced {
         lines,
         text: String::new(),
@@ -49,7 +49,7 @@ pub fn find(lines: &[Line]) -> Vec<Heading> {
 }
 
 struct Unspaced<'a> {
-    lines: &'a [Line],
+    lines: &'a [InputLine],
     text: String,
     line_starts: Vec<usize>,
 }
@@ -60,16 +60,16 @@ impl Unspaced<'_> {
     }
 
     fn heading_at(&self, title: usize) -> Option<Heading> {
-        let after = &self.text[title..self.text.floor_char_boundary(title + REACH)];
+        let after = &self.text[title..self.text.floor_char_boundary(title + MAX_HEADING_BYTES)];
         let half = match after.strip_prefix("Sequential")?.get(..7)? {
-            "Output-" => Half::Data,
-            "Create-" => Half::Files,
+            "Output-" => TableKind::Data,
+            "Create-" => TableKind::Files,
             _ => return None,
         };
         let (last_unit, _) = after.match_indices(UNIT).nth(5)?;
         let after = &after[..last_unit];
         // If this heading is cut off, the units that were found belong to the next heading.
-        if after.matches("Sequential").count() > if half == Half::Data { 2 } else { 1 } {
+        if after.matches("Sequential").count() > if half == TableKind::Data { 2 } else { 1 } {
             return None;
         }
 
@@ -103,7 +103,7 @@ impl Unspaced<'_> {
     }
 }
 
-fn with_its_spaces<'a>(squeezed_name: &'a str, lines: &'a [Line]) -> &'a str {
+fn with_its_spaces<'a>(squeezed_name: &'a str, lines: &'a [InputLine]) -> &'a str {
     let mut starts = lines
         .iter()
         .filter_map(|line| line.text.split("-Create-").next());

@@ -15,7 +15,7 @@ use crate::{device, size};
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit status is 1 if any check fails. Warnings do not count.")]
-pub struct Args {
+pub struct DoctorArgs {
     #[command(flatten)]
     file: ConfigFile,
 }
@@ -84,7 +84,7 @@ impl Finding {
     }
 }
 
-pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: &DoctorArgs) -> anyhow::Result<ExitCode> {
     let configured = args.file.load();
     let started = Vec::from_iter(configured.iter().flatten().filter(|d| d.skipped.is_none()));
     let mut findings = vec![match &configured {
@@ -102,7 +102,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     if rustix::process::geteuid().is_root() {
         let wants_swap = started.iter().any(|device| device.is_swap());
         let wants_mounts = started.iter().any(|device| device.mount().is_some());
-        findings.extend(routes::Offer::of_this_machine().findings(wants_swap, wants_mounts));
+        findings
+            .extend(routes::KernelSupport::of_this_machine().findings(wants_swap, wants_mounts));
     } else {
         let text = "only root can check the drivers, the probe and the system's devices";
         findings

@@ -7,7 +7,7 @@ use crate::device;
 use crate::sys::{machine, programs};
 
 /// Which kernel features are available. Each error says how to get the missing feature.
-pub struct Offer {
+pub struct KernelSupport {
     io_uring: anyhow::Result<()>,
     ublk: anyhow::Result<()>,
     nbd_device: anyhow::Result<()>,
@@ -16,7 +16,7 @@ pub struct Offer {
     has_real_time: bool,
 }
 
-impl Offer {
+impl KernelSupport {
     pub fn of_this_machine() -> Self {
         let ublk = device::check_io_uring().and(or_loadable(device::check_ublk(), &["ublk_drv"]));
         Self {
@@ -146,7 +146,7 @@ mod tests {
                     Err(anyhow::anyhow!("missing"))
                 }
             };
-            let offer = Offer {
+            let offer = KernelSupport {
                 io_uring: Ok(()),
                 ublk: check(ublk),
                 nbd_device: check(nbd_device),

@@ -15,7 +15,7 @@ use crate::sys::swap::Area;
 
 /// The lowest `vm.swappiness` that gets no warning. At 100 the kernel treats swapping as equal in cost to
 /// rereading a file, and swapping to denseram is cheaper than that.
-const LEAST_SWAPPINESS: u32 = 100;
+const MIN_SWAPPINESS: u32 = 100;
 const ADVISED_SWAPPINESS: u32 = 150;
 
 const ARMBIAN: &str = "etc/default/armbian-zram-config";
@@ -37,9 +37,9 @@ pub fn examine(root: &Path, ours: &[&Status]) -> Vec<Finding> {
         &armbian,
     )];
     findings.extend(earlyoom(root));
-    findings.extend(rivals(root, ours));
+    findings.extend(competing_swap(root, ours));
     findings.extend(number("swappiness").map(|value| {
-        let advice = (value < LEAST_SWAPPINESS).then_some((
+        let advice = (value < MIN_SWAPPINESS).then_some((
             ADVISED_SWAPPINESS,
             "cached files are dropped before idle memory is swapped",
         ));
@@ -94,7 +94,7 @@ fn earlyoom(root: &Path) -> Option<Finding> {
 }
 
 /// Reports zram swap, and any other swap area whose priority is at least as high as denseram's.
-fn rivals(root: &Path, ours: &[&Status]) -> Vec<Finding> {
+fn competing_swap(root: &Path, ours: &[&Status]) -> Vec<Finding> {
     let is_ours = |swap: &Area| {
         ours.iter()
             .any(|status| swap.path == Path::new(&status.device))
@@ -120,7 +120,12 @@ fn rivals(root: &Path, ours: &[&Status]) -> Vec<Finding> {
 ///
 /// `swapoff` is advised only if it cannot get a program killed: zram's data must fit in half of the available
 /// RAM, and in denseram's free swap space.
-fn turn_off(root: &Path, paths: &str, zrams: &[Area], own: &[Area]) -> Result<String, String> {
+fn swapoff_advice(
+    root: &Path,
+    paths: &str,
+    zrams: &[Area],
+    own: &[Area],
+) -> Result<String, String> {
     if own.is_empty() {
         return Err("Leave it on until our swap runs: systemctl enable --now denseram".into());
     }
@@ -170,7 +175,7 @@ fn zram(root: &Path, zrams: &[Area], own: &[Area], priority: i32) -> Finding {
     let found = set_ups
         .into_iter()
         .filter(|(file, _)| root.join(file).exists());
-    match turn_off(root, &paths, zrams, own) {
+    match swapoff_advice(root, &paths, zrams, own) {
         Ok(first) => found.fold(finding.remedy(first), |finding, (_, step)| {
             finding.remedy(step)
         }),
@@ -272,7 +277,7 @@ mod tests {
     }
 
     #[test]
-    fn swapoff_is_advised_only_if_what_it_reads_back_has_room() {
+    fn swapoff_is_advised_only_if_zram_data_fits_in_ram_and_our_swap() {
         let advises_swapoff = |ours: &str, available_kib: u32| {
             let report = report(&[
                 (

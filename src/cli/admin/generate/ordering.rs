@@ -8,9 +8,9 @@ use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
-use crate::cli::admin::selection::Kind;
-use crate::cli::admin::tables::{self, FileSystem};
-use crate::config::Device;
+use crate::cli::admin::selection::DeviceKind;
+use crate::cli::admin::tables::{self, MountEntry};
+use crate::config::DeviceConfig;
 use crate::sys::systemd::mount_unit;
 
 /// Drop-in text that waits for udev, which creates the `/dev` names of plugged-in disks shortly after boot.
@@ -37,11 +37,15 @@ const NETWORK_KINDS: [&str; 9] = [
     "lustre",
 ];
 
-pub fn write(devices: &[Device], directory: &Path) -> io::Result<()> {
+pub fn write(devices: &[DeviceConfig], directory: &Path) -> io::Result<()> {
     let fstab = tables::fstab();
-    for (kind, service) in [(Kind::Swap, "denseram-swap"), (Kind::Mounts, "denseram")] {
-        let own = |device: &&Device| device.skipped.is_none() && Kind::of(device) == kind;
-        let paths = Vec::from_iter(devices.iter().filter(own).flat_map(Device::paths));
+    for (kind, service) in [
+        (DeviceKind::Swap, "denseram-swap"),
+        (DeviceKind::Mounts, "denseram"),
+    ] {
+        let own =
+            |device: &&DeviceConfig| device.skipped.is_none() && DeviceKind::of(device) == kind;
+        let paths = Vec::from_iter(devices.iter().filter(own).flat_map(DeviceConfig::paths));
         let real = Vec::from_iter(paths.iter().map(|path| resolved(path)));
         let above = real.iter().flat_map(|path| path.ancestors());
         let mut awaited = BTreeSet::from_iter(
@@ -53,7 +57,7 @@ pub fn write(devices: &[Device], directory: &Path) -> io::Result<()> {
                 .find(|entry| resolved(&entry.directory) == directory);
             let unit = native_unit(directory);
             // systemd may mount a tmpfs on /tmp without any fstab line, and swap cannot wait for a tmpfs.
-            let usual = kind == Kind::Mounts || directory != Path::new("/tmp");
+            let usual = kind == DeviceKind::Mounts || directory != Path::new("/tmp");
             line.or(unit.as_ref())
                 .map_or(usual, |entry| is_awaited(entry, kind))
         });
@@ -63,7 +67,7 @@ pub fn write(devices: &[Device], directory: &Path) -> io::Result<()> {
                 .iter()
                 .map(|mount| format!("After={}\n", mount_unit(mount))),
         );
-        if kind == Kind::Mounts && !awaited.is_empty() {
+        if kind == DeviceKind::Mounts && !awaited.is_empty() {
             // ZFS datasets have no mount units; this service mounts them.
             text += "After=zfs-mount.service\n";
         }
@@ -79,9 +83,9 @@ pub fn write(devices: &[Device], directory: &Path) -> io::Result<()> {
 
 /// Resolves the symbolic links in `path`, as far as they are visible this early in the boot.
 fn resolved(path: &Path) -> PathBuf {
-    const MOST_LINKS: usize = 40;
+    const MAX_SYMLINKS: usize = 40;
     let mut path = path.to_owned();
-    for _ in 0..MOST_LINKS {
+    for _ in 0..MAX_SYMLINKS {
         // `canonicalize` would fail on a link into a file system that is not mounted yet.
         let link = path
             .ancestors()
@@ -104,7 +108,7 @@ fn resolved(path: &Path) -> PathBuf {
 }
 
 /// Reads the systemd mount unit for `directory`. `None` if there is no such unit file.
-fn native_unit(directory: &Path) -> Option<FileSystem> {
+fn native_unit(directory: &Path) -> Option<MountEntry> {
     let name = mount_unit(directory);
     let text = UNIT_DIRECTORIES
         .iter()
@@ -116,7 +120,7 @@ fn native_unit(directory: &Path) -> Option<FileSystem> {
             .unwrap_or_default()
             .into()
     };
-    Some(FileSystem {
+    Some(MountEntry {
         source: value("What="),
         directory: directory.into(),
         kind: value("Type="),
@@ -125,13 +129,13 @@ fn native_unit(directory: &Path) -> Option<FileSystem> {
 }
 
 /// True if the service for devices of this `kind` should start after the mount `entry`.
-fn is_awaited(entry: &FileSystem, kind: Kind) -> bool {
+fn is_awaited(entry: &MountEntry, kind: DeviceKind) -> bool {
     let optional = ["nofail", "noauto", "_netdev", "x-systemd.automount"];
     // systemd mounts a tmpfs after swap is on. So swap cannot wait for a tmpfs, or for a mount that may be
     // built on top of one.
     let after_swap =
         ["tmpfs", "overlay", "denseram"].contains(&&*entry.kind) || entry.has_option("bind");
-    (kind == Kind::Mounts || !after_swap)
+    (kind == DeviceKind::Mounts || !after_swap)
         && !NETWORK_KINDS.contains(&entry.kind.trim_start_matches("fuse."))
         && !optional.iter().any(|option| entry.has_option(option))
 }

@@ -11,26 +11,26 @@ use crate::serve::Traffic;
 const KEPT_POINTS: usize = 300;
 
 /// The history of every device in the latest sample, and the name of the device on screen.
-pub struct Watch {
-    pub devices: BTreeMap<String, History>,
+pub struct Dashboard {
+    pub devices: BTreeMap<String, DeviceHistory>,
     chosen: Option<String>,
 }
 
 /// The recent readings of one device.
 #[derive(Default)]
-pub struct History {
+pub struct DeviceHistory {
     /// The latest status that the device returned.
     pub status: Status,
     /// The error from the latest status request, if that request failed.
     pub error: Option<String>,
-    pub points: VecDeque<Point>,
+    pub points: VecDeque<HistoryPoint>,
     /// The rates of reads, writes and discards between the last two readings.
     pub rates: [Rate; 3],
     /// Bytes a second written to the backing store.
     pub flash_rate: f64,
 }
 
-pub struct Point {
+pub struct HistoryPoint {
     pub time: Instant,
     pub data_bytes: u64,
     pub memory_bytes: u64,
@@ -44,7 +44,7 @@ pub struct Rate {
     pub latency: Option<Duration>,
 }
 
-impl Watch {
+impl Dashboard {
     pub fn new(chosen: Option<String>) -> Self {
         Self {
             devices: BTreeMap::new(),
@@ -79,7 +79,7 @@ impl Watch {
     }
 }
 
-impl History {
+impl DeviceHistory {
     fn record(&mut self, time: Instant, status: Status) {
         if let Some(last) = self.points.back() {
             let seconds = time.duration_since(last.time).as_secs_f64();
@@ -101,7 +101,7 @@ impl History {
             memory_bytes,
             ..
         } = status;
-        self.points.push_back(Point {
+        self.points.push_back(HistoryPoint {
             time,
             data_bytes,
             memory_bytes,
@@ -133,7 +133,7 @@ mod tests {
 
     #[test]
     fn rates_cover_the_last_interval_and_survive_a_new_worker() {
-        let (mut watch, began) = (Watch::new(None), Instant::now());
+        let (mut watch, began) = (Dashboard::new(None), Instant::now());
         let mut read = |second, worker_pid, requests, timed_nanoseconds| {
             let (bytes, timed_requests) = (requests * 4096, requests / 10);
             let reads = Traffic {

@@ -14,9 +14,9 @@ use anyhow::{Context, bail};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
-use super::{Reading, flag_signals, read_all};
+use super::{Reading, catch_stop_signals, read_all};
 use crate::device;
-use history::Watch;
+use history::Dashboard;
 
 /// The longest delay before the main loop notices a new reading or a signal.
 const TICK: Duration = Duration::from_millis(100);
@@ -24,7 +24,7 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Args)]
 #[command(after_help = "Keys: Tab or the arrows choose a device; q quits.")]
-pub struct Args {
+pub struct TopArgs {
     /// The device to show first
     #[arg(value_parser = device::parse_name)]
     name: Option<String>,
@@ -34,9 +34,9 @@ pub struct Args {
     interval: Duration,
 }
 
-type Sample = (Instant, anyhow::Result<Vec<Reading>>);
+type TimedReadings = (Instant, anyhow::Result<Vec<Reading>>);
 
-pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: &TopArgs) -> anyhow::Result<ExitCode> {
     if !io::stdout().is_terminal() {
         bail!(
             "top needs a terminal; for a script, use `denseram list --json` or `denseram metrics`"
@@ -45,13 +45,13 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     if let Some(name) = &args.name {
         device::status(name)?;
     }
-    let signalled = flag_signals()?;
+    let signalled = catch_stop_signals()?;
     let mut terminal = ratatui::try_init().context("cannot take over the terminal")?;
-    let watch = Watch::new(args.name.clone());
+    let watch = Dashboard::new(args.name.clone());
     let outcome = show(
         &mut terminal,
         watch,
-        &keep_reading(args.interval),
+        &spawn_status_reader(args.interval),
         &signalled,
     );
     ratatui::restore();
@@ -60,7 +60,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 
 /// Reads the status of all devices every `interval`. This runs on its own thread, so that a device that hangs
 /// does not freeze the keyboard.
-fn keep_reading(interval: Duration) -> Receiver<Sample> {
+fn spawn_status_reader(interval: Duration) -> Receiver<TimedReadings> {
     let (sender, receiver) = mpsc::sync_channel(1);
     thread::spawn(move || {
         while sender.send((Instant::now(), read_all())).is_ok() {
@@ -72,8 +72,8 @@ fn keep_reading(interval: Duration) -> Receiver<Sample> {
 
 fn show(
     terminal: &mut DefaultTerminal,
-    mut watch: Watch,
-    samples: &Receiver<Sample>,
+    mut watch: Dashboard,
+    samples: &Receiver<TimedReadings>,
     signalled: &AtomicBool,
 ) -> anyhow::Result<()> {
     while !signalled.load(Relaxed) {

@@ -11,27 +11,27 @@ use ratatui::widgets::{
     Axis, Block, Chart, Dataset, GraphType, LineGauge, Paragraph, Row, Table, Wrap,
 };
 
-use super::history::{History, Point, Watch, traffic};
-use crate::cli::admin::{hint_at_sudo, terse_size};
+use super::history::{Dashboard, DeviceHistory, HistoryPoint, traffic};
+use crate::cli::admin::{sudo_hint, terse_size};
 use crate::config::printable;
 use crate::device::{Status, TIERS};
 use crate::size::{self, MIB};
 
-const LEAST_COLUMNS: u16 = 74;
-const LEAST_ROWS: u16 = 20;
+const MIN_COLUMNS: u16 = 74;
+const MIN_ROWS: u16 = 20;
 const DATA: Color = Color::Cyan;
 const RAM: Color = Color::Yellow;
 const PAGE_BYTES: u64 = 4096;
 
-pub fn draw(frame: &mut Frame, watch: &Watch) {
+pub fn draw(frame: &mut Frame, watch: &Dashboard) {
     let area = frame.area();
     let say = |text: String| Paragraph::new(text).wrap(Wrap { trim: true });
     let Some((name, history)) = watch.devices.iter().nth(watch.selected()) else {
-        let way_on = hint_at_sudo().unwrap_or("`denseram start` starts one");
+        let way_on = sudo_hint().unwrap_or("`denseram start` starts one");
         return frame.render_widget(say(format!("No device: {way_on}. Press q to leave.")), area);
     };
-    if area.width < LEAST_COLUMNS || area.height < LEAST_ROWS {
-        let text = format!("top needs {LEAST_COLUMNS}×{LEAST_ROWS} characters. Press q to leave.");
+    if area.width < MIN_COLUMNS || area.height < MIN_ROWS {
+        let text = format!("top needs {MIN_COLUMNS}×{MIN_ROWS} characters. Press q to leave.");
         return frame.render_widget(say(text), area);
     }
     let status = &history.status;
@@ -59,7 +59,7 @@ pub fn draw(frame: &mut Frame, watch: &Watch) {
     );
 }
 
-fn draw_title(frame: &mut Frame, area: Rect, watch: &Watch, name: &str, status: &Status) {
+fn draw_title(frame: &mut Frame, area: Rect, watch: &Dashboard, name: &str, status: &Status) {
     let keys = match watch.devices.len() {
         1 => " q: quit".into(),
         count => format!(" {} of {count}  Tab: next  q: quit", watch.selected() + 1),
@@ -98,12 +98,12 @@ fn totals_line(status: &Status) -> Line<'static> {
     ])
 }
 
-fn draw_chart(frame: &mut Frame, area: Rect, history: &History) {
+fn draw_chart(frame: &mut Frame, area: Rect, history: &DeviceHistory) {
     let Some(newest) = history.points.back() else {
         return;
     };
-    let series = |bytes: fn(&Point) -> u64| {
-        let place = |point: &Point| {
+    let series = |bytes: fn(&HistoryPoint) -> u64| {
+        let place = |point: &HistoryPoint| {
             (
                 -(newest.time - point.time).as_secs_f64(),
                 bytes(point) as f64,
@@ -172,7 +172,7 @@ fn tier_table(status: &Status) -> Table<'static> {
     )
 }
 
-fn request_table(history: &History) -> Table<'static> {
+fn request_table(history: &DeviceHistory) -> Table<'static> {
     let figures = history.rates.iter().zip(traffic(&history.status));
     let rows =
         ["read", "write", "discard"]
@@ -200,7 +200,7 @@ fn request_table(history: &History) -> Table<'static> {
     )
 }
 
-fn draw_flash(frame: &mut Frame, area: Rect, history: &History) {
+fn draw_flash(frame: &mut Frame, area: Rect, history: &DeviceHistory) {
     let status = &history.status;
     let block = Block::bordered().title(" flash ");
     let [holding, written] = Layout::vertical([Length(1); 2]).areas(block.inner(area));
@@ -307,7 +307,7 @@ mod tests {
             warnings: vec!["the budget is spent\x1b[2J".into()],
             ..Status::default()
         };
-        let mut watch = Watch::new(None);
+        let mut watch = Dashboard::new(None);
         watch.record(Instant::now(), vec![("swap".into(), Ok(status))]);
         let mut terminal = Terminal::new(TestBackend::new(columns, rows)).unwrap();
         terminal.draw(|frame| draw(frame, &watch)).unwrap();
@@ -329,8 +329,8 @@ mod tests {
     }
 
     #[test]
-    fn a_small_terminal_is_told_so() {
+    fn a_terminal_that_is_too_small_gets_a_message() {
         assert!(screen(40, 10).contains("top needs 74×20"));
-        assert!(screen(LEAST_COLUMNS, LEAST_ROWS).contains("tiers"));
+        assert!(screen(MIN_COLUMNS, MIN_ROWS).contains("tiers"));
     }
 }

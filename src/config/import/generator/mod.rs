@@ -5,15 +5,15 @@ mod sections;
 use std::fs;
 use std::path::Path;
 
-pub use sections::owns;
-use sections::{Sections, Variables, Zram};
+pub use sections::is_own_syntax;
+use sections::{GeneratorVariables, Sections, Zram};
 
 use super::layers::GENERATOR;
 use super::values::{set_algorithm, set_backing, set_options, set_parameters, set_priority};
-use super::{Draft, Notes};
+use super::{Draft, ImportNotes};
 use crate::amount;
 use crate::config::section::{Section, Setting};
-use crate::config::text::{Place, Text};
+use crate::config::text::{FileLocation, Text};
 use crate::size::MIB;
 
 const DEFAULT_SIZE: &str = "min(ram / 2, 4096)";
@@ -25,12 +25,12 @@ const LARGEST_WITH_SUFFIX: f64 = (1 << 20) as f64;
 
 /// The value of `systemd.zram` on the kernel command line of the system that holds the file `main`. `None` if
 /// it is not set, or if the command line cannot be read.
-fn kernel_switch(main: &Path) -> Option<(bool, Place)> {
+fn kernel_switch(main: &Path) -> Option<(bool, FileLocation)> {
     let file = GENERATOR.root_of(main)?.join("proc/cmdline");
     let line = fs::read_to_string(&file).ok()?;
     let mut values = (line.split_whitespace()).filter_map(|word| word.strip_prefix("systemd.zram"));
     let is_on = values.rfind(|it| ON.contains(it) || OFF.contains(it))?;
-    Some((ON.contains(&is_on), Place::whole(&file)))
+    Some((ON.contains(&is_on), FileLocation::whole(&file)))
 }
 
 /// True if the kernel command line turns zram-generator on. It then creates a device even without a file.
@@ -82,8 +82,8 @@ pub fn read(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyhow::Resul
 struct Conversion<'a> {
     zram: Zram,
     section: Section,
-    variables: &'a Variables,
-    notes: &'a mut Notes,
+    variables: &'a GeneratorVariables,
+    notes: &'a mut ImportNotes,
     ram: u64,
 }
 

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 
 use crate::amount;
 use crate::config::MAX_DEVICES;
-use crate::config::import::Notes;
-use crate::config::import::ini::{self, Line};
+use crate::config::import::ImportNotes;
+use crate::config::import::ini::{self, IniLine};
 use crate::config::section::Setting;
-use crate::config::text::{Place, Text};
+use crate::config::text::{FileLocation, Text};
 
 /// The longest value of a variable after other variables have been substituted, in bytes.
 const MAX_VALUE_BYTES: usize = 1024;
 
 pub struct Zram {
-    pub place: Place,
+    pub place: FileLocation,
     pub settings: BTreeMap<String, Setting>,
 }
 
@@ -21,11 +21,11 @@ pub struct Zram {
 pub struct Sections {
     /// The `[zramN]` sections, keyed by N.
     pub zrams: BTreeMap<u64, Zram>,
-    pub variables: Variables,
+    pub variables: GeneratorVariables,
 }
 
 /// True if `line` has syntax that only zram-generator uses.
-pub fn owns(line: &str) -> bool {
+pub fn is_own_syntax(line: &str) -> bool {
     line.starts_with("set!") || ini::section_name(line).and_then(device_number).is_some()
 }
 
@@ -35,28 +35,29 @@ fn device_number(section: &str) -> Option<u64> {
 
 impl Sections {
     /// Reads one file. Its settings override those of earlier files.
-    pub fn read(&mut self, text: &Text, notes: &mut Notes) -> anyhow::Result<()> {
+    pub fn read(&mut self, text: &Text, notes: &mut ImportNotes) -> anyhow::Result<()> {
         let mut current = None;
         for line in ini::lines(text) {
             match line? {
-                Line::Section(name, place) => {
+                IniLine::Section(name, place) => {
                     current = device_number(&name);
                     match current {
                         Some(number) => self.add(number, place)?,
                         None => {
-                            let note = format!("[{name}] is not a [zramN] section, and is left out");
+                            let note =
+                                format!("[{name}] is not a [zramN] section, and is left out");
                             notes.add(&place, note);
                         }
                     }
                 }
-                Line::Key(key, setting) => self.set(current, &key, setting, notes),
+                IniLine::Key(key, setting) => self.set(current, &key, setting, notes),
             }
         }
         Ok(())
     }
 
     /// Adds an empty section for device `number`, unless that device already has a section.
-    pub fn add(&mut self, number: u64, place: Place) -> anyhow::Result<()> {
+    pub fn add(&mut self, number: u64, place: FileLocation) -> anyhow::Result<()> {
         if self.zrams.len() == MAX_DEVICES && !self.zrams.contains_key(&number) {
             return Err(place.error(format!("there may be at most {MAX_DEVICES} devices")));
         }
@@ -65,7 +66,7 @@ impl Sections {
         Ok(())
     }
 
-    fn set(&mut self, device: Option<u64>, key: &str, setting: Setting, notes: &mut Notes) {
+    fn set(&mut self, device: Option<u64>, key: &str, setting: Setting, notes: &mut ImportNotes) {
         let key = match key {
             "memory-limit" => "host-memory-limit",
             key => key,
@@ -87,9 +88,9 @@ impl Sections {
 /// The variables defined by `set!NAME = COMMAND`. Only commands that echo an arithmetic expression are
 /// supported, as their output is known without running them.
 #[derive(Default)]
-pub struct Variables(BTreeMap<String, String>);
+pub struct GeneratorVariables(BTreeMap<String, String>);
 
-impl Variables {
+impl GeneratorVariables {
     /// Defines a variable. Returns false, and leaves it undefined, if only a shell could compute its value.
     fn set(&mut self, name: &str, command: &str) -> bool {
         let value = echoed(command).map(|expression| self.fill_in(&expression));

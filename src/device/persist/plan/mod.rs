@@ -22,7 +22,7 @@ use super::index::{Link, Synced, ancestry, path_of};
 use super::staging::{Item, Staging};
 use super::table::{Row, Table};
 use crate::size;
-use crate::sys::inode_table::{Inode, Inodes, ROOT_INODE};
+use crate::sys::inode_table::{Inode, InodeSnapshot, ROOT_INODE};
 
 /// A step has a whole path, so the journal would grow with the square of the depth.
 pub const MOST_LEVELS: usize = 2048;
@@ -41,7 +41,7 @@ struct Added {
 
 pub struct Plan<'p, 'a, 'j> {
     staging: &'p mut Staging<'a, 'j>,
-    now: &'p Inodes,
+    now: &'p InodeSnapshot,
     notes: &'p mut Notes,
     /// The directories that were read, and whether each has its old copy.
     listed: BTreeMap<u32, bool>,
@@ -66,7 +66,7 @@ impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
     /// Gives the journal every step, and fills the `next` index. All that has changed in `now` was read.
     pub fn make(
         staging: &'p mut Staging<'a, 'j>,
-        now: &'p Inodes,
+        now: &'p InodeSnapshot,
         next: &mut Table<Synced>,
         notes: &'p mut Notes,
     ) -> anyhow::Result<Self> {

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use crate::serve::Export;
 use crate::serve::nbd::endpoint::Listening;
-use crate::serve::nbd::{Endpoint, Server, Session};
+use crate::serve::nbd::{ClientSession, Endpoint, NbdExportServer};
 use crate::serve::test_export::TOO_LONG;
 
 pub const READ: u16 = 0;
@@ -44,9 +44,9 @@ impl Listener {
         }
     }
 
-    pub fn serve(&self, adopted: Vec<Session>) -> Server {
+    pub fn serve(&self, adopted: Vec<ClientSession>) -> NbdExportServer {
         let listener = self.listening.socket.try_clone().unwrap();
-        Server::start(self.export.clone(), "disk", listener, adopted).unwrap()
+        NbdExportServer::start(self.export.clone(), "disk", listener, adopted).unwrap()
     }
 
     pub fn dial(&self) -> Client {
@@ -62,7 +62,7 @@ impl Listener {
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Reply {
+pub struct ReceivedReply {
     pub error: u32,
     pub data: Vec<u8>,
 }
@@ -72,7 +72,7 @@ pub struct Client {
     cookies: u64,
     /// For each unanswered cookie: the request's offset, the bytes of data in a simple reply, and the part of
     /// the reply that has arrived.
-    open: HashMap<u64, (u64, usize, Reply)>,
+    open: HashMap<u64, (u64, usize, ReceivedReply)>,
 }
 
 pub fn header(flags: u16, command: u16, cookie: u64, offset: u64, length: u32) -> Vec<u8> {
@@ -166,7 +166,7 @@ impl Client {
         self.cookies += 1;
         let expected = if command == READ { length as usize } else { 0 };
         self.open
-            .insert(self.cookies, (offset, expected, Reply::default()));
+            .insert(self.cookies, (offset, expected, ReceivedReply::default()));
         (
             self.cookies,
             header(flags, command, self.cookies, offset, length),
@@ -186,7 +186,7 @@ impl Client {
     }
 
     /// Reads until one request has been answered in full, and returns its cookie and reply.
-    pub fn reply(&mut self) -> (u64, Reply) {
+    pub fn reply(&mut self) -> (u64, ReceivedReply) {
         loop {
             let (magic, word, cookie) = (self.number(4), self.number(4), self.number(8));
             let (start, length, mut reply) = self.open.remove(&cookie).expect("an open cookie");
@@ -194,7 +194,7 @@ impl Client {
                 let data = self.bytes(if word == 0 { length } else { 0 });
                 return (
                     cookie,
-                    Reply {
+                    ReceivedReply {
                         error: word as u32,
                         data,
                     },
@@ -209,7 +209,7 @@ impl Client {
         }
     }
 
-    fn chunk(&mut self, kind: u16, start: u64, reply: &mut Reply) {
+    fn chunk(&mut self, kind: u16, start: u64, reply: &mut ReceivedReply) {
         let length = self.number(4) as usize;
         match kind {
             1 => {

@@ -8,7 +8,7 @@ use std::thread;
 use fastrand::Rng;
 
 use super::client::*;
-use crate::serve::nbd::negotiated::{Negotiated, Phase};
+use crate::serve::nbd::negotiated::{HandshakePhase, Negotiated};
 use crate::serve::nbd::options::{Answer, ExportInfo};
 use crate::serve::test_export::{SIZE, empty_export, noise};
 
@@ -63,7 +63,7 @@ fn any_option_gets_well_formed_replies_of_which_only_the_last_is_final() {
             "seed {seed}"
         );
         assert_eq!(
-            negotiated.phase == Phase::Requests,
+            negotiated.phase == HandshakePhase::Requests,
             number == 7 && last == ACK,
             "seed {seed}"
         );

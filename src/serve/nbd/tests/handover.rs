@@ -45,7 +45,7 @@ fn a_session_with_unknown_bits_is_hung_up_on() {
 }
 
 #[test]
-fn busy_clients_notice_nothing() {
+fn busy_clients_see_no_error_across_handovers() {
     let listener = Listener::new(empty_export());
     let mut server = listener.serve(Vec::new());
     let clients = [listener.connect(true), listener.connect(false)];

@@ -14,7 +14,7 @@ use crate::serve::test_export::{SIZE, empty_export};
 const ERROR: u32 = 1 << 31;
 
 #[test]
-fn options_are_answered_and_a_refusal_ends_nothing() {
+fn options_are_answered_and_a_refused_option_keeps_the_connection() {
     let listener = Listener::new(empty_export());
     let _server = listener.serve(Vec::new());
     let mut client = listener.dial();
@@ -39,7 +39,7 @@ fn options_are_answered_and_a_refusal_ends_nothing() {
 }
 
 #[test]
-fn the_oldest_way_to_name_an_export_works() {
+fn opt_export_name_selects_the_export() {
     let listener = Listener::new(empty_export());
     let _server = listener.serve(Vec::new());
     for (flags, padding) in [(1, 124), (3, 0)] {
@@ -52,7 +52,7 @@ fn the_oldest_way_to_name_an_export_works() {
 }
 
 #[test]
-fn what_cannot_be_answered_ends_the_connection() {
+fn an_abort_or_a_fatal_handshake_error_closes_the_connection() {
     let listener = Listener::new(empty_export());
     let _server = listener.serve(Vec::new());
     for (bytes, answered) in [

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::thread;
 
 use super::client::*;
-use crate::serve::nbd::connection::Connection;
+use crate::serve::nbd::connection::ClientConnection;
 use crate::serve::nbd::negotiated::Negotiated;
-use crate::serve::nbd::shared::Shared;
+use crate::serve::nbd::shared::ServerResources;
 use crate::serve::nbd::socket::Socket;
 use crate::serve::nbd::thread::ConnectionThread;
 use crate::serve::test_export::{SIZE, empty_export, full_export, noise};
@@ -48,7 +48,7 @@ fn a_bad_request_gets_its_error_and_the_connection_goes_on() {
                 client.reply(),
                 (
                     cookie,
-                    Reply {
+                    ReceivedReply {
                         error,
                         data: Vec::new()
                     }
@@ -135,7 +135,7 @@ fn a_write_that_gets_no_room_fails_once() {
         client.reply(),
         (
             cookie,
-            Reply {
+            ReceivedReply {
                 error: ENOSPC,
                 data: Vec::new()
             }
@@ -149,9 +149,9 @@ fn a_write_that_gets_no_room_fails_once() {
 fn allocations_during(export: Export, state: u64, script: fn(&mut Client)) -> u64 {
     let (ours, theirs) = UnixStream::pair().unwrap();
     let socket = Arc::new(Socket::new(ours.into()).unwrap());
-    let shared = Arc::new(Shared::new(export, "disk").unwrap());
+    let shared = Arc::new(ServerResources::new(export, "disk").unwrap());
     let connection =
-        Connection::new(socket, shared, Negotiated::from_state(state).unwrap()).unwrap();
+        ClientConnection::new(socket, shared, Negotiated::from_state(state).unwrap()).unwrap();
     let mut thread = ConnectionThread::new().unwrap();
     let client = thread::spawn(move || script(&mut Client::new(theirs)));
     let before = allocations();

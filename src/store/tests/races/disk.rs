@@ -6,12 +6,12 @@ use std::sync::Mutex;
 
 use fastrand::Rng;
 
-use crate::store::flash::io::Operation;
+use crate::store::flash::io::FlashOperation;
 use crate::store::{Executor, Transfer};
 
-pub struct FaultyDisk(Mutex<State>);
+pub struct FaultyDisk(Mutex<FaultyDiskState>);
 
-struct State {
+struct FaultyDiskState {
     random: Rng,
     failure_odds: f64,
     hang_odds: f64,
@@ -20,7 +20,7 @@ struct State {
 
 impl FaultyDisk {
     pub fn new(random: Rng) -> Self {
-        Self(Mutex::new(State {
+        Self(Mutex::new(FaultyDiskState {
             random,
             failure_odds: 0.0,
             hang_odds: 0.0,
@@ -57,7 +57,7 @@ impl Executor for FaultyDisk {
         if state.random.f64() >= state.failure_odds {
             return transfer.run();
         }
-        if matches!(transfer.operation, Operation::Write(_)) {
+        if matches!(transfer.operation, FlashOperation::Write(_)) {
             transfer.length = state.random.usize(..transfer.length);
             transfer.run()?;
         }

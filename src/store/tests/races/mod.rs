@@ -18,7 +18,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 
 use self::threads::Threads;
-use self::world::{Coverage, World};
+use self::world::{Coverage, RaceWorld};
 use crate::store::table::HELD;
 
 const USUAL_SEEDS: &str = "0..3000";
@@ -41,7 +41,7 @@ fn every_read_agrees_with_the_model() {
     let seeds: std::ops::Range<u64> = first.parse().unwrap()..end.parse().unwrap();
     let mut coverage = Coverage::default();
     for seed in seeds.clone() {
-        let passed = catch_unwind(AssertUnwindSafe(|| World::run(seed, &mut coverage))).is_ok();
+        let passed = catch_unwind(AssertUnwindSafe(|| RaceWorld::run(seed, &mut coverage))).is_ok();
         assert!(passed, "repeat it with RACE_SEEDS={seed}..{}", seed + 1);
     }
     println!("seeds {seeds:?}: {coverage:?}");

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::store::{Error, PAGE, Page};
 
 /// A write or discard that has begun but not yet returned.
-struct Unfinished {
+struct UnfinishedChange {
     page: u32,
     at: usize,
     bytes: Vec<u8>,
@@ -19,16 +19,16 @@ struct Version {
     is_freed: bool,
 }
 
-pub struct Model {
+pub struct RaceModel {
     first: u32,
     /// For each page, every state that it has had since `forget_history`, oldest first.
     versions: Vec<Vec<Version>>,
     /// A stack. One thread interrupts another by running inside it, so the last change to begin returns
     /// first.
-    unfinished: Vec<Unfinished>,
+    unfinished: Vec<UnfinishedChange>,
 }
 
-impl Model {
+impl RaceModel {
     pub fn new(pages: Range<u32>) -> Self {
         let empty = Version {
             bytes: Box::new([0; PAGE]),
@@ -60,7 +60,7 @@ impl Model {
     }
 
     pub fn begin_change(&mut self, page: u32, at: usize, bytes: Vec<u8>) {
-        self.unfinished.push(Unfinished { page, at, bytes });
+        self.unfinished.push(UnfinishedChange { page, at, bytes });
     }
 
     /// Ends the latest change. The model may apply it this late, because no other thread runs between the
@@ -117,7 +117,7 @@ impl Model {
         }
     }
 
-    fn after(&self, change: &Unfinished) -> Version {
+    fn after(&self, change: &UnfinishedChange) -> Version {
         let mut bytes = self.latest(change.page).bytes.clone();
         bytes[change.at..][..change.bytes.len()].copy_from_slice(&change.bytes);
         let is_freed = false;

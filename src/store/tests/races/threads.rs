@@ -9,30 +9,30 @@ use std::time::{Duration, SystemTime};
 
 use fastrand::Rng;
 
-use super::model::Model;
+use super::model::RaceModel;
 use crate::codec::CLUSTER;
-use crate::store::tests::Bitmap;
+use crate::store::tests::TestMarks;
 use crate::store::{Error, Handle, Job, Maintainer, Next, PAGE, Page, Store};
 
 /// The number of handles. Each can have one request in progress, so one request can interrupt another.
 const HANDLES: usize = 2;
 
 /// The state of the simulation that survives a simulated crash.
-pub struct Outside {
+pub struct SimulationState {
     pub random: RefCell<Rng>,
-    pub model: RefCell<Model>,
+    pub model: RefCell<RaceModel>,
     pub now: Cell<SystemTime>,
     /// The pages that requests use. There are few, so that threads often collide on one page.
     pub pages: Range<u32>,
     /// The bitmaps of freed swap slots. `None` unless the store simulates swap.
-    pub marks: Option<Arc<Bitmap>>,
+    pub marks: Option<Arc<TestMarks>>,
     /// On average, one race point in this many is interrupted.
     pub rarity: u32,
     pub interruptions: Cell<u64>,
     pub refusals: Cell<u64>,
 }
 
-impl Outside {
+impl SimulationState {
     pub fn below(&self, end: u32) -> u32 {
         self.random.borrow_mut().u32(..end)
     }
@@ -69,14 +69,14 @@ impl Outside {
 /// The threads of one worker.
 pub struct Threads {
     pub store: Store,
-    outside: Rc<Outside>,
+    outside: Rc<SimulationState>,
     /// The idle handles. A running thread takes its handle, or the maintainer, out of this struct.
     handles: RefCell<Vec<Handle>>,
     maintainer: RefCell<Option<Maintainer>>,
 }
 
 impl Threads {
-    pub fn new(store: Store, outside: Rc<Outside>) -> Self {
+    pub fn new(store: Store, outside: Rc<SimulationState>) -> Self {
         Self {
             handles: RefCell::new(Vec::from_iter(
                 (0..HANDLES).map(|_| store.handle().unwrap()),

@@ -10,8 +10,8 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::THREADS;
 use super::disk::FaultyDisk;
-use super::model::Model;
-use super::threads::{Outside, Threads};
+use super::model::RaceModel;
+use super::threads::{SimulationState, Threads};
 use crate::pressure::Room;
 use crate::store::flash::{FIRST_SEGMENT, SEGMENT_BYTES};
 use crate::store::tests::crashes::Crash;
@@ -32,7 +32,7 @@ static DICTIONARY: LazyLock<Vec<u8>> =
     LazyLock::new(|| dictionary(&heap(&mut Rng::with_seed(0), 0, 100)));
 
 #[derive(Clone, Copy)]
-enum Action {
+enum RaceAction {
     Requests,
     WriteBack,
     Compact,
@@ -44,7 +44,7 @@ enum Action {
     InstallDictionary,
 }
 
-impl Action {
+impl RaceAction {
     /// Picks the weighted list of actions for one seed. Each seed leaves some actions out, so that the
     /// remaining ones interact more often.
     fn mix(random: &mut Rng) -> Vec<Self> {
@@ -68,21 +68,21 @@ impl Action {
     }
 }
 
-pub struct World<'a> {
-    actions: Vec<Action>,
+pub struct RaceWorld<'a> {
+    actions: Vec<RaceAction>,
     /// One action in this many gets a crash countdown. The action may finish before the countdown does.
     crash_rarity: u32,
-    outside: Rc<Outside>,
+    outside: Rc<SimulationState>,
     region: SharedRegion,
     backing: Option<File>,
     disk: Arc<FaultyDisk>,
     seen: &'a mut Coverage,
 }
 
-impl World<'_> {
+impl RaceWorld<'_> {
     pub fn run(seed: u64, coverage: &mut Coverage) {
         let mut seen = Coverage::new();
-        let mut world = World::new(seed, &mut seen);
+        let mut world = RaceWorld::new(seed, &mut seen);
         let mut threads = world.start_worker();
         for _ in 0..ACTIONS {
             threads = world.act_or_crash(threads);
@@ -98,7 +98,7 @@ impl World<'_> {
         }
     }
 
-    fn new(seed: u64, seen: &mut Coverage) -> World<'_> {
+    fn new(seed: u64, seen: &mut Coverage) -> RaceWorld<'_> {
         let mut random = Rng::with_seed(seed);
         let backing = (random.u8(..4) > 0).then(|| {
             let file = File::from(memfd_create("backing", MemfdFlags::CLOEXEC).unwrap());
@@ -112,15 +112,15 @@ impl World<'_> {
         let pages = first..first + random.u32(8..20);
         // Simulate swap only on systems with 4 KiB pages, where a swap slot is exactly one store page.
         let is_swap = random.u8(..3) == 0 && rustix::param::page_size() == PAGE;
-        World {
-            actions: Action::mix(&mut random),
+        RaceWorld {
+            actions: RaceAction::mix(&mut random),
             crash_rarity: [8, 40, 1000][random.usize(..3)],
             disk: Arc::new(FaultyDisk::new(random.fork())),
-            outside: Rc::new(Outside {
-                model: Model::new(pages.clone()).into(),
+            outside: Rc::new(SimulationState {
+                model: RaceModel::new(pages.clone()).into(),
                 now: (SystemTime::UNIX_EPOCH + Duration::from_secs(20_000 * DAY)).into(),
                 pages,
-                marks: is_swap.then(|| Bitmap::new(SIZE as usize / PAGE / 64)),
+                marks: is_swap.then(|| TestMarks::new(SIZE as usize / PAGE / 64)),
                 rarity: [2, 6, 20][random.usize(..3)],
                 interruptions: 0.into(),
                 refusals: 0.into(),
@@ -176,27 +176,31 @@ impl World<'_> {
     fn act(&self, threads: &Threads) {
         let (outside, store) = (&self.outside, &threads.store);
         match outside.pick(&self.actions) {
-            Action::Requests => (0..=outside.below(12)).for_each(|_| threads.request()),
-            Action::WriteBack => threads.begin(Job::WriteBack(Duration::ZERO)),
-            Action::Compact => threads.begin(Job::Compact),
-            Action::PassTime => outside.pass(Duration::from_secs(outside.pick(&[3, 3, 200, DAY]))),
-            Action::SetBudget => {
+            RaceAction::Requests => (0..=outside.below(12)).for_each(|_| threads.request()),
+            RaceAction::WriteBack => threads.begin(Job::WriteBack(Duration::ZERO)),
+            RaceAction::Compact => threads.begin(Job::Compact),
+            RaceAction::PassTime => {
+                outside.pass(Duration::from_secs(outside.pick(&[3, 3, 200, DAY])))
+            }
+            RaceAction::SetBudget => {
                 store.set_write_budget(outside.pick(&[None, None, Some(0), Some(64 << 10)]))
             }
-            Action::SetDiskFaults => {
+            RaceAction::SetDiskFaults => {
                 let failure_odds = outside.pick(&[0.0, 0.3]);
                 self.disk
                     .set_odds(failure_odds, outside.pick(&[0.0, 0.0, 0.2]));
             }
-            Action::SetLimit => {
+            RaceAction::SetLimit => {
                 let frame_bytes = store.frames().room().frame_bytes;
                 let room = outside.pick(&[6, 12, 24, 1000]) * frame_bytes;
                 let margin = Room::margin_bytes(frame_bytes);
                 store.frames().set_limits(margin + room, None);
             }
-            Action::InstallDictionary if store.dictionaries() < 3 => install(store, &DICTIONARY),
-            Action::InstallDictionary => {}
-            Action::SetAlgorithm => {
+            RaceAction::InstallDictionary if store.dictionaries() < 3 => {
+                install(store, &DICTIONARY)
+            }
+            RaceAction::InstallDictionary => {}
+            RaceAction::SetAlgorithm => {
                 store.set_algorithm(outside.pick(&[Algorithm::Auto, Algorithm::Lz4]))
             }
         }
@@ -205,13 +209,13 @@ impl World<'_> {
 
     fn note_tiers(&mut self, store: &Store) {
         let pages = |kind| store.usage_of(kind).0;
-        let stored: u64 = Kind::ALL.map(pages).iter().sum();
-        self.note("cluster", pages(Kind::Cold) > 0);
+        let stored: u64 = PageKind::ALL.map(pages).iter().sum();
+        self.note("cluster", pages(PageKind::Cold) > 0);
         self.note(
             "duplicate",
             stored * (PAGE as u64) < store.stats().data_bytes,
         );
-        self.note("page on flash", pages(Kind::Flash) > 0);
+        self.note("page on flash", pages(PageKind::Flash) > 0);
         self.note("dictionary", store.dictionaries() > 0);
     }
 
