@@ -256,7 +256,7 @@ pub(super) fn tear_down(
     if let Usage::Mount(directory) = &record.usage {
         // The loop device outlives our device, and would keep our limit on dirty pages.
         if let Ok(limit) = DirtyLimit::open(record.device_number) {
-            limit.set(None);
+            limit.clear();
         }
         for made in directory.ancestors().take(record.made_directories) {
             let _ = fs::remove_dir(made);

@@ -41,7 +41,7 @@ pub trait Runtime: Send + Sync {
     fn has_room_for(&self, bytes: u64) -> bool;
 
     /// Runs after `bytes` were written or discarded, and before the reply.
-    fn note_change(&self, _bytes: u64) {}
+    fn note_change(&self, _: BlockOperation, _bytes: u64) {}
 
     /// Runs before the reply to a write or discard that touched the place of the swap signature, at the end
     /// of the device's first system page.
@@ -149,7 +149,7 @@ impl IoContext {
             }
         };
         if operation != BlockOperation::Read {
-            self.runtime.note_change(length);
+            self.runtime.note_change(operation, length);
             self.look_for_swap_header(offset..offset.saturating_add(length));
         }
         self.recorder.finish(request, started, result);

@@ -26,8 +26,8 @@ pub mod ublk;
 pub use activity::Activity;
 pub use blocking::FLASH_READERS;
 use blocking::{BlockingQueue, Completion};
-use context::{BlockOperation, BlockRequest, IoContext, Mode};
-pub use context::{Export, Runtime};
+pub use context::{BlockOperation, Export, Runtime};
+use context::{BlockRequest, IoContext, Mode};
 pub use frontend::{
     CreatedRoute, Reconnection, Route, RouteFootprint, RouteParameters, Server, Startup, Teardown,
 };

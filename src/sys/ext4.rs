@@ -72,6 +72,24 @@ impl ReservedBlocks {
     }
 }
 
+/// The count of blocks that programs have written and that ext4 has not yet sent to the device.
+pub struct DelayedBlocks(File);
+
+impl DelayedBlocks {
+    pub fn open(device: u64) -> io::Result<Self> {
+        File::open(attribute(device, "delayed_allocation_blocks")?).map(Self)
+    }
+
+    pub fn get(&self) -> io::Result<u64> {
+        let mut text = [0; 24];
+        let length = self.0.read_at(&mut text, 0)?;
+        let count = str::from_utf8(&text[..length])
+            .ok()
+            .and_then(|text| text.trim().parse().ok());
+        count.ok_or(io::ErrorKind::InvalidData.into())
+    }
+}
+
 /// How much of a disk's page cache may be dirty before its writers wait. It needs Linux 6.2.
 pub struct DirtyLimit {
     max_bytes: File,
@@ -89,12 +107,17 @@ impl DirtyLimit {
         })
     }
 
-    /// With `None`, or more than the whole machine's limit, only that one holds.
-    pub fn set(&self, bytes: Option<u64>) {
-        let is_set = bytes.is_some_and(|bytes| set(&self.max_bytes, bytes).is_ok());
-        if !is_set {
-            let _ = set(&self.max_ratio, 100);
+    /// If `bytes` is above the machine's dirty threshold, only the machine's threshold applies.
+    pub fn set(&self, bytes: u64) {
+        match set(&self.max_bytes, bytes) {
+            Ok(()) => _ = set(&self.strict_limit, 1),
+            Err(_) => self.clear(),
         }
-        let _ = set(&self.strict_limit, is_set.into());
+    }
+
+    /// Restores the kernel's default, so that only the machine's threshold applies.
+    pub fn clear(&self) {
+        let _ = set(&self.max_ratio, 100);
+        let _ = set(&self.strict_limit, 0);
     }
 }

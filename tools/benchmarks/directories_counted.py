@@ -35,19 +35,19 @@ def commits(directory: Path) -> Results:
 
 
 def confined(directory: Path) -> Results:
-    """writing and syncing 200 MiB of real pages in a 4 GiB guest, freely and under memory.max=128M"""
-    limits = {"256M": "--limit 256M", "none": ""}
+    """writing and syncing 200 MiB of real pages in a 16 GiB guest, freely and under memory.max=128M"""
+    limits = {"none": "", "1G": "--limit 1G"}
     load = """mount -t cgroup2 none /sys/fs/cgroup 2>/dev/null || true
     echo '+memory +io' >/sys/fs/cgroup/cgroup.subtree_control
     mkdir /sys/fs/cgroup/max /sys/fs/cgroup/128M; echo 128M >/sys/fs/cgroup/128M/memory.max
-    dd if=/dev/vda of=/tmp/pages bs=1M count=200 iflag=direct 2>/dev/null
+    dd if=/dev/vda of=/tmp/pages bs=1M count=200 skip=100 iflag=direct 2>/dev/null
     write() { echo $$ >/sys/fs/cgroup/$1/cgroup.procs; dd if=/tmp/pages of=/mnt/file bs=1M conv=fsync 2>/dev/null; }
     """
     for flags in limits.values():
         for group in ("max", "128M"):
             load += f"denseram create d --attach $route --size 1G --mount /mnt {flags}; timed write {group}\n"
             load += "echo $$ >/sys/fs/cgroup/cgroup.procs; denseram remove d\n"
-    outputs = in_guests(directory, (f"{START}route={route}\n{load}" for route in ROUTES), *PROGRAMS, "--memory", "4096")
+    outputs = in_guests(directory, (f"{START}route={route}\n{load}" for route in ROUTES), *PROGRAMS, "--memory", "16384")
     rows = [
         [route, limit, f"{free:.2f}", f"{held:.2f}", f"{held / free:.2f}"]
         for route, times in zip(ROUTES, map(seconds, outputs), strict=True)

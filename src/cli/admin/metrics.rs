@@ -215,7 +215,7 @@ mod tests {
 
     #[test]
     fn every_metric_is_in_the_manual() {
-        let manual = include_str!("../../../docs/monitoring.md");
+        let manual = include_str!("../../../docs/reference.md");
         let status = Status {
             backing: Some("/flash".into()),
             limit_bytes: Some(1),

@@ -1,40 +1,78 @@
-//! Holding the mounted file system to its [quota](crate::pressure::Quota), by reserving the blocks
-//! for which there is no RAM. It uses sysfs only: a worker that waited for its own file system
-//! could not even die.
+//! Holds the mounted file system to its [quota](crate::pressure::Quota), by reserving the blocks for which
+//! there is no RAM. This code uses only sysfs: a worker that waited for its own file system could not even
+//! be killed.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use super::WorkerState;
+use super::dirty_bound::{DirtyBound, STREAM_GAP};
 use crate::daemon::shared_state::StateField;
 use crate::pressure::tuning::MEASURE_EVERY_WHEN_IDLE;
 use crate::pressure::{Allowance, Quota};
+use crate::serve::BlockOperation;
 use crate::store::PAGE;
 use crate::sys::Unpoisoned;
-use crate::sys::ext4::{DirtyLimit, ReservedBlocks};
+use crate::sys::ext4::{DelayedBlocks, DirtyLimit, ReservedBlocks};
 
-/// What ext4 reserves by itself, so that write-back never lacks a block: this fraction of them, and
-/// at most so many.
-const USUALLY_RESERVED: (u64, u64) = (50, 4096);
+/// By default ext4 reserves 1/50 of its blocks, but at most 4,096, so that write-back never lacks a block.
+const DEFAULT_RESERVE_DIVISOR: u64 = 50;
+const MAX_DEFAULT_RESERVE_BLOCKS: u64 = 4096;
 
 pub struct FreeSpace {
     /// `None` while the file system is not known to be mounted.
     settings: Mutex<Option<Ext4Settings>>,
-    /// Whether it may have been mounted since the last look. Only a write shows that the device
-    /// is still ours.
+    /// Whether the file system may have been mounted since the last check. Only a write shows that the
+    /// device number still belongs to our device.
     may_be_mounted: AtomicBool,
-    /// The bytes that may change before the next update.
+    /// How many more bytes may be written or discarded before the settings must be updated.
     bytes_until_update: AtomicI64,
+    /// The bytes that were written since the last update.
+    written_bytes: AtomicU64,
     /// Whether the serving threads run in real time.
     is_real_time: AtomicBool,
 }
 
 struct Ext4Settings {
     reserved: ReservedBlocks,
-    dirty: Option<DirtyLimit>,
-    /// What was last set there.
-    dirty_bytes: u64,
+    /// `None` before Linux 6.2.
+    dirty: Option<DirtySettings>,
+}
+
+struct DirtySettings {
+    limit: DirtyLimit,
+    delayed: DelayedBlocks,
+    bound: DirtyBound,
+    /// The value that `limit` was last given.
+    limit_bytes: u64,
+}
+
+impl DirtySettings {
+    fn open(device_number: u64) -> std::io::Result<Self> {
+        Ok(Self {
+            limit: DirtyLimit::open(device_number)?,
+            delayed: DelayedBlocks::open(device_number)?,
+            bound: DirtyBound::default(),
+            limit_bytes: 0,
+        })
+    }
+
+    /// Returns true if the cap on dirty data is lifted, and so must be checked again soon.
+    fn update(&mut self, written_bytes: u64, quota_bytes: u64) -> bool {
+        let now = Instant::now();
+        if written_bytes > 0
+            && let Ok(blocks) = self.delayed.get()
+        {
+            self.bound
+                .note_writes(now, written_bytes, blocks * PAGE as u64);
+        }
+        let bytes = self.bound.bytes(now, quota_bytes);
+        if std::mem::replace(&mut self.limit_bytes, bytes) != bytes {
+            self.limit.set(bytes);
+        }
+        self.bound.is_cap_lifted(now)
+    }
 }
 
 impl FreeSpace {
@@ -43,26 +81,34 @@ impl FreeSpace {
             settings: Mutex::default(),
             may_be_mounted: true.into(),
             bytes_until_update: 0.into(),
+            written_bytes: 0.into(),
             is_real_time: false.into(),
         }
     }
 
-    /// A discard gives the file system its blocks back, but may free far less RAM. So the update
-    /// cannot wait for another thread.
-    pub(super) fn note_change(&self, device: &WorkerState, bytes: u64) {
+    /// Runs before the reply to a write or discard. A discard gives the file system its blocks back, but may
+    /// free far less RAM, so the update cannot be left to another thread.
+    pub(super) fn note_change(&self, device: &WorkerState, operation: BlockOperation, bytes: u64) {
+        if operation == BlockOperation::Write {
+            self.written_bytes.fetch_add(bytes, Relaxed);
+        }
         if self.bytes_until_update.fetch_sub(bytes as i64, Relaxed) <= bytes as i64 {
             self.may_be_mounted.store(true, Relaxed);
-            self.update(device);
+            if self.update(device).is_some() {
+                // The maintenance thread makes the later update, through `refresh`.
+                device.store.signals().maintenance.wake();
+            }
         }
     }
 
-    /// For threads that no request waits for. Returns how soon to come again, should none arrive.
+    /// Opens and updates the settings, on a thread that no request waits for. Returns how soon to call again
+    /// if no request arrives.
     pub(super) fn refresh(&self, device: &WorkerState) -> Option<Duration> {
         let number = device.state.get(StateField::FileSystem);
         if number == 0 {
             return None;
         }
-        // Even where ext4 cannot be told of the room, what it has accepted must be stored.
+        // The quota starts even if sysfs is read-only: whatever ext4 has accepted must still be stored.
         if device.store.frames().quota().is_none() {
             *device.store.frames().quota() = Some(Quota::new(device.store.has_flash()));
             device.monitor.update(device);
@@ -72,72 +118,83 @@ impl FreeSpace {
             && self.may_be_mounted.swap(false, Relaxed)
             && let Ok(reserved) = ReservedBlocks::open(number)
         {
-            *self.settings.lock().unpoisoned() = Some(Ext4Settings {
-                reserved,
-                dirty: DirtyLimit::open(number).ok(),
-                dirty_bytes: 0,
-            });
+            // What mkfs wrote is no stream of a program's.
+            self.written_bytes.store(0, Relaxed);
+            let dirty = DirtySettings::open(number).ok();
+            *self.settings.lock().unpoisoned() = Some(Ext4Settings { reserved, dirty });
         }
-        let allowance = self.update(device)?;
-        allowance.follows_machine.then_some(MEASURE_EVERY_WHEN_IDLE)
+        self.update(device)
     }
 
-    /// For a write that would be refused. True if it should try again, as it must once the file
-    /// system exists: that has accepted the write, and could not tell the writer of a failure.
+    /// Handles a write that would be refused. Returns true if the write should be tried again. That is always
+    /// so once the file system exists, because ext4 has accepted the data and could not report a failure.
     pub(super) fn relax_bound(&self, device: &WorkerState) -> bool {
-        let has_relaxed = device
+        let has_quota = device
             .store
             .frames()
             .quota()
             .as_mut()
-            .map(Quota::relax_bound);
-        if has_relaxed.is_some() {
+            .map(Quota::relax_bound)
+            .is_some();
+        if has_quota {
             device.monitor.update(device);
             self.update(device);
         }
-        has_relaxed.is_some()
+        has_quota
     }
 
-    /// A thread that serves I/O cannot start the OOM killer, so it must never be the one that finds no
-    /// page: the writer would wait for it for ever. In real time it gets pages that programs do not.
+    /// Makes the serving threads real-time while writes have no bound. A thread that serves I/O cannot start
+    /// the OOM killer, so if it were the one to find no free page, the writer would wait for it for ever. A
+    /// real-time thread still gets pages when programs get none.
     fn follow_quota(&self, device: &WorkerState, quota: Quota) {
         if self.is_real_time.swap(quota.is_unbounded(), Relaxed) != quota.is_unbounded() {
             device.scheduler.apply(quota.is_unbounded());
         }
     }
 
-    fn update(&self, device: &WorkerState) -> Option<Allowance> {
+    /// Gives the kernel the current settings. Returns how soon they can go stale without any request.
+    fn update(&self, device: &WorkerState) -> Option<Duration> {
         let (store, mut guard) = (&device.store, self.settings.lock().unpoisoned());
         let quota = (*store.frames().quota())?;
         self.follow_quota(device, quota);
         let settings = guard.as_mut()?;
-        // Counted before the room, so that a page that is stored meanwhile errs on the safe side.
+        // Counted before the room, so that a page that is stored in between errs on the safe side.
         let [first, blocks] =
             [StateField::FirstDataBlock, StateField::DataBlocks].map(|it| device.state.get(it));
-        let unused = blocks.saturating_sub(store.pages_from(first as u32));
+        let unused_blocks = blocks.saturating_sub(store.pages_from(first as u32));
         let allowance = quota.allowance(store.frames().room(), store.flash_room());
-        let [sure, overcommitted] =
-            [allowance.free_bytes, allowance.overcommit_bytes].map(|it| it / PAGE as u64);
-        let overcommit_256ths = if settings.dirty.is_some() {
-            allowance.overcommit_256ths
-        } else {
-            0
-        };
-        let lacking = unused.saturating_sub(
-            sure + overcommitted.min(unused).saturating_sub(sure) * overcommit_256ths / 256,
-        );
-        let usual = (blocks / USUALLY_RESERVED.0).min(USUALLY_RESERVED.1);
-        if settings.reserved.set(lacking.max(usual)).is_err() {
+        let offered = offered_blocks(allowance, unused_blocks, settings.dirty.is_some());
+        let default = (blocks / DEFAULT_RESERVE_DIVISOR).min(MAX_DEFAULT_RESERVE_BLOCKS);
+        if settings
+            .reserved
+            .set(unused_blocks.saturating_sub(offered).max(default))
+            .is_err()
+        {
+            // The file system has been unmounted.
             *guard = None;
             self.bytes_until_update.store(0, Relaxed);
             return None;
         }
-        let dirty_bytes = 1 << allowance.dirty_bytes.ilog2();
-        if std::mem::replace(&mut settings.dirty_bytes, dirty_bytes) != dirty_bytes {
-            (settings.dirty.iter()).for_each(|limit| limit.set(Some(dirty_bytes)));
-        }
+        let written_bytes = self.written_bytes.swap(0, Relaxed);
+        let is_cap_lifted = (settings.dirty.as_mut())
+            .is_some_and(|dirty| dirty.update(written_bytes, allowance.dirty_bytes));
         self.bytes_until_update
             .store(allowance.bytes_until_update as i64, Relaxed);
-        Some(allowance)
+        match is_cap_lifted {
+            true => Some(STREAM_GAP),
+            false => allowance.follows_machine.then_some(MEASURE_EVERY_WHEN_IDLE),
+        }
     }
+}
+
+/// How many free blocks programs may take. More than is sure to fit is offered only if dirty data is bounded.
+fn offered_blocks(allowance: Allowance, unused_blocks: u64, has_dirty_bound: bool) -> u64 {
+    let [sure, most] =
+        [allowance.free_bytes, allowance.overcommit_bytes].map(|bytes| bytes / PAGE as u64);
+    let share = if has_dirty_bound {
+        allowance.overcommit_256ths
+    } else {
+        0
+    };
+    sure + most.min(unused_blocks).saturating_sub(sure) * share / 256
 }

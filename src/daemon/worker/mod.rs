@@ -13,6 +13,7 @@
 
 mod background;
 mod control;
+mod dirty_bound;
 mod flash_io;
 mod free_space;
 mod helper;

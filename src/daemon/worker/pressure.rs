@@ -8,7 +8,7 @@ use super::{SERVING_PRIORITY, SUPPORT_PRIORITY, WorkerState};
 use crate::daemon::{may_kill, start_oom_killer};
 use crate::pressure::tuning::POLL_INTERVAL;
 use crate::pressure::{Decision, KillScope};
-use crate::serve::Runtime;
+use crate::serve::{BlockOperation, Runtime};
 
 impl Runtime for WorkerState {
     fn prepare_thread(&self) {
@@ -45,9 +45,9 @@ impl Runtime for WorkerState {
         self.store.frames().room().free_bytes() >= bytes
     }
 
-    fn note_change(&self, bytes: u64) {
+    fn note_change(&self, operation: BlockOperation, bytes: u64) {
         if let Some(free_space) = &self.free_space {
-            free_space.note_change(self, bytes);
+            free_space.note_change(self, operation, bytes);
         }
     }
 
@@ -71,7 +71,8 @@ impl WorkerState {
     }
 
     /// Handles an NBD reply that has `waited` for the kernel to allocate: frees the pages that were held
-    /// back for replies, and starts the OOM killer if the wait goes on.
+    /// back for replies, and starts the OOM killer if the wait goes on. No swap-out can finish before this reply
+    /// does, so nothing else could ever free memory.
     pub(super) fn note_slow_reply(&self, waited: Duration) {
         if let Some(pages) = &self.reply_pages {
             pages.release();
