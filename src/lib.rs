@@ -22,33 +22,15 @@
 //!
 //! The `cli` feature, which is on by default, adds the `denseram` program. Turn it off to build only
 //! the store.
-// Some parts of the store are used only by the program, which needs the `cli` feature.
-#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
+#![warn(missing_docs)]
 
 #[cfg(feature = "cli")]
-mod amount;
-#[cfg(feature = "cli")]
-mod bench;
-#[cfg(feature = "cli")]
 mod cli;
-mod codec;
-#[cfg(feature = "cli")]
-mod config;
-#[cfg(feature = "cli")]
-mod daemon;
-#[cfg(feature = "cli")]
-mod device;
 #[cfg(feature = "cli")]
 mod estimate;
-mod pressure;
-#[cfg(feature = "cli")]
-mod serve;
-mod size;
-mod store;
-mod sys;
 
 #[cfg(feature = "cli")]
 pub use cli::main;
-#[cfg(fuzzing)]
-pub use codec::fuzz::fuzz_codecs;
-pub use store::{Algorithm, Error, Extent, Handle, Maintainer, Next, Options, Stats, Store};
+pub use denseram_store::{
+    Algorithm, Error, Extent, Handle, Maintainer, Next, Options, Stats, Store,
+};

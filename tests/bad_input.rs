@@ -4,7 +4,8 @@ mod common;
 
 use std::fs;
 
-use common::{PROGRAM, Sandbox, clients::tool};
+use common::clients::tool;
+use common::{PROGRAM, Sandbox};
 
 /// What the program says, within 400 MiB of address space and half a minute.
 #[track_caller]

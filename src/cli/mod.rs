@@ -31,7 +31,7 @@ enum Verb {
 fn parse() -> Cli {
     Cli::try_parse().unwrap_or_else(|error| {
         let message = error.to_string();
-        let shortened = crate::config::shortened(&message);
+        let shortened = denseram_config::shortened(&message);
         if !error.use_stderr() || shortened == message {
             error.exit();
         }
@@ -42,10 +42,10 @@ fn parse() -> Cli {
 
 /// Runs the `denseram` command with this process's arguments.
 pub fn main() -> ExitCode {
-    if let Some(status) = crate::daemon::run_if_started_as_one() {
+    if let Some(status) = denseram_device::daemon::run_if_started_as_one() {
         return status;
     }
-    crate::sys::process::expect_children();
+    denseram_linux::process::expect_children();
     let outcome = measure::run_as_alias()
         .or_else(admin::run_as_mount_helper)
         .or_else(admin::run_as_umount_helper)

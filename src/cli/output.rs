@@ -6,8 +6,7 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
 use anyhow::Context;
-
-use crate::config::{printable, shortened};
+use denseram_config::{printable, shortened};
 
 /// Writes a result to standard output. A closed pipe, as when piping into `head`, is not an error.
 pub fn print(text: &str) -> anyhow::Result<()> {

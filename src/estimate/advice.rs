@@ -1,10 +1,10 @@
 //! Turns an estimate into a recommendation: one sentence, and a command to run next.
 
+use denseram_device::amount;
+use denseram_size as size;
 use serde::Serialize;
 
 use super::{Cost, Estimate, EstimatedUse};
-use crate::amount;
-use crate::size;
 
 /// denseram is recommended only if it needs less than this fraction of zram's RAM. A smaller saving is within
 /// the estimate's error, and zram is faster.

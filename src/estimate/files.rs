@@ -9,13 +9,13 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
+use denseram_size as size;
+use denseram_store::PAGE;
 use rustix::fs::{Access, Advice, SeekFrom};
 use rustix::io::Errno;
 
 use super::population::PageSource;
 use super::{Limits, PageListing, counted};
-use crate::size;
-use crate::store::PAGE;
 
 /// The most hard-linked files that are remembered. Any further file is counted once for each of its names.
 const MAX_LINKED_FILES: usize = 400_000;

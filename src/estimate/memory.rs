@@ -13,14 +13,14 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
+use denseram_linux::meminfo::ProcFile;
+use denseram_size::{self as size, GIB, MIB};
+use denseram_store::PAGE;
 use rustix::param::page_size;
 use zerocopy::IntoBytes;
 
 use super::population::PageSource;
 use super::{Limits, PageListing, counted};
-use crate::size::{self, GIB, MIB};
-use crate::store::PAGE;
-use crate::sys::machine::ProcFile;
 
 /// The bits of a `pagemap` entry. Only root sees the frame number.
 const PRESENT: u64 = 1 << 63;

@@ -19,16 +19,16 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use denseram_block::ublk::UblkGeometry;
+use denseram_device::daemon::memory_plan::{Inputs, MemoryPlan};
+use denseram_linux::machine;
+use denseram_size::{self as size, GIB, KIB, MIB};
+use denseram_store::{MAX_SIZE, PAGE};
 use serde::Serialize;
 
 pub use self::advice::Advice;
 use self::population::Population;
 use self::sample::PageSample;
-use crate::daemon::memory_plan::{Inputs, MemoryPlan};
-use crate::serve::ublk::UblkGeometry;
-use crate::size::{self, GIB, KIB, MIB};
-use crate::store::{MAX_SIZE, PAGE};
-use crate::sys::machine;
 
 /// The version of the JSON output. Raise it only for a change that an older reader would misread.
 const FORMAT_VERSION: u32 = 1;

@@ -8,9 +8,8 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use denseram_store::PAGE;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
-
-use crate::store::PAGE;
 
 /// The pages in one run: four clusters, so that recompression sees the same neighbours as on a real device.
 pub const RUN_PAGES: u64 = 32;

@@ -12,6 +12,9 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use denseram_codec::pattern;
+use denseram_size as size;
+use denseram_store::PAGE;
 use rustix::param::page_size;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -20,9 +23,6 @@ use super::memory::ProcessMemory;
 use super::population::{PageSource, Population, RUN_PAGES, RunPiece};
 use super::trial::{TrialStore, with_overhead};
 use super::{EstimateStage, EstimatedUse, Limits, ProgressCallback, files, zram};
-use crate::codec::pattern;
-use crate::size;
-use crate::store::PAGE;
 
 /// The smallest size at which denseram or zram stores a page, in bytes.
 const MIN_OBJECT_BYTES: usize = 32;

@@ -2,11 +2,12 @@
 
 use std::rc::Rc;
 
+use denseram_store::{Options, Store};
+
 use super::advice::Recommendation;
 use super::duplicates::{Duplicates, Sightings};
 use super::population::{PageSource, RUN_PAGES};
 use super::*;
-use crate::store::{Options, Store};
 
 const NEVER: Duration = Duration::from_secs(3600);
 const SMALL: Limits = Limits {

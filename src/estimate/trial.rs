@@ -3,9 +3,12 @@
 use std::io;
 use std::time::{Duration, Instant, SystemTime};
 
+use denseram_size::MIB;
+use denseram_store::{
+    self as store, Handle, Job, Next, Options, PAGE, PageKind, Store, train_dictionary,
+};
+
 use super::{EstimateStage, EstimatedUse, ProgressCallback};
-use crate::size::MIB;
-use crate::store::{self, Handle, Job, Next, Options, PAGE, PageKind, Store, train_dictionary};
 
 /// The space for each run in the store, in bytes. No cluster spans two such windows, so discarding a window
 /// frees exactly the bytes that its run takes.
@@ -145,7 +148,7 @@ impl TrialStore {
                 _ if usage == EstimatedUse::Mount => return Ok(true),
                 Next::Now | Next::Soon => {}
                 Next::After(wait) if hot + warm > 0 => now += wait.max(Duration::from_secs(1)),
-                Next::After(_) | Next::Idle => return Ok(true),
+                _ => return Ok(true),
             }
             let left = (2 * hot + warm) as f64 / (2 * due).max(1) as f64;
             progress(EstimateStage::Recompressing, 1.0 - left);

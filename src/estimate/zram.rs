@@ -4,10 +4,9 @@
 use std::collections::BTreeMap;
 use std::io;
 
+use denseram_codec::zstd::{Compressor, CompressorInput, Effort, Parameters};
+use denseram_size::KIB;
 use rustix::param::page_size;
-
-use crate::codec::zstd::{Compressor, CompressorInput, Effort, Parameters};
-use crate::size::KIB;
 
 /// The zstd level that the kernel uses by default.
 const ZSTD_LEVEL: u8 = 3;

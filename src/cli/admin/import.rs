@@ -4,14 +4,14 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use denseram_config::import::Tool;
+use denseram_config::{self as config, DeviceConfig, DeviceRole, Host};
+use denseram_size::{self as size, MIB};
 use serde_json::json;
 
 use super::selection::this_host;
 use super::{print, print_message};
 use crate::cli::output::note;
-use crate::config::import::Tool;
-use crate::config::{self, DeviceConfig, DeviceRole, Host};
-use crate::size::{self, MIB};
 
 #[derive(clap::Args)]
 pub struct ImportArgs {

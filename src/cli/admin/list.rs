@@ -4,11 +4,11 @@ use std::process::ExitCode;
 
 use anyhow::{Context, bail};
 use clap::ValueEnum;
+use denseram_config::printable;
+use denseram_device::{self as device, Status};
 use unicode_width::UnicodeWidthStr;
 
 use super::{for_each_reporting, print, read_all_once, tables, terse_size};
-use crate::config::printable;
-use crate::device::{self, Status};
 
 #[derive(clap::Args)]
 #[command(after_help = column_help())]

@@ -5,9 +5,10 @@
 use std::fmt::Display;
 use std::process::ExitCode;
 
+use denseram_block::Traffic;
+use denseram_device::{Status, TIERS, TierStatus};
+
 use super::{Reading, print, print_message, read_all_once};
-use crate::device::{Status, TIERS, TierStatus};
-use crate::serve::Traffic;
 
 /// A metric: its name without `denseram_`, its help text, and a function that reads its value. A name that
 /// ends in `_total` is a counter.

@@ -19,11 +19,12 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use denseram_device::{self as device, Status};
+use denseram_size as size;
+
 pub use self::mount_helper::run_as_mount_helper;
 pub use self::umount_helper::run_as_umount_helper;
 use super::output::{print, print_message};
-use crate::device::{self, Status};
-use crate::size;
 
 #[derive(clap::Subcommand)]
 pub enum AdminVerb {

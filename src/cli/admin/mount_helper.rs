@@ -7,12 +7,12 @@ use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
 use clap::Parser;
+use denseram_config::{self as config, DeviceConfig};
+use denseram_device::{self as device, Force, file_system, stable_name};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::selection::this_host;
 use super::{print_message, start, tables};
-use crate::config::{self, DeviceConfig};
-use crate::device::{self, Force, file_system, stable_name};
 
 const PROGRAM: &str = "mount.denseram";
 /// What mount(8) exits with when a mount fails.

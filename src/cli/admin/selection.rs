@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::bail;
-
-use crate::config::{self, DeviceConfig, Host};
-use crate::{device, size};
+use denseram_config::{self as config, DeviceConfig, Host};
+use denseram_device as device;
+use denseram_size as size;
 
 #[derive(clap::Args)]
 pub struct ConfigFile {

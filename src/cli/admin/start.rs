@@ -7,12 +7,12 @@ use std::process::ExitCode;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, bail, ensure};
+use denseram_config::{DeviceConfig, DeviceRole, Owner, printable};
+use denseram_device::{self as device, Changes, Force, Spec, Status, hibernation};
+use denseram_size::{self as size, MIB};
 
 use super::selection::Selection;
 use super::{catch_stop_signals, for_each_reporting, print, print_message, tables};
-use crate::config::{DeviceConfig, DeviceRole, Owner, printable};
-use crate::device::{self, Changes, Force, Spec, Status, hibernation};
-use crate::size::{self, MIB};
 
 #[derive(clap::Args)]
 pub struct StartArgs {
@@ -116,7 +116,7 @@ fn check_present(backing: &Path) -> anyhow::Result<()> {
     if backing.starts_with("/dev") && !backing.exists() {
         bail!("there is no such device");
     }
-    let mounted = tables::mounted();
+    let mounted = denseram_linux::mounts::all()?;
     for wanted in tables::fstab() {
         let directory = wanted
             .directory
@@ -261,7 +261,7 @@ fn join_flagged(flags: &[(&str, bool)]) -> Option<String> {
 }
 
 fn swap_priority(status: &Status) -> Option<i32> {
-    let swaps = tables::swaps(Path::new("/"));
+    let swaps = denseram_linux::swap::areas_under(Path::new("/"));
     swaps
         .iter()
         .find(|swap| swap.path == Path::new(&status.device))

@@ -5,10 +5,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
+use denseram_device::{self as device, Usage};
 
 use super::selection::Selection;
 use super::{for_each_reporting, print, sudo_hint};
-use crate::device::{self, Usage};
 
 const RETRY_EVERY: Duration = Duration::from_millis(250);
 

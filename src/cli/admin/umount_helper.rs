@@ -7,12 +7,12 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, ensure};
+use denseram_device::file_system::umount_helper::PROGRAM;
+use denseram_device::{self as device, Force, Incomplete};
+use denseram_linux::programs;
 
 use super::mount_helper::MOUNT_FAILURE;
 use super::print_message;
-use crate::device::file_system::umount_helper::PROGRAM;
-use crate::device::{self, Force, Incomplete};
-use crate::sys::programs;
 
 /// Runs the helper if this program was invoked as `umount.denseram`. `None` under any other name.
 pub fn run_as_umount_helper() -> Option<anyhow::Result<ExitCode>> {

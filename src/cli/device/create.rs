@@ -6,16 +6,16 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::Context;
+use denseram_device::{
+    self as device, Attach, Backing, DEFAULT_PRIORITY, DEFAULT_SECTOR_BYTES, DEFAULT_SYNC_INTERVAL,
+    FileSystemSpec, Spec, Usage, amount, parse_name,
+};
+use denseram_size as size;
+use denseram_store::Algorithm;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::{BudgetFlag, LimitFlag, parse_algorithm, parse_budget, parse_limit};
-use crate::device::{
-    self, Attach, Backing, DEFAULT_PRIORITY, DEFAULT_SECTOR_BYTES, DEFAULT_SYNC_INTERVAL,
-    FileSystemSpec, Spec, Usage, parse_name,
-};
-use crate::store::Algorithm;
-use crate::{amount, size};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("usage"))]

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use anyhow::bail;
+use denseram_device::{self as device, CheckReport};
+use denseram_size as size;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::DeviceName;
 use crate::cli::output::print;
-use crate::device::{self, CheckReport};
-use crate::size;
 
 #[derive(clap::Args)]
 pub struct WriteBack {

@@ -7,9 +7,10 @@ mod status;
 
 use std::process::ExitCode;
 
+use denseram_device::{self as device, parse_name};
+use denseram_store::Algorithm;
+
 use super::output::{note, print_message};
-use crate::device::{self, parse_name};
-use crate::store::Algorithm;
 
 #[derive(clap::Subcommand)]
 pub enum DeviceVerb {
@@ -126,15 +127,15 @@ fn parse_limit(text: &str) -> Result<LimitFlag, String> {
     }
     Ok(LimitFlag {
         // As for zram, a limit of 0 is no limit.
-        bytes: Some(crate::size::parse(text)?).filter(|&bytes| bytes > 0),
-        formula: crate::amount::formula(text),
+        bytes: Some(denseram_size::parse(text)?).filter(|&bytes| bytes > 0),
+        formula: denseram_device::amount::formula(text),
     })
 }
 
 fn parse_budget(text: &str) -> Result<BudgetFlag, String> {
     match text.strip_suffix("/day").unwrap_or(text) {
         "none" => Ok(BudgetFlag(None)),
-        amount => crate::size::parse(amount).map(|bytes| BudgetFlag(Some(bytes))),
+        amount => denseram_size::parse(amount).map(|bytes| BudgetFlag(Some(bytes))),
     }
 }
 

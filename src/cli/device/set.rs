@@ -1,8 +1,9 @@
 //! `denseram set`: changes the settings of a running device.
 
+use denseram_device::{self as device, Changes};
+use denseram_store::Algorithm;
+
 use super::{BudgetFlag, DeviceName, LimitFlag, parse_algorithm, parse_budget, parse_limit};
-use crate::device::{self, Changes};
-use crate::store::Algorithm;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]

@@ -4,11 +4,11 @@ use std::fmt::Write as _;
 use std::time::{Duration, SystemTime};
 
 use anyhow::ensure;
+use denseram_device::{self as device, PersistStatus, Status, TIERS};
+use denseram_size::format as bytes;
+use denseram_store::PAGE;
 
 use crate::cli::output::{print, print_message};
-use crate::device::{self, PersistStatus, Status, TIERS};
-use crate::size::format as bytes;
-use crate::store::PAGE;
 
 #[derive(clap::Args)]
 pub struct StatusArgs {

@@ -5,11 +5,11 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, FromArgMatches};
+use denseram_bench::bonnie;
+use denseram_bench::report::{Format, render};
 
 use super::bench::{self, InvokedAs};
 use super::{print, report};
-use crate::bench::bonnie;
-use crate::bench::report::{Format, render};
 
 /// Runs the bonnie++ program that this one was invoked as. `None` under any other name.
 pub fn run_as_alias() -> Option<Result<ExitCode>> {

@@ -5,20 +5,20 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::value_parser;
+use denseram_bench::engine::rendezvous::{self, Rendezvous};
+use denseram_bench::engine::{
+    BenchPlan, BenchProgress, Benchmark, BonnieVersion, MAX_WORKERS, Numbers, stop,
+};
+use denseram_bench::import::MAX_RUNS;
+use denseram_bench::phase::Phase;
+use denseram_bench::report::{self, Format};
+use denseram_bench::results::{Results, Run};
+use denseram_bench::{bonnie, machine};
+use denseram_size::{self as size, MIB};
 
 use super::identity::UserAndGroup;
 use super::workload::{Choices, Workload, mebibytes};
 use super::{note, print, usage_error};
-use crate::bench::engine::rendezvous::{self, Rendezvous};
-use crate::bench::engine::{
-    BenchPlan, BenchProgress, Benchmark, BonnieVersion, MAX_WORKERS, Numbers, stop,
-};
-use crate::bench::import::MAX_RUNS;
-use crate::bench::phase::Phase;
-use crate::bench::report::{self, Format};
-use crate::bench::results::{Results, Run};
-use crate::bench::{bonnie, machine};
-use crate::size::{self, MIB};
 
 const DEFAULT_PER_CHARACTER_MIB: u64 = 3;
 /// bonnie++'s exit status when it is interrupted in a data phase.

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use denseram_bench::compare::{CompareTarget, compare};
+use denseram_bench::engine::{Numbers, stop};
+use denseram_bench::report::{self, Format};
+use denseram_size::{self as size, KIB, MIB};
 
 use super::workload::{Choices, Workload};
 use super::{note, print};
-use crate::bench::compare::{CompareTarget, compare};
-use crate::bench::engine::{Numbers, stop};
-use crate::bench::report::{self, Format};
-use crate::size::{self, KIB, MIB};
 
 /// The default size of the large file. bonnie++ uses twice the RAM, but that would not fit on the RAM
 /// devices, and is not needed when the page cache is evicted.
@@ -65,7 +65,12 @@ impl CompareArgs {
             targets.push(CompareTarget::Directory { name, path });
         }
         targets.push(CompareTarget::Denseram);
-        targets.extend(self.zram.then_some(CompareTarget::Zram));
+        targets.extend(self.zram.then_some(CompareTarget::Zram(
+            denseram_bench::compare::Ext4Recipe {
+                make: |device, bytes| denseram_device::file_system::make(device, bytes, bytes, ""),
+                mount_options: denseram_device::file_system::options::OWN_MOUNT_OPTIONS,
+            },
+        )));
         targets.push(CompareTarget::Tmpfs);
 
         stop::catch_signals()?;

@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use denseram_bench::report::aligned;
+use denseram_device as device;
+use denseram_size as size;
 use indicatif::{ProgressBar, ProgressStyle};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 use super::{note, print};
-use crate::bench::report::aligned;
 use crate::estimate::{Estimate, EstimateStage, EstimatedUse, Limits, Subject, counted, estimate};
-use crate::{device, size};
 
 #[derive(clap::Args)]
 pub struct EstimateArgs {

@@ -10,11 +10,10 @@ mod workload;
 
 use std::process::ExitCode;
 
+pub use alias::run_as_alias;
 use anyhow::Result;
 
 use super::output::{note, print, print_message};
-
-pub use alias::run_as_alias;
 
 #[derive(clap::Subcommand)]
 pub enum MeasureVerb {

@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use denseram_bench::import::{self, ImportedResults, MAX_INPUT_BYTES, MAX_RUNS};
+use denseram_bench::report::{self, Format};
+use denseram_bench::results::Results;
+use denseram_config::shortened;
+use denseram_linux::files::open_input;
+use denseram_size as size;
 
 use super::{note, print, usage_error};
-use crate::bench::import::{self, ImportedResults, MAX_INPUT_BYTES, MAX_RUNS};
-use crate::bench::report::{self, Format};
-use crate::bench::results::Results;
-use crate::config::shortened;
-use crate::size;
-use crate::sys::files::open_input;
 
 const MAX_PROBLEMS_SHOWN: usize = 20;
 

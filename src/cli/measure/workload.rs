@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
+use denseram_bench::engine::{BenchPlan, BonnieVersion, Data, LargeFilePlan, MAX_WORKERS, Numbers};
+use denseram_bench::results::{DEFAULT_CHUNK, DEFAULT_SEEKS, FileKind, SmallFiles};
+use denseram_size::{GIB, KIB, MIB};
 
 use super::{note, usage_error};
-use crate::bench::engine::{BenchPlan, BonnieVersion, Data, LargeFilePlan, MAX_WORKERS, Numbers};
-use crate::bench::results::{DEFAULT_CHUNK, DEFAULT_SEEKS, FileKind, SmallFiles};
-use crate::size::{GIB, KIB, MIB};
 
 /// The largest size that `-s` accepts: 1 PiB.
 const MAX_SIZE_MIB: u64 = 1 << 30;
@@ -63,7 +63,7 @@ impl Workload {
         let size = self.size.unwrap_or_default();
         let bytes = size.mib.unwrap_or(choices.default_size_mib) * MIB;
         if size.has_ignored_k {
-            let size = crate::size::format(bytes);
+            let size = denseram_size::format(bytes);
             note(&format!(
                 "Note: -s counts MiB and ignores a k, as in bonnie++, so the file has {size}.\n"
             ));

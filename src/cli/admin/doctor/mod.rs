@@ -8,10 +8,12 @@ mod tuning;
 use std::path::Path;
 use std::process::ExitCode;
 
+use denseram_config::printable;
+use denseram_device as device;
+use denseram_size as size;
+
 use super::selection::ConfigFile;
 use super::{Reading, print, read_all};
-use crate::config::printable;
-use crate::{device, size};
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit status is 1 if any check fails. Warnings do not count.")]

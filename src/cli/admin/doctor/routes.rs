@@ -2,9 +2,10 @@
 
 use std::process::Command;
 
+use denseram_device as device;
+use denseram_linux::{machine, programs};
+
 use super::{Finding, Grade};
-use crate::device;
-use crate::sys::{machine, programs};
 
 /// Which kernel features are available. Each error says how to get the missing feature.
 pub struct KernelSupport {
@@ -28,7 +29,7 @@ impl KernelSupport {
             nbd_device: or_loadable(device::check_nbd_device(), &["nbd"]),
             fuse: or_loadable(device::check_fuse(), &["fuse", "loop"]),
             probe: device::check_probe(),
-            has_real_time: crate::daemon::may_use_real_time(),
+            has_real_time: denseram_swap::scheduling::may_use_real_time(),
         }
     }
 

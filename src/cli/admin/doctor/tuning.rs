@@ -5,13 +5,12 @@
 use std::fs;
 use std::path::Path;
 
+use denseram_device::{DEFAULT_PRIORITY, Status, hibernation};
+use denseram_linux::meminfo::ProcFile;
+use denseram_linux::swap::Area;
+use denseram_size as size;
+
 use super::{Finding, Grade};
-use crate::cli::admin::tables;
-use crate::device::hibernation;
-use crate::device::{DEFAULT_PRIORITY, Status};
-use crate::size;
-use crate::sys::machine::ProcFile;
-use crate::sys::swap::Area;
 
 /// The lowest `vm.swappiness` that gets no warning. At 100 the kernel treats swapping as equal in cost to
 /// rereading a file, and swapping to denseram is cheaper than that.
@@ -99,7 +98,9 @@ fn competing_swap(root: &Path, ours: &[&Status]) -> Vec<Finding> {
         ours.iter()
             .any(|status| swap.path == Path::new(&status.device))
     };
-    let (own, others): (Vec<_>, Vec<_>) = tables::swaps(root).into_iter().partition(is_ours);
+    let (own, others): (Vec<_>, Vec<_>) = denseram_linux::swap::areas_under(root)
+        .into_iter()
+        .partition(is_ours);
     let priority = own
         .iter()
         .map(|swap| swap.priority)

@@ -8,10 +8,12 @@ use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
+use denseram_config::DeviceConfig;
+use denseram_linux::fstab::FstabLine;
+use denseram_linux::systemd::mount_unit;
+
 use crate::cli::admin::selection::DeviceKind;
-use crate::cli::admin::tables::{self, MountEntry};
-use crate::config::DeviceConfig;
-use crate::sys::systemd::mount_unit;
+use crate::cli::admin::tables;
 
 /// Drop-in text that waits for udev, which creates the `/dev` names of plugged-in disks shortly after boot.
 /// The wait ends as soon as udev is idle, so an absent disk adds no delay.
@@ -108,7 +110,7 @@ fn resolved(path: &Path) -> PathBuf {
 }
 
 /// Reads the systemd mount unit for `directory`. `None` if there is no such unit file.
-fn native_unit(directory: &Path) -> Option<MountEntry> {
+fn native_unit(directory: &Path) -> Option<FstabLine> {
     let name = mount_unit(directory);
     let text = UNIT_DIRECTORIES
         .iter()
@@ -120,7 +122,7 @@ fn native_unit(directory: &Path) -> Option<MountEntry> {
             .unwrap_or_default()
             .into()
     };
-    Some(MountEntry {
+    Some(FstabLine {
         source: value("What="),
         directory: directory.into(),
         kind: value("Type="),
@@ -129,7 +131,7 @@ fn native_unit(directory: &Path) -> Option<MountEntry> {
 }
 
 /// True if the service for devices of this `kind` should start after the mount `entry`.
-fn is_awaited(entry: &MountEntry, kind: DeviceKind) -> bool {
+fn is_awaited(entry: &FstabLine, kind: DeviceKind) -> bool {
     let optional = ["nofail", "noauto", "_netdev", "x-systemd.automount"];
     // systemd mounts a tmpfs after swap is on. So swap cannot wait for a tmpfs, or for a mount that may be
     // built on top of one.

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
+use denseram_block::Traffic;
+use denseram_device::Status;
+
 use crate::cli::admin::Reading;
-use crate::device::Status;
-use crate::serve::Traffic;
 
 /// The number of chart points kept for each device: five minutes at the default interval.
 const KEPT_POINTS: usize = 300;

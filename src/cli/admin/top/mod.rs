@@ -5,18 +5,19 @@ mod view;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
+use denseram_device as device;
+use history::Dashboard;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
 use super::{Reading, catch_stop_signals, read_all};
-use crate::device;
-use history::Dashboard;
 
 /// The longest delay before the main loop notices a new reading or a signal.
 const TICK: Duration = Duration::from_millis(100);

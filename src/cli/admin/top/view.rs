@@ -2,8 +2,12 @@
 
 use std::time::Duration;
 
+use denseram_config::printable;
+use denseram_device::{Status, TIERS};
+use denseram_size::{self as size, MIB};
 use ratatui::Frame;
-use ratatui::layout::{Constraint, Constraint::Fill, Constraint::Length, Layout, Rect};
+use ratatui::layout::Constraint::{Fill, Length};
+use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::symbols::Marker;
 use ratatui::text::{Line, Span};
@@ -13,9 +17,6 @@ use ratatui::widgets::{
 
 use super::history::{Dashboard, DeviceHistory, HistoryPoint, traffic};
 use crate::cli::admin::{sudo_hint, terse_size};
-use crate::config::printable;
-use crate::device::{Status, TIERS};
-use crate::size::{self, MIB};
 
 const MIN_COLUMNS: u16 = 74;
 const MIN_ROWS: u16 = 20;
@@ -273,12 +274,12 @@ fn latency(mean: Duration) -> String {
 mod tests {
     use std::time::Instant;
 
+    use denseram_device::TierStatus;
+    use denseram_size::GIB;
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
 
     use super::*;
-    use crate::device::TierStatus;
-    use crate::size::GIB;
 
     fn screen(columns: u16, rows: u16) -> String {
         let status = Status {

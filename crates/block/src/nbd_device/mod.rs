@@ -1,0 +1,357 @@
+//! A block device through the kernel's NBD driver, for kernels without ublk.
+//!
+//! The driver gets one end of a socket pair. The keeper holds our end, so the driver never notices that a
+//! worker has died. A [journal](denseram_linux::journal) in shared memory lets each new worker continue at the
+//! exact byte where the last one stopped. The driver sends a request twice only after it has abandoned the
+//! [`socket`].
+//!
+//! Unlike ublk, a socket makes the kernel allocate a buffer for each message. Swap must reply when there is
+//! no free memory, and a reply that waited for reclaim would deadlock, because reclaim is waiting for the
+//! reply. So swap on this route has these defences:
+//!
+//! - The serving thread must run in real time, since only such a thread gets pages below the min watermark.
+//! - `vm.min_free_kbytes` is raised until those pages suffice (see [`MARGIN`]), and swap-outs in the socket
+//!   may take only a small share of them.
+//! - With CMA, replies are sent in small pieces ([`keep_replies_in_slabs`]), and the worker holds spare pages
+//!   that it frees for a stuck reply.
+//! - If a reply still gets no memory, the worker has a program killed. Otherwise nothing could ever be freed.
+
+mod driver;
+mod server;
+mod socket;
+#[cfg(test)]
+mod tests;
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::{fs, io};
+
+use anyhow::{Context, ensure};
+use denseram_linux::block::SysfsQueue;
+use denseram_linux::memory::SharedMemory;
+use denseram_linux::process::is_hung_up;
+use denseram_linux::zones::RealTimeMargin;
+use denseram_linux::{journal, machine, mounts, programs, retry_briefly};
+use denseram_size::{KIB, MIB};
+use rustix::net::sockopt::set_socket_send_buffer_size;
+use rustix::param::page_size;
+use serde::{Deserialize, Serialize};
+
+use self::driver::Driver;
+use super::frontend::Frontend;
+use super::{
+    CreatedRoute, Reconnection, Route, RouteFootprint, RouteParameters, Server, Startup, Teardown,
+};
+
+/// The version of the journal's layout.
+const JOURNAL_FORMAT: u32 = 1;
+/// The smallest and the largest queue depth. The kernel accepts no depth below 4.
+const DEPTHS: (u64, u64) = (4, 32);
+/// A disk's request buffers take at most 1/512 of RAM.
+const BUFFER_RAM_DIVISOR: u64 = 512;
+/// Any device's request buffers take at most 1/16 of its memory limit.
+const BUFFER_LIMIT_DIVISOR: u64 = 16;
+/// For swap: the bytes below the min watermark that real-time threads must be able to allocate, in addition
+/// to [`MARGIN_PER_PROCESSOR`]. `vm.min_free_kbytes` is raised to provide them. With less, no pages would be
+/// left for replies.
+///
+/// Refilling the store's reserve uses at most half of the total. The other half is for a refill's last batch,
+/// for messages in the socket, and for the pages on the per-CPU free lists.
+const MARGIN: u64 = MIB;
+/// The least bytes to add to [`MARGIN`] for each CPU, which moves free pages to its own list in batches.
+const MARGIN_PER_PROCESSOR: u64 = 512 * KIB;
+/// Swap-outs in the socket may take 1/16 of the pages that only real-time threads can get, so that some of
+/// those pages are left for the replies. The smallest queue usually allows 128 KiB even if 1/16 is less.
+const IN_FLIGHT_MARGIN_DIVISOR: u64 = 16;
+/// How often, in milliseconds, the driver checks a request in flight. It resends a request that went to an
+/// earlier socket. Any other late request is only logged.
+const TIMEOUT_MS: u32 = 5000;
+/// With CMA, the most pieces of replies in the socket at once. One kernel slab holds this many page-sized
+/// objects.
+const PIECES_IN_FLIGHT: usize = 8;
+
+/// Checks that the NBD driver is loaded. An error names the cause and the fix.
+pub fn check() -> anyhow::Result<()> {
+    // Check sysfs first, because asking for the netlink family would load the module.
+    ensure!(fs::exists(driver::IN_SYSFS)?, driver::MISSING);
+    Driver::open().map(drop)
+}
+
+/// Limits the replies that can wait in `socket`, and returns the most bytes of a reply to send at once.
+///
+/// This is for swap on a machine with CMA (memory set aside for contiguous allocations). The kernel cannot
+/// use CMA for socket buffers, but counts free CMA when programs allocate. So programs can use up the other
+/// memory, until even a real-time thread gets no page. A message of a page or more needs a new page each
+/// time, so every reply to a read would block. A shorter message comes from a slab cache, which keeps some
+/// freed objects, so a few short messages at a time need no new page.
+fn keep_replies_in_slabs(socket: BorrowedFd) -> io::Result<usize> {
+    // The kernel doubles the size that we set.
+    set_socket_send_buffer_size(socket, PIECES_IN_FLIGHT * page_size() / 2)?;
+    // Leave a quarter of the page for the kernel's own data in the buffer.
+    Ok(page_size() / 4 * 3)
+}
+
+/// How a device's queue is sized.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct NbdGeometry {
+    depth: usize,
+    request_bytes: usize,
+}
+
+impl NbdGeometry {
+    fn new(wanted: RouteParameters) -> Self {
+        let (longest, bytes) = match wanted.is_swap {
+            true => (
+                32 << 10,
+                (wanted.real_time_margin)() / IN_FLIGHT_MARGIN_DIVISOR,
+            ),
+            false => (128 << 10, denseram_size::total_ram() / BUFFER_RAM_DIVISOR),
+        };
+        let affordable = wanted.limit.unwrap_or(u64::MAX) / BUFFER_LIMIT_DIVISOR;
+        let request_bytes = (1 << (affordable / DEPTHS.0).max(1).ilog2())
+            .min(longest)
+            .max(page_size() as u64);
+        Self {
+            depth: (bytes.min(affordable) / request_bytes).clamp(DEPTHS.0, DEPTHS.1) as usize,
+            request_bytes: request_bytes as usize,
+        }
+    }
+
+    /// The number of journal entries: the queue depth, plus one that receives the next request.
+    fn entries(self) -> usize {
+        self.depth + 1
+    }
+}
+
+/// Our device in the kernel's NBD driver, as saved in the device record.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NbdDevice {
+    index: u32,
+    /// From [`driver::connection`]. Tells this device from a later one with the same index.
+    connection: u64,
+    geometry: NbdGeometry,
+    /// The System V id of the journal.
+    journal: i32,
+    journal_format: u32,
+}
+
+/// Adds a device. Its requests wait until the first server starts. For swap, `secure_margin` must make the
+/// kernel keep the given amount of free memory for real-time threads.
+pub fn create(
+    wanted: RouteParameters,
+    secure_margin: impl Fn(RealTimeMargin) -> anyhow::Result<()>,
+) -> anyhow::Result<CreatedRoute> {
+    programs::load_module("nbd", driver::IN_SYSFS);
+    check()?;
+    ensure!(
+        mounts::has_devtmpfs()?,
+        "/dev will not show a new NBD device; in a container, share the host's /dev"
+    );
+    check_real_time(wanted)?;
+    if wanted.is_swap {
+        secure_margin(margin()).context("swap on an NBD device could deadlock")?;
+    }
+    let geometry = NbdGeometry::new(wanted);
+    let journal = make_journal(geometry, wanted)?;
+    let (fd, index) = socket::connect(|theirs| Driver::open()?.connect(theirs, wanted))?;
+    let device = NbdDevice {
+        index,
+        connection: driver::connection(index)?.context("the new NBD device is gone")?,
+        geometry,
+        journal: journal.id(),
+        journal_format: JOURNAL_FORMAT,
+    };
+    Ok(device.served_through(fd, journal))
+}
+
+/// Refuses swap without real-time scheduling. Only a real-time thread gets pages below the min watermark. An
+/// ordinary thread's reply would wait for reclaim, which is waiting for that reply.
+fn check_real_time(wanted: RouteParameters) -> anyhow::Result<()> {
+    ensure!(
+        !wanted.is_swap || wanted.has_real_time,
+        "swap on an NBD device would deadlock without real-time scheduling, which is refused; grant \
+         CAP_SYS_NICE, or on a kernel with CONFIG_RT_GROUP_SCHED boot with cgroup_disable=cpu"
+    );
+    Ok(())
+}
+
+fn margin() -> RealTimeMargin {
+    RealTimeMargin {
+        fixed: MARGIN,
+        for_processors: MARGIN_PER_PROCESSOR * machine::processors() as u64,
+    }
+}
+
+fn make_journal(geometry: NbdGeometry, wanted: RouteParameters) -> anyhow::Result<SharedMemory> {
+    let journal = journal::create(geometry.entries()).context("cannot make the journal")?;
+    if let (Err(error), true) = (journal.pin(), wanted.is_swap) {
+        return Err(error).context("cannot lock the journal in RAM; swap needs CAP_IPC_LOCK");
+    }
+    Ok(journal)
+}
+
+impl NbdDevice {
+    fn served_through(self, socket: OwnedFd, journal: SharedMemory) -> CreatedRoute {
+        CreatedRoute {
+            fd: socket,
+            address: format!("/dev/nbd{}", self.index),
+            route: Route::NbdDevice(self),
+            publishing: None,
+            journal: Some(journal),
+            warning: None,
+        }
+    }
+
+    /// True if the driver is known to have ended this device. False if that cannot be checked.
+    fn is_gone(&self) -> bool {
+        driver::connection(self.index).is_ok_and(|now| now != Some(self.connection))
+    }
+
+    fn entries(
+        &self,
+        journal: Option<&Arc<SharedMemory>>,
+    ) -> anyhow::Result<Vec<journal::NbdJournalEntry>> {
+        ensure!(
+            self.journal_format == JOURNAL_FORMAT,
+            "the journal has format {}, and this denseram reads only format {JOURNAL_FORMAT}",
+            self.journal_format
+        );
+        let journal = journal.context("the keeper holds no journal")?;
+        #[allow(unsafe_code)]
+        // SAFETY: nothing else touches the journal. A worker starts only one server, and only after the
+        // previous worker has ended. The keeper calls this only between two workers, and keeps no entry.
+        Ok(unsafe { journal::NbdJournalEntry::all_of(journal) })
+    }
+}
+
+impl Frontend for NbdDevice {
+    fn name(&self) -> &'static str {
+        "nbd-device"
+    }
+
+    fn footprint(&self, _: RouteParameters) -> RouteFootprint {
+        let bytes = journal::resident_bytes(self.geometry.entries(), self.geometry.request_bytes);
+        RouteFootprint {
+            threads: 1,
+            buffer_bytes: bytes as u64,
+        }
+    }
+
+    fn journal(&self) -> Option<i32> {
+        Some(self.journal)
+    }
+
+    fn replies_allocate(&self) -> bool {
+        true
+    }
+
+    fn may_lose_fd(&self) -> bool {
+        true
+    }
+
+    fn swap_margin(&self) -> Option<RealTimeMargin> {
+        Some(margin())
+    }
+
+    /// The old socket and journal ended with the processes. So the new keeper gets a new journal and a socket
+    /// that has already hung up, which makes it [reconnect](Self::reconnect).
+    fn reopen(&self, wanted: RouteParameters) -> anyhow::Result<Option<CreatedRoute>> {
+        if self.is_gone() {
+            return Ok(None);
+        }
+        check_real_time(wanted)?;
+        let geometry = NbdGeometry::new(wanted);
+        let (journal, (hung_up, _)) = (make_journal(geometry, wanted)?, UnixStream::pair()?);
+        let device = Self {
+            geometry,
+            journal: journal.id(),
+            journal_format: JOURNAL_FORMAT,
+            ..*self
+        };
+        Ok(Some(device.served_through(hung_up.into(), journal)))
+    }
+
+    /// If the driver has abandoned the socket, empties the journal and gives the driver a new socket.
+    fn reconnect(&self, reconnection: Reconnection) -> anyhow::Result<Option<OwnedFd>> {
+        if !is_hung_up(reconnection.fd) {
+            return Ok(None);
+        }
+        socket::let_receiver_end();
+        if self.is_gone() {
+            return Ok(None);
+        }
+        // The driver will resend these requests on the new socket. The old copies must never be executed: an
+        // old write could land after a newer one.
+        for mut entry in self.entries(reconnection.journal)? {
+            entry.free();
+        }
+        let give = |theirs: BorrowedFd<'_>| {
+            Driver::open()?.reconnect(self.index, reconnection.name, theirs)
+        };
+        socket::connect(give).map(|(ours, ())| Some(ours))
+    }
+
+    fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn Server>> {
+        let entries = self.entries(startup.journal)?;
+        let (socket, usual) = (startup.fd, self.geometry.request_bytes);
+        let piece = match startup.lacks_reply_pages {
+            true => keep_replies_in_slabs(socket.as_fd())?,
+            false => usize::MAX,
+        };
+        let is_gone = is_hung_up(socket.as_fd()) && self.is_gone();
+        let when_lost = move || {
+            if !is_gone {
+                (startup.restart)();
+            }
+        };
+        server::start(
+            &startup.export,
+            socket,
+            entries,
+            usual,
+            piece,
+            startup.before_serving,
+            when_lost,
+        )?;
+        Ok(Box::new(server::NbdDeviceServer))
+    }
+
+    fn publish(&self, _: RouteParameters, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {
+        let queue = SysfsQueue::of(format!("nbd{}", self.index));
+        queue
+            .set_scheduler("none", self.geometry.depth)
+            .and_then(|()| queue.set("max_sectors_kb", self.geometry.request_bytes >> 10))
+            .and_then(|()| queue.set("io_timeout", TIMEOUT_MS))
+            .context("cannot tune the NBD device's queue")?;
+        Ok(None)
+    }
+
+    fn tear_down(&self, teardown: &Teardown) -> anyhow::Result<()> {
+        let connection =
+            driver::connection(self.index).with_context(|| teardown.usage_unknown())?;
+        if connection == Some(self.connection) {
+            let driver = Driver::open().with_context(|| teardown.usage_unknown())?;
+            let disconnect = || {
+                driver
+                    .disconnect(self.index)
+                    .context("cannot disconnect the NBD device")
+            };
+            if teardown.has_data {
+                let _udev_lock = teardown.release_unless_open()?;
+                disconnect()?;
+            } else {
+                // Disconnect first: without a server, unmounting would wait for ever.
+                disconnect()?;
+                (teardown.release)()?;
+            }
+            // The driver deletes the device in the background, once udev has closed it.
+            let _ = retry_briefly(|| {
+                (!driver::sysfs_directory(self.index).exists())
+                    .then_some(())
+                    .ok_or(())
+            });
+        }
+        (teardown.end_processes)()
+    }
+}

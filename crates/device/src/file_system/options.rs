@@ -1,0 +1,180 @@
+//! How ext4 is made and mounted: our options, and the user's on top of them.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use denseram_size::GIB;
+use denseram_store::PAGE;
+use rustix::fs::StatVfsMountFlags as Restricted;
+use rustix::mount::{MountAttrFlags as Flags, MountFlags};
+
+/// A journal would protect against a crash that the data does not survive anyway. The tables lie
+/// at the start, where the worker tells them from files, and are written only when used.
+const MKFS: &str = "-q -F -b 4096 -I 256 -m 0 -O ^has_journal,resize_inode";
+const MKFS_EXTENDED: &str = "nodiscard,lazy_itable_init=1,packed_meta_blocks=1";
+/// Up to this size there is an inode for every block, and above it for every fourth.
+const MANY_INODES_UP_TO: u64 = 16 * GIB;
+/// `discard` gives a deleted file's RAM back. The other three save work that only a real disk needs:
+/// zeroing inode tables, flushing a cache, and marking new blocks as written in a second step.
+pub const OWN_MOUNT_OPTIONS: &str = "discard,noinit_itable,nobarrier,dioread_lock";
+
+/// The options of the mount itself, each with the flags that it clears and sets.
+const FLAGS: [(&str, Flags, Flags); 18] = {
+    const NONE: Flags = Flags::empty();
+    const ATIME: Flags = Flags::MOUNT_ATTR__ATIME;
+    const NODEV: Flags = Flags::MOUNT_ATTR_NODEV;
+    const NOSUID: Flags = Flags::MOUNT_ATTR_NOSUID;
+    const NOEXEC: Flags = Flags::MOUNT_ATTR_NOEXEC;
+    const UNTRUSTED: Flags = NODEV.union(NOSUID).union(NOEXEC);
+    [
+        ("defaults", NONE, NONE),
+        ("user", NONE, UNTRUSTED),
+        ("users", NONE, UNTRUSTED),
+        ("owner", NONE, NODEV.union(NOSUID)),
+        ("group", NONE, NODEV.union(NOSUID)),
+        ("dev", NODEV, NONE),
+        ("nodev", NONE, NODEV),
+        ("suid", NOSUID, NONE),
+        ("nosuid", NONE, NOSUID),
+        ("exec", NOEXEC, NONE),
+        ("noexec", NONE, NOEXEC),
+        ("atime", ATIME, NONE),
+        ("relatime", ATIME, NONE),
+        ("noatime", ATIME, Flags::MOUNT_ATTR_NOATIME),
+        ("strictatime", ATIME, Flags::MOUNT_ATTR_STRICTATIME),
+        ("diratime", Flags::MOUNT_ATTR_NODIRATIME, NONE),
+        ("nodiratime", NONE, Flags::MOUNT_ATTR_NODIRATIME),
+        ("nosymfollow", NONE, Flags::MOUNT_ATTR_NOSYMFOLLOW),
+    ]
+};
+
+fn split(options: &str) -> impl Iterator<Item = &str> {
+    let options = options.split(',').map(str::trim);
+    options.filter(|option| !option.is_empty())
+}
+
+/// Accepts options as mount(8) takes them. The kernel judges the rest when it mounts.
+pub fn check_mount_options(text: &str) -> Result<String, String> {
+    for option in split(text) {
+        let why = match option {
+            "nodiscard" => "deleting a file would give no RAM back",
+            "ro" => "the disk starts empty; remount it read-only once it is filled",
+            _ if option.contains(char::is_whitespace) => "options are separated by commas",
+            _ => continue,
+        };
+        return Err(format!("{option:?} cannot be used: {why}"));
+    }
+    Ok(text.into())
+}
+
+/// The mount's flags, and the options that are for the file system.
+pub fn for_mount(options: &str) -> (Flags, Vec<&str>) {
+    // `defaults` takes back our own restrictions, and none that was asked for.
+    let mut flags = match split(options).any(|option| option == "defaults") {
+        true => Flags::MOUNT_ATTR_NOATIME,
+        false => Flags::MOUNT_ATTR_NOATIME | Flags::MOUNT_ATTR_NODEV | Flags::MOUNT_ATTR_NOSUID,
+    };
+    let mut others = Vec::new();
+    for option in split(OWN_MOUNT_OPTIONS).chain(split(options)) {
+        match FLAGS.iter().find(|(name, ..)| *name == option) {
+            Some(&(_, cleared, set)) => flags = flags.difference(cleared) | set,
+            None if is_for_fstab(option) => {}
+            None => others.push(option),
+        }
+    }
+    (flags, others)
+}
+
+/// The same with the flags of the older system call.
+pub fn for_remount(options: &str, is_read_only: bool) -> (MountFlags, Vec<&str>) {
+    let (flags, others) = for_mount(options);
+    let pairs = [
+        (Flags::MOUNT_ATTR_NODEV, MountFlags::NODEV),
+        (Flags::MOUNT_ATTR_NOSUID, MountFlags::NOSUID),
+        (Flags::MOUNT_ATTR_NOEXEC, MountFlags::NOEXEC),
+        (Flags::MOUNT_ATTR_NOATIME, MountFlags::NOATIME),
+        (Flags::MOUNT_ATTR_STRICTATIME, MountFlags::STRICTATIME),
+        (Flags::MOUNT_ATTR_NODIRATIME, MountFlags::NODIRATIME),
+        (Flags::MOUNT_ATTR_NOSYMFOLLOW, MountFlags::NOSYMFOLLOW),
+    ];
+    let old = pairs
+        .into_iter()
+        .filter(|&(new, _)| flags.contains(new))
+        .map(|(_, old)| old);
+    (
+        old.chain([MountFlags::RELATIME])
+            .chain(is_read_only.then_some(MountFlags::RDONLY))
+            .collect(),
+        others,
+    )
+}
+
+/// A kept directory's options: the restrictions of the mount that `directory` is on, and then the user's.
+pub fn within(directory: &OwnedFd, options: &str) -> io::Result<String> {
+    let flags = rustix::fs::fstatvfs(directory)?.f_flag;
+    let restrictions = [
+        (Restricted::NOEXEC, "noexec"),
+        (Restricted::NOSUID, "nosuid"),
+        (Restricted::NODEV, "nodev"),
+    ];
+    let inherited = restrictions
+        .into_iter()
+        .filter(|&(flag, _)| flags.contains(flag));
+    Ok(Vec::from_iter(inherited.map(|(_, name)| name).chain(split(options))).join(","))
+}
+
+fn is_for_fstab(option: &str) -> bool {
+    [
+        "auto",
+        "noauto",
+        "nofail",
+        "nouser",
+        "_netdev",
+        "silent",
+        "loud",
+        "iversion",
+        "noiversion",
+    ]
+    .contains(&option)
+        || ["x-", "X-", "comment=", "user=", "helper="]
+            .iter()
+            .any(|start| option.starts_with(start))
+}
+
+/// Accepts arguments for mkfs.ext4, quoted as for a shell.
+pub fn check_mkfs_options(text: &str) -> Result<String, String> {
+    let words = shlex::split(text).ok_or("a quote is not closed")?;
+    let mut features = words
+        .iter()
+        .flat_map(|word| split(word.trim_start_matches("-O")));
+    match features.any(|feature| feature == "bigalloc") {
+        true => Err("bigalloc cannot be used: free space is counted in blocks of 4 KiB".into()),
+        false => Ok(text.into()),
+    }
+}
+
+/// mkfs.ext4's options for `size` bytes that may grow to the `largest`. A later one overrides an earlier.
+pub fn for_mkfs(size: u64, largest: u64, options: &str) -> Vec<String> {
+    let bytes_per_inode = if size <= MANY_INODES_UP_TO {
+        4096
+    } else {
+        16384
+    };
+    let own = format!("{MKFS} -i {bytes_per_inode}");
+    let mut arguments = Vec::from_iter(own.split(' ').map(String::from));
+    // Only the last -E counts, so they are joined.
+    let mut extended = String::from(MKFS_EXTENDED);
+    if largest > size {
+        extended += &format!(",resize={}", largest / PAGE as u64);
+    }
+    let mut words = shlex::split(options).unwrap_or_default().into_iter();
+    while let Some(word) = words.next() {
+        match word.strip_prefix("-E") {
+            Some("") => extended.extend(words.next().map(|list| format!(",{list}"))),
+            Some(list) => extended += &format!(",{list}"),
+            None => arguments.push(word),
+        }
+    }
+    arguments.extend(["-E".into(), extended]);
+    arguments
+}

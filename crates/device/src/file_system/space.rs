@@ -1,0 +1,56 @@
+//! How full a mounted disk is.
+
+use denseram_size::{self as size, MIB};
+
+use super::open_mounts;
+use crate::daemon::record::Record;
+use crate::{SpaceStatus, Status};
+
+/// A disk is nearly full with under this fraction of its room left, or with these bytes if the machine is short.
+const NEARLY_FULL: u64 = 10;
+const NEARLY_NOTHING: u64 = 8 * MIB;
+
+/// How full it is, if it is mounted where it was at first.
+pub fn space(record: &Record) -> Option<SpaceStatus> {
+    let (_, top) = open_mounts(record).into_iter().next()?;
+    let facts = rustix::fs::fstatvfs(top).ok()?;
+    Some(SpaceStatus {
+        used_bytes: (facts.f_blocks - facts.f_bfree) * facts.f_frsize,
+        available_bytes: facts.f_bavail * facts.f_frsize,
+        inodes: facts.f_files,
+        available_inodes: facts.f_favail,
+    })
+}
+
+/// Warns of a disk that is nearly full.
+pub fn space_warning(status: &Status) -> Option<String> {
+    let space = status.space?;
+    let (capacity, name) = (
+        status
+            .size_bytes
+            .min(status.limit_bytes.unwrap_or(u64::MAX)),
+        &status.name,
+    );
+    if space.available_inodes < space.inodes / NEARLY_FULL {
+        return Some(format!(
+            "it has only {} of its {} inodes left; delete files, or create it anew with a larger size",
+            space.available_inodes, space.inodes
+        ));
+    }
+    let cause = match status.limit_bytes {
+        _ if space.used_bytes > status.size_bytes / 4 * 3 => {
+            format!("raise its size with `denseram set {name} --size`")
+        }
+        Some(limit) if status.memory_bytes > limit / 2 => {
+            format!("raise its limit with `denseram set {name} --limit`")
+        }
+        _ if space.available_bytes < NEARLY_NOTHING => "free some of the machine's RAM".into(),
+        _ => return None,
+    };
+    (space.available_bytes < capacity / NEARLY_FULL).then(|| {
+        format!(
+            "it is nearly full, with {} left; delete files, or {cause}",
+            size::format(space.available_bytes)
+        )
+    })
+}

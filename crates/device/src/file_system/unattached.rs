@@ -1,0 +1,114 @@
+//! The kernel's calls that mount ext4, with the user's options.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use anyhow::{Context, anyhow};
+use rustix::fs::{CWD, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, MoveMountFlags, OpenTreeFlags};
+
+use super::options;
+use crate::client;
+use crate::daemon::record::Record;
+
+fn open_context() -> anyhow::Result<OwnedFd> {
+    mount::fsopen("ext4", FsOpenFlags::FSOPEN_CLOEXEC).map_err(|errno| match errno {
+        Errno::NODEV => anyhow!("the kernel has no ext4; run `modprobe ext4`"),
+        errno => anyhow!(errno).context("cannot mount"),
+    })
+}
+
+fn set_option(context: &OwnedFd, option: &str) -> anyhow::Result<()> {
+    let set = match option.split_once('=') {
+        Some((key, value)) => mount::fsconfig_set_string(context, key, value.trim_matches('"')),
+        None => mount::fsconfig_set_flag(context, option),
+    };
+    set.map_err(|_| anyhow!("neither denseram nor ext4 takes the option {option:?}; see denseram.toml(5) and ext4(5)"))
+}
+
+/// Has the kernel judge mount options, as it can from Linux 5.17. If it `is_sloppy`, the wrong ones are left out.
+pub fn known_options(options: &str, is_sloppy: bool) -> anyhow::Result<String> {
+    let (context, mut known) = (open_context()?, Vec::new());
+    for option in options.split(',') {
+        match options::for_mount(option)
+            .1
+            .into_iter()
+            .try_for_each(|it| set_option(&context, it))
+        {
+            Ok(()) => known.push(option),
+            Err(_) if is_sloppy => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(known.join(","))
+}
+
+/// Changes the options of a device's mount on `directory`.
+pub fn remount(
+    name: &str,
+    directory: &Path,
+    options: &str,
+    is_read_only: bool,
+) -> anyhow::Result<()> {
+    let (entry, _command) = client::lock(name)?;
+    let mut record = client::load(&entry)?;
+    record.mount.options = match &record.kept {
+        Some(kept) => options::within(&denseram_dirsync::open_underneath(kept)?, options)?,
+        None => options.into(),
+    };
+    let (flags, own) = options::for_remount(&record.mount.options, is_read_only);
+    mount::mount_remount(directory, flags, own.join(","))
+        .context("cannot remount it; `dmesg` may say why")?;
+    entry.save(&record)
+}
+
+/// A device's file system, mounted on no directory. If it is mounted elsewhere too, the two are one.
+pub struct Unattached(OwnedFd);
+
+impl Unattached {
+    pub fn new(record: &Record) -> anyhow::Result<Self> {
+        // The kernel refuses to change whether a mounted file system is read-only.
+        Self::with(record, None).or_else(|error| match error.downcast_ref() {
+            Some(&Errno::BUSY) => Self::with(record, Some("ro")),
+            _ => Err(error),
+        })
+    }
+
+    fn with(record: &Record, more: Option<&str>) -> anyhow::Result<Self> {
+        let context = open_context()?;
+        mount::fsconfig_set_string(&context, "source", &record.device)?;
+        let (flags, options) = options::for_mount(&record.mount.options);
+        options
+            .into_iter()
+            .chain(more)
+            .try_for_each(|option| set_option(&context, option))?;
+        mount::fsconfig_create(&context)
+            .and_then(|()| mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags))
+            .map(Self)
+            .context("cannot mount the file system; `dmesg` says why")
+    }
+
+    /// A bind mount of `source`, with the mounts below it.
+    pub fn bind(source: &Path) -> anyhow::Result<Self> {
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE
+            | OpenTreeFlags::OPEN_TREE_CLOEXEC
+            | OpenTreeFlags::AT_RECURSIVE
+            | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
+        let tree = mount::open_tree(CWD, source, flags);
+        tree.map(Self)
+            .with_context(|| format!("cannot bind {}", source.display()))
+    }
+
+    /// Opens its top directory, which keeps it mounted.
+    pub fn open(&self) -> std::io::Result<OwnedFd> {
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        Ok(rustix::fs::openat(&self.0, ".", flags, Mode::empty())?)
+    }
+
+    pub fn attach(self, directory: &Path) -> anyhow::Result<()> {
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
+        mount::move_mount(&self.0, "", CWD, directory, flags)
+            .with_context(|| format!("cannot mount on {}", directory.display()))
+    }
+}

@@ -1,0 +1,58 @@
+//! Creates, runs, recovers and removes a device.
+//!
+//! [`daemon`] is what runs inside a device: its keeper and its worker. All other modules are what commands do to a
+//! device from outside.
+
+pub mod amount;
+mod backing;
+mod cgroup;
+mod checks;
+mod client;
+mod create;
+pub mod daemon;
+pub mod file_system;
+pub mod hibernation;
+mod launch;
+mod persist;
+mod recover;
+mod recovery_unit;
+mod release;
+mod remove;
+mod revive;
+mod route;
+mod signatures;
+mod spec;
+pub mod stable_name;
+mod swap_area;
+mod swap_by_hand;
+mod swap_share;
+mod sysctls;
+
+pub use checks::{
+    check_address, check_any_limit, check_backing_size, check_size, parse_interval,
+    parse_pass_through, parse_sector_size, parse_size,
+};
+pub use client::{
+    check, check_resize, compact, ensure_served, mounted_on, names, set, status, upgrade, usage,
+    wait_until_gone, write_back,
+};
+pub use create::create;
+pub use denseram_block::ublk::check_io_uring;
+pub use denseram_dirsync::Incomplete;
+pub use denseram_swap::probe::check as check_probe;
+pub use file_system::options::{check_mkfs_options, check_mount_options};
+pub use persist::{count_unsynced, sync};
+pub use recover::recover;
+pub use release::unmount_passed;
+pub use remove::{Force, end, remove, remove_once_unmounted, remove_once_unused};
+pub use revive::{orphaned_regions, revive, status_while_dead};
+pub use route::{check_fuse, check_nbd_device, check_ublk};
+pub use spec::{
+    Attach, Backing, DEFAULT_MOUNT_SIZE, DEFAULT_PRIORITY, DEFAULT_SECTOR_BYTES,
+    DEFAULT_SYNC_INTERVAL, FileSystemSpec, Spec, default_swap_size,
+};
+
+pub use crate::daemon::protocol::{Changes, CheckReport};
+pub use crate::daemon::record::Usage;
+pub use crate::daemon::registry::{lock_names, names as recorded_names, parse_name};
+pub use crate::daemon::status::{PersistStatus, SpaceStatus, Status, TIERS, TierStatus};

@@ -1,0 +1,357 @@
+//! The journal in the directory underneath, which makes a sync all or nothing. It holds [`Step`]s.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, bail, ensure};
+use denseram_linux::runtime_files::RuntimeFiles;
+use rustix::fs::{self, AtFlags, Mode, OFlags};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::format_1;
+use super::history::Notes;
+use super::index::Index;
+use super::inode::Attributes;
+use super::steps::{Replay, Step};
+use super::tree::{JOURNAL_DIRECTORY, Root, join, names_in, remove_all};
+use super::underneath::Disk;
+
+const MAGIC: u64 = u64::from_le_bytes(*b"DRAMSYNC");
+const VERSION: u64 = 2;
+/// The magic, the version, the sync's number, and the length and hash of what follows.
+const HEADER_BYTES: usize = 5 * size_of::<u64>();
+/// Each record starts a block, so that a torn write cannot harm the one before.
+const BLOCK: usize = 4096;
+/// The file keeps this size, so that a small record needs no space and changes no metadata.
+const USUAL_BYTES: usize = 4 * BLOCK;
+/// Steps are written once there are this many bytes of them.
+const RECORD_BYTES: usize = 256 << 10;
+const LOG: &str = "journal";
+/// Holds the data of [patches](Step::Patch).
+pub const PATCHES: &str = "patches";
+
+pub struct Journal<'a> {
+    disk: &'a Disk,
+    files: &'a RuntimeFiles,
+    /// Its directory, where inodes wait in *slots*, under names that start with a digit.
+    pub slots: OwnedFd,
+    log: File,
+    number: u64,
+    /// Where the bodies of this sync's records are.
+    records: Vec<Range<u64>>,
+    unwritten: Vec<u8>,
+    is_durable: bool,
+    patches: Option<File>,
+}
+
+impl<'a> Journal<'a> {
+    /// Opens the journal, which is made if need be, and settles the sync that it has, if any.
+    pub fn open(
+        disk: &'a Disk,
+        files: &'a RuntimeFiles,
+        notes: &mut Notes,
+    ) -> anyhow::Result<Self> {
+        let root = &disk.root;
+        let made = keeping_times(root, || fs::mkdirat(&root.0, JOURNAL_DIRECTORY, Mode::RWXU));
+        let slots = match made {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+            _ => root.open(
+                JOURNAL_DIRECTORY.as_ref(),
+                OFlags::DIRECTORY | OFlags::NOATIME,
+            ),
+        };
+        let slots = slots.with_context(|| format!("cannot make {JOURNAL_DIRECTORY}"))?;
+        check_ours(&slots)?;
+        let flags = OFlags::CREATE | OFlags::RDWR | OFlags::NOFOLLOW | OFlags::NOATIME;
+        let log = fs::openat(
+            &slots,
+            LOG,
+            flags | OFlags::CLOEXEC,
+            Mode::RUSR | Mode::WUSR,
+        );
+        let log = File::from(log.context("cannot open the journal")?);
+        log.lock()?;
+        if log.metadata()?.len() == 0 {
+            let made = log.write_all_at(&[0; USUAL_BYTES], 0);
+            made.and_then(|()| log.sync_all())
+                .and_then(|()| Ok(fs::fsync(&slots).and(fs::fsync(&root.0))?))
+                .context("cannot make the journal")?;
+        }
+        let mut journal = Self {
+            disk,
+            files,
+            slots,
+            log,
+            number: 0,
+            records: Vec::new(),
+            unwritten: Vec::new(),
+            is_durable: true,
+            patches: None,
+        };
+        journal.settle(true, notes).with_context(|| {
+            format!(
+                "an interrupted sync cannot be settled. Mend the cause; or to take the files as \
+                 they are, move {JOURNAL_DIRECTORY} away, since some may be in there"
+            )
+        })?;
+        Ok(journal)
+    }
+
+    pub fn exists(disk: &Disk) -> bool {
+        disk.root.find(JOURNAL_DIRECTORY.as_ref()).is_ok()
+    }
+
+    /// Whether it holds a sync that was interrupted. This works on a read-only disk too.
+    pub fn is_in_use(disk: &Disk) -> bool {
+        let (log, mut start) = (disk.root.file(&Self::beside(LOG), OFlags::RDONLY), [0; 8]);
+        log.and_then(|log| log.read_exact_at(&mut start, 0)).is_ok() && start == MAGIC.to_le_bytes()
+    }
+
+    /// The path of a file beside the journal.
+    pub fn beside(name: &str) -> OsString {
+        join(JOURNAL_DIRECTORY.as_ref(), name)
+    }
+
+    /// It is on the disk after the next [`sync`](Self::sync) at the latest.
+    pub fn add(&mut self, step: &Step) -> anyhow::Result<()> {
+        self.unwritten = postcard::to_extend(step, std::mem::take(&mut self.unwritten))?;
+        self.is_durable = false;
+        match self.unwritten.len() {
+            ..RECORD_BYTES => Ok(()),
+            _ => self.write_record(),
+        }
+    }
+
+    pub fn sync(&mut self) -> anyhow::Result<()> {
+        if !self.unwritten.is_empty() {
+            self.write_record()?;
+        }
+        if !self.is_durable {
+            self.log.sync_data().context("cannot write the journal")?;
+            self.is_durable = true;
+        }
+        Ok(())
+    }
+
+    fn write_record(&mut self) -> anyhow::Result<()> {
+        let body = std::mem::take(&mut self.unwritten);
+        let hash = xxh3_64_with_seed(&body, self.number);
+        let header = [MAGIC, VERSION, self.number, body.len() as u64, hash];
+        let mut bytes = [header.map(u64::to_le_bytes).as_flattened(), &body].concat();
+        bytes.resize(bytes.len().next_multiple_of(BLOCK), 0);
+        let start = self.end();
+        self.log
+            .write_all_at(&bytes, start)
+            .context("cannot write the journal")?;
+        let start = start + HEADER_BYTES as u64;
+        self.records.push(start..start + body.len() as u64);
+        Ok(())
+    }
+
+    fn end(&self) -> u64 {
+        (self.records.last()).map_or(0, |body| body.end.next_multiple_of(BLOCK as u64))
+    }
+
+    /// Keeps data for a patch.
+    pub fn keep(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
+        let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
+        let file = match &mut self.patches {
+            Some(file) => file,
+            none => none.insert(fs::openat(&self.slots, PATCHES, flags, Mode::RUSR)?.into()),
+        };
+        file.write_all_at(data, offset)
+    }
+
+    /// Takes the steps that were added. Once its commit record is on the disk, the sync counts.
+    pub fn commit(&mut self, has_detaches: bool, notes: &mut Notes) -> anyhow::Result<()> {
+        self.patches
+            .take()
+            .map(|file| self.disk.close(file))
+            .transpose()?;
+        let mut replay = Replay::new(self.disk, &self.slots, notes)?;
+        if has_detaches {
+            self.sync()?;
+            // Files are missing from the tree from here on, so the slow part comes first.
+            self.disk.flush()?;
+            self.each_step(false, |step| replay.detach(step))?;
+        }
+        self.disk.flush()?;
+        self.add(&Step::Commit)?;
+        self.sync()?;
+        self.finish(replay)
+    }
+
+    fn finish(&mut self, mut replay: Replay) -> anyhow::Result<()> {
+        Index::promote(self.files, true)?;
+        self.each_step(false, |step| replay.redo(step))?;
+        replay.flush()?;
+        self.clear()
+    }
+
+    /// Finishes a sync that has its commit record, and undoes one that has not. If it `is_old`, others
+    /// may have written to the files since.
+    pub fn settle(&mut self, is_old: bool, notes: &mut Notes) -> anyhow::Result<()> {
+        let version = self.find_records()?;
+        // Whoever wrote the last record may have died, or failed, before it reached the disk.
+        for body in &self.records {
+            let whole = body.start - HEADER_BYTES as u64..body.end;
+            self.log.write_all_at(&self.read(&whole)?, whole.start)?;
+        }
+        self.is_durable = self.records.is_empty();
+        self.unwritten.clear();
+        self.sync()?;
+        let mut replay = Replay::new(self.disk, &self.slots, notes)?;
+        if version == u64::from(format_1::VERSION) {
+            let bodies = self.records.iter().map(|body| self.read(body));
+            format_1::settle(
+                &bodies.collect::<io::Result<Vec<_>>>()?,
+                self.disk,
+                &mut replay,
+            )?;
+            return self.disk.flush().and_then(|()| self.clear());
+        }
+        let mut is_committed = false;
+        if is_old {
+            replay.be_wary();
+        }
+        self.each_step(false, |step| {
+            is_committed = matches!(step, Step::Commit);
+            replay.learn(step);
+            Ok(())
+        })?;
+        if is_committed {
+            return self.finish(replay);
+        }
+        Index::promote(self.files, false)?;
+        self.each_step(true, |step| replay.undo(step))?;
+        replay.flush()?;
+        self.clear()
+    }
+
+    /// Lists the whole records of one sync at the start of the file, and returns their version.
+    fn find_records(&mut self) -> anyhow::Result<u64> {
+        self.records.clear();
+        let (length, mut first) = (self.log.metadata()?.len(), None);
+        while self.end() + (HEADER_BYTES as u64) <= length {
+            let start = self.end() + HEADER_BYTES as u64;
+            let header = self.read(&(self.end()..start))?;
+            let words = header.as_chunks().0;
+            let [magic, version, number, size, hash] =
+                std::array::from_fn(|index| u64::from_le_bytes(words[index]));
+            if magic != MAGIC || *first.get_or_insert((version, number)) != (version, number) {
+                break;
+            }
+            ensure!(
+                version <= VERSION,
+                "the journal has format {version}, and this denseram reads only formats up to {VERSION}"
+            );
+            let body = start..start.saturating_add(size);
+            if body.end > length || xxh3_64_with_seed(&self.read(&body)?, number) != hash {
+                break;
+            }
+            self.records.push(body);
+        }
+        Ok(first.map_or(VERSION, |(version, _)| version))
+    }
+
+    fn read(&self, range: &Range<u64>) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.log
+            .read_exact_at(&mut bytes, range.start)
+            .map(|()| bytes)
+    }
+
+    fn each_step(
+        &self,
+        is_backwards: bool,
+        mut take: impl FnMut(Step) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let mut records = Vec::from_iter(&self.records);
+        if is_backwards {
+            records.reverse();
+        }
+        for body in records {
+            let (bytes, mut steps) = (self.read(body)?, Vec::new());
+            let mut rest = &bytes[..];
+            while !rest.is_empty() {
+                let step;
+                (step, rest) = postcard::take_from_bytes(rest)?;
+                steps.push(step);
+            }
+            if is_backwards {
+                steps.reverse();
+            }
+            steps.into_iter().try_for_each(&mut take)?;
+        }
+        Ok(())
+    }
+
+    /// Ends the sync as it stands. The slots go last, since the steps need them.
+    fn clear(&mut self) -> anyhow::Result<()> {
+        if Self::is_in_use(self.disk) {
+            let cleared = self.log.write_all_at(&[0; BLOCK], 0);
+            cleared
+                .and_then(|()| self.log.sync_data())
+                .context("cannot write the journal")?;
+        }
+        if self.log.metadata()?.len() > USUAL_BYTES as u64 {
+            self.log.set_len(USUAL_BYTES as u64)?;
+        }
+        (self.number, self.records, self.patches) = (fastrand::u64(..), Vec::new(), None);
+        for name in names_in(&self.slots)? {
+            let name = name?;
+            if name != LOG {
+                remove_all(&self.slots, &name)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Leaves nothing but the user's files.
+    pub fn delete(self) -> anyhow::Result<()> {
+        let root = &self.disk.root;
+        fs::unlinkat(&self.slots, LOG, AtFlags::empty())?;
+        drop(self);
+        let remove = || fs::unlinkat(&root.0, JOURNAL_DIRECTORY, AtFlags::REMOVEDIR);
+        Ok(keeping_times(root, remove)?)
+    }
+}
+
+/// All that is in the journal's directory will be deleted, and its steps are taken as root.
+fn check_ours(directory: &OwnedFd) -> anyhow::Result<()> {
+    let is_slot = |name: &OsStr| {
+        name.as_bytes()
+            .iter()
+            .all(|&byte| byte.is_ascii_digit() || byte == b'-')
+    };
+    let log_bytes =
+        fs::statat(directory, LOG, AtFlags::SYMLINK_NOFOLLOW).map(|facts| facts.st_size);
+    let has_log =
+        log_bytes.is_ok_and(|bytes| bytes % BLOCK as i64 == 0 || bytes > USUAL_BYTES as i64);
+    for name in names_in(directory)? {
+        let name = name?;
+        if !(has_log && (name == LOG || name == PATCHES || is_slot(&name))) {
+            bail!(
+                "the name {JOURNAL_DIRECTORY} is needed for the journal, and it holds {name:?}; rename it"
+            );
+        }
+    }
+    let facts = fs::fstat(directory)?;
+    ensure!(
+        facts.st_uid == rustix::process::geteuid().as_raw() && facts.st_mode & 0o077 == 0,
+        "{JOURNAL_DIRECTORY} is not private to root, so it cannot be trusted. Rename it; or if \
+         this file system has no owners and modes, choose another"
+    );
+    Ok(())
+}
+
+fn keeping_times(root: &Root, change: impl Fn() -> rustix::io::Result<()>) -> io::Result<()> {
+    let before = Attributes::of(&root.0)?;
+    change()?;
+    before.apply(&root.0).map(drop)
+}

@@ -1,0 +1,17 @@
+//! Identifies the directory underneath. This is a part of the stored device record.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// The directory on disk that lies underneath a kept directory's mount, and receives its syncs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Kept {
+    /// The directory's path, with symbolic links resolved.
+    pub directory: PathBuf,
+    pub device: u64,
+    pub inode: u64,
+    /// The paths in the directory that stay on disk, and are visible through bind mounts.
+    #[serde(default)]
+    pub passed: Vec<PathBuf>,
+}

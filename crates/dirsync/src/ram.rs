@@ -1,0 +1,110 @@
+//! A kept directory's file system in RAM.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::Context;
+use denseram_linux::inode_table::{Inode, InodeSnapshot};
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+
+use super::index::Index;
+use super::tree::{Node, reopen};
+
+pub struct Ram {
+    /// Its top directory, on a mount of our own.
+    pub top: OwnedFd,
+    device: File,
+}
+
+/// What the next sync would do.
+#[derive(Default)]
+pub struct Unsynced {
+    /// The inodes that were made, changed or deleted.
+    pub files: u64,
+    pub bytes: u64,
+    /// Those of the bytes that replace others.
+    pub overwritten_bytes: u64,
+}
+
+impl Ram {
+    /// `device` is the block device that holds the file system.
+    pub fn new(top: OwnedFd, device: File) -> Self {
+        Self { top, device }
+    }
+
+    pub fn inodes(&self) -> anyhow::Result<InodeSnapshot> {
+        InodeSnapshot::read(&self.device).context("cannot read the inodes in RAM")
+    }
+
+    /// `None` if it has been deleted.
+    pub fn find(&self, inode: &Inode) -> anyhow::Result<Option<OwnedFd>> {
+        match inode.open(self.top.as_fd()) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::STALE) => Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                Err(error).context("a kept directory needs CAP_DAC_READ_SEARCH")
+            }
+            found => Ok(Some(found?)),
+        }
+    }
+
+    /// It reads the changed files.
+    pub fn unsynced(&self, index: &Index, now: &InodeSnapshot) -> anyhow::Result<Unsynced> {
+        let (changed, deleted) = changes(index, now)?;
+        let mut sum = Unsynced {
+            files: changed.len() as u64 + deleted,
+            ..Unsynced::default()
+        };
+        for inode in changed.iter().filter_map(|&number| now.get(number)) {
+            let Some(found) = self.find(inode)? else {
+                continue;
+            };
+            let node = Node::of(&found)?;
+            match index
+                .table
+                .get(inode.number)?
+                .filter(|row| now.has(&row.inode))
+            {
+                _ if !node.is_file() => {}
+                None => sum.bytes += node.allocated,
+                Some(row) => {
+                    let (file, mut contents) =
+                        (reopen(&found, OFlags::RDONLY)?, index.contents(&row)?);
+                    let old_size = contents.length();
+                    contents.update(&file, node.size, index.seed, |edit, _| {
+                        let bytes = edit.data.map_or(0, |data| data.len() as u64);
+                        sum.bytes += bytes;
+                        sum.overwritten_bytes +=
+                            bytes.min(old_size.saturating_sub(edit.range.start));
+                        Ok(())
+                    })?;
+                }
+            }
+        }
+        Ok(sum)
+    }
+}
+
+/// The inodes that are new or have changed since the last sync, and how many have been deleted.
+pub fn changes(index: &Index, now: &InodeSnapshot) -> anyhow::Result<(BTreeSet<u32>, u64)> {
+    let new = now
+        .0
+        .iter()
+        .map(|inode| inode.number)
+        .filter(|&number| !index.table.has(number));
+    let (mut changed, mut deleted) = (BTreeSet::from_iter(new), 0);
+    for row in index.table.rows() {
+        let row = row?;
+        let inode = row.inode;
+        deleted += u64::from(!now.has(&inode));
+        let is_passed = row.value.is_passed && now.has(&inode);
+        changed.extend(
+            now.get(inode.number)
+                .filter(|&&now| now != inode && !is_passed)
+                .map(|now| now.number),
+        );
+    }
+    Ok((changed, deleted))
+}

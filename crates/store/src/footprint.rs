@@ -1,0 +1,69 @@
+//! Computes the memory that a store needs besides its data. The daemon's memory plan uses these figures.
+
+use denseram_codec::PageEncoder;
+use denseram_codec::dictionary::DecodingDictionary;
+use denseram_codec::zstd::{Compressor, CompressorInput};
+use denseram_linux::memory::Buffer;
+
+use super::flash::SEGMENT_BYTES;
+use super::maintain::{DuplicateIndex, Scratch};
+use super::pool::NumberPool;
+use super::reader::PageReader;
+use super::region::{DICTIONARIES, RegionGeometry};
+use super::{Options, PAGE};
+
+/// The size of each part in bytes when it is fully resident, as it is in a process that locks its memory.
+pub struct StoreFootprint {
+    /// The tables that are in RAM whatever the store holds.
+    pub tables: u64,
+    /// The table of the frames that hold slab records. A store touches it only as it fills.
+    pub slab_table: u64,
+    /// The bitmaps of free frames and free slab numbers. A store touches them only as it fills.
+    pub bitmaps: u64,
+    /// The codec contexts and buffers of a handle that never reads flash.
+    pub handle: u64,
+    /// The codec contexts and buffers of a handle that may read flash.
+    pub flash_handle: u64,
+    /// The heap memory that each handle needs in addition.
+    pub handle_on_heap: u64,
+    /// One zstd context for writes, which handles may share.
+    pub compressor: u64,
+    /// The codec contexts of the maintainer, the trainer and the dictionaries.
+    pub shared_contexts: u64,
+    /// The index that the search for duplicates uses.
+    pub buffers: u64,
+    /// The buffers for one batch of flash writes, and for one segment under garbage collection.
+    pub flash_buffers: u64,
+    /// The counters that are kept for each flash segment.
+    pub flash_tables: u64,
+}
+
+impl StoreFootprint {
+    pub fn of(size: u64, backing_bytes: u64) -> Self {
+        let geometry = Options::new(size).geometry(backing_bytes);
+        let RegionGeometry {
+            frames, segments, ..
+        } = geometry;
+        let has_flash = segments > 0;
+        let reader = |with_flash| PageReader::bytes(PageReader::clusters_for(true), with_flash);
+        let compressor = Compressor::bytes(CompressorInput::Page);
+        let dictionaries = usize::from(DICTIONARIES) * DecodingDictionary::bytes();
+        let [_, _, slab_frames, _] = geometry.fixed_tables();
+        Self {
+            tables: geometry.table_bytes(),
+            slab_table: slab_frames.len() as u64,
+            // One bitmap each for spare frames, released frames and free slab numbers.
+            bitmaps: 3 * NumberPool::bytes_for(frames + geometry.records_per_frame()) as u64,
+            handle: reader(false) as u64,
+            flash_handle: reader(has_flash) as u64,
+            handle_on_heap: (PageEncoder::BYTES + PAGE) as u64,
+            compressor: compressor as u64,
+            shared_contexts: (Scratch::bytes(true) + PageReader::bytes(1, has_flash) + dictionaries)
+                as u64,
+            buffers: DuplicateIndex::bytes_for(size, true) as u64,
+            flash_buffers: u64::from(has_flash)
+                * (2 * SEGMENT_BYTES + Buffer::bytes_for(PAGE)) as u64,
+            flash_tables: 13 * u64::from(segments),
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Runs the maintenance jobs that a user can request: `compact` and `writeback`.
+
+use std::time::Duration;
+
+use super::recompress::Goal;
+use super::spill::{Spill, SpillSelection};
+use super::{Context, Pass, age};
+use crate::counters::{CounterId, PageKind};
+use crate::flash::log::FlashStop;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Job {
+    /// Compress all data as densely as possible.
+    Compact,
+    /// Move the pages that have been unused for this long to flash.
+    WriteBack(Duration),
+}
+
+/// How far a job has got, or how it ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JobProgress {
+    Thousandths(u32),
+    Ended(Result<(), FlashStop>),
+}
+
+#[derive(Clone, Copy)]
+enum RunningJobStage {
+    Merge,
+    RetryRaw,
+    /// Compacts the slabs if memory is low, so that the next recompression has room.
+    MakeRoom,
+    Recompress,
+    /// Recompresses again, for the pages that earlier passes left hot or warm, as when memory ran out.
+    RecompressRest,
+    Spill,
+    CompactSlabs,
+    /// Counts the pages by age, and frees the dictionaries that no page needs.
+    Scan,
+}
+
+impl Job {
+    fn stages(self) -> &'static [RunningJobStage] {
+        use RunningJobStage::*;
+        match self {
+            Self::Compact => &[
+                Merge,
+                RetryRaw,
+                MakeRoom,
+                Recompress,
+                MakeRoom,
+                RecompressRest,
+                MakeRoom,
+                RecompressRest,
+                CompactSlabs,
+                Scan,
+            ],
+            Self::WriteBack(_) => &[Scan, Spill, CompactSlabs, Scan],
+        }
+    }
+}
+
+pub struct RunningJob {
+    job: Job,
+    stages: &'static [RunningJobStage],
+    pass: Option<Pass>,
+    /// The number of pages to process. `done` counts those that have been processed.
+    total: u64,
+    done: u64,
+    outcome: Result<(), FlashStop>,
+    has_ended: bool,
+}
+
+impl RunningJob {
+    pub fn new(job: Job) -> Self {
+        Self {
+            job,
+            stages: job.stages(),
+            pass: None,
+            total: 1,
+            done: 0,
+            outcome: Ok(()),
+            has_ended: false,
+        }
+    }
+
+    pub fn progress(&self) -> JobProgress {
+        match self.has_ended {
+            true => JobProgress::Ended(self.outcome),
+            false => {
+                JobProgress::Thousandths((self.done * 1000 / self.total.max(1)).min(999) as u32)
+            }
+        }
+    }
+
+    /// Does one step of the job. Returns false once the job has ended.
+    pub fn step(&mut self, context: &mut Context, pages: usize) -> bool {
+        while self.pass.is_none() {
+            let Some(&stage) = self.stages.split_off_first() else {
+                if !std::mem::replace(&mut self.has_ended, true) {
+                    context.release();
+                }
+                return false;
+            };
+            self.pass = self.start(stage, context);
+        }
+        let Some(pass) = &mut self.pass else {
+            return true;
+        };
+        let advanced = context.advance(pass, pages, false);
+        match pass {
+            Pass::Spill(spill) => self.done = spill.sent,
+            Pass::Recompress {
+                goal: Goal::Densest,
+                ..
+            } => {
+                self.done = self.done.saturating_add(pages as u64).min(self.total);
+            }
+            _ => {}
+        }
+        if advanced != Ok(true) {
+            (self.pass, self.outcome) = (None, self.outcome.and(advanced.map(drop)));
+        }
+        true
+    }
+
+    fn start(&mut self, stage: RunningJobStage, context: &mut Context) -> Option<Pass> {
+        let core = &context.core;
+        let has_loose_pages = [PageKind::Hot, PageKind::Warm]
+            .iter()
+            .any(|&kind| core.counters.get(CounterId::Pages(kind)) > 0);
+        Some(match (stage, self.job) {
+            (RunningJobStage::Merge, _) => context.start_search(),
+            (RunningJobStage::RetryRaw, _) => Pass::recompress(Goal::Raw),
+            (RunningJobStage::MakeRoom, _) if !core.frames.room().is_low() => return None,
+            (RunningJobStage::MakeRoom | RunningJobStage::CompactSlabs, _) => {
+                context.start_compaction()
+            }
+            (RunningJobStage::RecompressRest, _) if !has_loose_pages => return None,
+            (RunningJobStage::Recompress | RunningJobStage::RecompressRest, _) => {
+                self.total = core.counters.compressed_pages();
+                Pass::recompress(Goal::Densest)
+            }
+            (RunningJobStage::Spill, Job::WriteBack(idle)) => {
+                self.total = context.summary.at_least(age::after(idle)).into();
+                Pass::Spill(Spill::new(SpillSelection::Aged(age::after(idle))))
+            }
+            (RunningJobStage::Spill, Job::Compact) => return None,
+            (RunningJobStage::Scan, _) => Pass::scan(false),
+        })
+    }
+}

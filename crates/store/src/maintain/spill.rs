@@ -1,0 +1,214 @@
+//! Chooses pages to *spill*, and writes them to flash.
+//!
+//! Each page becomes a separate record, never part of a cluster. So a dead page never stays on flash for the
+//! sake of its live neighbours.
+
+use std::collections::VecDeque;
+use std::io;
+
+use denseram_codec::Object;
+use denseram_codec::zstd::Effort;
+
+use super::scratch::Scratch;
+use crate::Algorithm;
+use crate::core::Core;
+use crate::flash::Flash;
+use crate::flash::collector::Collector;
+use crate::flash::log::{BATCH_RECORDS, FlashStop, Log, WriteContext};
+use crate::region::Word;
+use crate::slot::{Slot, Tier};
+use crate::table::WINDOW;
+use crate::watch::Watch;
+
+/// The most windows of the slot table that one step searches.
+const WINDOWS_PER_STEP: usize = 1024;
+
+/// Which pages to move to flash.
+#[derive(Clone, Copy)]
+pub enum SpillSelection {
+    /// Incompressible pages that have not been read recently.
+    UnreadRaw,
+    /// Pages of at least this age.
+    Aged(u8),
+}
+
+impl SpillSelection {
+    fn takes(self, slot: Slot) -> bool {
+        slot.member().is_some_and(|member| match self {
+            Self::UnreadRaw => member.tier == Tier::Raw && slot.heat() == 0,
+            Self::Aged(age) => slot.age() >= age,
+        })
+    }
+}
+
+/// The log and the garbage collector, which all spills share.
+pub struct FlashWriter {
+    log: Log,
+    collector: Collector,
+    /// The pages that have been found but not yet written, in rising order. They belong to the spill that
+    /// took the last step.
+    found: VecDeque<u32>,
+    /// Counts the steps of all spills, so that a spill can tell whether another spill has since used `found`.
+    steps: u64,
+}
+
+impl FlashWriter {
+    pub fn new(flash: &Flash) -> io::Result<Self> {
+        Ok(Self {
+            log: Log::new(flash)?,
+            collector: Collector::new(flash)?,
+            found: VecDeque::with_capacity(BATCH_RECORDS + WINDOW as usize),
+            steps: 0,
+        })
+    }
+
+    pub fn discard_one(&mut self, io: WriteContext) -> bool {
+        self.log.discard_one(io)
+    }
+
+    pub fn follow_clock(&mut self, io: WriteContext) {
+        self.log.follow_clock(io);
+    }
+
+    pub fn release(&mut self) {
+        self.log.release();
+        self.collector.release();
+    }
+}
+
+/// The state of one walk over the slot table.
+pub struct Spill {
+    choice: SpillSelection,
+    /// The page at which the search resumes.
+    next: u32,
+    /// The page at which the search restarts if another spill has taken over the writer's `found`.
+    first_unwritten: u32,
+    /// The value of the writer's `steps` after this spill's last step.
+    last_step: Option<u64>,
+    /// The number of pages that this spill has added to batches.
+    pub sent: u64,
+}
+
+impl Spill {
+    pub fn new(choice: SpillSelection) -> Self {
+        Self {
+            choice,
+            next: 0,
+            first_unwritten: 0,
+            last_step: None,
+            sent: 0,
+        }
+    }
+
+    /// Searches the next part of the slot table. Once enough pages are found, it also writes one batch, or
+    /// collects garbage to make room for that batch. Returns `Ok(false)` at the end of the walk.
+    pub fn step(
+        &mut self,
+        writer: &mut FlashWriter,
+        io: WriteContext,
+        scratch: &mut Scratch,
+    ) -> Result<bool, FlashStop> {
+        if self.last_step != Some(writer.steps) {
+            writer.found.clear();
+            self.next = self.first_unwritten;
+        }
+        let outcome = self.search_and_write(writer, io, scratch);
+        writer.steps += 1;
+        self.last_step = Some(writer.steps);
+        self.first_unwritten = writer.found.front().copied().unwrap_or(self.next);
+        outcome
+    }
+
+    fn search_and_write(
+        &mut self,
+        writer: &mut FlashWriter,
+        io: WriteContext,
+        scratch: &mut Scratch,
+    ) -> Result<bool, FlashStop> {
+        let WriteContext { core, flash, .. } = io;
+        let FlashWriter {
+            log,
+            collector,
+            found,
+            ..
+        } = writer;
+        let at_end = self.search(core, found);
+        if !at_end && found.len() < BATCH_RECORDS {
+            return Ok(true);
+        }
+        let choice = self.choice;
+        let still_applies = |page: u32| choice.takes(core.table.lock(page).get(page));
+        while found.pop_front_if(|first| !still_applies(*first)).is_some() {}
+        if found.is_empty() {
+            return Ok(!at_end);
+        }
+        if Collector::is_needed(log, flash) {
+            return collector.step(log, io).map(|()| true);
+        }
+        // When memory is low, writes are waiting, so skip the slow dense compression. The exception is a
+        // write budget that is not yet spent, because smaller records make the budget last longer.
+        let is_within_budget = core.region.get(Word::WriteBudget) != u64::MAX && !io.over_budget;
+        let is_hurried = core.frames.room().is_low() && !is_within_budget;
+        log.begin(io)?;
+        while log.has_room()
+            && let Some(page) = found.pop_front()
+        {
+            if still_applies(page)
+                && let Some((watch, object)) = single_page_object(core, scratch, page, is_hurried)
+            {
+                log.push(flash, watch, object);
+                self.sent += 1;
+            }
+        }
+        log.commit(io).map(|_| true)
+    }
+
+    /// Adds the selected pages in the next part of the slot table to `found`. Returns true at the end of the
+    /// table.
+    fn search(&mut self, core: &Core, found: &mut VecDeque<u32>) -> bool {
+        for _ in 0..WINDOWS_PER_STEP {
+            if found.len() >= BATCH_RECORDS {
+                break;
+            }
+            let Some(first) = core.table.next_window(self.next) else {
+                return true;
+            };
+            self.next = (first + 1).next_multiple_of(WINDOW);
+            let leaf = core.table.lock(first);
+            found.extend((first..self.next).filter(|&page| self.choice.takes(leaf.get(page))));
+        }
+        false
+    }
+}
+
+/// Returns a watch on `page`, and the page as a one-page object. `None` if the page is not in RAM, or is
+/// damaged.
+fn single_page_object<'a>(
+    core: &Core,
+    scratch: &'a mut Scratch,
+    page: u32,
+    is_hurried: bool,
+) -> Option<(Watch, &'a [u8])> {
+    let mut leaf = core.table.lock(page);
+    let member = leaf.get(page).member()?;
+    // A hot page is about 50% larger than it would be after recompression.
+    let is_worth_shrinking =
+        member.tier == Tier::Hot && core.algorithm() == Algorithm::Auto && !is_hurried;
+    if member.of > 1 || is_worth_shrinking {
+        drop(leaf);
+        let watch = scratch.watch(core, page, 0)?;
+        let object = match is_hurried {
+            true => scratch.encode_quickly(),
+            false => scratch.encode(core, 1, Effort::Thorough),
+        };
+        return Some((watch, object.0));
+    }
+    let watch = leaf.watch(page);
+    let length = core.slabs.load(member.address, &mut scratch.bytes);
+    // Leave an object with a damaged header in RAM, where it cannot harm other pages.
+    let object = Object(&scratch.bytes[..length]);
+    object
+        .trimmed()
+        .filter(|_| object.dictionary() == member.dictionary)
+        .map(|object| (watch, object))
+}

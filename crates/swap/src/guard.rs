@@ -1,0 +1,161 @@
+//! Puts together what protects a swap device's worker while it serves.
+
+use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use denseram_linux::meminfo::{MachineMemory, MemoryGauge};
+use denseram_linux::waker::Waker;
+use denseram_linux::{Unpoisoned, log};
+use denseram_store::Store;
+use denseram_store::pressure::tuning::MEASURE_EVERY;
+use denseram_store::pressure::{Decision, Verdict};
+use rustix::process::Pid;
+
+use crate::kill_policy::{KillPolicy, KillScope};
+use crate::oom::{self, SwapDevice};
+use crate::refill::Refill;
+use crate::reply_pages::ReplyPages;
+use crate::scheduling::{SUPPORT_PRIORITY, Scheduler};
+use crate::watchdog::{self, Requests};
+
+/// The parts of the worker that a [`Guard`] uses.
+pub struct GuardParts {
+    pub device: Arc<dyn SwapDevice>,
+    pub store: Store,
+    pub scheduler: Arc<Scheduler>,
+    pub memory: Arc<MemoryGauge>,
+    /// Wakes the thread that calls [`Guard::follow_up_kills`].
+    pub helper: Arc<Waker>,
+}
+
+pub struct Guard {
+    parts: GuardParts,
+    /// The start of the kill policy's clock.
+    began: Instant,
+    kills: Mutex<KillPolicy>,
+    /// Present only for swap on an NBD device, on a machine with CMA.
+    reply_pages: Option<ReplyPages>,
+    /// The maintenance thread's id. It is set only if the store has a backing store.
+    spilling_thread: OnceLock<Pid>,
+    killed_in_machine: AtomicBool,
+    cgroup_is_stuck: AtomicBool,
+}
+
+impl Guard {
+    /// `holds_reply_pages` is for a route whose replies need kernel memory, on a machine with CMA.
+    pub fn new(parts: GuardParts, holds_reply_pages: bool) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            began: Instant::now(),
+            kills: KillPolicy::new(parts.store.has_flash()).into(),
+            reply_pages: holds_reply_pages.then(ReplyPages::new).transpose()?,
+            spilling_thread: OnceLock::new(),
+            killed_in_machine: false.into(),
+            cgroup_is_stuck: false.into(),
+            parts,
+        }))
+    }
+
+    /// Starts the threads that watch for starvation and for stuck replies.
+    pub fn start_watchdog(self: &Arc<Self>, requests: impl Requests) -> io::Result<()> {
+        let guard = self.clone();
+        watchdog::start(self.parts.scheduler.clone(), requests, move |waited| {
+            guard.note_slow_reply(waited)
+        })
+    }
+
+    /// Opens what the refill thread needs, and returns that thread's main function.
+    pub fn refill_thread(self: &Arc<Self>) -> impl FnOnce() + Send + use<> {
+        let (guard, refill) = (self.clone(), Refill::new());
+        move || {
+            guard.parts.scheduler.set_priority(SUPPORT_PRIORITY);
+            refill.run(&guard.parts.store, guard.reply_pages.as_ref())
+        }
+    }
+
+    /// The maintenance thread calls this before each step. While room is low, swap-outs wait for spills to
+    /// flash. So the thread then runs in real time, and programs cannot keep it from the CPU until writes time
+    /// out.
+    pub fn before_maintenance_step(&self) {
+        let GuardParts {
+            store, scheduler, ..
+        } = &self.parts;
+        if store.has_flash() {
+            let thread = *self.spilling_thread.get_or_init(rustix::thread::gettid);
+            let priority = if store.frames().room().is_low() {
+                SUPPORT_PRIORITY
+            } else {
+                0
+            };
+            if scheduler.priority_of(thread) != priority {
+                scheduler.set_priority(priority);
+            }
+        }
+    }
+
+    /// Acts on the store's verdict for a write that found no room.
+    pub fn note_verdict(&self, verdict: Verdict) {
+        if verdict.is_stuck {
+            self.kill_if(KillPolicy::note_stuck);
+        }
+        // Maintenance raises its own priority when it sees that room is low, but programs may keep it from
+        // running long enough to see that.
+        if verdict.decision == Decision::Reclaim
+            && let Some(&thread) = self.spilling_thread.get()
+            && self.parts.store.frames().room().is_low()
+        {
+            self.parts.scheduler.raise(thread, SUPPORT_PRIORITY);
+        }
+    }
+
+    /// Logs a kill, and calls `relieve_cgroup` if a cgroup is stuck. Both may block, so they are left to a
+    /// thread that no request waits for.
+    pub fn follow_up_kills(&self, relieve_cgroup: impl FnOnce()) {
+        if self.killed_in_machine.swap(false, SeqCst) {
+            let why = "swap is full and nothing more can be compressed or spilled";
+            log(
+                self.parts.device.name(),
+                format_args!("{why}; starting the OOM killer"),
+            );
+        }
+        if self.cgroup_is_stuck.swap(false, SeqCst) {
+            relieve_cgroup();
+        }
+    }
+
+    /// Frees the pages that were held back for replies, and has a program killed if the wait goes on.
+    fn note_slow_reply(&self, waited: Duration) {
+        if let Some(pages) = &self.reply_pages {
+            pages.release();
+        }
+        self.kill_if(|kills, now, memory| kills.note_slow_reply(now, waited, memory));
+    }
+
+    fn kill_if(
+        &self,
+        decide: impl FnOnce(&mut KillPolicy, Duration, MachineMemory) -> Option<KillScope>,
+    ) {
+        let GuardParts {
+            device,
+            memory,
+            helper,
+            ..
+        } = &self.parts;
+        let memory = memory.recent(MEASURE_EVERY);
+        // The clock is read under the lock, so that the policy never sees it go backwards.
+        let scope = decide(
+            &mut self.kills.lock().unpoisoned(),
+            self.began.elapsed(),
+            memory,
+        );
+        let follow_up = match scope {
+            Some(KillScope::Machine) if oom::start_killer(&**device) => &self.killed_in_machine,
+            Some(KillScope::Cgroup) if device.may_kill() => &self.cgroup_is_stuck,
+            _ => return,
+        };
+        follow_up.store(true, SeqCst);
+        helper.wake();
+    }
+}

@@ -1,0 +1,91 @@
+//! Holds back pages for the replies of an NBD device, on a machine with CMA.
+//!
+//! Sending a reply needs kernel memory, which cannot come from CMA. Free CMA counts towards programs'
+//! watermarks, so programs can use up the other memory until even a real-time thread gets none. A pipe's
+//! pages never come from CMA. So we keep a pipe full, and empty it when a reply is waiting for memory.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Mutex;
+
+use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
+
+use crate::watermarks;
+
+/// The pipe holds 1/N of the min watermark. That is twice what refills of the reserve can take below the
+/// level at which programs stop.
+const MIN_FREE_DIVISOR: u64 = 4;
+const STEP_BYTES: usize = 4096;
+const STEPS_AT_ONCE: usize = 16;
+
+pub struct ReplyPages {
+    reader: OwnedFd,
+    writer: OwnedFd,
+    wanted_bytes: usize,
+    /// Only `try_lock` is used on this lock, because its holder may be waiting for memory.
+    held_bytes: Mutex<usize>,
+}
+
+impl ReplyPages {
+    /// Creates the pipe, which starts empty.
+    pub fn new() -> io::Result<Self> {
+        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        let wanted_bytes = (watermarks::min_free_bytes() / MIN_FREE_DIVISOR) as usize;
+        // This can fail if memory is short. A pipe of the default size then has to do.
+        let _ = fcntl_setpipe_size(&writer, wanted_bytes);
+        Ok(Self {
+            reader,
+            writer,
+            wanted_bytes,
+            held_bytes: Mutex::new(0),
+        })
+    }
+
+    /// Fills the pipe, for as long as `may` returns true.
+    pub fn take(&self, mut may: impl FnMut() -> bool) {
+        loop {
+            let Ok(mut held) = self.held_bytes.try_lock() else {
+                return;
+            };
+            if *held >= self.wanted_bytes || !may() {
+                return;
+            }
+            for _ in 0..STEPS_AT_ONCE {
+                match rustix::io::write(&self.writer, &[0; STEP_BYTES]) {
+                    Ok(bytes) => *held += bytes,
+                    Err(_) => return,
+                }
+            }
+        }
+    }
+
+    /// Empties the pipe, which returns its pages to the kernel.
+    pub fn release(&self) {
+        if let Ok(mut held) = self.held_bytes.try_lock() {
+            while rustix::io::read(&self.reader, &mut [0; STEP_BYTES]).is_ok() {}
+            *held = 0;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_are_taken_only_while_allowed_and_released_at_once() {
+        let pages = ReplyPages {
+            wanted_bytes: 64 << 10,
+            ..ReplyPages::new().unwrap()
+        };
+        let piped = || rustix::io::ioctl_fionread(&pages.reader).unwrap();
+        for _ in 0..2 {
+            pages.take(|| false);
+            assert_eq!(piped(), 0);
+            pages.take(|| true);
+            pages.take(|| true);
+            assert_eq!(piped(), 64 << 10);
+            pages.release();
+        }
+    }
+}
