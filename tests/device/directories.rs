@@ -32,6 +32,7 @@ cases! {
         what_is_written_after_a_crash_outlives_the_journal
         unmounting_ends_it
         an_unmount_whose_sync_fails_keeps_the_data
+        a_file_that_became_a_directory_after_a_crash_blocks_no_start
         the_journals_name_costs_no_file
         a_journal_of_format_1_is_settled
         a_directory_that_is_remade_after_a_crash_is_kept
@@ -44,6 +45,8 @@ cases! {
         links_and_directories_of_an_overlays_lower_layer
         an_undo_on_an_overlay_keeps_what_was_written_since
         encryption_on_ext4
+        an_undo_on_an_overlay_restores_a_directory_whose_number_was_reused
+        deleting_a_large_file_of_an_overlays_lower_layer_needs_no_room
         a_failed_write_below_an_overlay_fails_the_sync;
     wedges:
         many_files_and_a_deep_tree_take_little_memory
@@ -60,6 +63,7 @@ cases! {
         subdirectories_and_mounts_stay_underneath
         an_imported_set_up_starts_on_what_the_old_tool_held
         a_pass_through_that_is_moved_or_unmounted_loses_nothing
+        settings_that_would_lose_files_are_refused
         a_disk_that_is_nearly_full_says_so
         node_exporter_shows_every_metric;
     fstab:

@@ -164,3 +164,17 @@ a_directory_that_is_remade_after_a_crash_is_kept() {
     keep
     is "folder.denseram-conflict/file:card folder/file:old" "$(files)"
 }
+
+a_file_that_became_a_directory_after_a_crash_blocks_no_start() {
+    card 32M
+    text 20000 >card/k/table
+    keep
+    echo ram | dd of=card/k/table conv=notrunc status=none
+    killed_sync rename 1
+    lose_ram
+    rm card/k/table
+    mkdir card/k/table
+    echo card >card/k/table/file
+    keep
+    is "table/file:card" "$(files card/k)"
+}

@@ -127,3 +127,28 @@ encryption_on_ext4() {
     denseram remove k
     is "file:new other/file:more" "$(files card/k/secret)"
 }
+
+an_undo_on_an_overlay_restores_a_directory_whose_number_was_reused() {
+    card 64M
+    mkdir -p card/lower/k/folder
+    touch card/lower/k/folder/{a,b}
+    chown 77 card/lower/k/folder
+    overlay
+    rm -r card/all/k/folder
+    mkdir card/all/k/other
+    killed_sync renameat 3
+    lose_ram card/all/k
+    denseram create k --size 64M --mount card/all/k --persist >/dev/null
+    is "755 77" "$(stat -c '%a %u' card/all/k/folder)"
+}
+
+deleting_a_large_file_of_an_overlays_lower_layer_needs_no_room() {
+    card 32M
+    mkdir -p card/lower/k
+    text 20M >card/lower/k/large
+    overlay
+    rm card/all/k/large
+    echo new >card/all/k/file
+    denseram remove k
+    is "file:new" "$(files card/all/k)"
+}

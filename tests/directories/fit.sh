@@ -84,3 +84,9 @@ a_pass_through_that_is_moved_or_unmounted_loses_nothing() {
     denseram remove k
     is new/archive/file:work "$(files)"
 }
+
+settings_that_would_lose_files_are_refused() {
+    card 32M
+    refuses inline_data keep --mkfs-options='-O inline_data'
+    refuses '"10M" is not a time' denseram create k --size 32M --mount card/k --persist --sync-interval 10M
+}

@@ -47,6 +47,7 @@ a_disk_grows_by_a_remount_by_set_and_by_a_reload() {
     denseram set tmpfs --size 160M
     text 60M >>disk/more
     refuses 'at most 256 MiB' denseram set tmpfs --size 300M --limit 100M
+    mount -T fstab -o remount,noexec "$T/disk"
     refuses 'cannot shrink' mount -T fstab -o remount,size=64M "$T/disk"
     is "160 null old $((140 << 20))" "$(size_mib tmpfs) $(field tmpfs .limit_bytes) $(cat disk/file) $(stat -c %s disk/more)"
 

@@ -45,7 +45,19 @@ pub fn from_fstab(
             _ => section.set("size", amount::write(bytes.max(size::MIB)), &place),
         };
         match key {
-            "size" if value.bytes().all(|byte| byte.is_ascii_digit()) => set_size(count()?),
+            // tmpfs takes a size in bytes, and sizes below our smallest.
+            "size"
+                if value.bytes().all(|byte| byte.is_ascii_digit())
+                    || count().is_ok_and(|bytes| bytes < size::MIB) =>
+            {
+                set_size(count()?)
+            }
+            "mount" => {
+                return Err(place.error(
+                    "mount= cannot be used here; the line's second field is the directory"
+                        .to_string(),
+                ));
+            }
             "nr_blocks" => set_size(count()?.saturating_mul(rustix::param::page_size() as u64)),
             "nr_inodes" => inodes = count()?,
             "uid" => user = value,

@@ -67,10 +67,19 @@ pub fn parse_sector_size(text: &str) -> Result<u32, String> {
     }
 }
 
+/// Parses a time such as `30s`, `10m` or `1h`. The unit `M` is refused: people mean minutes by it, and the
+/// parser would take it for months.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let time = humantime::parse_duration(text)
+        .ok()
+        .filter(|_| !text.contains('M'));
+    time.ok_or_else(|| format!("{text:?} is not a time; write it like 30s, 10m or 1h"))
+}
+
 /// Parses the time between syncs. Zero means that there are no periodic syncs.
 pub fn parse_interval(text: &str) -> Result<Duration, String> {
     let [least, most] = SYNC_INTERVALS;
-    match humantime::parse_duration(text) {
+    match parse_duration(text) {
         _ if matches!(text, "0" | "never") => Ok(Duration::ZERO),
         Ok(time) if time.is_zero() || (least..=most).contains(&time) => Ok(time),
         _ => Err(format!(
@@ -129,5 +138,5 @@ pub fn parse_pass_through(text: &str) -> Result<Vec<PathBuf>, String> {
             )),
         }
     };
-    text.split(':').map(parse).collect()
+    text.split(':').map(str::trim).map(parse).collect()
 }

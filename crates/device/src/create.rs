@@ -29,6 +29,7 @@ use super::{
     Force, Spec, Usage, backing, cgroup, checks, client, hibernation, recovery_unit, remove,
     revive, route, swap_area, swap_share,
 };
+use crate::command_lock;
 use crate::daemon::record::{FORMAT, MountSettings, Record, Swap};
 use crate::daemon::registry::RegistryEntry;
 use crate::daemon::shared_state::SharedState;
@@ -58,7 +59,7 @@ fn create_unless(spec: &Spec, interrupted: &AtomicBool) -> anyhow::Result<String
     };
     // The parent and the child both hold the command lock, and whichever ends last cleans it up.
     let entry = RegistryEntry::new(&spec.name)?;
-    let command = client::wait_for_turn(&entry, check)?;
+    let command = command_lock::wait_for_turn(&entry, check)?;
     if let Some(device) = resume(spec, &entry)? {
         return Ok(device);
     }
@@ -107,7 +108,7 @@ fn create_unless(spec: &Spec, interrupted: &AtomicBool) -> anyhow::Result<String
 /// device.
 fn resume(spec: &Spec, entry: &RegistryEntry) -> anyhow::Result<Option<String>> {
     let dead = entry.load().ok().flatten().filter(|_| entry.has_ended());
-    let Some((state, record)) = dead.and_then(|it| Some((revive::lasting_state(&it)?, it))) else {
+    let Some((state, record)) = dead.and_then(|it| Some((client::lasting_state(&it)?, it))) else {
         return Ok(None);
     };
     revive::ensure_served(entry).map_err(|error| {
@@ -289,7 +290,9 @@ impl Builder {
         launch::publish(&spec.whole(), record, publishing)?;
         match &spec.usage {
             Usage::Swap { priority, .. } => turn_swap_on(spec, record, *priority, probe)?,
-            Usage::Mount(directory) => file_system::set_up(spec, record, &state, directory)?,
+            Usage::Mount(directory) => {
+                crate::mounted_disk::set_up(spec, record, &state, directory)?
+            }
             Usage::Bare | Usage::Nbd(_) => {}
         }
         if let Err(error) = recovery_unit::add(record) {

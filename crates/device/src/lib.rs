@@ -8,11 +8,16 @@ mod backing;
 mod cgroup;
 mod checks;
 mod client;
+mod command_lock;
 mod create;
 pub mod daemon;
+mod dead_route;
 pub mod file_system;
+mod hand_over;
 pub mod hibernation;
+mod jobs;
 mod launch;
+mod mounted_disk;
 mod persist;
 mod recover;
 mod recovery_unit;
@@ -20,37 +25,41 @@ mod release;
 mod remove;
 mod revive;
 mod route;
+mod set;
 mod signatures;
 mod spec;
 pub mod stable_name;
+mod status;
 mod swap_area;
 mod swap_by_hand;
 mod swap_share;
 mod sysctls;
 
 pub use checks::{
-    check_address, check_any_limit, check_backing_size, check_size, parse_interval,
+    check_address, check_any_limit, check_backing_size, check_size, parse_duration, parse_interval,
     parse_pass_through, parse_sector_size, parse_size,
 };
-pub use client::{
-    check, check_resize, compact, ensure_served, mounted_on, names, set, status, upgrade, usage,
-    wait_until_gone, write_back,
-};
+pub use client::{mounted_on, names, usage};
+pub use command_lock::{ensure_served, wait_until_gone};
 pub use create::create;
 pub use denseram_block::ublk::check_io_uring;
 pub use denseram_dirsync::Incomplete;
 pub use denseram_swap::probe::check as check_probe;
 pub use file_system::options::{check_mkfs_options, check_mount_options};
+pub use file_system::unmount_passed;
+pub use jobs::{check, compact, write_back};
 pub use persist::{count_unsynced, sync};
 pub use recover::recover;
-pub use release::unmount_passed;
-pub use remove::{Force, end, remove, remove_once_unmounted, remove_once_unused};
-pub use revive::{orphaned_regions, revive, status_while_dead};
+pub use release::Force;
+pub use remove::{end, remove, remove_once_unmounted, remove_once_unused};
+pub use revive::{orphaned_regions, revive};
 pub use route::{check_fuse, check_nbd_device, check_ublk};
+pub use set::{check_resize, remount, set, upgrade};
 pub use spec::{
     Attach, Backing, DEFAULT_MOUNT_SIZE, DEFAULT_PRIORITY, DEFAULT_SECTOR_BYTES,
-    DEFAULT_SYNC_INTERVAL, FileSystemSpec, Spec, default_swap_size,
+    DEFAULT_SYNC_INTERVAL, FileSystemSpec, GROWTH_FACTOR, Spec, default_swap_size,
 };
+pub use status::{status, status_while_dead};
 
 pub use crate::daemon::protocol::{Changes, CheckReport};
 pub use crate::daemon::record::Usage;

@@ -21,7 +21,7 @@ use crate::daemon::registry::RegistryEntry;
 use crate::daemon::shared_state::{SharedState, StateField};
 use crate::daemon::status::PersistStatus;
 use crate::file_system::Unattached;
-use crate::{client, revive};
+use crate::{client, command_lock, hand_over, revive};
 
 /// A device counts as nearly full once less than 1/N of its limit is free.
 const NEARLY_FULL_DIVISOR: u64 = 4;
@@ -51,7 +51,7 @@ impl RamDevice for Record {
 
     /// The keeper starts the sync at shutdown from its own program, so the device must be upgraded.
     fn before_migration(&self) -> anyhow::Result<()> {
-        client::hand_over_unless_ours(&self.entry())
+        hand_over::hand_over_unless_ours(&self.entry())
     }
 
     fn thaw_command(&self) -> Command {
@@ -89,7 +89,7 @@ pub fn load(
 
 /// Writes a kept directory's changes to the directory underneath.
 pub fn sync(name: &str) -> anyhow::Result<()> {
-    let (entry, _command) = client::lock(name)?;
+    let (entry, _command) = command_lock::lock(name)?;
     let record = client::load(&entry)?;
     let kept = record.kept.as_ref().with_context(|| {
         format!("{name} is not a kept directory; create it with --mount DIR --persist")

@@ -8,6 +8,7 @@ use denseram_linux::process;
 use denseram_store::SharedRegion;
 
 use super::{cgroup, client, file_system, recovery_unit, revive, swap_by_hand, swap_share};
+use crate::command_lock;
 use crate::daemon::leave_own_cgroup;
 use crate::daemon::registry::RegistryEntry;
 use crate::daemon::shared_state::{SharedState, StateField};
@@ -33,7 +34,7 @@ pub fn recover(name: &str, region: Option<i32>) -> anyhow::Result<()> {
     let _ = process::set_io_flusher(false);
     leave_own_cgroup();
 
-    let (entry, _command) = client::lock(name)?;
+    let (entry, _command) = command_lock::lock(name)?;
     if !is_same_device(&entry) {
         return leave();
     }

@@ -10,12 +10,26 @@ use denseram_linux::systemd::JournalClosed;
 use denseram_linux::{holders, mounts, retry_briefly, swap};
 use denseram_size as size;
 use rustix::io::Errno;
-use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change};
+use rustix::mount::UnmountFlags;
 
-use super::file_system::{self, Unattached, umount_helper};
-use super::{Force, Usage, client, persist, swap_area};
+use super::file_system::{self, umount_helper};
+use super::{Usage, persist, swap_area};
 use crate::daemon::record::Record;
-use crate::daemon::registry::RegistryEntry;
+
+/// Whether to remove a kept directory even though its changes cannot be synced.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Force {
+    No,
+    /// Only if the unsynced entries are all of a kind that the disk underneath can never hold.
+    AtShutdown,
+    Yes,
+}
+
+impl From<bool> for Force {
+    fn from(is_forced: bool) -> Self {
+        if is_forced { Self::Yes } else { Self::No }
+    }
+}
 
 pub struct Release<'a> {
     pub record: &'a Record,
@@ -143,7 +157,7 @@ impl Release<'_> {
         } else {
             UnmountFlags::DETACH
         };
-        let restore = unmount_parts(self.record)?;
+        let restore = file_system::unmount_parts(self.record)?;
         umount_helper::unregister(directory);
         let unmounted = rustix::mount::unmount(directory, flags).inspect_err(|_| {
             self.record
@@ -176,37 +190,4 @@ impl Release<'_> {
             Ok(_) => Ok(()),
         })
     }
-}
-
-/// Unmounts a kept directory's pass-through subdirectories. Returns a function that mounts them again.
-///
-/// Programs may go on using those subdirectories, since each is a bind mount of the real directory
-/// underneath.
-fn unmount_parts(record: &Record) -> anyhow::Result<impl FnOnce() + use<>> {
-    let mut taken = Vec::new();
-    for part in file_system::passed_mounts(record)? {
-        taken.push((Unattached::bind(&part)?, part.clone()));
-        // Make the mount private first. Otherwise unmounting a mount inside it would propagate to the
-        // original.
-        mount_change(
-            &part,
-            MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
-        )?;
-        rustix::mount::unmount(&part, UnmountFlags::DETACH)?;
-    }
-    Ok(|| {
-        taken
-            .into_iter()
-            .for_each(|(bind, part)| drop(bind.attach(&part)))
-    })
-}
-
-/// Unmounts a device's pass-through subdirectories, and then runs `unmount`. If that fails, mounts them
-/// again.
-pub fn unmount_passed(
-    name: &str,
-    unmount: impl FnOnce() -> anyhow::Result<()>,
-) -> anyhow::Result<()> {
-    let restore = unmount_parts(&client::load(&RegistryEntry::new(name)?)?)?;
-    unmount().inspect_err(|_| restore())
 }

@@ -6,8 +6,8 @@
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::thread::{JoinHandle, sleep};
+use std::path::Path;
+use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -16,36 +16,20 @@ use denseram_linux::ext4::DirtyLimit;
 use denseram_linux::{cgroup, mounts, swap};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::release::Release;
+use super::release::{Force, Release};
 use super::sysctls::LockedSysctls;
 use super::{Usage, client, file_system, hibernation, persist, recovery_unit, revive, stable_name};
 use crate::daemon::is_daemon;
 use crate::daemon::record::Record;
 use crate::daemon::registry::RegistryEntry;
+use crate::{command_lock, dead_route};
 
 const PAUSE: Duration = Duration::from_millis(5);
 const USAGE_POLL_INTERVAL: Duration = Duration::from_millis(250);
-/// How long to give a `swapoff` thread to open the device, before the device is stopped.
-const SWAPOFF_OPEN_WAIT: Duration = Duration::from_secs(1);
 /// The pause between attempts to remove a kept directory. It is long because each attempt writes to the disk
 /// underneath.
 const SYNC_RETRY_PAUSE: Duration = Duration::from_secs(3);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
-
-/// Whether to remove a kept directory even though its changes cannot be synced.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Force {
-    No,
-    /// Only if the unsynced entries are all of a kind that the disk underneath can never hold.
-    AtShutdown,
-    Yes,
-}
-
-impl From<bool> for Force {
-    fn from(is_forced: bool) -> Self {
-        if is_forced { Self::Yes } else { Self::No }
-    }
-}
 
 /// Removes a device and deletes its data. Fails if someone else is using the device.
 pub fn remove(name: &str, force: Force) -> anyhow::Result<()> {
@@ -130,7 +114,7 @@ fn remove_after(
     force: Force,
     check: impl Fn(&RegistryEntry, &Record) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
-    let (entry, _command) = client::lock(name)?;
+    let (entry, _command) = command_lock::lock(name)?;
     if !entry.is_damaged_remnant() {
         serve_for_removal(&entry, force)?;
         let record = client::load(&entry)?;
@@ -162,7 +146,7 @@ fn remove_after(
 fn serve_for_removal(entry: &RegistryEntry, force: Force) -> anyhow::Result<()> {
     let record = client::load(entry)?;
     let is_needed = record.kept.is_some() || record.route.outlasts_processes();
-    if !is_needed || revive::lasting_state(&record).is_none() {
+    if !is_needed || client::lasting_state(&record).is_none() {
         return Ok(());
     }
     match revive::ensure_served(entry) {
@@ -214,7 +198,7 @@ pub(super) fn tear_down(
 ) -> anyhow::Result<()> {
     let (device, name) = (Path::new(&record.device), &record.name);
     if let Some(replaced) = &record.replaced {
-        revive::end_route(replaced, &|| file_system::abandon(replaced))?;
+        dead_route::end_route(replaced, &|| file_system::abandon(replaced))?;
     }
     let has_data = !entry.has_ended();
     // Read the node's metadata first, because stopping a ublk device removes the node.
@@ -271,29 +255,6 @@ pub(super) fn tear_down(
         .as_deref()
         .inspect(|directory| remove_cgroup(directory));
     Ok(())
-}
-
-/// Fails the requests of a device that cannot be restarted. Otherwise they would wait for ever.
-pub(super) fn fail_requests(record: &Record) {
-    let go_no_further = || bail!("the rest is for `remove`");
-    // Start `swapoff` first, because it cannot open the device once the device has stopped.
-    let device = PathBuf::from(&record.device);
-    let turning_off = record.is_swap().then(|| {
-        let turning_off = std::thread::spawn(move || swap::turn_off(&device));
-        sleep(SWAPOFF_OPEN_WAIT);
-        turning_off
-    });
-    let _ = record.route.frontend().tear_down(&Teardown {
-        name: &record.name,
-        address: record.device.as_ref(),
-        has_data: false,
-        release: &|| {
-            file_system::shut_down(record);
-            go_no_further()
-        },
-        end_processes: &go_no_further,
-    });
-    let _ = turning_off.map(JoinHandle::join);
 }
 
 /// Removes the device's cgroup. Retries, because a process stays in its cgroup for a moment after it has

@@ -11,13 +11,14 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use denseram_block::{CreatedRoute, Teardown};
+use denseram_block::CreatedRoute;
 use denseram_linux::{cgroup, memory, mounts, segments};
 use denseram_store::SharedRegion;
 use denseram_swap::probe::Kernel;
 
+use super::dead_route::{end_route, fail_requests};
 use super::launch::{self, KeeperLaunch};
-use super::{Spec, Status, Usage, backing, client, file_system, remove, route, swap_area};
+use super::{Spec, Usage, backing, client, file_system, route, swap_area};
 use crate::daemon::record::Record;
 use crate::daemon::registry::RegistryEntry;
 use crate::daemon::shared_state::{SharedState, StateField};
@@ -27,18 +28,6 @@ const RETRY_PAUSES: [Duration; 3] = [
     Duration::from_millis(500),
     Duration::from_secs(2),
 ];
-
-/// The shared state in a device's region. `None` if the region is gone, or if the device never got far enough
-/// to hold data.
-pub fn lasting_state(record: &Record) -> Option<SharedState> {
-    let region = record.has_lasting_region().then_some(record.region)?;
-    let state = SharedState(SharedRegion::attach(region).ok()?);
-    let was_made = match record.usage {
-        Usage::Mount(_) => StateField::FileSystem,
-        _ => StateField::WorkersServed,
-    };
-    state.is_set(was_made).then_some(state)
-}
 
 /// Restarts the device if its processes have died. The caller holds the command lock.
 pub fn ensure_served(entry: &RegistryEntry) -> anyhow::Result<()> {
@@ -55,7 +44,7 @@ pub fn ensure_served(entry: &RegistryEntry) -> anyhow::Result<()> {
 pub fn serve_again(entry: &RegistryEntry) -> anyhow::Result<()> {
     let record = client::load(entry)?;
     let name = &entry.name;
-    let outcome = match lasting_state(&record) {
+    let outcome = match client::lasting_state(&record) {
         Some(_) => try_starting(entry).with_context(|| {
             format!("the processes of {name} have died, and it cannot be served again")
         }),
@@ -68,7 +57,7 @@ pub fn serve_again(entry: &RegistryEntry) -> anyhow::Result<()> {
         ),
         Err(error) if entry.has_ended() => {
             launch::log(&record, format_args!("{error:#}; its requests fail"));
-            remove::fail_requests(&record);
+            fail_requests(&record);
         }
         Err(error) => launch::log(&record, format_args!("{error:#}")),
     }
@@ -221,17 +210,6 @@ fn replace_route(spec: &Spec, record: &mut Record) -> anyhow::Result<CreatedRout
     route::create(spec, None)
 }
 
-/// Removes what is left of a dead route. `release` runs first, unless the block device is gone.
-pub fn end_route(dead: &Record, release: &dyn Fn() -> anyhow::Result<()>) -> anyhow::Result<()> {
-    dead.route.frontend().tear_down(&Teardown {
-        name: &dead.name,
-        address: dead.device.as_ref(),
-        has_data: false,
-        release,
-        end_processes: &|| Ok(()),
-    })
-}
-
 /// Attaches a new probe. Slots that were freed while there was no probe stay unmarked, which only wastes
 /// memory.
 fn attach_probe(launch: &mut KeeperLaunch, record: &mut Record, size: u64) -> anyhow::Result<()> {
@@ -266,32 +244,6 @@ fn remount(mut record: Record) -> anyhow::Result<()> {
     state.set(StateField::FileSystem, record.device_number);
     entry.save(&record)?;
     client::update_free_space(&entry)
-}
-
-/// A partial status for a device whose processes have died and whose data is still in RAM. `None` for any
-/// other device.
-pub fn status_while_dead(name: &str) -> Option<Status> {
-    let entry = RegistryEntry::new(name)
-        .ok()
-        .filter(RegistryEntry::has_ended)?;
-    let record = entry.load().ok()??;
-    let state = lasting_state(&record)?;
-    let region = &state.0;
-    let segment = segments::lasting()
-        .into_iter()
-        .find(|it| it.id == record.region)?;
-    Some(Status {
-        attach: record.route.frontend().name().into(),
-        usage: record.usage.name().into(),
-        algorithm: region.algorithm().to_string(),
-        size_bytes: state.capacity(),
-        limit_bytes: region.limit(),
-        memory_bytes: segment.resident_bytes,
-        warnings: vec![client::ended(&entry).to_string()],
-        name: record.name,
-        device: record.device,
-        ..Status::default()
-    })
 }
 
 /// The id and the resident bytes of each region that no process has attached, and that no record in this

@@ -18,7 +18,7 @@ pub const DEFAULT_SECTOR_BYTES: u32 = 4096;
 pub const DEFAULT_SYNC_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// A mounted disk can grow to this many times its first size.
-pub const GROWTH: u64 = 8;
+pub const GROWTH_FACTOR: u64 = 8;
 
 /// The default size of a mounted disk: half of RAM, as for a tmpfs.
 pub const DEFAULT_MOUNT_SIZE: &str = "50%";
@@ -107,11 +107,11 @@ impl Spec {
         }
     }
 
-    /// A copy with the size of the whole block device. For a mounted disk that is [`GROWTH`] times the file
+    /// A copy with the size of the whole block device. For a mounted disk that is [`GROWTH_FACTOR`] times the file
     /// system's size, so that the file system can grow later.
     pub(super) fn whole(&self) -> Self {
         let growth = if matches!(self.usage, Usage::Mount(_)) {
-            GROWTH
+            GROWTH_FACTOR
         } else {
             1
         };

@@ -14,7 +14,8 @@ use denseram_swap::probe::{Kernel, self_test};
 
 use super::sysctls::LockedSysctls;
 use super::{
-    Attach, Force, Spec, Usage, backing, client, create, hibernation, launch, remove, revive, route,
+    Attach, Force, Spec, Usage, backing, client, create, dead_route, hibernation, launch, remove,
+    revive, route,
 };
 use crate::daemon::record::{Record, STATE_CHANGED_SIGNAL};
 use crate::daemon::shared_state::{SharedState, StateField};
@@ -90,7 +91,7 @@ fn follow_header(record: &mut Record, state: &SharedState, is_on: bool) -> anyho
     };
     let outcome = restart(&wanted).or_else(|error| restart(record).and(Err(error)));
     if entry.has_ended() {
-        remove::fail_requests(record);
+        dead_route::fail_requests(record);
     }
     *record = client::load(&entry)?;
     outcome
@@ -132,7 +133,7 @@ fn test_probe_on_temporary_device(like: &Spec) -> anyhow::Result<()> {
         ..like.clone()
     };
     create(&spec)?;
-    let status = client::status(&spec.name);
+    let status = crate::status::status(&spec.name);
     remove::remove(&spec.name, Force::No)?;
     ensure!(status?.free_slots.is_some_and(|way| way == "probe"));
     Ok(())

@@ -17,7 +17,7 @@ use super::format_1;
 use super::history::Notes;
 use super::index::Index;
 use super::inode::Attributes;
-use super::steps::{Replay, Step};
+use super::steps::{PATCHES, Replay, Step};
 use super::tree::{JOURNAL_DIRECTORY, Root, join, names_in, remove_all};
 use super::underneath::Disk;
 
@@ -32,8 +32,6 @@ const USUAL_BYTES: usize = 4 * BLOCK;
 /// Steps are written once there are this many bytes of them.
 const RECORD_BYTES: usize = 256 << 10;
 const LOG: &str = "journal";
-/// Holds the data of [patches](Step::Patch).
-pub const PATCHES: &str = "patches";
 
 pub struct Journal<'a> {
     disk: &'a Disk,

@@ -35,6 +35,15 @@ impl Ram {
         Self { top, device }
     }
 
+    /// Refuses a new file system in which a sync could not find every file.
+    pub(crate) fn check_features(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            !denseram_linux::inode_table::has_inline_data(&self.device)?,
+            "a kept directory cannot use ext4's inline_data; take it out of the mkfs options"
+        );
+        Ok(())
+    }
+
     pub fn inodes(&self) -> anyhow::Result<InodeSnapshot> {
         InodeSnapshot::read(&self.device).context("cannot read the inodes in RAM")
     }

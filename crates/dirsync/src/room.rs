@@ -35,9 +35,11 @@ pub fn make(ram: &Ram, disk: &Disk, index: &Index) -> anyhow::Result<bool> {
             victims.push(row.inode.number);
         }
     }
+    // On an overlay, a sync that deletes a file of the lower layer first copies that file up.
+    let copied_up = if disk.is_overlay() { freed } else { 0 };
     // With room enough, the failure had another cause.
     let free = disk.free_bytes()?.unwrap_or(u64::MAX);
-    if free >= needed || free + freed < needed {
+    if free >= needed + copied_up || free + freed < needed {
         return Ok(false);
     }
     for number in victims {

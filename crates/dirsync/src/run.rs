@@ -144,7 +144,7 @@ pub fn open_underneath(kept: &Kept) -> anyhow::Result<OwnedFd> {
 pub fn damage_warning(files: &RuntimeFiles) -> Option<String> {
     damage::is_noted(files).then(|| {
         format!(
-            "its file system in RAM has been damaged, so check the files that changed lately; the copies \
+            "its file system in RAM may have been damaged, so check the files that changed lately; the copies \
              of files that went missing or were overwritten are kept underneath as *{LOST_SUFFIX}. Remove it and create it anew"
         )
     })

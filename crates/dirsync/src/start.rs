@@ -44,9 +44,11 @@ pub fn load(
     named: &[PathBuf],
     recount_room: &dyn Fn(bool) -> anyhow::Result<()>,
 ) -> anyhow::Result<Kept> {
+    ram.check_features()?;
     let path = directory.canonicalize()?;
     for part in named.iter().map(|part| path.join(part)) {
-        fs::create_dir_all(&part).with_context(|| format!("cannot make {part:?}"))?;
+        fs::create_dir_all(&part)
+            .with_context(|| format!("cannot make {part:?} a directory to pass through"))?;
         ensure!(
             part.canonicalize()? == part,
             "{part:?} cannot be passed through, since a symbolic link leads there"

@@ -22,7 +22,6 @@ use serde::{Deserialize, Serialize};
 use super::contents::{Edit, has_only};
 use super::history::Notes;
 use super::inode::{Attributes, Template};
-use super::journal::PATCHES;
 use super::tree::{Node, examine, find_in, is_absent, join, names_in, reopen, split};
 use super::underneath::Disk;
 
@@ -30,6 +29,8 @@ use super::underneath::Disk;
 pub const CONFLICT_SUFFIX: &str = ".denseram-conflict";
 /// Added to the name of a copy whose file in RAM may have been damaged.
 pub const LOST_SUFFIX: &str = ".denseram-lost";
+/// Holds the data of [patches](Step::Patch).
+pub const PATCHES: &str = "patches";
 const LONGEST_NAME: usize = 255;
 /// The slot in which a file is copied.
 const COPY_SLOT: &str = "0";
@@ -269,6 +270,10 @@ impl<'a> Replay<'a> {
 
     fn patch(&mut self, patch: &Patch) -> io::Result<()> {
         let found = self.disk.root.find(&patch.path)?;
+        // After a crash, someone has deleted the file, and has given its name to something else.
+        if !Node::of(&found)?.is_file() {
+            return Ok(());
+        }
         let file = reopen(&found, OFlags::WRONLY)?;
         let replaced = patch.edits.iter().map(|(range, _)| range.clone());
         let cut = patch.size..Node::of(&found)?.size;

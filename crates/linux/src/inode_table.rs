@@ -41,6 +41,7 @@ const I_CTIME_EXTRA: usize = 0x84;
 const COMPAT_RESIZE_INODE: u32 = 0x10;
 const INCOMPAT_META_BG: u32 = 0x10;
 const INCOMPAT_64BIT: u32 = 0x80;
+const INCOMPAT_INLINE_DATA: u32 = 0x8000;
 const EA_INODE_FL: u32 = 0x20_0000;
 
 /// An inode that is linked into at least one directory.
@@ -185,6 +186,13 @@ pub fn can_grow(device: &File) -> io::Result<bool> {
     let mut features = [0; 4];
     device.read_exact_at(&mut features, 1024 + S_FEATURE_COMPAT)?;
     Ok(word(&features, 0) & COMPAT_RESIZE_INODE != 0)
+}
+
+/// True if small directories may lie inside their inodes. The kernel cannot open such a directory by its handle.
+pub fn has_inline_data(device: &File) -> io::Result<bool> {
+    let mut features = [0; 4];
+    device.read_exact_at(&mut features, 1024 + S_FEATURE_INCOMPAT as u64)?;
+    Ok(word(&features, 0) & INCOMPAT_INLINE_DATA != 0)
 }
 
 fn parse(raw: &[u8], number: u32) -> Option<Inode> {

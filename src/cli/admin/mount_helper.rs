@@ -9,6 +9,8 @@ use anyhow::{Context, bail, ensure};
 use clap::Parser;
 use denseram_config::{self as config, DeviceConfig};
 use denseram_device::{self as device, Force, file_system, stable_name};
+use denseram_linux::fstab::FstabLine;
+use denseram_size::MIB;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::selection::this_host;
@@ -84,7 +86,12 @@ fn mount(arguments: &Arguments) -> anyhow::Result<()> {
     let owner = disk.owner()?;
     let done = match mounted {
         _ if arguments.fake => return Ok(()),
-        Some(_) if is_remount => {
+        Some(status) if is_remount => {
+            if disk.size < status.size_bytes
+                && repeats_old_size(&options, &directory, &disk, &status)
+            {
+                disk.size = status.size_bytes;
+            }
             device::check_resize(&name, disk.size)?;
             remount(&directory, &disk, false)?;
             start::update(&disk, owner)?
@@ -111,6 +118,23 @@ fn mount(arguments: &Arguments) -> anyhow::Result<()> {
         print_message(format!("{name}: {done}"));
     }
     Ok(())
+}
+
+/// True if the size in a remount's `options` is only that of the disk's fstab line, which mount(8) adds to every
+/// remount. A disk that has grown since must then keep its size.
+fn repeats_old_size(
+    options: &[&str],
+    directory: &Path,
+    disk: &DeviceConfig,
+    status: &device::Status,
+) -> bool {
+    let size = options.iter().rfind(|option| option.starts_with("size="));
+    let has_it = |line: &FstabLine| {
+        line.directory == directory && size.is_some_and(|size| line.has_option(size))
+    };
+    // The line may be in another file, given to `mount -T`. A disk's largest size shows its first size.
+    let first_size = status.largest_size_bytes.unwrap_or(0) / device::GROWTH_FACTOR;
+    disk.size.abs_diff(first_size) < MIB || tables::fstab().iter().any(has_it)
 }
 
 fn enter(namespace: &Path) -> anyhow::Result<()> {
@@ -145,7 +169,7 @@ fn free_name(source: &Path) -> anyhow::Result<String> {
 
 /// Gives a mount the flags and ext4's options of its line.
 fn remount(directory: &Path, disk: &DeviceConfig, is_read_only: bool) -> anyhow::Result<()> {
-    file_system::remount(
+    device::remount(
         &disk.name,
         directory,
         &disk.file_system.mount_options,

@@ -156,7 +156,10 @@ pub(super) fn update(device: &DeviceConfig, owner: Owner) -> anyhow::Result<Stri
     } else {
         ", which deletes all that it holds"
     };
-    let restart = format!("run `denseram stop {name}` and `denseram start {name}`{loss}");
+    let restart = match device.file_system.ends_when_unmounted {
+        true => format!("unmount it and mount it again{loss}"),
+        false => format!("run `denseram stop {name}` and `denseram start {name}`{loss}"),
+    };
     let in_use_as_configured = match &device.role {
         DeviceRole::Mount(directory) => {
             let directory = directory.canonicalize().ok();
@@ -200,7 +203,7 @@ pub(super) fn update(device: &DeviceConfig, owner: Owner) -> anyhow::Result<Stri
     ]);
     if let Some(keys) = changes_needing_restart(device, &status) {
         print_message(format!(
-            "warning: {name} differs from the file in its {keys}; to apply that, {restart}"
+            "warning: {name} differs from its configuration in its {keys}; to apply that, {restart}"
         ));
     }
     let running = format!("already running on {}", status.device);

@@ -10,10 +10,12 @@ use denseram_size::{self as size, MIB};
 use denseram_store::{PAGE, SharedRegion};
 use rustix::mount::UnmountFlags;
 
-use super::{Unattached, check, drop_lost_and_found, mount};
+use super::make::{check, drop_lost_and_found};
+use super::mount::{mount, unmount_passed};
+use super::unattached::Unattached;
 use crate::daemon::record::Record;
 use crate::daemon::shared_state::{SharedState, StateField};
-use crate::{Usage, client, unmount_passed};
+use crate::{Usage, client};
 
 /// Fails unless a device's file system can have the size `bytes`. False means that it has that size already.
 pub fn check_growth(record: &Record, bytes: u64) -> anyhow::Result<bool> {

@@ -2,7 +2,7 @@
 
 use denseram_size::{self as size, MIB};
 
-use super::open_mounts;
+use super::mount::open_mounts;
 use crate::daemon::record::Record;
 use crate::{SpaceStatus, Status};
 

@@ -9,7 +9,6 @@ use rustix::io::Errno;
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MoveMountFlags, OpenTreeFlags};
 
 use super::options;
-use crate::client;
 use crate::daemon::record::Record;
 
 fn open_context() -> anyhow::Result<OwnedFd> {
@@ -42,25 +41,6 @@ pub fn known_options(options: &str, is_sloppy: bool) -> anyhow::Result<String> {
         }
     }
     Ok(known.join(","))
-}
-
-/// Changes the options of a device's mount on `directory`.
-pub fn remount(
-    name: &str,
-    directory: &Path,
-    options: &str,
-    is_read_only: bool,
-) -> anyhow::Result<()> {
-    let (entry, _command) = client::lock(name)?;
-    let mut record = client::load(&entry)?;
-    record.mount.options = match &record.kept {
-        Some(kept) => options::within(&denseram_dirsync::open_underneath(kept)?, options)?,
-        None => options.into(),
-    };
-    let (flags, own) = options::for_remount(&record.mount.options, is_read_only);
-    mount::mount_remount(directory, flags, own.join(","))
-        .context("cannot remount it; `dmesg` may say why")?;
-    entry.save(&record)
 }
 
 /// A device's file system, mounted on no directory. If it is mounted elsewhere too, the two are one.

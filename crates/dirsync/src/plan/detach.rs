@@ -106,11 +106,14 @@ impl Plan<'_, '_, '_> {
         Ok(())
     }
 
-    /// On an overlay a directory may move one entry at a time, which changes the times of the
-    /// directories in it. An undo must be able to restore those times.
+    /// On an overlay a directory may move one entry at a time, which changes the attributes of the
+    /// directories in it. An undo must be able to restore those attributes.
     fn note_directory_times(&mut self) -> anyhow::Result<()> {
         for (number, (_, link)) in &self.staging.index.directories {
-            if !self.staging.audit.lost.contains(number) && !self.listed.contains_key(number) {
+            // A listed directory that has its old copy was noted when it was read. Without its old copy, it is a
+            // new directory that has reused the inode's number.
+            let is_noted = self.listed.get(number) == Some(&true);
+            if !self.staging.audit.lost.contains(number) && !is_noted {
                 self.staging.queue.note_restore(Some(link))?;
             }
         }
