@@ -1,4 +1,4 @@
-//! Validates one section of the configuration, and turns it into the description of a device.
+//! Validates the configuration's sections, and turns each section into the description of a device.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -10,7 +10,7 @@ use denseram_size::MIB;
 use denseram_store::Algorithm;
 use nix::unistd::{Group, User};
 
-use super::Host;
+use super::host::Host;
 use super::section::{Section, Setting};
 
 /// A device from the configuration, with its settings validated and its sizes computed for this machine.
@@ -53,6 +53,26 @@ pub enum DeviceRole {
 pub struct Owner {
     pub user: Option<u32>,
     pub group: Option<u32>,
+}
+
+/// Validates each section, and checks that no two devices use the same path.
+pub fn validate_sections(sections: &[Section], host: Host) -> anyhow::Result<Vec<DeviceConfig>> {
+    let mut devices: Vec<DeviceConfig> = Vec::new();
+    for section in sections {
+        let device = DeviceConfig::from_section(section, host)?;
+        let clash = devices.iter().find_map(|earlier| {
+            let path = device.shared_path(earlier)?;
+            Some((&earlier.name, path))
+        });
+        if let Some((earlier, path)) = clash {
+            let name = &device.name;
+            return Err(section.place.error(format!(
+                "{name} and {earlier} both use {path:?}; give each a path of its own"
+            )));
+        }
+        devices.push(device);
+    }
+    Ok(devices)
 }
 
 impl DeviceConfig {
@@ -212,7 +232,7 @@ impl DeviceConfig {
     }
 
     /// A path that both devices use. `None` if there is none, or if either device is skipped.
-    pub(super) fn shared_path(&self, other: &Self) -> Option<&Path> {
+    fn shared_path(&self, other: &Self) -> Option<&Path> {
         let both_run = self.skipped.is_none() && other.skipped.is_none();
         self.paths()
             .find(|&path| both_run && other.paths().any(|theirs| theirs == path))

@@ -6,9 +6,10 @@ use denseram_device::{DEFAULT_MOUNT_SIZE, amount};
 use denseram_size as size;
 use denseram_store::PAGE;
 
+use super::device::DeviceConfig;
+use super::host::Host;
 use super::section::{KEYS, Section};
 use super::text::FileLocation;
-use super::{DeviceConfig, Host};
 
 /// tmpfs options that have no meaning for denseram. They are accepted so that a tmpfs line can be reused.
 const IGNORED: [&str; 5] = ["huge", "mpol", "noswap", "inode32", "inode64"];

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 
-use super::MAX_DEVICES;
 use super::text::FileLocation;
 
+/// The most devices that one configuration may have.
+pub const MAX_DEVICES: usize = 256;
 /// All keys of a `[device.NAME]` table, in the order in which `import` prints them.
 pub const KEYS: [&str; 20] = [
     "enabled",

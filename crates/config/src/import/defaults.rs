@@ -3,11 +3,12 @@
 use denseram_device::amount;
 use denseram_size::{GIB, MIB};
 
+use super::draft::Draft;
+use super::notes::ImportNotes;
 use super::shell::ShellVariables;
 use super::values::{
     self, mebibytes, note_sysctl, set_algorithm, set_backing, set_priority, share,
 };
-use super::{Draft, ImportNotes};
 use crate::section::{Section, Setting};
 use crate::text::{FileLocation, Text};
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{self, Path, PathBuf};
 
-use super::ImportNotes;
+use super::notes::ImportNotes;
 use crate::text::{self, FileLocation, Text};
 
 /// Where one tool looks for its configuration.
@@ -109,7 +109,7 @@ impl Layers {
 
     /// Calls `read` on the main file and then on each drop-in. `main` is the text at `path`, or `None` if
     /// that file is missing.
-    pub(super) fn read_each(
+    pub fn read_each(
         &self,
         path: &Path,
         mut main: Option<Text>,

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::Draft;
+use super::draft::Draft;
 use super::shell::ShellVariables;
 use super::values::{
     kept_directory, kernel_size, set_algorithm, set_disk_limit, with_ext4_overhead,

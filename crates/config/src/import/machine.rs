@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 
-use super::tool::Starter;
-use super::{Draft, Tool, generator, running, udev};
+use super::draft::Draft;
+use super::tool::{Starter, Tool, UDEV_RULES};
+use super::{generator, running, tool_file, udev};
 use crate::section::Section;
 use crate::text::{self, FileLocation, Text};
 
@@ -27,7 +28,7 @@ pub fn read(draft: &mut Draft, root: &Path) -> anyhow::Result<bool> {
                 }
                 None => {
                     let text = text::is_present(&file).then(|| Text::read(&file));
-                    draft.read(tool, &file, text.transpose()?)?;
+                    tool_file::read(draft, tool, &file, text.transpose()?)?;
                 }
             }
         }
@@ -56,7 +57,7 @@ fn has_swap(draft: &Draft) -> bool {
 fn files_of(tool: Tool, root: &Path, draft: &mut Draft) -> anyhow::Result<Vec<PathBuf>> {
     let mut mains = tool.files().iter().map(|file| root.join(file));
     if tool == Tool::Udev {
-        let mut files = text::drop_ins(&[root.join(udev::RULES)], "rules")?;
+        let mut files = text::drop_ins(&[root.join(UDEV_RULES)], "rules")?;
         files.retain(|file| match Text::read(file) {
             Ok(rules) => rules
                 .statements()

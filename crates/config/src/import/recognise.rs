@@ -9,7 +9,8 @@ use std::path::Path;
 use clap::ValueEnum;
 
 use super::swap_files::{RPI_KEYS, RPI_SECTIONS};
-use super::{Tool, generator, ini, shell, udev, ztab};
+use super::tool::Tool;
+use super::{generator, ini, shell, udev, ztab};
 use crate::text::{FileLocation, Text};
 
 /// The variables of a tool whose file is a shell fragment. A name that ends in `_` matches as a prefix.

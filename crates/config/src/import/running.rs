@@ -7,7 +7,7 @@ use denseram_device::amount;
 use denseram_linux::{fstab, swap};
 use denseram_size as size;
 
-use super::Draft;
+use super::draft::Draft;
 use super::values::{set_algorithm, set_backing, set_limit, set_options};
 use crate::section::{Section, Setting};
 use crate::text::FileLocation;

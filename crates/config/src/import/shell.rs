@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use denseram_device::amount;
 
-use super::ImportNotes;
+use super::notes::ImportNotes;
 use crate::section::Setting;
 use crate::text::Text;
 

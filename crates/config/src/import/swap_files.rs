@@ -6,11 +6,12 @@ use std::path::Path;
 use denseram_device::amount;
 use denseram_size::MIB;
 
+use super::draft::Draft;
 use super::ini::{self, IniLine};
 use super::layers::RPI_SWAP;
+use super::notes::ImportNotes;
 use super::shell::ShellVariables;
 use super::values::{factor, mebibytes};
-use super::{Draft, ImportNotes};
 use crate::section::{Section, Setting};
 use crate::text::{FileLocation, Text};
 

@@ -2,9 +2,7 @@
 
 use std::path::Path;
 
-use super::Tool;
-use super::tool::Starter;
-use super::udev::RULES;
+use super::tool::{Starter, Tool, UDEV_RULES};
 use crate::section::Section;
 use crate::text::printable;
 
@@ -85,7 +83,7 @@ impl SwitchOff {
             }
             Starter::File => {
                 let rules = Path::new("/")
-                    .join(RULES)
+                    .join(UDEV_RULES)
                     .join(file.file_name().unwrap_or_default());
                 let rules = quoted(&rules.to_string_lossy());
                 match has_other_rules {

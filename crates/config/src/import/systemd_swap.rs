@@ -5,8 +5,8 @@ use std::path::Path;
 use denseram_device::amount;
 use denseram_size::{self as size, GIB, KIB, MIB};
 
-use super::Draft;
 use super::defaults::swap_settings;
+use super::draft::Draft;
 use super::layers::SYSTEMD_SWAP;
 use super::shell::ShellVariables;
 use super::values::{self, is_true, kernel_size, set_limit};

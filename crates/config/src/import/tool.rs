@@ -4,6 +4,9 @@ use std::fmt;
 
 use super::layers::{self, Layers};
 
+/// The directory of the administrator's udev rules, relative to the root.
+pub const UDEV_RULES: &str = "etc/udev/rules.d";
+
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Tool {
     // rpi-swap configures zram-generator, so it must be imported first.
@@ -32,7 +35,7 @@ pub enum Starter {
 impl Tool {
     /// The possible paths of the main file, relative to the root. Empty for udev, whose rules have no fixed
     /// name.
-    pub fn files(self) -> &'static [&'static str] {
+    pub(super) fn files(self) -> &'static [&'static str] {
         match self {
             Self::RpiSwap => &["etc/rpi/swap.conf"],
             Self::ZramGenerator => &["etc/systemd/zram-generator.conf"],
@@ -48,7 +51,7 @@ impl Tool {
     }
 
     /// A part of the file name that identifies this tool. `None` if the file name is not distinctive.
-    pub fn mark(self) -> Option<&'static str> {
+    pub(super) fn mark(self) -> Option<&'static str> {
         Some(match self {
             Self::ZramGenerator => "zram-generator",
             Self::ZramTools => "zramswap",
@@ -62,7 +65,7 @@ impl Tool {
     }
 
     /// Where the tool looks for drop-ins. `None` if it has none.
-    pub fn layers(self) -> Option<&'static Layers> {
+    pub(super) fn layers(self) -> Option<&'static Layers> {
         match self {
             Self::RpiSwap => Some(&layers::RPI_SWAP),
             Self::ZramGenerator => Some(&layers::GENERATOR),
@@ -71,7 +74,7 @@ impl Tool {
         }
     }
 
-    pub fn starter(self) -> Starter {
+    pub(super) fn starter(self) -> Starter {
         match self {
             Self::RpiSwap => Starter::Generator("rpi-swap-generator"),
             Self::ZramGenerator => Starter::Generator("zram-generator"),

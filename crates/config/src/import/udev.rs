@@ -5,14 +5,15 @@ use std::path::{self, Path};
 
 use denseram_linux::fstab::FstabLine;
 
+use super::draft::Draft;
+use super::ini;
+use super::notes::ImportNotes;
+use super::tool::UDEV_RULES;
 use super::values::{
     self, kernel_size, set_algorithm, set_backing, set_limit, set_options, set_parameters,
 };
-use super::{Draft, ImportNotes, ini};
-use crate::section::{Section, Setting};
+use crate::section::{MAX_DEVICES, Section, Setting};
 use crate::text::{FileLocation, Text};
-
-pub const RULES: &str = "etc/udev/rules.d";
 
 /// The sysfs attributes that are imported. Only zram has attributes with these names.
 const ATTRIBUTES: [&str; 6] = [
@@ -116,8 +117,8 @@ pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<bool> {
         let assignments = pairs.iter().filter(|pair| !matches!(pair.1, "==" | "!="));
         let assignments = assignments.map(|pair| (pair.0.to_owned(), pair.2.to_owned()));
         rules.push((place.clone(), numbers, Vec::from_iter(assignments)));
-        if rules.len().max(devices.len()) > crate::MAX_DEVICES {
-            let most = crate::MAX_DEVICES;
+        if rules.len().max(devices.len()) > MAX_DEVICES {
+            let most = MAX_DEVICES;
             return Err(place.error(format!("there may be at most {most} rules and devices")));
         }
     }
@@ -163,7 +164,7 @@ fn assign(assigned: &mut Assigned, key: &str, value: &str, place: &FileLocation)
 /// `etc/udev/rules.d`, or if the fstab cannot be read.
 fn fstab_beside(rules: &Path) -> Option<Text> {
     let full = path::absolute(rules).ok()?;
-    let directory = full.parent().filter(|it| it.ends_with(RULES))?;
+    let directory = full.parent().filter(|it| it.ends_with(UDEV_RULES))?;
     Text::read(&directory.parent()?.with_file_name("fstab")).ok()
 }
 

@@ -6,7 +6,8 @@ use denseram_codec::zstd::MAX_LEVEL;
 use denseram_device::{check_mount_options, parse_name};
 use denseram_size::{self as size, MIB};
 
-use super::{ImportNotes, shell};
+use super::notes::ImportNotes;
+use super::shell;
 use crate::device::parse_priority;
 use crate::section::{Section, Setting};
 use crate::text::FileLocation;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use denseram_size as size;
 
-use super::Draft;
+use super::draft::Draft;
 use super::values::{
     kept_directory, kernel_size, note_sysctl, set_algorithm, set_disk_limit, set_limit,
     set_priority, with_ext4_overhead,

@@ -10,9 +10,11 @@ use denseram_size::MIB;
 pub use sections::is_own_syntax;
 use sections::{GeneratorVariables, Sections, Zram};
 
+use super::draft::Draft;
 use super::layers::GENERATOR;
+use super::notes::ImportNotes;
+use super::tool::Tool;
 use super::values::{set_algorithm, set_backing, set_options, set_parameters, set_priority};
-use super::{Draft, ImportNotes};
 use crate::section::{Section, Setting};
 use crate::text::{FileLocation, Text};
 
@@ -55,7 +57,7 @@ pub fn read(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyhow::Resul
         None => {}
     }
     // rpi-swap generates the settings of zram0 at each boot, so importing both would duplicate that device.
-    if draft.tools.contains(&super::Tool::RpiSwap) {
+    if draft.tools.contains(&Tool::RpiSwap) {
         sections.zrams.remove(&0);
     }
     for (number, zram) in sections.zrams {
@@ -161,8 +163,7 @@ impl Conversion<'_> {
                 // A limit that cannot be evaluated is only noted, as a device works without one.
                 Err(error) => self
                     .notes
-                    .0
-                    .push(format!("{error}. For now there is no limit")),
+                    .add_verbatim(format!("{error}. For now there is no limit")),
             }
         }
         let size = match (self.obsolete_size()?, self.take("zram-size")) {

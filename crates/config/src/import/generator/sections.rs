@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use denseram_device::amount;
 
-use crate::MAX_DEVICES;
-use crate::import::ImportNotes;
 use crate::import::ini::{self, IniLine};
-use crate::section::Setting;
+use crate::import::notes::ImportNotes;
+use crate::section::{MAX_DEVICES, Setting};
 use crate::text::{FileLocation, Text};
 
 /// The longest value of a variable after other variables have been substituted, in bytes.
