@@ -7,7 +7,7 @@ mod output;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// A compressed RAM block device: swap or a scratch disk that holds more than zram
 #[derive(Parser)]
@@ -50,7 +50,7 @@ pub fn main() -> ExitCode {
         .or_else(admin::run_as_mount_helper)
         .or_else(admin::run_as_umount_helper)
         .unwrap_or_else(|| match parse().verb {
-            Verb::Admin(verb) => verb.run(),
+            Verb::Admin(verb) => verb.run(Cli::command),
             Verb::Device(verb) => verb.run(),
             Verb::Measure(verb) => verb.run(),
         });

@@ -4,6 +4,7 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
 
 use anyhow::Context;
 use denseram_config::{printable, shortened};
@@ -29,4 +30,18 @@ pub fn print_message(message: impl Display) {
         .map(printable)
         .collect();
     note(&format!("denseram: {}\n", lines.join("\n")));
+}
+
+/// Runs `act` on every item, printing each error and continuing, so that one broken device does not block the
+/// others. Returns a failure code if any item failed.
+pub fn for_each_reporting<T>(
+    items: impl IntoIterator<Item = T>,
+    mut act: impl FnMut(T) -> anyhow::Result<()>,
+) -> ExitCode {
+    let failures = items.into_iter().filter_map(|item| act(item).err());
+    if failures.map(print_message).count() == 0 {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }

@@ -10,8 +10,7 @@ use denseram_size::{self as size, MIB};
 use serde_json::json;
 
 use super::selection::this_host;
-use super::{print, print_message};
-use crate::cli::output::note;
+use crate::cli::output::{note, print, print_message};
 
 #[derive(clap::Args)]
 pub struct ImportArgs {

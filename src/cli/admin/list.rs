@@ -8,7 +8,10 @@ use denseram_config::printable;
 use denseram_device::{self as device, Status};
 use unicode_width::UnicodeWidthStr;
 
-use super::{for_each_reporting, print, read_all_once, tables, terse_size};
+use super::readings::read_all_once;
+use super::tables;
+use super::terse_size::terse_size;
+use crate::cli::output::{for_each_reporting, print};
 
 #[derive(clap::Args)]
 #[command(after_help = column_help())]

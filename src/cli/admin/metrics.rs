@@ -8,7 +8,8 @@ use std::process::ExitCode;
 use denseram_block::Traffic;
 use denseram_device::{Status, TIERS, TierStatus};
 
-use super::{Reading, print, print_message, read_all_once};
+use super::readings::{Reading, read_all_once};
+use crate::cli::output::{print, print_message};
 
 /// A metric: its name without `denseram_`, its help text, and a function that reads its value. A name that
 /// ends in `_total` is a counter.

@@ -1,4 +1,4 @@
-//! The verbs that configure and monitor devices, and the helpers that those verbs share.
+//! The verbs that configure and monitor devices.
 
 mod doctor;
 mod generate;
@@ -6,25 +6,20 @@ mod import;
 mod list;
 mod metrics;
 mod mount_helper;
+mod readings;
 mod selection;
 mod start;
 mod stop;
+mod stop_signals;
 mod tables;
+mod terse_size;
 mod top;
 mod umount_helper;
 
-use std::io;
-use std::path::Path;
 use std::process::ExitCode;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-
-use denseram_device::{self as device, Status};
-use denseram_size as size;
 
 pub use self::mount_helper::run_as_mount_helper;
 pub use self::umount_helper::run_as_umount_helper;
-use super::output::{print, print_message};
 
 #[derive(clap::Subcommand)]
 pub enum AdminVerb {
@@ -57,7 +52,8 @@ pub enum AdminVerb {
 }
 
 impl AdminVerb {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    /// Runs the verb. `whole_command` builds the description of all verbs, for manuals and completions.
+    pub fn run(self, whole_command: fn() -> clap::Command) -> anyhow::Result<ExitCode> {
         match self {
             Self::List(args) => list::run(&args),
             Self::Start(args) => start::run(&args),
@@ -66,62 +62,7 @@ impl AdminVerb {
             Self::Top(args) => top::run(&args),
             Self::Doctor(args) => doctor::run(&args),
             Self::Metrics => metrics::run(),
-            Self::Generate(files) => generate::run(&files),
+            Self::Generate(files) => generate::run(&files, whole_command),
         }
-    }
-}
-
-/// A device's name, and its status or the error from asking for the status.
-type Reading = (String, anyhow::Result<Status>);
-
-/// Asks every device for its status. An error from one device does not affect the others.
-fn read_all() -> anyhow::Result<Vec<Reading>> {
-    let read = |name: String| {
-        let status = device::status(&name);
-        (name, status)
-    };
-    Ok(device::recorded_names()?.into_iter().map(read).collect())
-}
-
-/// Like [`read_all`], but also suggests sudo on standard error if no device is visible.
-fn read_all_once() -> anyhow::Result<Vec<Reading>> {
-    let readings = read_all()?;
-    if let (true, Some(hint)) = (readings.is_empty(), sudo_hint()) {
-        print_message(hint);
-    }
-    Ok(readings)
-}
-
-/// Advice for a user who sees no device. `None` if the user is root, or if root has no runtime directory.
-fn sudo_hint() -> Option<&'static str> {
-    let hidden = !rustix::process::geteuid().is_root() && Path::new("/run/denseram").exists();
-    hidden.then_some("the system's devices are root's; use sudo to see them")
-}
-
-/// Installs handlers so that SIGINT and SIGTERM set the returned flag instead of ending the process.
-fn catch_stop_signals() -> io::Result<Arc<AtomicBool>> {
-    let flag = Arc::new(AtomicBool::new(false));
-    for signal in [libc::SIGINT, libc::SIGTERM] {
-        signal_hook::flag::register(signal, Arc::clone(&flag))?;
-    }
-    Ok(flag)
-}
-
-/// Formats a size for a narrow column, as util-linux does: `0B`, `448M`, `1.5G`.
-fn terse_size(bytes: u64) -> String {
-    size::format(bytes).replace(' ', "").replace("iB", "")
-}
-
-/// Runs `act` on every item, printing each error and continuing, so that one broken device does not block the
-/// others. Returns a failure code if any item failed.
-fn for_each_reporting<T>(
-    items: impl IntoIterator<Item = T>,
-    mut act: impl FnMut(T) -> anyhow::Result<()>,
-) -> ExitCode {
-    let failures = items.into_iter().filter_map(|item| act(item).err());
-    if failures.map(print_message).count() == 0 {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
     }
 }

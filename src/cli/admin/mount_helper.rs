@@ -12,7 +12,8 @@ use denseram_device::{self as device, Force, file_system, stable_name};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::selection::this_host;
-use super::{print_message, start, tables};
+use super::{start, tables};
+use crate::cli::output::print_message;
 
 const PROGRAM: &str = "mount.denseram";
 /// What mount(8) exits with when a mount fails.

@@ -7,6 +7,8 @@ use denseram_config::{self as config, DeviceConfig, Host};
 use denseram_device as device;
 use denseram_size as size;
 
+use crate::cli::output::print_message;
+
 #[derive(clap::Args)]
 pub struct ConfigFile {
     /// The configuration file. Drop-ins for NAME.toml are read from the directory NAME.d
@@ -81,7 +83,7 @@ impl Selection {
             }
             devices.retain(|device| device.name == *name);
         } else if devices.is_empty() {
-            super::print_message(format!(
+            print_message(format!(
                 "{file} has no devices; for swap, add the line [device.swap]"
             ));
         }

@@ -12,7 +12,9 @@ use denseram_device::{self as device, Changes, Force, Spec, Status, hibernation}
 use denseram_size::{self as size, MIB};
 
 use super::selection::Selection;
-use super::{catch_stop_signals, for_each_reporting, print, print_message, tables};
+use super::stop_signals::catch_stop_signals;
+use super::tables;
+use crate::cli::output::{for_each_reporting, print, print_message};
 
 #[derive(clap::Args)]
 pub struct StartArgs {

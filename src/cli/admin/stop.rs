@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow};
 use denseram_device::{self as device, Usage};
 
+use super::readings::sudo_hint;
 use super::selection::Selection;
-use super::{for_each_reporting, print, sudo_hint};
+use crate::cli::output::{for_each_reporting, print};
 
 const RETRY_EVERY: Duration = Duration::from_millis(250);
 

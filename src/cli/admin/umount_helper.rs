@@ -12,7 +12,7 @@ use denseram_device::{self as device, Force, Incomplete};
 use denseram_linux::programs;
 
 use super::mount_helper::MOUNT_FAILURE;
-use super::print_message;
+use crate::cli::output::print_message;
 
 /// Runs the helper if this program was invoked as `umount.denseram`. `None` under any other name.
 pub fn run_as_umount_helper() -> Option<anyhow::Result<ExitCode>> {

@@ -15,7 +15,8 @@ use denseram_store::Algorithm;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use super::{BudgetFlag, LimitFlag, parse_algorithm, parse_budget, parse_limit};
+use super::arguments::{BudgetFlag, LimitFlag, parse_algorithm, parse_budget, parse_limit};
+use crate::cli::output::print_message;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("usage"))]
@@ -169,7 +170,7 @@ fn wait_in_foreground(name: &str, mut signals: Signals) -> anyhow::Result<()> {
     for _ in &mut signals {
         match device::end(name) {
             Ok(()) => break,
-            Err(error) => super::print_message(error),
+            Err(error) => print_message(error),
         }
     }
     gone.recv()?

@@ -7,8 +7,8 @@ use denseram_device::{self as device, CheckReport};
 use denseram_size as size;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::DeviceName;
-use crate::cli::output::print;
+use super::arguments::DeviceName;
+use crate::cli::output::{note, print};
 
 #[derive(clap::Args)]
 pub struct WriteBack {
@@ -121,7 +121,7 @@ fn run_and_report(
     let on_flash = after
         .backing
         .map_or(String::new(), |_| format!(", and {flash} of flash"));
-    super::note(&format!(
+    note(&format!(
         "{name}: {data} of data in {now} of RAM (was {then}){on_flash}\n"
     ));
     Ok(())

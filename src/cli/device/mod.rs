@@ -1,5 +1,6 @@
 //! The verbs that create, change and remove a single device.
 
+mod arguments;
 mod create;
 mod job;
 mod set;
@@ -7,10 +8,9 @@ mod status;
 
 use std::process::ExitCode;
 
-use denseram_device::{self as device, parse_name};
-use denseram_store::Algorithm;
+use denseram_device as device;
 
-use super::output::{note, print_message};
+use self::arguments::DeviceName;
 
 #[derive(clap::Subcommand)]
 pub enum DeviceVerb {
@@ -68,13 +68,6 @@ pub enum DeviceVerb {
     },
 }
 
-#[derive(clap::Args)]
-pub struct DeviceName {
-    /// The device's name
-    #[arg(value_parser = parse_name)]
-    name: String,
-}
-
 impl DeviceVerb {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self {
@@ -108,41 +101,4 @@ impl DeviceVerb {
         }
         .map(|()| ExitCode::SUCCESS)
     }
-}
-
-/// The value of `--write-budget`, in bytes a day. `None` means no budget.
-#[derive(Clone, Copy)]
-struct BudgetFlag(Option<u64>);
-
-/// The value of `--limit`: its bytes, and its original text if it depends on the machine's RAM.
-#[derive(Clone, Default)]
-struct LimitFlag {
-    bytes: Option<u64>,
-    formula: Option<String>,
-}
-
-fn parse_limit(text: &str) -> Result<LimitFlag, String> {
-    if text == "none" {
-        return Ok(LimitFlag::default());
-    }
-    Ok(LimitFlag {
-        // As for zram, a limit of 0 is no limit.
-        bytes: Some(denseram_size::parse(text)?).filter(|&bytes| bytes > 0),
-        formula: denseram_device::amount::formula(text),
-    })
-}
-
-fn parse_budget(text: &str) -> Result<BudgetFlag, String> {
-    match text.strip_suffix("/day").unwrap_or(text) {
-        "none" => Ok(BudgetFlag(None)),
-        amount => denseram_size::parse(amount).map(|bytes| BudgetFlag(Some(bytes))),
-    }
-}
-
-fn parse_algorithm(text: &str) -> Result<Algorithm, String> {
-    if matches!(text, "lzo" | "lzo-rle") {
-        print_message(format!("there is no {text}; using lz4, which is closest"));
-        return Ok(Algorithm::Lz4);
-    }
-    text.parse()
 }

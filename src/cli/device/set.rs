@@ -3,7 +3,9 @@
 use denseram_device::{self as device, Changes};
 use denseram_store::Algorithm;
 
-use super::{BudgetFlag, DeviceName, LimitFlag, parse_algorithm, parse_budget, parse_limit};
+use super::arguments::{
+    BudgetFlag, DeviceName, LimitFlag, parse_algorithm, parse_budget, parse_limit,
+};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("change").required(true).multiple(true))]

@@ -9,7 +9,8 @@ use denseram_bench::bonnie;
 use denseram_bench::report::{Format, render};
 
 use super::bench::{self, InvokedAs};
-use super::{print, report};
+use super::report;
+use crate::cli::output::{note, print};
 
 /// Runs the bonnie++ program that this one was invoked as. `None` under any other name.
 pub fn run_as_alias() -> Option<Result<ExitCode>> {
@@ -38,7 +39,7 @@ fn with_arguments<A: Args + FromArgMatches>(
         Err(error) if !error.use_stderr() => error.exit(),
         Err(error) => {
             let version = env!("CARGO_PKG_VERSION");
-            super::note(&format!("{error}\nVersion: 2.00a (denseram {version})\n"));
+            note(&format!("{error}\nVersion: 2.00a (denseram {version})\n"));
             Ok(ExitCode::FAILURE)
         }
     }

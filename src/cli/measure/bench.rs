@@ -17,8 +17,9 @@ use denseram_bench::{bonnie, machine};
 use denseram_size::{self as size, MIB};
 
 use super::identity::UserAndGroup;
+use super::usage_error::usage_error;
 use super::workload::{Choices, Workload, mebibytes};
-use super::{note, print, usage_error};
+use crate::cli::output::{note, print};
 
 const DEFAULT_PER_CHARACTER_MIB: u64 = 3;
 /// bonnie++'s exit status when it is interrupted in a data phase.

@@ -10,7 +10,7 @@ use denseram_bench::report::{self, Format};
 use denseram_size::{self as size, KIB, MIB};
 
 use super::workload::{Choices, Workload};
-use super::{note, print};
+use crate::cli::output::{note, print};
 
 /// The default size of the large file. bonnie++ uses twice the RAM, but that would not fit on the RAM
 /// devices, and is not needed when the page cache is evicted.

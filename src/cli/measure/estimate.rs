@@ -11,7 +11,7 @@ use denseram_size as size;
 use indicatif::{ProgressBar, ProgressStyle};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
-use super::{note, print};
+use crate::cli::output::{note, print};
 use crate::estimate::{Estimate, EstimateStage, EstimatedUse, Limits, Subject, counted, estimate};
 
 #[derive(clap::Args)]

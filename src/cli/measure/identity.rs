@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use nix::unistd::{self, Gid, Group, Uid, User};
 
-use super::usage_error;
+use super::usage_error::usage_error;
 
 /// The group ID for a numeric user ID that has no account. It is `nogroup` on Debian.
 const NO_GROUP: u32 = 65534;

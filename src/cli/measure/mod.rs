@@ -6,6 +6,7 @@ mod compare;
 mod estimate;
 mod identity;
 mod report;
+mod usage_error;
 mod workload;
 
 use std::process::ExitCode;
@@ -13,7 +14,8 @@ use std::process::ExitCode;
 pub use alias::run_as_alias;
 use anyhow::Result;
 
-use super::output::{note, print, print_message};
+use self::usage_error::UsageError;
+use super::output::print_message;
 
 #[derive(clap::Subcommand)]
 pub enum MeasureVerb {
@@ -46,20 +48,4 @@ impl MeasureVerb {
             outcome => outcome,
         }
     }
-}
-
-/// A usage error that clap cannot detect, such as an invalid combination of flags. The exit status is 2.
-#[derive(Debug)]
-struct UsageError(String);
-
-impl std::fmt::Display for UsageError {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for UsageError {}
-
-fn usage_error<T>(message: impl Into<String>) -> Result<T> {
-    Err(UsageError(message.into()).into())
 }

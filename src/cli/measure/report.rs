@@ -12,7 +12,8 @@ use denseram_config::shortened;
 use denseram_linux::files::open_input;
 use denseram_size as size;
 
-use super::{note, print, usage_error};
+use super::usage_error::usage_error;
+use crate::cli::output::{note, print};
 
 const MAX_PROBLEMS_SHOWN: usize = 20;
 

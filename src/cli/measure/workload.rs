@@ -9,7 +9,8 @@ use denseram_bench::engine::{BenchPlan, BonnieVersion, Data, LargeFilePlan, MAX_
 use denseram_bench::results::{DEFAULT_CHUNK, DEFAULT_SEEKS, FileKind, SmallFiles};
 use denseram_size::{GIB, KIB, MIB};
 
-use super::{note, usage_error};
+use super::usage_error::usage_error;
+use crate::cli::output::note;
 
 /// The largest size that `-s` accepts: 1 PiB.
 const MAX_SIZE_MIB: u64 = 1 << 30;

@@ -2,88 +2,26 @@
 //!
 //! It changes nothing.
 
+mod finding;
 mod routes;
 mod tuning;
 
 use std::path::Path;
 use std::process::ExitCode;
 
-use denseram_config::printable;
 use denseram_device as device;
 use denseram_size as size;
 
+use self::finding::{Finding, Grade};
+use super::readings::{Reading, read_all};
 use super::selection::ConfigFile;
-use super::{Reading, print, read_all};
+use crate::cli::output::print;
 
 #[derive(clap::Args)]
 #[command(after_help = "The exit status is 1 if any check fails. Warnings do not count.")]
 pub struct DoctorArgs {
     #[command(flatten)]
     file: ConfigFile,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Grade {
-    Good,
-    /// It works, but could work better.
-    Warning,
-    /// A configured device cannot work, or data is at risk.
-    Failure,
-}
-
-/// The result of one check.
-#[derive(Debug)]
-struct Finding {
-    topic: String,
-    grade: Grade,
-    text: String,
-    /// The fix: commands to run as root, or instructions. Each is printed on its own line.
-    remedy: Vec<String>,
-}
-
-impl Finding {
-    fn new(topic: &str, grade: Grade, text: impl Into<String>) -> Self {
-        Self {
-            topic: topic.into(),
-            grade,
-            text: text.into(),
-            remedy: Vec::new(),
-        }
-    }
-
-    fn remedy(mut self, step: impl Into<String>) -> Self {
-        self.remedy.push(step.into());
-        self
-    }
-
-    /// Reports whether a kernel feature is available. If `check` failed, the finding has the grade
-    /// `otherwise`, and the error's text is shown as the fix.
-    fn of(topic: &str, check: anyhow::Result<()>, purpose: &str, otherwise: Grade) -> Self {
-        match check {
-            Ok(()) => Self::new(topic, Grade::Good, format!("available, for {purpose}")),
-            Err(error) => Self::new(
-                topic,
-                otherwise,
-                format!("unavailable; needed for {purpose}"),
-            )
-            .remedy(format!("{error:#}")),
-        }
-    }
-
-    fn render(&self) -> String {
-        let grade = match self.grade {
-            Grade::Good => "ok",
-            Grade::Warning => "warn",
-            Grade::Failure => "FAIL",
-        };
-        let first = format!("{grade:<5} {:<15} {}", self.topic, self.text);
-        let steps = self.remedy.iter().map(|step| format!("{:8}{step}", ""));
-        [first]
-            .into_iter()
-            .chain(steps)
-            .map(|line| printable(&line) + "\n")
-            .collect()
-    }
 }
 
 pub fn run(args: &DoctorArgs) -> anyhow::Result<ExitCode> {

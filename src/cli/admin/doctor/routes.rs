@@ -5,7 +5,7 @@ use std::process::Command;
 use denseram_device as device;
 use denseram_linux::{machine, programs};
 
-use super::{Finding, Grade};
+use super::finding::{Finding, Grade};
 
 /// Which kernel features are available. Each error says how to get the missing feature.
 pub struct KernelSupport {

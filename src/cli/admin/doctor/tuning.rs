@@ -10,7 +10,7 @@ use denseram_linux::meminfo::ProcFile;
 use denseram_linux::swap::Area;
 use denseram_size as size;
 
-use super::{Finding, Grade};
+use super::finding::{Finding, Grade};
 
 /// The lowest `vm.swappiness` that gets no warning. At 100 the kernel treats swapping as equal in cost to
 /// rereading a file, and swapping to denseram is cheaper than that.

@@ -7,11 +7,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::CommandFactory;
 use clap_complete::Shell;
 
 use super::selection::ConfigFile;
-use crate::cli::Cli;
 
 #[derive(clap::Subcommand)]
 pub enum Files {
@@ -27,7 +25,8 @@ pub enum Files {
     },
 }
 
-pub fn run(files: &Files) -> anyhow::Result<ExitCode> {
+/// Writes `files`. `whole_command` builds the description of all of denseram's verbs and flags.
+pub fn run(files: &Files, whole_command: fn() -> clap::Command) -> anyhow::Result<ExitCode> {
     let (Files::Manuals { directory }
     | Files::Completions { directory }
     | Files::Ordering { directory, .. }) = files;
@@ -35,14 +34,14 @@ pub fn run(files: &Files) -> anyhow::Result<ExitCode> {
     fs::create_dir_all(directory).with_context(unwritable)?;
     match files {
         Files::Manuals { .. } => {
-            let mut command = Cli::command().disable_help_subcommand(true);
+            let mut command = whole_command().disable_help_subcommand(true);
             command.build();
             write_manuals(&command, directory)
         }
         Files::Completions { .. } => [Shell::Bash, Shell::Fish, Shell::Zsh]
             .into_iter()
             .try_for_each(|shell| {
-                clap_complete::generate_to(shell, &mut Cli::command(), "denseram", directory)
+                clap_complete::generate_to(shell, &mut whole_command(), "denseram", directory)
                     .map(drop)
             }),
         Files::Ordering { file, .. } => ordering::write(&file.load()?, directory),

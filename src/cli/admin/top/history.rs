@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use denseram_block::Traffic;
 use denseram_device::Status;
 
-use crate::cli::admin::Reading;
+use crate::cli::admin::readings::Reading;
 
 /// The number of chart points kept for each device: five minutes at the default interval.
 const KEPT_POINTS: usize = 300;

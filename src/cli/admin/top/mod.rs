@@ -17,7 +17,8 @@ use history::Dashboard;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
-use super::{Reading, catch_stop_signals, read_all};
+use super::readings::{Reading, read_all};
+use super::stop_signals::catch_stop_signals;
 
 /// The longest delay before the main loop notices a new reading or a signal.
 const TICK: Duration = Duration::from_millis(100);

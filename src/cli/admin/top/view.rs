@@ -16,7 +16,8 @@ use ratatui::widgets::{
 };
 
 use super::history::{Dashboard, DeviceHistory, HistoryPoint, traffic};
-use crate::cli::admin::{sudo_hint, terse_size};
+use crate::cli::admin::readings::sudo_hint;
+use crate::cli::admin::terse_size::terse_size;
 
 const MIN_COLUMNS: u16 = 74;
 const MIN_ROWS: u16 = 20;
