@@ -14,8 +14,10 @@ use denseram_store::PAGE;
 use rustix::fs::{Access, Advice, SeekFrom};
 use rustix::io::Errno;
 
+use super::limits::Limits;
+use super::listing::PageListing;
+use super::plural::counted;
 use super::population::PageSource;
-use super::{Limits, PageListing, counted};
 
 /// The most hard-linked files that are remembered. Any further file is counted once for each of its names.
 const MAX_LINKED_FILES: usize = 400_000;

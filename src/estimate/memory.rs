@@ -19,8 +19,10 @@ use denseram_store::PAGE;
 use rustix::param::page_size;
 use zerocopy::IntoBytes;
 
+use super::limits::Limits;
+use super::listing::PageListing;
+use super::plural::counted;
 use super::population::PageSource;
-use super::{Limits, PageListing, counted};
 
 /// The bits of a `pagemap` entry. Only root sees the frame number.
 const PRESENT: u64 = 1 << 63;

@@ -7,8 +7,13 @@
 mod advice;
 mod duplicates;
 mod files;
+mod limits;
+mod listing;
 mod memory;
+mod plural;
 mod population;
+mod progress;
+mod report;
 mod sample;
 #[cfg(test)]
 mod tests;
@@ -16,7 +21,7 @@ mod trial;
 mod zram;
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use denseram_block::ublk::UblkGeometry;
@@ -24,14 +29,17 @@ use denseram_device::daemon::memory_plan::{Inputs, MemoryPlan};
 use denseram_linux::machine;
 use denseram_size::{self as size, GIB, KIB, MIB};
 use denseram_store::{MAX_SIZE, PAGE};
-use serde::Serialize;
 
-pub use self::advice::Advice;
-use self::population::Population;
+use self::advice::advise;
+pub use self::limits::Limits;
+use self::listing::PageListing;
+pub use self::plural::counted;
+pub use self::progress::EstimateStage;
+use self::progress::ProgressCallback;
+use self::report::{Advice, Cost, FORMAT_VERSION};
+pub use self::report::{Estimate, EstimatedUse};
 use self::sample::PageSample;
 
-/// The version of the JSON output. Raise it only for a change that an older reader would misread.
-const FORMAT_VERSION: u32 = 1;
 /// The compressed size of one file's inode and directory entry on ext4, in bytes.
 const BYTES_PER_FILE: u64 = 48;
 /// The disk capacity needed for each file, in bytes: a large disk has one inode for every 16 KiB.
@@ -44,106 +52,6 @@ pub enum Subject<'a> {
     Memory(&'a [u32]),
     /// A file, block device or directory tree, stored on a disk.
     Files(&'a Path),
-}
-
-/// Limits that keep an estimate's time and memory independent of the size of the data.
-#[derive(Clone, Copy)]
-pub struct Limits {
-    /// The most pages to write to the real store.
-    stored_pages: u64,
-    /// The most pages to compress with zram's codecs.
-    compressed_pages: u64,
-    /// The most memory for the list of runs to read, in bytes.
-    list_bytes: usize,
-    /// The time allowed for listing the pages.
-    listing: Duration,
-    /// The time allowed for reading the sample.
-    reading: Duration,
-    /// The time from the start of the estimate after which recompression stops.
-    total_time: Duration,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            stored_pages: 40 * MIB / PAGE as u64,
-            compressed_pages: 256 * MIB / PAGE as u64,
-            list_bytes: 12 << 20,
-            listing: Duration::from_secs(6),
-            reading: Duration::from_secs(6),
-            total_time: Duration::from_secs(17),
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum EstimateStage {
-    Listing,
-    Reading,
-    Recompressing,
-}
-
-/// A callback that receives the current stage, and the fraction of that stage that is done (0 to 1).
-pub type ProgressCallback<'a> = &'a dyn Fn(EstimateStage, f64);
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum EstimatedUse {
-    Swap,
-    Mount,
-}
-
-/// The result of an estimate. It is serialized as `estimate --json`, so add fields but never change one.
-#[derive(Debug, Serialize)]
-pub struct Estimate {
-    format_version: u32,
-    pub usage: EstimatedUse,
-    /// The size of the data, counted in whole pages.
-    pub data_bytes: u64,
-    pub read_bytes: u64,
-    /// The number of processes or files that hold the data.
-    pub sources: u64,
-    pub denseram: Cost,
-    /// denseram's cost right after the data is written, before any recompression.
-    pub denseram_just_written: Cost,
-    pub zram_lz4: Cost,
-    pub zram_zstd: Cost,
-    /// The bytes of program text that a swap device locks in RAM. As in `status`, `memory_bytes` excludes
-    /// them.
-    pub program_bytes: u64,
-    /// Messages about data that was left out, and about anything else that affects the choice.
-    pub notes: Vec<String>,
-    pub advice: Advice,
-}
-
-/// The RAM that one device would take.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Cost {
-    pub memory_bytes: u64,
-    /// The part of `memory_bytes` that even an empty device takes.
-    pub fixed_bytes: u64,
-    /// The device capacity that was assumed.
-    pub size_bytes: u64,
-}
-
-/// The result of listing the pages of some processes or files.
-struct PageListing {
-    population: Population,
-    sources: u64,
-    /// The number of inodes that a directory tree needs.
-    inodes: u64,
-    notes: Vec<String>,
-}
-
-impl PageListing {
-    fn new(limits: &Limits) -> Self {
-        Self {
-            population: Population::new(limits.list_bytes),
-            sources: 0,
-            inodes: 0,
-            notes: Vec::new(),
-        }
-    }
 }
 
 /// Runs an estimate. `size` is the capacity of both devices; if it is `None`, a suitable one is chosen.
@@ -212,7 +120,7 @@ pub fn estimate(
         notes,
         advice: Advice::default(),
     };
-    estimate.advice = Advice::from(&estimate, size::total_ram());
+    estimate.advice = advise(&estimate, size::total_ram());
     Ok(estimate)
 }
 
@@ -246,9 +154,4 @@ fn fixed_costs(usage: EstimatedUse, size: u64) -> (u64, u64) {
         // An idle disk has freed its buffers and codec contexts.
         EstimatedUse::Mount => (plan.tables + plan.heap + plan.stacks, 0),
     }
-}
-
-/// Formats a count with the right noun: `1 file`, `2 files`.
-pub fn counted(count: u64, one: &str, many: &str) -> String {
-    format!("{count} {}", if count == 1 { one } else { many })
 }

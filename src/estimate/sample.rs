@@ -19,10 +19,13 @@ use rustix::param::page_size;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::duplicates::{Duplicates, Sightings};
+use super::limits::Limits;
 use super::memory::ProcessMemory;
 use super::population::{PageSource, Population, RUN_PAGES, RunPiece};
+use super::progress::{EstimateStage, ProgressCallback};
+use super::report::EstimatedUse;
 use super::trial::{TrialStore, with_overhead};
-use super::{EstimateStage, EstimatedUse, Limits, ProgressCallback, files, zram};
+use super::{files, zram};
 
 /// The smallest size at which denseram or zram stores a page, in bytes.
 const MIN_OBJECT_BYTES: usize = 32;

@@ -1,12 +1,13 @@
 //! Tests of sampling. The limits are so small that a few MiB behave like a large input.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use denseram_store::{Options, Store};
 
-use super::advice::Recommendation;
 use super::duplicates::{Duplicates, Sightings};
-use super::population::{PageSource, RUN_PAGES};
+use super::population::{PageSource, Population, RUN_PAGES};
+use super::report::Recommendation;
 use super::*;
 
 const NEVER: Duration = Duration::from_secs(3600);
@@ -196,7 +197,7 @@ fn the_advice_follows_the_figures() {
     ] {
         (estimate.denseram, estimate.zram_zstd) = (cost(own), cost(zram));
         estimate.zram_lz4 = cost((zram.0 + 1, 1));
-        let advice = Advice::from(&estimate, ram);
+        let advice = advise(&estimate, ram);
         assert_eq!(
             (advice.choice, advice.command.is_some()),
             (choice, has_command)

@@ -8,7 +8,8 @@ use denseram_store::{
     self as store, Handle, Job, Next, Options, PAGE, PageKind, Store, train_dictionary,
 };
 
-use super::{EstimateStage, EstimatedUse, ProgressCallback};
+use super::progress::{EstimateStage, ProgressCallback};
+use super::report::EstimatedUse;
 
 /// The space for each run in the store, in bytes. No cluster spans two such windows, so discarding a window
 /// frees exactly the bytes that its run takes.
