@@ -18,7 +18,7 @@ pub struct StopArgs {
     #[command(flatten)]
     selection: Selection,
     /// Keep retrying a busy device for this long, such as 10s
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = denseram_device::parse_duration)]
     wait: Option<Duration>,
     /// Stop a kept directory even if its changes cannot be synced
     #[arg(long)]

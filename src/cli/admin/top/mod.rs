@@ -104,7 +104,7 @@ fn parse_interval(text: &str) -> Result<Duration, String> {
         .ok()
         .and_then(|number| Duration::try_from_secs_f64(number).ok());
     seconds
-        .or_else(|| humantime::parse_duration(text).ok())
+        .or_else(|| denseram_device::parse_duration(text).ok())
         .filter(|interval| (TICK..=LONGEST_INTERVAL).contains(interval))
         .ok_or_else(|| "give a time from 100ms to 1h, such as 2s".into())
 }
