@@ -33,9 +33,7 @@ pub struct Check {
 
 fn parse_duration(text: &str) -> Result<Duration, String> {
     let seconds = text.parse().map(Duration::from_secs);
-    seconds
-        .or_else(|_| denseram_device::parse_duration(text))
-        .map_err(|error| format!("{error}; write it like 90s, 30m or 2h"))
+    seconds.or_else(|_| device::parse_duration(text))
 }
 
 pub fn compact(name: &str) -> anyhow::Result<()> {
