@@ -5,10 +5,15 @@
 
 use std::io;
 
-use super::dictionary::DecodingDictionary;
+use super::dictionary::prepared::DecodingDictionary;
 use super::object::{Codec, Object, Part};
+use super::page::{PAGE, Page, check};
 use super::zstd::Decompressor;
-use super::{Damaged, PAGE, Page, check, delta, stride, word};
+use super::{delta, stride, word};
+
+/// The error for an object that does not decode to the data that was written.
+#[derive(Debug)]
+pub struct Damaged;
 
 pub struct Decoder {
     zstd: Decompressor,

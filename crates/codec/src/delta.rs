@@ -3,7 +3,8 @@
 //! The filter applies to words that look like pointers. It stores their low 12 bits as the difference from
 //! the previous word that has the same upper bits.
 
-use super::{Page, hash_to_bits};
+use super::page::Page;
+use super::page_words::hash_to_bits;
 
 const LOW: u64 = 0xfff;
 

@@ -7,19 +7,19 @@ use std::sync::{Arc, Mutex};
 use denseram_linux::Unpoisoned;
 use denseram_linux::memory::Buffer;
 
-use super::dictionary::EncodingDictionary;
-use super::object::{CLUSTER, Codec, MAX_OBJECT, Object, Part, header_length};
-use super::word::{self, Codebook, Tokens};
+use super::dictionary::prepared::EncodingDictionary;
+use super::object::{CLUSTER, Codec, MAX_OBJECT, Object, Output, Part, header_length};
+use super::page::{PAGE, Page};
+use super::page_words::has_plain_words;
+use super::word::Codebook;
 use super::zstd::{Compressor, CompressorInput, Parameters};
-use super::{Output, PAGE, Page, has_plain_words, lz4, stride};
+use super::{lz4, stride, word};
 
 /// The largest useful compressed size of a page, in bytes. A page that compresses worse is stored raw,
 /// because the saving would not pay for decompressing it.
 const MAX_COMPRESSED_BYTES: usize = PAGE - PAGE / 32;
 /// The percentage of words with a zero top byte at which the stride codec starts to beat lz4.
 const PERCENT_FOR_STRIDE: usize = 55;
-/// The percentage of words with a zero top byte at which the word codec is worth trying.
-const PERCENT_FOR_WORD: usize = 33;
 
 /// How to compress a page when it is written.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -115,28 +115,6 @@ fn looks_random(page: &Page) -> bool {
     seen.iter().filter(|&&seen| seen).count() >= 168
 }
 
-/// Splits a page into the word codec's `tokens` and `literals`, and returns their lengths. If that codec does
-/// not suit the page, the whole page is copied to `literals`.
-pub(super) fn split(
-    codebook: &Codebook,
-    page: &Page,
-    tokens: &mut Tokens,
-    literals: &mut Page,
-) -> Part {
-    let suits = has_plain_words(page, PERCENT_FOR_WORD);
-    let part = suits
-        .then(|| word::encode(codebook, page, tokens, literals))
-        .flatten();
-    part.unwrap_or_else(|| {
-        *literals = *page;
-        Part::PLAIN
-    })
-}
-
-pub(super) fn suits_word_codec(page: &Page) -> bool {
-    has_plain_words(page, PERCENT_FOR_WORD)
-}
-
 pub struct ClusterEncoder {
     zstd: Compressor,
     literals: Buffer,
@@ -218,7 +196,7 @@ impl ClusterEncoder {
                     .first_chunk_mut()
                     .zip(self.literals[literals..].first_chunk_mut());
                 let (token_room, literal_room) = rooms.expect("no part is longer than a page");
-                let part = split(codebook, page, token_room, literal_room);
+                let part = word::split(codebook, page, token_room, literal_room);
                 payload.as_chunks_mut().0[number] = part.to_bytes();
                 (tokens, literals) = (tokens + part.tokens, literals + part.literals);
             }

@@ -1,5 +1,6 @@
 //! The fuzzer's entry point, and a set of ready-made codecs that the tests share with it.
 
+use super::page_words::{WORDS, put_word};
 use std::cell::RefCell;
 
 use super::dictionary::{self, DecodingDictionary, EncodingDictionary};

@@ -3,7 +3,8 @@
 //! It runs about half as many instructions as a general encoder, because the input has a fixed length and the
 //! hash table is not cleared between pages.
 
-use super::{Output, PAGE, Page};
+use super::object::Output;
+use super::page::{PAGE, Page};
 
 const HASH_BITS: u32 = 12;
 const SHORTEST_MATCH: usize = 4;

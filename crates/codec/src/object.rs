@@ -3,7 +3,8 @@
 //! The header holds a checksum of each page before compression. So a read detects damage to the object,
 //! damage to its dictionary, and a bug in a codec.
 
-use super::{PAGE, WORDS};
+use super::page::PAGE;
+use super::page_words::WORDS;
 
 /// The most pages in one object.
 pub const CLUSTER: usize = 8;
@@ -11,6 +12,10 @@ pub const MAX_HEADER: usize = header_length(CLUSTER);
 pub const MAX_OBJECT: usize = MAX_HEADER + CLUSTER * PAGE;
 /// The largest size of a one-page object, in bytes.
 pub const MAX_SINGLE: usize = header_length(1) + PAGE;
+
+/// The output buffer of a fast codec. No page encodes to twice its length. So the encoders can take offsets
+/// modulo `2 * PAGE`, which lets the compiler drop the bounds checks.
+pub type Output = [u8; 2 * PAGE + 32];
 
 pub const fn header_length(pages: usize) -> usize {
     4 + 4 * pages

@@ -8,7 +8,9 @@
 //! *reference* word, XORed with the few bytes that follow the token. Bits 6 and 7 of a token hold the number
 //! of copies. Bits 4 and 5 choose the reference. Bits 0 to 3 index [`SHAPES`].
 
-use super::{Output, PAGE, Page, WORDS, hash_to_bits, put_word, word};
+use super::object::Output;
+use super::page::{PAGE, Page};
+use super::page_words::{WORDS, hash_to_bits, put_word, word};
 
 /// The most words that an ordinary token copies.
 const MOST_COPIES: usize = 3;

@@ -1,5 +1,6 @@
 //! Tests that every codec round-trips, and that no input makes a decoder go out of bounds.
 
+use super::page_words::{WORDS, put_word, word};
 use fastrand::Rng;
 
 use super::dictionary::{self, EncodingDictionary};

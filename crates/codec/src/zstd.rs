@@ -13,7 +13,8 @@ use zstd_sys::ZSTD_dictLoadMethod_e::ZSTD_dlm_byRef;
 use zstd_sys::ZSTD_strategy::{ZSTD_btultra, ZSTD_lazy2};
 use zstd_sys::{ZSTD_cParameter as Parameter, *};
 
-use super::{CLUSTER, PAGE};
+use super::object::CLUSTER;
+use super::page::PAGE;
 
 /// The highest zstd level allowed. Higher levels need far more memory, and gain nothing on a single page.
 pub const MAX_LEVEL: u8 = 19;
@@ -165,7 +166,7 @@ impl CDict {
 }
 
 /// A dictionary prepared for decompressing.
-pub struct DDict(Workspace<ZSTD_DDict>);
+pub(crate) struct DDict(Workspace<ZSTD_DDict>);
 
 impl DDict {
     pub fn new() -> io::Result<Self> {
@@ -293,7 +294,7 @@ fn level_parameters(level: u8, input: usize) -> ZSTD_compressionParameters {
     unsafe { ZSTD_getCParams(level.into(), input as u64, 0) }
 }
 
-pub struct Decompressor(Workspace<ZSTD_DCtx>);
+pub(crate) struct Decompressor(Workspace<ZSTD_DCtx>);
 
 impl Decompressor {
     pub fn new() -> io::Result<Self> {

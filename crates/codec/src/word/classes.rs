@@ -5,7 +5,7 @@
 //! stored format, so they may change.
 
 use super::model::{COMMON_WORDS, MAX_OPERAND_BITS, WordOp, kind};
-use crate::WORDS;
+use crate::page_words::WORDS;
 
 /// Each number below this has a range to itself. Each later range ends at twice its start.
 const SINGLE_VALUE_RANGES: usize = 16;

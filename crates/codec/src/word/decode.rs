@@ -1,9 +1,10 @@
 //! The word codec's decoder. Any input is safe: the code has no `unsafe`, and it always ends because every
 //! token produces at least one word.
 
-use super::Tokens;
 use super::model::{CODES, COMMON_WORDS, CONTEXTS, OPS, WordModel, kind};
-use crate::{PAGE, Page, WORDS, put_word, word};
+use super::tokens::Tokens;
+use crate::page::{PAGE, Page};
+use crate::page_words::{WORDS, put_word, word};
 
 /// Loads at least 57 bits of `tokens`, starting at bit `position`.
 #[inline(always)]

@@ -4,9 +4,11 @@
 //! scans. AArch64 needs no second build, because its base instruction set has the equivalents.
 #![allow(unsafe_code)]
 
-use super::{Codebook, Tokens, WordModel};
-use crate::Page;
+use super::encode::Codebook;
+use super::model::WordModel;
+use super::tokens::Tokens;
 use crate::object::Part;
+use crate::page::Page;
 
 macro_rules! dispatched {
     ($(#[$doc:meta])* $name:ident($($argument:ident: $type:ty),*) -> $result:ty) => {

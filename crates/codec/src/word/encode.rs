@@ -2,12 +2,13 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::Tokens;
 use super::classes::{self, RANGES, SHAPES, SOURCES};
 use super::model::{CODE_BITS, CODED_OPS, CODES, CONTEXTS, OP_BITS, OPS, WordModel, WordOp, kind};
 use super::parse::{OpChoice, Parser, Sink, Token};
+use super::tokens::Tokens;
 use crate::object::Part;
-use crate::{PAGE, Page, WORDS, put_word};
+use crate::page::{PAGE, Page};
+use crate::page_words::{WORDS, put_word};
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

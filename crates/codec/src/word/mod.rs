@@ -19,16 +19,14 @@ mod dispatch;
 mod encode;
 mod model;
 mod parse;
+mod split;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod train;
 
-pub use self::dispatch::{decode, encode};
+pub use self::dispatch::decode;
 pub use self::encode::Codebook;
 pub use self::model::WordModel;
+pub use self::split::{split, suits_word_codec};
 pub use self::train::train;
-use super::PAGE;
-
-/// A buffer for one page's tokens. The bytes after the tokens may be anything. The fixed length lets the
-/// compiler drop the bounds checks.
-pub type Tokens = [u8; PAGE + 8];

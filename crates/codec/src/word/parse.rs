@@ -4,7 +4,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::classes::{self, RANGES, SHAPES, SOURCES, range_of, shape_of};
 use super::model::{COMMON_WORDS, OP_BITS, OPS, kind};
-use crate::{Page, WORDS, hash_to_bits, word};
+use crate::page::Page;
+use crate::page_words::{WORDS, hash_to_bits, word};
 
 /// The most bits to spend on one word. A costlier word becomes a literal, because zstd encodes it in fewer.
 const MOST_BITS: u32 = 30;

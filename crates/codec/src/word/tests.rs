@@ -3,9 +3,11 @@
 use fastrand::Rng;
 use zerocopy::{FromZeros, IntoBytes};
 
+use super::dispatch::encode;
+use super::tokens::Tokens;
 use super::*;
-use crate::Page;
 use crate::tests::objects;
+use crate::{PAGE, Page};
 
 fn trained(random: &mut Rng) -> Box<WordModel> {
     let pages = Vec::from_iter((0..100).map(|_| objects(random)));

@@ -10,7 +10,8 @@ use super::model::{
     WordModel, WordOp, kind,
 };
 use super::parse::{OpChoice, Parser, Sink, Token};
-use crate::{Page, WORDS, hash_to_bits, word};
+use crate::page::Page;
+use crate::page_words::{WORDS, hash_to_bits, word};
 
 /// The number of the escape op.
 const ESCAPE: usize = CODED_OPS - 1;

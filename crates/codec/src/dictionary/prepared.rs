@@ -1,26 +1,13 @@
-//! Trains dictionaries, and prepares them for encoding and decoding.
-//!
-//! A dictionary is a model for the word codec, followed by a zstd dictionary. The zstd dictionary serves the
-//! word codec's literals and the pages that do not suit that codec. It may be empty. A dictionary of format 1
-//! has no model.
+//! Prepares a dictionary's bytes for encoding or for decoding.
 
 use std::io;
 use std::sync::Arc;
 
 use denseram_linux::memory::Buffer;
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
+use zerocopy::{FromBytes, IntoBytes};
 
-use super::encoder::{split, suits_word_codec};
-use super::word::{self, Codebook, WordModel};
-use super::zstd::{self, CDict, CompressorInput, DDict, DictionaryContent, Effort, Parameters};
-use super::{ClusterEncoder, PAGE, Page};
-
-const MODEL_BYTES: usize = size_of::<WordModel>();
-/// The most pages that a model is trained on. More pages do not improve the model.
-const MODEL_PAGES: usize = 400;
-/// A page with fewer bytes of literals than this is left out of zstd's training, which learns nothing from
-/// it.
-const FEWEST_LITERALS: usize = 64;
+use crate::word::{Codebook, WordModel};
+use crate::zstd::{CDict, DDict, DictionaryContent, Effort, Parameters};
 
 pub fn has_model(content: &[u8]) -> bool {
     WordModel::split_from(content).0.is_some()
@@ -35,7 +22,7 @@ fn start_of_zstd(content: &DictionaryContent) -> usize {
 
 /// A dictionary prepared for decoding.
 pub struct DecodingDictionary {
-    pub(super) ddict: DDict,
+    pub(crate) ddict: DDict,
     content: Option<DictionaryContent>,
 }
 
@@ -57,7 +44,7 @@ impl DecodingDictionary {
         self.ddict.load(content.clone(), start_of_zstd(&content))
     }
 
-    pub(super) fn model(&self) -> Option<&WordModel> {
+    pub(crate) fn model(&self) -> Option<&WordModel> {
         WordModel::split_from(self.content.as_deref()?.as_ref()).0
     }
 
@@ -115,13 +102,13 @@ impl EncodingDictionary {
         self.id
     }
 
-    pub(super) fn codebook(&self) -> Option<&Codebook> {
+    pub(crate) fn codebook(&self) -> Option<&Codebook> {
         Codebook::ref_from_bytes(&self.codebook)
             .ok()
             .filter(|_| self.has_codebook)
     }
 
-    pub(super) fn parameters(&self) -> Parameters<'_> {
+    pub(crate) fn parameters(&self) -> Parameters<'_> {
         match self.id {
             0 => Parameters::Effort(self.effort),
             _ => Parameters::Dictionary(&self.cdict),
@@ -135,33 +122,6 @@ impl EncodingDictionary {
     }
 }
 
-/// Trains a dictionary of at most `most_bytes` on `pages`. It overwrites `pages`, and it allocates. `None` if
-/// training fails.
-pub fn train(pages: &mut [Page], most_bytes: usize) -> Option<Vec<u8>> {
-    // Shuffle, because both trainers give more weight to the first pages.
-    fastrand::Rng::with_seed(0).shuffle(pages);
-    let suited = pages.iter().filter(|page| suits_word_codec(page));
-    let model = word::train(&Vec::from_iter(suited.take(MODEL_PAGES)))?;
-    let mut codebook = Codebook::new_box_zeroed().ok()?;
-    codebook.load(&model).then_some(())?;
-
-    let (mut tokens, mut literals, mut lengths, mut end) = ([0; _], [0; PAGE], Vec::new(), 0);
-    for number in 0..pages.len() {
-        let length = split(&codebook, &pages[number], &mut tokens, &mut literals).literals;
-        if length >= FEWEST_LITERALS {
-            pages.as_flattened_mut()[end..][..length].copy_from_slice(&literals[..length]);
-            lengths.push(length);
-            end += length;
-        }
-    }
-    let text = zstd::train(
-        &pages.as_flattened()[..end],
-        &lengths,
-        most_bytes.checked_sub(MODEL_BYTES)?,
-    );
-    Some([model.as_bytes(), &text.unwrap_or_default()].concat())
-}
-
 /// Copies a dictionary's bytes to 8-byte aligned memory, which its model requires.
 pub fn aligned(content: &[u8]) -> DictionaryContent {
     struct AlignedBytes(Vec<u64>, usize);
@@ -173,28 +133,4 @@ pub fn aligned(content: &[u8]) -> DictionaryContent {
     let mut words = vec![0; content.len().div_ceil(size_of::<u64>())];
     words.as_mut_bytes()[..content.len()].copy_from_slice(content);
     Arc::new(AlignedBytes(words, content.len()))
-}
-
-/// Measures the compressed size of sample pages, so that dictionaries can be compared.
-pub struct DictionaryTrial(ClusterEncoder, EncodingDictionary);
-
-impl DictionaryTrial {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self(
-            ClusterEncoder::new(CompressorInput::Cluster(Effort::Thorough))?,
-            EncodingDictionary::new(Effort::Thorough)?,
-        ))
-    }
-
-    /// The total bytes of `pages` when each is compressed alone with the dictionary `content`. An empty
-    /// `content` means no dictionary.
-    pub fn total_size(&mut self, pages: &[Page], content: &[u8]) -> usize {
-        let Self(encoder, dictionary) = self;
-        let content = (!content.is_empty()).then(|| (1, aligned(content)));
-        dictionary.load(content, Effort::Thorough);
-        let sizes = pages
-            .chunks(1)
-            .map(|page| encoder.encode(page, dictionary).0.len());
-        sizes.sum()
-    }
 }
