@@ -8,19 +8,20 @@ use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 use denseram_codec::{Object, SharedCompressor};
 use denseram_linux::Unpoisoned;
 
+use super::algorithm::Algorithm;
 use super::counters::{CounterId, PageKind, StoreCounters};
 use super::dead::DeadPages;
 use super::dictionaries::Dictionaries;
-use super::flash::Flash;
+use super::error::Error;
+use super::flash::backing::Flash;
 use super::frames::{Frames, Purpose};
+use super::pressure::Policy;
 use super::region::{FORMAT_VERSION, Region, Word};
 use super::signals::StoreSignals;
 use super::slabs::Slabs;
 use super::slot::{Place, RamPage, Slot, Tier};
 use super::table::{Leaf, SlotTable};
 use super::watch::Watch;
-use super::{Algorithm, Error};
-use crate::pressure::Policy;
 
 /// The number of page changes by one thread after which maintenance is woken: 1 MiB of data.
 const CHANGES_PER_WAKE_UP: i64 = 256;
@@ -114,6 +115,15 @@ impl Core {
         if leaf.get(page) != Slot::EMPTY {
             self.change(leaf, page, Slot::EMPTY);
         }
+    }
+
+    /// Runs one step of the sweep of dead pages. Returns false when the sweep has reached the end.
+    pub fn sweep(&self, dead: &DeadPages) -> bool {
+        dead.sweep(
+            &self.table,
+            self.region.geometry.user_pages(),
+            |leaf, page| self.clear(leaf, page),
+        )
     }
 
     /// Points a watched page's slot to the copy at `place`. Returns false, and does nothing, if the page may

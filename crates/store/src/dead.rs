@@ -13,9 +13,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use super::PAGE;
-use super::core::Core;
+use denseram_codec::PAGE;
+
 use super::slot::Slot;
+use super::table::{Leaf, SlotTable};
 
 /// The most 64-bit words of the bitmap that one step of a sweep reads.
 const WORDS_PER_STEP: usize = 64 << 10;
@@ -44,12 +45,12 @@ pub struct DeadPages {
 }
 
 impl DeadPages {
-    pub fn new(marks: Arc<dyn Marks>, slot_bytes: usize) -> Self {
+    pub fn new(marks: Arc<dyn Marks>, system_page_bytes: usize) -> Self {
         // Force a sweep, because the previous process may have died in the middle of one.
         marks.pending().store(1, SeqCst);
         Self {
             marks,
-            pages_each: (slot_bytes / PAGE) as u32,
+            pages_each: (system_page_bytes / PAGE) as u32,
             cursor: 0.into(),
         }
     }
@@ -94,9 +95,14 @@ impl DeadPages {
         self.marks.pending().load(SeqCst) != 0 || self.cursor.load(SeqCst) != 0
     }
 
-    /// Drops the marked pages in the next part of the bitmap. Returns false when the sweep has reached the
-    /// end.
-    pub fn sweep(&self, core: &Core) -> bool {
+    /// Drops the marked pages in the next part of the bitmap. `clear` must discard one page of a locked leaf.
+    /// Returns false when the sweep has reached the end.
+    pub fn sweep(
+        &self,
+        table: &SlotTable,
+        user_pages: Range<u32>,
+        clear: impl Fn(&mut Leaf, u32),
+    ) -> bool {
         let (words, start) = (self.marks.bits(), self.cursor.load(SeqCst));
         if start == 0 {
             self.marks.pending().store(0, SeqCst);
@@ -104,8 +110,8 @@ impl DeadPages {
         let (mut next, mut marked) = (start, 0);
         while next < words.len().min(start + WORDS_PER_STEP) && marked < MARKED_WORDS_PER_STEP {
             let first = next as u32 * 64 * self.pages_each;
-            if words[next].load(SeqCst) != 0 && core.region.geometry.user_pages().contains(&first) {
-                self.sweep_word(core, first);
+            if words[next].load(SeqCst) != 0 && user_pages.contains(&first) {
+                self.sweep_word(table, first, &clear);
                 marked += 1;
             }
             next += 1;
@@ -114,10 +120,10 @@ impl DeadPages {
         next < words.len()
     }
 
-    fn sweep_word(&self, core: &Core, first: u32) {
+    fn sweep_word(&self, table: &SlotTable, first: u32, clear: impl Fn(&mut Leaf, u32)) {
         // One lock is enough: a leaf covers at least 512 system pages, so the 64 marks of a word are all in one
         // leaf.
-        let mut leaf = core.table.lock(first);
+        let mut leaf = table.lock(first);
         for slot in (0..64).map(|bit| first + bit * self.pages_each) {
             if self.take(self.marks.bits(), slot) {
                 if leaf.get(slot) != Slot::EMPTY
@@ -125,7 +131,7 @@ impl DeadPages {
                 {
                     word.fetch_or(bit, SeqCst);
                 }
-                (slot..slot + self.pages_each).for_each(|page| core.clear(&mut leaf, page));
+                (slot..slot + self.pages_each).for_each(|page| clear(&mut leaf, page));
             }
         }
     }

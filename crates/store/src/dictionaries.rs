@@ -8,7 +8,9 @@ use denseram_codec::dictionary::{DecodingDictionary, EncodingDictionary};
 use denseram_codec::zstd::{DictionaryContent, Effort};
 use denseram_linux::Unpoisoned;
 
-use super::region::{DICTIONARIES, DictionaryArea, Region, SharedAtomic, Word};
+use super::geometry::DICTIONARIES;
+use super::region::{DictionaryArea, Region, Word};
+use super::shared_atomic::SharedAtomic;
 
 /// The largest size of a dictionary, in bytes. A larger one would save no more memory than it takes.
 pub const DICTIONARY_BYTES: usize = 112 << 10;

@@ -1,16 +1,16 @@
-//! Computes the memory that a store needs besides its data. The daemon's memory plan uses these figures.
+//! Computes the memory that a store needs besides its data. The store's owner plans with these figures.
 
-use denseram_codec::PageEncoder;
 use denseram_codec::dictionary::DecodingDictionary;
 use denseram_codec::zstd::{Compressor, CompressorInput};
+use denseram_codec::{PAGE, PageEncoder};
 use denseram_linux::memory::Buffer;
 
-use super::flash::SEGMENT_BYTES;
+use super::flash::layout::SEGMENT_BYTES;
+use super::geometry::{DICTIONARIES, RegionGeometry};
 use super::maintain::{DuplicateIndex, Scratch};
+use super::options::Options;
 use super::pool::NumberPool;
 use super::reader::PageReader;
-use super::region::{DICTIONARIES, RegionGeometry};
-use super::{Options, PAGE};
 
 /// The size of each part in bytes when it is fully resident, as it is in a process that locks its memory.
 pub struct StoreFootprint {

@@ -178,7 +178,7 @@ impl Frames {
     }
 
     /// Like [`take`](Self::take), but zeroes the frame, for use as a table.
-    pub fn take_zeroed(&self, purpose: Purpose) -> Option<u32> {
+    pub(crate) fn take_zeroed(&self, purpose: Purpose) -> Option<u32> {
         static ZEROS: [u8; super::PAGE] = [0; super::PAGE];
         let frame = self.take(purpose)?;
         for offset in self.region.frames(frame..frame + 1).step_by(ZEROS.len()) {

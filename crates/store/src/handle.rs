@@ -6,16 +6,19 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use denseram_codec::{self as codec, CLUSTER, EncodeMethod, PageEncoder, SharedCompressor};
+use denseram_codec::{
+    self as codec, CLUSTER, EncodeMethod, PAGE, Page, PageEncoder, SharedCompressor,
+};
 use denseram_linux::Unpoisoned;
 
+use super::algorithm::Algorithm;
 use super::core::{Core, QUIESCE_LOCKS};
 use super::counters::CounterId;
+use super::error::Error;
 use super::frames::Purpose;
 use super::reader::{Access, PageReader, PageSnapshot};
 use super::slot::{Place, Slot, Tier};
 use super::table::Leaf;
-use super::{Algorithm, Error, PAGE, Page};
 
 /// A byte range of the store that is either all data or all hole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,16 +4,16 @@
 use std::io;
 
 use denseram_codec::dictionary::DecodingDictionary;
-use denseram_codec::{self as codec, CLUSTER, Decoder, MAX_OBJECT, Object};
+use denseram_codec::{self as codec, CLUSTER, Decoder, MAX_OBJECT, Object, PAGE, Page};
 use denseram_linux::memory::Buffer;
 
 use super::core::Core;
-use super::flash::{READ_AHEAD, ReadAhead};
+use super::error::Error;
+use super::flash::backing::{READ_AHEAD, ReadAhead};
 use super::region::Word;
 use super::slot::{Place, RamPage, Slot};
 use super::table::Leaf;
 use super::watch::Watch;
-use super::{Error, PAGE, Page};
 
 /// Why a page is being read. This decides how the read updates the page's age and heat.
 #[derive(Clone, Copy, PartialEq, Eq)]

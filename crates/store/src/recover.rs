@@ -7,7 +7,8 @@ use std::io;
 use super::core::Core;
 use super::counters::{CounterId, PageKind};
 use super::pool::NumberPool;
-use super::region::{SharedAtomic, Word};
+use super::region::Word;
+use super::shared_atomic::SharedAtomic;
 use super::slot::{Place, Slot};
 use super::table::{Leaf, WINDOW};
 

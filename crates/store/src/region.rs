@@ -9,23 +9,21 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
+use denseram_codec::PAGE;
 use denseram_linux::memory::SharedMemory;
 
-use super::slabs::RECORD_BYTES;
-use super::{PAGE, crash_point};
+use super::geometry::{
+    ALIGN, DICTIONARIES, DICTIONARY_ROOM, HEADER_WORDS, MAX_SIZE, RegionGeometry, RegionLayout,
+};
+use super::shared_atomic::SharedAtomic;
+use super::test_points::crash_point;
 
 /// The format of new regions. This build can also serve every earlier format, and upgrade it to this one.
 pub const FORMAT_VERSION: u64 = 2;
 const MAGIC: u64 = u64::from_le_bytes(*b"denseram");
-/// The alignment of each area of the region, in bytes. It is the largest supported system page size.
-const ALIGN: usize = 64 << 10;
-const HEADER_WORDS: usize = 128;
-/// The most dictionaries that a region holds. They are numbered from 1, and 0 means no dictionary.
-pub const DICTIONARIES: u8 = 7;
 /// The extra entries of the slab frame table that count as used. They cover new slabs that do not have their
 /// first frame yet, of which each size class has at most one.
 const EXTRA_SLAB_FRAME_ENTRIES: usize = 24;
-const DICTIONARY_ROOM: usize = 128 << 10;
 
 /// The index of each 64-bit field in the region's header.
 #[derive(Clone, Copy)]
@@ -59,87 +57,8 @@ pub enum Word {
     Key = 24,
     /// One word for each dictionary number, with that dictionary's checksum and length.
     Dictionaries = 32,
-    /// The words from here to the end of the header are for the daemon's own use.
+    /// The words from here to the end of the header are for the store's owner.
     Owner = 64,
-}
-
-/// The sizes from which every offset in the region is computed.
-#[derive(Clone, Copy)]
-pub struct RegionGeometry {
-    pub size: u64,
-    /// The size of a frame in bytes. Memory is taken from the kernel, and returned, in whole frames.
-    pub frame_bytes: usize,
-    /// The highest frame number. Frames are numbered from 1, and 0 means no frame.
-    pub frames: u32,
-    pub segments: u32,
-}
-
-impl RegionGeometry {
-    pub fn slots_per_leaf(&self) -> u32 {
-        (self.frame_bytes / size_of::<u64>()) as u32
-    }
-
-    /// The page numbers that requests can address.
-    pub fn user_pages(&self) -> Range<u32> {
-        0..self.size.div_ceil(PAGE as u64) as u32
-    }
-
-    /// The page numbers of shared pages, which each hold the one copy of some duplicates. A shared page
-    /// replaces at least two user pages, so half as many are enough.
-    pub fn shared_pages(&self) -> Range<u32> {
-        let leaf = self.slots_per_leaf();
-        let start = self.user_pages().end.next_multiple_of(leaf);
-        start..start + (start / 2).next_multiple_of(leaf)
-    }
-
-    pub fn records_per_frame(&self) -> u32 {
-        (self.frame_bytes / RECORD_BYTES) as u32
-    }
-
-    /// The bytes of the tables that are resident even in an empty store.
-    pub fn table_bytes(&self) -> u64 {
-        let [header, leaves, _, generations] = self.fixed_tables();
-        (header.len() + leaves.len() + generations.len()) as u64
-    }
-
-    /// The byte ranges of the header, the leaf table, the slab frame table and the generation table. Each
-    /// range is rounded up to whole frames.
-    pub fn fixed_tables(&self) -> [Range<usize>; 4] {
-        let RegionLayout {
-            leaves,
-            slab_frames,
-            generations,
-            ..
-        } = RegionLayout::of(self);
-        [0..PAGE, leaves, slab_frames, generations]
-            .map(|area| area.start..area.end.next_multiple_of(self.frame_bytes))
-    }
-}
-
-struct RegionLayout {
-    leaves: Range<usize>,
-    slab_frames: Range<usize>,
-    generations: Range<usize>,
-    dictionaries: Range<usize>,
-    arena: Range<usize>,
-}
-
-impl RegionLayout {
-    fn of(geometry: &RegionGeometry) -> Self {
-        let mut end = HEADER_WORDS * size_of::<u64>();
-        let mut area = |count: u32, each: usize| {
-            let start = end.next_multiple_of(ALIGN);
-            end = start + count as usize * each;
-            start..end
-        };
-        Self {
-            leaves: area(geometry.shared_pages().end / geometry.slots_per_leaf(), 4),
-            slab_frames: area(geometry.frames / geometry.records_per_frame() + 1, 4),
-            generations: area(geometry.segments, 8),
-            dictionaries: area(DICTIONARIES.into(), DICTIONARY_ROOM),
-            arena: area(geometry.frames + 1, geometry.frame_bytes),
-        }
-    }
 }
 
 /// A region that is attached to this process.
@@ -194,8 +113,7 @@ impl Region {
             frames: word(Word::Frames) as u32,
             segments: word(Word::Segments) as u32,
         };
-        let plausible =
-            geometry.size <= super::MAX_SIZE && (PAGE..=ALIGN).contains(&geometry.frame_bytes);
+        let plausible = geometry.size <= MAX_SIZE && (PAGE..=ALIGN).contains(&geometry.frame_bytes);
         match plausible.then(|| RegionLayout::of(&geometry)) {
             Some(layout) if layout.arena.end == segment.length() => Ok(Self {
                 segment,
@@ -396,33 +314,3 @@ fn atomics<T: SharedAtomic>(segment: &SharedMemory, range: Range<usize>) -> &[T]
     // SAFETY: the range is in bounds and aligned. `SharedAtomic` types are valid for any bits.
     unsafe { std::slice::from_raw_parts(start, count) }
 }
-
-/// An atomic integer in the region.
-pub trait SharedAtomic {
-    type Value;
-
-    /// Stores `value` with release ordering, so after all earlier writes. The process may be killed just
-    /// before or just after this store, and the region must be recoverable in both cases.
-    fn publish(&self, value: Self::Value);
-
-    fn get(&self) -> Self::Value;
-}
-
-macro_rules! shared {
-    ($atomic:ty, $value:ty) => {
-        impl SharedAtomic for $atomic {
-            type Value = $value;
-
-            fn publish(&self, value: $value) {
-                crash_point();
-                self.store(value, Ordering::Release);
-            }
-
-            fn get(&self) -> $value {
-                self.load(Ordering::Acquire)
-            }
-        }
-    };
-}
-shared!(AtomicU32, u32);
-shared!(AtomicU64, u64);

@@ -9,11 +9,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use denseram_linux::Unpoisoned;
 
+use super::error::Error;
 use super::frames::{Frames, Purpose};
-use super::region::{Region, SharedAtomic};
+use super::region::Region;
+use super::shared_atomic::SharedAtomic;
 use super::slot::Slot;
+use super::test_points::race_point;
 use super::watch::{Rounds, Watch};
-use super::{Error, race_point};
 
 /// The number of pages in a *window*, an aligned group of pages. All pages of a cluster are in one window. So
 /// scanning that window finds every user of the cluster, and no reference count is needed.

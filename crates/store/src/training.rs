@@ -10,9 +10,10 @@ use std::io::{self, Read, Write};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use denseram_codec::dictionary;
+use denseram_codec::{PAGE, Page, dictionary};
 use denseram_linux::memory::Buffer;
 
+use super::algorithm::Algorithm;
 use super::core::Core;
 use super::counters::{CounterId, PageKind};
 use super::dictionaries::DICTIONARY_BYTES;
@@ -20,7 +21,6 @@ use super::reader::{Access, PageReader};
 use super::slot::{Slot, Tier};
 use super::table::WINDOW;
 use super::verify::{self, ReadReport};
-use super::{Algorithm, PAGE, Page};
 
 /// The fewest compressed pages to train for. With fewer, a dictionary would take more memory than it saves.
 const FEWEST_PAGES: u64 = 512;

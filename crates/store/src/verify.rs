@@ -1,45 +1,20 @@
 //! Checks a store: the invariants between its tables, and whether each page can be read.
-//!
-//! Sets are compared by a sum of hashes. That needs no allocation, so a store can be checked while it
-//! is in use.
 
 use std::sync::atomic::AtomicU64;
 
+use denseram_codec::PAGE;
 use denseram_linux::Unpoisoned;
 
 use super::core::Core;
 use super::counters::{CounterId, PageKind, StoreCounters};
+use super::flash::backing::Flash;
+use super::flash::layout::segment_of;
+use super::invariant::{Fingerprint, Violation, require};
 use super::reader::{Access, PageReader};
-use super::region::{SharedAtomic, Word};
-use super::slot::{Place, RamPage, SlabAddress, Slot};
+use super::region::Word;
+use super::shared_atomic::SharedAtomic;
+use super::slot::{Place, RamPage, Slot};
 use super::table::{Leaf, WINDOW};
-use super::{PAGE, flash};
-
-/// The description of a broken invariant.
-pub type Violation = &'static str;
-
-pub fn require(holds: bool, otherwise: Violation) -> Result<(), Violation> {
-    if holds { Ok(()) } else { Err(otherwise) }
-}
-
-/// A hash of a multiset of numbers. Two different multisets have the same fingerprint with probability 2^-64.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Fingerprint {
-    count: u64,
-    sum: u64,
-}
-
-impl Fingerprint {
-    pub fn add(&mut self, number: impl Into<u64>, times: u64) {
-        let hash = xxhash_rust::xxh3::xxh3_64(&number.into().to_le_bytes());
-        self.count += times;
-        self.sum = self.sum.wrapping_add(hash.wrapping_mul(times));
-    }
-
-    pub fn add_object(&mut self, address: SlabAddress) {
-        self.add(u64::from(address.slab) << 8 | u64::from(address.index), 1);
-    }
-}
 
 /// The totals that are recomputed from the slots, to compare with the store's own records.
 #[derive(Default)]
@@ -56,8 +31,8 @@ struct SlotTotals {
 
 /// Checks every invariant between slots, slabs, frames, links and counters. All changes are paused meanwhile.
 pub fn invariants(core: &Core) -> Result<(), Violation> {
-    // Pause requests last. Maintenance and the refill thread may be waiting for memory that only a finished write
-    // requests can free.
+    // Pause requests last. Maintenance and the refill thread may be waiting for memory that only a finished
+    // write request can free.
     let _maintenance = core.maintenance_quiesce.lock().unpoisoned();
     let _refill = core.frames.pause();
     let _requests = core
@@ -113,7 +88,7 @@ pub fn invariants(core: &Core) -> Result<(), Violation> {
         "a shared page's count of links is wrong",
     )?;
     let mut segments = Fingerprint::default();
-    for (segment, bytes) in (0_u32..).zip(core.flash.iter().flat_map(flash::Flash::live_bytes)) {
+    for (segment, bytes) in (0_u32..).zip(core.flash.iter().flat_map(Flash::live_bytes)) {
         segments.add(segment, bytes);
     }
     require(
@@ -157,8 +132,7 @@ impl SlotTotals {
             Place::Flash(record) => {
                 let fits = core.flash.as_ref().is_some_and(|flash| flash.holds(record));
                 require(fits, "a record is outside the backing store")?;
-                self.segments
-                    .add(flash::segment_of(record), record.bytes() as u64);
+                self.segments.add(segment_of(record), record.bytes() as u64);
                 self.counts
                     .add(CounterId::Bytes(PageKind::Flash), record.bytes() as i64);
             }

@@ -12,19 +12,19 @@ use std::sync::atomic::Ordering::SeqCst;
 use denseram_codec::Object;
 use denseram_linux::Unpoisoned;
 
+use super::backing::Flash;
 use super::io::{FlashOperation, SharedBuffer, shared_buffer};
-use super::log::{BATCH_RECORDS, FlashStop, Log, WriteContext, offset_of};
-use super::{Flash, MAX_RECORD, SEGMENT_BYTES, segment_of};
+use super::layout::{
+    MAX_RECORD, MAX_VICTIM_LIVE_BYTES, RESERVED_SEGMENTS, SEGMENT_BYTES, offset_of, segment_of,
+};
+use super::log::{BATCH_RECORDS, Log};
+use super::write_context::{FlashStop, WriteContext};
 use crate::frames::Purpose;
-use crate::region::{SharedAtomic, Word};
+use crate::region::Word;
+use crate::shared_atomic::SharedAtomic;
 use crate::slot::{FlashRecord, Place, Slot, Tier};
 use crate::table::WINDOW;
 
-/// The number of free segments that only garbage collection may use.
-pub const RESERVED_SEGMENTS: usize = 2;
-/// The most live bytes that a victim may have. Collecting a fuller segment would write about ten bytes or
-/// more for each byte that it frees.
-pub const MAX_VICTIM_LIVE_BYTES: u64 = SEGMENT_BYTES as u64 * 9 / 10;
 /// The most windows of the slot table that one step searches. The search is needed because a record does not
 /// point back to its slot.
 const WINDOWS_PER_STEP: usize = 1024;

@@ -9,14 +9,11 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use denseram_linux::Unpoisoned;
 use denseram_linux::memory::Buffer;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::BLOCK;
-use super::io::{FlashOperation, SharedBuffer, shared_buffer};
-use super::log::WriteContext;
+use super::layout::BLOCK;
 use crate::region::{Region, Word};
 
 /// The seconds in a day, which is the period of the write budget.
@@ -24,9 +21,6 @@ pub const DAY: u64 = 24 * 60 * 60;
 const MAGIC: [u8; 16] = *b"denseram backing";
 /// The version of the header's format.
 const VERSION: u64 = 1;
-/// The most bytes that the stored count runs ahead of the actual writes. Counting ahead avoids a ledger
-/// update for every batch.
-const MAX_CHARGED_AHEAD: u64 = 4 << 20;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -92,7 +86,7 @@ pub fn load(region: &Region, file: &File) -> io::Result<()> {
 
 /// Fills `block` with the next ledger entry, and returns the byte offset at which to write it. The caller
 /// must increment the sequence number after the write.
-fn next_entry(region: &Region, block: &mut [u8], charged: u64) -> u64 {
+pub(super) fn next_entry(region: &Region, block: &mut [u8], charged: u64) -> u64 {
     let sequence = region.get(Word::LedgerSequence) + 1;
     let mut entry = LedgerEntry {
         magic: MAGIC,
@@ -118,86 +112,9 @@ pub fn written_on(region: &Region, day: u64) -> u64 {
     }
 }
 
-pub struct Ledger {
-    block: SharedBuffer,
-    /// Today's count as stored on flash, in bytes. Writes up to this total need no ledger update.
-    covered: u64,
-    /// If the clock has gone back, the day that the ledger had before.
-    day_before_setback: Option<u64>,
-}
-
-impl Ledger {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self {
-            block: shared_buffer(BLOCK)?,
-            covered: 0,
-            day_before_setback: None,
-        })
-    }
-
-    /// The bytes that may still be written on `day`, less one block for the ledger update.
-    pub fn allowance(region: &Region, day: u64) -> u64 {
-        region
-            .get(Word::WriteBudget)
-            .saturating_sub(written_on(region, day) + BLOCK as u64)
-    }
-
-    /// Changes the ledger's day to the clock's day, and keeps the count. This happens when the clock goes
-    /// back, and when it then returns to the original day. Either date may be the wrong one, so neither
-    /// change renews the budget. The next midnight renews it.
-    pub fn follow_clock(&mut self, io: WriteContext) -> io::Result<()> {
-        let region = &io.flash.region;
-        let ledger_day = region.get(Word::LedgerDay);
-        if io.day == ledger_day {
-            return Ok(());
-        }
-        let day_before_setback = self.day_before_setback.take();
-        if io.day < ledger_day {
-            self.day_before_setback = day_before_setback.max(Some(ledger_day));
-        } else if day_before_setback != Some(io.day) {
-            return Ok(());
-        }
-        region.set(Word::LedgerDay, io.day);
-        region.add(Word::FlashWritten, BLOCK as u64);
-        self.store(io, self.covered.max(region.get(Word::LedgerToday)))
-    }
-
-    /// Adds `bytes` to today's count. Call this before writing those bytes.
-    pub fn charge(&mut self, io: WriteContext, mut bytes: u64) -> io::Result<()> {
-        let WriteContext { flash, day, .. } = io;
-        let region = &flash.region;
-        if day > region.get(Word::LedgerDay) {
-            region.set(Word::LedgerToday, 0);
-            region.set(Word::LedgerDay, day);
-            self.covered = 0;
-        }
-        let today = region.get(Word::LedgerToday);
-        if today + bytes > self.covered {
-            bytes += BLOCK as u64;
-            let budget = region.get(Word::WriteBudget);
-            let left = budget.checked_sub(today + bytes);
-            let covered = today
-                + bytes
-                + left.map_or(MAX_CHARGED_AHEAD, |left| {
-                    MAX_CHARGED_AHEAD.min(budget / 32).min(left)
-                });
-            self.store(io, covered)?;
-        }
-        region.add(Word::LedgerToday, bytes);
-        region.add(Word::FlashWritten, bytes);
-        Ok(())
-    }
-
-    fn store(&mut self, io: WriteContext, covered: u64) -> io::Result<()> {
-        let flash = io.flash;
-        let offset = next_entry(&flash.region, &mut self.block.lock().unpoisoned(), covered);
-        flash.record_if_error(io.transfer(
-            FlashOperation::Write(self.block.clone()),
-            offset,
-            BLOCK,
-        ))?;
-        flash.region.add(Word::LedgerSequence, 1);
-        self.covered = covered;
-        Ok(())
-    }
+/// The bytes that may still be written on `day`, less one block for the ledger update.
+pub fn allowance(region: &Region, day: u64) -> u64 {
+    region
+        .get(Word::WriteBudget)
+        .saturating_sub(written_on(region, day) + BLOCK as u64)
 }

@@ -9,68 +9,21 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use denseram_codec::Object;
 use denseram_linux::Unpoisoned;
 
+use super::backing::Flash;
 use super::io::{FlashOperation, SharedBuffer, shared_buffer};
-use super::ledger::Ledger;
-use super::{BLOCK, FIRST_SEGMENT, Flash, MAX_RECORD, SEGMENT_BYTES, TAG_BYTES};
-use crate::core::Core;
-use crate::region::{SharedAtomic, Word};
+use super::layout::{BLOCK, MAX_RECORD, SEGMENT_BYTES, TAG_BYTES, offset_of};
+use super::ledger_writer::LedgerWriter;
+use super::write_context::{FlashStop, SMALLEST_BATCH, WriteContext};
+use crate::region::Word;
+use crate::shared_atomic::SharedAtomic;
 use crate::slot::{FlashRecord, Place};
 use crate::watch::Watch;
 
 /// The most records in a batch.
 pub const BATCH_RECORDS: usize = 2048;
-/// The least room for a batch, in bytes. A smaller remainder of a segment is left unused, to avoid small
-/// writes.
-const SMALLEST_BATCH: usize = 4 * BLOCK;
-
-/// Why no more can be written to flash.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FlashStop {
-    /// Today's write budget is spent.
-    Budget,
-    /// The backing store has no room.
-    Full,
-    /// The backing store returned an error, or is not responding.
-    Failing,
-}
-
-/// The state and settings that a write to flash needs.
-#[derive(Clone, Copy)]
-pub struct WriteContext<'a> {
-    pub core: &'a Core,
-    pub flash: &'a Flash,
-    /// Today's date in days since 1970, for the ledger.
-    pub day: u64,
-    /// Whether the write budget may be exceeded.
-    pub over_budget: bool,
-}
-
-impl WriteContext<'_> {
-    /// The bytes that the write budget still allows. Fails if that is too little for a batch, or if an
-    /// earlier transfer is still hung.
-    pub fn allowance(self) -> Result<u64, FlashStop> {
-        match Ledger::allowance(&self.flash.region, self.day) {
-            _ if self.flash.is_stalled() => Err(FlashStop::Failing),
-            _ if self.over_budget => Ok(u64::MAX),
-            bytes if bytes < SMALLEST_BATCH as u64 => Err(FlashStop::Budget),
-            bytes => Ok(bytes),
-        }
-    }
-
-    /// Runs one transfer, and sweeps dead pages while it waits. That is safe in the middle of a batch,
-    /// because a sweep only ever empties slots.
-    pub fn transfer(self, operation: FlashOperation, offset: u64, length: usize) -> io::Result<()> {
-        let Self { core, flash, .. } = self;
-        let dead = core.dead.as_ref();
-        flash.transfer(operation, offset, length, &|| {
-            dead.filter(|dead| dead.is_pending())
-                .inspect(|dead| _ = dead.sweep(core));
-        })
-    }
-}
 
 pub struct Log {
-    ledger: Ledger,
+    ledger: LedgerWriter,
     batch: SharedBuffer,
     pending: Vec<(Watch, FlashRecord)>,
     /// The segment that is being filled, or was filled last. Segments are used in rotation, to spread wear.
@@ -90,7 +43,7 @@ impl Log {
             .zip(generations)
             .max_by_key(|(_, generation)| generation.get());
         Ok(Self {
-            ledger: Ledger::new()?,
+            ledger: LedgerWriter::new()?,
             batch: shared_buffer(SEGMENT_BYTES)?,
             pending: Vec::with_capacity(BATCH_RECORDS),
             segment: newest.map_or(0, |(segment, _)| segment),
@@ -107,7 +60,7 @@ impl Log {
         }
     }
 
-    /// Calls [`Ledger::follow_clock`]. An error is ignored, because the next batch stores the date too.
+    /// Calls [`LedgerWriter::follow_clock`]. An error is ignored, because the next batch stores the date too.
     pub fn follow_clock(&mut self, io: WriteContext) {
         if !io.flash.is_stalled() {
             let _ = self.ledger.follow_clock(io);
@@ -223,9 +176,4 @@ impl Log {
             .filter(|&(_, live)| live == 0)
             .map(|(segment, _)| segment)
     }
-}
-
-/// The byte offset of `segment` in the backing store.
-pub fn offset_of(segment: u32) -> u64 {
-    FIRST_SEGMENT + u64::from(segment) * SEGMENT_BYTES as u64
 }

@@ -5,24 +5,24 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use super::age::{self, Scan, ScanSummary};
+use super::age;
 use super::compaction::Compaction;
 use super::for_room::RecompressionForRoom;
 use super::merge::{DuplicateIndex, Search};
 use super::recompress::{self, Goal};
+use super::scan::{Scan, ScanSummary};
 use super::scratch::Scratch;
 use super::spill::{FlashWriter, Spill};
-use crate::Algorithm;
+use super::work::PAGE_WORK;
+use crate::algorithm::Algorithm;
 use crate::core::Core;
 use crate::counters::CounterId;
 use crate::flash::ledger::DAY;
-use crate::flash::log::{FlashStop, WriteContext};
+use crate::flash::write_context::{FlashStop, WriteContext};
+use crate::pressure;
 use crate::pressure::tuning::PAUSE_AFTER_FLASH_ERROR;
-use crate::pressure::{self};
 use crate::table::WINDOW;
 
-/// The cost of recompressing one page, in units of work. One unit is a visit to one window of the slot table.
-pub const PAGE_WORK: usize = 16;
 /// The pause between scans grows by one second for each this many pages in the store.
 const PAGES_PER_SCAN_SECOND: u64 = 1 << 20;
 

@@ -6,9 +6,9 @@
 
 use denseram_codec::CLUSTER;
 
-use super::context::PAGE_WORK;
 use super::recompress::{self, Goal};
 use super::scratch::Scratch;
+use super::work::PAGE_WORK;
 use crate::core::Core;
 use crate::pressure::tuning::{MIN_SHRINK_DIVISOR, MOST_SKIPPED_WINDOWS};
 use crate::slot::Tier;

@@ -3,11 +3,12 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
+use super::age;
+use super::context::{Context, Pass};
 use super::recompress::Goal;
 use super::spill::{Spill, SpillSelection};
-use super::{Context, Pass, age};
 use crate::flash::ledger::DAY;
-use crate::flash::log::FlashStop;
+use crate::flash::write_context::FlashStop;
 
 /// The fewest long-idle pages that are worth writing to flash: 1 MiB.
 const FEWEST_FOR_FLASH: u32 = 256;

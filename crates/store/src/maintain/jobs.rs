@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use super::age;
+use super::context::{Context, Pass};
 use super::recompress::Goal;
 use super::spill::{Spill, SpillSelection};
-use super::{Context, Pass, age};
 use crate::counters::{CounterId, PageKind};
-use crate::flash::log::FlashStop;
+use crate::flash::write_context::FlashStop;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Job {

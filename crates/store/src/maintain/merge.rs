@@ -10,12 +10,11 @@
 use std::io;
 
 use denseram_codec::zstd::Effort;
-use denseram_codec::{MAX_HEADER, Object};
+use denseram_codec::{MAX_HEADER, Object, PAGE};
 use denseram_linux::memory::Buffer;
 
-use super::context::PAGE_WORK;
 use super::scratch::Scratch;
-use crate::PAGE;
+use super::work::PAGE_WORK;
 use crate::core::Core;
 use crate::counters::{CounterId, PageKind};
 use crate::frames::Purpose;

@@ -15,11 +15,14 @@ mod for_room;
 mod idle;
 mod jobs;
 mod merge;
+mod next;
 mod reclaim;
 mod recompress;
 mod repack;
+mod scan;
 mod scratch;
 mod spill;
+mod work;
 
 use std::io;
 use std::sync::Arc;
@@ -28,30 +31,17 @@ use std::time::{Duration, SystemTime};
 
 use denseram_linux::Unpoisoned;
 
-use self::context::{Context, Pass};
+use self::context::Context;
 use self::idle::Idle;
 use self::jobs::RunningJob;
 pub use self::jobs::{Job, JobProgress};
 pub use self::merge::DuplicateIndex;
+pub use self::next::Next;
 use self::reclaim::Reclaimer;
 use self::repack::Repack;
 pub use self::scratch::Scratch;
 use super::core::Core;
 use super::training::Trainer;
-
-/// When to call [`Maintainer::maintain`] again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Next {
-    /// Immediately. Memory is short, or a lot of memory can be returned to the kernel.
-    Now,
-    /// When the caller has time to spare.
-    Soon,
-    /// After this delay, or sooner if the store is used.
-    After(Duration),
-    /// Not until the store has been used again.
-    Idle,
-}
 
 /// Does a [`Store`](super::Store)'s background work on the caller's thread.
 pub struct Maintainer {
@@ -191,7 +181,7 @@ impl Maintainer {
             return Some(left);
         }
         core.signals.active.store(true, SeqCst);
-        if dead.sweep(core) {
+        if core.sweep(dead) {
             return Some(Duration::ZERO);
         }
         self.swept_at = *now;

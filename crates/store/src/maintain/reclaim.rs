@@ -3,10 +3,11 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
+use super::context::{Context, Pass};
 use super::for_room::RecompressionForRoom;
+use super::next::Next;
 use super::spill::{Spill, SpillSelection};
-use super::{Context, Next, Pass};
-use crate::flash::log::FlashStop;
+use crate::flash::write_context::FlashStop;
 use crate::pressure::tuning::{FEWEST_RAW_TO_SPILL, SPILL_BATCH_DIVISOR};
 use crate::pressure::{ReclaimInputs, Remedy, RemedyOutcome};
 

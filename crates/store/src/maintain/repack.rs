@@ -3,8 +3,8 @@
 //! This does not wait for the live pages to become idle, because a user who frees data may need the memory at
 //! once.
 
+use super::context::{Context, Pass};
 use super::recompress::Goal;
-use super::{Context, Pass};
 use crate::counters::CounterId;
 
 /// A repack starts once the store has lost one page in this many since its peak.

@@ -4,14 +4,13 @@ use std::io;
 
 use denseram_codec::dictionary::EncodingDictionary;
 use denseram_codec::zstd::{CompressorInput, Effort};
-use denseram_codec::{CLUSTER, ClusterEncoder, Object};
+use denseram_codec::{CLUSTER, ClusterEncoder, Object, PAGE, Page};
 use denseram_linux::memory::Buffer;
 
 use crate::core::Core;
 use crate::dictionaries::PreparedDictionary;
 use crate::reader::{Access, PageReader};
 use crate::watch::Watch;
-use crate::{PAGE, Page};
 
 pub struct Scratch {
     reader: PageReader,

@@ -10,11 +10,12 @@ use denseram_codec::Object;
 use denseram_codec::zstd::Effort;
 
 use super::scratch::Scratch;
-use crate::Algorithm;
+use crate::algorithm::Algorithm;
 use crate::core::Core;
-use crate::flash::Flash;
+use crate::flash::backing::Flash;
 use crate::flash::collector::Collector;
-use crate::flash::log::{BATCH_RECORDS, FlashStop, Log, WriteContext};
+use crate::flash::log::{BATCH_RECORDS, Log};
+use crate::flash::write_context::{FlashStop, WriteContext};
 use crate::region::Word;
 use crate::slot::{Slot, Tier};
 use crate::table::WINDOW;

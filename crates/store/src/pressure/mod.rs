@@ -19,5 +19,6 @@ mod tests;
 pub mod tuning;
 
 pub use self::policy::{Decision, Policy, Verdict};
-pub use self::readings::{FlashAvailability, MachineRoom, ReclaimInputs, Room, Watermarks};
+pub(crate) use self::readings::Watermarks;
+pub use self::readings::{FlashAvailability, MachineRoom, ReclaimInputs, Room};
 pub use self::reclaim::{Remedy, RemedyOutcome};

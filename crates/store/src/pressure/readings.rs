@@ -7,11 +7,11 @@ use super::tuning::*;
 /// How far the machine's other users let the store grow. The store's owner measures and chooses these bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct MachineRoom {
-    /// The RAM that programs have left.
+    /// The bytes of RAM that the machine has left.
     pub left: u64,
-    /// Maintenance frees memory once programs have less than this left.
+    /// Maintenance frees memory once `left` is below this many bytes.
     pub reclaim_below: u64,
-    /// Writes stop once programs have less than this left. `None` if only the limit stops writes.
+    /// Writes stop once `left` is below this many bytes. `None` if only the limit stops writes.
     pub stop_below: Option<u64>,
 }
 
@@ -20,7 +20,7 @@ pub struct MachineRoom {
 pub struct Watermarks {
     /// Above this count, maintenance frees memory.
     pub reclaim: u32,
-    /// Above this count, maintenance frees memory even while programs want the CPU.
+    /// Above this count, maintenance frees memory even while other threads want the CPU.
     pub pressing: u32,
     /// Writes stop at this count, which is at least one margin below the limit.
     pub write: u32,
@@ -33,7 +33,7 @@ pub struct Watermarks {
 
 impl Watermarks {
     /// The watermarks before the first reading, which allow no write.
-    pub const INITIAL: Self = Self {
+    pub(crate) const INITIAL: Self = Self {
         reclaim: 0,
         pressing: 0,
         write: 0,
@@ -93,7 +93,7 @@ impl Room {
     /// Computes the watermarks for a limit of `allowed` frames. `machine` may lower them.
     pub fn watermarks(&self, allowed: u32, machine: Option<MachineRoom>) -> Watermarks {
         let margin = self.margin();
-        // The store's size, in frames, at which programs would have only `kept` bytes of RAM left.
+        // The store's size, in frames, at which the machine would have only `kept` bytes of RAM left.
         let leaving = |kept: fn(MachineRoom) -> Option<u64>| {
             let growth =
                 machine.and_then(|machine| Some(machine.left as i64 - kept(machine)? as i64));
@@ -145,8 +145,8 @@ impl Room {
         self.used > self.marks.reclaim
     }
 
-    /// True if reclaim is too urgent to yield the CPU to programs.
-    pub fn is_pressing(&self) -> bool {
+    /// True if reclaim is too urgent to yield the CPU to other threads.
+    pub(crate) fn is_pressing(&self) -> bool {
         self.used > self.marks.pressing
     }
 
@@ -164,18 +164,18 @@ impl Room {
 
     /// True if there is room to move a frequently read page from flash back to RAM. If such pages filled
     /// the last room, reads would force spills beyond the write budget.
-    pub fn allows_promotion_from_flash(&self) -> bool {
+    pub(crate) fn allows_promotion_from_flash(&self) -> bool {
         self.used < self.marks.reclaim.midpoint(self.marks.write)
     }
 
     /// True if maintenance has used over half of its margin. Maintenance regains that memory by compacting
     /// the holes that it leaves in slabs, so requests must then stop filling those holes.
-    pub fn is_deep_in_margin(&self) -> bool {
+    pub(crate) fn is_deep_in_margin(&self) -> bool {
         self.used + self.margin() / 2 > self.marks.maintenance
     }
 
     /// The number of spare frames that requests must leave for maintenance.
-    pub fn kept_for_maintenance(&self) -> u32 {
+    pub(crate) fn kept_for_maintenance(&self) -> u32 {
         if self.has_reserve() {
             MAINTENANCE_FRAMES
         } else {
@@ -189,13 +189,13 @@ impl Room {
     }
 
     /// True if enough of the reserve is used to wake the refill thread.
-    pub fn needs_refill(&self) -> bool {
+    pub(crate) fn needs_refill(&self) -> bool {
         self.spare < self.reserve - self.reserve / REFILL_START_DIVISOR
     }
 
     /// True if there are enough spare frames to wake the refill thread, which returns the
     /// [`surplus`](Self::surplus) to the kernel.
-    pub fn needs_release(&self) -> bool {
+    pub(crate) fn needs_release(&self) -> bool {
         self.spare > self.reserve + SLACK_FRAMES
     }
 
@@ -210,7 +210,7 @@ impl Room {
     }
 
     /// How long dead pages may stay in the store before they are dropped.
-    pub fn sweep_delay(&self) -> Duration {
+    pub(crate) fn sweep_delay(&self) -> Duration {
         if self.has_room() {
             SWEEP_DELAY
         } else {

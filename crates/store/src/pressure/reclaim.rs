@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use super::readings::{FlashAvailability, ReclaimInputs, Room};
 use super::tuning::*;
-use super::{FlashAvailability, ReclaimInputs, Room};
 
 /// A way to free memory. Maintenance runs one step of it, and then asks again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

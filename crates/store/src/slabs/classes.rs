@@ -1,8 +1,9 @@
 //! The size classes of slabs. They are 16 bytes apart up to 1 KiB. Above that, there are 32 classes for each
 //! doubling of size.
 
+use denseram_codec::PAGE;
+
 use super::record::{HEADER_BYTES, MAX_OBJECTS, RAW_OBJECTS, SLAB_BYTES};
-use crate::PAGE;
 
 /// The bytes added to each class's size. This is one object header, so that a raw page fills its class
 /// exactly.

@@ -7,7 +7,7 @@ use super::classes::class_of;
 use super::record::{MAX_OBJECTS, Slab, SlabState};
 use super::{Lists, Slabs};
 use crate::frames::Purpose;
-use crate::region::SharedAtomic;
+use crate::shared_atomic::SharedAtomic;
 use crate::slot::SlabAddress;
 
 /// The most slabs to visit while holding a size class's lock.

@@ -10,7 +10,8 @@ use denseram_linux::Unpoisoned;
 use super::record::{RECORD_BYTES, Slab};
 use crate::frames::{Frames, Purpose};
 use crate::pool::NumberPool;
-use crate::region::{Region, SharedAtomic};
+use crate::region::Region;
+use crate::shared_atomic::SharedAtomic;
 use crate::slot::Slot;
 
 /// Maps slab numbers to records. Slabs are numbered from 1, and 0 marks the end of a list.

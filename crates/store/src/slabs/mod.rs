@@ -6,7 +6,7 @@
 mod classes;
 mod compaction;
 mod directory;
-mod record;
+pub mod record;
 mod verify;
 
 use std::io;
@@ -20,10 +20,10 @@ use denseram_linux::Unpoisoned;
 pub use self::classes::CLASSES;
 use self::classes::{capacity_of, class_of, size_of_class, stride_of};
 use self::directory::Directory;
-pub use self::record::RECORD_BYTES;
 use self::record::{HEADERS_OFFSET, Slab, SlabState};
 use super::frames::{Frames, Purpose};
-use super::region::{Region, SharedAtomic};
+use super::region::Region;
+use super::shared_atomic::SharedAtomic;
 use super::slot::SlabAddress;
 
 /// The heads of a size class's two linked lists of slabs. A full slab is on neither list.

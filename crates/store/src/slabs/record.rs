@@ -5,14 +5,14 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::region::SharedAtomic;
+use crate::shared_atomic::SharedAtomic;
 
 /// The most bytes that a slab spans. Frames are allocated only for the parts that hold live objects.
 pub const SLAB_BYTES: usize = 128 << 10;
 pub const MAX_OBJECTS: usize = 256;
 pub const RECORD_BYTES: usize = HEADERS_OFFSET + RAW_OBJECTS * HEADER_BYTES;
 /// The number of objects in a slab of raw pages. Their headers are kept in the slab's record, so that each
-/// page takes exactly 4 KiB of frames. Otherwise swapping out a raw page would use more memory than it frees.
+/// page takes exactly 4 KiB of frames. Otherwise a raw page would take more RAM in the store than outside.
 pub const RAW_OBJECTS: usize = 16;
 pub const HEADER_BYTES: usize = 8;
 pub const HEADERS_OFFSET: usize = FRAMES.end * size_of::<u32>();

@@ -6,9 +6,10 @@ use denseram_linux::Unpoisoned;
 
 use super::record::{MAX_OBJECTS, SlabState};
 use super::{CLASSES, Slabs};
-use crate::region::{SharedAtomic, Word};
+use crate::invariant::{Fingerprint, Violation, require};
+use crate::region::Word;
+use crate::shared_atomic::SharedAtomic;
 use crate::slot::SlabAddress;
-use crate::verify::{Fingerprint, Violation, require};
 
 impl Slabs {
     /// Checks the slab records, lists and counters. The store must not change meanwhile. Adds the frames that

@@ -41,7 +41,7 @@ fn most_locks_in_a_step(gibibytes: usize) -> u64 {
             .begin([Job::Compact, Job::WriteBack(Duration::ZERO)][round % 2]);
         run(&mut fixture, 0);
     }
-    fixture.leave_programs(0);
+    fixture.set_ram_left(0);
     fixture.handle.discard(0, fixture.store.size() / 2).unwrap();
     run(&mut fixture, 10);
     fixture.store.verify().unwrap();

@@ -4,8 +4,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::*;
 
-pub struct Crash;
-
 /// Runs `mutate` once for each of its crash points, each time on a fresh store from `prepare`, and crashes at
 /// that point. After recovery, each page must have its old contents or those that `after` gives, and no
 /// memory may have leaked.
@@ -130,7 +128,7 @@ fn in_recompressing_under_memory_pressure() {
     };
     crash_everywhere(hot, <[u8]>::to_vec, |fixture, _| {
         fixture.wait(5);
-        fixture.leave_programs(0);
+        fixture.set_ram_left(0);
         fixture.wait(0);
         assert_eq!(fixture.pages(PageKind::Hot), 0);
     });

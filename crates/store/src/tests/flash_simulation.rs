@@ -1,13 +1,13 @@
-//! Simulates years of use of a backing store, with random write budgets and fill levels, kills, and failed or
+//! Simulates years of use of a backing store, with random write budgets and fill levels, crashes, and failed or
 //! torn writes. Once the faults stop, the backing store must be able to fill up again.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::crashes::Crash;
 use super::races::disk::FaultyDisk;
 use super::*;
-use crate::flash::collector::{MAX_VICTIM_LIVE_BYTES, RESERVED_SEGMENTS};
-use crate::flash::{FIRST_SEGMENT, SEGMENT_BYTES};
+use crate::flash::layout::{
+    FIRST_SEGMENT, MAX_VICTIM_LIVE_BYTES, RESERVED_SEGMENTS, SEGMENT_BYTES,
+};
 
 const BACKING_BYTES: usize = 8 * MIB;
 const SEGMENTS: usize = (BACKING_BYTES - FIRST_SEGMENT as usize) / SEGMENT_BYTES;
@@ -18,7 +18,7 @@ struct Simulation {
     disk: Arc<FaultyDisk>,
     random: Rng,
     model: Vec<u8>,
-    kills: u32,
+    crashes: u32,
 }
 
 impl Simulation {
@@ -34,7 +34,7 @@ impl Simulation {
             disk: Arc::new(FaultyDisk::new(random.fork())),
             random,
             model,
-            kills: 0,
+            crashes: 0,
         };
         simulation.restart();
         simulation.fixture.write(0, &simulation.model).unwrap();
@@ -53,21 +53,21 @@ impl Simulation {
         self.fixture.now = now;
     }
 
-    /// Simulates `days` days with one random write budget and random rates of faults and kills.
+    /// Simulates `days` days with one random write budget and random rates of faults and crashes.
     fn run_faulty_days(&mut self, days: u32) {
         let budget = self.random.u64(16 << 10..1200 << 10);
         self.fixture.shared_region.set_write_budget(Some(budget));
         let failure_odds = [0.0, 0.0, 0.1, 0.5][self.random.usize(..4)];
         self.disk.set_odds(failure_odds, 0.0);
-        let kill_odds = [0.0, 0.2, 1.0][self.random.usize(..3)];
+        let crash_odds = [0.0, 0.2, 1.0][self.random.usize(..3)];
         for _ in 0..days {
             self.fixture.now += Duration::from_secs(DAY);
             let overwrites = self.random.usize(..200);
             self.fixture
                 .overwrite_at_random(&mut self.random, overwrites, &mut self.model);
             for _ in 0..3 {
-                let kill = self.random.f64() < kill_odds;
-                self.write_back(kill);
+                let crash = self.random.f64() < crash_odds;
+                self.write_back(crash);
             }
             let day = self
                 .fixture
@@ -80,16 +80,16 @@ impl Simulation {
         }
     }
 
-    fn write_back(&mut self, kill: bool) {
+    fn write_back(&mut self, crash: bool) {
         self.fixture.now += Duration::from_secs(10);
         let countdown = self.random.u64(1..400);
-        COUNTDOWN.set(if kill { countdown } else { 0 });
+        COUNTDOWN.set(if crash { countdown } else { 0 });
         let outcome = catch_unwind(AssertUnwindSafe(|| self.fixture.run_job(ALL)));
         COUNTDOWN.set(0);
         match outcome {
             Ok(_) => {}
             Err(panic) if panic.is::<Crash>() => {
-                self.kills += 1;
+                self.crashes += 1;
                 self.restart();
             }
             Err(panic) => std::panic::resume_unwind(panic),
@@ -123,7 +123,7 @@ impl Simulation {
 
 #[test]
 fn collection_can_always_finish() {
-    let (mut kills, mut errors) = (0, 0);
+    let (mut crashes, mut errors) = (0, 0);
     for (seed, fill_percent) in (0..).zip([40, 60, 75, 90]) {
         let mut simulation = Simulation::new(seed, fill_percent);
         // Two years each.
@@ -131,11 +131,11 @@ fn collection_can_always_finish() {
             (0..4).for_each(|_| simulation.run_faulty_days(31));
             simulation.expect_recovery();
         }
-        kills += simulation.kills;
+        crashes += simulation.crashes;
         errors += simulation.fixture.store.flash_figures(0).errors;
     }
     assert!(
-        kills > 500 && errors > 500,
-        "{kills} kills, {errors} errors"
+        crashes > 500 && errors > 500,
+        "{crashes} crashes, {errors} errors"
     );
 }

@@ -226,33 +226,33 @@ fn with_a_reserve_writes_never_fault_and_never_wait() {
 
 #[test]
 fn a_sweep_drops_marked_slots_unless_they_were_written_since() {
-    let slot_bytes = 4 * PAGE;
+    let frame_bytes = 4 * PAGE;
     let mut options = Options::new(MIB as u64);
-    options.frame_bytes = slot_bytes;
+    options.frame_bytes = frame_bytes;
     let bitmap = TestMarks::new(1);
     let mut fixture = TestStore::marked(SharedRegion::create(&options, None).unwrap(), &bitmap);
     let mut model = heap(&mut Rng::with_seed(5), 0, 256);
     fixture.write(0, &model).unwrap();
     bitmap.mark(0, 0b1110);
     fixture
-        .write(2 * slot_bytes, &model[2 * slot_bytes..3 * slot_bytes])
+        .write(2 * frame_bytes, &model[2 * frame_bytes..3 * frame_bytes])
         .unwrap();
     fixture.wait(1);
-    for start in [slot_bytes, 3 * slot_bytes] {
+    for start in [frame_bytes, 3 * frame_bytes] {
         assert_eq!(
             fixture.handle.read(start as u64, &mut [0]),
             Err(Error::Swept)
         );
         fixture
             .handle
-            .discard(start as u64, slot_bytes as u64)
+            .discard(start as u64, frame_bytes as u64)
             .unwrap();
-        model[start..start + slot_bytes].fill(0);
+        model[start..start + frame_bytes].fill(0);
     }
     fixture.expect(&model);
     assert_eq!(
         fixture.store.stats().data_bytes as usize,
-        MIB - 2 * slot_bytes
+        MIB - 2 * frame_bytes
     );
 }
 
@@ -272,7 +272,7 @@ fn zeroing_parts_of_duplicates_stays_within_the_limit() {
             Ok(()) => model[offset..][..8].fill(0),
             Err(error) => refused += u32::from(error == Error::NoSpace),
         }
-        // The daemon's own memory use varies, and each new measurement of it recomputes the watermarks.
+        // The owner's memory use varies, and each new measurement of it recomputes the watermarks.
         fixture.store.set_environment(Environment {
             overhead: (offset / PAGE % 2 * PAGE) as u64,
             ..Environment::default()
@@ -316,36 +316,36 @@ fn a_limit_that_the_tables_would_use_up_is_refused() {
 #[test]
 fn a_sweep_of_many_steps_misses_no_mark_and_then_ends() {
     const WORDS: usize = 200_000;
-    for slot_bytes in [PAGE, 4 * PAGE] {
+    for frame_bytes in [PAGE, 4 * PAGE] {
         let bitmap = TestMarks::new(WORDS);
         let options = Options {
-            frame_bytes: slot_bytes,
-            ..Options::new((WORDS * 64 * slot_bytes) as u64)
+            frame_bytes,
+            ..Options::new((WORDS * 64 * frame_bytes) as u64)
         };
         let mut fixture = TestStore::marked(SharedRegion::create(&options, None).unwrap(), &bitmap);
-        // In each of these bitmap words, swap slot 62 stays in use and slot 63 is freed.
+        // In each of these bitmap words, system page 62 stays in use and page 63 is marked dead.
         let words = Vec::from_iter((0..3000).chain([70_000, WORDS - 1]));
-        let freed_at = |word: usize| (word * 64 + 63) * slot_bytes;
+        let freed_at = |word: usize| (word * 64 + 63) * frame_bytes;
         for &word in &words {
-            let data = vec![1; 2 * slot_bytes];
+            let data = vec![1; 2 * frame_bytes];
             fixture
                 .handle
-                .write((freed_at(word) - slot_bytes) as u64, &data)
+                .write((freed_at(word) - frame_bytes) as u64, &data)
                 .unwrap();
             bitmap.mark(word, 1 << 63);
         }
         fixture.wait(1);
         assert_eq!(
             fixture.store.stats().data_bytes as usize,
-            words.len() * slot_bytes
+            words.len() * frame_bytes
         );
         for &word in &words {
             assert_eq!(fixture.read(freed_at(word) - 1, 1), [1]);
-            let last_byte = (freed_at(word) + slot_bytes - 1) as u64;
+            let last_byte = (freed_at(word) + frame_bytes - 1) as u64;
             assert_eq!(fixture.handle.read(last_byte, &mut [0]), Err(Error::Swept));
         }
         // A write or a discard makes a swept slot readable again, and does not affect other swept slots.
-        fixture.write(freed_at(0), &vec![0; slot_bytes]).unwrap();
+        fixture.write(freed_at(0), &vec![0; frame_bytes]).unwrap();
         let (start, end) = (freed_at(1) as u64, freed_at(3) as u64);
         fixture.handle.discard(start, end - start).unwrap();
         let reads = [0, 1, 2, 3].map(|word| fixture.handle.read(freed_at(word) as u64, &mut [0]));

@@ -1,5 +1,5 @@
 //! The fixtures and data generators for the store's tests. The tests use the store through its public API and
-//! the daemon's interface.
+//! its owner's interface.
 
 mod bounded_steps;
 mod crashes;
@@ -13,8 +13,8 @@ mod races;
 mod tiers;
 mod verify;
 
-use std::cell::Cell;
 use std::fs::File;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, SystemTime};
@@ -22,25 +22,12 @@ use std::time::{Duration, SystemTime};
 use denseram_codec as codec;
 use fastrand::Rng;
 
-pub use self::races::race_point;
 use super::*;
+use crate::counters::CounterId;
 use crate::pressure::{Decision, MachineRoom};
+use crate::test_points::{COUNTDOWN, Crash};
 
 pub const MIB: usize = 1 << 20;
-
-thread_local!(static COUNTDOWN: Cell<u64> = const { Cell::new(0) });
-
-/// Simulates a crash, by unwinding out of the store, when this thread's countdown reaches zero.
-pub fn crash_point() {
-    match COUNTDOWN.get() {
-        0 => {}
-        1 => {
-            COUNTDOWN.set(0);
-            std::panic::resume_unwind(Box::new(crashes::Crash));
-        }
-        left => COUNTDOWN.set(left - 1),
-    }
-}
 
 /// Generates pages that resemble a heap: records of a pointer, a count and a string. `dialect` selects the
 /// vocabulary of strings. No two pages are equal.
@@ -128,7 +115,7 @@ pub fn assorted(random: &mut Rng, pages: usize) -> Vec<u8> {
     data
 }
 
-/// Stands in for the probe's bitmaps of freed swap slots.
+/// Stands in for the bitmaps in which an owner marks dead pages.
 pub struct TestMarks {
     bits: Vec<AtomicU64>,
     pending: AtomicU64,
@@ -263,7 +250,7 @@ impl TestStore {
         wakes
     }
 
-    /// Writes as the daemon does. A write that finds no space is retried until the policy refuses it.
+    /// Writes as a store's owner does. A write that finds no space is retried until the policy refuses it.
     pub fn write(&mut self, offset: usize, data: &[u8]) -> Result<(), Error> {
         for (number, page) in data.chunks(PAGE).enumerate() {
             while let Err(error) = self.handle.write((offset + number * PAGE) as u64, page) {
@@ -275,8 +262,8 @@ impl TestStore {
         Ok(())
     }
 
-    /// Tells the store that programs have `mib` left, on a machine where reclaim starts at 800 MiB.
-    pub fn leave_programs(&self, mib: u64) {
+    /// Tells the store that the machine has `mib` MiB left, and that reclaim starts at 800 MiB.
+    pub fn set_ram_left(&self, mib: u64) {
         let machine = Some(MachineRoom {
             left: mib << 20,
             reclaim_below: 800 << 20,

@@ -46,12 +46,12 @@ fn pages_that_are_read_often_become_hot_but_a_scan_changes_nothing() {
 fn throttling_postpones_recompression_until_memory_is_pressing() {
     let (mut fixture, model) = filled(2048);
     fixture.wait(4);
-    let leave_programs = |fixture: &mut TestStore, mib: u64| {
-        fixture.leave_programs(mib);
+    let set_ram_left = |fixture: &mut TestStore, mib: u64| {
+        fixture.set_ram_left(mib);
         assert!(fixture.store.frames().room().is_low());
     };
     fixture.maintainer.throttled = true;
-    leave_programs(&mut fixture, 700);
+    set_ram_left(&mut fixture, 700);
     (0..200).for_each(|_| _ = fixture.maintainer.maintain(fixture.now, 64));
     assert_eq!(fixture.pages(PageKind::Hot), 2048);
     fixture.maintainer.throttled = false;
@@ -59,7 +59,7 @@ fn throttling_postpones_recompression_until_memory_is_pressing() {
     assert!(fixture.pages(PageKind::Hot) < 2048);
 
     fixture.maintainer.throttled = true;
-    leave_programs(&mut fixture, 300);
+    set_ram_left(&mut fixture, 300);
     (0..200).for_each(|_| _ = fixture.maintainer.maintain(fixture.now, 64));
     assert_eq!(fixture.pages(PageKind::Hot), 0);
     fixture.expect(&model);
@@ -179,15 +179,19 @@ fn pages_that_lz4_left_raw_are_tried_again() {
     }
 }
 
-/// The number of pages of `data` that a swap store accepts under a 4 MiB limit, with `dictionary` installed
-/// and training turned off.
-fn pages_that_swap_takes(data: &[u8], dictionary: Option<&[u8]>) -> usize {
+/// The number of pages of `data` that a store with a reserve accepts under a 4 MiB limit, with `dictionary`
+/// installed and training turned off.
+fn pages_accepted(data: &[u8], dictionary: Option<&[u8]>) -> usize {
     let options = Options::new(64 * MIB as u64).limit(4 * MIB as u64);
-    let swap = OpenOptions {
+    let with_reserve = OpenOptions {
         reserve: MIB as u64,
         ..OpenOptions::default()
     };
-    let mut fixture = TestStore::hosted(SharedRegion::create(&options, None).unwrap(), None, swap);
+    let mut fixture = TestStore::hosted(
+        SharedRegion::create(&options, None).unwrap(),
+        None,
+        with_reserve,
+    );
     fixture.maintainer.trainer = None;
     dictionary.inspect(|dictionary| install(&fixture.store, dictionary));
     let maintain = |fixture: &mut TestStore| {
@@ -209,7 +213,7 @@ fn pages_that_swap_takes(data: &[u8], dictionary: Option<&[u8]>) -> usize {
 }
 
 #[test]
-fn a_dictionary_of_other_data_does_not_end_swap_early() {
+fn a_dictionary_of_other_data_does_not_fill_the_store_early() {
     let mut random = Rng::with_seed(5);
     let word = |number: usize| match number % 5 {
         0 => random.u64(..),
@@ -219,7 +223,7 @@ fn a_dictionary_of_other_data_does_not_end_swap_early() {
     let heap = pointers(&mut random, 30_000);
     for (data, other) in [(&records, &heap), (&heap, &records)] {
         let stale = dictionary(&other[..600 * PAGE]);
-        let [with, without] = [Some(&stale[..]), None].map(|it| pages_that_swap_takes(data, it));
+        let [with, without] = [Some(&stale[..]), None].map(|it| pages_accepted(data, it));
         // The dictionary itself takes a few percent of the limit.
         assert!(with * 10 >= without * 9, "{with} pages, against {without}");
     }

@@ -4,8 +4,10 @@ use denseram_codec::Object;
 
 use super::crashes::varied;
 use super::*;
+use crate::core::Core;
 use crate::frames::Purpose;
-use crate::region::{SharedAtomic, Word};
+use crate::region::Word;
+use crate::shared_atomic::SharedAtomic;
 use crate::slot::{Place, RamPage, SlabAddress, Slot, Tier};
 
 /// The first page, shared pages included, whose slot satisfies `is_it`.

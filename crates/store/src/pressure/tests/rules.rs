@@ -90,7 +90,7 @@ fn watermarks_follow_the_machine() {
         let marks = room.watermarks(1 << 30, Some(machine));
         [marks.reclaim, marks.pressing, marks.write].map(|frames| frames / 256)
     };
-    // The store holds 11 MiB, and programs have 400 MiB left.
+    // The store holds 11 MiB, and the machine has 400 MiB left.
     assert_eq!(marks(300, Some(32)), [411 - 300, 411 - 200, 411 - 32]);
     assert_eq!(marks(900, None), [0, 0, (1 << 22) - 1]);
 }

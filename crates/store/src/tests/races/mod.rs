@@ -2,8 +2,8 @@
 //!
 //! Any code that copies a page and publishes the copy later must lock a leaf in between. So each point where
 //! the store is about to lock a leaf, and holds none, is a *race point*. There the simulation may run other
-//! requests or a maintenance step, as another thread could. Write budgets, flash errors, a full store, freed
-//! swap slots and crashes are mixed in. Every read is compared with a model.
+//! requests or a maintenance step, as another thread could. Write budgets, flash errors, a full store, dead
+//! pages and crashes are mixed in. Every read is compared with a model.
 //!
 //! `RACE_SEEDS=FIRST..END` runs other seeds. `tools/plant-races` checks that the simulation finds known
 //! races.

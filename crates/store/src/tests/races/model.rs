@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::{Error, PAGE, Page};
+use denseram_codec::Page;
+
+use crate::{Error, PAGE};
 
 /// A write or discard that has begun but not yet returned.
 struct UnfinishedChange {
@@ -15,7 +17,7 @@ struct UnfinishedChange {
 #[derive(Clone)]
 struct Version {
     bytes: Box<Page>,
-    /// True if the kernel has freed the page's swap slot, so that the store may drop the page.
+    /// True if the owner has marked the page as dead, so that the store may drop the page.
     is_freed: bool,
 }
 

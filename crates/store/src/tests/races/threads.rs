@@ -7,12 +7,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use denseram_codec::CLUSTER;
+use denseram_codec::{CLUSTER, Page};
 use fastrand::Rng;
 
 use super::model::RaceModel;
 use crate::tests::TestMarks;
-use crate::{Error, Handle, Job, Maintainer, Next, PAGE, Page, Store};
+use crate::{Error, Handle, Job, Maintainer, Next, PAGE, Store};
 
 /// The number of handles. Each can have one request in progress, so one request can interrupt another.
 const HANDLES: usize = 2;
@@ -24,7 +24,7 @@ pub struct SimulationState {
     pub now: Cell<SystemTime>,
     /// The pages that requests use. There are few, so that threads often collide on one page.
     pub pages: Range<u32>,
-    /// The bitmaps of freed swap slots. `None` unless the store simulates swap.
+    /// The bitmaps of dead pages. `None` if the simulated owner marks no pages.
     pub marks: Option<Arc<TestMarks>>,
     /// On average, one race point in this many is interrupted.
     pub rarity: u32,
@@ -127,11 +127,11 @@ impl Threads {
             return;
         };
         let outside = &self.outside;
-        // The kernel never has two requests in flight for the same swap slot.
-        let is_swap = outside.marks.is_some();
+        // An owner that marks dead pages never has two requests in flight for the same page.
+        let has_marks = outside.marks.is_some();
         let page = outside.any_page();
-        let is_busy = is_swap && outside.model.borrow().is_changing(page);
-        let part = match is_swap || outside.below(3) > 0 {
+        let is_busy = has_marks && outside.model.borrow().is_changing(page);
+        let part = match has_marks || outside.below(3) > 0 {
             true => 0..PAGE,
             false => outside.pick(&[0, 8, 16]) + 1..outside.pick(&[24, 32, PAGE]),
         };
@@ -141,7 +141,7 @@ impl Threads {
                 let bytes = outside.contents()[part.clone()].to_vec();
                 self.change(page, part.start, bytes, |at, bytes| handle.write(at, bytes));
             }
-            5 if is_swap => self.free(page),
+            5 if has_marks => self.free(page),
             5 => self.change(page, part.start, vec![0; part.len()], |at, zeros| {
                 handle.discard(at, zeros.len() as u64)
             }),

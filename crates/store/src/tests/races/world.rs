@@ -8,12 +8,12 @@ use std::sync::LazyLock;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::THREADS;
 use super::disk::FaultyDisk;
 use super::model::RaceModel;
 use super::threads::{SimulationState, Threads};
-use crate::flash::{FIRST_SEGMENT, SEGMENT_BYTES};
-use crate::tests::crashes::Crash;
+use super::{THREADS, race_point};
+use crate::flash::layout::{FIRST_SEGMENT, SEGMENT_BYTES};
+use crate::test_points::AT_RACE_POINT;
 use crate::tests::*;
 
 /// For each event that the simulation should exercise, the number of seeds that reached it.
@@ -109,8 +109,8 @@ impl RaceWorld<'_> {
         // Place the pages inside one window, across a window boundary, or across a leaf boundary.
         let first = [0, 58, 506][random.usize(..3)];
         let pages = first..first + random.u32(8..20);
-        // Simulate swap only on systems with 4 KiB pages, where a swap slot is exactly one store page.
-        let is_swap = random.u8(..3) == 0 && rustix::param::page_size() == PAGE;
+        // Mark dead pages only on systems with 4 KiB pages, where a mark covers exactly one store page.
+        let has_marks = random.u8(..3) == 0 && rustix::param::page_size() == PAGE;
         RaceWorld {
             actions: RaceAction::mix(&mut random),
             crash_rarity: [8, 40, 1000][random.usize(..3)],
@@ -119,7 +119,7 @@ impl RaceWorld<'_> {
                 model: RaceModel::new(pages.clone()).into(),
                 now: (SystemTime::UNIX_EPOCH + Duration::from_secs(20_000 * DAY)).into(),
                 pages,
-                marks: is_swap.then(|| TestMarks::new(SIZE as usize / PAGE / 64)),
+                marks: has_marks.then(|| TestMarks::new(SIZE as usize / PAGE / 64)),
                 rarity: [2, 6, 20][random.usize(..3)],
                 interruptions: 0.into(),
                 refusals: 0.into(),
@@ -151,6 +151,7 @@ impl RaceWorld<'_> {
     fn act_or_crash(&mut self, threads: Rc<Threads>) -> Rc<Threads> {
         let crashes = self.outside.below(self.crash_rarity) == 0;
         COUNTDOWN.set(u64::from(crashes) * u64::from(1 + self.outside.below(30)));
+        AT_RACE_POINT.set(race_point);
         THREADS.set(Some(threads.clone()));
         let outcome = catch_unwind(AssertUnwindSafe(|| self.act(&threads)));
         THREADS.set(None);

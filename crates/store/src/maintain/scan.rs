@@ -1,0 +1,115 @@
+//! Scans the slot table to raise each page's [age](super::age), and to find out which work is due.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::age::{COLD, OLDEST, WARM};
+use super::recompress::{self, DuePages, Goal};
+use crate::algorithm::Algorithm;
+use crate::core::Core;
+use crate::slot::{Place, Slot, Tier};
+use crate::table::WINDOW;
+
+/// From this age on, a page's heat drops by one each time its age rises.
+const HEAT_DECAY_AGE: u8 = 5;
+
+/// The totals from one scan of the slot table.
+#[derive(Clone, Copy, Default)]
+pub struct ScanSummary {
+    /// The number of pages in RAM, for each age.
+    in_ram: [u32; OLDEST as usize + 1],
+    /// The lowest age among the pages that still need ageing, or `None` if no page needs it.
+    pub youngest: Option<u8>,
+    /// The number of incompressible pages in RAM that have not been read recently.
+    pub unread_raw: u32,
+    /// Whether any page is due for recompression.
+    pub has_due: bool,
+}
+
+impl ScanSummary {
+    pub fn at_least(&self, age: u8) -> u32 {
+        self.in_ram[age.into()..].iter().sum()
+    }
+
+    /// The highest age that at least `1 / fraction` of the pages in RAM have reached.
+    pub fn age_of_oldest(&self, fraction: u32) -> u8 {
+        let wanted = self.at_least(0).div_ceil(fraction);
+        (0..=OLDEST)
+            .rev()
+            .find(|&age| self.at_least(age) >= wanted)
+            .unwrap_or(0)
+    }
+}
+
+/// A walk over all slots. It ages the pages, builds a [`ScanSummary`], and frees the dictionaries that no
+/// page needs.
+pub struct Scan {
+    next: u32,
+    /// For each age, whether this scan raises it by one.
+    grows: [bool; 32],
+    /// A bit mask of the dictionaries that were superseded when the scan began. No new object can use them.
+    superseded: u8,
+    needed: u8,
+    summary: ScanSummary,
+}
+
+impl Scan {
+    pub fn new(core: &Core, grows: impl Fn(u8) -> bool) -> Self {
+        Self {
+            next: 0,
+            grows: std::array::from_fn(|age| (age as u8) < OLDEST && grows(age as u8)),
+            superseded: core.dictionaries.superseded(),
+            needed: 0,
+            summary: ScanSummary::default(),
+        }
+    }
+
+    /// Scans one window. Returns false at the end of the table.
+    pub fn step(&mut self, core: &Core) -> bool {
+        let Some(first) = core.table.next_window(self.next) else {
+            return false;
+        };
+        self.next = first + WINDOW;
+        let last_that_matters = if core.flash.is_some() { OLDEST } else { COLD };
+        let (mut leaf, summary) = (core.table.lock(first), &mut self.summary);
+        let mut slots = [Slot::EMPTY; WINDOW as usize];
+        for (page, seen) in (first..).zip(&mut slots) {
+            let mut slot = leaf.get(page);
+            self.needed |= 1 << slot.dictionary();
+            let place = slot.place();
+            let matters = matches!(place, Place::Ram(_))
+                || (matches!(place, Place::Flash(_)) && slot.heat() > 0);
+            if !matters {
+                continue;
+            }
+            if self.grows[usize::from(slot.age())] {
+                let cooling = u8::from(slot.age() >= HEAT_DECAY_AGE);
+                slot = slot
+                    .with_age(slot.age() + 1)
+                    .with_heat(slot.heat().saturating_sub(cooling));
+                leaf.set(page, slot);
+            }
+            if slot.age() < last_that_matters {
+                summary.youngest = Some(slot.age().min(summary.youngest.unwrap_or(OLDEST)));
+            }
+            if let Place::Ram(member) = place {
+                summary.in_ram[usize::from(slot.age().min(OLDEST))] += 1;
+                summary.unread_raw += u32::from(member.tier == Tier::Raw && slot.heat() == 0);
+            }
+            *seen = slot;
+        }
+        drop(leaf);
+        summary.has_due = summary.has_due
+            || (core.algorithm() == Algorithm::Auto
+                && DuePages::among(&slots, Goal::Idle, recompress::outdated_dictionaries(core))
+                    .any());
+        true
+    }
+
+    pub fn finish(self, core: &Core) -> ScanSummary {
+        if self.summary.at_least(WARM - 1) > 0 {
+            core.signals.has_idle_pages.store(true, SeqCst);
+        }
+        core.dictionaries.retire(self.superseded & !self.needed);
+        self.summary
+    }
+}
