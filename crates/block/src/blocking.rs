@@ -8,8 +8,9 @@ use std::sync::{Arc, Condvar, Mutex};
 use denseram_linux::Unpoisoned;
 use denseram_store::Error;
 
-use super::fence::Fence;
-use super::{BlockOperation, BlockRequest, Export, IoContext, Mode, RELEASE_AFTER};
+use crate::context::{Export, IoContext, Mode, RELEASE_AFTER};
+use crate::fence::Fence;
+use crate::request::{BlockOperation, BlockRequest};
 
 /// The number of threads that read from flash. Two are enough to keep a flash device's queue busy.
 pub const FLASH_READERS: usize = 2;

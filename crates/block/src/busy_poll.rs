@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::RELEASE_AFTER;
+use crate::context::RELEASE_AFTER;
 
 /// How long to poll. This is about the time that a client needs to wake up, plus the time to wake our thread.
 const POLL_DURATION: Duration = Duration::from_micros(50);

@@ -1,33 +1,21 @@
-//! The request type that all front ends share, and the per-thread context that executes a request.
+//! The per-thread context that executes a request, and the export from which each thread gets its context.
 
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use denseram_linux::{process, swap};
 use denseram_store::{Error, Extent, Handle, Store};
 
-use super::Activity;
-use super::fence::Fence;
-use super::io_stats::{IoStats, Recorder};
+use crate::activity::Activity;
+use crate::fence::Fence;
+use crate::io_stats::{IoStats, Recorder};
+use crate::request::{BlockOperation, BlockRequest};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum BlockOperation {
-    Read,
-    Write,
-    /// Makes the range read as zeros and frees its memory: both a discard and a write of zeros.
-    Discard,
-}
-
-/// A request, as parsed from any front end's wire format. `offset` and `length` are in bytes. There is no
-/// flush operation, because RAM has nothing to flush.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct BlockRequest {
-    pub operation: BlockOperation,
-    pub offset: u64,
-    pub length: u64,
-}
+/// A thread that has been idle for this long returns its buffers' memory to the kernel.
+pub const RELEASE_AFTER: Duration = Duration::from_secs(1);
 
 /// The services that the worker process provides to the front ends.
 pub trait Runtime: Send + Sync {
@@ -53,7 +41,7 @@ pub trait Runtime: Send + Sync {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
     /// Answers [`Error::WouldBlock`] instead of waiting for flash or for room. The request then
-    /// belongs on a [`BlockingQueue`](super::BlockingQueue).
+    /// belongs on a [`BlockingQueue`](crate::blocking::BlockingQueue).
     NonBlocking,
     /// Waits, and never answers [`Error::WouldBlock`].
     Blocking,

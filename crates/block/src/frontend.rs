@@ -1,7 +1,7 @@
 //! The interface between the rest of the program and a route: ublk, an NBD device, FUSE or an NBD export.
 //!
 //! To add a route, add a directory with a `create` function and a [`Frontend`], add a variant to [`Route`],
-//! and add a case to `device::route::create`.
+//! and add a case to [`Route::frontend`] and to `create` in `crates/device/src/route.rs`.
 
 use std::fs::File;
 use std::io;
@@ -13,43 +13,11 @@ use anyhow::{Context, bail};
 use denseram_linux::memory::SharedMemory;
 use denseram_linux::zones::RealTimeMargin;
 use denseram_linux::{holders, retry_briefly};
-use serde::{Deserialize, Serialize};
 
-use super::{Export, fuse, nbd, nbd_device, ublk};
-
-/// A device's route, in the form that is saved in the device record.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Route {
-    Ublk(ublk::UblkDevice),
-    Fuse(fuse::LoopDevice),
-    Nbd(nbd::ExportAddress),
-    NbdDevice(nbd_device::NbdDevice),
-}
-
-impl Route {
-    pub fn frontend(&self) -> &dyn Frontend {
-        match self {
-            Self::Ublk(device) => device,
-            Self::Fuse(device) => device,
-            Self::Nbd(address) => address,
-            Self::NbdDevice(device) => device,
-        }
-    }
-
-    /// The path of an NBD export's Unix socket. `None` for a TCP export, and for every other route.
-    pub fn socket_path(&self) -> Option<&Path> {
-        match self {
-            Self::Nbd(address) => address.0.as_deref(),
-            _ => None,
-        }
-    }
-
-    /// True if requests wait, instead of failing, after all of the device's processes have died.
-    pub fn outlasts_processes(&self) -> bool {
-        matches!(self, Self::Ublk(_) | Self::NbdDevice(_))
-    }
-}
+use crate::context::Export;
+use crate::footprint::RouteFootprint;
+use crate::parameters::RouteParameters;
+use crate::route::Route;
 
 /// The operations on a route, from the device's creation to its removal. Each worker starts a new [`Server`]
 /// on the same route.
@@ -140,21 +108,6 @@ pub trait Server {
     fn hand_over(self: Box<Self>, mailbox: BorrowedFd);
 }
 
-/// What a route needs to know about the device that it serves.
-#[derive(Clone, Copy)]
-pub struct RouteParameters<'a> {
-    pub name: &'a str,
-    pub size: u64,
-    pub sector_bytes: u32,
-    pub limit: Option<u64>,
-    pub is_swap: bool,
-    /// Whether the serving threads will get real-time scheduling.
-    pub has_real_time: bool,
-    /// Reads how many bytes real-time threads can allocate below the min watermark. It is a function, because
-    /// creating a route for swap may raise that watermark.
-    pub real_time_margin: fn() -> u64,
-}
-
 /// A route that is ready for its first server.
 pub struct CreatedRoute {
     pub route: Route,
@@ -167,14 +120,6 @@ pub struct CreatedRoute {
     /// Must stay attached until the keeper runs, or the kernel would free the journal.
     pub journal: Option<SharedMemory>,
     pub warning: Option<String>,
-}
-
-/// What a route adds to the memory plan.
-#[derive(Clone, Copy)]
-pub struct RouteFootprint {
-    /// How many threads can be busy at once. Each needs a stack and codec contexts.
-    pub threads: u64,
-    pub buffer_bytes: u64,
 }
 
 /// The arguments of [`Frontend::reconnect`].
@@ -239,6 +184,7 @@ impl Teardown<'_> {
         let node = File::open(self.address).ok();
         Ok(node.filter(|node| retry_briefly(|| node.try_lock()).is_ok()))
     }
+
     /// The error message for when we cannot check whether the device is in use.
     pub fn usage_unknown(&self) -> String {
         format!("cannot tell whether {} is in use, so it stays", self.name)

@@ -8,7 +8,7 @@ use std::time::Instant;
 use denseram_store::Error;
 use serde::{Deserialize, Serialize};
 
-use super::BlockRequest;
+use crate::request::BlockRequest;
 
 const SHARDS: usize = 16;
 /// One request in this many is timed. Reading the clock can cost as much as executing a small request.

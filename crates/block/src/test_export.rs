@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use denseram_store::{Error, Options, Store};
 
-use super::{Export, Runtime};
+use crate::context::{Export, Runtime};
 
 pub(super) const SIZE: u64 = 64 << 20;
 /// A timeout so long that only a hung test reaches it.

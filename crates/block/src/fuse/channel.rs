@@ -11,9 +11,10 @@ use denseram_linux::memory::Buffer;
 use denseram_store::Error;
 
 use super::wire::{MAX_DATA, Unique};
+use crate::blocking::{Completion, FLASH_READERS};
 use crate::pending_writes::{PendingWrite, PendingWrites};
 use crate::pool::LendingPool;
-use crate::{BlockOperation, BlockRequest, Completion, FLASH_READERS};
+use crate::request::{BlockOperation, BlockRequest};
 
 const PENDING_WRITE_BYTES: usize = 1 << 20;
 

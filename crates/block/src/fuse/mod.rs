@@ -29,13 +29,13 @@ use denseram_linux::memory::{Buffer, SharedMemory};
 use denseram_linux::{machine, process, programs};
 pub use mount::FuseMount;
 use reader::FuseReader;
-use serde::{Deserialize, Serialize};
 
-use super::frontend::Frontend;
-use super::{
-    BlockingQueue, CreatedRoute, Export, Mode, Route, RouteFootprint, RouteParameters, Startup,
-    Teardown,
-};
+use crate::blocking::BlockingQueue;
+use crate::context::{Export, Mode};
+use crate::footprint::RouteFootprint;
+use crate::frontend::{CreatedRoute, Frontend, Server, Startup, Teardown};
+use crate::parameters::RouteParameters;
+use crate::route::{LoopDevice, Route};
 
 /// The first Linux version that can resend unanswered requests.
 const FIRST_KERNEL_WITH_RESEND: (u32, u32) = (6, 9);
@@ -50,10 +50,6 @@ pub const FOOTPRINT: RouteFootprint = RouteFootprint {
     threads: 2,
     buffer_bytes: 1280 << 10,
 };
-
-/// Identifies our loop device by the name of its backing file (the label), which is unique to this device.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct LoopDevice(String);
 
 /// Mounts the FUSE file system. The loop device is attached later, once a server is running.
 pub fn create(wanted: RouteParameters) -> anyhow::Result<CreatedRoute> {
@@ -91,7 +87,7 @@ impl Frontend for LoopDevice {
         SharedMemory::create(reader::BUFFER_BYTES).map(Some)
     }
 
-    fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn super::Server>> {
+    fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn Server>> {
         let journal = startup.journal.map(take_over).transpose()?;
         let server = FuseServer::start(startup.export, startup.fd, startup.resumed, journal)?;
         Ok(Box::new(server))
@@ -198,7 +194,7 @@ impl FuseServer {
     }
 }
 
-impl super::Server for FuseServer {
+impl Server for FuseServer {
     fn threads(&self) -> usize {
         self.readers.len()
     }

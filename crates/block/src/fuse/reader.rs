@@ -15,8 +15,9 @@ use rustix::io::Errno;
 
 use super::channel::{DeferredFuseRequest, FuseChannel};
 use super::wire::{self, BLOCK, MAX_DATA, WRITE_HEAD};
+use crate::blocking::BlockingQueue;
 use crate::busy_poll::BusyPoll;
-use crate::{BlockingQueue, IoContext};
+use crate::context::IoContext;
 
 /// The offset in bytes of a request's data within the buffer. The headers are read in just before this
 /// offset, so that the data is page-aligned.

@@ -8,7 +8,7 @@ use std::os::fd::BorrowedFd;
 use rustix::io::Errno;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::{BlockOperation, BlockRequest};
+use crate::request::{BlockOperation, BlockRequest};
 
 /// The longest read or write, in bytes. The kernel splits longer requests, which spreads them over threads.
 pub(super) const MAX_DATA: usize = 128 << 10;

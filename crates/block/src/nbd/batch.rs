@@ -7,7 +7,7 @@ use denseram_linux::memory::Buffer;
 use denseram_store::Error;
 
 use super::request::{ErrorReply, PAGE, RequestPiece, Task};
-use crate::IoContext;
+use crate::context::IoContext;
 use crate::fence::Fence;
 
 /// The most pieces in a batch. This is enough to share one system call among many requests. It is also small

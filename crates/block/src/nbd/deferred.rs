@@ -14,10 +14,10 @@ use denseram_store::Error;
 
 use super::batch::LARGE_BUFFER;
 use super::request::{ErrorReply, RequestPiece, Task};
-use super::shared::ServerResources;
 use super::socket::Socket;
-use crate::pending_writes::PendingWrite;
-use crate::{BlockRequest, Completion};
+use crate::blocking::{BlockingQueue, Completion};
+use crate::pending_writes::{PendingWrite, PendingWrites};
+use crate::request::BlockRequest;
 
 /// A connection takes no new request while this many of its pieces are deferred.
 pub(super) const MAX_DEFERRED: usize = 256;
@@ -88,17 +88,23 @@ impl DeferredPieces {
 
     /// Passes a piece that would block to the blocking queue. For a write or discard, this blocks while too
     /// many other writes are pending.
-    pub fn defer(self: &Arc<Self>, shared: &ServerResources, piece: RequestPiece, data: &[u8]) {
+    pub fn defer(
+        self: &Arc<Self>,
+        blocking: &BlockingQueue<DeferredPiece>,
+        pending_writes: &Arc<PendingWrites>,
+        piece: RequestPiece,
+        data: &[u8],
+    ) {
         self.socket.deferred.fetch_add(1, SeqCst);
         if piece.task == Task::Read {
             let mut queues = self.queues.lock().unpoisoned();
             queues.reads.push_back(piece);
-            self.start_read(shared, &mut queues);
+            self.start_read(blocking, &mut queues);
         } else {
             self.submit(
-                shared,
+                blocking,
                 piece,
-                PiecePayload::Change(shared.pending_writes.hold(data)),
+                PiecePayload::Change(pending_writes.hold(data)),
             );
         }
     }
@@ -107,7 +113,7 @@ impl DeferredPieces {
     /// read.
     pub fn collect(
         self: &Arc<Self>,
-        shared: &ServerResources,
+        blocking: &BlockingQueue<DeferredPiece>,
         mut answer: impl FnMut(&RequestPiece, &[u8]),
     ) {
         let next = || self.queues.lock().unpoisoned().finished.pop_front();
@@ -117,7 +123,7 @@ impl DeferredPieces {
                 buffer.release();
                 let mut queues = self.queues.lock().unpoisoned();
                 queues.buffers.push(buffer);
-                self.start_read(shared, &mut queues);
+                self.start_read(blocking, &mut queues);
             } else {
                 answer(&piece, &[]);
             }
@@ -125,18 +131,18 @@ impl DeferredPieces {
         }
     }
 
-    fn start_read(self: &Arc<Self>, shared: &ServerResources, queues: &mut Queues) {
+    fn start_read(self: &Arc<Self>, blocking: &BlockingQueue<DeferredPiece>, queues: &mut Queues) {
         if let Some(&piece) = queues.reads.front()
             && let Some(buffer) = queues.buffers.pop()
         {
             queues.reads.pop_front();
-            self.submit(shared, piece, PiecePayload::Read(buffer));
+            self.submit(blocking, piece, PiecePayload::Read(buffer));
         }
     }
 
     fn submit(
         self: &Arc<Self>,
-        shared: &ServerResources,
+        blocking: &BlockingQueue<DeferredPiece>,
         piece: RequestPiece,
         payload: PiecePayload,
     ) {
@@ -148,8 +154,6 @@ impl DeferredPieces {
             piece,
             payload,
         };
-        shared
-            .blocking
-            .defer(request, Some(self.socket.fence.clone()), deferred);
+        blocking.defer(request, Some(self.socket.fence.clone()), deferred);
     }
 }

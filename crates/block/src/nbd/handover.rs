@@ -2,16 +2,32 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
 };
 
-use super::{ClientSession, MAX_CLIENTS};
+use super::peers::MAX_CLIENTS;
 
 const ANCILLARY_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_CLIENTS));
+
+/// A client that is being handed from one server to the next. No byte of its next message has been read.
+#[derive(Debug)]
+pub(super) struct ClientSession {
+    pub socket: OwnedFd,
+    /// What was negotiated. Other versions of denseram read this value, so a bit's meaning must never change.
+    ///
+    /// | Bits | Meaning |
+    /// |---|---|
+    /// | 0-1 | what comes next: 0 our greeting, 1 the client's flags, 2 an option, 3 a request |
+    /// | 2 | the client set `NBD_FLAG_C_NO_ZEROES` |
+    /// | 3 | structured replies |
+    /// | 4 | `base:allocation` is selected, as context 1 |
+    /// | 5-63 | zero; a client with one of them set is disconnected |
+    pub state: u64,
+}
 
 /// Sends all of the clients' sockets in one message, whose data is eight bytes of state for each client.
 pub(super) fn send(mailbox: BorrowedFd, sessions: &[ClientSession]) {

@@ -4,6 +4,7 @@
 //! into pieces that fit those buffers, and several threads can work on its pieces at once.
 
 mod batch;
+mod channel;
 mod connection;
 mod deferred;
 mod endpoint;
@@ -15,6 +16,7 @@ mod peers;
 mod read_buffer;
 mod reader;
 mod request;
+mod server;
 mod shared;
 mod socket;
 #[cfg(test)]
@@ -22,47 +24,14 @@ mod tests;
 mod thread;
 mod writer;
 
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::PathBuf;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
-use std::time::Duration;
+use std::os::fd::OwnedFd;
 
-use connection::ClientConnection;
-use denseram_linux::Unpoisoned;
-use denseram_linux::event_fd::EventFd;
-pub use endpoint::Endpoint;
-use negotiated::{HandshakePhase, Negotiated};
-use rustix::event::PollFlags;
-use rustix::io::Errno;
-use rustix::net::{SocketFlags, accept_with};
-use serde::{Deserialize, Serialize};
-use shared::ServerResources;
-use socket::Socket;
-
-use super::frontend::Frontend;
-use super::{CreatedRoute, Export, Route, RouteFootprint, RouteParameters, Startup, Teardown};
-
-/// The most clients at once. Any further client is disconnected immediately.
-pub const MAX_CLIENTS: usize = 64;
-/// This many clients are always admitted, so that someone can still connect to trim a full device. Further
-/// clients are admitted only if the memory limit has room for them.
-const ASSURED_CLIENTS: usize = 8;
-/// The most bytes that one client's threads and buffers take, not counting the shared large buffers.
-const CLIENT_BYTES: u64 = 128 << 10;
-/// While the server stops, a client that sends and receives nothing for this long is disconnected.
-const STALL_TIMEOUT: Duration = Duration::from_secs(2);
-/// After this many periods of `STALL_TIMEOUT`, a stopping server disconnects every remaining client.
-const MAX_TIMEOUTS: usize = 5;
-/// The pause after `accept` has failed for lack of descriptors or memory.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-
-/// The path of the export's Unix socket, or `None` for TCP.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ExportAddress(pub(super) Option<PathBuf>);
+pub use self::endpoint::Endpoint;
+use self::server::NbdExportServer;
+use crate::footprint::RouteFootprint;
+use crate::frontend::{CreatedRoute, Frontend, Server, Startup, Teardown};
+use crate::parameters::RouteParameters;
+use crate::route::{ExportAddress, Route};
 
 /// Listens at a socket path or HOST:PORT.
 pub fn create(address: &str) -> anyhow::Result<CreatedRoute> {
@@ -97,7 +66,7 @@ impl Frontend for ExportAddress {
         }
     }
 
-    fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn super::Server>> {
+    fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn Server>> {
         let adopted = handover::receive(startup.mailbox);
         Ok(Box::new(NbdExportServer::start(
             startup.export,
@@ -124,203 +93,5 @@ impl Frontend for ExportAddress {
         self.0
             .as_ref()
             .inspect(|path| drop(std::fs::remove_file(path)));
-    }
-}
-
-/// A client that is being handed from one server to the next. No byte of its next message has been read.
-#[derive(Debug)]
-pub struct ClientSession {
-    pub socket: OwnedFd,
-    /// What was negotiated. Other versions of denseram read this value, so a bit's meaning must never change.
-    ///
-    /// | Bits | Meaning |
-    /// |---|---|
-    /// | 0-1 | what comes next: 0 our greeting, 1 the client's flags, 2 an option, 3 a request |
-    /// | 2 | the client set `NBD_FLAG_C_NO_ZEROES` |
-    /// | 3 | structured replies |
-    /// | 4 | `base:allocation` is selected, as context 1 |
-    /// | 5-63 | zero; a client with one of them set is disconnected |
-    pub state: u64,
-}
-
-struct Acceptor {
-    shared: Arc<ServerResources>,
-    /// The clients that have reached a message boundary, and are ready for the next server.
-    stopped: Mutex<Vec<ClientSession>>,
-    closing: AtomicBool,
-    wake_up: EventFd,
-}
-
-/// A running server. Dropping it disconnects its clients.
-pub struct NbdExportServer {
-    acceptor: Arc<Acceptor>,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl NbdExportServer {
-    /// Serves the clients `adopted` from the previous server, and any client that connects to `listener`.
-    pub fn start(
-        export: Export,
-        name: &str,
-        listener: OwnedFd,
-        adopted: Vec<ClientSession>,
-    ) -> io::Result<Self> {
-        rustix::io::ioctl_fionbio(&listener, true)?;
-        let acceptor = Arc::new(Acceptor {
-            shared: Arc::new(ServerResources::new(export.clone(), name)?),
-            stopped: Mutex::default(),
-            closing: AtomicBool::new(false),
-            wake_up: EventFd::new()?,
-        });
-        let mut server = Self {
-            acceptor: acceptor.clone(),
-            thread: None,
-        };
-        // Admit these before accepting, so that no new client takes an adopted client's place.
-        for session in adopted {
-            acceptor.admit(session);
-        }
-        let accept_all = move || acceptor.accept_all(&listener);
-        server.thread = Some(export.spawn("nbd-accept", accept_all)?);
-        Ok(server)
-    }
-
-    /// Answers every request that has been begun, and returns the clients for the next server to adopt. A
-    /// client that does not finish sending a request, or does not read its replies, is disconnected.
-    pub fn stop(mut self) -> Vec<ClientSession> {
-        self.stop_accepting();
-        let peers::Peers { sockets, left } = &self.acceptor.shared.peers;
-        let any_active = |clients: &mut Vec<_>| !clients.is_empty();
-        let mut clients = sockets.lock().unpoisoned();
-        clients.iter().for_each(|socket| socket.stop());
-        for span in 1..=MAX_TIMEOUTS {
-            for socket in clients.iter() {
-                socket.progress.store(0, SeqCst);
-            }
-            let waited = left.wait_timeout_while(clients, STALL_TIMEOUT, any_active);
-            clients = waited.unpoisoned().0;
-            for socket in clients.iter() {
-                let stuck = socket.progress.load(SeqCst) == 0 && socket.deferred.load(SeqCst) == 0;
-                if stuck || span == MAX_TIMEOUTS {
-                    socket.disconnect();
-                }
-            }
-        }
-        drop(left.wait_timeout_while(clients, STALL_TIMEOUT, any_active));
-        std::mem::take(&mut self.acceptor.stopped.lock().unpoisoned())
-    }
-
-    fn stop_accepting(&mut self) {
-        self.acceptor.closing.store(true, SeqCst);
-        self.acceptor.wake_up.wake();
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
-    }
-}
-
-impl super::Server for NbdExportServer {
-    fn threads(&self) -> usize {
-        1 + self.clients() * self.acceptor.shared.threads_per_client
-    }
-
-    fn clients(&self) -> usize {
-        self.acceptor.shared.peers.sockets.lock().unpoisoned().len()
-    }
-
-    fn hand_over(self: Box<Self>, mailbox: BorrowedFd) {
-        handover::send(mailbox, &self.stop());
-    }
-}
-
-impl Drop for NbdExportServer {
-    fn drop(&mut self) {
-        self.stop_accepting();
-        let clients = self.acceptor.shared.peers.sockets.lock().unpoisoned();
-        clients.iter().for_each(|socket| socket.disconnect());
-    }
-}
-
-impl Acceptor {
-    fn accept_all(self: &Arc<Self>, listener: &OwnedFd) {
-        while !self.closing.load(SeqCst) {
-            match accept_with(listener, SocketFlags::CLOEXEC) {
-                Ok(socket) if self.has_room_for_client() => {
-                    self.admit(ClientSession { socket, state: 0 })
-                }
-                Ok(_) => {}
-                Err(Errno::AGAIN) => {
-                    let readable = (listener.as_fd(), PollFlags::IN);
-                    self.wake_up.wait(Some(readable), None);
-                }
-                Err(Errno::INTR | Errno::CONNABORTED) => {}
-                Err(_) => drop(self.wake_up.wait(None, Some(ACCEPT_PAUSE))),
-            }
-        }
-    }
-
-    /// True if the memory limit has room for one more client. Clients that are already connected count too,
-    /// since they may not have touched their buffers yet.
-    fn has_room_for_client(&self) -> bool {
-        let clients = self.shared.peers.sockets.lock().unpoisoned().len() + 1;
-        let extra = clients.saturating_sub(ASSURED_CLIENTS) as u64;
-        extra == 0
-            || self
-                .shared
-                .export
-                .runtime
-                .has_room_for(extra * CLIENT_BYTES)
-    }
-
-    /// Starts a thread for the client, or disconnects the client if that is not possible.
-    fn admit(self: &Arc<Self>, session: ClientSession) {
-        let Ok(socket) = Socket::new(session.socket).map(Arc::new) else {
-            return;
-        };
-        let mut clients = self.shared.peers.sockets.lock().unpoisoned();
-        let has_room = clients.len() < MAX_CLIENTS;
-        let Some(negotiated) = Negotiated::from_state(session.state).filter(|_| has_room) else {
-            return socket.disconnect();
-        };
-        let (acceptor, own_socket) = (self.clone(), socket.clone());
-        let run_client = move || acceptor.run_client(&own_socket, negotiated);
-        match self.shared.export.spawn("nbd-client", run_client) {
-            Ok(_) => clients.push(socket),
-            Err(_) => socket.disconnect(),
-        }
-    }
-
-    fn run_client(&self, socket: &Arc<Socket>, negotiated: Negotiated) {
-        let session = self.serve_client(socket, negotiated);
-        if session.is_none() {
-            socket.disconnect();
-            // The client may still have writes on the blocking queue. Stop them now: once it is off the list
-            // of peers, other connections no longer wait for it.
-            socket.fence.close();
-        }
-        self.stopped.lock().unpoisoned().extend(session);
-        let peers = &self.shared.peers;
-        peers
-            .sockets
-            .lock()
-            .unpoisoned()
-            .retain(|other| !Arc::ptr_eq(other, socket));
-        peers.left.notify_all();
-    }
-
-    /// Serves a client. Returns its session if the server is stopping, and `None` if the client has gone.
-    fn serve_client(&self, socket: &Arc<Socket>, negotiated: Negotiated) -> Option<ClientSession> {
-        let export_info = &self.shared.export_info;
-        let negotiated =
-            handshake::negotiate(socket, export_info, negotiated, handshake::TIME_LIMIT).ok()?;
-        if negotiated.phase == HandshakePhase::Requests {
-            let connection =
-                ClientConnection::new(socket.clone(), self.shared.clone(), negotiated).ok()?;
-            connection.serve().ok().filter(|&stopped| stopped)?;
-        }
-        Some(ClientSession {
-            socket: socket.fd.try_clone().ok()?,
-            state: negotiated.to_state(),
-        })
     }
 }

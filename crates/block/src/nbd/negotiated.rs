@@ -24,7 +24,7 @@ pub(super) struct Negotiated {
 }
 
 impl Negotiated {
-    /// Encodes this as [`ClientSession::state`](super::ClientSession::state).
+    /// Encodes this as [`ClientSession::state`](super::handover::ClientSession::state).
     pub fn to_state(self) -> u64 {
         self.phase as u64
             | u64::from(self.no_zeroes) << 2

@@ -9,9 +9,10 @@ use std::time::Duration;
 use denseram_linux::Unpoisoned;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::MAX_CLIENTS;
 use super::socket::Socket;
 
+/// The most clients at once. Any further client is disconnected immediately.
+pub(super) const MAX_CLIENTS: usize = 64;
 /// A client may send requests and `NBD_CMD_DISC`, and close its socket without waiting. Those requests get
 /// this long to finish before the connection is fenced.
 const DISCONNECT_GRACE: Duration = Duration::from_secs(1);

@@ -5,7 +5,7 @@ use denseram_store::Error;
 use super::negotiated::Negotiated;
 pub(super) use crate::nbd_wire::RequestHeader as Header;
 use crate::nbd_wire::*;
-use crate::{BlockOperation, BlockRequest};
+use crate::request::{BlockOperation, BlockRequest};
 
 /// Requests are split at multiples of this many bytes, so that each page is read or written in one step.
 pub(super) const PAGE: usize = 4096;

@@ -8,14 +8,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use denseram_store::Error;
 
-use super::MAX_CLIENTS;
 use super::batch::LARGE_BUFFER;
 use super::deferred::{DeferredPiece, READS_AT_ONCE};
 use super::options::ExportInfo;
-use super::peers::Peers;
+use super::peers::{MAX_CLIENTS, Peers};
+use crate::blocking::BlockingQueue;
+use crate::context::{Export, IoContext, Mode};
 use crate::pending_writes::{MAX_PENDING_WRITES, PendingWrites};
 use crate::pool::LendingPool;
-use crate::{BlockOperation, BlockRequest, BlockingQueue, Export, IoContext, Mode};
+use crate::request::{BlockOperation, BlockRequest};
 
 /// How many threads at once may use a large buffer. Together those take 1.25 MiB.
 pub(super) const LARGE_BUFFERS: usize = 10;

@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use denseram_linux::Unpoisoned;
 
 use super::batch::{Batch, BatchEntry, LARGE_BUFFER, SMALL_BUFFER};
-use super::connection::ClientConnection;
+use super::channel::ClientChannel;
 use super::deferred::MAX_DEFERRED;
 use super::reader::BatchEnd;
 use super::request::{ErrorReply, RequestPiece, Task};
+use super::shared::ServerResources;
 
 pub(super) struct ConnectionThread {
     batch: Batch,
@@ -27,38 +28,43 @@ impl ConnectionThread {
     }
 
     /// Claims a large buffer if one is left. True if the thread has a large buffer afterwards.
-    pub fn grow_buffer(&mut self, connection: &ClientConnection) -> bool {
-        if self.batch.capacity == SMALL_BUFFER && connection.shared.claim_large_buffer() {
+    pub fn grow_buffer(&mut self, shared: &ServerResources) -> bool {
+        if self.batch.capacity == SMALL_BUFFER && shared.claim_large_buffer() {
             self.batch.capacity = LARGE_BUFFER;
         }
         self.holds_memory = true;
         self.batch.capacity == LARGE_BUFFER
     }
 
-    pub fn release_buffers(&mut self, connection: &ClientConnection) {
+    pub fn release_buffers(&mut self, shared: &ServerResources) {
         self.batch.buffer.release();
         if self.batch.capacity == LARGE_BUFFER {
-            connection.shared.return_large_buffer();
+            shared.return_large_buffer();
         }
         (self.batch.capacity, self.holds_memory) = (SMALL_BUFFER, false);
-        connection.shared.release_buffers();
+        shared.release_buffers();
     }
 
     /// Serves one batch, and returns why the batch ended. `None` if nothing was served, because too many of
-    /// the connection's pieces are on the blocking queue.
-    pub fn serve_batch(&mut self, connection: &ClientConnection) -> Option<BatchEnd> {
-        let ClientConnection { socket, shared, .. } = connection;
+    /// the connection's pieces are on the blocking queue. If the batch is full, calls `wake_helper` before
+    /// executing the batch, since more requests may be waiting.
+    pub fn serve_batch(
+        &mut self,
+        channel: &ClientChannel,
+        wake_helper: impl FnOnce(),
+    ) -> Option<BatchEnd> {
+        let ClientChannel { socket, shared, .. } = channel;
         if socket.deferred.load(SeqCst) >= MAX_DEFERRED {
             return None;
         }
         let batch = &mut self.batch;
         batch.clear();
-        let end = connection.reader.lock().unpoisoned().fill(socket, batch);
+        let end = channel.reader.lock().unpoisoned().fill(socket, batch);
         if batch.entries.is_empty() {
             return Some(end);
         }
         if end == BatchEnd::Full {
-            connection.wake_helper();
+            wake_helper();
         }
         shared.peers.wait_for_dead(socket);
         shared
@@ -71,13 +77,15 @@ impl ConnectionThread {
         let is_long = |entry: &&BatchEntry| entry.piece.task == Task::LongRead;
         let done = entries.iter().filter(|e| !e.blocked && !is_long(e));
         let replies = done.map(|entry| (&entry.piece, &buffer[entry.data.clone()]));
-        connection.writer.lock().unpoisoned().send(socket, replies);
+        channel.writer.lock().unpoisoned().send(socket, replies);
         for entry in entries.iter().filter(|entry| entry.blocked) {
             let data = &buffer[entry.data.clone()];
-            connection.deferred.defer(shared, entry.piece, data);
+            channel
+                .deferred
+                .defer(&shared.blocking, &shared.pending_writes, entry.piece, data);
         }
         for entry in entries.iter().filter(is_long) {
-            stream(connection, entry.piece, &mut buffer[entry.data.clone()]);
+            stream(channel, entry.piece, &mut buffer[entry.data.clone()]);
         }
         Some(end)
     }
@@ -87,8 +95,8 @@ impl ConnectionThread {
 ///
 /// Once such a reply has begun, the only way to report an error is to disconnect. So the whole range is read
 /// once before anything is sent. A bad page then fails only this request, and not the connection.
-fn stream(connection: &ClientConnection, mut piece: RequestPiece, buffer: &mut [u8]) {
-    let ClientConnection { socket, shared, .. } = connection;
+fn stream(channel: &ClientChannel, mut piece: RequestPiece, buffer: &mut [u8]) {
+    let ClientChannel { socket, shared, .. } = channel;
     let capacity = buffer.len();
     let split = move |piece: RequestPiece| piece.split(piece.bytes_that_fit(capacity) as u32);
     let (first, rest) = split(piece);
@@ -101,7 +109,7 @@ fn stream(connection: &ClientConnection, mut piece: RequestPiece, buffer: &mut [
     let mut first_pass = later.clone().chain([first]);
     let result = first_pass.try_for_each(|part| read(part, buffer));
     piece.outcome = result.map_err(ErrorReply::of);
-    let mut writer = connection.writer.lock().unpoisoned();
+    let mut writer = channel.writer.lock().unpoisoned();
     writer.send(
         socket,
         iter::once((&piece, &buffer[..first.length as usize])),

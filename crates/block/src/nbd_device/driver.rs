@@ -11,7 +11,7 @@ use denseram_linux::block;
 use denseram_linux::netlink::{Family, attribute, nested};
 use rustix::io::Errno;
 
-use crate::RouteParameters;
+use crate::parameters::RouteParameters;
 
 /// This path exists once the driver is loaded.
 pub const IN_SYSFS: &str = "/sys/module/nbd";

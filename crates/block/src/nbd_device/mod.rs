@@ -17,6 +17,7 @@
 //! - If a reply still gets no memory, the worker has a program killed. Otherwise nothing could ever be freed.
 
 mod driver;
+pub(crate) mod geometry;
 mod server;
 mod socket;
 #[cfg(test)]
@@ -36,22 +37,16 @@ use denseram_linux::{journal, machine, mounts, programs, retry_briefly};
 use denseram_size::{KIB, MIB};
 use rustix::net::sockopt::set_socket_send_buffer_size;
 use rustix::param::page_size;
-use serde::{Deserialize, Serialize};
 
 use self::driver::Driver;
-use super::frontend::Frontend;
-use super::{
-    CreatedRoute, Reconnection, Route, RouteFootprint, RouteParameters, Server, Startup, Teardown,
-};
+use self::geometry::NbdGeometry;
+use crate::footprint::RouteFootprint;
+use crate::frontend::{CreatedRoute, Frontend, Reconnection, Server, Startup, Teardown};
+use crate::parameters::RouteParameters;
+use crate::route::{NbdDevice, Route};
 
 /// The version of the journal's layout.
 const JOURNAL_FORMAT: u32 = 1;
-/// The smallest and the largest queue depth. The kernel accepts no depth below 4.
-const DEPTHS: (u64, u64) = (4, 32);
-/// A disk's request buffers take at most 1/512 of RAM.
-const BUFFER_RAM_DIVISOR: u64 = 512;
-/// Any device's request buffers take at most 1/16 of its memory limit.
-const BUFFER_LIMIT_DIVISOR: u64 = 16;
 /// For swap: the bytes below the min watermark that real-time threads must be able to allocate, in addition
 /// to [`MARGIN_PER_PROCESSOR`]. `vm.min_free_kbytes` is raised to provide them. With less, no pages would be
 /// left for replies.
@@ -61,9 +56,6 @@ const BUFFER_LIMIT_DIVISOR: u64 = 16;
 const MARGIN: u64 = MIB;
 /// The least bytes to add to [`MARGIN`] for each CPU, which moves free pages to its own list in batches.
 const MARGIN_PER_PROCESSOR: u64 = 512 * KIB;
-/// Swap-outs in the socket may take 1/16 of the pages that only real-time threads can get, so that some of
-/// those pages are left for the replies. The smallest queue usually allows 128 KiB even if 1/16 is less.
-const IN_FLIGHT_MARGIN_DIVISOR: u64 = 16;
 /// How often, in milliseconds, the driver checks a request in flight. It resends a request that went to an
 /// earlier socket. Any other late request is only logged.
 const TIMEOUT_MS: u32 = 5000;
@@ -90,50 +82,6 @@ fn keep_replies_in_slabs(socket: BorrowedFd) -> io::Result<usize> {
     set_socket_send_buffer_size(socket, PIECES_IN_FLIGHT * page_size() / 2)?;
     // Leave a quarter of the page for the kernel's own data in the buffer.
     Ok(page_size() / 4 * 3)
-}
-
-/// How a device's queue is sized.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct NbdGeometry {
-    depth: usize,
-    request_bytes: usize,
-}
-
-impl NbdGeometry {
-    fn new(wanted: RouteParameters) -> Self {
-        let (longest, bytes) = match wanted.is_swap {
-            true => (
-                32 << 10,
-                (wanted.real_time_margin)() / IN_FLIGHT_MARGIN_DIVISOR,
-            ),
-            false => (128 << 10, denseram_size::total_ram() / BUFFER_RAM_DIVISOR),
-        };
-        let affordable = wanted.limit.unwrap_or(u64::MAX) / BUFFER_LIMIT_DIVISOR;
-        let request_bytes = (1 << (affordable / DEPTHS.0).max(1).ilog2())
-            .min(longest)
-            .max(page_size() as u64);
-        Self {
-            depth: (bytes.min(affordable) / request_bytes).clamp(DEPTHS.0, DEPTHS.1) as usize,
-            request_bytes: request_bytes as usize,
-        }
-    }
-
-    /// The number of journal entries: the queue depth, plus one that receives the next request.
-    fn entries(self) -> usize {
-        self.depth + 1
-    }
-}
-
-/// Our device in the kernel's NBD driver, as saved in the device record.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct NbdDevice {
-    index: u32,
-    /// From [`driver::connection`]. Tells this device from a later one with the same index.
-    connection: u64,
-    geometry: NbdGeometry,
-    /// The System V id of the journal.
-    journal: i32,
-    journal_format: u32,
 }
 
 /// Adds a device. Its requests wait until the first server starts. For swap, `secure_margin` must make the

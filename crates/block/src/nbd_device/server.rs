@@ -21,12 +21,12 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use zerocopy::big_endian::U32;
 use zerocopy::transmute;
 
+use crate::activity::Activity;
+use crate::blocking::{BlockingQueue, Completion};
+use crate::context::{Export, IoContext, Mode, RELEASE_AFTER};
 use crate::nbd_wire::{self as wire, RequestHeader, SimpleReply};
 use crate::pool::LendingPool;
-use crate::{
-    Activity, BlockOperation, BlockRequest, BlockingQueue, Completion, Export, IoContext, Mode,
-    RELEASE_AFTER,
-};
+use crate::request::{BlockOperation, BlockRequest};
 
 /// After this long without a request, the thread tells the watchdog that it is asleep.
 const AWAKE_FOR: Duration = Duration::from_millis(10);

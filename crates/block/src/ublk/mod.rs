@@ -3,6 +3,7 @@
 //! The device outlives its server. Requests wait while there is no server. The driver resends the requests
 //! that a dead server had taken, and executing them twice is harmless.
 
+pub(crate) mod geometry;
 mod queue;
 mod server;
 
@@ -12,25 +13,21 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use denseram_linux::block::{self, SysfsQueue};
+use denseram_linux::programs;
 use denseram_linux::ublk::{Control, UBLK_S_DEV_DEAD, ublksrv_ctrl_dev_info};
 use denseram_linux::zones::RealTimeMargin;
-use denseram_linux::{machine, programs};
 use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
 
-use super::frontend::Frontend;
-use super::{CreatedRoute, Route, RouteFootprint, RouteParameters, Server, Startup, Teardown};
+use self::geometry::DEPTHS;
+pub use self::geometry::UblkGeometry;
+use crate::footprint::RouteFootprint;
+use crate::frontend::{CreatedRoute, Frontend, Server, Startup, Teardown};
+use crate::parameters::RouteParameters;
+use crate::route::{Route, UblkDevice};
 
 const DRIVER: &str = "/dev/ublk-control";
 /// This path exists once the driver is loaded.
 const DRIVER_IN_SYSFS: &str = "/sys/class/misc/ublk-control";
-/// The queue depth on the smallest machine, and on a large one. Devices of format 1 always have the larger.
-const DEPTHS: (u16, u16) = (8, 32);
-/// A disk's request buffers take about 1/512 of RAM.
-const BUFFER_RAM_DIVISOR: u64 = 512;
-/// Swap's request buffers take only about 1/4096 of RAM, because they stay locked in memory.
-const SWAP_BUFFER_RAM_DIVISOR: u64 = 4096;
-const MAX_QUEUES: u64 = 64;
 /// How long to wait for a deleted device's number to become free. That happens once nothing has the device
 /// open: at once, unless the device's processes died while someone had it mounted.
 const DELETE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -65,83 +62,6 @@ pub fn open_driver() -> anyhow::Result<OwnedFd> {
     })?;
     check_io_uring()?;
     Ok(driver.into())
-}
-
-/// How a device's queues are sized.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct UblkGeometry {
-    queues: u16,
-    request_bytes: u32,
-    #[serde(default = "deepest")]
-    depth: u16,
-}
-
-fn deepest() -> u16 {
-    DEPTHS.1
-}
-
-impl UblkGeometry {
-    /// Sizes the queues so that their buffers stay small compared with `ram` and `limit` (both in bytes),
-    /// however many CPUs there are.
-    pub fn new(processors: u64, ram: u64, is_swap: bool, limit: Option<u64>) -> Self {
-        let limit = limit.unwrap_or(u64::MAX);
-        let queues = processors
-            .min(MAX_QUEUES)
-            .min((limit >> 24).min(ram >> 27).max(2));
-        let affordable = (limit / 16 / queues / u64::from(DEPTHS.0)).max(1);
-        let request_bytes = (1 << affordable.ilog2())
-            .min(if is_swap { 32 << 10 } else { 128 << 10 })
-            .max(rustix::param::page_size() as u64);
-        let share = ram
-            / if is_swap {
-                SWAP_BUFFER_RAM_DIVISOR
-            } else {
-                BUFFER_RAM_DIVISOR
-            };
-        let depth = share.min(limit / 16) / queues / request_bytes;
-        Self {
-            queues: queues as u16,
-            request_bytes: request_bytes as u32,
-            depth: depth.clamp(DEPTHS.0.into(), DEPTHS.1.into()) as u16,
-        }
-    }
-
-    /// The geometry of a device that was created by an older release, which did not save it in the record.
-    fn unrecorded(wanted: RouteParameters) -> Self {
-        Self {
-            depth: DEPTHS.1,
-            ..Self::on_this_machine(wanted)
-        }
-    }
-
-    fn on_this_machine(wanted: RouteParameters) -> Self {
-        let processors = machine::processors() as u64;
-        Self::new(
-            processors,
-            denseram_size::total_ram(),
-            wanted.is_swap,
-            wanted.limit,
-        )
-    }
-
-    pub fn footprint(self) -> RouteFootprint {
-        let threads = u64::from(self.queues);
-        RouteFootprint {
-            threads,
-            buffer_bytes: threads * u64::from(self.depth) * u64::from(self.request_bytes),
-        }
-    }
-}
-
-/// Our device in the kernel's ublk driver, as saved in the device record.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct UblkDevice {
-    id: u32,
-    /// A random number that the driver keeps in `ublksrv_flags`. Tells this device from a later one with the
-    /// same id.
-    token: u64,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    geometry: Option<UblkGeometry>,
 }
 
 /// Adds a device. Its block device appears when the first server starts.

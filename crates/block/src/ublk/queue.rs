@@ -10,9 +10,10 @@ use denseram_linux::ublk::{self, Io, UblkEvent, UblkQueue, ublksrv_ctrl_dev_info
 use denseram_linux::{Unpoisoned, process};
 use denseram_store::Error;
 
-use crate::{
-    Activity, BlockOperation, BlockRequest, BlockingQueue, Completion, IoContext, RELEASE_AFTER,
-};
+use crate::activity::Activity;
+use crate::blocking::{BlockingQueue, Completion};
+use crate::context::{IoContext, RELEASE_AFTER};
+use crate::request::{BlockOperation, BlockRequest};
 
 /// After this long without a request, the thread sleeps outside the io_uring, because a wait inside counts as
 /// iowait. This is longer than a timer tick, so setting the timeout does not reprogram the hardware timer.

@@ -15,7 +15,9 @@ use denseram_linux::process;
 use denseram_linux::ublk::{Control, UBLK_S_DEV_DEAD, claim_queue, ublksrv_ctrl_dev_info};
 
 use super::queue::QueueThread;
-use crate::{BlockingQueue, Mode, Startup};
+use crate::blocking::BlockingQueue;
+use crate::context::Mode;
+use crate::frontend::Startup;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(2);
 /// The pause after starting a recovery. Before Linux 6.15, a kernel thread first allows a recovery to begin,

@@ -8,8 +8,10 @@ use std::os::unix::net::UnixStream;
 use tempfile::TempDir;
 
 use crate::Export;
+use crate::nbd::Endpoint;
 use crate::nbd::endpoint::Listening;
-use crate::nbd::{ClientSession, Endpoint, NbdExportServer};
+use crate::nbd::handover::ClientSession;
+use crate::nbd::server::NbdExportServer;
 use crate::test_export::TOO_LONG;
 
 pub const READ: u16 = 0;

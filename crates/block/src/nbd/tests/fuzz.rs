@@ -103,9 +103,9 @@ fn mangled_conversations_end_and_harm_no_other_client() {
         );
     }
     // A client thread that had panicked would still be on the list of peers.
-    let acceptor = server.acceptor.clone();
+    let resources = server.resources();
     assert_eq!(server.stop().len(), 1);
-    assert!(acceptor.shared.peers.sockets.lock().unwrap().is_empty());
+    assert!(resources.peers.sockets.lock().unwrap().is_empty());
 }
 
 #[test]

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use super::client::*;
 use crate::Server;
+use crate::nbd::handshake;
 use crate::nbd::negotiated::Negotiated;
 use crate::nbd::options::ExportInfo;
+use crate::nbd::peers::MAX_CLIENTS;
 use crate::nbd::socket::Socket;
-use crate::nbd::{MAX_CLIENTS, handshake};
 use crate::test_export::{SIZE, empty_export};
 
 const ERROR: u32 = 1 << 31;
