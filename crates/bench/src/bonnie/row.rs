@@ -1,7 +1,12 @@
 //! Formats a run as bonnie++'s CSV row, which has 50 fields, or 27 in version 1.03.
 
-use super::*;
+use super::cells::{
+    chunk_cell, colon_list, empty_if_default, files_label, is_version_1_03, latency_cell,
+    max_size_cell, phase_cells, plain_rate, size_cell, version_cell,
+};
+use crate::phase::Phase;
 use crate::report::as_spreadsheet_text;
+use crate::results::Run;
 
 /// The header line for [`row`]. It has one name for each field, unlike the header of bonnie++ 2.00a.
 pub fn header(with_27_fields: bool) -> String {

@@ -2,9 +2,13 @@
 
 use unicode_width::UnicodeWidthStr;
 
-use super::*;
+use super::cells::{
+    UNFINISHED, chunk_cell, colon_list, empty_if_default, files_label, is_version_1_03,
+    latency_cell, phase_cells, plain_rate, size_cell, version_cell,
+};
+use crate::phase::Phase;
 use crate::report::printable;
-use crate::results::{DEFAULT_SEEKS, LargeFile};
+use crate::results::{DEFAULT_SEEKS, FileKind, LargeFile, Run};
 
 const LABEL_WIDTH: usize = 19;
 const DATA_GROUPS: &str = "------Sequential Output------ --Sequential Input- --Random-";

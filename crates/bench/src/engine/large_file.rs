@@ -10,8 +10,9 @@ use denseram_size as size;
 
 use super::meter::PhaseTimer;
 use super::plan::{BenchPlan, BonnieVersion, LargeFilePlan};
-use super::test_file::{OpenFile, TestFile};
-use super::{BenchSession, seeks};
+use super::seeks;
+use super::session::BenchSession;
+use super::test_file::{OpenFile, TestFile, cached_share};
 use crate::phase::Phase;
 
 /// The size of stdio's buffer in bytes. bonnie++ 1.03e's per-character phases go through that buffer.
@@ -64,7 +65,7 @@ fn prepare(
     }
     files.iter_mut().try_for_each(TestFile::recreate)?;
     // Flush now, so that freeing the previous pass's blocks is not timed as part of this pass.
-    let directory = File::open(session.benchmark.directory).context("cannot open the directory")?;
+    let directory = File::open(session.directory).context("cannot open the directory")?;
     rustix::fs::syncfs(&directory).context("cannot flush the file system")?;
     if is_tmpfs(&rustix::fs::fstatfs(&directory)?) {
         return Ok(1.0);
@@ -75,16 +76,10 @@ fn prepare(
     Ok(if reaches_device { 0.0 } else { unwritten })
 }
 
-/// Evicts the files from the page cache if the plan asks for that. Returns the fraction that is still cached.
-pub fn cached_share(plan: &BenchPlan, files: &[TestFile], work: LargeFilePlan) -> Result<f64> {
-    let shares = (files.iter()).map(|file| file.cached_share(work.bytes, plan.evict_cache));
-    Ok(shares.sum::<Result<f64>>()? / files.len() as f64)
-}
-
 /// Records the device's RAM use, after the first pass only. After later passes the device may still hold
 /// blocks of deleted files.
 fn note_device_memory(session: &mut BenchSession, files: &[TestFile]) -> Result<()> {
-    if let (None, Some(ask)) = (session.memory_bytes, session.benchmark.device_memory) {
+    if let (None, Some(ask)) = (session.memory_bytes, session.device_memory) {
         (files.iter()).try_for_each(|file| file.open(false)?.flush())?;
         session.memory_bytes = Some(ask()?);
     }

@@ -8,12 +8,13 @@ mod plan;
 mod progress;
 pub mod rendezvous;
 mod seeks;
+mod session;
 mod small_files;
 pub mod stop;
 mod test_file;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::Result;
@@ -23,11 +24,10 @@ pub use plan::{BenchPlan, BonnieVersion, LargeFilePlan, MAX_WORKERS};
 pub use progress::BenchProgress;
 use rustix::process::{Resource, Rlimit};
 
-use self::meter::PhaseTimer;
 use self::rendezvous::Rendezvous;
+use self::session::BenchSession;
 use super::machine::MachineInfo;
-use super::phase::Phase;
-use super::results::{Measurement, Run};
+use super::results::Run;
 
 /// One run of a plan on a directory.
 pub struct Benchmark<'a> {
@@ -46,8 +46,11 @@ impl Benchmark<'_> {
         let started_at = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         allow_many_open_files();
         let mut session = BenchSession {
-            benchmark: self,
             plan: self.plan,
+            directory: self.directory,
+            progress: self.progress,
+            rendezvous: self.rendezvous,
+            device_memory: self.device_memory,
             numbers: self.plan.numbers.clone(),
             phases: BTreeMap::new(),
             memory_bytes: None,
@@ -69,47 +72,6 @@ impl Benchmark<'_> {
             machine: Some(MachineInfo::describe(self.directory)),
             incomplete: outcome.err().map(|error| format!("{error:#}")),
         }
-    }
-}
-
-/// The state that the phases of one run share.
-struct BenchSession<'a> {
-    benchmark: &'a Benchmark<'a>,
-    plan: &'a BenchPlan,
-    numbers: Numbers,
-    phases: BTreeMap<Phase, Measurement>,
-    memory_bytes: Option<u64>,
-}
-
-impl BenchSession<'_> {
-    /// Starts a phase, after waiting for other processes if `-y` was given. `steps` is the number of timed
-    /// operations that each worker makes in one pass.
-    fn begin(&self, phase: Phase, steps: u64) -> Result<PhaseTimer> {
-        stop::check()?;
-        if let Some(rendezvous) = self.benchmark.rendezvous {
-            rendezvous.wait(phase)?;
-        }
-        let steps = steps * self.plan.concurrency;
-        let bar = self.benchmark.progress.begin(phase, steps, self.plan);
-        Ok(PhaseTimer::new(phase, self.plan.min_time, bar))
-    }
-
-    fn finish(&mut self, meter: &PhaseTimer) {
-        self.benchmark.progress.finish(meter.phase, self.plan);
-        self.record(meter);
-    }
-
-    fn record(&mut self, meter: &PhaseTimer) {
-        self.phases.insert(meter.phase, meter.measurement());
-    }
-
-    /// The path of a worker's large file, and later of its directory of small files.
-    fn scratch_path(&self, worker: u64) -> PathBuf {
-        let pid = std::process::id();
-        self.benchmark.directory.join(match worker {
-            0 => format!("Bonnie.{pid}"),
-            _ => format!("Bonnie.{pid}-{worker}"),
-        })
     }
 }
 

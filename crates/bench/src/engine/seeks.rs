@@ -7,8 +7,8 @@ use denseram_size as size;
 
 use super::meter::Stopwatch;
 use super::plan::{BenchPlan, BonnieVersion, LargeFilePlan};
-use super::test_file::{OpenFile, TestFile};
-use super::{BenchSession, large_file};
+use super::session::BenchSession;
+use super::test_file::{OpenFile, TestFile, cached_share};
 use crate::phase::Phase;
 
 /// The seeks for one file, as random numbers. All seeker threads of that file take seeks from this queue.
@@ -43,7 +43,7 @@ pub fn run(session: &mut BenchSession, files: &[TestFile], work: LargeFilePlan) 
         };
         let queues: Vec<_> = files.iter().map(draw_queue).collect();
 
-        let cached = large_file::cached_share(plan, files, work)?;
+        let cached = cached_share(plan, files, work)?;
         let stays_cached = !plan.direct && work.bytes * plan.concurrency < size::total_ram();
         let revisited = match stays_cached {
             true => queues[0].revisited_share(blocks),

@@ -5,8 +5,8 @@ mod tree;
 use anyhow::Result;
 
 use self::tree::{FileOrder, Tree};
-use super::BenchSession;
 use super::meter::PhaseTimer;
+use super::session::BenchSession;
 use crate::phase::Phase;
 use crate::results::SmallFiles;
 
@@ -55,7 +55,7 @@ fn run_group(
     session.finish(&delete);
 
     // Creating and deleting can only be repeated as a pair, since each needs the other to have run.
-    let notice = session.benchmark.progress.begin_repeats();
+    let notice = session.progress.begin_repeats();
     while create.wants_another_pass() || delete.wants_another_pass() {
         let trees = create_files(session, work, order, &mut create)?;
         delete_files(session, trees, &mut delete)?;

@@ -259,3 +259,9 @@ impl OpenFile<'_> {
         format!("the block at byte {offset} of {path}")
     }
 }
+
+/// Evicts the files from the page cache if the plan asks for that. Returns the fraction that is still cached.
+pub fn cached_share(plan: &BenchPlan, files: &[TestFile], work: LargeFilePlan) -> Result<f64> {
+    let shares = (files.iter()).map(|file| file.cached_share(work.bytes, plan.evict_cache));
+    Ok(shares.sum::<Result<f64>>()? / files.len() as f64)
+}

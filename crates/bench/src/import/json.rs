@@ -2,7 +2,8 @@
 
 use serde::de::IgnoredAny;
 
-use super::{ImportedResults, MAX_RUNS, Problem};
+use super::imported::{ImportedResults, Problem};
+use super::limits::MAX_RUNS;
 use crate::results::{FORMAT_VERSION, Results};
 
 /// Returns the results, and the text without its JSON documents. The remaining lines keep their line numbers.

@@ -2,7 +2,10 @@
 //! pages.
 
 mod cells;
+mod imported;
 mod json;
+mod limits;
+mod parsed;
 mod row;
 mod sheet;
 mod shell;
@@ -11,43 +14,13 @@ mod text;
 
 use std::collections::BTreeSet;
 
-use denseram_size::MIB;
-
+pub use self::imported::ImportedResults;
+use self::imported::Problem;
+use self::limits::MAX_LINES;
+pub use self::limits::{MAX_INPUT_BYTES, MAX_RUNS};
+use self::parsed::ParsedRun;
 use super::phase::Phase;
-use super::results::{Results, Run};
-
-/// The largest input, in bytes. It is enough for thousands of runs, or a whole mailbox.
-pub const MAX_INPUT_BYTES: u64 = 64 * MIB;
-/// The most non-blank lines in one input. Each such line costs memory, however short it is.
-const MAX_LINES: usize = 2_000_000;
-/// The most runs in one report.
-pub const MAX_RUNS: usize = 10_000;
-
-/// The results read from one input, and the problems found in it.
-pub struct ImportedResults {
-    pub results: Results,
-    pub problems: Vec<Problem>,
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Problem {
-    pub line: usize,
-    pub message: String,
-}
-
-/// A parsed run. `first` and `last` are its indices in the list of non-blank lines.
-struct ParsedRun {
-    run: Run,
-    first: usize,
-    last: usize,
-}
-
-/// Lines that look like the start of a result, but could not be parsed.
-struct DamagedResult {
-    message: String,
-    first: usize,
-    last: usize,
-}
+use super::results::Run;
 
 /// Finds all results in `bytes`. Fails only if the input has too many lines; other errors become `problems`.
 pub fn read(bytes: &[u8]) -> Result<ImportedResults, String> {

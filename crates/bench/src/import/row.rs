@@ -1,8 +1,10 @@
 //! Finds and parses bonnie++'s CSV rows. Fields are read by position, because bonnie++'s header rows are
 //! wrong.
 
+use super::limits::MAX_RUNS;
+use super::parsed::{DamagedResult, ParsedRun};
 use super::text::InputLine;
-use super::{DamagedResult, MAX_RUNS, ParsedRun, cells, shell};
+use super::{cells, shell};
 use crate::bonnie::TOO_FAST;
 use crate::phase::Phase;
 use crate::results::{DEFAULT_CHUNK, Run};

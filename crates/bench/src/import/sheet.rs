@@ -3,9 +3,10 @@
 
 use std::collections::HashMap;
 
+use super::limits::MAX_RUNS;
+use super::parsed::{DamagedResult, ParsedRun};
 use super::row::{self, DELIMITERS};
 use super::text::InputLine;
-use super::{DamagedResult, MAX_RUNS, ParsedRun};
 use crate::phase::Phase;
 use crate::results::{
     DEFAULT_SEEKS, FileKind, LargeFile, Measurement, Run, RunSettings, SmallFiles,

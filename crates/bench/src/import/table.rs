@@ -3,8 +3,10 @@
 mod heading;
 
 use self::heading::{Heading, TableKind};
+use super::cells;
+use super::limits::MAX_RUNS;
+use super::parsed::{DamagedResult, ParsedRun};
 use super::text::InputLine;
-use super::{DamagedResult, MAX_RUNS, ParsedRun, cells};
 use crate::bonnie::UNFINISHED;
 use crate::engine::MAX_WORKERS;
 use crate::phase::Phase;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{as_spreadsheet_text, printable};
+use super::escape::{as_spreadsheet_text, printable};
 use crate::phase::Phase;
 use crate::results::{Measurement, Results, Run};
 

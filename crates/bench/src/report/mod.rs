@@ -2,13 +2,16 @@
 
 mod chart;
 mod csv;
+mod escape;
 mod html;
 mod summary;
 mod text;
 
 use anyhow::Result;
 
-pub use self::summary::figure;
+pub(crate) use self::escape::as_spreadsheet_text;
+pub use self::escape::printable;
+pub(crate) use self::summary::figure;
 pub use self::text::aligned;
 use super::results::Results;
 
@@ -32,17 +35,4 @@ pub fn render(results: &Results, format: Format) -> Result<String> {
         Format::Json => serde_json::to_string_pretty(results)? + "\n",
         Format::Html => html::render(results)?,
     })
-}
-
-/// Replaces control characters, so that imported text cannot send commands to the terminal.
-pub fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
-}
-
-/// Prefixes an apostrophe if a spreadsheet would otherwise run `text` as a formula.
-pub fn as_spreadsheet_text(text: &str) -> String {
-    match text.trim_start().starts_with(['=', '+', '-', '@']) {
-        true => format!("'{text}"),
-        false => text.into(),
-    }
 }

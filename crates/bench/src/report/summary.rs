@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use denseram_size as size;
 
-use super::printable;
+use super::escape::printable;
 use crate::phase::Phase::{self, *};
 use crate::results::{FileKind, Measurement, Results, Run};
 
