@@ -139,8 +139,18 @@ fn pasting_changes_nothing() {
                 assert_eq!(outcome.stderr, "", "{paste}");
                 assert_eq!(outcome.runs(), expected, "{paste}");
             }
-            let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-            assert_eq!(read(utf16), expected);
+            let marked = format!("\u{feff}{text}");
+            for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+                let utf16: Vec<u8> = marked.encode_utf16().flat_map(to_bytes).collect();
+                assert_eq!(read(utf16), expected);
+            }
+            let unmarked: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            assert!(report(unmarked, "json").stderr.contains("no result"));
+
+            let typeset = text.replace(' ', "\u{a0}").replace("us", "µs");
+            let windows_1252: Vec<u8> = typeset.chars().map(|c| c as u8).collect();
+            assert_eq!(read(&typeset), expected, "{typeset}");
+            assert_eq!(read(windows_1252), expected, "{typeset}");
         }
     }
 }
@@ -172,6 +182,9 @@ fn a_spreadsheet_changes_nothing() {
         ] {
             assert_eq!(read(&saved), read(row), "{saved}");
         }
+        let grouped = (row.replace("120450", "120\u{a0}450")).replace("84211", "84\u{a0}211");
+        let windows_1252: Vec<u8> = grouped.chars().map(|c| c as u8).collect();
+        assert_eq!(read(windows_1252), read(row), "{grouped}");
     }
     let without_files = "box,1G,,,900,1,800,2,,,700,3,60.5,4";
     assert_eq!(

@@ -3,8 +3,8 @@
 //! Wrapped lines are rejoined later, by the parsers of rows and tables.
 
 use std::borrow::Cow;
+use std::char::REPLACEMENT_CHARACTER;
 
-use encoding_rs::{Encoding, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use quoted_printable::ParseMode;
 
 use super::shell;
@@ -21,16 +21,11 @@ pub struct InputLine {
     pub text: String,
 }
 
+/// Decodes UTF-8, or UTF-16 with a byte order mark, and ends every line with `\n`. Invalid bytes become
+/// U+FFFD.
 pub fn decode(bytes: &[u8]) -> String {
-    let encoding = match (Encoding::for_bom(bytes), bytes) {
-        (Some((encoding, _)), _) => encoding,
-        (None, [1..=255, 0, _, 0, ..]) => UTF_16LE,
-        (None, [0, 1..=255, 0, _, ..]) => UTF_16BE,
-        (None, _) if str::from_utf8(bytes).is_ok() => encoding_rs::UTF_8,
-        (None, _) => WINDOWS_1252,
-    };
-    // Files joined with cat have byte-order marks in the middle.
-    let mut text = encoding.decode(bytes).0.into_owned();
+    let mut text = encoding_rs::UTF_8.decode(bytes).0.into_owned();
+    // Files joined with cat have byte order marks in the middle.
     for (odd, plain) in [
         ("\u{feff}", ""),
         ("\r\r\n", "\n"),
@@ -84,7 +79,7 @@ pub fn lines(text: &str, most: usize) -> Option<Vec<InputLine>> {
 
 /// Removes terminal escape sequences, HTML and forum tags, and unusual spaces.
 fn plain(line: &str) -> String {
-    let mut line = without_escapes(line).replace(is_odd_space, " ");
+    let mut line = with_plain_microseconds(&without_escapes(line)).replace(is_odd_space, " ");
     line.retain(|c| !matches!(c, '`' | '\u{200b}' | '\u{1a}'));
     if line.contains(['&', '<', '[']) {
         line = line.replace("&gt;", ">").replace("&nbsp;", " ");
@@ -121,8 +116,24 @@ fn without_end_marks(line: &str) -> &str {
     }
 }
 
+/// Rewrites a latency such as `586µs` as `586us`, also if the `µ` was decoded as U+FFFD.
+fn with_plain_microseconds(line: &str) -> String {
+    let mut plain = String::with_capacity(line.len());
+    for (at, character) in line.char_indices() {
+        let is_micro = matches!(character, 'µ' | REPLACEMENT_CHARACTER)
+            && line[..at].ends_with(|c: char| c.is_ascii_digit())
+            && (line[at + character.len_utf8()..].strip_prefix('s'))
+                .is_some_and(|rest| !rest.starts_with(char::is_alphanumeric));
+        plain.push(if is_micro { 'u' } else { character });
+    }
+    plain
+}
+
+/// U+FFFD counts as a space, because a Windows-1252 no-break space is decoded as U+FFFD. Such spaces pad
+/// tables and group thousands.
 fn is_odd_space(character: char) -> bool {
-    character.is_whitespace() && !matches!(character, ' ' | '\t')
+    character == REPLACEMENT_CHARACTER
+        || character.is_whitespace() && !matches!(character, ' ' | '\t')
 }
 
 fn unquoted(mut line: &str) -> &str {
