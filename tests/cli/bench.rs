@@ -1,15 +1,23 @@
 //! `denseram bench`, on real file systems.
 
-mod bench_support;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
-
-use bench_support::*;
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
+
+use crate::support::bench::*;
+use crate::support::bonnie_fixtures::fixture;
+use crate::support::program::PROGRAM;
+use crate::support::stepped::Stepped;
+
+impl Stepped {
+    fn interrupt(mut self) -> Outcome {
+        let _still_waiting = self.child.stdin.take();
+        rustix::process::kill_process(Pid::from_child(&self.child), Signal::INT).unwrap();
+        self.finish()
+    }
+}
 
 fn measure(directory: &Path, flags: &str) -> Value {
     let arguments = format!("bench --min-time 0 --format json {flags}");
@@ -22,52 +30,6 @@ fn measure(directory: &Path, flags: &str) -> Value {
 fn work(phase: &Value) -> f64 {
     let number = |key| phase[key].as_f64().unwrap();
     (number("rate") * number("seconds") / number("passes")).round()
-}
-
-/// A benchmark that waits before each phase, so that a test can look and meddle in between.
-struct Stepped {
-    child: Child,
-    scratch: PathBuf,
-}
-
-impl Stepped {
-    fn start(program: &Path, directory: &Path, arguments: &str) -> Self {
-        let child = command(program, directory, &format!("{arguments} -yp --min-time 0"))
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let scratch = directory.join(format!("Bonnie.{}", child.id()));
-        Self { child, scratch }
-    }
-
-    fn until_phase(directory: &Path, flags: &str, phase: u8) -> Self {
-        let mut stepped = Self::start(PROGRAM.as_ref(), directory, &format!("bench {flags}"));
-        stepped.advance_to(phase);
-        stepped
-    }
-
-    fn advance_to(&mut self, phase: u8) {
-        let prompts = BufReader::new(self.child.stdout.as_mut().unwrap()).split(b':');
-        for prompt in prompts {
-            if prompt.unwrap() == format!("\n{phase}").as_bytes() {
-                return;
-            }
-            writeln!(self.child.stdin.as_ref().unwrap()).unwrap();
-        }
-        panic!("the benchmark ended before phase {phase}");
-    }
-
-    fn finish(self) -> Outcome {
-        self.child.wait_with_output().unwrap().into()
-    }
-
-    fn interrupt(mut self) -> Outcome {
-        let _still_waiting = self.child.stdin.take();
-        rustix::process::kill_process(Pid::from_child(&self.child), Signal::INT).unwrap();
-        self.finish()
-    }
 }
 
 #[test]
@@ -227,56 +189,6 @@ fn someone_elses_file_of_the_same_name_is_kept() {
 }
 
 #[test]
-fn root_can_run_as_someone_else() {
-    if !has_root() {
-        return;
-    }
-    let directory = ram_directory();
-    let flags = "-u 4321:8765 -s 1 -n 0 -f";
-    let set_mode = |mode| std::fs::set_permissions(&directory, PermissionsExt::from_mode(mode));
-    set_mode(0o755).unwrap();
-    denseram(directory.path(), &format!("bench {flags}")).failed(1, "cannot create files in");
-    set_mode(0o777).unwrap();
-    let stepped = Stepped::until_phase(directory.path(), flags, 2);
-    let status = stepped.scratch.metadata().unwrap();
-    assert_eq!(
-        (status.uid(), status.gid(), status.mode() & 0o777),
-        (4321, 8765, 0o600)
-    );
-    assert!(
-        stepped
-            .finish()
-            .stderr
-            .starts_with("Using uid:4321, gid:8765.\n")
-    );
-}
-
-#[test]
-fn processes_wait_for_each_other() {
-    let Some(unshare) = installed("unshare").filter(|_| has_root()) else {
-        return;
-    };
-    // A namespace of its own keeps the fixed semaphore key away from the machine's.
-    let script = r#"
-        run="$0 bench -q -x 1 -f -s 1 -n 0 --min-time 0 -y"
-        $run 2>&1 | grep -q 'create them first' || exit 3
-        $0 bench -p 2
-        $run -m first & sleep 0.3
-        [ -z "$(ls)" ] && echo waited
-        $run -m second; wait
-        $0 bench -p -1"#;
-    let directory = ram_directory();
-    let mut command = command(unshare, directory.path(), "--ipc sh -ec");
-    command.args([script, PROGRAM]);
-    let output = run(command, "").succeeded().stdout;
-    assert!(output.starts_with("waited\n"), "{output}");
-    assert!(
-        output.contains(",first,") && output.contains(",second,"),
-        "{output}"
-    );
-}
-
-#[test]
 fn a_k_after_the_size_is_ignored_as_in_bonnie() {
     let directory = ram_directory();
     let arguments = "bench --min-time 0 --format json -f -n 0 -s 2k:4k:100";
@@ -316,32 +228,47 @@ fn bad_requests_are_refused_before_any_work() {
 }
 
 #[test]
-fn a_terminal_gets_progress_bars() {
-    let Some(script) = installed("script") else {
-        return;
-    };
-    let directory = ram_directory();
-    let mut terminal = command(script, directory.path(), "-qe /dev/null -c");
-    terminal
-        .env("TERM", "xterm")
-        .env_remove("NO_COLOR")
-        .env("PROGRAM", PROGRAM);
-    terminal.arg(r#""$PROGRAM" bench -s 1 -n 0 -f --min-time 0"#);
-    let mut child = terminal
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    let mut screen = String::new();
-    child
-        .stdout
-        .take()
-        .unwrap()
-        .read_to_string(&mut screen)
-        .unwrap();
-    assert!(child.wait().unwrap().success());
+fn links_keep_bonnies_exit_statuses() {
+    let links = disk_directory();
+    let [bonnie, to_html] = ["bonnie++", "bon_csv2html"].map(|name| link(links.path(), name));
+    let call =
+        |program: &Path, arguments: &str| run(command(program, links.path(), arguments), "junk");
+    call(&bonnie, "-w").failed(1, "Version: ");
+    call(&bonnie, "-s 0 -n 0").failed(1, "nothing to measure");
+    call(&bonnie, "-s 1").failed(1, "double RAM");
+    assert_eq!(call(&bonnie, &as_self("-s 1 -x 0")).succeeded().stdout, "");
+    call(&to_html, "missing.csv").failed(1, "cannot read");
     assert!(
-        screen.contains("Block write [") && !screen.contains("intelligently"),
-        "{screen}"
+        call(&to_html, "")
+            .failed(0, "no result")
+            .stdout
+            .contains("</html>")
     );
+}
+
+#[test]
+fn repeated_runs_have_a_true_header_in_both_layouts() {
+    let directory = ram_directory();
+    for (version, fields) in [("2.00a", 50), ("1.03e", 27)] {
+        let flags = format!("bench -x 2 -fb -s 1:4k -n 1:9:1:2 --min-time 0 --like {version}");
+        let output = denseram(directory.path(), &flags).succeeded().stdout;
+        let counts: Vec<_> = output.lines().map(|line| line.split(',').count()).collect();
+        assert_eq!(counts, [fields; 3]);
+        assert_eq!(report(output, "json").succeeded().runs().len(), 2);
+    }
+    let old = denseram(
+        directory.path(),
+        "bench -s 1 -n 1 --min-time 0 --like 1.03e",
+    )
+    .succeeded();
+    let (example, ours) = (fixture("1.03e.txt"), old.stdout.replace("+mixed", "      "));
+    let headings =
+        |text: &str| [0, 1, 2, 4, 5, 6].map(|it| text.lines().nth(it).unwrap().to_owned());
+    assert_eq!(headings(&ours), headings(&example));
+    assert!(old.stderr.contains("Writing with putc()...done\n"));
+}
+
+#[test]
+fn compare_refuses_a_mistyped_directory_at_once() {
+    denseram(Path::new("/"), "compare /no/such/place").failed(1, "/no/such/place");
 }

@@ -1,11 +1,11 @@
 //! `denseram report`: reading what people paste, and writing it safely.
 
-mod bench_support;
-
 use std::path::Path;
 
-use bench_support::*;
 use serde_json::{Value, json};
+
+use crate::support::bench::{denseram, report};
+use crate::support::bonnie_fixtures::fixture;
 
 const FIXTURES: [&str; 3] = ["1.03e.txt", "1.97-fast.txt", "2.00a.txt"];
 

@@ -1,12 +1,21 @@
-//! ublk and swap against a real kernel: each script of `tests/guest` runs in a throwaway guest of
-//! 256 MiB unless it says otherwise, on one processor and on two.
+//! Tests ublk and swap on a real kernel. Each test runs a script from this directory in a throwaway QEMU guest,
+//! which has 256 MiB of RAM unless the test says otherwise.
+//!
+//! `tools/test` runs them with `cargo test --profile quick --test guest`. `tools/test --all` adds the ignored ones.
 
-mod common;
+// Only the helper files that this program uses in full, so that the compiler reports unused helpers.
+#[path = "../support"]
+mod support {
+    pub mod installed;
+    pub mod program;
+}
+
+mod compare;
 
 use std::process::Command;
 
-use common::clients::PYTHON;
-use common::{PROGRAM, cannot_run, mixed_image, succeed};
+use crate::support::installed::{PYTHON, mixed_image, require_program};
+use crate::support::program::{PROGRAM, succeed};
 
 const WITH_EXT4: [&str; 10] = [
     "--with",
@@ -47,19 +56,17 @@ const THREE_ZONES: [&str; 8] = [
 ];
 
 fn run(script: &str, processors: &str, options: &[&str]) {
-    if mixed_image().is_none()
-        || Command::new("qemu-system-x86_64")
-            .arg("--version")
-            .output()
-            .is_err()
-    {
-        return cannot_run("it needs QEMU and the mixed image; tools/test sets both up");
-    }
-    if PROGRAM.ends_with("/debug/denseram") || !cfg!(target_arch = "x86_64") {
-        return cannot_run(
-            "the emulated guest needs an x86-64 build that is optimised, as with --profile quick",
-        );
-    }
+    require_program("qemu-system-x86_64");
+    mixed_image();
+    assert!(
+        !PROGRAM.ends_with("/debug/denseram"),
+        "a debug build is too slow for the emulated guest; pass --profile quick"
+    );
+    assert_eq!(
+        std::env::consts::ARCH,
+        "x86_64",
+        "the guest runs this build of denseram; run these tests on an x86-64 machine"
+    );
     let mut guest = Command::new("tools/guest");
     guest
         .args([
@@ -210,9 +217,10 @@ fn much_cma_on_the_newest_kernel() {
 /// Large pages make each of the kernel's allocations take the most.
 fn run_on_arm64(script: &str, processors: &str, without: &str) {
     let program = "target/aarch64-unknown-linux-gnu/release/denseram";
-    if !std::path::Path::new(program).exists() {
-        return cannot_run("it needs the arm64 program; CONTRIBUTING.md has the set-up");
-    }
+    assert!(
+        std::path::Path::new(program).exists(),
+        "this test needs {program}; CONTRIBUTING.md says how to build it and install its emulator"
+    );
     let machine = ["--denseram", program, "--arch", "arm64-16k"];
     let options = [&machine[..], &TWO_FLASHES, &["--set", without]];
     run(script, processors, &options.concat());

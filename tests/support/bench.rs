@@ -1,5 +1,4 @@
-//! What the tests of `bench`, `report` and `compare` share.
-#![allow(dead_code, reason = "each test program uses a part")]
+//! Runs `bench`, `report` and `compare`, and reads their output.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
@@ -7,10 +6,7 @@ use std::process::{Command, Output};
 use serde_json::Value;
 use tempfile::TempDir;
 
-#[path = "../common/mod.rs"]
-mod common;
-
-pub use common::{PROGRAM, cannot_run};
+use super::program::PROGRAM;
 
 pub struct Outcome {
     pub status: Option<i32>,
@@ -95,24 +91,14 @@ pub fn assert_empty(directory: &Path) {
     assert!(left.is_empty(), "left behind: {left:?}");
 }
 
-pub fn fixture(name: &str) -> String {
-    let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/bonnie");
-    std::fs::read_to_string(directory.join(name)).unwrap()
+/// Makes a link to denseram with another name, such as `bonnie++`, and returns its path.
+pub fn link(directory: &Path, name: &str) -> PathBuf {
+    let link = directory.join(name);
+    std::os::unix::fs::symlink(PROGRAM, &link).unwrap();
+    link
 }
 
-pub fn installed(program: &str) -> Option<PathBuf> {
-    let places = ["/usr/bin", "/usr/sbin"].map(|directory| Path::new(directory).join(program));
-    let found = places.into_iter().find(|path| path.exists());
-    if found.is_none() {
-        cannot_run(&format!("{program} is not installed"));
-    }
-    found
-}
-
-pub fn has_root() -> bool {
-    let is_root = common::is_root();
-    if !is_root {
-        cannot_run("this test needs root");
-    }
-    is_root
+/// Adds the flags that make bonnie++ run as the current user and skip its check of the RAM size.
+pub fn as_self(flags: &str) -> String {
+    format!("-u {} -r 0 {flags}", rustix::process::getuid().as_raw())
 }

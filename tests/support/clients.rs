@@ -3,32 +3,20 @@
 use std::fs;
 use std::process::Command;
 
-use super::{Device, cannot_run, mixed_image, succeed};
+use super::installed::{PYTHON, require_program};
+use super::program::succeed;
+use super::sandbox::Device;
 
-/// Debian's libnbd binding is for this Python alone.
-pub const PYTHON: &str = "/usr/bin/python3";
-
-pub fn has_clients() -> bool {
-    let works = |program, arguments: &[&str]| {
-        let output = Command::new(program).args(arguments).output();
-        output.is_ok_and(|output| output.status.success())
-    };
-    let found = works("nbdcopy", &["--version"])
-        && works("qemu-img", &["--version"])
-        && works(PYTHON, &["-c", "import nbd"]);
-    if !found {
-        cannot_run("it needs libnbd-bin, python3-libnbd and qemu-utils");
-    }
-    found
-}
-
-/// The mixed image, if it and the clients are here.
-pub fn image() -> Option<String> {
-    let image = mixed_image().map(|path| path.display().to_string());
-    if image.is_none() {
-        cannot_run("it needs the mixed image of tools/corpus.py");
-    }
-    image.filter(|_| has_clients())
+/// Fails the test unless nbdcopy, qemu-img and Python's libnbd binding are installed.
+#[track_caller]
+pub fn require_nbd_clients() {
+    require_program("nbdcopy");
+    require_program("qemu-img");
+    let import = Command::new(PYTHON).args(["-c", "import nbd"]).output();
+    assert!(
+        import.is_ok_and(|output| output.status.success()),
+        "this test needs the package python3-libnbd; run tools/tests/set-up to install it"
+    );
 }
 
 #[track_caller]
@@ -59,13 +47,6 @@ pub fn fill(device: &Device, data: &[u8]) -> String {
     fs::write(&file, data).unwrap();
     tool("nbdcopy", &[&file, &device.address]);
     file
-}
-
-/// Bytes that do not compress.
-pub fn noise(bytes: u64) -> Vec<u8> {
-    let mut data = vec![0; bytes as usize];
-    fastrand::Rng::with_seed(bytes).fill(&mut data);
-    data
 }
 
 /// A log, whose pages all differ and compress well.

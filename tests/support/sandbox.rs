@@ -1,77 +1,16 @@
-//! What the integration tests share: the real program, real pages, and a throwaway guest.
-#![allow(dead_code, reason = "each test file uses a part")]
-
-pub mod clients;
+//! Runs `denseram` in a scratch directory, and controls the devices that it creates there.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub const PROGRAM: &str = env!("CARGO_BIN_EXE_denseram");
+use super::program::{PROGRAM, succeed};
+
 pub const MIB: u64 = 1 << 20;
-pub const NOBODY: u32 = 65534;
-
-/// Says loudly that a test cannot run, and fails it in CI. Use as `return cannot_run(...)`.
-pub fn cannot_run(why: &str) {
-    assert!(
-        std::env::var_os("CI").is_none(),
-        "this test cannot run: {why}"
-    );
-    let name = std::thread::current()
-        .name()
-        .unwrap_or("a test")
-        .to_string();
-    // Written past the harness, which hides the output of tests that pass.
-    let _ = std::io::Write::write_all(
-        &mut std::io::stderr(),
-        format!("\nSKIPPED {name}: {why}\n").as_bytes(),
-    );
-}
-
-pub fn is_root() -> bool {
-    rustix::process::geteuid().is_root()
-}
-
-/// Whether block devices can be made through FUSE and loop.
-pub fn can_attach() -> bool {
-    let exists = |path: &str| Path::new(path).exists();
-    let able = is_root() && exists("/dev/fuse") && exists("/dev/loop-control");
-    if !able {
-        cannot_run("it needs root, /dev/fuse and the loop driver");
-    }
-    able
-}
-
-/// The seven corpora in one file, if `tools/corpus.py` has made it.
-pub fn mixed_image() -> Option<PathBuf> {
-    let home = || Some(Path::new(&std::env::var_os("HOME")?).join(".cache"));
-    let cache = std::env::var_os("XDG_CACHE_HOME")
-        .map(PathBuf::from)
-        .or_else(home)?;
-    Some(cache.join("denseram/corpus/mixed.img")).filter(|image| image.exists())
-}
-
-/// Runs a command that must succeed, and returns its standard output, trimmed.
-#[track_caller]
-pub fn succeed(command: &mut Command) -> String {
-    let output = command
-        .output()
-        .unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    let [out, errors] =
-        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-    assert!(
-        output.status.success(),
-        "{command:?}: {}\n{out}{errors}",
-        output.status
-    );
-    out.trim().to_string()
-}
-
 /// Waits for a condition. The deadline is there to end a hang, not to measure anything.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
@@ -85,15 +24,6 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 pub fn kill(pid: u64, signal: rustix::process::Signal) {
     let pid = rustix::process::Pid::from_raw(pid as i32).unwrap();
     rustix::process::kill_process(pid, signal).unwrap();
-}
-
-/// Unmounts even after a failure, so that the sandbox can remove its device.
-pub struct MountPoint(pub String);
-
-impl Drop for MountPoint {
-    fn drop(&mut self) {
-        let _ = Command::new("umount").arg(&self.0).output();
-    }
 }
 
 /// Runs a command that must exit with `status`, print nothing and say `words` on standard error.
@@ -163,17 +93,6 @@ impl Sandbox {
         }
     }
 
-    /// A device that was created in some other way.
-    #[track_caller]
-    pub fn device(&self, name: &str) -> Device<'_> {
-        let address = self.run(&["list", name, "--noheadings", "--raw", "--output", "DEVICE"]);
-        Device {
-            sandbox: self,
-            name: name.into(),
-            address,
-        }
-    }
-
     /// Creates an NBD export on a socket in the sandbox.
     #[track_caller]
     pub fn export(&self, name: &str, arguments: &[&str]) -> Device<'_> {
@@ -208,7 +127,7 @@ impl Drop for Sandbox {
 }
 
 pub struct Device<'a> {
-    sandbox: &'a Sandbox,
+    pub sandbox: &'a Sandbox,
     pub name: String,
     /// The block device's path, or the NBD URI.
     pub address: String,
@@ -232,17 +151,6 @@ impl Device<'_> {
     #[track_caller]
     pub fn run(&self, verb: &str, arguments: &[&str]) -> String {
         self.sandbox.run(&[&[verb, &self.name], arguments].concat())
-    }
-
-    /// The pages in one tier.
-    #[track_caller]
-    pub fn pages(&self, tier: &str) -> u64 {
-        self.status()["tiers"][tier]["pages"].as_u64().unwrap()
-    }
-
-    /// Whether `status` has a warning with these words.
-    pub fn warns(&self, words: &str) -> bool {
-        self.status()["warnings"].to_string().contains(words)
     }
 
     /// The System V id of its region.
@@ -276,28 +184,34 @@ impl Device<'_> {
         let lock = self.sandbox.path(&format!("run/{}.lock", self.name));
         fs::File::open(lock).unwrap().lock().unwrap();
     }
+}
 
-    /// The device's RAM as the kernel counts it for its processes, which other tests do not move.
-    pub fn kernel_bytes(&self) -> u64 {
-        let figure = |pid, file, name: &str| {
-            let text = fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap();
-            let line = text
-                .lines()
-                .find_map(|line| line.strip_prefix(name))
-                .unwrap();
-            line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() << 10
-        };
-        let own = |pid| figure(pid, "smaps_rollup", "Pss_Anon:") + figure(pid, "status", "VmPTE:");
-        let region = self.region();
-        let segments = fs::read_to_string("/proc/sysvipc/shm").unwrap();
-        let segment = segments
-            .lines()
-            .map(|line| line.split_whitespace().collect::<Vec<_>>())
-            .find(|fields| fields[1] == region)
-            .unwrap();
-        segment[14].parse::<u64>().unwrap()
-            + own(self.figure("worker_pid"))
-            + own(self.figure("keeper_pid"))
-            + own(self.figure("standby_pid"))
-    }
+/// Fails if a device called `name` has left a file, a process, a mount or a loop device.
+/// Loop devices are the machine's, so no other test may use that name.
+#[track_caller]
+pub fn assert_nothing_is_left(sandbox: &Sandbox, name: &str) {
+    assert_eq!(sandbox.leftovers(), [""; 0]);
+    let mentions = |directory, file, words: &str| {
+        let entries = fs::read_dir(directory).unwrap().flatten();
+        entries
+            .flat_map(|entry| fs::read(entry.path().join(file)))
+            .any(|text| String::from_utf8_lossy(&text).contains(words))
+    };
+    let label = format!("denseram-{name}-");
+    assert!(!mentions("/sys/block", "loop/backing_file", &label));
+    assert!(!mentions("/proc", "cmdline", &sandbox.path("run")));
+    let mounts = fs::read_to_string("/proc/self/mountinfo").unwrap();
+    assert!(!mounts.contains(&sandbox.path("")), "{mounts}");
+}
+
+/// Whether the System V shared memory segment with this id exists.
+pub fn has_segment(id: &str) -> bool {
+    let segments = fs::read_to_string("/proc/sysvipc/shm").unwrap();
+    let mut ids = segments.lines().map(|line| line.split_whitespace().nth(1));
+    ids.any(|found| found == Some(id))
+}
+
+/// Splits a command line at spaces.
+pub fn words(line: &str) -> Vec<&str> {
+    line.split(' ').collect()
 }

@@ -1,11 +1,10 @@
 //! Input that is endless, huge or absent gets a quick, short refusal.
 
-mod common;
-
 use std::fs;
 
-use common::clients::tool;
-use common::{PROGRAM, Sandbox};
+use crate::support::clients::tool;
+use crate::support::program::PROGRAM;
+use crate::support::sandbox::Sandbox;
 
 /// What the program says, within 400 MiB of address space and half a minute.
 #[track_caller]

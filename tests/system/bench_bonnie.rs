@@ -1,20 +1,9 @@
 //! `denseram bench` against Debian's bonnie++ and its converters.
 
-mod bench_support;
+use std::path::Path;
 
-use std::path::{Path, PathBuf};
-
-use bench_support::*;
-
-fn link(directory: &Path, name: &str) -> PathBuf {
-    let link = directory.join(name);
-    std::os::unix::fs::symlink(PROGRAM, &link).unwrap();
-    link
-}
-
-fn as_self(flags: &str) -> String {
-    format!("-u {} -r 0 {flags}", rustix::process::getuid().as_raw())
-}
+use crate::support::bench::*;
+use crate::support::installed::require_program;
 
 /// Where each word ends.
 fn columns(line: &str) -> Vec<usize> {
@@ -27,9 +16,7 @@ fn columns(line: &str) -> Vec<usize> {
 
 #[test]
 fn table_row_and_progress_match_bonnies() {
-    let Some(bonnie) = installed("bonnie++") else {
-        return;
-    };
+    let bonnie = require_program("bonnie++");
     let (directory, links) = (ram_directory(), disk_directory());
     let flags = as_self("-s 2:4k:100:2 -n 1:100:10:3 -m box -z 7 -f1");
     let theirs = run(command(bonnie, directory.path(), &flags), "").succeeded();
@@ -74,10 +61,7 @@ fn table_row_and_progress_match_bonnies() {
 
 #[test]
 fn bonnies_converters_accept_the_row_and_ours_agrees_with_theirs() {
-    let (Some(to_text), Some(to_html)) = (installed("bon_csv2txt"), installed("bon_csv2html"))
-    else {
-        return;
-    };
+    let [to_text, to_html] = ["bon_csv2txt", "bon_csv2html"].map(require_program);
     let (directory, links) = (ram_directory(), disk_directory());
     let flags = "bench -q -s 1 -n 1 -f -m a,b --min-time 0";
     let ours = denseram(directory.path(), flags).succeeded();
@@ -107,53 +91,12 @@ fn bonnies_converters_accept_the_row_and_ours_agrees_with_theirs() {
     );
 }
 
-#[test]
-fn links_keep_bonnies_exit_statuses() {
-    let links = disk_directory();
-    let [bonnie, to_html] = ["bonnie++", "bon_csv2html"].map(|name| link(links.path(), name));
-    let call =
-        |program: &Path, arguments: &str| run(command(program, links.path(), arguments), "junk");
-    call(&bonnie, "-w").failed(1, "Version: ");
-    call(&bonnie, "-s 0 -n 0").failed(1, "nothing to measure");
-    call(&bonnie, "-s 1").failed(1, "double RAM");
-    assert_eq!(call(&bonnie, &as_self("-s 1 -x 0")).succeeded().stdout, "");
-    call(&to_html, "missing.csv").failed(1, "cannot read");
-    assert!(
-        call(&to_html, "")
-            .failed(0, "no result")
-            .stdout
-            .contains("</html>")
-    );
-}
-
-#[test]
-fn repeated_runs_have_a_true_header_in_both_layouts() {
-    let directory = ram_directory();
-    for (version, fields) in [("2.00a", 50), ("1.03e", 27)] {
-        let flags = format!("bench -x 2 -fb -s 1:4k -n 1:9:1:2 --min-time 0 --like {version}");
-        let output = denseram(directory.path(), &flags).succeeded().stdout;
-        let counts: Vec<_> = output.lines().map(|line| line.split(',').count()).collect();
-        assert_eq!(counts, [fields; 3]);
-        assert_eq!(report(output, "json").succeeded().runs().len(), 2);
-    }
-    let old = denseram(
-        directory.path(),
-        "bench -s 1 -n 1 --min-time 0 --like 1.03e",
-    )
-    .succeeded();
-    let (example, ours) = (fixture("1.03e.txt"), old.stdout.replace("+mixed", "      "));
-    let headings =
-        |text: &str| [0, 1, 2, 4, 5, 6].map(|it| text.lines().nth(it).unwrap().to_owned());
-    assert_eq!(headings(&ours), headings(&example));
-    assert!(old.stderr.contains("Writing with putc()...done\n"));
-}
-
 /// The calls on the large file, without addresses and descriptors, up to the seeks.
-fn traced_calls(program: &Path, flags: &str) -> Option<Vec<String>> {
+fn traced_calls(program: &Path, flags: &str) -> Vec<String> {
     let (directory, traces) = (disk_directory(), ram_directory());
     let trace = traces.path().join("trace");
     let options = "-y -s 300 -e trace=openat,read,write,fsync,fadvise64 -o";
-    let mut strace = command(installed("strace")?, directory.path(), options);
+    let mut strace = command(require_program("strace"), directory.path(), options);
     strace
         .arg(&trace)
         .arg(program)
@@ -171,7 +114,7 @@ fn traced_calls(program: &Path, flags: &str) -> Option<Vec<String>> {
                 _ => name.to_owned(),
             }
         });
-    Some(calls.collect())
+    calls.collect()
 }
 
 #[test]
@@ -179,12 +122,8 @@ fn the_same_bytes_go_through_the_same_system_calls() {
     let links = disk_directory();
     let flags = "-q -f -n 0 -s 1:4k:10";
     let alike = format!("{flags} --data bonnie --keep-cache --min-time 0");
-    let theirs = installed("bonnie++").and_then(|bonnie| traced_calls(&bonnie, flags));
-    let Some((mut theirs, mut ours)) =
-        theirs.zip(traced_calls(&link(links.path(), "bonnie++"), &alike))
-    else {
-        return;
-    };
+    let mut theirs = traced_calls(&require_program("bonnie++"), flags);
+    let mut ours = traced_calls(&link(links.path(), "bonnie++"), &alike);
     ours.retain(|call| call != "openat");
     theirs.retain(|call| call != "openat");
     // bonnie++ also flushes the empty file of the skipped phase, and an idle handle while seeking.
@@ -196,9 +135,7 @@ fn the_same_bytes_go_through_the_same_system_calls() {
 fn direct_io_covers_every_block_phase_and_the_cache_is_evicted_between_them() {
     let links = disk_directory();
     let flags = "-q -f -n 0 -s 1:4k:10:2 -D --min-time 0";
-    let Some(calls) = traced_calls(&link(links.path(), "bonnie++"), flags) else {
-        return;
-    };
+    let calls = traced_calls(&link(links.path(), "bonnie++"), flags);
     let count = |name| calls.iter().filter(|call| *call == name).count();
     assert_eq!([count("open direct"), count("fadvise64")], [3 + 2, 3]);
 }

@@ -3,24 +3,26 @@
 
 use std::process::Command;
 
-use crate::common::{PROGRAM, can_attach, succeed};
+use crate::support::program::{PROGRAM, succeed};
+use crate::support::root::require_root_fuse_and_loop;
 
 fn run(file: &str, case: &str) {
-    if can_attach() {
-        let mut script = Command::new("tests/directories/run");
-        println!("{}", succeed(script.args([PROGRAM, file, case])));
-    }
+    require_root_fuse_and_loop();
+    let mut script = Command::new("tests/directories/run");
+    println!("{}", succeed(script.args([PROGRAM, file, case])));
 }
 
 macro_rules! cases {
-    ($($file:ident: $($case:ident)*;)*) => {$(
-        mod $file {$(
-            #[test]
-            fn $case() {
-                super::run(stringify!($file), stringify!($case));
-            }
+    ($($file:ident: $($case:ident)*;)*) => {
+        mod as_root {$(
+            mod $file {$(
+                #[test]
+                fn $case() {
+                    crate::directories::run(stringify!($file), stringify!($case));
+                }
+            )*}
         )*}
-    )*};
+    };
 }
 
 cases! {

@@ -1,12 +1,13 @@
 //! The real program's block device through FUSE and loop, on this machine's kernel, as root.
 
-mod common;
-
 use std::collections::HashSet;
 use std::fs;
 use std::process::Command;
 
-use common::{Device, MIB, MountPoint, Sandbox, can_attach, cannot_run, eventually, succeed};
+use crate::support::installed::{mixed_image, require_program};
+use crate::support::program::succeed;
+use crate::support::root::{MountPoint, require_root_fuse_and_loop};
+use crate::support::sandbox::{Device, MIB, Sandbox, eventually};
 
 fn create<'a>(sandbox: &'a Sandbox, size: &str, more: &[&str]) -> Device<'a> {
     sandbox.create(
@@ -31,13 +32,9 @@ fn backing_file(device: &Device) -> String {
 }
 
 #[test]
-fn ext4_over_old_data_stays_clean_and_trimming_gives_the_memory_back() {
-    let Some(image) = common::mixed_image() else {
-        return cannot_run("it needs the mixed image of tools/corpus.py");
-    };
-    if !can_attach() {
-        return;
-    }
+fn ext4_over_old_data_stays_clean_and_trimming_gives_the_memory_back_as_root() {
+    let image = mixed_image();
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let device = create(&sandbox, "1G", &[]);
     let _mounted = MountPoint(sandbox.path("mnt"));
@@ -68,9 +65,7 @@ fn ext4_over_old_data_stays_clean_and_trimming_gives_the_memory_back() {
 
 /// Keeps a deep queue of checked writes and reads going while `disturb` runs again and again.
 fn under_load(disturb: impl Fn(&Device)) {
-    if Command::new("fio").arg("--version").output().is_err() {
-        return cannot_run("it needs fio");
-    }
+    require_program("fio");
     let sandbox = Sandbox::new();
     let device = create(&sandbox, "64M", &[]);
     let script = "until [ -e enough ]; do
@@ -91,28 +86,24 @@ fn under_load(disturb: impl Fn(&Device)) {
 }
 
 #[test]
-fn upgrades_under_load_cause_no_error() {
-    if can_attach() {
-        under_load(|device| {
-            let worker = device.figure("worker_pid");
-            device.run("upgrade", &[]);
-            assert_ne!(device.figure("worker_pid"), worker);
-        });
-    }
+fn upgrades_under_load_cause_no_error_as_root() {
+    require_root_fuse_and_loop();
+    under_load(|device| {
+        let worker = device.figure("worker_pid");
+        device.run("upgrade", &[]);
+        assert_ne!(device.figure("worker_pid"), worker);
+    });
 }
 
 #[test]
-fn kills_under_load_cause_no_error() {
-    if can_attach() {
-        under_load(|device| device.kill("worker_pid"));
-    }
+fn kills_under_load_cause_no_error_as_root() {
+    require_root_fuse_and_loop();
+    under_load(|device| device.kill("worker_pid"));
 }
 
 #[test]
-fn at_the_limit_writes_fail_and_resume_after_a_discard() {
-    if !can_attach() {
-        return;
-    }
+fn at_the_limit_writes_fail_and_resume_after_a_discard_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let device = create(&sandbox, "128M", &["--limit", "24M"]);
     let script = "head -c 4M /dev/urandom >noise
@@ -125,10 +116,8 @@ fn at_the_limit_writes_fail_and_resume_after_a_discard() {
 }
 
 #[test]
-fn with_all_processes_dead_requests_fail_and_remove_frees_the_loop_device() {
-    if !can_attach() {
-        return;
-    }
+fn with_all_processes_dead_requests_fail_and_remove_frees_the_loop_device_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let device = create(&sandbox, "8M", &[]);
     let label = backing_file(&device);
@@ -140,10 +129,8 @@ fn with_all_processes_dead_requests_fail_and_remove_frees_the_loop_device() {
 }
 
 #[test]
-fn a_hundred_devices_come_and_go_and_leave_nothing() {
-    if !can_attach() {
-        return;
-    }
+fn a_hundred_devices_come_and_go_and_leave_nothing_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let mut file_systems = HashSet::new();
     for _ in 0..100 {

@@ -1,15 +1,16 @@
 //! The real program's NBD export, with real clients.
 
-mod common;
-
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{MetadataExt, chown};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
-use common::clients::{PYTHON, assert_holds, has_clients, image, libnbd, tool};
-use common::{Device, MIB, NOBODY, PROGRAM, Sandbox, eventually, is_root, succeed};
+use crate::support::clients::{assert_holds, libnbd, require_nbd_clients, tool};
+use crate::support::installed::{PYTHON, mixed_image};
+use crate::support::program::{PROGRAM, succeed};
+use crate::support::root::{NOBODY, is_root};
+use crate::support::sandbox::{Device, MIB, Sandbox, eventually};
 
 /// A running `nbd_model.py`, which has done its first thousand requests.
 struct Model(Child);
@@ -33,7 +34,8 @@ impl Model {
 
 #[test]
 fn the_mixed_image_goes_through_nbdcopy_and_qemu_img() {
-    let Some(image) = image() else { return };
+    require_nbd_clients();
+    let image = mixed_image();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "1G"]);
     let (uri, bytes) = (&device.address, fs::metadata(&image).unwrap().len());
@@ -59,9 +61,7 @@ fn the_mixed_image_goes_through_nbdcopy_and_qemu_img() {
 
 #[test]
 fn libnbd_agrees_with_a_byte_array_while_the_device_is_upgraded() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let unix = sandbox.export("unix", &["--size", "8M"]);
     let tcp = sandbox.create("tcp", &["--size", "8M", "--nbd", "127.0.0.1:0"]);
@@ -79,7 +79,8 @@ fn libnbd_agrees_with_a_byte_array_while_the_device_is_upgraded() {
 
 #[test]
 fn a_deep_queue_of_large_writes_outlives_upgrades() {
-    let Some(image) = image() else { return };
+    require_nbd_clients();
+    let image = mixed_image();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "1G", "--algorithm", "lz4"]);
     let mut copy = Command::new("nbdcopy");
@@ -96,9 +97,7 @@ fn a_deep_queue_of_large_writes_outlives_upgrades() {
 
 #[test]
 fn libnbd_sees_every_feature_and_gets_errors_for_bad_requests() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "1M"]);
     let named = device.address.replace(":///", ":///disk");
@@ -126,9 +125,7 @@ print(h.pread(4, end - 4).decode())";
 
 #[test]
 fn an_export_has_exactly_the_size_asked_for() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "2000003"]);
     assert_eq!(tool("nbdinfo", &["--size", &device.address]), "2000003");
@@ -142,7 +139,8 @@ fn an_export_has_exactly_the_size_asked_for() {
 
 #[test]
 fn at_the_limit_writes_get_no_space_and_resume_after_a_trim() {
-    let Some(image) = image() else { return };
+    require_nbd_clients();
+    let image = mixed_image();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "1G", "--limit", "48M"]);
     libnbd(&device, "h.pwrite(b'old data' * 512, 1000 << 20)");
@@ -171,9 +169,7 @@ print(h.pread(len(noise), 0) == noise, h.pread(4096, 1000 << 20) == b'old data' 
 
 #[test]
 fn reads_from_flash_reach_both_kinds_of_client() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let backing = [
         "--backing",
@@ -198,9 +194,7 @@ for client in h, simple:
 
 #[test]
 fn a_client_reconnects_to_every_answered_write_after_a_kill() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "256M"]);
     for round in 0..3 {
@@ -231,9 +225,7 @@ print(len(answered) >= 100)"
 
 #[test]
 fn an_export_needs_no_privileges_and_is_private_to_its_owner() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let (home, program) = (sandbox.path(""), sandbox.path("denseram"));
     // The build directory may be closed to that user.

@@ -7,7 +7,7 @@ use assert_cmd::cargo::cargo_bin_cmd;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{MIB, assert_noted, assert_sizes, column, import, import_with, tree};
+use super::{MIB, assert_noted, assert_sizes, column, import, import_with, tree};
 
 const SAMPLES: [&str; 4] = [
     "zram-generator.conf",

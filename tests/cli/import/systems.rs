@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::{MIB, assert_noted, assert_sizes, column, import, tree};
+use super::{MIB, assert_noted, assert_sizes, column, import, tree};
 
 fn link(root: &TempDir, name: &str, target: &str) {
     let path = root.path().join(name);

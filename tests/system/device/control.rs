@@ -7,8 +7,12 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 
-use crate::common::clients::{ATTACH, PYTHON, assert_holds, fill, has_clients, noise, text, tool};
-use crate::common::{MIB, NOBODY, PROGRAM, Sandbox, cannot_run, is_root, succeed};
+use crate::support::clients::{ATTACH, assert_holds, fill, require_nbd_clients, text, tool};
+use crate::support::installed::PYTHON;
+use crate::support::noise::noise;
+use crate::support::program::{PROGRAM, succeed};
+use crate::support::root::{NOBODY, require_root};
+use crate::support::sandbox::{MIB, Sandbox};
 
 /// Python that asks the control socket for the status, and prints how the answer begins.
 const ASK: &str = r#"
@@ -25,13 +29,9 @@ else:
 "#;
 
 #[test]
-fn only_the_owner_and_root_reach_the_control_socket_and_the_region() {
-    if !is_root() {
-        return cannot_run("it needs root, to act as other users");
-    }
-    if !has_clients() {
-        return;
-    }
+fn only_the_owner_and_root_reach_the_control_socket_and_the_region_as_root() {
+    require_root();
+    require_nbd_clients();
     let (owner, stranger) = (NOBODY, NOBODY - 1);
     let sandbox = Sandbox::new();
     let program = sandbox.path("denseram");
@@ -61,9 +61,7 @@ fn only_the_owner_and_root_reach_the_control_socket_and_the_region() {
 
 #[test]
 fn garbage_on_the_control_socket_harms_nothing() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "8M"]);
     let data = fill(&device, &text(MIB));

@@ -1,16 +1,17 @@
 //! Creations that succeed, fail midway or are interrupted.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Stdio};
+use std::process::Stdio;
 use std::time::Instant;
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use crate::assert_nothing_is_left;
-use crate::common::{MIB, NOBODY, PROGRAM, Sandbox, can_attach, eventually, fail, kill, succeed};
+use crate::support::installed::require_program;
+use crate::support::program::{PROGRAM, succeed};
+use crate::support::root::{NOBODY, require_root_fuse_and_loop};
+use crate::support::sandbox::{MIB, Sandbox, assert_nothing_is_left, eventually, fail};
 
 /// A creation with every step: a mount point and its parent, a backing file, a file system.
 fn every_step(name: &str) -> Vec<&str> {
@@ -38,10 +39,8 @@ fn stand_in_for_mkfs(sandbox: &Sandbox, script: &str) -> String {
 }
 
 #[test]
-fn a_bare_device_works_at_once_and_is_not_removed_while_open() {
-    if !can_attach() {
-        return;
-    }
+fn a_bare_device_works_at_once_and_is_not_removed_while_open_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let device = sandbox.create("bare", &["--size", "8388609"]);
     let disk = File::options().read(true).write(true).open(&device.address);
@@ -65,27 +64,8 @@ fn a_bare_device_works_at_once_and_is_not_removed_while_open() {
 }
 
 #[test]
-fn unnamed_devices_take_the_first_free_names_even_all_at_once() {
-    let sandbox = Sandbox::new();
-    let start = |socket| {
-        let mut create = sandbox.command(&["create", "--size", "1M", "--nbd", socket]);
-        create.stdout(Stdio::null()).spawn().unwrap()
-    };
-    let names = || sandbox.run(&["list", "--noheadings", "--raw", "--output", "NAME"]);
-    for mut create in ["a.sock", "b.sock", "c.sock"].map(start) {
-        assert!(create.wait().unwrap().success());
-    }
-    assert_eq!(names(), "dense0\ndense1\ndense2");
-    sandbox.run(&["remove", "dense1"]);
-    assert!(start("d.sock").wait().unwrap().success());
-    assert_eq!(names(), "dense0\ndense1\ndense2");
-}
-
-#[test]
-fn a_mount_takes_after_its_directory_and_gives_it_back() {
-    if !can_attach() {
-        return;
-    }
+fn a_mount_takes_after_its_directory_and_gives_it_back_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let (directory, file) = (sandbox.path("my dir"), sandbox.path("my dir/file"));
     fs::create_dir(&directory).unwrap();
@@ -119,40 +99,8 @@ fn a_mount_takes_after_its_directory_and_gives_it_back() {
 }
 
 #[test]
-fn in_the_foreground_a_signal_or_remove_ends_both_device_and_command() {
-    let sandbox = Sandbox::new();
-    let start = || -> Child {
-        let flags = ["--size", "8M", "--nbd", "disk.sock", "--foreground"];
-        let mut create = sandbox.command(&["create", "fore"]);
-        let mut create = create.args(flags).stdout(Stdio::piped()).spawn().unwrap();
-        let mut lines = BufReader::new(create.stdout.take().unwrap()).lines();
-        assert!(lines.next().unwrap().unwrap().starts_with("nbd+unix:"));
-        sandbox.run(&["upgrade", "fore"]);
-        assert_eq!(create.try_wait().unwrap(), None);
-        create
-    };
-    for signal in [
-        Some(Signal::INT),
-        Some(Signal::TERM),
-        Some(Signal::HUP),
-        None,
-    ] {
-        let mut create = start();
-        match signal {
-            Some(signal) => kill(create.id().into(), signal),
-            None => drop(sandbox.run(&["remove", "fore"])),
-        }
-        assert!(create.wait().unwrap().success());
-        assert_nothing_is_left(&sandbox, "fore");
-        assert!(!fs::exists(sandbox.path("disk.sock")).unwrap());
-    }
-}
-
-#[test]
-fn a_failure_at_the_last_step_leaves_nothing() {
-    if !can_attach() {
-        return;
-    }
+fn a_failure_at_the_last_step_leaves_nothing_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let path = stand_in_for_mkfs(&sandbox, "echo out of luck >&2; exit 1");
     let mut create = sandbox.command(&every_step("failed"));
@@ -161,10 +109,8 @@ fn a_failure_at_the_last_step_leaves_nothing() {
 }
 
 #[test]
-fn a_signal_at_the_last_step_leaves_nothing() {
-    if !can_attach() {
-        return;
-    }
+fn a_signal_at_the_last_step_leaves_nothing_as_root() {
+    require_root_fuse_and_loop();
     for signal in [Signal::INT, Signal::TERM, Signal::KILL] {
         let sandbox = Sandbox::new();
         let script = "touch begun; until [ -e go ]; do sleep 0.01; done
@@ -189,10 +135,8 @@ fn a_signal_at_the_last_step_leaves_nothing() {
 }
 
 #[test]
-fn a_signal_at_any_moment_leaves_a_whole_device_or_nothing() {
-    if !can_attach() {
-        return;
-    }
+fn a_signal_at_any_moment_leaves_a_whole_device_or_nothing_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let remove = || {
         fs::write(sandbox.path("new/mnt/file"), "works").unwrap();
@@ -222,6 +166,7 @@ fn a_signal_at_any_moment_leaves_a_whole_device_or_nothing() {
 
 #[test]
 fn a_signal_between_the_lock_and_the_fork_leaves_nothing() {
+    require_program("strace");
     let sandbox = Sandbox::new();
     for call in ["flock", "socketpair"] {
         let inject = format!("--inject={call}:signal=TERM:when=1");

@@ -6,15 +6,14 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::assert_nothing_is_left;
-use crate::common::clients::{assert_holds, fill, has_clients, text};
-use crate::common::{MIB, PROGRAM, Sandbox, can_attach, eventually, fail, kill};
+use crate::support::clients::{assert_holds, fill, require_nbd_clients, text, tool};
+use crate::support::program::PROGRAM;
+use crate::support::root::require_root_fuse_and_loop;
+use crate::support::sandbox::{MIB, Sandbox, assert_nothing_is_left, eventually, fail, kill};
 
 #[test]
-fn a_removal_that_meets_a_creation_leaves_a_whole_device_or_none() {
-    if !can_attach() {
-        return;
-    }
+fn a_removal_that_meets_a_creation_leaves_a_whole_device_or_none_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     for delay in [0, 0, 2, 5, 10, 20] {
         let mut create = sandbox.command(&["create", "raced", "--size", "1G", "--mount", "mnt"]);
@@ -35,40 +34,8 @@ fn a_removal_that_meets_a_creation_leaves_a_whole_device_or_none() {
 }
 
 #[test]
-fn a_damaged_record_frees_its_name_only_once_the_device_has_ended() {
-    let sandbox = Sandbox::new();
-    let device = sandbox.export("disk", &["--size", "8M"]);
-    let path = sandbox.path("run/disk.json");
-    let record = fs::read(&path).unwrap();
-    fs::write(&path, "").unwrap();
-    sandbox.refuse(&["remove", "disk"], 1, "record is damaged");
-    sandbox.refuse(
-        &["create", "disk", "--size", "8M", "--nbd", "b.sock"],
-        1,
-        "is taken",
-    );
-    fs::write(&path, &record).unwrap();
-    device.run("remove", &[]);
-
-    for remains in [&b""[..], &record[..40], &[0; 300], &[0xff; 9]] {
-        fs::write(&path, remains).unwrap();
-        sandbox.refuse(
-            &["status", "disk"],
-            1,
-            "`denseram remove disk` frees the name",
-        );
-        sandbox.run(&["remove", "disk"]);
-        assert_eq!(sandbox.leftovers(), [""; 0]);
-        fs::write(&path, remains).unwrap();
-        sandbox.export("disk", &["--size", "8M"]).run("remove", &[]);
-    }
-}
-
-#[test]
 fn a_live_device_whose_lock_file_was_cleaned_away_keeps_its_name() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "8M"]);
     let data = fill(&device, &text(MIB));
@@ -83,10 +50,8 @@ fn a_live_device_whose_lock_file_was_cleaned_away_keeps_its_name() {
 }
 
 #[test]
-fn a_device_stays_if_its_use_cannot_be_seen() {
-    if !can_attach() {
-        return;
-    }
+fn a_device_stays_if_its_use_cannot_be_seen_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let device = sandbox.create("unseen", &["--size", "8M", "--attach", "fuse"]);
     let remove_without = |hidden: &str, message| {
@@ -131,21 +96,8 @@ fn send_descriptor(socket: &std::os::unix::net::UnixStream, file: File) {
 }
 
 #[test]
-fn an_export_that_cannot_be_asked_about_its_clients_stays() {
-    let sandbox = Sandbox::new();
-    let device = sandbox.export("disk", &["--size", "8M"]);
-    let [socket, aside] = ["run/disk.ctl", "aside"].map(|name| sandbox.path(name));
-    fs::rename(&socket, &aside).unwrap();
-    sandbox.refuse(&["remove", "disk"], 1, "cannot tell whether disk is in use");
-    fs::rename(&aside, &socket).unwrap();
-    assert_eq!(device.figure("restarts"), 0);
-}
-
-#[test]
-fn a_removal_at_shutdown_waits_for_the_mount_to_go() {
-    if !can_attach() {
-        return;
-    }
+fn a_removal_at_shutdown_waits_for_the_mount_to_go_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let device = sandbox.create("late", &["--size", "8M", "--mount", "mnt"]);
     // Only a device in a systemd scope acts on it, and no device dies of it.
@@ -158,7 +110,7 @@ fn a_removal_at_shutdown_waits_for_the_mount_to_go() {
         .unwrap();
     std::thread::sleep(Duration::from_millis(600));
     assert_eq!(device.figure("restarts"), 0);
-    crate::common::clients::tool("umount", &[&sandbox.path("mnt")]);
+    tool("umount", &[&sandbox.path("mnt")]);
     eventually("the removal ended", || {
         removal.try_wait().unwrap().is_some()
     });

@@ -2,14 +2,18 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
 
-use crate::common::clients::{has_clients, image, noise, text, tool};
-use crate::common::{MIB, NOBODY, PROGRAM, Sandbox, cannot_run, is_root, succeed};
+use crate::support::clients::{require_nbd_clients, text, tool};
+use crate::support::installed::{mixed_image, require_program};
+use crate::support::noise::noise;
+use crate::support::program::{PROGRAM, succeed};
+use crate::support::root::{NOBODY, require_root};
+use crate::support::sandbox::{MIB, Sandbox, eventually, fail};
 
 fn estimate(sandbox: &Sandbox, arguments: &[&str]) -> Value {
     serde_json::from_str(&sandbox.run(&[&["estimate", "--json"], arguments].concat())).unwrap()
@@ -21,9 +25,8 @@ fn memory(estimate: &Value, device: &str) -> u64 {
 
 #[test]
 fn real_pages_cost_what_was_estimated() {
-    let Some(image) = image().filter(|_| has_clients()) else {
-        return;
-    };
+    require_nbd_clients();
+    let image = mixed_image();
     let (sandbox, mut pages) = (Sandbox::new(), vec![0; 14 * MIB as usize]);
     File::open(image).unwrap().read_exact(&mut pages).unwrap();
     fs::write(sandbox.path("pages"), pages).unwrap();
@@ -35,31 +38,10 @@ fn real_pages_cost_what_was_estimated() {
     tool("nbdcopy", &[&sandbox.path("pages"), &device.address]);
     device.run("compact", &[]);
     // Its buffers go back a moment later.
-    crate::common::eventually(&format!("it came within a tenth of {estimated}"), || {
+    eventually(&format!("it came within a tenth of {estimated}"), || {
         let ratio = memory(&estimated, "denseram") as f64 / device.figure("memory_bytes") as f64;
         (0.9..1.1).contains(&ratio)
     });
-}
-
-#[test]
-fn a_tree_counts_each_page_once_and_noise_is_left_to_zram() {
-    let sandbox = Sandbox::new();
-    fs::create_dir_all(sandbox.path("tree/deep")).unwrap();
-    let sparse = File::create(sandbox.path("tree/deep/sparse")).unwrap();
-    sparse.write_all_at(&noise(4 * MIB), 1 << 30).unwrap();
-    fs::hard_link(sandbox.path("tree/deep/sparse"), sandbox.path("tree/again")).unwrap();
-    std::os::unix::fs::symlink("..", sandbox.path("tree/up")).unwrap();
-    fs::write(sandbox.path("tree/small"), "x").unwrap();
-    let estimated = estimate(&sandbox, &["tree"]);
-    assert_eq!(estimated["data_bytes"], 4 * MIB + 4096);
-    assert!(estimated["notes"].to_string().contains("1 GiB of holes"));
-    let shown = sandbox.run(&["estimate", "tree"]);
-    assert!(shown.ends_with("neither would save RAM."), "{shown}");
-
-    sandbox.refuse(&["estimate", "absent"], 1, "cannot read absent");
-    sandbox.refuse(&["estimate", "/dev/zero"], 1, "is not a file");
-    sandbox.refuse(&["estimate", "tree", "--size", "1M"], 1, "raise --size");
-    sandbox.refuse(&["estimate", "--pid", "4194305"], 1, "no process 4194305");
 }
 
 /// A process that holds a file's bytes in its heap until it is dropped.
@@ -69,7 +51,7 @@ impl Holder {
     fn of(file: &str) -> Self {
         let script =
             "import sys; held = open(sys.argv[1], 'rb').read(); print(flush=True); input()";
-        let mut command = Command::new("python3");
+        let mut command = Command::new(require_program("python3"));
         command
             .args(["-c", script, file])
             .stdin(Stdio::piped())
@@ -97,10 +79,8 @@ impl Drop for Holder {
 }
 
 #[test]
-fn a_processs_memory_is_read_as_it_is_and_only_by_those_who_may() {
-    if !is_root() {
-        return cannot_run("it needs root, to be another user");
-    }
+fn a_processs_memory_is_read_as_it_is_and_only_by_those_who_may_as_root() {
+    require_root();
     let sandbox = Sandbox::new();
     fs::write(
         sandbox.path("held"),
@@ -123,7 +103,7 @@ fn a_processs_memory_is_read_as_it_is_and_only_by_those_who_may() {
     succeed(Command::new("cp").args([PROGRAM, &program]));
     fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
     let mut command = sandbox.program(&program, &["estimate", "--pid", &pid]);
-    crate::common::fail(
+    fail(
         command.uid(NOBODY),
         1,
         "in 1 process that only root may read",

@@ -6,8 +6,11 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::{Advice, fadvise};
 
-use crate::common::clients::{image, noise, tool};
-use crate::common::{Device, MIB, Sandbox, can_attach};
+use crate::support::clients::tool;
+use crate::support::installed::mixed_image;
+use crate::support::noise::noise;
+use crate::support::root::require_root_fuse_and_loop;
+use crate::support::sandbox::{Device, MIB, Sandbox};
 
 fn free_bytes(sandbox: &Sandbox) -> u64 {
     let facts = rustix::fs::statvfs(sandbox.path("mnt")).unwrap();
@@ -41,10 +44,9 @@ fn assert_clean(sandbox: &Sandbox, device: &Device) {
 }
 
 #[test]
-fn the_writer_hears_of_the_limit_and_compression_counts() {
-    let Some(image) = image().filter(|_| can_attach()) else {
-        return;
-    };
+fn the_writer_hears_of_the_limit_and_compression_counts_as_root() {
+    require_root_fuse_and_loop();
+    let image = mixed_image();
     let sandbox = Sandbox::new();
     let device = sandbox.create("full", &["--size=512M", "--limit=64M", "--mount=mnt"]);
     let (empty, random) = (free_bytes(&sandbox), noise(100 * MIB));
@@ -70,10 +72,8 @@ fn the_writer_hears_of_the_limit_and_compression_counts() {
 }
 
 #[test]
-fn an_overwrite_that_compresses_worse_passes_the_limit_and_is_not_lost() {
-    if !can_attach() {
-        return;
-    }
+fn an_overwrite_that_compresses_worse_passes_the_limit_and_is_not_lost_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let device = sandbox.create("overwritten", &["--size=64M", "--limit=16M", "--mount=mnt"]);
     let (file, random) = (
@@ -95,10 +95,8 @@ fn an_overwrite_that_compresses_worse_passes_the_limit_and_is_not_lost() {
 }
 
 #[test]
-fn flash_counts_as_room() {
-    if !can_attach() {
-        return;
-    }
+fn flash_counts_as_room_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let flags = "--size=128M --limit=20M --mount=mnt --backing=flash --backing-size=32M";
     let device = sandbox.create("spilling", &Vec::from_iter(flags.split(' ')));
@@ -109,10 +107,8 @@ fn flash_counts_as_room() {
 }
 
 #[test]
-fn a_small_disk_takes_a_hundred_thousand_files() {
-    if !can_attach() {
-        return;
-    }
+fn a_small_disk_takes_a_hundred_thousand_files_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let device = sandbox.create("crowded", &["--size=512M", "--limit=32M", "--mount=mnt"]);
     assert!(device.figure("data_bytes") < MIB);

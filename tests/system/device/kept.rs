@@ -6,9 +6,12 @@ use std::process::Stdio;
 
 use serde_json::json;
 
-use crate::assert_nothing_is_left;
-use crate::common::clients::{PYTHON, noise, text, tool};
-use crate::common::{Device, MIB, MountPoint, PROGRAM, Sandbox, can_attach, eventually, succeed};
+use crate::support::clients::{text, tool};
+use crate::support::installed::PYTHON;
+use crate::support::noise::noise;
+use crate::support::program::{PROGRAM, succeed};
+use crate::support::root::{MountPoint, require_root_fuse_and_loop};
+use crate::support::sandbox::{Device, MIB, Sandbox, assert_nothing_is_left, eventually};
 
 fn keep<'a>(sandbox: &'a Sandbox, name: &str, flags: &[&str]) -> Device<'a> {
     let usual = ["--size=64M", "--mount=disk/kept", "--persist"];
@@ -25,46 +28,42 @@ fn small_disk(sandbox: &Sandbox) -> [MountPoint; 2] {
 
 fn interrupt_syncs(name: &str, seed: &str, rounds: &str, file_system: &str) {
     let model = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/clients/kept_model.py");
-    if can_attach() {
-        let sandbox = Sandbox::new();
-        let outcomes = succeed(
-            &mut sandbox.program(PYTHON, &[model, PROGRAM, name, seed, rounds, file_system]),
-        );
-        assert_eq!(outcomes, "done new old");
-    }
+    require_root_fuse_and_loop();
+    let sandbox = Sandbox::new();
+    let outcomes =
+        succeed(&mut sandbox.program(PYTHON, &[model, PROGRAM, name, seed, rounds, file_system]));
+    assert_eq!(outcomes, "done new old");
 }
 
 #[test]
-fn everything_carries_over_and_an_interrupted_sync_leaves_the_old_or_the_new() {
+fn everything_carries_over_and_an_interrupted_sync_leaves_the_old_or_the_new_as_root() {
     interrupt_syncs("modelled", "1", "30", "ext4");
 }
 
 #[test]
-fn so_it_does_on_xfs() {
+fn so_it_does_on_xfs_as_root() {
     interrupt_syncs("on-xfs", "3", "30", "xfs");
 }
 
 #[test]
-fn so_it_does_on_btrfs() {
+fn so_it_does_on_btrfs_as_root() {
     interrupt_syncs("on-btrfs", "4", "30", "btrfs");
 }
 
 #[test]
-fn so_it_does_on_an_overlay() {
+fn so_it_does_on_an_overlay_as_root() {
     interrupt_syncs("on-overlay", "5", "30", "overlay");
 }
 
 #[test]
 #[ignore = "slow"]
-fn so_it_does_a_thousand_times() {
+fn so_it_does_a_thousand_times_as_root() {
     interrupt_syncs("thorough", "2", "1000", "ext4");
 }
 
 #[test]
-fn files_that_do_not_fit_or_are_open_are_refused_and_stay_as_they_are() {
-    if !can_attach() {
-        return;
-    }
+fn files_that_do_not_fit_or_are_open_are_refused_and_stay_as_they_are_as_root() {
+    require_root_fuse_and_loop();
     let (sandbox, random) = (Sandbox::new(), noise(20 * MIB));
     let file = sandbox.path("logs/file");
     fs::create_dir(sandbox.path("logs")).unwrap();
@@ -93,10 +92,8 @@ fn files_that_do_not_fit_or_are_open_are_refused_and_stay_as_they_are() {
 }
 
 #[test]
-fn status_counts_what_is_unsynced_and_an_append_costs_its_tail() {
-    if !can_attach() {
-        return;
-    }
+fn status_counts_what_is_unsynced_and_an_append_costs_its_tail_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let _mounts = small_disk(&sandbox);
     fs::write(sandbox.path("disk/kept/log"), text(MIB + 100)).unwrap();
@@ -128,10 +125,8 @@ fn status_counts_what_is_unsynced_and_an_append_costs_its_tail() {
 }
 
 #[test]
-fn it_is_synced_at_its_interval_even_by_a_new_keeper() {
-    if !can_attach() {
-        return;
-    }
+fn it_is_synced_at_its_interval_even_by_a_new_keeper_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let _mounts = small_disk(&sandbox);
     let device = keep(&sandbox, "timed", &["--sync-interval=1s"]);
@@ -146,10 +141,8 @@ fn it_is_synced_at_its_interval_even_by_a_new_keeper() {
 }
 
 #[test]
-fn a_database_and_its_journal_agree() {
-    if !can_attach() {
-        return;
-    }
+fn a_database_and_its_journal_agree_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let _mounts = small_disk(&sandbox);
     let device = keep(&sandbox, "database", &[]);
@@ -182,10 +175,8 @@ while not os.path.exists('stop'):
 }
 
 #[test]
-fn a_full_or_failing_disk_underneath_loses_nothing_unless_forced() {
-    if !can_attach() {
-        return;
-    }
+fn a_full_or_failing_disk_underneath_loses_nothing_unless_forced_as_root() {
+    require_root_fuse_and_loop();
     let (sandbox, random) = (Sandbox::new(), noise(40 * MIB));
     let _mounts = small_disk(&sandbox);
     let [file, large] = ["file", "large"].map(|name| sandbox.path(&format!("disk/kept/{name}")));
@@ -210,10 +201,8 @@ fn a_full_or_failing_disk_underneath_loses_nothing_unless_forced() {
 }
 
 #[test]
-fn a_partition_of_its_own_can_be_kept_once() {
-    if !can_attach() {
-        return;
-    }
+fn a_partition_of_its_own_can_be_kept_once_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let _mounts = small_disk(&sandbox);
     // A bind mount of the kept directory itself would be refused.

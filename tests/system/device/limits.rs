@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
-use crate::common::clients::{assert_holds, fill, has_clients, libnbd, noise, text};
-use crate::common::{MIB, Sandbox, eventually};
+use crate::support::clients::{assert_holds, fill, libnbd, require_nbd_clients, text};
+use crate::support::noise::noise;
+use crate::support::program::PROGRAM;
+use crate::support::sandbox::{MIB, Sandbox, eventually};
 
 #[test]
 fn a_limit_that_the_tables_would_use_up_is_refused_with_one_that_works() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let create = [
         "create",
@@ -38,9 +38,7 @@ fn a_limit_that_the_tables_would_use_up_is_refused_with_one_that_works() {
 
 #[test]
 fn neither_partial_zeroing_nor_many_clients_take_a_device_past_its_limit() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "32M", "--limit", "12M"]);
     fill(&device, &noise(MIB).repeat(32));
@@ -69,7 +67,7 @@ import subprocess
 subprocess.run(['{}', 'status', 'disk'], env={{'DENSERAM_RUNTIME_DIR': '{}'}}, check=True, capture_output=True)
 print(refused, len(others) >= 7)",
         device.address,
-        crate::common::PROGRAM,
+        PROGRAM,
         sandbox.path("run")
     );
     assert_eq!(libnbd(&device, &script), "300 True");
@@ -78,22 +76,8 @@ print(refused, len(others) >= 7)",
 }
 
 #[test]
-fn a_share_of_ram_is_kept_as_such() {
-    let sandbox = Sandbox::new();
-    let device = sandbox.export("disk", &["--size", "8M", "--limit", "25%"]);
-    device.kill("worker_pid");
-    assert_eq!(device.status()["limit_formula"], "25%");
-    device.run("set", &["--limit", "64M"]);
-    assert!(device.status()["limit_formula"].is_null());
-    device.run("set", &["--limit", "10%"]);
-    assert_eq!(device.status()["limit_formula"], "10%");
-}
-
-#[test]
 fn a_worker_without_descriptors_answers_and_does_not_spin() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "8M"]);
     let data = fill(&device, &text(MIB));
@@ -140,9 +124,7 @@ fn a_worker_without_descriptors_answers_and_does_not_spin() {
 
 #[test]
 fn several_compactions_at_once_all_end() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "8M"]);
     let data = fill(&device, &text(4 * MIB));

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::common::clients::{assert_holds, fill, has_clients, image, libnbd, noise, text, tool};
-use crate::common::{Device, MIB, Sandbox, eventually};
+use crate::support::clients::{assert_holds, fill, libnbd, require_nbd_clients, text, tool};
+use crate::support::installed::mixed_image;
+use crate::support::noise::noise;
+use crate::support::sandbox::{Device, MIB, Sandbox, eventually};
 
 #[test]
 fn set_changes_everything_asked_or_nothing() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "64M", "--limit", "16M"]);
     let write = "
@@ -48,9 +48,7 @@ except nbd.Error as error:
 
 #[test]
 fn compact_packs_old_pages_after_a_change_to_auto_and_status_shows_the_tiers() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "64M", "--algorithm", "lz4"]);
     let (log, same) = (text(12 * MIB), vec![7; MIB as usize]);
@@ -80,7 +78,8 @@ fn compact_packs_old_pages_after_a_change_to_auto_and_status_shows_the_tiers() {
 
 #[test]
 fn memory_bytes_is_what_the_kernel_counts() {
-    let Some(image) = image() else { return };
+    require_nbd_clients();
+    let image = mixed_image();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "1G"]);
     // The two are read at different moments, between which maintenance may be at work.
@@ -101,9 +100,7 @@ fn memory_bytes_is_what_the_kernel_counts() {
 
 #[test]
 fn keeper_and_worker_replace_each_other() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "8M"]);
     let data = fill(&device, &text(4 * MIB));
@@ -121,9 +118,7 @@ fn keeper_and_worker_replace_each_other() {
 
 #[test]
 fn an_idle_device_does_not_run() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "8M", "--backing", "flash"]);
     fill(&device, &text(MIB));

@@ -3,21 +3,18 @@
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, symlink};
 
-use crate::assert_nothing_is_left;
-use crate::common::clients::tool;
-use crate::common::{
-    MIB, MountPoint, NOBODY, PROGRAM, Sandbox, can_attach, eventually, fail, succeed,
-};
+use crate::support::clients::tool;
+use crate::support::program::{PROGRAM, succeed};
+use crate::support::root::{MountPoint, NOBODY, require_root_fuse_and_loop};
+use crate::support::sandbox::{MIB, Sandbox, assert_nothing_is_left, eventually, fail};
 
 fn options_of(directory: &str) -> String {
     tool("findmnt", &["--noheadings", "--output=OPTIONS", directory])
 }
 
 #[test]
-fn options_reach_mount_and_mkfs_and_a_wrong_one_is_named() {
-    if !can_attach() {
-        return;
-    }
+fn options_reach_mount_and_mkfs_and_a_wrong_one_is_named_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let create = ["create", "opted", "--size=64M", "--mount=mnt"];
     for (flag, status, words) in [
@@ -57,10 +54,8 @@ fn options_reach_mount_and_mkfs_and_a_wrong_one_is_named() {
 }
 
 #[test]
-fn small_sectors_work_under_a_stable_name() {
-    if !can_attach() {
-        return;
-    }
+fn small_sectors_work_under_a_stable_name_as_root() {
+    require_root_fuse_and_loop();
     let (sandbox, link) = (Sandbox::new(), "/dev/disk/by-id/denseram-sectors");
     let device = sandbox.create("sectors", &["--size=8M", "--sector-size=512"]);
     assert_eq!(
@@ -82,10 +77,8 @@ fn small_sectors_work_under_a_stable_name() {
 }
 
 #[test]
-fn a_disk_may_cover_a_tmpfs_but_not_the_runtime_directory() {
-    if !can_attach() {
-        return;
-    }
+fn a_disk_may_cover_a_tmpfs_but_not_the_runtime_directory_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let tmp = MountPoint(sandbox.path("tmp"));
     tool(
@@ -102,10 +95,8 @@ fn a_disk_may_cover_a_tmpfs_but_not_the_runtime_directory() {
 }
 
 #[test]
-fn the_mount_helper_makes_a_disk_that_ends_when_it_is_unmounted() {
-    if !can_attach() {
-        return;
-    }
+fn the_mount_helper_makes_a_disk_that_ends_when_it_is_unmounted_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let (helper, directory) = (sandbox.path("mount.denseram"), sandbox.path("mnt"));
     symlink(PROGRAM, &helper).unwrap();

@@ -1,81 +1,13 @@
 //! Each mistake has its own message and exit status, and creates nothing.
 
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 
-use crate::assert_nothing_is_left;
-use crate::common::clients::tool;
-use crate::common::{MIB, NOBODY, PROGRAM, Sandbox, can_attach, cannot_run, fail, is_root};
-
-fn words(line: &str) -> Vec<&str> {
-    line.split(' ').collect()
-}
-
-#[test]
-fn a_mistake_on_the_command_line_is_a_usage_error() {
-    let sandbox = Sandbox::new();
-    let long = format!("create {} --size 8M", "n".repeat(33));
-    for (line, message) in [
-        ("create ../up --size 8M", "not a device name"),
-        ("create .hidden --size 8M", "not a device name"),
-        (&long, "not a device name"),
-        ("status a/b", "not a device name"),
-        ("create", "--size"),
-        ("create --size lots", "not a size"),
-        ("create --size -1G", "not a size"),
-        ("create --size 512", "a number with no unit is bytes"),
-        ("create --size 5T", "from 1 MiB to 4 TiB"),
-        ("create --size 8M --limit 1,5G", "not a size"),
-        ("create --size 8M --algorithm gzip", "not an algorithm"),
-        ("create --size 8M --algorithm zstd:20", "levels are 1 to 19"),
-        ("create --size 8M --mount a --nbd b", "cannot be used with"),
-        (
-            "create --size 8M --attach fuse --nbd b",
-            "cannot be used with",
-        ),
-        ("create --size 8M --priority 5", "--swap"),
-        ("create --size 8M --write-budget 1G", "--backing"),
-        ("create --size 8M --force", "--backing"),
-        ("set disk", "--limit"),
-        ("writeback disk --idle soon", "write it like 90s"),
-        ("writeback disk --idle 1h --all", "cannot be used with"),
-    ] {
-        sandbox.refuse(&words(line), 2, message);
-    }
-    assert_eq!(sandbox.leftovers(), [""; 0]);
-}
-
-#[test]
-fn what_is_taken_is_refused_and_unharmed() {
-    let sandbox = Sandbox::new();
-    let device = sandbox.export("taken", &["--size", "2M"]);
-    fs::write(sandbox.path("notes"), "mine").unwrap();
-    let worker = device.figure("worker_pid");
-    for (line, message) in [
-        ("taken --nbd other.sock", "the name taken is taken"),
-        ("other --nbd taken.sock --backing flash", "taken.sock"),
-        ("other --nbd notes", "notes"),
-        (
-            "other --nbd other.sock --limit 1M",
-            "leaves no room for data",
-        ),
-    ] {
-        sandbox.refuse(&words(&format!("create --size 8M {line}")), 1, message);
-    }
-    assert_eq!(device.figure("size_bytes"), 2 * MIB);
-    assert_eq!(device.figure("worker_pid"), worker);
-    assert_eq!(fs::read_to_string(sandbox.path("notes")).unwrap(), "mine");
-    for (file, stays) in [
-        ("taken.sock", true),
-        ("other.sock", false),
-        ("flash", false),
-    ] {
-        assert_eq!(fs::exists(sandbox.path(file)).unwrap(), stays, "{file}");
-    }
-    device.run("remove", &[]);
-    assert_nothing_is_left(&sandbox, "taken");
-}
+use crate::support::clients::tool;
+use crate::support::program::PROGRAM;
+use crate::support::root::{NOBODY, is_root, require_root, require_root_fuse_and_loop};
+use crate::support::sandbox::{Sandbox, assert_nothing_is_left, fail, words};
 
 #[test]
 fn a_block_device_needs_root() {
@@ -96,7 +28,8 @@ fn a_block_device_needs_root() {
 }
 
 #[test]
-fn a_missing_driver_is_named() {
+fn a_missing_driver_is_named_as_root() {
+    require_root();
     let sandbox = Sandbox::new();
     // With an empty /dev no machine has ublk or NBD devices, so this never turns swap on.
     let script = "mount -t tmpfs none /dev && exec \"$@\"";
@@ -106,9 +39,10 @@ fn a_missing_driver_is_named() {
         command
     };
     let tried = without_drivers(&["true"]).output();
-    if !tried.is_ok_and(|output| output.status.success()) {
-        return cannot_run("it needs root, and a mount namespace");
-    }
+    assert!(
+        tried.is_ok_and(|output| output.status.success()),
+        "this test needs a mount namespace; install unshare, and give a container CAP_SYS_ADMIN"
+    );
     for (flags, message) in [
         (
             "--swap",
@@ -127,10 +61,8 @@ fn a_missing_driver_is_named() {
 }
 
 #[test]
-fn an_unfit_mount_point_is_refused() {
-    if !can_attach() {
-        return;
-    }
+fn an_unfit_mount_point_is_refused_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     fs::write(sandbox.path("file"), "").unwrap();
     for (directory, message) in [("file", "not a directory"), ("file/below", "cannot make")] {
@@ -138,14 +70,4 @@ fn an_unfit_mount_point_is_refused() {
         sandbox.refuse(&create, 1, message);
         assert_nothing_is_left(&sandbox, "unfit");
     }
-}
-
-#[test]
-fn a_runtime_directory_that_others_can_write_to_is_refused() {
-    let sandbox = Sandbox::new();
-    fs::create_dir(sandbox.path("run")).unwrap();
-    fs::set_permissions(sandbox.path("run"), fs::Permissions::from_mode(0o777)).unwrap();
-    let create = words("create --size 8M --nbd disk.sock");
-    sandbox.refuse(&create, 1, "others can write to it");
-    assert_eq!(sandbox.leftovers(), [""; 0]);
 }

@@ -4,17 +4,14 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
-use crate::assert_nothing_is_left;
-use crate::common::clients::{assert_holds, fill, has_clients, text, tool};
-use crate::common::{Device, MIB, MountPoint, Sandbox, can_attach, eventually, succeed};
+use crate::support::clients::{assert_holds, fill, require_nbd_clients, text, tool};
+use crate::support::program::{PROGRAM, succeed};
+use crate::support::root::{MountPoint, require_root_fuse_and_loop};
+use crate::support::sandbox::{
+    Device, MIB, Sandbox, assert_nothing_is_left, eventually, has_segment,
+};
 
 const BOTH: [&str; 2] = ["keeper_pid", "worker_pid"];
-
-fn has_segment(id: &str) -> bool {
-    let segments = fs::read_to_string("/proc/sysvipc/shm").unwrap();
-    let mut ids = segments.lines().map(|line| line.split_whitespace().nth(1));
-    ids.any(|found| found == Some(id))
-}
 
 fn keep<'a>(sandbox: &'a Sandbox, name: &str) -> Device<'a> {
     fs::create_dir_all(sandbox.path("kept")).unwrap();
@@ -30,9 +27,7 @@ fn wait_for_standby(device: &Device) {
 
 #[test]
 fn the_standby_takes_over_from_any_two_dead_processes() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("outlived", &["--size", "8M"]);
     let data = fill(&device, &text(MIB));
@@ -68,9 +63,7 @@ fn the_standby_takes_over_from_any_two_dead_processes() {
 
 #[test]
 fn every_verb_that_changes_a_dead_device_serves_it_again() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let (socket, flash) = (sandbox.path("dead.sock"), ["--size=8M", "--backing=flash"]);
     let device = sandbox.export("dead", &flash);
@@ -102,30 +95,6 @@ fn every_verb_that_changes_a_dead_device_serves_it_again() {
 }
 
 #[test]
-fn a_dead_device_is_shown_and_can_be_freed() {
-    let sandbox = Sandbox::new();
-    let device = sandbox.export("shown", &["--size", "8M"]);
-    let region = device.region();
-    device.kill_all();
-    let printed =
-        |verb| String::from_utf8(sandbox.command(&[verb]).output().unwrap().stdout).unwrap();
-    assert!(
-        printed("list").contains("shown auto            8M"),
-        "{}",
-        printed("list")
-    );
-    assert!(printed("doctor").contains("denseram recover shown"));
-
-    let [record, aside] = ["run/shown.json", "aside"].map(|name| sandbox.path(name));
-    fs::rename(&record, &aside).unwrap();
-    assert!(printed("doctor").contains(&format!("ipcrm -m {region}\n")));
-    fs::rename(&aside, &record).unwrap();
-    device.run("remove", &[]);
-    eventually("the region is freed", || !has_segment(&region));
-    assert_nothing_is_left(&sandbox, "shown");
-}
-
-#[test]
 fn the_name_of_a_device_whose_data_is_gone_can_be_used_again() {
     let sandbox = Sandbox::new();
     let device = sandbox.export("gone", &["--size", "8M"]);
@@ -137,10 +106,8 @@ fn the_name_of_a_device_whose_data_is_gone_can_be_used_again() {
 }
 
 #[test]
-fn a_kept_directory_goes_on_when_keeper_and_worker_die_during_a_freeze() {
-    if !can_attach() {
-        return;
-    }
+fn a_kept_directory_goes_on_when_keeper_and_worker_die_during_a_freeze_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let device = keep(&sandbox, "frozen");
     let mut file = File::create(sandbox.path("kept/file")).unwrap();
@@ -158,10 +125,8 @@ fn a_kept_directory_goes_on_when_keeper_and_worker_die_during_a_freeze() {
 }
 
 #[test]
-fn a_dead_kept_directory_is_synced_and_its_old_mount_accepts_nothing() {
-    if !can_attach() {
-        return;
-    }
+fn a_dead_kept_directory_is_synced_and_its_old_mount_accepts_nothing_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let device = keep(&sandbox, "synced");
     let mut file = File::create(sandbox.path("kept/file")).unwrap();
@@ -181,10 +146,8 @@ fn a_dead_kept_directory_is_synced_and_its_old_mount_accepts_nothing() {
 }
 
 #[test]
-fn a_kept_directory_that_cannot_be_served_again_stays_until_it_can() {
-    if !can_attach() {
-        return;
-    }
+fn a_kept_directory_that_cannot_be_served_again_stays_until_it_can_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let flags = ["--size=64M", "--mount=kept", "--persist", "--backing=flash"];
     fs::create_dir(sandbox.path("kept")).unwrap();
@@ -213,10 +176,8 @@ fn a_kept_directory_that_cannot_be_served_again_stays_until_it_can() {
 }
 
 #[test]
-fn a_damaged_file_system_syncs_what_can_be_read_and_drops_no_copy() {
-    if !can_attach() {
-        return;
-    }
+fn a_damaged_file_system_syncs_what_can_be_read_and_drops_no_copy_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let device = keep(&sandbox, "damaged");
     let script = format!(
@@ -228,7 +189,7 @@ fn a_damaged_file_system_syncs_what_can_be_read_and_drops_no_copy() {
         {0} status damaged | grep -q 'has been damaged'
         rm kept/changed; echo new >kept/later; {0} remove damaged
         cd kept; grep -r . | sort",
-        crate::common::PROGRAM,
+        PROGRAM,
         device.address
     );
     let found = succeed(&mut sandbox.program("sh", &["-c", &script]));
@@ -245,10 +206,8 @@ fn a_damaged_file_system_syncs_what_can_be_read_and_drops_no_copy() {
 }
 
 #[test]
-fn a_file_that_was_garbled_by_a_kill_does_not_cost_its_copy() {
-    if !can_attach() {
-        return;
-    }
+fn a_file_that_was_garbled_by_a_kill_does_not_cost_its_copy_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let device = keep(&sandbox, "garbled");
     let run = |script| succeed(&mut sandbox.program("sh", &["-ec", script]));
@@ -268,10 +227,8 @@ fn a_file_that_was_garbled_by_a_kill_does_not_cost_its_copy() {
 }
 
 #[test]
-fn a_remount_that_fails_hides_the_directory_underneath_until_it_is_finished() {
-    if !can_attach() {
-        return;
-    }
+fn a_remount_that_fails_hides_the_directory_underneath_until_it_is_finished_as_root() {
+    require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let device = keep(&sandbox, "remounted");
     let run = |script| succeed(&mut sandbox.program("sh", &["-ec", script]));
@@ -291,20 +248,4 @@ fn a_remount_that_fails_hides_the_directory_underneath_until_it_is_finished() {
     drop(bound);
     device.run("remove", &[]);
     assert_eq!(run("ls kept; cat kept/file"), "file\npart\nkept");
-}
-
-#[test]
-fn a_dead_devices_backing_store_is_not_given_to_another() {
-    let sandbox = Sandbox::new();
-    sandbox
-        .export("first", &["--size=8M", "--backing=flash"])
-        .kill_all();
-    let second = [
-        "create",
-        "second",
-        "--size=8M",
-        "--nbd=second.sock",
-        "--backing=flash",
-    ];
-    sandbox.refuse(&second, 1, "in use by the denseram device first");
 }

@@ -6,18 +6,18 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use crate::common::clients::image;
-use crate::common::{MIB, PROGRAM, cannot_run, is_root};
+use crate::support::installed::mixed_image;
+use crate::support::program::PROGRAM;
+use crate::support::root::require_root;
+use crate::support::sandbox::MIB;
 
 const PAGE: usize = 4096;
 const SAMPLED_PAGES: usize = 1152;
 
 #[test]
-fn an_urgent_trainer_has_all_its_memory_once_it_has_its_sample() {
-    if !is_root() {
-        return cannot_run("locking a process in RAM needs root");
-    }
-    let Some(image) = image() else { return };
+fn an_urgent_trainer_has_all_its_memory_once_it_has_its_sample_as_root() {
+    require_root();
+    let image = mixed_image();
     // No current dictionary, and then pages from all over the image.
     let (image, mut sample) = (
         File::open(image).unwrap(),

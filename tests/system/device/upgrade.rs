@@ -7,15 +7,17 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 
-use crate::common::clients::{ATTACH, PYTHON, assert_holds, fill, has_clients, text, tool};
-use crate::common::{MIB, Sandbox, kill, succeed};
+use crate::support::clients::{ATTACH, assert_holds, fill, require_nbd_clients, text, tool};
+use crate::support::installed::PYTHON;
+use crate::support::program::succeed;
+use crate::support::sandbox::{MIB, Sandbox, kill};
 
 /// Hands `disk` to a keeper that starts no worker, and ends after `life_ms`.
 fn upgrade_to_a_broken_release(sandbox: &Sandbox, life_ms: u32) {
     let (broken, life) = (sandbox.path("broken"), format!("-DLIFE_MS={life_ms}"));
     tool(
         "cc",
-        &[&life, "-o", &broken, "tests/device/broken_release.c"],
+        &[&life, "-o", &broken, "tests/system/device/broken_release.c"],
     );
     let reply = succeed(&mut sandbox.program(&broken, &[]));
     assert!(reply.contains("done"), "{reply}");
@@ -33,9 +35,7 @@ fn add_a_starting_worker(region: &str) -> (u64, Child) {
 
 #[test]
 fn a_program_that_cannot_read_the_region_refuses_to_take_over() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "8M"]);
     let data = fill(&device, &text(MIB));
@@ -60,9 +60,7 @@ fn a_program_that_cannot_read_the_region_refuses_to_take_over() {
 
 #[test]
 fn the_old_program_resumes_if_the_new_one_dies_before_it_serves() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "8M"]);
     // An empty store is the same in both formats.
@@ -89,9 +87,7 @@ fn the_old_program_resumes_if_the_new_one_dies_before_it_serves() {
 
 #[test]
 fn the_old_program_resumes_if_the_new_keeper_dies_and_then_its_starting_worker() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "8M"]);
     let data = fill(&device, &text(MIB));
@@ -110,9 +106,7 @@ fn the_old_program_resumes_if_the_new_keeper_dies_and_then_its_starting_worker()
 #[test]
 #[ignore = "slow: it waits for the upgrade's minute"]
 fn the_old_program_resumes_if_the_new_keeper_and_its_worker_hang() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "8M"]);
     let data = fill(&device, &text(MIB));

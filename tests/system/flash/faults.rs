@@ -6,9 +6,12 @@ use std::process::Stdio;
 
 use rustix::process::Signal;
 
-use crate::common::clients::{assert_holds, fill, has_clients, libnbd, noise};
-use crate::common::{Device, MIB, Sandbox, can_attach, eventually, kill};
-use crate::{assert_write_back_stops, export};
+use super::assert_write_back_stops;
+use crate::support::backing::export;
+use crate::support::clients::{assert_holds, fill, libnbd, require_nbd_clients};
+use crate::support::noise::noise;
+use crate::support::root::require_root_fuse_and_loop;
+use crate::support::sandbox::{Device, MIB, Sandbox, eventually, kill};
 
 /// The pages that give an I/O error. All others must be as in the file `data`.
 #[track_caller]
@@ -71,9 +74,7 @@ impl Drop for Stall {
 
 #[test]
 fn with_flash_and_ram_full_writes_get_no_space_and_resume_after_a_trim() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = export(
         &sandbox,
@@ -98,9 +99,7 @@ except nbd.Error as error:
 
 #[test]
 fn flipped_bits_and_truncation_fail_only_their_pages() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = export(&sandbox, "flash", &[]);
     let data = half_on_flash(&device);
@@ -128,9 +127,7 @@ fn flipped_bits_and_truncation_fail_only_their_pages() {
 
 #[test]
 fn a_deleted_file_goes_on_working() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = export(&sandbox, "flash", &[]);
     let data = half_on_flash(&device);
@@ -142,10 +139,9 @@ fn a_deleted_file_goes_on_working() {
 }
 
 #[test]
-fn what_a_failing_disk_refuses_stays_in_ram_until_it_recovers() {
-    if !has_clients() || !can_attach() {
-        return;
-    }
+fn what_a_failing_disk_refuses_stays_in_ram_until_it_recovers_as_root() {
+    require_root_fuse_and_loop();
+    require_nbd_clients();
     let (slot, sandbox) = (Sandbox::new(), Sandbox::new());
     let card = card(&slot, &["--limit", "12M"]);
     let device = export(&sandbox, &card.address, &[]);
@@ -165,10 +161,9 @@ fn what_a_failing_disk_refuses_stays_in_ram_until_it_recovers() {
 }
 
 #[test]
-fn a_disk_gets_large_writes_and_discards() {
-    if !has_clients() || !can_attach() {
-        return;
-    }
+fn a_disk_gets_large_writes_and_discards_as_root() {
+    require_root_fuse_and_loop();
+    require_nbd_clients();
     let (slot, sandbox) = (Sandbox::new(), Sandbox::new());
     let card = card(&slot, &[]);
     let device = export(&sandbox, &card.address, &[]);
@@ -184,10 +179,9 @@ fn a_disk_gets_large_writes_and_discards() {
 }
 
 #[test]
-fn ram_is_served_while_a_disk_stalls_and_after_it_has_gone() {
-    if !has_clients() || !can_attach() {
-        return;
-    }
+fn ram_is_served_while_a_disk_stalls_and_after_it_has_gone_as_root() {
+    require_root_fuse_and_loop();
+    require_nbd_clients();
     let (slot, sandbox) = (Sandbox::new(), Sandbox::new());
     let card = card(&slot, &[]);
     let device = export(&sandbox, &card.address, &[]);
@@ -219,10 +213,9 @@ os._exit(0)",
 }
 
 #[test]
-fn kills_in_mid_write_back_lose_nothing() {
-    if !has_clients() || !can_attach() {
-        return;
-    }
+fn kills_in_mid_write_back_lose_nothing_as_root() {
+    require_root_fuse_and_loop();
+    require_nbd_clients();
     let (slot, sandbox) = (Sandbox::new(), Sandbox::new());
     let card = card(&slot, &[]);
     let device = export(&sandbox, &card.address, &[]);
@@ -251,9 +244,7 @@ fn kills_in_mid_write_back_lose_nothing() {
 
 #[test]
 fn check_reads_every_page_and_names_the_first_that_is_damaged() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let backing = sandbox.path("flash");
     let device = sandbox.export(

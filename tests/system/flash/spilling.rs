@@ -5,9 +5,12 @@ use std::io::Read;
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
-use crate::common::clients::{assert_holds, fill, has_clients, image, libnbd, noise, text};
-use crate::common::{MIB, Sandbox, eventually};
-use crate::{assert_write_back_stops, export};
+use super::assert_write_back_stops;
+use crate::support::backing::export;
+use crate::support::clients::{assert_holds, fill, libnbd, require_nbd_clients, text};
+use crate::support::installed::mixed_image;
+use crate::support::noise::noise;
+use crate::support::sandbox::{MIB, Sandbox, eventually};
 
 /// The longest run of printable characters in a file. In a gibibyte of noise it is about 20.
 fn longest_text(path: &str) -> usize {
@@ -24,7 +27,8 @@ fn longest_text(path: &str) -> usize {
 
 #[test]
 fn the_mixed_image_goes_through_48_mib_of_ram() {
-    let Some(image) = image() else { return };
+    require_nbd_clients();
+    let image = mixed_image();
     let sandbox = Sandbox::new();
     let flags = "--size 1G --limit 48M --backing flash --backing-size 512M";
     let device = sandbox.export("disk", &flags.split(' ').collect::<Vec<_>>());
@@ -58,9 +62,7 @@ fn the_mixed_image_goes_through_48_mib_of_ram() {
 
 #[test]
 fn writeback_empties_ram_under_a_new_key_each_time() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     // These pages are stored as they are, so only encryption can hide their first lines.
     let mut pages = noise(16 * MIB);
@@ -92,9 +94,7 @@ fn writeback_empties_ram_under_a_new_key_each_time() {
 
 #[test]
 fn writeback_takes_idle_pages_and_those_read_often_come_back() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = export(&sandbox, "flash", &[]);
     let data = fill(&device, &text(4 * MIB));
@@ -109,9 +109,7 @@ fn writeback_takes_idle_pages_and_those_read_often_come_back() {
 
 #[test]
 fn a_lowered_limit_spills_what_no_longer_fits() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = export(&sandbox, "flash", &[]);
     let data = fill(&device, &noise(32 * MIB));
@@ -125,9 +123,7 @@ fn a_lowered_limit_spills_what_no_longer_fits() {
 
 #[test]
 fn the_budget_outlives_the_device_and_yields_only_to_a_full_ram() {
-    if !has_clients() {
-        return;
-    }
+    require_nbd_clients();
     // The budget starts anew at midnight, UTC.
     let left = 86_400 - SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() % 86_400;
     if left < 120 {

@@ -1,7 +1,6 @@
 //! Tests of the FUSE server against the real kernel. They need root.
 
 use std::fs::{self, File};
-use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::PathBuf;
@@ -21,13 +20,8 @@ use super::{
 use crate::test_export::{SIZE, empty_export, full_export, noise};
 use crate::{BlockOperation, Export};
 
-fn mount() -> Option<FuseMount> {
-    let skip = |error: &anyhow::Error| {
-        assert!(std::env::var("CI").as_deref() != Ok("true"), "{error:#}");
-        // Not through eprintln, which the test harness would hide.
-        writeln!(std::io::stderr(), "SKIPPED a FUSE test: {error:#}").unwrap();
-    };
-    FuseMount::new(SIZE).inspect_err(skip).ok()
+fn mount() -> FuseMount {
+    FuseMount::new(SIZE).expect("this test needs root and /dev/fuse; run tools/test as root")
 }
 
 fn start(export: &Export, mount: &FuseMount, resumed: bool) -> FuseServer {
@@ -106,8 +100,9 @@ fn allocations_during(
 }
 
 #[test]
+#[ignore = "needs root, /dev/fuse and the loop driver"]
 fn writes_reads_and_both_kinds_of_zeroing_work_and_allocate_nothing() {
-    let Some(mount) = mount() else { return };
+    let mount = mount();
     let count = allocations_during(&empty_export(), &mount, |disk| {
         assert_eq!(disk.fact("loop/dio"), "1");
         assert_eq!(disk.fact("size"), (SIZE / 512).to_string());
@@ -136,8 +131,9 @@ fn writes_reads_and_both_kinds_of_zeroing_work_and_allocate_nothing() {
 }
 
 #[test]
+#[ignore = "needs root, /dev/fuse and the loop driver"]
 fn a_write_that_waits_for_room_delays_no_read_and_allocates_nothing() {
-    let Some(mount) = mount() else { return };
+    let mount = mount();
     let (export, gate) = full_export();
     let count = allocations_during(&export, &mount, |disk| {
         thread::scope(|scope| {
@@ -154,8 +150,9 @@ fn a_write_that_waits_for_room_delays_no_read_and_allocates_nothing() {
 }
 
 #[test]
+#[ignore = "needs root, /dev/fuse and the loop driver"]
 fn a_write_goes_through_once_room_has_come() {
-    let Some(mount) = mount() else { return };
+    let mount = mount();
     let (export, gate) = full_export();
     let _server = start(&export, &mount, false);
     let disk = TestLoopDevice::attach(&mount);
@@ -185,8 +182,9 @@ fn die_with_a_write_unanswered(device: BorrowedFd) -> Buffer {
 }
 
 #[test]
+#[ignore = "needs root, /dev/fuse and the loop driver"]
 fn a_dead_servers_write_is_executed_again_unless_its_descriptor_was_closed() {
-    let Some(mount) = mount() else { return };
+    let mount = mount();
     let export = empty_export();
     let mut server = start(&export, &mount, false);
     let disk = TestLoopDevice::attach(&mount);
@@ -210,8 +208,9 @@ fn a_dead_servers_write_is_executed_again_unless_its_descriptor_was_closed() {
 }
 
 #[test]
+#[ignore = "needs root, /dev/fuse and the loop driver"]
 fn only_its_own_label_detaches_a_device_even_with_the_server_gone() {
-    let Some(mount) = mount() else { return };
+    let mount = mount();
     let server = start(&empty_export(), &mount, false);
     let disk = TestLoopDevice::attach(&mount);
     disk.write(0, &noise(1, 4096)).unwrap();
