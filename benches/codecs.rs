@@ -1,7 +1,7 @@
 //! Benchmarks the codecs on each corpus, through a store on one thread. It prints the compression ratio and
 //! the microseconds per page.
 //!
-//! `tools/corpus.py DIR perl markup` adds the two held-out corpora, which were not used to tune any setting.
+//! `tools/bench/corpus.py DIR perl markup` adds the two held-out corpora, which were not used to tune any setting.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
@@ -82,7 +82,7 @@ fn main() {
     for name in CORPORA {
         match std::fs::read(directory.join(format!("{name}.pages"))) {
             Ok(bytes) => println!("| {name} | {} |", row(bytes.as_chunks().0).join(" | ")),
-            Err(error) => eprintln!("{name} is left out ({error}); tools/corpus.py makes it"),
+            Err(error) => eprintln!("{name} is left out ({error}); tools/bench/corpus.py makes it"),
         }
     }
 }

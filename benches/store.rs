@@ -242,7 +242,7 @@ fn main() {
         .map(PathBuf::from)
         .or_else(home);
     let image = std::fs::read(cache.unwrap_or_default().join("denseram/corpus/mixed.img"))
-        .expect("the mixed image is missing; run tools/set-up");
+        .expect("the mixed image is missing; run tools/tests/set-up");
     let image = image.as_chunks().0;
     let named: Vec<_> = std::env::args()
         .skip(1)

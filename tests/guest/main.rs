@@ -67,7 +67,7 @@ fn run(script: &str, processors: &str, options: &[&str]) {
         "x86_64",
         "the guest runs this build of denseram; run these tests on an x86-64 machine"
     );
-    let mut guest = Command::new("tools/guest");
+    let mut guest = Command::new("tools/vm/guest");
     guest
         .args([
             "--denseram",
@@ -183,7 +183,7 @@ fn faults_beside_a_drained_zone() {
     run_on_both_routes("zones", "2", &options.concat());
 }
 
-/// `tools/test-kernels` runs the same script on many more.
+/// `tools/tests/kernels` runs the same script on many more.
 #[test]
 fn a_kernel_that_is_too_old_for_ublk() {
     run("kernels", "1", &["--kernel", "6.1"]);

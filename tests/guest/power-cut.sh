@@ -1,5 +1,5 @@
 # shellcheck shell=dash
-# One boot of tools/test-power-cuts. It prints what it finds in the kept directory, changes that,
+# One boot of tools/tests/power-cuts. It prints what it finds in the kept directory, changes that,
 # prints the result, and ends in mid-sync. The guest then resets with nothing written out.
 modprobe -q crc32c_generic || true
 modprobe ext4

@@ -1,5 +1,5 @@
 # shellcheck shell=dash
-# One boot of tools/soak: two heaps and a disk under load, while SEED picks the faults.
+# One boot of tools/tests/soak: two heaps and a disk under load, while SEED picks the faults.
 state=$SEED
 # roll N: sets `rolled` to a number below N.
 roll() { state=$(((state * 1103515245 + 12345) % 2147483648)) && rolled=$((state / 65536 % $1)); }

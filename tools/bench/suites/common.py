@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PAGE, MIB, GIB = 4096, 1 << 20, 1 << 30
-TOOLS = Path(__file__).resolve().parent.parent
+TOOLS = Path(__file__).resolve().parents[2]
 DENSERAM = Path(os.environ.get("DENSERAM", TOOLS.parent / "target/release/denseram"))
 CORPUS = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "denseram/corpus")
 IMAGE = CORPUS / "mixed.img"
@@ -106,7 +106,7 @@ def guest(directory: Path, script: str, *options: str) -> str:
     """Runs a script in a fresh guest of 256 MiB and two processors, unless options say otherwise."""
     file = directory / f"script-{threading.get_ident()}"
     file.write_text(script)
-    command: list[str | Path] = [TOOLS / "guest", "--denseram", DENSERAM, "--cpus", "2", "--timeout", "900"]
+    command: list[str | Path] = [TOOLS / "vm/guest", "--denseram", DENSERAM, "--cpus", "2", "--timeout", "900"]
     # With cmpxchg16b, which the tests leave out, as on a real processor.
     command += ["--qemu-arg", "-cpu", "--qemu-arg", "qemu64"]
     return run(*command, *options, file)
