@@ -123,7 +123,7 @@ fn small_files_take_every_shape() {
 }
 
 #[test]
-fn a_file_of_the_users_own_is_what_gets_written() {
+fn the_file_given_as_data_is_written() {
     let (directory, source) = (ram_directory(), tempfile::NamedTempFile::new().unwrap());
     let bytes: Vec<u8> = (0..1 << 20).map(|_| fastrand::u8(..4)).collect();
     std::fs::write(&source, &bytes).unwrap();

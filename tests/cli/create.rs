@@ -56,7 +56,7 @@ fn in_the_foreground_a_signal_or_remove_ends_both_device_and_command() {
 }
 
 #[test]
-fn a_share_of_ram_is_kept_as_such() {
+fn a_limit_in_percent_stays_a_percentage_after_a_restart() {
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "8M", "--limit", "25%"]);
     device.kill("worker_pid");

@@ -35,7 +35,7 @@ fn a_damaged_record_frees_its_name_only_once_the_device_has_ended() {
 }
 
 #[test]
-fn an_export_that_cannot_be_asked_about_its_clients_stays() {
+fn remove_refuses_if_it_cannot_ask_an_export_about_its_clients() {
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "8M"]);
     let [socket, aside] = ["run/disk.ctl", "aside"].map(|name| sandbox.path(name));

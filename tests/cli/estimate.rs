@@ -9,7 +9,7 @@ use crate::support::noise::noise;
 use crate::support::sandbox::{MIB, Sandbox};
 
 #[test]
-fn a_tree_counts_each_page_once_and_noise_is_left_to_zram() {
+fn a_tree_counts_each_page_once_and_random_data_saves_no_ram() {
     let sandbox = Sandbox::new();
     fs::create_dir_all(sandbox.path("tree/deep")).unwrap();
     let sparse = File::create(sandbox.path("tree/deep/sparse")).unwrap();

@@ -40,7 +40,7 @@ fn a_mistake_on_the_command_line_is_a_usage_error() {
 }
 
 #[test]
-fn what_is_taken_is_refused_and_unharmed() {
+fn a_name_or_path_in_use_is_refused_and_unharmed() {
     let sandbox = Sandbox::new();
     let device = sandbox.export("taken", &["--size", "2M"]);
     fs::write(sandbox.path("notes"), "mine").unwrap();

@@ -23,7 +23,7 @@ FILE_SYSTEM = sys.argv[5]
 IS_OVERLAY = FILE_SYSTEM == "overlay"
 DISK, KEPT = Path("disk"), Path("disk/all/kept")
 EXT4_IOC_SHUTDOWN, NO_LOG_FLUSH = 0x8004587D, 2
-# Each with about how often a sync calls it.
+# The system calls to interrupt, each with about how many times one sync makes the call.
 CALLS = {
     "pwrite64": 14, "fdatasync": 3, "syncfs": 6, "ioctl": 3, "ftruncate": 3, "mknodat": 5, "linkat": 2,
     "/^rename(at2?)?$": 14, "unlinkat": 5, "utimensat": 16, "setxattr": 3, "fchownat": 3,
@@ -46,7 +46,7 @@ def paths():
 
 
 def describe():
-    """All that must carry over."""
+    """Every property of the tree that a sync must preserve."""
     tree, first_names = {}, {}
     for path in paths():
         facts = path.lstat()
@@ -122,7 +122,7 @@ def start():
 
 
 def lose_ram():
-    """What a power cut does to the device."""
+    """Destroys the device and its data, as a power cut would."""
     status = json.loads(run(DENSERAM, "status", NAME, "--json"))
     record = json.loads(Path(os.environ["DENSERAM_RUNTIME_DIR"], f"{NAME}.json").read_text())
     run("ipcrm", "-m", str(record["region"]))
@@ -134,12 +134,13 @@ def lose_ram():
 
 
 def cut_power():
-    # Another file's fsync commits ext4's journal, with whatever the sync has put there.
+    # An fsync of another file commits ext4's journal, including any changes that the interrupted sync made.
     if dice.randrange(2):
         with (DISK / "other").open("w") as other:
             os.fsync(other.fileno())
     if FILE_SYSTEM == "btrfs":
-        # It has no shutdown, and writes nothing for 30 s by itself.
+        # btrfs has no shutdown ioctl. It writes nothing by itself for 30 s, so a copy of its image is what a
+        # power cut would leave.
         run("cp", "--sparse=always", "image", "cut")
     else:
         top = os.open(DISK, os.O_RDONLY)
@@ -159,7 +160,7 @@ def mount():
 
 
 def interrupted_sync():
-    """True if it was done before the chosen call."""
+    """Kills a sync at a random system call. True if the sync finished before that call."""
     call, count = dice.choice(list(CALLS.items()))
     injection = f"inject={call}:signal=KILL:when={dice.randint(1, count)}"
     done = subprocess.run(["strace", "-o", "/dev/null", "-e", injection, DENSERAM, "sync", NAME], check=False)

@@ -33,7 +33,8 @@ dd if=/dev/zero of="$device" bs=64k count=1 conv=fsync 2>/dev/null
 denseram remove b
 
 echo "swap that cannot be protected is turned off"
-# turned_off NAME AREA WORDS
+# turned_off NAME AREA WORDS: turns on swap on AREA, and checks that the device NAME turns the swap off again
+# and logs WORDS.
 turned_off() {
     mkswap "$2" >/dev/null
     swapon "$2"

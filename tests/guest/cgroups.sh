@@ -1,5 +1,5 @@
 # shellcheck shell=dash
-# A device outlives its creator's cgroup, and a cgroup that swap cannot serve is not left stuck.
+# A device outlives its creator's cgroup. A cgroup whose pages cannot be swapped out does not stay stuck.
 mount_cgroups
 own_cgroups() { find "$CGROUPS" -maxdepth 1 -name 'denseram-*' | wc -l; }
 mkdir "$CGROUPS"/job

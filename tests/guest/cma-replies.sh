@@ -1,6 +1,6 @@
 # shellcheck shell=dash
-# With CMA, greedy programs take the kernel's own pages down to where a real-time thread gets none.
-# An NBD device must answer reads even so, or no swap-out behind them would end.
+# With CMA, programs can use so much of the memory outside CMA that even a real-time thread gets no page. The
+# NBD device must still answer reads, or the swap-outs that are queued behind those reads would never finish.
 [ "$(meminfo CmaTotal)" -gt 0 ] || fail "boot with CMA"
 [ "$ROUTE" = nbd-device ] || fail "boot without ublk"
 echo y >/sys/kernel/mm/lru_gen/enabled

@@ -1,5 +1,6 @@
 # shellcheck shell=dash
-# Programs that thrash keep half of the last free pages in CMA. A new keeper must get its memory even so.
+# While programs thrash, half of the last free pages are in CMA. The new keeper of an upgrade must still get
+# its memory.
 [ "$(meminfo CmaTotal)" -gt $(($(meminfo MemTotal) / 3)) ] || fail "boot with more CMA"
 echo n >/sys/kernel/mm/lru_gen/enabled
 denseram create s --size 640M --swap --limit 36M --backing /dev/vdb --backing-size 192M --write-budget 4M >/dev/null

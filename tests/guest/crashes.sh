@@ -1,7 +1,7 @@
 # shellcheck shell=dash
 # Workers and keepers are killed, and the device is upgraded, under heavy swapping.
 denseram create s --size 640M --swap >/dev/null
-# Someone turns on boosts of the watermarks that no ballast could make up for.
+# Raises the kernel's watermark boost so high that the ballast could not make up for a boost.
 boost() { sysctl -qw vm.watermark_boost_factor=100000; }
 heap /dev/vda 260 fill until:/tmp/stop verify &
 heap=$!

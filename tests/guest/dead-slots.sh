@@ -1,5 +1,5 @@
 # shellcheck shell=dash
-# Freed slots are dropped, and live ones never are.
+# The device drops the pages of freed swap slots, and never drops a page that is in use.
 device=$(denseram create s --size 640M --swap)
 empty=$(figure s memory_bytes)
 heap /dev/vda 300 fill say:/tmp/full await:/tmp/thin thin say:/tmp/thinned await:/tmp/go verify &
@@ -14,7 +14,7 @@ is_swept() {
 }
 eventually is_swept
 echo "measured: swept after $(($(centiseconds) - began))0 ms: $(figure s data_bytes) bytes held for $(swap_used "$device") in use"
-# The room that was won is there for the next program.
+# The next program can use the RAM that the freed slots gave back.
 heap /dev/vda 240 fill verify
 touch /tmp/go
 wait $!
@@ -30,7 +30,8 @@ echo "swapoff and swapon in the other order"
 swapoff "$device"
 swapoff /dev/vdb
 /usr/bin/swapon -p 100 /dev/vdb
-# Our device has no swap type now, and the other has ours: its frees must not touch this data.
+# Our device is not swap now, and /dev/vdb has taken over its swap type (the kernel's number for a swap area).
+# Slots that are freed on /dev/vdb must not drop the data on our device.
 dd if=/dev/vda of="$device" bs=1M seek=1 count=16 oflag=direct 2>/dev/null
 heap text 200 fill
 sleep 1
@@ -38,7 +39,8 @@ sleep 1
     fail "another device's frees dropped our pages"
 /usr/bin/swapon -p 100 "$device"
 heap text 210 fill churn:4 verify
-# A probe that has learned its swap type cannot tell that this is our device again.
+# Without BTF or symbol addresses, the probe knows our device only by its old swap type, and so cannot
+# recognize the device again.
 if lacks btf || lacks addresses; then
     denseram status s | grep -q 'warning.*probe is off' || fail "status does not tell"
     swapoff /dev/vdb
@@ -80,7 +82,7 @@ no_kills s
 denseram remove s
 echo 1 >/sys/kernel/debug/kprobes/enabled
 
-# It cannot be undone, and closes debugfs.
+# This case is last, because lockdown cannot be undone and blocks access to debugfs.
 echo "lockdown in integrity mode"
 mount -t securityfs none /sys/kernel/security
 echo integrity >/sys/kernel/security/lockdown

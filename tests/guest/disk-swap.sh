@@ -8,7 +8,7 @@ echo "the disk comes second"
 device=$(denseram create s --swap)
 [ "$(area_bytes)" -gt $(($(meminfo MemTotal) * 19 / 10)) ] || fail "swap is small with no cause"
 [ -e /run/systemd/sleep.conf.d/zz-denseram-s.conf ] || fail "systemd may hibernate into it"
-# The first try to cut the area finds no record, and does nothing.
+# Hide the device's record, so that the first attempt to shrink the swap area does nothing.
 mv /run/denseram/s.json /tmp/record
 swapon /dev/vdb
 sleep 2

@@ -1,5 +1,6 @@
 # shellcheck shell=dash
-# A file system on ublk, from old data to a clean fsck; then what `create` refuses.
+# Formats a ublk device that holds old data, uses the file system, and checks it with fsck. Then checks what
+# `create` refuses.
 modprobe -a crc32c_generic ext4
 mkdir -p /mnt /etc
 ln -s /proc/mounts /etc/mtab

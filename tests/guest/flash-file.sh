@@ -1,5 +1,6 @@
 # shellcheck shell=dash
-# Swap spills to a small file on ext4, past its budget and through collection, until all is full.
+# Swap spills to a small backing file on ext4. It passes its write budget and collects garbage, until both RAM
+# and the file are full.
 modprobe -a crc32c_generic ext4
 mkfs.ext4 -q -E nodiscard /dev/vdb 320M >/dev/null
 mkdir -p /mnt

@@ -1,5 +1,6 @@
 # shellcheck shell=dash
-# Swap spills to a slow disk instead of killing, with the worker killed in mid write-back.
+# Swap spills to a slow disk, so that no program is killed. The worker is killed in the middle of a
+# write-back.
 denseram create s --size 1G --swap --backing /dev/vdb --force >/dev/null
 denseram create t --size 1G --backing /dev/vdb --force 2>&1 | grep -q 'in use' || fail "a disk in use was not refused"
 heap random 300 fill verify &

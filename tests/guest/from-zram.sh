@@ -1,10 +1,11 @@
 # shellcheck shell=dash
-# Whoever moves from zram has both for a while. zram's pool grows in reclaim, and can take the last free page.
+# A machine that moves from zram runs zram and denseram together for a while. zram's pool grows during
+# reclaim, and can take the last free page.
 
 modprobe zram
 echo 512M >/sys/block/zram0/disksize
 mkswap /dev/zram0 >/dev/null
-# The default of zram-generator, and ours.
+# 100 is the default priority of both zram-generator and denseram.
 /usr/bin/swapon -p 100 /dev/zram0
 
 echo "a heap is in zram when our swap starts"
@@ -16,7 +17,7 @@ denseram create s --size 640M --swap >/dev/null
 
 echo "both take pages, until a program that never stops is killed"
 for _ in 1 2; do
-    # The victim must be this one, although the first heap is as large.
+    # The OOM killer must choose this heap, although the first heap is just as large.
     killed sh -c 'echo 1000 >/proc/self/oom_score_adj && exec heap random 2000 fill'
 done
 

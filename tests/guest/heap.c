@@ -129,7 +129,7 @@ static void doom(int seconds) {
     if (timer_create(CLOCK_MONOTONIC, &event, &timer) || timer_settime(timer, 0, &when, NULL)) die("timer");
 }
 
-/* Opened at the start, since there may be no memory for that later. */
+/* The file of vm.min_free_kbytes. It is opened at the start, since opening may need memory. */
 static int min_free;
 
 static void run(const char *step, const char *argument) {

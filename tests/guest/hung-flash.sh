@@ -1,6 +1,7 @@
 # shellcheck shell=dash
-# The backing store hangs. Dead slots are still swept and pages recompressed, and it is used again
-# when it returns. It is a denseram device that this one's commands do not know of, and stopped.
+# While the backing store hangs, freed slots are still dropped and pages are still recompressed. The backing
+# store is used again when it recovers. It is played by a second denseram device, in another runtime
+# directory, whose worker the test stops.
 flash=$(DENSERAM_RUNTIME_DIR=/tmp/other denseram create flash --size 64M --algorithm lz4)
 server=$(DENSERAM_RUNTIME_DIR=/tmp/other figure flash worker_pid)
 device=$(denseram create s --size 640M --swap --backing "$flash")

@@ -1,5 +1,6 @@
 # shellcheck shell=dash
-# What every kernel must do, in short: kills on FUSE, swap, dead slots, crashes, a lost socket, an upgrade, a hog and a removal.
+# A short scenario that every kernel must pass: killed workers on FUSE, swap, freed slots, crashes, a lost
+# socket, an upgrade, a program that takes all memory, and a removal.
 disk=$(denseram create f --size 16M --attach fuse)
 scribble "$disk" 7 /tmp/scribbled &
 for _ in 1 2 3 4; do kill_and_wait f worker_pid; done
@@ -21,7 +22,7 @@ echo "measured: Linux $(uname -rm), $(figure s attach), $(nproc) processors, wit
 [ "$(cat "$ZSWAP")" = N ] || fail "zswap is on"
 page_lists_fit
 
-# Whatever waits in a scheduler, the driver must get only a few requests at once.
+# However many requests wait in the I/O scheduler, the driver must get only a few at once.
 mount -t debugfs none /sys/kernel/debug
 depth=$(sed -n 's/^depth=//p' "/sys/kernel/debug/block/${device#/dev/}/hctx0/tags" | head -n 1)
 echo "measured: $(cat "/sys/block/${device#/dev/}/queue/scheduler") over $depth tags"
@@ -40,7 +41,7 @@ eventually test -e /tmp/thinned
 is_swept() { [ $(($(figure s data_bytes) * 100)) -le $(($(swap_used "$device") * 115)) ]; }
 eventually is_swept
 echo "measured: $(figure s data_bytes) bytes held for $(swap_used "$device") in use"
-# A swept page fails. Reading any other would be no harm.
+# Reading the page of a freed slot must fail. Reading the other pages does no harm.
 dd if="$device" of=/dev/null bs=1M count=200 iflag=direct 2>/dev/null && fail "swept pages can be read"
 touch /tmp/go
 wait $!

@@ -1,10 +1,12 @@
 # shellcheck shell=dash
-# Swap outlives the death of all its processes until the next verb, and that of keeper and worker by itself.
+# If all processes of a swap device die, the next denseram command recovers the device. If only the keeper and
+# the worker die, the device recovers by itself.
 mount_cgroups
 denseram create s --size 640M --swap --backing /dev/vdb --backing-size 32M --algorithm lz4 >/dev/null
 
 echo "all of them"
-# Only this heap is swapped out, since the verb must be able to run.
+# Only this heap is swapped out, because the command that recovers the device must be able to run without
+# swap.
 mkdir "$CGROUPS"/small
 echo 16M >"$CGROUPS"/small/memory.max
 inside small heap text 40 fill say:/tmp/small await:/tmp/go verify >/dev/null &

@@ -1,19 +1,20 @@
 # shellcheck shell=dash
-# What the guest's scripts share. /dev/vda is the mixed image, /dev/vdb the flash disk if any.
+# Functions for all scripts that run in the guest. /dev/vda is the mixed image, and /dev/vdb is the flash
+# disk, if there is one.
 set -eu
 modprobe -q virtio_pci || true
 modprobe virtio_blk
 
-# WITHOUT names what to take from the kernel, as boards lack it: any of ublk, btf and addresses.
+# WITHOUT lists kernel features to hide, because many boards lack them: any of ublk, btf and addresses.
 lacks() { case ${WITHOUT:-} in *"$1"*) ;; *) false ;; esac; }
 if lacks ublk; then find /lib/modules -name 'ublk_drv.ko' -exec rm {} +; fi
 if lacks btf; then mount -t tmpfs none /sys/kernel/btf; fi
 if lacks addresses; then sysctl -qw kernel.kptr_restrict=2; fi
 
-# The kernel boots on without a CMA area that it could not place.
+# If the kernel cannot place the CMA area, it boots without one, and the test would prove nothing.
 if grep -q ' cma=' /proc/cmdline && ! grep -q '^CmaTotal: *[1-9]' /proc/meminfo; then echo "FAILED: there is no CMA" && exit 1; fi
 
-# linux_before MAJOR MINOR
+# linux_before MAJOR MINOR: succeeds if the kernel is older than that version.
 linux_before() { uname -r | awk -F. -v major="$1" -v minor="$2" '{ exit !($1 < major || ($1 == major && $2 < minor)) }'; }
 
 # The route that `create` must take, and the name of its serving threads.
@@ -27,7 +28,8 @@ fi
 
 fail() { echo "FAILED: $*" && exit 1; }
 
-# A failure may never come again, so each shows the kernel's log: enough for an OOM report and what led to it.
+# A failure may not be repeatable, so print the devices' logs and enough of the kernel's log for an OOM
+# report.
 trap '[ $? = 0 ] || { cat /run/denseram/*.log 2>/dev/null || true; dmesg | grep -v "^\[ *[0-4]\." | tail -n 150; }' EXIT
 
 # figure NAME FIELD: one top-level value of `status --json`. It fails if there is none.
@@ -39,20 +41,21 @@ thread_stat() {
     for thread; do grep -h "($thread)" /proc/"$process"/task/*/stat || fail "there is no thread $thread" >&2; done
 }
 
-# How many processes all devices have.
+# Prints the number of processes that belong to denseram devices.
 daemons() { grep -las '^@dense' /proc/[0-9]*/cmdline | wc -l; }
 
 # meminfo FIELD...: their sum in bytes.
 meminfo() { awk -v fields=" $* " 'index(fields, " " substr($1, 1, length($1) - 1) " ") { sum += $2 } END { printf "%.0f\n", sum * 1024 }' /proc/meminfo; }
 
-# The RAM that devices cost is a rise in this.
+# The kernel's count of RAM in use, in bytes. A device's cost is the rise in this count.
 kernel_bytes() { meminfo AnonPages Shmem PageTables; }
 
 swap_used() { awk -v device="$1" '$1 == device { printf "%.0f\n", $4 * 1024 }' /proc/swaps; }
 
 centiseconds() { tr -d . </proc/uptime | cut -d' ' -f1 | sed 's/^0*//'; }
 
-# eventually COMMAND...: the deadline is there to end a hang, not to measure anything.
+# eventually COMMAND...: repeats the command until it succeeds. The deadline only ends a hang, and is no test
+# of speed.
 eventually() {
     for _ in $(seq 600); do
         if "$@"; then return; fi
@@ -61,7 +64,7 @@ eventually() {
     fail "it never happened that: $*"
 }
 
-# killed COMMAND...: it must end by SIGKILL.
+# killed COMMAND...: runs the command, which must end by SIGKILL.
 killed() {
     began=$(centiseconds) status=0
     "$@" || status=$?
@@ -71,20 +74,20 @@ killed() {
 
 replaced() { successor=$(figure "$1" "$2") && [ "$successor" != "$3" ]; }
 
-# kill_and_wait NAME worker_pid|keeper_pid
+# kill_and_wait NAME worker_pid|keeper_pid: kills that process, and waits for its replacement.
 kill_and_wait() {
     pid=$(figure "$1" "$2")
     kill -9 "$pid"
     eventually replaced "$1" "$2" "$pid"
 }
 
-# named PATTERN: the ids of the processes whose name has it, as pgrep would find them.
+# named PATTERN: prints the ids of the processes whose name matches, as pgrep would.
 named() { grep -ls "$1" /proc/[0-9]*/comm | cut -d/ -f3; }
 
 # As `pkill -9 PATTERN`.
 kill_named() { named "$1" | xargs kill -9 2>/dev/null || true; }
 
-# processes_of NAME: the ids of its keeper, worker and standby, and of any supplier.
+# processes_of NAME: prints the ids of the device's keeper, worker and standby, and of any supplier.
 processes_of() {
     figure "$1" keeper_pid
     figure "$1" worker_pid
@@ -92,7 +95,7 @@ processes_of() {
     named dense-supplier
 }
 
-# kill_together PID...: they are stopped first, so that none replaces another.
+# kill_together PID...: stops the processes and then kills them, so that none can replace another.
 kill_together() {
     kill -STOP "$@"
     kill -9 "$@"
@@ -109,7 +112,8 @@ kill_both() {
     eventually is_whole "$1"
     keeper=$(figure "$1" keeper_pid)
     pid=$(figure "$1" worker_pid)
-    # This program is locked in RAM, since nothing else may be able to run between the signals.
+    # `heap` sends the signals, because it is locked in RAM. Another program might be unable to run between
+    # two signals.
     heap text 1 lock "stop:$keeper" "stop:$pid" "kill:$keeper" "kill:$pid" >/dev/null
     eventually replaced "$1" worker_pid "$pid"
 }
@@ -152,8 +156,8 @@ no_kills() {
     ! dmesg | grep -E 'Out of memory|Write-error on swap' || fail "memory ran out"
 }
 
-# Each processor has a list of free pages for each zone. The kernel's minimum is four batches.
-# Together they must fit in half of the pages that only real-time threads get.
+# Each processor has a list of free pages for each zone, which the kernel lets hold at least four batches. All
+# lists together must fit in half of the pages that only real-time threads may use.
 page_lists_fit() {
     # From Linux 6.7 a list takes on a new bound only when it is next used.
     for processor in $(seq "$(nproc)"); do taskset -c $((processor - 1)) /bin/true; done
@@ -182,7 +186,7 @@ ZSWAP=/sys/module/zswap/parameters/enabled
 CGROUPS=/sys/fs/cgroup
 mount_cgroups() { mount -t cgroup2 none $CGROUPS; echo +memory >$CGROUPS/cgroup.subtree_control; }
 
-# inside CGROUP COMMAND...: runs it there, as the same process.
+# inside CGROUP COMMAND...: runs the command in that cgroup.
 inside() {
     mkdir -p "$CGROUPS/$1"
     # shellcheck disable=SC2016
@@ -206,7 +210,7 @@ end_loads() {
     for load in $loads; do wait "$load" || fail "a load ended with status $?; $(denseram status)"; done
 }
 
-# says WORDS COMMAND...: it must fail with these words.
+# says WORDS COMMAND...: runs the command, which must fail and print WORDS.
 says() {
     words=$1 && shift
     said=$("$@" 2>&1) && fail "$* succeeded"

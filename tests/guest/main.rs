@@ -34,8 +34,8 @@ const BOTH_ROUTES: [&str; 2] = ["WITHOUT=ublk", "WITHOUT=-"];
 
 const TWO_FLASHES: [&str; 4] = ["--flash", "fast", "--flash", "fast"];
 
-/// About the least RAM at which the processors' lists of free pages have their full size. Huge pages
-/// would raise the watermarks far above them.
+/// 768 MiB is about the least RAM at which the per-processor lists of free pages reach their full size. Huge
+/// pages are off, because they would raise the watermarks far above the size of those lists.
 const LARGE_PAGE_LISTS: [&str; 4] = [
     "--memory",
     "768",
@@ -43,7 +43,8 @@ const LARGE_PAGE_LISTS: [&str; 4] = [
     "transparent_hugepage=never",
 ];
 
-/// Three zones, of which the highest has most of the RAM. Bounce buffers would take 64 MiB.
+/// Three memory zones, of which the highest has most of the RAM. The IOMMU is off, because its bounce buffers
+/// would take 64 MiB.
 const THREE_ZONES: [&str; 8] = [
     "--memory",
     "384",
@@ -87,7 +88,8 @@ fn run_on_both_routes(script: &str, processors: &str, options: &[&str]) {
     }
 }
 
-/// Emulation is slow, so most scripts run on the other number of processors only with `--ignored`.
+/// Defines two tests for each script: on one processor and on two. Emulation is slow, so at least one of the
+/// two is ignored unless `tools/test --all` runs it.
 macro_rules! in_the_guest {
     ($($name:ident: $script:literal $options:expr, $(#[$one:meta])? 1, $(#[$two:meta])? 2;)*) => {$(
         mod $name {
@@ -183,7 +185,7 @@ fn faults_beside_a_drained_zone() {
     run_on_both_routes("zones", "2", &options.concat());
 }
 
-/// `tools/tests/kernels` runs the same script on many more.
+/// `tools/tests/kernels` runs the same script on many more kernels.
 #[test]
 fn a_kernel_that_is_too_old_for_ublk() {
     run("kernels", "1", &["--kernel", "6.1"]);
@@ -214,7 +216,8 @@ fn much_cma_on_the_newest_kernel() {
     run_on_both_routes("cma-upgrade", "2", &[kernel, TWO_FLASHES].concat());
 }
 
-/// Large pages make each of the kernel's allocations take the most.
+/// Runs with pages of 16 KiB, where each of the kernel's allocations takes the most memory. The name of a
+/// test that calls this must contain `on_arm64`, so that `tools/test --all` can leave the test out.
 fn run_on_arm64(script: &str, processors: &str, without: &str) {
     let program = "target/aarch64-unknown-linux-gnu/release/denseram";
     assert!(

@@ -1,7 +1,7 @@
 # shellcheck shell=dash
-# The memory plan in `status --json` against what the kernel counts.
+# Compares the memory plan in `status --json` with the RAM that the kernel counts.
 
-# planned NAME LINE...: the sum of those lines.
+# planned NAME LINE...: prints the sum of those lines of the device's memory plan, in bytes.
 planned() {
     denseram status "$1" --json | sed -n '/"memory_plan": {/,/}/p' >/tmp/plan
     shift
@@ -10,7 +10,7 @@ planned() {
 }
 LINES="tables reserve ballast buffers codec_contexts stacks heap"
 
-# agree WHAT PLANNED COUNTED: to within a tenth.
+# agree WHAT PLANNED COUNTED: fails unless the two numbers of bytes are within 10% of each other.
 agree() {
     echo "measured: $1: $(($2 >> 10)) KiB planned, $(($3 >> 10)) KiB counted"
     [ $(($2 * 10)) -gt $(($3 * 9)) ] && [ $(($2 * 10)) -lt $(($3 * 11)) ] || fail "the plan is wrong"
@@ -23,7 +23,7 @@ for flags in "--size 448M" "--size 448M --attach nbd-device" "--size 16G --limit
     sleep 1
     # shellcheck disable=SC2086
     all=$(planned s $LINES)
-    # The probe's two bits a slot are the kernel's own memory, which that count leaves out.
+    # The probe takes two bits of kernel memory for each slot, which kernel_bytes does not count.
     agree "swap with $flags" "$all" $(($(kernel_bytes) - before + $(figure s size_bytes) / 4096 / 4))
     agree "its memory_bytes" "$all" "$(figure s memory_bytes)"
     denseram remove s
@@ -36,8 +36,8 @@ mapped=$(awk '/^Rss(File|Shmem)/ { sum += $2 } END { print sum * 1024 }' "/proc/
 agree "program text" "$text" $((mapped - segments))
 denseram remove s
 
-# The next worker needs no more than this one, whatever has been set meanwhile; and the ballast follows
-# the page tables that it will need.
+# A restarted worker must need no more memory than the first, whatever settings have changed. The ballast must
+# grow with the page tables that the restarted worker will need.
 anonymous() { awk '/^RssAnon/ { print $2 }' "/proc/$(figure s "$1")/status"; }
 denseram create s --swap --size 448M >/dev/null
 worker=$(anonymous worker_pid)
@@ -53,7 +53,7 @@ heap /dev/vda 300 fill
 denseram remove s
 dmesg -c >/dev/null
 
-# A disk takes memory only as it works, so its lines are allowances.
+# A disk allocates memory only while it is busy, so the lines of its plan are upper bounds.
 for attach in ublk nbd-device fuse; do
     before=$(kernel_bytes)
     disk=$(denseram create d --size 64M --attach $attach)

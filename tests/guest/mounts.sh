@@ -30,7 +30,7 @@ echo "a sync that waits for a dead device goes on at the next verb"
 mount -t ext4 /dev/vdb /disk
 mkdir /disk/kept
 keep() { denseram create k --size 64M --mount /disk/kept --persist >/dev/null; }
-# Kills all its processes while a sync and a write wait for them.
+# Kills all of the device's processes while a sync and a write wait for the device.
 kill_in_sync() {
     echo "$1" >/disk/kept/file
     pids=$(processes_of k)

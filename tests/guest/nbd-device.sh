@@ -1,6 +1,6 @@
 # shellcheck shell=dash
-# What is particular to the kernel's NBD driver: it must never time out, get a new socket for one that it
-# gave up, take a request of any length, and be left as it was found.
+# Tests for the kernel's NBD driver. The driver must never time out, and must get a new socket if it drops
+# one. Requests of any length must work, and removal must restore the driver's device.
 modprobe -a crc32c_generic ext4
 mkdir -p /mnt /etc
 ln -s /proc/mounts /etc/mtab
@@ -58,7 +58,7 @@ worker=$(figure s worker_pid)
 echo 0 >/proc/sys/kernel/hung_task_timeout_secs
 heap text 230 fill say:/tmp/full until:/tmp/stop verify &
 heap=$!
-# It is locked in RAM, since nothing else can run meanwhile.
+# This `heap` sends the signals. It is locked in RAM, because no other program can run meanwhile.
 heap text 1 await:/tmp/full lock pause:1000 "stop:$worker" "pause:${STOP}000" "resume:$worker" say:/tmp/stop
 wait $heap
 dmesg | grep -q 'Possible stuck request' || fail "no request waited for as long as the driver's timeout"

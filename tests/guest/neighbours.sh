@@ -1,5 +1,6 @@
 # shellcheck shell=dash
-# An idle device looks idle, and swap goes on beside real-time programs or without their rights.
+# An idle device uses no CPU and shows no iowait. Swap continues beside real-time programs, and also without
+# the right to real-time scheduling.
 disk=$(denseram create d --size 64M)
 denseram create s --size 640M --swap --algorithm lz4 >/dev/null
 dd if=/dev/vda of="$disk" bs=1M count=2 oflag=direct 2>/dev/null
@@ -19,7 +20,8 @@ is_real_time || fail "the serving threads are not real-time"
 heap text 230 fill say:/tmp/full await:/tmp/go pause:500 check:300 say:/tmp/checked verify &
 heap=$!
 eventually test -e /tmp/full
-# They end only once the heap has read its pages back, so swap that they stop hangs the test.
+# These real-time programs spin until the heap has read its pages back. If they keep swap from running, the
+# test hangs.
 for _ in $(seq "$(nproc)"); do heap text 1 await:/tmp/go spin:/tmp/checked >/dev/null & done
 sleep 1
 touch /tmp/go

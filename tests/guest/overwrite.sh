@@ -1,11 +1,13 @@
 # shellcheck shell=dash
-# Zeros that take no RAM are overwritten with random bytes, far past the limit and until the machine is out.
+# Zeros, which take no RAM, are overwritten with random bytes, far past the limit and until the machine runs
+# out of memory.
 modprobe -a crc32c_generic ext4
 mkdir -p /mnt /etc
 dmesg -n 1
 device=$(denseram create d --size 512M --limit 32M --mount /mnt)
 dd if=/dev/zero of=/mnt/file bs=1M count=260 conv=fsync 2>/dev/null
-# Unlike dd, this program has memory that its death frees, so the rest of the test can run.
+# Give the OOM killer a victim. Killing this heap frees enough memory for the rest of the test, and killing dd
+# would not.
 heap text 24 fill lock say:/tmp/full await:/tmp/never >/dev/null &
 echo 500 >/proc/$!/oom_score_adj
 echo -1000 >/proc/self/oom_score_adj

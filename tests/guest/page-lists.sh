@@ -1,7 +1,7 @@
 # shellcheck shell=dash
 # Heaps that fit are not killed, although each processor keeps up to 1 MiB of the last free pages for itself.
 denseram create s --size 2G --swap >/dev/null
-# With the rest locked away, little work is enough to fill RAM.
+# Lock most of RAM, so that small heaps are enough to fill the rest.
 heap random 490 fill lock say:/tmp/locked await:/tmp/done >/dev/null &
 locked=$!
 eventually test -e /tmp/locked

@@ -13,7 +13,7 @@ describe() {
 }
 echo "found $(describe)"
 
-# With SEED, the places differ from boot to boot.
+# The offset depends on SEED, so each boot copies different data.
 copy() { dd if=/dev/vda skip=$((SEED % 9973 * 97 + $2)) count="$2" of="$1" conv=notrunc seek="${3:-0}" 2>/dev/null; }
 mkdir -p "directory$((SEED % 3))/inner"
 for number in 1 2 3; do
@@ -29,5 +29,5 @@ chown "$((SEED % 5))" log2
 echo "made $(describe)"
 
 if strace -o /dev/null -e "inject=$CALL:signal=KILL:when=$WHEN" denseram sync k; then echo synced; fi
-# This commits ext4's journal, with whatever the sync has put there.
+# Syncing another file commits ext4's journal, including any changes that the interrupted sync made.
 if [ $((SEED % 2)) = 0 ]; then echo "$SEED" >/disk/other && sync /disk/other; fi

@@ -1,9 +1,9 @@
 # shellcheck shell=dash
-# A program that takes more than there is gets killed, and nothing else suffers.
+# A program that takes more memory than RAM and swap can hold is killed, and nothing else is harmed.
 denseram create s --size 1280M --swap >/dev/null
 worker=$(figure s worker_pid)
 killed heap random 2000 fill
-# This one lives until all of RAM has been recompressed.
+# This heap compresses well, so it is killed only after all pages have been recompressed.
 [ -z "${SLOW:-}" ] || killed heap text 8000 fill
 [ "$(figure s worker_pid)" = "$worker" ] || fail "the worker did not survive"
 echo "measured: denseram started $(figure s oom_kills) kills"
@@ -27,12 +27,13 @@ denseram remove s
 clean_kernel_log
 dmesg -c >/dev/null
 
-# With the policy off, and on a device that is not swap, refusals kill nothing.
+# A refused write kills no program with --no-oom-kill, or on a device that is not swap.
 denseram create s --size 1280M --swap --limit 32M --no-oom-kill >/dev/null
 disk=$(denseram create d --size 256M --limit 10M)
 dd if=/dev/urandom of="$disk" bs=1M count=16 oflag=direct 2>/dev/null && fail "a write passed the limit"
-# The hog stalls the machine until its own timer kills it. A program in reclaim ends only once it
-# gets a page, which can take minutes there, so one that sleeps gives its memory back just after.
+# The large heap stalls the machine until its own timer kills it. A program that is in reclaim exits only once
+# it gets a page, which can take minutes here. So a small, sleeping heap is killed 3 seconds later, to free
+# some pages.
 heap random 16 doom:15 fill say:/tmp/asleep await:/tmp/never >/dev/null &
 eventually test -e /tmp/asleep
 killed heap random 2000 doom:12 fill

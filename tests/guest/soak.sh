@@ -18,8 +18,9 @@ echo "soak: $(uname -rm), $ROUTE, $flags, zswap at first $zswap_at_first, MGLRU 
 mount_cgroups
 # shellcheck disable=SC2086
 inside creator denseram create s --size 640M --swap $flags >/dev/null
-# Its data needs most of its backing store, so it is always collecting, and soon past its budget.
-# The margin below a limit is larger with large pages.
+# The disk's data fills most of its backing store, so the disk always collects garbage and soon passes its
+# write budget. With pages larger than 4 KiB, a device keeps a larger margin below its limit, so the limit is
+# higher.
 grep -q '^KernelPageSize: *4 kB' /proc/self/smaps && limit=11M || limit=13M
 disk=$(inside creator denseram create d --size 64M --limit "$limit" --backing /dev/vdc --backing-size 8M --write-budget 2M)
 
@@ -55,7 +56,8 @@ for _ in $(seq 10); do
             kill_worker_of "$keeper"
             ;;
         starved)
-            # A new program takes every page that is freed. Only flash has room for all of it.
+            # A new heap takes every page that is freed. The heap is larger with a backing store, since only
+            # flash has room for 60 MiB.
             keeper=$(figure s keeper_pid)
             [ "$backing" ] && greed=60 || greed=15
             heap random "$greed" fill >/dev/null &
@@ -65,7 +67,7 @@ for _ in $(seq 10); do
             ;;
         upgrade) inside creator denseram upgrade "$name" ;;
         algorithm) pick auto lz4 zstd:2 && denseram set "$name" --algorithm "$picked" ;;
-        # The job goes on after its client is gone, and so meets the next faults.
+        # The device continues the job after the command has been killed, so the next faults hit the job too.
         compact) timeout 1 denseram compact "$name" >/dev/null 2>&1 || true ;;
         writeback) timeout 1 denseram writeback "$name" --all >/dev/null 2>&1 || true ;;
         freeze) freeze_once || true ;;
@@ -76,7 +78,7 @@ for _ in $(seq 10); do
             wait $! 2>/dev/null || true
             ;;
         cgroup-freeze)
-            # The devices go on while their creator, and a program that swaps, stand still.
+            # The devices must keep serving while their creator's cgroup and a swapping program are frozen.
             for group in creator guest; do echo 1 >"$CGROUPS/$group"/cgroup.freeze; done
             kill_and_wait "$name" worker_pid
             freeze_once || true

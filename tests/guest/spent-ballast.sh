@@ -1,13 +1,14 @@
 # shellcheck shell=dash
-# A restart that finds far less memory than the ballast can make up for costs a program, not the machine.
+# The worker restarts with far less free memory than the ballast can make up for. A program must be killed,
+# and the machine must continue.
 denseram create s --size 640M --swap --algorithm lz4 >/dev/null
 min_free=$(sysctl -n vm.min_free_kbytes)
 heap text 20 fill say:/tmp/small await:/tmp/go verify >/dev/null &
 small=$!
 eventually test -e /tmp/small
 
-# "late" takes the last pages after the keeper has found enough, while it waits for the NBD driver. It is
-# then stopped, as it would be in a fork that gets no page.
+# The fault "late" takes the last free pages after the keeper has found enough memory, while the keeper waits
+# for the NBD driver. The keeper is stopped meanwhile, as it would be in a fork that gets no page.
 for fault in kill cut late; do
     [ "$ROUTE" != ublk ] || [ $fault = kill ] || continue
     rm -f /tmp/full
@@ -20,7 +21,7 @@ for fault in kill cut late; do
         cut) steps="min-free:40000 cut:$worker:$socket" ;;
         late) steps="cut:$worker:$socket pause:900 stop:$keeper min-free:40000 outlive:$large resume:$keeper" ;;
     esac
-    # It is locked in RAM, since nothing else can run meanwhile.
+    # This `heap` sends the signals. It is locked in RAM, because no other program can run meanwhile.
     # shellcheck disable=SC2086
     heap text 1 await:/tmp/full lock pause:500 $steps >/dev/null
     killed wait $large >/dev/null

@@ -4,7 +4,7 @@ denseram create s --size 1G --swap --backing /dev/vdb --force --algorithm lz4 >/
 keeper=$(figure s keeper_pid)
 mkfifo /tmp/silence
 heap random 220 fill verify &
-# Only built-in commands: starting a program would wait for memory.
+# Use only the shell's built-in commands here, because starting a program would wait for memory.
 while kill -0 $! 2>/dev/null; do
     # shellcheck disable=SC2169,SC3045
     read -r -t 3 _ <>/tmp/silence || true

@@ -1,11 +1,11 @@
 # shellcheck shell=dash
-# The freezer stops the worker along with the programs that wait for it. Each cycle must resume,
-# or give up cleanly.
+# A suspend freezes the worker along with the programs that wait for the worker. Each attempt to suspend must
+# either resume or give up cleanly.
 denseram create s --size 640M --swap --algorithm lz4 >/dev/null
 heap text 240 fill say:/tmp/full until:/tmp/stop verify &
 eventually test -e /tmp/full
 resumed=0 cycles=0
-# Most attempts give up under this load, so there may have to be more.
+# Most attempts to suspend give up under this load, so more attempts may be needed.
 while [ "$cycles" -lt 20 ] || { [ "$resumed" = 0 ] && [ "$cycles" -lt 100 ]; }; do
     cycles=$((cycles + 1))
     if freeze_once; then resumed=$((resumed + 1)); fi

@@ -1,8 +1,9 @@
 # shellcheck shell=dash
-# A swap device carries a heap larger than RAM, accounts for its memory, sleeps, and goes.
+# A swap device holds a heap that is larger than RAM, reports its memory correctly, sleeps when idle, and is
+# removed cleanly.
 before=$(kernel_bytes)
-# The device must follow a min watermark that is lowered after its start: to the kernel's own,
-# or to the 1 MiB for each processor that the lists of free pages need.
+# The device must adapt if vm.min_free_kbytes is lowered after its start. The lowest value is the kernel's
+# default, or the 1 MiB per processor that the lists of free pages need.
 min_free=$(sysctl -n vm.min_free_kbytes) for_lists=$((1024 * $(nproc)))
 [ "$ROUTE" != ublk ] || sysctl -qw vm.min_free_kbytes=16384
 device=$(denseram create s --size 448M --swap --priority 7)
@@ -20,7 +21,8 @@ claimed=$(figure s memory_bytes) counted=$(($(kernel_bytes) - before))
     fail "status says $claimed bytes, the kernel $counted"
 [ "$(daemons)" = 4 ] || fail "there is not one each of keeper, worker, standby and supplier"
 
-# Neither page faults on the I/O threads nor a change of the address space may come of serving.
+# Serving requests must cause no page faults on the I/O threads, and must not change the worker's memory
+# mappings.
 faults() { thread_stat "$worker" "$SERVER" blocking-io >/tmp/stat && awk '{ sum += $10 + $12 } END { print sum }' /tmp/stat; }
 mappings() { md5sum <"/proc/$worker/maps"; }
 heap text 200 fill

@@ -1,5 +1,6 @@
 # shellcheck shell=dash
-# A directory that an earlier release keeps is synced by this one, changes from before the upgrade included.
+# An earlier release keeps a directory, and is upgraded. The new release must also sync the changes from
+# before the upgrade.
 modprobe -q crc32c_generic || true
 modprobe ext4
 mkdir -p /disk /under /etc

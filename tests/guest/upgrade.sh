@@ -1,6 +1,6 @@
 # shellcheck shell=dash
-# Swap that an earlier release made, and has filled in every tier, is upgraded under load. `released` is
-# that release's program.
+# An earlier release creates swap and fills every tier, and is then upgraded under load. `released` is the
+# earlier release's program.
 serves() { [ "$(readlink "/proc/$(figure s worker_pid)/exe")" = "/usr/bin/$1" ] || fail "$1 does not serve"; }
 
 export TERM=dumb
@@ -19,13 +19,13 @@ released compact s >/dev/null
 touch /tmp/go
 old_format=$(denseram status s --json | sed -n 's/^  "format": \([0-9]*\).*/\1/p')
 
-# The new keeper inherits this limit. It starts within it, and its worker cannot.
+# The new keeper inherits this limit on its data segment. The limit lets the keeper start, but not its worker.
 prlimit --pid "$(figure s worker_pid)" --data=1400000
 says "the old one goes on" denseram upgrade s
 dmesg | grep -q 'cannot start a worker' || fail "the upgrade did not get as far as a worker"
 serves released
 sleep 3
-# Only a store that is still of its own format lets the old program attach again.
+# The old program can attach again only if the failed upgrade left the store in the old format.
 released upgrade s
 
 denseram upgrade s

@@ -2,7 +2,7 @@
 # A heap that fits is not killed, although reclaim can free nothing in the machine's largest zone.
 # With FAULTS=yes, restarts, an upgrade and a hog follow in that state.
 denseram create s --size 448M --swap >/dev/null
-# normal FIELD: of the highest zone, in MiB.
+# normal FIELD: prints that field of /proc/zoneinfo for the highest zone, Normal, in MiB.
 normal() { awk -v field="$1" '$3 == "zone" { zone = $4 } zone == "Normal" && $(NF - 1) == field { print int($NF / 256); exit }' /proc/zoneinfo; }
 [ "$(normal managed)" -gt $(($(meminfo MemTotal) >> 21)) ] || fail "the highest zone has only $(normal managed) MiB"
 # The kernel gives out the highest zone first.

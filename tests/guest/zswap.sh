@@ -1,7 +1,9 @@
 # shellcheck shell=dash
-# A pool of zswap that starts takes the kernel's last free pages, which the reserve and the NBD driver need.
+# When zswap is turned on, its pool takes the kernel's last free pages, which the reserve and the NBD driver
+# need.
 
-# two_heaps STEP...: the first is incompressible, so zswap passes it on while its pool grows from the second.
+# two_heaps STEP...: runs two heaps. The first is incompressible, so zswap passes its pages on to denseram.
+# The second makes zswap's pool grow.
 two_heaps() {
     rm -f /tmp/full /tmp/go
     heap random 30 fill say:/tmp/full await:/tmp/go verify >/dev/null &

@@ -52,7 +52,7 @@ impl Outcome {
     }
 }
 
-/// `arguments` are split at spaces.
+/// A command that runs in `directory`. `arguments` is split at spaces.
 pub fn command(program: impl AsRef<Path>, directory: &Path, arguments: &str) -> Command {
     let mut command = Command::new(program.as_ref());
     command
@@ -76,7 +76,7 @@ pub fn report(input: impl AsRef<[u8]>, format: &str) -> Outcome {
     run(command(PROGRAM, Path::new("/"), &arguments), input)
 }
 
-/// Beside the build, because `/tmp` may be RAM.
+/// A scratch directory on a disk. It is under `target/`, because `/tmp` may be in RAM.
 pub fn disk_directory() -> TempDir {
     TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }

@@ -24,7 +24,7 @@ pub fn tool(program: &str, arguments: &[&str]) -> String {
     succeed(Command::new(program).args(arguments))
 }
 
-/// Runs Python with `h` connected to the device.
+/// Runs a Python script in which `h` is a libnbd handle that is connected to the device.
 #[track_caller]
 pub fn libnbd(device: &Device, script: &str) -> String {
     tool(PYTHON, &["-m", "nbd", "-u", &device.address, "-c", script])
@@ -40,7 +40,7 @@ pub fn assert_holds(device: &Device, image: &str) {
     );
 }
 
-/// Copies `data` to the start of an export, and returns a file that holds the same.
+/// Copies `data` to the start of an export, and returns the path of a file with the same data.
 #[track_caller]
 pub fn fill(device: &Device, data: &[u8]) -> String {
     let file = device.sandbox.path(&format!("{}.data", device.name));
@@ -49,7 +49,7 @@ pub fn fill(device: &Device, data: &[u8]) -> String {
     file
 }
 
-/// A log, whose pages all differ and compress well.
+/// Text made of random words. Its pages all differ, and compress well.
 pub fn text(bytes: u64) -> Vec<u8> {
     let mut random = fastrand::Rng::with_seed(bytes);
     let mut word = || (0..12).map(|_| random.lowercase()).collect::<String>();
@@ -62,7 +62,8 @@ pub fn text(bytes: u64) -> Vec<u8> {
     data
 }
 
-/// Python that leaves in `words` the header of the region `sys.argv[1]`, or prints why not.
+/// Python code that attaches the region whose id is `sys.argv[1]`, and maps its header as the array `words`.
+/// On failure it prints the errno's name and exits.
 pub const ATTACH: &str = "
 import ctypes, errno, sys
 libc = ctypes.CDLL(None, use_errno=True)

@@ -5,7 +5,7 @@ use std::fs;
 use super::sandbox::{Device, Sandbox};
 
 impl Sandbox {
-    /// A device that was created in some other way.
+    /// Looks up a device that `Sandbox::create` did not create.
     #[track_caller]
     pub fn device(&self, name: &str) -> Device<'_> {
         let address = self.run(&["list", name, "--noheadings", "--raw", "--output", "DEVICE"]);
@@ -29,7 +29,8 @@ impl Device<'_> {
         self.status()["warnings"].to_string().contains(words)
     }
 
-    /// The device's RAM as the kernel counts it for its processes, which other tests do not move.
+    /// The bytes of RAM that the kernel counts for the device's region and processes. Other tests do not
+    /// affect this count.
     pub fn kernel_bytes(&self) -> u64 {
         let figure = |pid, file, name: &str| {
             let text = fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap();

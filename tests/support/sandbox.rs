@@ -11,12 +11,15 @@ use tempfile::TempDir;
 use super::program::{PROGRAM, succeed};
 
 pub const MIB: u64 = 1 << 20;
-/// Waits for a condition. The deadline is there to end a hang, not to measure anything.
+/// Waits for a condition. The deadline of 60 seconds only ends a hang, and is no test of speed.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(60);
     while !holds() {
-        assert!(Instant::now() < deadline, "it never happened that {what}");
+        assert!(
+            Instant::now() < deadline,
+            "timed out after 60 s, waiting until {what}"
+        );
         std::thread::sleep(Duration::from_millis(20));
     }
 }
@@ -41,7 +44,7 @@ pub fn fail(command: &mut Command, status: i32, words: &str) {
     );
 }
 
-/// A scratch directory with a runtime directory of its own. Its devices end with it.
+/// A scratch directory that has its own runtime directory. Dropping the sandbox removes its devices.
 pub struct Sandbox(TempDir);
 
 impl Sandbox {
@@ -55,12 +58,12 @@ impl Sandbox {
         self.0.path().join(name).display().to_string()
     }
 
-    /// `denseram`, with these arguments.
+    /// A command that runs `denseram` in the sandbox.
     pub fn command(&self, arguments: &[&str]) -> Command {
         self.program(PROGRAM, arguments)
     }
 
-    /// Any program, in the sandbox and with its runtime directory.
+    /// A command that runs any program in the sandbox, with the sandbox's runtime directory.
     pub fn program(&self, program: &str, arguments: &[&str]) -> Command {
         let mut command = Command::new(program);
         command
@@ -153,7 +156,7 @@ impl Device<'_> {
         self.sandbox.run(&[&[verb, &self.name], arguments].concat())
     }
 
-    /// The System V id of its region.
+    /// The id of the device's System V shared memory segment.
     pub fn region(&self) -> String {
         let record =
             fs::read_to_string(self.sandbox.path(&format!("run/{}.json", self.name))).unwrap();
@@ -177,17 +180,17 @@ impl Device<'_> {
         }
     }
 
-    /// Kills every process that it has, and waits for their end.
+    /// Kills all of the device's processes, and waits until they have exited.
     pub fn kill_all(&self) {
         self.kill_together(&["keeper_pid", "worker_pid", "standby_pid"]);
-        // They hold this lock to their very end.
+        // The processes hold this lock until they have exited.
         let lock = self.sandbox.path(&format!("run/{}.lock", self.name));
         fs::File::open(lock).unwrap().lock().unwrap();
     }
 }
 
-/// Fails if a device called `name` has left a file, a process, a mount or a loop device.
-/// Loop devices are the machine's, so no other test may use that name.
+/// Fails if the device `name` has left a file, a process, a mount or a loop device behind. All tests see the
+/// same loop devices, so no other test may use this name.
 #[track_caller]
 pub fn assert_nothing_is_left(sandbox: &Sandbox, name: &str) {
     assert_eq!(sandbox.leftovers(), [""; 0]);

@@ -9,7 +9,8 @@ use serde_json::Value;
 use super::program::PROGRAM;
 use super::sandbox::Sandbox;
 
-/// A sandbox with a configuration and an fstab. `DIR/` in a text stands for its directory.
+/// A sandbox with a configuration file and an fstab. In text that is written to a file, `DIR/` stands for the
+/// sandbox's directory.
 pub struct Site(Sandbox);
 
 pub struct Outcome {

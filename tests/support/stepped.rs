@@ -7,7 +7,7 @@ use std::process::{Child, Stdio};
 use super::bench::{Outcome, command};
 use super::program::PROGRAM;
 
-/// A benchmark that waits before each phase, so that a test can look and meddle in between.
+/// A benchmark that waits before each phase, so that a test can inspect or change its files between phases.
 pub struct Stepped {
     pub child: Child,
     pub scratch: PathBuf,

@@ -161,7 +161,7 @@ fn promtool_accepts_the_metrics_as_root() {
 }
 
 #[test]
-fn top_draws_in_a_terminal_and_gives_it_back_as_root() {
+fn top_draws_in_a_terminal_and_restores_the_screen_as_root() {
     require_root_fuse_and_loop();
     require_program("tmux");
     let site = Site::new(ONE_MOUNT);
@@ -175,7 +175,7 @@ fn top_draws_in_a_terminal_and_gives_it_back_as_root() {
         )
     };
     let screen = || tmux(&["capture-pane", "-p"]);
-    // The time limit ends the session, and tmux with it, should the test fail.
+    // If the test fails, the time limit ends the session and tmux.
     let session = format!("timeout --foreground 60 '{PROGRAM}' top; echo status $?; sleep 20");
     tmux(&["new-session", "-d", "-x80", "-y24", &session]);
     eventually("top drew its last panel", || {

@@ -1,4 +1,4 @@
-//! Input that is endless, huge or absent gets a quick, short refusal.
+//! denseram refuses endless, huge or missing input quickly, and with a short message.
 
 use std::fs;
 
@@ -6,7 +6,7 @@ use crate::support::clients::tool;
 use crate::support::program::PROGRAM;
 use crate::support::sandbox::Sandbox;
 
-/// What the program says, within 400 MiB of address space and half a minute.
+/// Runs denseram, which must fail within 30 seconds and 400 MiB of address space. Returns its error message.
 #[track_caller]
 fn refusal(sandbox: &Sandbox, arguments: &[&str]) -> String {
     let capped = [

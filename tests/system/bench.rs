@@ -11,7 +11,7 @@ use crate::support::root::require_root;
 use crate::support::stepped::Stepped;
 
 #[test]
-fn root_can_run_as_someone_else_as_root() {
+fn the_benchmark_can_switch_to_another_user_as_root() {
     require_root();
     let directory = ram_directory();
     let flags = "-u 4321:8765 -s 1 -n 0 -f";
@@ -37,7 +37,7 @@ fn root_can_run_as_someone_else_as_root() {
 fn processes_wait_for_each_other_as_root() {
     require_root();
     let unshare = require_program("unshare");
-    // A namespace of its own keeps the fixed semaphore key away from the machine's.
+    // The semaphore has a fixed key, so use a private IPC namespace.
     let script = r#"
         run="$0 bench -q -x 1 -f -s 1 -n 0 --min-time 0 -y"
         $run 2>&1 | grep -q 'create them first' || exit 3

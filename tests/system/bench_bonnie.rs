@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::support::bench::*;
 use crate::support::installed::require_program;
 
-/// Where each word ends.
+/// The column at which each word of the line ends.
 fn columns(line: &str) -> Vec<usize> {
     let ends = line.split(' ').scan(0, |end, word| {
         *end += word.len() + 1;
@@ -91,7 +91,7 @@ fn bonnies_converters_accept_the_row_and_ours_agrees_with_theirs() {
     );
 }
 
-/// The calls on the large file, without addresses and descriptors, up to the seeks.
+/// The system calls on the large file until the seek phase, without addresses and descriptor numbers.
 fn traced_calls(program: &Path, flags: &str) -> Vec<String> {
     let (directory, traces) = (disk_directory(), ram_directory());
     let trace = traces.path().join("trace");

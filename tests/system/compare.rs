@@ -17,7 +17,7 @@ fn names(rows: &Value) -> Vec<&str> {
     rows.map(|row| row["name"].as_str().unwrap()).collect()
 }
 
-/// Runs without root, from a copy that any user can reach.
+/// A command that runs denseram as an ordinary user. For root, it runs a copy of the program as `nobody`.
 fn unprivileged(home: &Path, arguments: &str) -> std::process::Command {
     let (program, disk) = (home.join("denseram"), home.join("disk"));
     std::os::unix::fs::symlink(PROGRAM, &program).unwrap();
@@ -26,7 +26,8 @@ fn unprivileged(home: &Path, arguments: &str) -> std::process::Command {
     command.env("TMPDIR", &disk);
     if is_root() {
         std::fs::remove_file(&program).unwrap();
-        // A child does the copying, so that no other test's fork inherits the file open to write.
+        // Copy with `cp`. If this process opened the file for writing, another test's fork could inherit the
+        // descriptor, and running the copy would fail with ETXTBSY.
         let mut copy = std::process::Command::new("cp");
         assert!(copy.arg(PROGRAM).arg(&program).status().unwrap().success());
         for path in [home, &disk] {

@@ -1,5 +1,5 @@
-//! Kept directories and lines of fstab, as an administrator meets them. The cases are the functions in
-//! `tests/directories`.
+//! Kept directories and fstab lines, used as an administrator would use them. Each test is a shell function
+//! in `tests/directories`.
 
 use std::process::Command;
 

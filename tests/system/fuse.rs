@@ -76,7 +76,7 @@ fn under_load(disturb: impl Fn(&Device)) {
     let mut load = shell(&sandbox, &device, script).spawn().unwrap();
     let mut running = || load.try_wait().unwrap().is_none();
     for _ in 0..12 {
-        // Counts start again with each worker.
+        // Each new worker counts its requests from zero.
         let busy = || device.status()["writes"]["requests"].as_u64().unwrap() > 0;
         eventually("the load reached this worker", || busy() || !running());
         disturb(&device);
@@ -129,7 +129,7 @@ fn with_all_processes_dead_requests_fail_and_remove_frees_the_loop_device_as_roo
 }
 
 #[test]
-fn a_hundred_devices_come_and_go_and_leave_nothing_as_root() {
+fn creating_and_removing_a_hundred_devices_leaves_nothing_as_root() {
     require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let mut file_systems = HashSet::new();
@@ -149,6 +149,7 @@ fn a_hundred_devices_come_and_go_and_leave_nothing_as_root() {
             eventually("its processes ended", || maps().is_empty());
         }
     }
-    // The kernel reuses a file system's number only once it has ended.
+    // The kernel reuses a FUSE file system's device number only after the file system has ended. So many
+    // different numbers would show a leak.
     assert!(file_systems.len() < 50, "{file_systems:?}");
 }

@@ -12,7 +12,7 @@ use crate::support::program::{PROGRAM, succeed};
 use crate::support::root::{NOBODY, is_root};
 use crate::support::sandbox::{Device, MIB, Sandbox, eventually};
 
-/// A running `nbd_model.py`, which has done its first thousand requests.
+/// A running `nbd_model.py` that has completed its first 1,000 requests.
 struct Model(Child);
 
 impl Model {
@@ -228,7 +228,7 @@ fn an_export_needs_no_privileges_and_is_private_to_its_owner() {
     require_nbd_clients();
     let sandbox = Sandbox::new();
     let (home, program) = (sandbox.path(""), sandbox.path("denseram"));
-    // The build directory may be closed to that user.
+    // The user `nobody` may be unable to read the build directory.
     tool("cp", &[PROGRAM, &program]);
     let user = is_root().then_some(NOBODY);
     chown(&home, user, user).unwrap();

@@ -1,4 +1,4 @@
-//! One tool's file at a time.
+//! Importing a single configuration file of each tool.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -328,7 +328,7 @@ fn log2ram_gives_kept_directories_and_never_swap() {
 }
 
 #[test]
-fn a_key_that_happens_to_match_is_no_evidence() {
+fn one_common_key_does_not_identify_a_tool() {
     for (text, cause) in [
         ("SIZE=1024", "SIZE alone does not show"),
         ("ENABLED=true", "ENABLED alone does not show"),
@@ -341,7 +341,8 @@ fn a_key_that_happens_to_match_is_no_evidence() {
         let error = import_text(text).unwrap_err();
         assert!(error.contains(cause), "{text}: {error}");
     }
-    // The name is evidence, unless the contents speak against it. So is the user's word.
+    // The file's name identifies the tool, unless the contents contradict the name. `--from` identifies the
+    // tool too.
     assert_sizes(&import_named("zramswap.bak", "SIZE=1024").unwrap(), &[1024]);
     assert_sizes(
         &import_named("armbian-zram-config", "ENABLED=true").unwrap(),

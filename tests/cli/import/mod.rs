@@ -22,7 +22,7 @@ fn tree(files: &[(&str, &str)]) -> TempDir {
     root
 }
 
-/// The JSON for a machine with 8 GiB, or the error.
+/// Imports a file for a machine with 8 GiB of RAM. Returns the JSON output, or the error message.
 fn import(file: &Path) -> Result<Value, String> {
     import_with(file, &[])
 }

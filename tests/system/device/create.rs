@@ -13,7 +13,8 @@ use crate::support::program::{PROGRAM, succeed};
 use crate::support::root::{NOBODY, require_root_fuse_and_loop};
 use crate::support::sandbox::{MIB, Sandbox, assert_nothing_is_left, eventually, fail};
 
-/// A creation with every step: a mount point and its parent, a backing file, a file system.
+/// The arguments of a `create` that goes through every step: it makes a mount point and its parent, a backing
+/// file and a file system.
 fn every_step(name: &str) -> Vec<&str> {
     let flags = "--size 64M --mount new/mnt --backing flash";
     ["create", name]
@@ -30,9 +31,10 @@ fn assert_every_step_is_undone(sandbox: &Sandbox, name: &str) {
     }
 }
 
-/// Returns a `PATH` on which `script` is `mkfs.ext4`.
+/// Installs `script` as `mkfs.ext4`, and returns a `PATH` that finds the script first.
 fn stand_in_for_mkfs(sandbox: &Sandbox, script: &str) -> String {
-    // Written by another process, or a test that forks meanwhile could keep the file busy.
+    // A shell writes the script. If this process opened the file for writing, another test's fork could
+    // inherit the descriptor, and running the script would fail with ETXTBSY.
     let install = "mkdir bin && printf '#!/bin/sh\n%s\n' \"$0\" >bin/mkfs.ext4 && chmod +x bin/*";
     succeed(&mut sandbox.program("sh", &["-c", install, script]));
     format!("{}:{}", sandbox.path("bin"), std::env::var("PATH").unwrap())
@@ -64,7 +66,7 @@ fn a_bare_device_works_at_once_and_is_not_removed_while_open_as_root() {
 }
 
 #[test]
-fn a_mount_takes_after_its_directory_and_gives_it_back_as_root() {
+fn a_mount_copies_its_directorys_owner_and_mode_and_uncovers_the_old_files_on_removal_as_root() {
     require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let (directory, file) = (sandbox.path("my dir"), sandbox.path("my dir/file"));
@@ -141,7 +143,7 @@ fn a_signal_at_any_moment_leaves_a_whole_device_or_nothing_as_root() {
     let remove = || {
         fs::write(sandbox.path("new/mnt/file"), "works").unwrap();
         sandbox.run(&["remove", "anytime"]);
-        // It has the write budget's ledger, so it outlives a device that came to be.
+        // `remove` keeps the backing file, because the file holds the write budget's ledger.
         fs::remove_file(sandbox.path("flash")).unwrap();
     };
     let began = Instant::now();

@@ -1,4 +1,4 @@
-//! What the verbs do when they cannot tell, or meet each other.
+//! Commands that cannot tell whether a device is in use, and commands that run at the same time.
 
 use std::fs::{self, File};
 use std::process::Stdio;
@@ -50,7 +50,7 @@ fn a_live_device_whose_lock_file_was_cleaned_away_keeps_its_name() {
 }
 
 #[test]
-fn a_device_stays_if_its_use_cannot_be_seen_as_root() {
+fn remove_refuses_if_it_cannot_tell_whether_a_device_is_in_use_as_root() {
     require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let device = sandbox.create("unseen", &["--size", "8M", "--attach", "fuse"]);
@@ -67,7 +67,8 @@ fn a_device_stays_if_its_use_cannot_be_seen_as_root() {
         remove_without(hidden, "mount /sys");
     }
 
-    // A descriptor in flight on a socket is in no process's table, as if another container had it.
+    // A descriptor that is in transit on a socket is in no process's table, like one that another container
+    // holds.
     let (sender, receiver) = std::os::unix::net::UnixStream::pair().unwrap();
     send_descriptor(&sender, File::open(&device.address).unwrap());
     sandbox.refuse(&["remove", "unseen"], 1, "is still open");
@@ -100,7 +101,7 @@ fn a_removal_at_shutdown_waits_for_the_mount_to_go_as_root() {
     require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let device = sandbox.create("late", &["--size", "8M", "--mount", "mnt"]);
-    // Only a device in a systemd scope acts on it, and no device dies of it.
+    // Only a device in a systemd scope acts on SIGPWR. The signal must never kill a device.
     for process in ["keeper_pid", "worker_pid"] {
         kill(device.figure(process), Signal::POWER);
     }

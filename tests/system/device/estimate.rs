@@ -37,7 +37,7 @@ fn real_pages_cost_what_was_estimated() {
     let device = sandbox.export("disk", &["--size", "64M"]);
     tool("nbdcopy", &[&sandbox.path("pages"), &device.address]);
     device.run("compact", &[]);
-    // Its buffers go back a moment later.
+    // The device frees its buffers a moment after `compact` returns.
     eventually(&format!("it came within a tenth of {estimated}"), || {
         let ratio = memory(&estimated, "denseram") as f64 / device.figure("memory_bytes") as f64;
         (0.9..1.1).contains(&ratio)
@@ -79,7 +79,7 @@ impl Drop for Holder {
 }
 
 #[test]
-fn a_processs_memory_is_read_as_it_is_and_only_by_those_who_may_as_root() {
+fn estimate_reads_a_processs_memory_but_not_another_users_as_root() {
     require_root();
     let sandbox = Sandbox::new();
     fs::write(

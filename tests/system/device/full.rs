@@ -1,4 +1,4 @@
-//! A disk fills as tmpfs does.
+//! A mounted disk at its limit returns ENOSPC as tmpfs does, and loses nothing.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Write};
@@ -17,7 +17,7 @@ fn free_bytes(sandbox: &Sandbox) -> u64 {
     facts.f_bavail * facts.f_frsize
 }
 
-/// Writes until the disk is full, and returns how much of `data` it took. All of that is there.
+/// Writes `data` until the disk is full. Checks that all accepted bytes read back, and returns their number.
 #[track_caller]
 fn fill(sandbox: &Sandbox, data: &[u8]) -> u64 {
     let mut file = File::create(sandbox.path("mnt/file")).unwrap();
@@ -44,7 +44,7 @@ fn assert_clean(sandbox: &Sandbox, device: &Device) {
 }
 
 #[test]
-fn the_writer_hears_of_the_limit_and_compression_counts_as_root() {
+fn writers_get_enospc_at_the_limit_and_compressible_data_goes_further_as_root() {
     require_root_fuse_and_loop();
     let image = mixed_image();
     let sandbox = Sandbox::new();
@@ -61,7 +61,7 @@ fn the_writer_hears_of_the_limit_and_compression_counts_as_root() {
     let mut real = vec![0; 160 << 20];
     File::open(image).unwrap().read_exact(&mut real).unwrap();
     assert_eq!(fill(&sandbox, &real), 160 * MIB);
-    // This frees far more blocks than RAM.
+    // Replacing the compressible file frees far more blocks than RAM.
     assert!(fill(&sandbox, &random) < 64 * MIB);
     assert!(device.figure("peak_memory_bytes") <= 64 * MIB);
 
@@ -116,7 +116,7 @@ fn a_small_disk_takes_a_hundred_thousand_files_as_root() {
         fs::write(sandbox.path(&format!("mnt/{number}")), number.to_string()).unwrap();
     }
     tool("sync", &["-f", &sandbox.path("mnt")]);
-    // The inodes' blocks are stored too, and are not mistaken for files' or for room.
+    // The inodes' blocks take RAM too. They must count neither as file data nor as free space.
     let left = 32 * MIB - device.figure("memory_bytes");
     let taken = fill(&sandbox, &noise(32 * MIB));
     assert!((MIB..left).contains(&taken), "{taken} of {left}");

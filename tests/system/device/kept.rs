@@ -36,28 +36,28 @@ fn interrupt_syncs(name: &str, seed: &str, rounds: &str, file_system: &str) {
 }
 
 #[test]
-fn everything_carries_over_and_an_interrupted_sync_leaves_the_old_or_the_new_as_root() {
+fn an_interrupted_sync_leaves_the_old_or_the_new_tree_on_ext4_as_root() {
     interrupt_syncs("modelled", "1", "30", "ext4");
 }
 
 #[test]
-fn so_it_does_on_xfs_as_root() {
+fn an_interrupted_sync_leaves_the_old_or_the_new_tree_on_xfs_as_root() {
     interrupt_syncs("on-xfs", "3", "30", "xfs");
 }
 
 #[test]
-fn so_it_does_on_btrfs_as_root() {
+fn an_interrupted_sync_leaves_the_old_or_the_new_tree_on_btrfs_as_root() {
     interrupt_syncs("on-btrfs", "4", "30", "btrfs");
 }
 
 #[test]
-fn so_it_does_on_an_overlay_as_root() {
+fn an_interrupted_sync_leaves_the_old_or_the_new_tree_on_an_overlay_as_root() {
     interrupt_syncs("on-overlay", "5", "30", "overlay");
 }
 
 #[test]
 #[ignore = "slow"]
-fn so_it_does_a_thousand_times_as_root() {
+fn a_thousand_interrupted_syncs_each_leave_the_old_or_the_new_tree_as_root() {
     interrupt_syncs("thorough", "2", "1000", "ext4");
 }
 
@@ -125,7 +125,7 @@ fn status_counts_what_is_unsynced_and_an_append_costs_its_tail_as_root() {
 }
 
 #[test]
-fn it_is_synced_at_its_interval_even_by_a_new_keeper_as_root() {
+fn a_directory_is_synced_at_its_interval_even_by_a_new_keeper_as_root() {
     require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let _mounts = small_disk(&sandbox);
@@ -208,7 +208,7 @@ fn a_partition_of_its_own_can_be_kept_once_as_root() {
     // A bind mount of the kept directory itself would be refused.
     tool("umount", &[&sandbox.path("under")]);
     let source = tool("findmnt", &["-no", "SOURCE", &sandbox.path("disk")]);
-    // An unmount in a copy of the namespace would then spread.
+    // With a shared mount, an unmount in a copy of the mount namespace would also happen here.
     tool("mount", &["--make-shared", &sandbox.path("disk")]);
     let flags = ["--size=64M", "--mount=disk", "--persist"];
     let device = sandbox.create("partition", &flags);

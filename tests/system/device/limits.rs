@@ -12,7 +12,7 @@ use crate::support::program::PROGRAM;
 use crate::support::sandbox::{MIB, Sandbox, eventually};
 
 #[test]
-fn a_limit_that_the_tables_would_use_up_is_refused_with_one_that_works() {
+fn a_limit_too_small_for_the_tables_is_refused_and_the_minimum_is_named() {
     require_nbd_clients();
     let sandbox = Sandbox::new();
     let create = [
@@ -112,7 +112,7 @@ fn a_worker_without_descriptors_answers_and_does_not_spin() {
         );
     }
 
-    // Clients that say nothing take every descriptor that there is.
+    // Silent clients use up all of the worker's descriptors.
     limit_to(40);
     assert_eq!(device.figure("restarts"), 0);
     let silent = [(); 40].map(|()| UnixStream::connect(sandbox.path("disk.sock")));

@@ -82,7 +82,7 @@ fn memory_bytes_is_what_the_kernel_counts() {
     let image = mixed_image();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "1G"]);
-    // The two are read at different moments, between which maintenance may be at work.
+    // The two figures are read at different moments, and maintenance may run between them, so retry.
     let agree = || {
         eventually("memory_bytes was within 10% of the kernel's count", || {
             let (ours, kernel) = (device.figure("memory_bytes"), device.kernel_bytes());
@@ -117,13 +117,13 @@ fn keeper_and_worker_replace_each_other() {
 }
 
 #[test]
-fn an_idle_device_does_not_run() {
+fn an_idle_device_wakes_no_thread() {
     require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "8M", "--backing", "flash"]);
     fill(&device, &text(MIB));
     let switches = switch_counter(&device);
-    // Pages age in ever rarer steps, so quiet spells only get longer.
+    // The intervals between aging steps keep growing, so a quiet period of 3 seconds must come.
     eventually("no thread ran for three seconds", || {
         let before = switches();
         std::thread::sleep(Duration::from_secs(3));

@@ -49,7 +49,7 @@ fn options_reach_mount_and_mkfs_and_a_wrong_one_is_named_as_root() {
         3200
     );
     assert_eq!(tool("e2label", &[&device.address]), "my disk");
-    // Our own -E still holds.
+    // The -E options that denseram itself passes to mkfs still apply.
     assert!(device.figure("data_bytes") < MIB / 2);
 }
 

@@ -18,7 +18,7 @@ const SAMPLED_PAGES: usize = 1152;
 fn an_urgent_trainer_has_all_its_memory_once_it_has_its_sample_as_root() {
     require_root();
     let image = mixed_image();
-    // No current dictionary, and then pages from all over the image.
+    // The trainer's input: 4 zero bytes for "no current dictionary", and then pages from all over the image.
     let (image, mut sample) = (
         File::open(image).unwrap(),
         vec![0; 4 + SAMPLED_PAGES * PAGE],
@@ -47,12 +47,12 @@ fn an_urgent_trainer_has_all_its_memory_once_it_has_its_sample_as_root() {
     input.write_all(rest).unwrap();
     let result = rustix::io::dup(trainer.stdout.as_ref().unwrap()).unwrap();
     File::from(result).read_to_end(&mut output).unwrap();
-    // Until it is waited for, its counts stay.
+    // Until the trainer is reaped, /proc still shows its counts.
     let after = faults();
     assert!(trainer.wait().unwrap().success());
 
     assert!(output.len() > 50_000, "there is no dictionary");
-    // The kernel may move a few pages meanwhile, which counts too.
+    // The kernel may migrate a few pages meanwhile, and those count as faults too.
     assert!(after < before + 32, "{before} faults rose to {after}");
     assert!(kib <= 8704, "{kib} KiB is more than a limit sets aside");
 }

@@ -23,7 +23,8 @@ fn upgrade_to_a_broken_release(sandbox: &Sandbox, life_ms: u32) {
     assert!(reply.contains("done"), "{reply}");
 }
 
-/// Returns the new keeper, and a process that passes for a worker which it has just started.
+/// Starts a process that poses as the new keeper's first worker. Returns the new keeper's id and that
+/// process.
 fn add_a_starting_worker(region: &str) -> (u64, Child) {
     let worker = Command::new("sleep").arg("200").spawn().unwrap();
     // The header's words from 64 are the keeper, the worker and the count of workers started.
@@ -40,7 +41,8 @@ fn a_program_that_cannot_read_the_region_refuses_to_take_over() {
     let device = sandbox.export("disk", &["--size", "8M"]);
     let data = fill(&device, &text(MIB));
     let processes = || ["worker_pid", "keeper_pid"].map(|field| device.figure(field));
-    // The running processes have read the version already, so they stand for another release.
+    // Change the format version in the region. The running processes have already read the version, so they
+    // act as a release with another format.
     let flip = format!("{ATTACH}words[1] ^= 1 << 8");
     let flip_version = || tool(PYTHON, &["-c", &flip, &device.region()]);
     let before = processes();
@@ -111,7 +113,7 @@ fn the_old_program_resumes_if_the_new_keeper_and_its_worker_hang() {
     let device = sandbox.export("disk", &["--size", "8M"]);
     let data = fill(&device, &text(MIB));
     let (keeper, region) = (device.figure("keeper_pid"), device.region());
-    // For longer than `status` waits.
+    // The broken keeper lives for 200 seconds, which is longer than `status` waits.
     upgrade_to_a_broken_release(&sandbox, 200_000);
     let (_, mut worker) = add_a_starting_worker(&region);
     assert_eq!(worker.wait().unwrap().signal(), Some(9));

@@ -13,7 +13,7 @@ use crate::support::noise::noise;
 use crate::support::root::require_root_fuse_and_loop;
 use crate::support::sandbox::{Device, MIB, Sandbox, eventually, kill};
 
-/// The pages that give an I/O error. All others must be as in the file `data`.
+/// Returns the numbers of the pages whose reads fail with EIO. All other pages must match the file `data`.
 #[track_caller]
 fn unreadable_pages(device: &Device, data: &str) -> Vec<u64> {
     let script = format!(
@@ -30,7 +30,8 @@ for offset in range(0, len(data), 4096):
     pages.lines().map(|page| page.parse().unwrap()).collect()
 }
 
-/// Writes 4 MiB of which the first half goes to flash, and returns a file that holds the same.
+/// Writes 4 MiB, with the first 2 MiB on flash and the rest in RAM. Returns the path of a file with the same
+/// data.
 fn half_on_flash(device: &Device) -> String {
     let data = fill(device, &noise(4 * MIB));
     device.run("writeback", &["--all"]);
@@ -39,14 +40,14 @@ fn half_on_flash(device: &Device) -> String {
     data
 }
 
-/// A block device to stand for flash, which counts its requests and can be made to fail or stall.
-/// It needs a sandbox of its own, since a device that denseram knows as its own is refused.
+/// A denseram block device that plays a flash card. It counts its requests, and can be made to fail or stall.
+/// It needs a separate sandbox, because denseram refuses a backing store that is one of its own devices.
 fn card<'a>(slot: &'a Sandbox, more: &[&str]) -> Device<'a> {
     let flags = ["--size", "64M", "--attach", "fuse", "--algorithm", "lz4"];
     slot.create("card", &[&flags, more].concat())
 }
 
-/// While this lives, a card answers no request.
+/// Until a `Stall` is dropped, the card answers no request.
 struct Stall {
     worker: u64,
     in_flight: String,
@@ -139,7 +140,7 @@ fn a_deleted_file_goes_on_working() {
 }
 
 #[test]
-fn what_a_failing_disk_refuses_stays_in_ram_until_it_recovers_as_root() {
+fn pages_stay_in_ram_until_a_failing_backing_store_recovers_as_root() {
     require_root_fuse_and_loop();
     require_nbd_clients();
     let (slot, sandbox) = (Sandbox::new(), Sandbox::new());
@@ -171,7 +172,7 @@ fn a_disk_gets_large_writes_and_discards_as_root() {
     device.run("writeback", &["--all"]);
     let seen = |field| card.status()["writes"][field].as_u64().unwrap();
     assert!(seen("bytes") / seen("requests") >= 64 << 10);
-    // The header's first two blocks come before the count begins.
+    // The first 8,192 bytes of the header are written before the device starts to count.
     assert_eq!(seen("bytes") - 8192, device.figure("backing_written_bytes"));
 
     libnbd(&device, "h.trim(h.get_size(), 0)");

@@ -1,4 +1,5 @@
-//! Which backing stores are taken, and that the others stay as they were.
+//! The refusals of backing stores that need root or blkid to test. A refused backing store must stay
+//! unchanged.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, symlink};
@@ -10,7 +11,7 @@ use crate::support::root::{MountPoint, require_root_fuse_and_loop};
 use crate::support::sandbox::{MIB, Sandbox};
 
 #[test]
-fn what_is_mounted_is_refused_even_with_force_as_root() {
+fn a_mounted_backing_store_is_refused_even_with_force_as_root() {
     require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
     let (image, directory) = (sandbox.path("image"), sandbox.path("mnt"));

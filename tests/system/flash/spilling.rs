@@ -50,7 +50,8 @@ fn the_mixed_image_goes_through_48_mib_of_ram() {
     assert!((24 * MIB..=53 * MIB).contains(&peak));
     assert!(share > 0.0 && share <= 0.30);
     assert!(longest_text(&sandbox.path("flash")) < 40);
-    // Whether it can leave its creator's cgroup depends on the machine.
+    // Ignore warnings about cgroups: whether the device can leave its creator's cgroup depends on the
+    // machine.
     let mut warnings = device.status()["warnings"].as_array().unwrap().clone();
     warnings.retain(|warning| {
         !["its creator", "a container"]
@@ -64,7 +65,7 @@ fn the_mixed_image_goes_through_48_mib_of_ram() {
 fn writeback_empties_ram_under_a_new_key_each_time() {
     require_nbd_clients();
     let sandbox = Sandbox::new();
-    // These pages are stored as they are, so only encryption can hide their first lines.
+    // These pages are stored uncompressed, so only encryption can hide the text at their start.
     let mut pages = noise(16 * MIB);
     for page in pages.chunks_mut(4096) {
         page[..44].copy_from_slice(b"The quick brown fox jumps over the lazy dog.");
@@ -122,7 +123,7 @@ fn a_lowered_limit_spills_what_no_longer_fits() {
 }
 
 #[test]
-fn the_budget_outlives_the_device_and_yields_only_to_a_full_ram() {
+fn the_write_budget_outlives_the_device_and_is_exceeded_only_when_ram_is_full() {
     require_nbd_clients();
     // The budget starts anew at midnight, UTC.
     let left = 86_400 - SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() % 86_400;

@@ -30,7 +30,7 @@ def run(*command: str | Path) -> str:
 
 
 def kernel_bytes() -> int:
-    """The RAM that a server costs is a rise in this, once it has had time to go idle."""
+    """The kernel's count of RAM in use, after 2 s to go idle. A server's cost is the rise in this count."""
     time.sleep(2)
     fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
     return sum(int(fields[name].split()[0]) for name in ("AnonPages", "Shmem", "PageTables")) << 10
@@ -107,13 +107,13 @@ def guest(directory: Path, script: str, *options: str) -> str:
     file = directory / f"script-{threading.get_ident()}"
     file.write_text(script)
     command: list[str | Path] = [TOOLS / "vm/guest", "--denseram", DENSERAM, "--cpus", "2", "--timeout", "900"]
-    # With cmpxchg16b, which the tests leave out, as on a real processor.
+    # Benchmarks use a processor with cmpxchg16b, like a real one. The tests turn that instruction off.
     command += ["--qemu-arg", "-cpu", "--qemu-arg", "qemu64"]
     return run(*command, *options, file)
 
 
 def zram(algorithm: str, size: str) -> str:
-    """Guest commands that set up /dev/zram0. The guest's files take RAM, so ours is deleted."""
+    """Guest commands that set up /dev/zram0. The guest's files take RAM, so denseram is deleted."""
     return (
         "rm /usr/bin/denseram; modprobe zram\n"
         f"echo {algorithm} >/sys/block/zram0/comp_algorithm; echo {size} >/sys/block/zram0/disksize\n"

@@ -18,7 +18,7 @@ from .swap import denseram_swap, zram_swap
 COUNTED = ("--cpus", "1", "--timeout", "1800", "--qemu-arg", "-icount", "--qemu-arg", "shift=0,sleep=off")
 ON_NBD = "--attach nbd-device"
 TUNED = "echo 0 >/proc/sys/vm/page-cluster; echo 150 >/proc/sys/vm/swappiness\n"
-# How far a heap got, by the way it ended.
+# How to print the size that a heap reached, for each way in which the heap can end.
 ENDINGS = {"killed": "{:.0f}", "stalled": "{:.0f}, then stalled", "disk-ended": "at least {:.0f}"}
 
 

@@ -12,7 +12,7 @@ DISCARDED = -1
 
 
 def of_denseram(directory: Path, image: Path) -> list[int]:
-    """Its RAM when empty, after writing, and after `compact`."""
+    """A denseram device's bytes of RAM when empty, after writing, and after `compact`."""
     before = kernel_bytes()
     with common.denseram("--nbd", directory / "socket") as uri:
         costs = [kernel_bytes()]
@@ -31,7 +31,7 @@ def of_nbdkit(directory: Path, image: Path) -> list[int]:
 
 
 def of_zram(directory: Path, algorithm: str) -> list[int]:
-    """Its slot table and compressors are in vmalloc memory, and its data in its pool."""
+    """zram's bytes of RAM: its slot table and compressors in vmalloc memory, and the data in its pool."""
     script = f"""before=$(meminfo VmallocUsed)
         {common.zram(algorithm, "1G")}
         cost() {{ echo $(($(meminfo VmallocUsed) - before + $(awk '{{ print $3 }}' /sys/block/zram0/mm_stat))); }}

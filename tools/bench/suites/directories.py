@@ -16,7 +16,8 @@ from .results import Results
 
 ROUNDS = 5
 SOURCES = [Path(os.environ.get("CARGO_HOME", Path.home() / ".cargo"), "registry/src"), Path("/usr/include")]
-# Each log with its lines a minute, and whether it has a header that changes with each, as journald's do.
+# For each log: its lines per minute, and whether it has a header that changes with every line, as journald's
+# files do.
 LOGS = {"syslog": (20, False), "auth.log": (2, False), "access.log": (30, False), "journal": (20, True)}
 WRITE_BACKS_A_MINUTE = 2
 

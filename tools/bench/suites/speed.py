@@ -162,7 +162,7 @@ def large(directory: Path) -> Results:
     rows, real = [], directory / "real"
     for gibibytes in (1, 10, 100):
         with denseram("--nbd", directory / "socket", size=gibibytes * GIB) as uri:
-            # The first 256th is real pages, and the others are filled.
+            # The first 1/256 of the device gets real pages, and the rest gets one repeated byte.
             fill = [f"--cmd=write -P 7 {number * 256}M 256M" for number in range(gibibytes * 4)]
             run("qemu-io", "-f", "raw", *fill, uri)
             real.write_bytes(IMAGE.read_bytes()[: gibibytes * GIB // 256])
