@@ -134,7 +134,7 @@ fn a_dead_kept_directory_is_synced_and_its_old_mount_accepts_nothing_as_root() {
     tool("fsfreeze", &["--freeze", &sandbox.path("kept")]);
     device.kill_all();
     device.run("recover", &[]);
-    assert!(file.write_all(b"lost").is_err() && device.warns("has been damaged"));
+    assert!(file.write_all(b"lost").is_err() && device.warns("have been damaged"));
     drop(file);
     fs::write(sandbox.path("kept/other"), "later").unwrap();
     tool("sync", &["-f", &sandbox.path("kept")]);
@@ -186,7 +186,7 @@ fn a_damaged_file_system_syncs_what_can_be_read_and_drops_no_copy_as_root() {
         {0} sync damaged; exec 3>run/damaged.command; flock 3; umount kept
         for request in 'clri unreadable' 'clri folder' 'unlink unlinked'; do debugfs -w -R \"$request\" {1}; done
         mount {1} kept; exec 3>&-; echo new >kept/changed; {0} sync damaged
-        {0} status damaged | grep -q 'has been damaged'
+        {0} status damaged | grep -q 'have been damaged'
         rm kept/changed; echo new >kept/later; {0} remove damaged
         cd kept; grep -r . | sort",
         PROGRAM,

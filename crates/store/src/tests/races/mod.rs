@@ -5,7 +5,7 @@
 //! requests or a maintenance step, as another thread could. Write budgets, flash errors, a full store, dead
 //! pages and crashes are mixed in. Every read is compared with a model.
 //!
-//! `RACE_SEEDS=FIRST..END` runs other seeds. `tools/plant-races` checks that the simulation finds known
+//! `RACE_SEEDS=FIRST..END` runs other seeds. `tools/tests/plant-races` checks that the simulation finds known
 //! races.
 
 pub mod disk;
