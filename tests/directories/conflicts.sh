@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# A sync never destroys bytes that it did not write, and never drops the only good copy.
+# Tests of conflicts with other programs, and of crashes. A sync must never destroy bytes that it did not
+# write, and never drop the only good copy of a file.
 
 whoever_would_go_on_with_the_hidden_copy_is_named() {
     card 32M

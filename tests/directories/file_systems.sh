@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# What is particular to the file system underneath. kept_model.py has the rest.
+# Tests of features that only some file systems underneath have, such as XFS, btrfs and overlayfs.
+# kept_model.py tests what they all have in common.
 
 acls_on_xfs() {
     card 320M mkfs.xfs -q

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Logs that do not fit.
+# Tests of directories that are too large for their RAM: pass-through paths, and warnings of a full disk.
 
 subdirectories_and_mounts_stay_underneath() {
     card 64M

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
-# A line for tmpfs works with only its type changed.
+# Tests of mounting through fstab and mount(8). A line for tmpfs must work with only its type changed.
 
-# line DIRECTORY OPTIONS
+# line DIRECTORY OPTIONS: creates the directory, and adds a line for it to ./fstab.
 line() {
     mkdir -p "$1"
     echo "tmpfs $T/$1 denseram $2 0 0" >>fstab

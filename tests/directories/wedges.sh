@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# A sync cannot be wedged, and cannot hurt the machine.
+# Tests that nothing makes syncs fail for ever, such as a full disk or a name that cannot be stored, and that
+# a sync does not endanger the machine's memory.
 
 peak_mib() {
     /usr/bin/time -o kib -f %M denseram sync k
@@ -112,7 +113,7 @@ a_directory_that_went_past_its_limit_starts_again() {
 each_sync_is_of_one_moment_while_files_move() {
     card 64M
     keep
-    # Fifty files are always there, each once, and each with the lines 0, 1, 2 and so on.
+    # At any moment there are fifty files, each with one name and with the lines 0, 1, 2 and so on.
     python3 -c "
 import os, random
 os.chdir('card/k')

@@ -422,7 +422,8 @@ fn make_region(
             .as_ref()
             .and_then(|backing| backing.write_budget),
     );
-    // Every device benefits from staying out of swap, but only swap would deadlock otherwise.
+    // Lock the region in RAM, with a lock that outlasts the device's processes. Any device is faster
+    // unswapped. Swap depends on the lock: otherwise the worker could wait for its own swapped-out pages.
     match shared_region.segment().pin() {
         Err(error) if spec.is_swap() => {
             Err(error).context("cannot lock the store in RAM; swap needs CAP_IPC_LOCK")

@@ -17,8 +17,8 @@ use crate::file_system::{Unattached, drop_lost_and_found, make, mount, options};
 use crate::spec::Spec;
 use crate::{client, persist};
 
-/// Makes the file system and mounts it. It has the owner and mode of the directory that it covers,
-/// and if that is kept, its files. Nobody sees it before then.
+/// Makes the file system, and mounts it on `directory`. The file system first gets that directory's owner and
+/// mode, and also its files if the directory is kept. So no program sees it half ready.
 pub fn set_up(
     spec: &Spec,
     record: &mut Record,
@@ -58,6 +58,8 @@ pub fn set_up(
     mount(record, directory)
 }
 
+/// Tells the worker where the file system's data blocks are, so that it can limit the free space to what RAM
+/// can hold.
 fn start_quota(record: &mut Record, state: &SharedState, top: &OwnedFd) -> anyhow::Result<()> {
     let facts = rustix::fs::fstatvfs(top)?;
     ensure!(

@@ -1,8 +1,11 @@
 //! Handles a device that someone else has made into swap, with `mkswap` and `swapon`.
 //!
-//! When a swap header is written to a bare device, its processes are restarted with the protections that swap
-//! needs. When swap is turned on, the kernel's settings are changed too. Swap that cannot be protected would
-//! hang the machine, so it is turned off again.
+//! When a swap header is written to a bare device, its processes restart in swap mode, so that they are ready
+//! before `swapon` can run. The kernel settings, the ban on hibernation and the right to kill programs apply
+//! only while the device is listed in `/proc/swaps`, which its keeper watches.
+//!
+//! Swap that we cannot protect would hang the machine, so it is turned off again. Examples are swap on the
+//! FUSE route, in a file or on another device on top of ours, or on a device whose limit is too low.
 
 use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};

@@ -1,4 +1,8 @@
-//! Comparing the directory underneath with the index: has anyone else changed a copy?
+//! The *audit*, which finds out whether another program has changed anything underneath since the last sync.
+//!
+//! Each *row* of the *index* describes an inode in RAM as it was last synced. The row's *links* are the names
+//! of its *copy* underneath. The row also has the copy's *stamp*, a hash of its inode number, size and ctime.
+//! Only a copy whose stamp has changed is read and compared with the index.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -13,28 +17,32 @@ use super::table::Row;
 use super::tree::{Node, examine, is_absent, reopen};
 use super::underneath::{Copies, Disk};
 
-/// The sets are of inodes in RAM.
+/// The result of an audit. The numbers are those of inodes in RAM.
 #[derive(Default)]
 pub struct Audit {
-    /// Those whose copies are of no use, and must be made anew.
-    pub lost: BTreeSet<u32>,
-    /// Those of them whose copies were deleted or emptied.
+    /// The inodes whose copies cannot be updated, and must be written anew.
+    pub unusable: BTreeSet<u32>,
+    /// The part of `unusable` whose copies were deleted or emptied.
     pub gone: BTreeSet<u32>,
-    /// Those that must be read even if they have not changed.
-    pub stale: BTreeSet<u32>,
-    /// The names that now have bytes which no sync wrote.
+    /// The inodes that the sync must read even if they have not changed in RAM.
+    pub must_read: BTreeSet<u32>,
+    /// The names underneath that hold something which no sync wrote. The sync must not destroy it.
     pub foreign: BTreeSet<Link>,
 }
 
-enum Verdict {
-    /// With the copy's inode number.
-    Ours(u64),
-    /// The same bytes, but perhaps other attributes.
+/// What the audit found at one name of a copy.
+enum CopyState {
+    /// The copy is as the last sync left it. The value is its inode number underneath.
+    Unchanged(u64),
+    /// The copy has the same bytes, but its attributes may have changed. The value is its inode number
+    /// underneath.
     Touched(u64),
-    /// The same bytes, but someone has given it more names, perhaps those of other copies.
-    Shared,
-    /// Missing or emptied.
+    /// The copy has the same bytes, but has gained hard links. A write to it would also change those other
+    /// names, which may be the copies of other files.
+    Relinked,
+    /// The copy is missing, or has been emptied.
     Gone,
+    /// The name has other bytes, or another type of file.
     Foreign,
 }
 
@@ -44,33 +52,35 @@ impl Audit {
         for row in index.table.rows() {
             let row = row?;
             let (number, links) = (row.inode.number, &row.value.links);
-            // The names of a file in an overlay's lower layer part at its first change.
-            let mut is_lost = disk.is_overlay() && links.len() > 1 && row.copy_stamp == 0;
+            // The hard links of a file in an overlay's lower layer become separate files at its first change.
+            // The load marks such a file with a copy stamp of 0, so that it is written anew.
+            let mut is_unusable = disk.is_overlay() && links.len() > 1 && row.copy_stamp == 0;
+            // All names of the row must still lead to one inode underneath.
             let mut first = None;
             for link in links.iter().filter(|_| !row.value.is_passed) {
                 let path = || index.path_of(link);
-                let verdict = judge(&copies, &row, link);
+                let verdict = examine_copy(&copies, &row, link);
                 match verdict.with_context(|| format!("cannot read the copy of {:?}", path()))? {
-                    Verdict::Ours(copy) => is_lost |= *first.get_or_insert(copy) != copy,
-                    Verdict::Touched(copy) => {
-                        is_lost |= *first.get_or_insert(copy) != copy;
-                        audit.stale.insert(number);
+                    CopyState::Unchanged(copy) => is_unusable |= *first.get_or_insert(copy) != copy,
+                    CopyState::Touched(copy) => {
+                        is_unusable |= *first.get_or_insert(copy) != copy;
+                        audit.must_read.insert(number);
                     }
-                    Verdict::Shared => is_lost = true,
-                    Verdict::Gone => {
+                    CopyState::Relinked => is_unusable = true,
+                    CopyState::Gone => {
                         audit.gone.insert(number);
-                        is_lost = true;
+                        is_unusable = true;
                     }
-                    Verdict::Foreign => {
+                    CopyState::Foreign => {
                         audit.foreign.insert(link.clone());
-                        is_lost = true;
+                        is_unusable = true;
                     }
                 }
             }
-            if is_lost {
-                audit.lost.insert(number);
+            if is_unusable {
+                audit.unusable.insert(number);
                 audit
-                    .stale
+                    .must_read
                     .extend(links.iter().map(|link| link.parent).chain([number]));
             }
         }
@@ -78,6 +88,7 @@ impl Audit {
     }
 }
 
+/// The facts about the entry at `link` underneath. `None` if there is no such entry.
 fn look_up(copies: &Copies, link: &Link) -> io::Result<Option<Node>> {
     let facts =
         (copies.directory(link.parent)).and_then(|parent| Ok(examine(&*parent, &link.name)?));
@@ -87,45 +98,49 @@ fn look_up(copies: &Copies, link: &Link) -> io::Result<Option<Node>> {
     }
 }
 
-/// Whether every name of a row still has the bytes that were synced.
-pub fn is_ours(copies: &Copies, row: &Row<Synced>) -> anyhow::Result<bool> {
+/// True if every name of the row's copy still has the bytes that were synced.
+pub fn is_intact(copies: &Copies, row: &Row<Synced>) -> anyhow::Result<bool> {
     for link in &row.value.links {
-        if matches!(judge(copies, row, link)?, Verdict::Gone | Verdict::Foreign) {
+        if matches!(
+            examine_copy(copies, row, link)?,
+            CopyState::Gone | CopyState::Foreign
+        ) {
             return Ok(false);
         }
     }
     Ok(true)
 }
 
-fn judge(copies: &Copies, row: &Row<Synced>, link: &Link) -> anyhow::Result<Verdict> {
+fn examine_copy(copies: &Copies, row: &Row<Synced>, link: &Link) -> anyhow::Result<CopyState> {
     let index = copies.index;
     let Some(copy) = look_up(copies, link)? else {
-        return Ok(Verdict::Gone);
+        return Ok(CopyState::Gone);
     };
     if copy.is_directory() && row.value.shape.is_directory() || copy.stamp() == row.copy_stamp {
-        return Ok(Verdict::Ours(copy.number));
+        return Ok(CopyState::Unchanged(copy.number));
     }
     let found = copies.find(link)?;
     if Template::of(&found, &copy)?.shape() != row.value.shape {
-        return Ok(Verdict::Foreign);
+        return Ok(CopyState::Foreign);
     }
     if copy.is_file()
         && Contents::of(&reopen(&found, OFlags::RDONLY)?, copy.size, index.seed)?
             != index.contents(row)?
     {
         return Ok(if copy.size == 0 {
-            Verdict::Gone
+            CopyState::Gone
         } else {
-            Verdict::Foreign
+            CopyState::Foreign
         });
     }
     Ok(match copy.links > row.value.links.len() as u64 {
-        true => Verdict::Shared,
-        false => Verdict::Touched(copy.number),
+        true => CopyState::Relinked,
+        false => CopyState::Touched(copy.number),
     })
 }
 
-/// Notes the stamps of the copies that a sync has just written, so that the next need not read them.
+/// Records in the index the stamps of the copies that a sync has just written, so that the next audit need
+/// not read those copies.
 pub fn note_stamps(disk: &Disk, index: &Index) -> anyhow::Result<()> {
     let copies = Copies::new(disk, index);
     for row in index.table.rows() {

@@ -1,4 +1,7 @@
-//! Finding the parts of a file that differ from its copy, without reading the copy.
+//! Finds the parts of a file that differ from its *copy*, without reading the copy.
+//!
+//! The copy is the file that receives the changes. [`Contents`] remembers a hash of each of the copy's
+//! blocks, so comparing needs to read only the source file. Each difference is reported as an [`Edit`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -11,19 +14,20 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+/// The bytes that one hash covers.
 pub const BLOCK: u64 = 4096;
-/// The most that is read, or reported, at once.
+/// The most bytes in one read, and in the data of one edit.
 const CHUNK: u64 = 256 << 10;
 static ZEROS: [u8; BLOCK as usize] = [0; BLOCK as usize];
 
-/// What to do to a copy: write these bytes over the range, or without any make it a hole.
+/// One change to a copy: write `data` over the byte `range`, or punch a hole there if `data` is `None`.
 pub struct Edit {
     pub range: Range<u64>,
     pub data: Option<Vec<u8>>,
 }
 
 impl Edit {
-    /// Its parts before and from `offset`.
+    /// Splits the edit into the part before `offset`, and the part from `offset` on. An empty part is `None`.
     pub fn split(mut self, offset: u64) -> (Option<Self>, Option<Self>) {
         let Range { start, end } = self.range;
         if end <= offset {
@@ -41,6 +45,7 @@ impl Edit {
         (Some(self), Some(rest))
     }
 
+    /// Makes the change in `file`. If the file system cannot punch holes, writes zeros instead.
     pub fn apply(&self, file: &File) -> io::Result<()> {
         let Range { start, end } = self.range;
         if let Some(data) = &self.data {
@@ -59,15 +64,16 @@ impl Edit {
     }
 }
 
-/// What a copy holds. A block of zeros and a hole are the same here.
+/// The length and block hashes of a copy. A block of zeros counts as a hole.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Contents {
     length: u64,
-    /// The hash of each block that is not all zeros. The last is padded with zeros.
+    /// The hash of each block that is not all zeros, by block number. The last block is padded with zeros.
     blocks: BTreeMap<u64, u64>,
 }
 
 impl Contents {
+    /// Reads and hashes the first `size` bytes of `file`.
     pub fn of(file: &File, size: u64, seed: u64) -> anyhow::Result<Self> {
         let mut contents = Self::default();
         contents
@@ -87,7 +93,7 @@ impl Contents {
         self.length
     }
 
-    /// The hashes of the blocks that have a byte from `offset` on.
+    /// The hashes of the block that contains the byte `offset`, and of all later blocks.
     pub fn hashes_from(&self, offset: u64) -> Vec<u64> {
         self.blocks
             .range(offset / BLOCK..)
@@ -95,11 +101,12 @@ impl Contents {
             .collect()
     }
 
-    /// Reports the edits that make the copy like the first `size` bytes of `file`, each with the old and
-    /// new hashes of its blocks, and takes note of them.
-    /// The copy is never shortened: that is for [`truncate`](Self::truncate).
+    /// Calls `report` with each edit that the copy needs to match the first `size` bytes of `file`, and
+    /// updates `self` as if the edit had been made. `report` also gets the old and new hashes of the edit's
+    /// blocks.
     ///
-    /// Should the file change meanwhile, this still describes the copy, so another pass mends it.
+    /// The copy is never shortened here; see [`truncate`](Self::truncate). If `file` changes during the call,
+    /// `self` still describes the edited copy, so another call finds the remaining differences.
     pub fn update(
         &mut self,
         file: &File,
@@ -107,10 +114,12 @@ impl Contents {
         seed: u64,
         mut report: impl FnMut(Edit, Vec<u64>) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
+        // `offset` is the next byte to read. `compared` is the number of the first block not yet dealt with.
         let (mut offset, mut compared) = (0, 0);
         while let Some(start) = next_data(file, offset)?.filter(|&start| start < size) {
             let chunk = read_chunk(file, start..size.min(start + CHUNK))?;
             offset = start + chunk.len() as u64;
+            // The byte ranges of adjacent changed blocks, each with its old and new hashes.
             let mut runs: Vec<(Range<u64>, Vec<u64>)> = Vec::new();
             for (number, block) in (start / BLOCK..).zip(chunk.chunks(ZEROS.len())) {
                 let Some(new) = hash(block, seed) else {
@@ -123,6 +132,7 @@ impl Contents {
                     continue;
                 }
                 let mut range = number * BLOCK..size.max(self.length).min(compared * BLOCK);
+                // If the copy's last block has only been appended to, write just the new bytes.
                 if range.contains(&self.length) {
                     let mut before = block.to_vec();
                     before[(self.length - range.start) as usize..].fill(0);
@@ -149,12 +159,15 @@ impl Contents {
         Ok(())
     }
 
-    /// Takes note that the copy was cut to the size of the last update.
+    /// Records that the copy was cut to `size` bytes, which must be the size in the last
+    /// [`update`](Self::update).
     pub fn truncate(&mut self, size: u64) {
         self.blocks.split_off(&size.div_ceil(BLOCK));
         self.length = size;
     }
 
+    /// Reports edits that punch a hole wherever the copy has data in the blocks `numbers`, and forgets their
+    /// hashes.
     fn clear(
         &mut self,
         numbers: Range<u64>,
@@ -170,8 +183,9 @@ impl Contents {
     }
 }
 
-/// Whether each block of `file` in `range` has a `known` hash, or only zeros from the range's start on.
-pub fn has_only(
+/// True if overwriting `range` of `file` would destroy nothing unknown: each block in the range either has a
+/// `known` hash, or has only zeros from the range's start on.
+pub fn has_only_known_blocks(
     file: &File,
     range: Range<u64>,
     seed: u64,
@@ -191,11 +205,12 @@ pub fn has_only(
     Ok(true)
 }
 
+/// `None` for a block of zeros.
 fn hash(block: &[u8], seed: u64) -> Option<u64> {
     (block != ZEROS).then(|| xxh3_64_with_seed(block, seed))
 }
 
-/// The start of the first block from `offset` on that is not in a hole.
+/// The byte offset of the first block from `offset` on that is not in a hole. `None` if no data follows.
 fn next_data(file: &File, offset: u64) -> io::Result<Option<u64>> {
     match seek(file, SeekFrom::Data(offset)) {
         Err(Errno::NXIO) => Ok(None),
@@ -203,7 +218,7 @@ fn next_data(file: &File, offset: u64) -> io::Result<Option<u64>> {
     }
 }
 
-/// Reads whole blocks, with zeros for whatever is past the range or the file.
+/// Reads `range`, and pads it with zeros to whole blocks. Bytes past the end of the file are zeros too.
 fn read_chunk(file: &File, range: Range<u64>) -> io::Result<Vec<u8>> {
     let length = (range.end - range.start) as usize;
     let (mut chunk, mut filled) = (vec![0; length.next_multiple_of(ZEROS.len())], 0);
@@ -229,7 +244,7 @@ mod tests {
         bytes
     }
 
-    /// Updates the copy, and returns the bytes that took.
+    /// Updates the copy, and returns how many bytes were written.
     fn update(contents: &mut Contents, file: &File, copy: &File) -> usize {
         let (size, mut written) = (file.metadata().unwrap().len(), 0);
         let apply = |edit: Edit, _| {
@@ -266,7 +281,7 @@ mod tests {
     }
 
     #[test]
-    fn an_append_writes_only_its_tail() {
+    fn an_append_writes_only_the_new_bytes() {
         let [file, copy] = [(); 2].map(|()| tempfile::tempfile().unwrap());
         let (mut contents, mut size) = (Contents::default(), 0);
         for length in [300_001, 10, 0, 5000] {

@@ -1,7 +1,10 @@
-//! Syncing from a file system in RAM that has had an error, or that was repaired after a crash.
+//! Tracks whether the file system in RAM is damaged: ext4 has reported an error, or it was repaired after a
+//! crash.
 //!
-//! What cannot be read keeps its old copy underneath. A file that is missing may have been lost, and one
-//! with other bytes may have been garbled. So the first sync after new damage keeps their copies too.
+//! Damage makes a sync more careful with the *copies*, which are the files underneath. A file that cannot be
+//! read keeps its old copy. A missing file may have been lost and not deleted, and a file with other bytes
+//! may have been garbled. So the first sync after new damage also keeps the old copies of those files, under
+//! other names.
 
 use std::fs;
 use std::io::{self, Write};
@@ -9,15 +12,17 @@ use std::io::{self, Write};
 use denseram_linux::ext4;
 use denseram_linux::runtime_files::RuntimeFiles;
 
-/// Exists once there was damage, and holds ext4's count of errors at the last sync since then.
+/// This runtime file exists once there has been damage. It holds ext4's error count at the end of the last
+/// sync, or is empty if the damage was noted after that sync.
 const FILE: &str = "damaged";
 
-/// Notes that files may have gone missing, although ext4 counts no error.
+/// Records that files may have gone missing, even if ext4 counts no error. The next sync treats this as new
+/// damage.
 pub fn note(files: &RuntimeFiles) -> io::Result<()> {
     files.create(FILE)?.set_len(0)
 }
 
-/// The error of a sync that expected no damage, and found a name without an inode.
+/// The error of a sync that expected no damage, but found a name whose inode is missing.
 #[derive(Debug)]
 pub struct Found;
 
@@ -27,21 +32,21 @@ impl std::fmt::Display for Found {
     }
 }
 
-/// Whether any sync has met damage, or will.
+/// True if damage has ever been recorded for this device.
 pub fn is_noted(files: &RuntimeFiles) -> bool {
     files.path(FILE).exists()
 }
 
-/// What one sync knows of the damage.
+/// What one sync knows about the damage.
 #[derive(Clone, Copy)]
 pub struct Damage {
     device: u64,
-    /// Whether any has come since the last sync that wrote something.
+    /// True if there has been more damage since the last sync that wrote something.
     pub is_new: bool,
 }
 
 impl Damage {
-    /// `None` if the file system on `device` is sound.
+    /// `None` if the file system on the block device `device` has never been damaged.
     pub fn of(files: &RuntimeFiles, device: u64) -> io::Result<Option<Self>> {
         let errors = ext4::errors(device)?;
         let noted = fs::read_to_string(files.path(FILE)).ok();
@@ -51,7 +56,8 @@ impl Damage {
         }))
     }
 
-    /// Call it once a sync has written what it found. The errors that its own reads met are not new.
+    /// Records that a sync has dealt with all damage so far. That includes the errors that the sync's own
+    /// reads caused, so they do not count as new damage next time.
     pub fn note_synced(&self, files: &RuntimeFiles) -> io::Result<()> {
         note(files)?;
         write!(files.create(FILE)?, "{}", ext4::errors(self.device)?)

@@ -1,4 +1,7 @@
-//! Reading the journal, index and history of format 1.
+//! Reads the journal and the index in format 1, which earlier releases wrote.
+//!
+//! The *index* describes the tree at the last sync. A *copy* is the file underneath that corresponds to an
+//! inode in RAM.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -21,33 +24,35 @@ use super::underneath::Disk;
 
 pub const VERSION: u8 = 1;
 
+/// The body of one record in the journal.
 #[derive(Deserialize)]
-enum Record {
+enum Format1Record {
     Undo(Vec<Restore>),
     Commit {
-        /// Paths, and whether each is a directory.
+        /// The paths to delete, each with true if it is a directory.
         removals: Vec<(OsString, bool)>,
+        /// Each staged entry's temporary path, and its final path.
         renames: Vec<(OsString, OsString)>,
         patches: Vec<Patch>,
         attributes: Vec<(OsString, Attributes)>,
     },
 }
 
-/// An inode's number and its time of birth.
-type Id = (u64, Time);
-/// For each inode in RAM: its ctime, its copy, that one's ctime, and its contents.
-type Inodes = BTreeMap<Id, (Time, Id, Time, Contents)>;
+/// An inode's number and its creation time.
+type Format1Id = (u64, Time);
+/// For each inode in RAM: its ctime, its copy's identity, its copy's ctime, and its contents.
+type Format1Inodes = BTreeMap<Format1Id, (Time, Format1Id, Time, Contents)>;
 
-/// Finishes or undoes the sync that has these records.
+/// Finishes the sync whose records have these `bodies` if it was committed, and otherwise undoes it.
 pub fn settle(bodies: &[Vec<u8>], disk: &Disk, replay: &mut Replay) -> anyhow::Result<()> {
     let mut restores = Vec::new();
     for body in bodies {
         let (removals, renames, patches, attributes) = match postcard::from_bytes(body)? {
-            Record::Undo(entries) => {
+            Format1Record::Undo(entries) => {
                 restores.extend(entries);
                 continue;
             }
-            Record::Commit {
+            Format1Record::Commit {
                 removals,
                 renames,
                 patches,
@@ -64,7 +69,7 @@ pub fn settle(bodies: &[Vec<u8>], disk: &Disk, replay: &mut Replay) -> anyhow::R
                 .root
                 .parent(&path)
                 .and_then(|(parent, name)| Ok(unlinkat(parent, name, flags)?));
-            // A directory in a file's place means that an earlier try got past this step.
+            // If a directory has taken the file's place, an earlier attempt has already got past this step.
             if !removed
                 .as_ref()
                 .is_err_and(|error| error.kind() == io::ErrorKind::IsADirectory)
@@ -90,6 +95,7 @@ pub fn settle(bodies: &[Vec<u8>], disk: &Disk, replay: &mut Replay) -> anyhow::R
         .try_for_each(|restore| replay.undo(Step::Restore(restore)))
 }
 
+/// True if the device's index is in format 1.
 pub fn has_index(files: &RuntimeFiles) -> bool {
     let mut version = [0];
     let read =
@@ -97,10 +103,10 @@ pub fn has_index(files: &RuntimeFiles) -> bool {
     read.is_ok() && version == [VERSION]
 }
 
-/// Rewrites the index. The old one has no names, so those come from the copies. Every inode is read
-/// at the next sync.
+/// Rewrites the index in the current format. Format 1 has no file names, so they come from a walk over the
+/// copies. Every row gets a stamp of 0, so the next sync reads every inode.
 pub fn migrate_index(files: &RuntimeFiles, ram: &Ram, disk: &Disk) -> anyhow::Result<()> {
-    let (_, seed, inodes): (u8, u64, Inodes) =
+    let (_, seed, inodes): (u8, u64, Format1Inodes) =
         postcard::from_bytes(&fs::read(files.path(index::FILE))?)?;
     let by_copy = BTreeMap::from_iter(
         inodes
@@ -113,6 +119,7 @@ pub fn migrate_index(files: &RuntimeFiles, ram: &Ram, disk: &Disk) -> anyhow::Re
         ..*now.get(ROOT_INODE).context("there is no top directory")?
     };
     next.put(root, 0, &Synced::top(), &[])?;
+    // The inode numbers in RAM of the directories that the walk is inside.
     let mut above = vec![ROOT_INODE];
     walk(&disk.root.0, |visit, _| {
         let Visit::Entry { parent, name, node } = visit else {
@@ -136,7 +143,8 @@ pub fn migrate_index(files: &RuntimeFiles, ram: &Ram, disk: &Disk) -> anyhow::Re
         if found.is_none_or(|it| {
             examine(&it, "".as_ref()).is_ok_and(|facts| time(facts.stx_btime) != born)
         }) {
-            // Another inode has its number now.
+            // The inode was deleted, and its number may have been reused. Record a generation that cannot
+            // match.
             inode.generation = !inode.generation;
         }
         let mut links = next

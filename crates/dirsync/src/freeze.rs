@@ -1,4 +1,5 @@
-//! Holding a file system's writers for a moment. A [second process](crate::thaw) stands by.
+//! Freezes the file system in RAM for a moment, so that a sync sees one consistent state. A [watchdog
+//! process](crate::thaw) thaws the file system if the sync dies or takes too long.
 
 use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
@@ -12,20 +13,23 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::thaw::LONGEST_FREEZE;
 
-/// No kernel's clock ticks more slowly.
+/// An upper bound on the kernel's clock tick, in milliseconds.
 const LONGEST_TICK_MS: u32 = 20;
 
-/// While it lives, nothing in the file system changes.
+/// A guard that keeps the file system frozen. Writers wait until it is dropped, or until the watchdog's
+/// timeout.
 pub struct Frozen<'a> {
     root: &'a OwnedFd,
     watchdog: Child,
 }
 
 impl<'a> Frozen<'a> {
-    /// `watchdog` runs [`thaw::watch`](crate::thaw::watch).
+    /// Freezes the file system of `root`. `watchdog` is a command that runs
+    /// [`thaw::watch`](crate::thaw::watch).
     pub fn new(root: &'a OwnedFd, mut watchdog: Command) -> anyhow::Result<Self> {
-        // Freezing writes out what is dirty, and most of that need not keep anyone waiting.
-        // After a failed write the page cache has the only good copy, so the sync must go on.
+        // A freeze writes out all dirty data while writers wait, so write most of that data first. Ignore
+        // errors: after a failed write, only the page cache has the data, which makes this sync all the more
+        // urgent.
         let _ = rustix::fs::syncfs(root);
         let watchdog = watchdog
             .process_group(0)
@@ -33,26 +37,27 @@ impl<'a> Frozen<'a> {
             .stdout(root.try_clone()?)
             .stderr(Stdio::piped())
             .spawn()
-            .context("cannot start a process")?;
+            .context("cannot start the watchdog process for the freeze")?;
         let mut frozen = Self { root, watchdog };
         let ready = frozen
             .watchdog
             .stderr
             .as_mut()
-            .context("there is no pipe")?;
+            .context("the watchdog process has no pipe")?;
         ready
             .read_exact(&mut [0])
-            .context("the process that would thaw it has died")?;
+            .context("the watchdog process for the freeze has died")?;
         ext4::freeze(root.as_fd()).context("cannot freeze the file system")?;
         wait_for_tick();
         Ok(frozen)
     }
 
-    /// Fails unless it was frozen all along.
+    /// Thaws the file system. Fails if it was already thawed, as by the watchdog, because what was read may
+    /// then be inconsistent.
     pub fn thaw(self) -> anyhow::Result<()> {
         ensure!(
             ext4::thaw(self.root.as_fd()).is_ok(),
-            "writers cannot be held for over {} s, and the changes were not read in that time; try \
+            "the changes could not be read in the {} s that the file system may stay frozen; try \
              again when fewer files are changing",
             LONGEST_FREEZE.as_secs()
         );
@@ -68,8 +73,8 @@ impl Drop for Frozen<'_> {
     }
 }
 
-/// Files get their times from a clock that ticks every few milliseconds. After this, a change
-/// gives a ctime that no file has had before.
+/// Waits until the clock for file times has ticked, which it does only every few milliseconds. Any later
+/// change then gets a ctime that no file has had before, so the next sync cannot miss that change.
 pub fn wait_for_tick() {
     let now = clock_gettime(ClockId::Realtime);
     for _ in 0..LONGEST_TICK_MS {

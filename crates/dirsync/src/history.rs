@@ -1,4 +1,4 @@
-//! What `status` says of a kept directory's syncs. It is in the runtime directory.
+//! Records what `denseram status` shows about a kept directory's syncs, in a file of the runtime directory.
 
 use std::fs;
 
@@ -7,20 +7,22 @@ use denseram_linux::runtime_files::RuntimeFiles;
 use serde::{Deserialize, Serialize};
 
 const FILE: &str = "synced";
-/// The log has them all.
-const MOST_NOTES: usize = 10;
+/// How many notes the history keeps. The log has all of them.
+const MAX_NOTES: usize = 10;
 
-/// Other releases read it too, so fields are only ever added.
+/// Stored as JSON. Other releases read the file too, so fields may be added, but never renamed or removed.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct History {
-    /// Seconds since 1970.
+    /// When the last successful sync began, or when the files were loaded, in seconds since 1970.
     pub last_sync: u64,
+    /// The count of successful syncs.
     pub syncs: u64,
+    /// The bytes of file data that those syncs have written underneath.
     pub written_bytes: u64,
-    /// Why the last try failed.
+    /// Why the last sync failed or left entries out. `None` if it did neither.
     pub error: Option<String>,
-    /// The latest things that syncs did about changes underneath, or that they could not carry over.
+    /// The latest warnings, oldest first: about conflicts underneath, and about what could not be copied.
     pub notes: Vec<String>,
 }
 
@@ -49,11 +51,12 @@ impl History {
         written.with_context(|| format!("cannot write {}", files.path(FILE).display()))
     }
 
+    /// Appends `notes`, and drops their earlier duplicates and the oldest notes beyond the limit.
     pub fn add_notes(&mut self, notes: Notes) {
         self.notes.retain(|note| !notes.0.contains(note));
         self.notes.extend(notes.0);
         self.notes
-            .drain(..self.notes.len().saturating_sub(MOST_NOTES));
+            .drain(..self.notes.len().saturating_sub(MAX_NOTES));
     }
 }
 
@@ -65,14 +68,14 @@ pub fn now() -> u64 {
         .as_secs()
 }
 
-/// Sentences for the user. Each is printed at once, and the first few are kept.
+/// One sync's warnings for the user. Each is printed at once, and the first few are kept for the [`History`].
 #[derive(Default)]
 pub struct Notes(Vec<String>);
 
 impl Notes {
     pub fn add(&mut self, note: String) {
         denseram_linux::warn(&note);
-        if self.0.len() < MOST_NOTES {
+        if self.0.len() < MAX_NOTES {
             self.0.push(note);
         }
     }

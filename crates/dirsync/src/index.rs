@@ -1,4 +1,11 @@
-//! The tree as it was last synced. It is in the runtime directory, and ends with the device.
+//! The index, which describes the directory tree as it was at the last sync.
+//!
+//! The index has one *row* for each inode in RAM. The row lists the inode's *links* (its names), which also
+//! say where its *copy* is in the directory underneath. A regular file's row has a *tail* with the hashes of
+//! the file's blocks.
+//!
+//! The index is a file in the runtime directory, and is deleted with the device. Each sync writes a complete
+//! new index, which replaces the old one at the commit.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -16,26 +23,29 @@ use super::contents::Contents;
 use super::inode::{Shape, Template};
 use super::table::{Row, Table};
 
-/// The first byte of the file. A later release reads it after an upgrade.
+/// The format's version, which is the file's first byte. After an upgrade, a later release reads this file.
 const VERSION: u8 = 2;
+/// The name of the current index among the device's runtime files.
 pub const FILE: &str = "index";
-/// The index of a sync that is not yet committed.
+/// The name of the index of a sync that is not yet committed.
 const NEXT_FILE: &str = "next";
 
-/// A name in a directory. `parent` is that directory's inode in RAM.
+/// One name of an inode. A file with hard links has several.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Link {
+    /// The inode number in RAM of the directory that holds the name.
     pub parent: u32,
     pub name: OsString,
 }
 
-/// An inode in RAM, and so its copy. A file's row has its [`Contents`] as the tail.
+/// What the index records about one inode, which is also true of its copy. For a regular file, the row's tail
+/// is its encoded [`Contents`].
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Synced {
     pub shape: Shape,
-    /// The top has none.
+    /// All names of the inode. Empty for the top directory.
     pub links: Vec<Link>,
-    /// Whether it is only a mount point, for what stays underneath.
+    /// True if the inode is only the mount point of a pass-through path. Such a path is never synced.
     pub is_passed: bool,
 }
 
@@ -51,10 +61,11 @@ impl Synced {
 }
 
 pub struct Index {
-    /// For the hashes. It is random, so that nobody can prepare two blocks with the same one.
+    /// The seed for hashing blocks and names. It is random, so that nobody can prepare two blocks with the
+    /// same hash.
     pub seed: u64,
     pub table: Table<Synced>,
-    /// Every directory but the top.
+    /// The inode and name of every directory except the top, by inode number. Paths are built from this map.
     pub directories: BTreeMap<u32, (Inode, Link)>,
 }
 
@@ -87,7 +98,8 @@ impl Index {
         read().with_context(|| format!("cannot read {}", path.display()))
     }
 
-    /// Starts the index that [`promote`](Self::promote) makes the current one.
+    /// Creates an empty index for the current sync to fill. [`promote`](Self::promote) makes it the current
+    /// index.
     pub fn next(files: &RuntimeFiles, seed: u64) -> anyhow::Result<Table<Synced>> {
         let mut options = File::options();
         options
@@ -104,7 +116,8 @@ impl Index {
         make().context("cannot write to the runtime directory")
     }
 
-    /// Ends a sync: its index counts if the sync `is_committed`. It may have been ended already.
+    /// Makes the next index the current one if the sync `is_committed`, and otherwise deletes the next index.
+    /// This is safe to repeat.
     pub fn promote(files: &RuntimeFiles, is_committed: bool) -> io::Result<()> {
         let outcome = match is_committed {
             true => fs::rename(files.path(NEXT_FILE), files.path(FILE)),
@@ -116,21 +129,25 @@ impl Index {
         }
     }
 
+    /// The length and block hashes of a regular file's copy.
     pub fn contents(&self, row: &Row<Synced>) -> anyhow::Result<Contents> {
         Contents::decode(&self.table.tail(row)?)
     }
 
-    /// Where a directory's copy is.
+    /// A directory's name and parent at the last sync. `None` for the top, and for an inode that was no
+    /// directory.
     pub fn link_of(&self, directory: u32) -> Option<&Link> {
         self.directories.get(&directory).map(|(_, link)| link)
     }
 
+    /// The path of `link` at the last sync, relative to the top.
     pub fn path_of(&self, link: &Link) -> OsString {
         path_of(link, |directory| self.link_of(directory))
     }
 }
 
-/// A link, and those of the directories above it. The last one's parent is the top, unless the tree is broken.
+/// Yields `link`, and then the link of each directory above it. The last link's parent is the top, unless
+/// `link_of` does not know some directory on the way.
 pub fn ancestry<'a>(
     link: &'a Link,
     link_of: impl Fn(u32) -> Option<&'a Link>,
@@ -142,6 +159,7 @@ pub fn ancestry<'a>(
     })
 }
 
+/// The path of `link` relative to the top, in the tree whose directories `link_of` describes.
 pub fn path_of<'a>(link: &'a Link, link_of: impl Fn(u32) -> Option<&'a Link>) -> OsString {
     let names = Vec::from_iter(ancestry(link, link_of).map(|link| &link.name));
     PathBuf::from_iter(names.into_iter().rev()).into()

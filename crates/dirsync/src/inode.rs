@@ -1,5 +1,5 @@
-//! An inode apart from its contents: making one, and its owner, mode, times and extended attributes.
-//! ACLs are among those.
+//! Creates inodes, and copies everything about them except their data: owner, mode, times and extended
+//! attributes. ACLs are extended attributes.
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr};
@@ -13,16 +13,20 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::tree::{Node, Time, examine, path_to, time};
 
-/// The kernel gives every inode one, and lets nobody remove it.
+/// With SELinux, the kernel gives every inode this attribute, and lets nobody remove it.
 const SELINUX_LABEL: &[u8] = b"security.selinux";
 const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
-/// The attributes that a user can have. Others are a file system's own, or another view of an ACL.
-const USERS_PREFIXES: [&str; 4] = ["user.", "security.", "trusted.", "system.posix_acl_"];
-const OWN_PREFIXES: [&str; 3] = ["trusted.SGI_ACL_", "trusted.overlay.", "trusted.denseram."];
-/// With this much room, a disk that has none for an attribute will never have.
+/// The prefixes of the extended attributes that are copied. Any others are private to one file system, or are
+/// another view of an ACL.
+const COPIED_PREFIXES: [&str; 4] = ["user.", "security.", "trusted.", "system.posix_acl_"];
+/// The exceptions to [`COPIED_PREFIXES`], which XFS, overlayfs and denseram use for themselves.
+const INTERNAL_PREFIXES: [&str; 3] = ["trusted.SGI_ACL_", "trusted.overlay.", "trusted.denseram."];
+/// If setting an attribute fails with `ENOSPC` although this many bytes are free, the attribute is too large
+/// for the file system, and the disk is not full.
 const ROOM_FOR_ANY_ATTRIBUTE: u64 = 16 << 20;
 
-/// Whether an error says that the file system can never hold an entry. A lack of room is not that.
+/// True if the error means that the file system can never hold the entry, so that trying again is useless. A
+/// full disk is not such an error.
 pub fn is_unrepresentable(error: &io::Error) -> bool {
     const NEVER: [Errno; 7] = [
         Errno::NAMETOOLONG,
@@ -36,7 +40,8 @@ pub fn is_unrepresentable(error: &io::Error) -> bool {
     Errno::from_io_error(error).is_some_and(|errno| NEVER.contains(&errno))
 }
 
-/// What never changes in an inode: its type, and a hash of its device or its target.
+/// What never changes in an inode. The first field is its file type. The second is a hash of a symbolic
+/// link's target, or a device node's device number.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Shape(u32, u64);
 
@@ -49,13 +54,13 @@ impl Shape {
         self.0 == FileType::RegularFile.as_raw_mode()
     }
 
-    /// Whether it can have those of `chattr`.
+    /// True if this type of inode can have the flags of `chattr`.
     pub fn has_flags(self) -> bool {
         self.is_directory() || self.is_file()
     }
 }
 
-/// What it takes to make an empty inode like another.
+/// What is needed to create an empty inode with the same [`Shape`] as another.
 pub struct Template {
     kind: FileType,
     rdev: u64,
@@ -92,7 +97,7 @@ impl Template {
         Shape(self.kind.as_raw_mode(), target.unwrap_or(self.rdev))
     }
 
-    /// Makes one that only root can use.
+    /// Creates the inode as `name` in `parent`, with a mode that gives access only to root.
     pub fn create(&self, parent: &OwnedFd, name: &OsStr) -> io::Result<()> {
         Ok(match (&self.target, self.kind) {
             (Some(target), _) => fs::symlinkat(target, parent, name),
@@ -102,9 +107,11 @@ impl Template {
     }
 }
 
-/// This is a part of the journal's format.
+/// An inode's owner, mode, times and extended attributes. The journal stores this, so the order of the fields
+/// must not change.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attributes {
+    /// The user ID and the group ID.
     owner: (u32, u32),
     mode: u16,
     accessed: Time,
@@ -120,7 +127,10 @@ impl Attributes {
             names => names?,
         };
         let mut extended = BTreeMap::new();
-        for name in names.split(|&byte| byte == 0).filter(|name| is_users(name)) {
+        for name in names
+            .split(|&byte| byte == 0)
+            .filter(|name| is_copied(name))
+        {
             match read_all(|buffer| fs::getxattr(&path, name, buffer)) {
                 Err(Errno::NODATA) => {}
                 value => _ = extended.insert(name.to_vec(), value?),
@@ -135,9 +145,11 @@ impl Attributes {
         })
     }
 
-    /// Sets those that differ. A change of owner clears set-ID bits and capabilities, and an ACL
-    /// changes the mode, which decides the order. Returns the extended attributes that the file system
-    /// can never hold, each with the reason.
+    /// Gives the inode `found` those of these attributes that differ from its own. Returns a description of
+    /// each extended attribute that the file system can never hold.
+    ///
+    /// The order matters. The owner comes first, because changing it clears set-ID bits and capabilities. The
+    /// mode follows the extended attributes, because setting an ACL changes the mode.
     pub fn apply(&self, found: &OwnedFd) -> io::Result<Vec<String>> {
         let (mut left_out, mut mode) = (Vec::new(), self.mode);
         let (path, mut present) = (path_to(found), Self::of(found)?);
@@ -152,7 +164,7 @@ impl Attributes {
             }
         }
         for (name, value) in &self.extended {
-            if present.extended.get(name) == Some(value) || !is_users(name) {
+            if present.extended.get(name) == Some(value) || !is_copied(name) {
                 continue;
             }
             let Err(errno) = fs::setxattr(&path, &name[..], value, XattrFlags::empty()) else {
@@ -168,7 +180,8 @@ impl Attributes {
             }
             let _ = fs::removexattr(&path, &name[..]);
             if name == ACCESS_ACL {
-                // The group's bits are the ACL's mask, and would give the group rights that it has not.
+                // With an ACL, the mode's group bits are the ACL's mask. Without the ACL, they could give the
+                // owning group rights that it did not have.
                 mode &= !0o070;
             }
             left_out.push(why);
@@ -193,12 +206,14 @@ impl Attributes {
     }
 }
 
-fn is_users(name: &[u8]) -> bool {
+/// True if syncs and loads copy the extended attribute `name`.
+fn is_copied(name: &[u8]) -> bool {
     let is_in = |prefixes: &[&str]| prefixes.iter().any(|it| name.starts_with(it.as_bytes()));
-    is_in(&USERS_PREFIXES) && !is_in(&OWN_PREFIXES)
+    is_in(&COPIED_PREFIXES) && !is_in(&INTERNAL_PREFIXES)
 }
 
-/// Most values are short or absent, and none is longer than 64 KiB.
+/// Reads an extended attribute, or the list of their names. Tries a small buffer first, because most are
+/// short. None is longer than 64 KiB.
 fn read_all(read: impl Fn(&mut [u8]) -> rustix::io::Result<usize>) -> rustix::io::Result<Vec<u8>> {
     let into = |bytes| {
         let mut buffer = vec![0; bytes];

@@ -1,4 +1,14 @@
-//! The journal in the directory underneath, which makes a sync all or nothing. It holds [`Step`]s.
+//! The journal, which makes a sync all or nothing.
+//!
+//! The journal's directory is `.denseram-sync`, at the top of the directory underneath. It holds:
+//!
+//! - The log, which has the [`Step`]s of one sync in checksummed *records*. The sync counts once the log has
+//!   [`Step::Commit`].
+//! - The data of *patches*, which are the overwrites that wait for the commit.
+//! - The *slots*, which are temporary names for entries on their way into or out of the tree.
+//!
+//! To *settle* a sync is to finish it if it was committed, and to undo it otherwise. Either way, the log is
+//! then cleared and the slots are deleted.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -23,32 +33,39 @@ use super::underneath::Disk;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"DRAMSYNC");
 const VERSION: u64 = 2;
-/// The magic, the version, the sync's number, and the length and hash of what follows.
+/// The size of a record's header: the magic, the version, the sync's number, and the body's length and hash.
 const HEADER_BYTES: usize = 5 * size_of::<u64>();
-/// Each record starts a block, so that a torn write cannot harm the one before.
+/// Each record starts at a multiple of this many bytes, so that a torn write cannot harm the record before
+/// it.
 const BLOCK: usize = 4096;
-/// The file keeps this size, so that a small record needs no space and changes no metadata.
-const USUAL_BYTES: usize = 4 * BLOCK;
-/// Steps are written once there are this many bytes of them.
+/// The log always has at least this many bytes. A small sync then needs no new space for its records, and
+/// does not change the log's size.
+const MIN_LOG_BYTES: usize = 4 * BLOCK;
+/// Buffered steps are written as a record once they reach this many bytes.
 const RECORD_BYTES: usize = 256 << 10;
+/// The log's file name.
 const LOG: &str = "journal";
 
 pub struct Journal<'a> {
     disk: &'a Disk,
     files: &'a RuntimeFiles,
-    /// Its directory, where inodes wait in *slots*, under names that start with a digit.
+    /// The journal's directory. The names of the slots in it consist of digits and dashes.
     pub slots: OwnedFd,
     log: File,
+    /// A random number that tells this sync's records from the leftovers of earlier syncs.
     number: u64,
-    /// Where the bodies of this sync's records are.
+    /// The byte ranges in the log of the bodies of this sync's records.
     records: Vec<Range<u64>>,
+    /// Encoded steps that are not yet in a record.
     unwritten: Vec<u8>,
+    /// True if every step that was added has reached the disk.
     is_durable: bool,
+    /// The file for the data of patches, once the first patch has created it.
     patches: Option<File>,
 }
 
 impl<'a> Journal<'a> {
-    /// Opens the journal, which is made if need be, and settles the sync that it has, if any.
+    /// Opens and locks the journal, and creates it if necessary. Settles any interrupted sync that it holds.
     pub fn open(
         disk: &'a Disk,
         files: &'a RuntimeFiles,
@@ -75,7 +92,7 @@ impl<'a> Journal<'a> {
         let log = File::from(log.context("cannot open the journal")?);
         log.lock()?;
         if log.metadata()?.len() == 0 {
-            let made = log.write_all_at(&[0; USUAL_BYTES], 0);
+            let made = log.write_all_at(&[0; MIN_LOG_BYTES], 0);
             made.and_then(|()| log.sync_all())
                 .and_then(|()| Ok(fs::fsync(&slots).and(fs::fsync(&root.0))?))
                 .context("cannot make the journal")?;
@@ -93,8 +110,9 @@ impl<'a> Journal<'a> {
         };
         journal.settle(true, notes).with_context(|| {
             format!(
-                "an interrupted sync cannot be settled. Mend the cause; or to take the files as \
-                 they are, move {JOURNAL_DIRECTORY} away, since some may be in there"
+                "an interrupted sync cannot be finished or undone. Fix the cause and try again. Or, to accept \
+                 the files as they are, move {JOURNAL_DIRECTORY} away; do not delete it, since some of your \
+                 files may be in there"
             )
         })?;
         Ok(journal)
@@ -104,18 +122,21 @@ impl<'a> Journal<'a> {
         disk.root.find(JOURNAL_DIRECTORY.as_ref()).is_ok()
     }
 
-    /// Whether it holds a sync that was interrupted. This works on a read-only disk too.
+    /// True if the log holds a sync that has not been settled. This works on a read-only disk too.
     pub fn is_in_use(disk: &Disk) -> bool {
-        let (log, mut start) = (disk.root.file(&Self::beside(LOG), OFlags::RDONLY), [0; 8]);
+        let (log, mut start) = (
+            disk.root.file(&Self::path_of_file(LOG), OFlags::RDONLY),
+            [0; 8],
+        );
         log.and_then(|log| log.read_exact_at(&mut start, 0)).is_ok() && start == MAGIC.to_le_bytes()
     }
 
-    /// The path of a file beside the journal.
-    pub fn beside(name: &str) -> OsString {
+    /// The path from the top of the file `name` in the journal's directory.
+    pub fn path_of_file(name: &str) -> OsString {
         join(JOURNAL_DIRECTORY.as_ref(), name)
     }
 
-    /// It is on the disk after the next [`sync`](Self::sync) at the latest.
+    /// Adds a step. The step is only certain to be on disk after the next [`sync`](Self::sync).
     pub fn add(&mut self, step: &Step) -> anyhow::Result<()> {
         self.unwritten = postcard::to_extend(step, std::mem::take(&mut self.unwritten))?;
         self.is_durable = false;
@@ -125,6 +146,7 @@ impl<'a> Journal<'a> {
         }
     }
 
+    /// Waits until every step that was added is on disk.
     pub fn sync(&mut self) -> anyhow::Result<()> {
         if !self.unwritten.is_empty() {
             self.write_record()?;
@@ -151,12 +173,13 @@ impl<'a> Journal<'a> {
         Ok(())
     }
 
+    /// The offset in the log at which the next record starts.
     fn end(&self) -> u64 {
         (self.records.last()).map_or(0, |body| body.end.next_multiple_of(BLOCK as u64))
     }
 
-    /// Keeps data for a patch.
-    pub fn keep(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
+    /// Writes a patch's `data` at `offset` in the patch file.
+    pub fn store_patch_data(&mut self, data: &[u8], offset: u64) -> io::Result<()> {
         let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
         let file = match &mut self.patches {
             Some(file) => file,
@@ -165,7 +188,8 @@ impl<'a> Journal<'a> {
         file.write_all_at(data, offset)
     }
 
-    /// Takes the steps that were added. Once its commit record is on the disk, the sync counts.
+    /// Detaches entries, writes the commit record, and then applies the remaining steps. The sync counts as
+    /// soon as the commit record is on disk.
     pub fn commit(&mut self, has_detaches: bool, notes: &mut Notes) -> anyhow::Result<()> {
         self.patches
             .take()
@@ -174,7 +198,8 @@ impl<'a> Journal<'a> {
         let mut replay = Replay::new(self.disk, &self.slots, notes)?;
         if has_detaches {
             self.sync()?;
-            // Files are missing from the tree from here on, so the slow part comes first.
+            // Detached files are missing from the tree until the sync ends. Do the slow flush of the data
+            // first, to keep that time short.
             self.disk.flush()?;
             self.each_step(false, |step| replay.detach(step))?;
         }
@@ -184,6 +209,7 @@ impl<'a> Journal<'a> {
         self.finish(replay)
     }
 
+    /// Does everything that follows the commit record. This is safe to repeat after a crash.
     fn finish(&mut self, mut replay: Replay) -> anyhow::Result<()> {
         Index::promote(self.files, true)?;
         self.each_step(false, |step| replay.redo(step))?;
@@ -191,11 +217,14 @@ impl<'a> Journal<'a> {
         self.clear()
     }
 
-    /// Finishes a sync that has its commit record, and undoes one that has not. If it `is_old`, others
-    /// may have written to the files since.
-    pub fn settle(&mut self, is_old: bool, notes: &mut Notes) -> anyhow::Result<()> {
+    /// Finishes the sync in the log if it has its commit record, and undoes it otherwise.
+    ///
+    /// `is_leftover` is true if an earlier process left the sync behind. Other programs may have written to
+    /// the files since then, so bytes are checked before they are destroyed.
+    pub fn settle(&mut self, is_leftover: bool, notes: &mut Notes) -> anyhow::Result<()> {
         let version = self.find_records()?;
-        // Whoever wrote the last record may have died, or failed, before it reached the disk.
+        // The last record may be only in the page cache, if its writer died or its flush failed. Write all
+        // records again and flush them, so that a crash cannot change what we are about to act on.
         for body in &self.records {
             let whole = body.start - HEADER_BYTES as u64..body.end;
             self.log.write_all_at(&self.read(&whole)?, whole.start)?;
@@ -214,12 +243,12 @@ impl<'a> Journal<'a> {
             return self.disk.flush().and_then(|()| self.clear());
         }
         let mut is_committed = false;
-        if is_old {
-            replay.be_wary();
+        if is_leftover {
+            replay.check_before_destroying();
         }
         self.each_step(false, |step| {
             is_committed = matches!(step, Step::Commit);
-            replay.learn(step);
+            replay.scan(step);
             Ok(())
         })?;
         if is_committed {
@@ -231,7 +260,8 @@ impl<'a> Journal<'a> {
         self.clear()
     }
 
-    /// Lists the whole records of one sync at the start of the file, and returns their version.
+    /// Fills `records` from the start of the log, up to the first record that is torn or belongs to another
+    /// sync. Returns the records' format version.
     fn find_records(&mut self) -> anyhow::Result<u64> {
         self.records.clear();
         let (length, mut first) = (self.log.metadata()?.len(), None);
@@ -264,6 +294,7 @@ impl<'a> Journal<'a> {
             .map(|()| bytes)
     }
 
+    /// Calls `take` with each step in the log, the last one first if `is_backwards`.
     fn each_step(
         &self,
         is_backwards: bool,
@@ -289,7 +320,8 @@ impl<'a> Journal<'a> {
         Ok(())
     }
 
-    /// Ends the sync as it stands. The slots go last, since the steps need them.
+    /// Empties the log, and then deletes the slots and the patch file. The log goes first, because its steps
+    /// could not be replayed without those files.
     fn clear(&mut self) -> anyhow::Result<()> {
         if Self::is_in_use(self.disk) {
             let cleared = self.log.write_all_at(&[0; BLOCK], 0);
@@ -297,8 +329,8 @@ impl<'a> Journal<'a> {
                 .and_then(|()| self.log.sync_data())
                 .context("cannot write the journal")?;
         }
-        if self.log.metadata()?.len() > USUAL_BYTES as u64 {
-            self.log.set_len(USUAL_BYTES as u64)?;
+        if self.log.metadata()?.len() > MIN_LOG_BYTES as u64 {
+            self.log.set_len(MIN_LOG_BYTES as u64)?;
         }
         (self.number, self.records, self.patches) = (fastrand::u64(..), Vec::new(), None);
         for name in names_in(&self.slots)? {
@@ -310,7 +342,7 @@ impl<'a> Journal<'a> {
         Ok(())
     }
 
-    /// Leaves nothing but the user's files.
+    /// Deletes the journal's directory, which leaves only the user's files underneath.
     pub fn delete(self) -> anyhow::Result<()> {
         let root = &self.disk.root;
         fs::unlinkat(&self.slots, LOG, AtFlags::empty())?;
@@ -320,7 +352,8 @@ impl<'a> Journal<'a> {
     }
 }
 
-/// All that is in the journal's directory will be deleted, and its steps are taken as root.
+/// Fails unless `directory` is private to root, and holds nothing but a journal. We delete everything in it,
+/// and run its steps as root, so a user's directory of the same name must never be taken for ours.
 fn check_ours(directory: &OwnedFd) -> anyhow::Result<()> {
     let is_slot = |name: &OsStr| {
         name.as_bytes()
@@ -330,7 +363,7 @@ fn check_ours(directory: &OwnedFd) -> anyhow::Result<()> {
     let log_bytes =
         fs::statat(directory, LOG, AtFlags::SYMLINK_NOFOLLOW).map(|facts| facts.st_size);
     let has_log =
-        log_bytes.is_ok_and(|bytes| bytes % BLOCK as i64 == 0 || bytes > USUAL_BYTES as i64);
+        log_bytes.is_ok_and(|bytes| bytes % BLOCK as i64 == 0 || bytes > MIN_LOG_BYTES as i64);
     for name in names_in(directory)? {
         let name = name?;
         if !(has_log && (name == LOG || name == PATCHES || is_slot(&name))) {
@@ -348,6 +381,7 @@ fn check_ours(directory: &OwnedFd) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Runs `change` in the top directory, and then restores that directory's times.
 fn keeping_times(root: &Root, change: impl Fn() -> rustix::io::Result<()>) -> io::Result<()> {
     let before = Attributes::of(&root.0)?;
     change()?;

@@ -9,9 +9,13 @@ use serde::{Deserialize, Serialize};
 pub struct Kept {
     /// The directory's path, with symbolic links resolved.
     pub directory: PathBuf,
+    /// The directory's `st_dev`. Together with `inode`, it identifies the directory even while a mount hides
+    /// it.
     pub device: u64,
+    /// The directory's inode number on disk.
     pub inode: u64,
-    /// The paths in the directory that stay on disk, and are visible through bind mounts.
+    /// The pass-through paths, relative to `directory`. They stay on disk, and are visible through bind
+    /// mounts.
     #[serde(default)]
     pub passed: Vec<PathBuf>,
 }

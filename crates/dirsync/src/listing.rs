@@ -1,4 +1,4 @@
-//! The names in a directory in RAM, packed, since there may be very many.
+//! Holds the entries of one directory in RAM, packed into bytes because there may be very many.
 
 use std::ffi::OsStr;
 use std::io;
@@ -9,21 +9,23 @@ use denseram_linux::inode_table::ROOT_INODE;
 
 use super::tree::{JOURNAL_DIRECTORY, entries_in};
 
-/// Underneath, the name of a user's own file that is named like the journal's directory.
+/// If the user has an entry at the top with the name of the journal's directory, its copy underneath gets
+/// this name instead.
 pub const OWN_JOURNAL_NAME: &str = ".denseram-sync.own";
 
-/// For each name: its inode's number, its length in a byte, and itself.
+/// Each entry is 4 bytes of inode number, 1 byte with the name's length, and the name.
 pub struct Listing(pub Vec<u8>);
 
-pub struct Listed<'a> {
+pub struct ListingEntry<'a> {
     pub number: u32,
     pub name: &'a OsStr,
-    /// Where the name starts in the listing.
+    /// The byte offset of the name in the listing.
     pub offset: usize,
 }
 
 impl Listing {
-    /// The names are those that the copies get. `directory` is inode `number`.
+    /// Lists `directory`, whose inode number is `number`. The names are those that the entries get
+    /// underneath.
     pub fn read(directory: &OwnedFd, number: u32) -> io::Result<Self> {
         let mut bytes = Vec::new();
         let is_free = |name: &str| super::tree::examine(directory, name.as_ref()).is_err();
@@ -39,13 +41,13 @@ impl Listing {
         Ok(Self(bytes))
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = Listed<'_>> {
+    pub fn entries(&self) -> impl Iterator<Item = ListingEntry<'_>> {
         let mut end = 0;
         std::iter::from_fn(move || {
             let (&[a, b, c, d, length], _) = self.0[end..].split_first_chunk()?;
             let offset = end + 5;
             end = offset + usize::from(length);
-            Some(Listed {
+            Some(ListingEntry {
                 number: u32::from_ne_bytes([a, b, c, d]),
                 name: OsStr::from_bytes(&self.0[offset..end]),
                 offset,

@@ -1,4 +1,8 @@
-//! Filling a new disk with the files of the directory that it will cover.
+//! Fills a new file system in RAM with the files of the directory underneath, and writes the first index.
+//!
+//! The *index* describes the tree at the last sync, with one *row* for each inode in RAM. The loaded files
+//! become the *copies* that later syncs update. A *stamp* is a hash of a ctime, by which a sync notices a
+//! change on either side. A *passed* path stays underneath, and gets only an empty mount point in RAM.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -18,41 +22,47 @@ use super::inode::{Attributes, Template};
 use super::ram::Ram;
 use super::table::Table;
 use super::tree::{Node, Visit, find_in, path_to, reopen, walk};
-use super::underneath::{Disk, Domain};
+use super::underneath::{Disk, RenameDomain};
 
-/// A step that finds no room this often will find none.
-const TRIES: usize = 4;
-const LARGEST_NAMED: usize = 3;
+/// How many times room is made for one operation before the load gives up.
+const ROOM_ATTEMPTS: usize = 4;
+/// How many of the largest files are named when the directory does not fit.
+const LARGEST_FILES_SHOWN: usize = 3;
 
 pub struct Loader<'a> {
     pub disk: &'a Disk,
     pub ram: &'a Ram,
     pub seed: u64,
     pub index: Table<Synced>,
-    /// What stays underneath. The load adds the directories that files could not be moved into.
+    /// The paths that stay underneath. The load adds each directory in another [`RenameDomain`], because a
+    /// sync could not move files into it.
     pub passed: BTreeSet<PathBuf>,
-    /// Has what is written compressed, and the free space counted anew. It is told if that has failed before.
+    /// Has the data written so far compressed, and the free space counted again. The argument is true before
+    /// the last try.
     pub make_room: &'a dyn Fn(bool) -> anyhow::Result<()>,
 }
 
 impl Loader<'_> {
     pub fn load(&mut self) -> anyhow::Result<()> {
-        let (disk, top) = (&self.disk.root.0, Domain::of(&self.disk.root.0)?);
+        let (disk, top) = (&self.disk.root.0, RenameDomain::of(&self.disk.root.0)?);
         ensure!(
             !top.ignores_case,
             "it ignores the case of names, so two files in RAM could have one copy; choose another directory"
         );
         let root = Inode::of(self.ram.top.as_fd())?;
         self.index.put(root, 0, &Synced::top(), &[])?;
+        // `directory` is the directory in RAM that is being filled, and `above` has its ancestors.
         let (mut above, mut directory) = (Vec::new(), (root, self.ram.top.try_clone()?));
-        // The files with several names, by their numbers underneath.
+        // The files with hard links, by their device and inode number underneath. The value is the inode in
+        // RAM, and its names after the first.
         let mut shared = BTreeMap::<_, (Inode, Vec<Link>)>::new();
         walk(disk, |visit, path| {
             let mut take = || match visit {
                 Visit::Leave {
                     directory: left, ..
                 } => {
-                    // Last, so that no file inherits a default ACL and its time does not change again.
+                    // Set a directory's attributes last. Otherwise its files would inherit its default ACL,
+                    // and creating them would change its times again.
                     self.copy_attributes(left, &directory.1)?;
                     let inode = above.pop().unwrap_or(root);
                     directory = (inode, self.find(&inode)?);
@@ -64,7 +74,7 @@ impl Loader<'_> {
                         name: name.into(),
                     };
                     let found = find_in(parent, name, OFlags::empty())?;
-                    if node.is_directory() && Domain::of(&found)? != top {
+                    if node.is_directory() && RenameDomain::of(&found)? != top {
                         self.passed.insert(path.into());
                     }
                     let is_passed = self.passed.contains(Path::new(path));
@@ -104,6 +114,8 @@ impl Loader<'_> {
                 .get(inode.number)?
                 .context("a file was not copied")?;
             row.value.links.extend(links);
+            // On an overlay, these hard links may become separate files at the first write. A stamp of 0
+            // makes the audit have the file written anew.
             let copy_stamp = if self.disk.is_overlay() {
                 0
             } else {
@@ -113,6 +125,7 @@ impl Loader<'_> {
                 .put(inode, copy_stamp, &row.value, &self.index.tail(&row)?)?;
         }
         rustix::fs::syncfs(&self.ram.top).context("the disk in RAM gave an error")?;
+        // The inodes in RAM have their final ctimes only now, so fill in their stamps.
         let now = self.ram.inodes()?;
         for row in self.index.rows() {
             let row = row?;
@@ -130,6 +143,8 @@ impl Loader<'_> {
         self.ram.find(inode)?.context("it has gone from RAM")
     }
 
+    /// Copies the inode `found` into `directory` in RAM, and adds its row to the index. Returns the new
+    /// inode, and an `O_PATH` descriptor for it.
     fn copy(
         &mut self,
         found: &OwnedFd,
@@ -170,7 +185,8 @@ impl Loader<'_> {
         Ok((inode, made))
     }
 
-    /// One that is left out would be deleted underneath by a later sync.
+    /// Copies all attributes, and fails if ext4 cannot hold one of them. Otherwise a later sync would delete
+    /// that attribute underneath.
     fn copy_attributes(&self, from: &OwnedFd, to: &OwnedFd) -> anyhow::Result<()> {
         let attributes = Attributes::of(from)?;
         match self.retrying(|| attributes.apply(to))?.first() {
@@ -179,12 +195,13 @@ impl Loader<'_> {
         }
     }
 
-    /// Data counts in full until it is compressed, so a disk that seems full may not be.
+    /// Runs `step`, and makes room and tries again if the file system is full. Data counts at its full size
+    /// until it has been compressed, so a file system that seems full may not be.
     fn retrying<T>(&self, step: impl Fn() -> io::Result<T>) -> anyhow::Result<T> {
-        for tries in 1..=TRIES {
+        for tries in 1..=ROOM_ATTEMPTS {
             match step() {
                 Err(error) if error.kind() == io::ErrorKind::StorageFull => {
-                    (self.make_room)(tries == TRIES)?
+                    (self.make_room)(tries == ROOM_ATTEMPTS)?
                 }
                 done => return Ok(done?),
             }
@@ -192,8 +209,8 @@ impl Loader<'_> {
         Ok(step()?)
     }
 
-    /// The refusal of files that do not fit.
-    pub fn too_large(&self) -> anyhow::Result<String> {
+    /// Builds the error message for a directory that does not fit in RAM.
+    pub fn too_large_message(&self) -> anyhow::Result<String> {
         let (mut files, mut bytes, mut largest) = (0, 0, Vec::new());
         walk(&self.disk.root.0, |visit, path: &OsStr| {
             let Visit::Entry { node, .. } = visit else {
@@ -204,7 +221,7 @@ impl Loader<'_> {
             if node.is_file() && is_loaded {
                 largest.push((node.allocated, PathBuf::from(path)));
                 largest.sort_by(|one, other| other.cmp(one));
-                largest.truncate(LARGEST_NAMED);
+                largest.truncate(LARGEST_FILES_SHOWN);
             }
             Ok(is_loaded)
         })?;

@@ -1,4 +1,7 @@
-//! A kept directory's file system in RAM.
+//! Finds the inodes of a kept directory's file system in RAM, and tells which have changed.
+//!
+//! An inode has changed if its *stamp*, a hash of its ctime, differs from the one in the *index*, which
+//! describes the last sync.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -13,8 +16,9 @@ use rustix::io::Errno;
 use super::index::Index;
 use super::tree::{Node, reopen};
 
+/// The ext4 file system in RAM.
 pub struct Ram {
-    /// Its top directory, on a mount of our own.
+    /// The top directory, on a mount that only this process uses.
     pub top: OwnedFd,
     device: File,
 }
@@ -22,10 +26,11 @@ pub struct Ram {
 /// What the next sync would do.
 #[derive(Default)]
 pub struct Unsynced {
-    /// The inodes that were made, changed or deleted.
+    /// The count of inodes that were created, changed or deleted.
     pub files: u64,
+    /// The bytes of file data to write.
     pub bytes: u64,
-    /// Those of the bytes that replace others.
+    /// How many of `bytes` overwrite old data. These are written twice, first beside the journal.
     pub overwritten_bytes: u64,
 }
 
@@ -44,11 +49,12 @@ impl Ram {
         Ok(())
     }
 
+    /// Takes a snapshot of all inodes, from ext4's inode tables.
     pub fn inodes(&self) -> anyhow::Result<InodeSnapshot> {
         InodeSnapshot::read(&self.device).context("cannot read the inodes in RAM")
     }
 
-    /// `None` if it has been deleted.
+    /// Opens an inode with `O_PATH`. `None` if the inode has been deleted.
     pub fn find(&self, inode: &Inode) -> anyhow::Result<Option<OwnedFd>> {
         match inode.open(self.top.as_fd()) {
             Err(error) if Errno::from_io_error(&error) == Some(Errno::STALE) => Ok(None),
@@ -59,7 +65,7 @@ impl Ram {
         }
     }
 
-    /// It reads the changed files.
+    /// Counts what a sync of the snapshot `now` would write. This reads the changed files.
     pub fn unsynced(&self, index: &Index, now: &InodeSnapshot) -> anyhow::Result<Unsynced> {
         let (changed, deleted) = changes(index, now)?;
         let mut sum = Unsynced {
@@ -96,7 +102,8 @@ impl Ram {
     }
 }
 
-/// The inodes that are new or have changed since the last sync, and how many have been deleted.
+/// Returns the numbers of the inodes that are new or have changed since the last sync, and the count of
+/// deleted inodes. Changes to the mount points of pass-through paths are ignored.
 pub fn changes(index: &Index, now: &InodeSnapshot) -> anyhow::Result<(BTreeSet<u32>, u64)> {
     let new = now
         .0

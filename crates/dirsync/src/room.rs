@@ -1,7 +1,8 @@
-//! Making room on a full disk underneath, by deleting ahead of the sync what it would delete anyway.
+//! Makes room on a full disk underneath, by deleting early the *copies* (files underneath) that the sync
+//! would delete or truncate anyway.
 //!
-//! That is not all or nothing. So it is done only when the sync has failed for lack of room, and when it
-//! should let the whole sync through.
+//! This breaks the rule of all or nothing. So it is done only after a sync has failed for lack of room, and
+//! only if the freed space should let the whole sync succeed.
 
 use std::os::unix::ffi::OsStrExt;
 
@@ -15,29 +16,33 @@ use super::table::Row;
 use super::tree::{Node, examine};
 use super::underneath::{Copies, Disk};
 
-/// A database may need such a file until the sync has brought the database itself up to date.
+/// The name endings of databases' journals, which are never deleted early. A database may need its journal
+/// until the sync has updated the database file itself.
 const JOURNAL_SUFFIXES: [&str; 4] = ["-journal", "-wal", ".wal", "-shm"];
-/// What a changed file costs besides its data: the rest of a block, its name and its steps.
+/// The bytes that a changed file needs besides its data: the rest of its last block, its name, and its steps
+/// in the journal.
 const BYTES_PER_FILE: u64 = 4608;
-/// A file that was cut to under this fraction, as a log is when it is rotated, is written anew.
-const CUT_TO: u64 = 16;
+/// A copy may be deleted early if its file in RAM has shrunk to under 1/N of the copy's size, as a rotated
+/// log does. The sync then writes the file anew.
+const SHRUNK_DIVISOR: u64 = 16;
 
-/// True if it has deleted something.
-pub fn make(ram: &Ram, disk: &Disk, index: &Index) -> anyhow::Result<bool> {
+/// Deletes copies if that frees enough room for the sync. True if it has deleted any.
+pub fn make_room(ram: &Ram, disk: &Disk, index: &Index) -> anyhow::Result<bool> {
     let (now, copies) = (ram.inodes()?, Copies::new(disk, index));
     let unsynced = ram.unsynced(index, &now)?;
     let needed = unsynced.bytes + unsynced.overwritten_bytes + unsynced.files * BYTES_PER_FILE;
     let (mut freed, mut victims) = (0, Vec::new());
     for row in index.table.rows() {
         let row = row?;
-        if let Some(bytes) = spare_bytes(ram, &now, &copies, &row)? {
+        if let Some(bytes) = freeable_bytes(ram, &now, &copies, &row)? {
             freed += bytes;
             victims.push(row.inode.number);
         }
     }
     // On an overlay, a sync that deletes a file of the lower layer first copies that file up.
     let copied_up = if disk.is_overlay() { freed } else { 0 };
-    // With room enough, the failure had another cause.
+    // Delete nothing if there is enough room, since the failure then had another cause. Also delete nothing
+    // if that would not free enough.
     let free = disk.free_bytes()?.unwrap_or(u64::MAX);
     if free >= needed + copied_up || free + freed < needed {
         return Ok(false);
@@ -59,8 +64,8 @@ pub fn make(ram: &Ram, disk: &Disk, index: &Index) -> anyhow::Result<bool> {
     disk.flush().map(|()| true)
 }
 
-/// What deleting a row's copy would free, if that may be done.
-fn spare_bytes(
+/// The bytes that deleting the copy of the index's `row` would free. `None` if that copy must stay.
+fn freeable_bytes(
     ram: &Ram,
     now: &InodeSnapshot,
     copies: &Copies,
@@ -86,7 +91,8 @@ fn spare_bytes(
     let Some(Ok(copy)) = links.first().map(|link| Node::of(copies.find(link)?)) else {
         return Ok(None);
     };
-    // A file that another has replaced is the only durable version of that one.
+    // If a new file has taken the deleted file's name, the old copy is the only durable version under that
+    // name.
     for link in links.iter().filter(|_| !now.has(&row.inode)) {
         let parent = now
             .get(link.parent)
@@ -102,6 +108,6 @@ fn spare_bytes(
         .filter(|_| now.has(&row.inode))
         .map(Node::of)
         .transpose()?;
-    let is_spare = left.is_none_or(|left| left.size < copy.size / CUT_TO);
-    Ok((is_spare && audit::is_ours(copies, row)?).then_some(copy.allocated))
+    let is_spare = left.is_none_or(|left| left.size < copy.size / SHRUNK_DIVISOR);
+    Ok((is_spare && audit::is_intact(copies, row)?).then_some(copy.allocated))
 }

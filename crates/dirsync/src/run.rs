@@ -1,4 +1,8 @@
-//! Runs a sync, tries again after damage or a full disk, and records the result.
+//! The entry points for a running kept directory. The main one runs a sync, tries again after damage or a
+//! full disk, and records the result.
+//!
+//! The *index* describes the tree at the last sync. A *copy* is the file underneath that corresponds to an
+//! inode in RAM.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -22,6 +26,7 @@ use crate::{format_1, room, start};
 
 /// What a sync needs from the device that holds the file system in RAM.
 pub trait RamDevice {
+    /// Opens the file system in RAM.
     fn open(&self) -> anyhow::Result<Ram>;
 
     /// True if the device's processes have died, so that reads from the file system may have failed.
@@ -44,7 +49,7 @@ pub struct Incomplete;
 
 impl std::fmt::Display for Incomplete {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str("all else was synced")
+        formatter.write_str("everything else was synced")
     }
 }
 
@@ -123,9 +128,9 @@ fn try_twice(
             damage::note(files)?;
         }
         match Damage::of(files, device_number)? {
-            // The first attempt itself may have been the first to meet the damage.
+            // The first attempt may itself have been the first to read the damaged part.
             Some(damage) => attempt(Some(damage)),
-            None if is_full && room::make(ram, disk, &Index::open(files)?)? => attempt(None),
+            None if is_full && room::make_room(ram, disk, &Index::open(files)?)? => attempt(None),
             None => Err(error),
         }
     })?;

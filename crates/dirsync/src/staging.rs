@@ -1,5 +1,15 @@
-//! The first half of a sync: reading the inodes that changed in RAM, and queueing the writes to the
-//! directory underneath that can be undone.
+//! Reads the inodes that have changed in RAM, and queues those writes underneath that can be undone.
+//!
+//! This is the first half of a sync, and `plan/` is the second. Each inode that is read gets a *capture*,
+//! which is a row in a temporary table. What happens to its data depends on its *copy*, the file underneath:
+//!
+//! - A new inode has no copy. One is created and filled in a *slot*, a temporary name in the journal's
+//!   directory.
+//! - Data past the end of an existing copy is appended in place. Truncating the copy undoes that.
+//! - Data that overwrites an existing copy is a *patch*. It is stored beside the journal until the commit.
+//!
+//! An inode may be read several times in one sync. Each pass then writes only what differs from the pass
+//! before.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -20,27 +30,34 @@ use super::listing::Listing;
 use super::ram::Ram;
 use super::table::{Row, Table};
 use super::tree::{Node, reopen};
-use super::write_queue::{Write, WriteQueue};
+use super::write_queue::{QueuedWrite, WriteQueue};
 
-/// An inode in RAM as this sync last read it. Its row's tail is its [`Contents`] or its [`Listing`].
+/// An inode in RAM as this sync last read it. The tail of its row holds a regular file's [`Contents`], or a
+/// directory's [`Listing`].
 #[derive(Serialize, Deserialize)]
-pub struct Item {
+pub struct Capture {
     pub shape: Shape,
     pub size: u64,
     pub attributes: Attributes,
-    pub copy: Copy,
+    pub copy: CopyKind,
 }
 
+/// Which copy receives an inode's data.
 #[derive(Serialize, Deserialize)]
-pub enum Copy {
-    /// A new inode in its slot. It has the flags that the copy of the directory `like` hands on.
-    Staged { like: u32 },
-    /// The last sync's, at `link` unless it is the top. Its bytes before `fixed` stay as they are until
-    /// the commit, and the patches say what becomes of them.
-    Kept {
+pub enum CopyKind {
+    /// A new copy in the inode's slot. It inherits its `chattr` flags from the copy of the directory
+    /// `flags_from`, which is normally the nearest directory above it that already has a copy in the tree.
+    Staged { flags_from: u32 },
+    /// The copy from the last sync, which is updated in place.
+    Existing {
+        /// The copy's name in the old tree. `None` for the top directory.
         link: Option<Link>,
+        /// The copy's length in bytes before this sync.
         old_size: u64,
-        fixed: u64,
+        /// Changes before this byte offset become patches, and changes from it on are written at once. It is
+        /// `old_size`, rounded up to a whole block if the last block is patched.
+        append_from: u64,
+        /// The ranges to overwrite after the commit, as in [`Patch::edits`](crate::steps::Patch::edits).
         patches: Vec<(Range<u64>, Option<u64>)>,
     },
 }
@@ -50,11 +67,13 @@ pub struct Staging<'a, 'j> {
     pub queue: WriteQueue<'a, 'j>,
     pub audit: Audit,
     pub damage: Option<Damage>,
-    pub items: Table<Item>,
+    pub captures: Table<Capture>,
     /// The inodes that could not be read from a damaged file system.
     pub unreadable: BTreeSet<u32>,
-    /// The bytes of files that the sync carries over, and how many of those bytes are patches.
+    /// The bytes of file data that this sync writes underneath.
     pub bytes: u64,
+    /// How many of `bytes` belong to patches. This is also the offset of the next patch's data in the patch
+    /// file.
     pub patch_bytes: u64,
 }
 
@@ -70,20 +89,22 @@ impl<'a, 'j> Staging<'a, 'j> {
             queue,
             audit,
             damage,
-            items: Table::open(scratch)?,
+            captures: Table::open(scratch)?,
             unreadable: BTreeSet::new(),
             bytes: 0,
             patch_bytes: 0,
         })
     }
 
-    /// What this sync has read of an inode.
-    pub fn item(&self, inode: &Inode) -> anyhow::Result<Option<Row<Item>>> {
-        Ok((self.items.get(inode.number)?).filter(|row| row.inode.generation == inode.generation))
+    /// The capture of an inode. `None` if this sync has not read the inode.
+    pub fn capture(&self, inode: &Inode) -> anyhow::Result<Option<Row<Capture>>> {
+        Ok((self.captures.get(inode.number)?)
+            .filter(|row| row.inode.generation == inode.generation))
     }
 
-    /// Reads the `pending` inodes, which were as in `now` while the file system was frozen. If it no
-    /// longer is, the next pass sees which have changed since.
+    /// Reads the `pending` inodes of the snapshot `now`. `is_frozen` says whether the file system is still
+    /// frozen. If it is not, an inode may change during the read, and the next pass will read that inode
+    /// again.
     pub fn read_all(
         &mut self,
         ram: &Ram,
@@ -92,8 +113,9 @@ impl<'a, 'j> Staging<'a, 'j> {
         is_frozen: bool,
     ) -> anyhow::Result<()> {
         self.queue.is_frozen = is_frozen;
-        // From the known directories down, so that a new inode can be made like its parent.
-        let is_known = |number| self.index.table.has(number) || self.items.has(number);
+        // Start at the directories that are already known, and go down. A new inode is then reached through
+        // its parent, and so can inherit the parent's flags.
+        let is_known = |number| self.index.table.has(number) || self.captures.has(number);
         let directories = now
             .0
             .iter()
@@ -101,37 +123,39 @@ impl<'a, 'j> Staging<'a, 'j> {
             .map(|inode| inode.number);
         let known = directories.filter(|&number| pending.contains(&number) && is_known(number));
         let mut next = Vec::from_iter(known.map(|number| (number, ROOT_INODE)));
-        while let Some((number, like)) = next.pop().or(pending.first().map(|&it| (it, ROOT_INODE)))
+        while let Some((number, flags_from)) =
+            next.pop().or(pending.first().map(|&it| (it, ROOT_INODE)))
         {
             let Some(inode) = now.get(number).filter(|_| pending.contains(&number)) else {
                 pending.remove(&number);
                 continue;
             };
             pending.remove(&number);
-            if let Some((listing, like)) = self.read(ram, inode, like)? {
+            if let Some((listing, flags_from)) = self.read(ram, inode, flags_from)? {
                 let children = listing.entries().map(|entry| entry.number);
                 next.extend(
                     children
                         .filter(|it| pending.contains(it))
-                        .map(|it| (it, like)),
+                        .map(|it| (it, flags_from)),
                 );
             }
         }
         Ok(())
     }
 
-    /// For a directory, returns what is in it, and the directory whose flags those inherit.
+    /// Captures one inode, and queues the writes to its copy. For a directory that was read, returns its
+    /// listing and the `flags_from` for its new entries.
     fn read(
         &mut self,
         ram: &Ram,
         inode: &Inode,
-        like: u32,
+        flags_from: u32,
     ) -> anyhow::Result<Option<(Listing, u32)>> {
         let synced = self.index.table.get(inode.number)?;
         let synced = synced.filter(|row| row.inode.generation == inode.generation);
-        let earlier = self.item(inode)?;
+        let earlier = self.capture(inode)?;
         if synced.as_ref().is_some_and(|row| row.value.is_passed)
-            || !self.is_sound(ram, inode, synced.as_ref(), earlier.is_none())
+            || !self.check_readable(ram, inode, synced.as_ref(), earlier.is_none())
         {
             return Ok(None);
         }
@@ -145,12 +169,17 @@ impl<'a, 'j> Staging<'a, 'j> {
         let node = Node::of(&found)?;
         let template = Template::of(&found, &node)?;
         let shape = template.shape();
+        // Compare with this sync's earlier capture if there is one, and otherwise with the index. With
+        // neither, or with an unusable copy, start a new copy.
         let (mut copy, tail) = match (earlier, synced) {
             (Some(row), _) => {
-                let tail = node.is_file().then(|| self.items.tail(&row)).transpose()?;
+                let tail = node
+                    .is_file()
+                    .then(|| self.captures.tail(&row))
+                    .transpose()?;
                 (row.value.copy, tail)
             }
-            (None, Some(row)) if !self.audit.lost.contains(&inode.number) => {
+            (None, Some(row)) if !self.audit.unusable.contains(&inode.number) => {
                 let tail = node
                     .is_file()
                     .then(|| self.index.table.tail(&row))
@@ -163,10 +192,10 @@ impl<'a, 'j> Staging<'a, 'j> {
                 let link = row.value.links.into_iter().next();
                 self.queue.add_restore(link.clone());
                 (
-                    Copy::Kept {
+                    CopyKind::Existing {
                         link,
                         old_size,
-                        fixed: old_size,
+                        append_from: old_size,
                         patches: Vec::new(),
                     },
                     tail,
@@ -174,14 +203,14 @@ impl<'a, 'j> Staging<'a, 'j> {
             }
             _ => {
                 self.queue.push(
-                    Write::Make {
+                    QueuedWrite::Create {
                         inode: *inode,
                         template,
-                        like,
+                        flags_from,
                     },
                     0,
                 )?;
-                (Copy::Staged { like }, None)
+                (CopyKind::Staged { flags_from }, None)
             }
         };
         let attributes = Attributes::of(&found)?;
@@ -202,25 +231,29 @@ impl<'a, 'j> Staging<'a, 'j> {
             })?;
             contents = hashes.encode()?;
         }
-        let like = match copy {
-            Copy::Staged { like } => like,
-            Copy::Kept { .. } => inode.number,
+        let flags_from = match copy {
+            CopyKind::Staged { flags_from } => flags_from,
+            CopyKind::Existing { .. } => inode.number,
         };
-        let item = Item {
+        let capture = Capture {
             shape,
             size: node.size,
             attributes,
             copy,
         };
         let tail = listing.as_ref().map_or(&contents, |listing| &listing.0);
-        self.items.put(*inode, 0, &item, tail)?;
+        self.captures.put(*inode, 0, &capture, tail)?;
         self.queue.flush_if_full()?;
-        Ok(listing.map(|listing| (listing, like)))
+        Ok(listing.map(|listing| (listing, flags_from)))
     }
 
-    /// On a damaged file system, reads an inode once to find out whether that can be done. After new
-    /// damage, a file that no longer starts with its copy's bytes may not change that copy.
-    fn is_sound(
+    /// True if the inode can be read. On a damaged file system this reads the whole inode as a trial, so that
+    /// a read error cannot leave a copy half updated.
+    ///
+    /// After new damage, a file that no longer starts with its copy's bytes may be garbled. Its copy is then
+    /// marked unusable, so that the copy is set aside and not overwritten. That is decided only at this
+    /// sync's first read of the inode, when `is_first` is true.
+    fn check_readable(
         &mut self,
         ram: &Ram,
         inode: &Inode,
@@ -261,49 +294,55 @@ impl<'a, 'j> Staging<'a, 'j> {
         };
         let outcome = has_other_bytes();
         match outcome {
-            Ok(true) if damage.is_new && is_first => _ = self.audit.lost.insert(inode.number),
+            Ok(true) if damage.is_new && is_first => _ = self.audit.unusable.insert(inode.number),
             Ok(_) => _ = self.unreadable.remove(&inode.number),
             Err(_) => _ = self.unreadable.insert(inode.number),
         }
         outcome.is_ok()
     }
 
+    /// Queues one edit of a file's copy: as a write to a new copy, or as a patch and an append to an existing
+    /// one. `known` has the old and new hashes of the blocks that the edit touches.
     fn edit(
         &mut self,
         inode: &Inode,
-        copy: &mut Copy,
+        copy: &mut CopyKind,
         edit: Edit,
         known: Vec<u64>,
     ) -> anyhow::Result<()> {
         let length = |edit: &Edit| edit.data.as_ref().map_or(0, Vec::len);
         self.bytes += length(&edit) as u64;
-        let Copy::Kept {
+        let CopyKind::Existing {
             link: Some(link),
-            fixed,
+            append_from,
             patches,
             ..
         } = copy
         else {
             let bytes = length(&edit);
-            return self.queue.push(Write::Fill(*inode, edit), bytes);
+            return self.queue.push(QueuedWrite::Fill(*inode, edit), bytes);
         };
-        // No block is both patched and appended to, so each is always one that the journal knows.
-        if edit.range.start < *fixed && edit.range.end > *fixed / BLOCK * BLOCK {
-            *fixed = fixed.next_multiple_of(BLOCK);
+        // If the edit overwrites a part of the copy's last block, make all of that block a patch. A block
+        // that was both patched and appended to could be left half done, with a hash that the journal does
+        // not know.
+        if edit.range.start < *append_from && edit.range.end > *append_from / BLOCK * BLOCK {
+            *append_from = append_from.next_multiple_of(BLOCK);
         }
         self.queue.add_known(known);
-        let (old, new) = edit.split(*fixed);
+        let (old, new) = edit.split(*append_from);
         if let Some(Edit { range, data }) = old {
             patches.push((range, data.is_some().then_some(self.patch_bytes)));
             if let Some(data) = data {
                 let (offset, bytes) = (self.patch_bytes, data.len());
                 self.patch_bytes += bytes as u64;
-                self.queue.push(Write::Keep { data, offset }, bytes)?;
+                self.queue
+                    .push(QueuedWrite::PatchData { data, offset }, bytes)?;
             }
         }
         new.map_or(Ok(()), |new| {
             let bytes = length(&new);
-            self.queue.push(Write::Append(link.clone(), new), bytes)
+            self.queue
+                .push(QueuedWrite::Append(link.clone(), new), bytes)
         })
     }
 }

@@ -21,32 +21,34 @@ use crate::users;
 /// The directory underneath has this extended attribute while its device is near its limit, or past it.
 const WAS_FULL: &str = "trusted.denseram.full";
 
-/// Refuses a directory that a program is using. The path `real` has no symbolic link. The subdirectories in `named`
-/// will be passed through, and so may be in use.
-pub fn check(real: &Path, named: &[PathBuf]) -> anyhow::Result<()> {
-    users::check(real, &passed(real, named)?)
+/// Refuses a directory that a program is using. The path `real` has no symbolic link. The subdirectories in
+/// `pass_through` stay underneath, and so may be in use.
+pub fn check(real: &Path, pass_through: &[PathBuf]) -> anyhow::Result<()> {
+    users::check(real, &passed(real, pass_through)?)
 }
 
-fn passed(real: &Path, named: &[PathBuf]) -> anyhow::Result<BTreeSet<PathBuf>> {
+/// The paths in `real` that stay underneath: those that the user asked for, and all mount points.
+fn passed(real: &Path, pass_through: &[PathBuf]) -> anyhow::Result<BTreeSet<PathBuf>> {
     let mut passed = users::mount_points_in(real)?;
-    passed.extend(named.iter().cloned());
+    passed.extend(pass_through.iter().cloned());
     Ok(passed)
 }
 
-/// Copies the files of `directory` to an empty file system in RAM, which is not yet mounted on that directory.
+/// Copies the files of `directory` to an empty file system in RAM, which is not yet mounted on that
+/// directory.
 ///
-/// When the file system seems full, its dirty data is written out and `recount_room` is called. The argument is true
-/// if the device may then go past its limit.
+/// When the file system seems full, its dirty data is written out and `recount_room` is called. Its argument
+/// is true if the device may then go past its limit.
 pub fn load(
     files: &RuntimeFiles,
     ram: &Ram,
     directory: &Path,
-    named: &[PathBuf],
+    pass_through: &[PathBuf],
     recount_room: &dyn Fn(bool) -> anyhow::Result<()>,
 ) -> anyhow::Result<Kept> {
     ram.check_features()?;
     let path = directory.canonicalize()?;
-    for part in named.iter().map(|part| path.join(part)) {
+    for part in pass_through.iter().map(|part| path.join(part)) {
         fs::create_dir_all(&part)
             .with_context(|| format!("cannot make {part:?} a directory to pass through"))?;
         ensure!(
@@ -62,6 +64,7 @@ pub fn load(
         passed: Vec::new(),
     };
     let (disk, mut notes) = (Disk::open(&kept)?, Notes::default());
+    // Opening the journal finishes or undoes a sync that a crash has interrupted.
     if Journal::exists(&disk) {
         Journal::open(&disk, files, &mut notes)?;
     }
@@ -77,13 +80,13 @@ pub fn load(
         ram,
         seed,
         index: Index::next(files, seed)?,
-        passed: passed(&kept.directory, named)?,
+        passed: passed(&kept.directory, pass_through)?,
         make_room: &make_room,
     };
     if let Err(error) = loader.load() {
         let is_full = error.root_cause().downcast_ref().map(io::Error::kind)
             == Some(io::ErrorKind::StorageFull);
-        ensure!(!is_full, loader.too_large()?);
+        ensure!(!is_full, loader.too_large_message()?);
         return Err(error);
     }
     Index::promote(files, true)?;

@@ -1,5 +1,8 @@
-//! Walking a directory tree as root while its owners may be changing it. No symbolic link is ever
-//! followed, and nothing is opened for I/O before it is known to be a plain file.
+//! Walks and opens a directory tree safely as root, while the tree's owners may be changing it.
+//!
+//! No symbolic link is ever followed. An entry is first *found*, which means opened with `O_PATH`. It is
+//! reopened for I/O only once it is known to be a regular file, because opening a FIFO or a device could
+//! block or have side effects.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -17,9 +20,9 @@ use rustix::io::Errno;
 use xxhash_rust::xxh3::xxh3_64;
 use zerocopy::IntoBytes;
 
-/// The journal's directory, at the top of the directory underneath. No walk includes it.
+/// The name of the journal's directory, at the top of the directory underneath. [`walk`] skips it.
 pub const JOURNAL_DIRECTORY: &str = ".denseram-sync";
-/// A longer path is resolved in pieces, to stay under `PATH_MAX`.
+/// A path longer than this many bytes is resolved in pieces, to stay under `PATH_MAX`.
 const PIECE_BYTES: usize = 3000;
 
 /// Seconds and nanoseconds since 1970.
@@ -29,21 +32,24 @@ pub fn time(stamp: StatxTimestamp) -> Time {
     (stamp.tv_sec, stamp.tv_nsec)
 }
 
+/// The facts from `statx` about one inode, which may be in RAM or underneath.
 #[derive(Clone, Copy)]
 pub struct Node {
+    /// The inode number on the inode's own file system.
     pub number: u64,
+    /// The count of hard links.
     pub links: u64,
     pub kind: FileType,
     pub size: u64,
     /// The bytes that are not in holes.
     pub allocated: u64,
-    /// Its ctime.
+    /// The ctime.
     pub changed: Time,
     /// The device that a device node stands for.
     pub rdev: u64,
-    /// Whether it is immutable or append-only.
+    /// True if the inode is immutable or append-only.
     pub is_locked: bool,
-    /// The device that it is on.
+    /// The device of the file system that holds the inode.
     pub device: u64,
 }
 
@@ -52,7 +58,8 @@ impl Node {
         Ok(Self::from(examine(fd, OsStr::new(""))?))
     }
 
-    /// Differs once the inode has changed, or another has taken its place. It is never 0.
+    /// A hash of the inode number, size and ctime. It changes when the inode changes, or when another inode
+    /// takes its name. It is never 0, so that 0 can mean "unknown".
     pub fn stamp(&self) -> u64 {
         let (seconds, nanoseconds) = self.changed;
         xxh3_64([self.number, self.size, seconds as u64, nanoseconds.into()].as_bytes()).max(1)
@@ -84,7 +91,7 @@ impl From<Statx> for Node {
     }
 }
 
-/// Examines `name` in the directory `fd`, or with no name `fd` itself.
+/// Calls `statx` on `name` in the directory `fd`, or on `fd` itself if `name` is empty.
 pub fn examine(fd: impl AsFd, name: &OsStr) -> rustix::io::Result<Statx> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
     statx(fd, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)
@@ -94,14 +101,15 @@ pub fn join(directory: &OsStr, name: impl AsRef<Path>) -> OsString {
     Path::new(directory).join(name).into()
 }
 
-/// The parent's path, and the last name.
+/// Splits a path into its parent's path and its last name.
 pub fn split(path: &OsStr) -> (&OsStr, &OsStr) {
     let path = Path::new(path);
     let parent = path.parent().map_or(OsStr::new(""), Path::as_os_str);
     (parent, path.file_name().unwrap_or_default())
 }
 
-/// Whether an error says only that the path does not lead anywhere.
+/// True if the error only means that nothing is at the path. That includes a path on which a directory has
+/// been replaced by a file or a symbolic link.
 pub fn is_absent(error: &io::Error) -> bool {
     matches!(
         Errno::from_io_error(error),
@@ -109,12 +117,12 @@ pub fn is_absent(error: &io::Error) -> bool {
     )
 }
 
-/// A path that leads to exactly this inode, even if that is a symbolic link.
+/// A path in `/proc` that leads to exactly the inode of `fd`, even if that inode is a symbolic link.
 pub fn path_to(fd: &OwnedFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
 }
 
-/// Opens the plain file that [`Root::find`] found.
+/// Opens the `O_PATH` descriptor `found` for I/O. Fails unless it is a regular file.
 pub fn reopen(found: &OwnedFd, access: OFlags) -> io::Result<File> {
     if !Node::of(found)?.is_file() {
         return Err(io::Error::other("it is not a plain file"));
@@ -123,13 +131,13 @@ pub fn reopen(found: &OwnedFd, access: OFlags) -> io::Result<File> {
     Ok(rustix::fs::open(path_to(found), flags, Mode::empty())?.into())
 }
 
-/// A handle on `name` in `directory`, which allows no I/O.
+/// Opens `name` in `directory` with `O_PATH`, which allows no I/O.
 pub fn find_in(directory: &OwnedFd, name: &OsStr, flags: OFlags) -> io::Result<OwnedFd> {
     let flags = flags | OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     Ok(rustix::fs::openat(directory, name, flags, Mode::empty())?)
 }
 
-/// The inode numbers and names in a directory.
+/// The inode numbers and names in a directory, without `.` and `..`.
 pub fn entries_in(
     directory: &OwnedFd,
 ) -> io::Result<impl Iterator<Item = io::Result<(u64, OsString)>> + use<>> {
@@ -155,15 +163,16 @@ pub fn names_in(
     Ok(entries_in(directory)?.map(|entry| entry.map(|(_, name)| name)))
 }
 
+/// An event that [`walk`] reports to its visitor.
 #[derive(Clone, Copy)]
 pub enum Visit<'a> {
-    /// For a directory, the visitor says whether to enter it.
+    /// The walk has reached an entry. If it is a directory, the visitor returns true to enter it.
     Entry {
         parent: &'a OwnedFd,
         name: &'a OsStr,
         node: &'a Node,
     },
-    /// All that is in a directory has been visited.
+    /// Everything in `directory` has been visited.
     Leave {
         parent: &'a OwnedFd,
         name: &'a OsStr,
@@ -171,13 +180,16 @@ pub enum Visit<'a> {
     },
 }
 
-/// Visits what is below `top`, each with its path, but not the journal. One directory is open at a time.
+/// Calls `visit` for everything below `top` except the journal's directory, with its path relative to `top`.
+///
+/// Only one directory is open at a time, so a deep tree cannot use up the file descriptors.
 pub fn walk(
     top: &OwnedFd,
     mut visit: impl FnMut(Visit, &OsStr) -> anyhow::Result<bool>,
 ) -> anyhow::Result<()> {
     let (mut directory, mut path) = (top.try_clone()?, PathBuf::new());
-    // For each level, its directory's inode and the directories in it that are still to be visited.
+    // For each level from the top down: the directory's inode number, and its subdirectories that have not
+    // been visited yet.
     let mut levels: Vec<(u64, Vec<(OsString, Node)>)> = Vec::new();
     loop {
         let mut directories = Vec::new();
@@ -228,7 +240,7 @@ pub fn walk(
                 let parent = find_in(&directory, "..".as_ref(), OFlags::DIRECTORY)?;
                 ensure!(
                     Node::of(&parent)?.number == number,
-                    "{path:?} was moved meanwhile"
+                    "{path:?} was moved while it was being read"
                 );
                 let name = path.file_name().unwrap_or_default();
                 visit(
@@ -261,17 +273,19 @@ pub fn remove_all(directory: &OwnedFd, name: &OsStr) -> anyhow::Result<()> {
         }
         Ok(true)
     })?;
-    // The walk passes over that name.
+    // `walk` skips an entry with the journal's name, but here that entry belongs to the user's tree.
     if examine(&top, JOURNAL_DIRECTORY.as_ref()).is_ok() {
         remove_all(&top, JOURNAL_DIRECTORY.as_ref())?;
     }
     Ok(unlinkat(directory, name, AtFlags::REMOVEDIR)?)
 }
 
-/// The top of a tree, on a mount that has no other mount in it.
+/// The top directory of a tree, on a mount that has no other mount inside it.
 pub struct Root(pub OwnedFd);
 
 impl Root {
+    /// Opens `path` below the top, and fails if it has a symbolic link on the way. An empty path means the
+    /// top.
     pub fn open(&self, path: &OsStr, flags: OFlags) -> io::Result<OwnedFd> {
         let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         let (mut rest, mut reached) = (path.as_bytes(), None);
@@ -280,26 +294,27 @@ impl Root {
             let open = |piece: &[u8], flags| {
                 openat2(from, piece, flags | OFlags::CLOEXEC, Mode::empty(), resolve)
             };
-            let tail = rest.get(PIECE_BYTES..).unwrap_or_default();
-            let Some(slash) = tail.iter().position(|&byte| byte == b'/') else {
+            let beyond = rest.get(PIECE_BYTES..).unwrap_or_default();
+            let Some(slash) = beyond.iter().position(|&byte| byte == b'/') else {
                 let last = if rest.is_empty() { b"." } else { rest };
                 return Ok(open(last, flags | OFlags::NOFOLLOW)?);
             };
             reached = Some(open(&rest[..PIECE_BYTES + slash], OFlags::PATH)?);
-            rest = &tail[slash + 1..];
+            rest = &beyond[slash + 1..];
         }
     }
 
-    /// A handle on an inode of any kind, which allows no I/O.
+    /// Opens an inode of any type with `O_PATH`, which allows no I/O.
     pub fn find(&self, path: &OsStr) -> io::Result<OwnedFd> {
         self.open(path, OFlags::PATH)
     }
 
+    /// Opens a regular file for I/O.
     pub fn file(&self, path: &OsStr, access: OFlags) -> io::Result<File> {
         reopen(&self.find(path)?, access)
     }
 
-    /// The directory that holds `path`, and the name in it.
+    /// Opens the directory that holds `path`, and returns it with the last name of `path`.
     pub fn parent<'a>(&self, path: &'a OsStr) -> io::Result<(OwnedFd, &'a OsStr)> {
         let (parent, name) = split(path);
         Ok((self.open(parent, OFlags::PATH | OFlags::DIRECTORY)?, name))

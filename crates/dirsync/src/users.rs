@@ -1,4 +1,6 @@
-//! Who would go on with the hidden copy of a directory, once a disk covers it.
+//! Finds programs and bind mounts that use a directory which is about to be kept in RAM.
+//!
+//! After our mount has hidden the directory, they would go on using the hidden files, and not those in RAM.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -7,7 +9,7 @@ use anyhow::bail;
 use denseram_linux::mounts::MountInfo;
 use denseram_linux::{holders, mounts};
 
-/// The mount points in a directory, whose path has no symbolic link.
+/// The mount points below the directory `real`, relative to it. The path `real` has no symbolic link.
 pub fn mount_points_in(real: &Path) -> anyhow::Result<BTreeSet<PathBuf>> {
     let mounts = mounts::all()?;
     let inside = mounts
@@ -19,7 +21,7 @@ pub fn mount_points_in(real: &Path) -> anyhow::Result<BTreeSet<PathBuf>> {
         .collect())
 }
 
-/// Refuses a directory that is in use, other than in the parts that are `passed` through.
+/// Fails if the directory `real` is in use, apart from the pass-through paths in `passed`.
 pub fn check(real: &Path, passed: &BTreeSet<PathBuf>) -> anyhow::Result<()> {
     let is_hidden = |top: &Path, path: &Path| {
         (path.strip_prefix(top)).is_ok_and(|rest| !passed.iter().any(|part| rest.starts_with(part)))
@@ -27,7 +29,7 @@ pub fn check(real: &Path, passed: &BTreeSet<PathBuf>) -> anyhow::Result<()> {
     let shown = real.display();
     if let Some((holder, what)) = holders::user_of(|path| is_hidden(real, path))? {
         bail!(
-            "{holder} has {what} in {shown}, and would go on with the hidden copy. Stop it or \
+            "{holder} has {what} in {shown}, and would go on using the hidden copy. Stop it or \
              have it leave first, or put the directory in the configuration and reboot"
         );
     }
@@ -41,7 +43,8 @@ pub fn check(real: &Path, passed: &BTreeSet<PathBuf>) -> anyhow::Result<()> {
         return Ok(());
     };
     let top = own.root.join(real.strip_prefix(&own.directory)?);
-    // A mount at the directory's own path is this one, or another namespace's copy of it.
+    // A mount of the directory on its own path does no harm. It is the mount that we will cover, or another
+    // namespace's copy of that mount.
     let is_bind = |mount: &MountInfo| {
         mount.device == own.device
             && is_hidden(&top, &mount.root)
@@ -49,7 +52,7 @@ pub fn check(real: &Path, passed: &BTreeSet<PathBuf>) -> anyhow::Result<()> {
     };
     if let Some(mount) = mounts::in_every_namespace()?.into_iter().find(is_bind) {
         bail!(
-            "{} is a bind mount from {shown}, perhaps in a container, and would go on with the hidden \
+            "{} is a bind mount from {shown}, perhaps in a container, and would go on using the hidden \
              copy; unmount it first",
             mount.directory.display()
         );

@@ -1,4 +1,7 @@
-//! A mounted ext4: freezing it, and what sysfs lets one see and set.
+//! Controls a mounted ext4 file system, through its ioctls and its files in sysfs.
+//!
+//! A parameter named `inside` is any open file or directory in the file system. One named `device` is the
+//! number of its block device.
 
 use std::fs::{self, File};
 use std::io;
@@ -14,32 +17,32 @@ const EXT4_IOC_SHUTDOWN: libc::Ioctl = libc::_IOR::<u32>(b'X' as u32, 125);
 const EXT4_IOC_RESIZE_FS: libc::Ioctl = libc::_IOW::<u64>(b'f' as u32, 16);
 const EXT4_GOING_FLAGS_NOLOGFLUSH: u32 = 2;
 
-/// Writes out what is dirty, and makes every writer wait until a [`thaw`], by any process.
+/// Writes out all dirty data, and makes every writer wait until some process calls [`thaw`].
 pub fn freeze(inside: BorrowedFd) -> io::Result<()> {
     // SAFETY: the argument is not used.
     checked(unsafe { libc::ioctl(inside.as_raw_fd(), FIFREEZE, 0) }).map(drop)
 }
 
-/// Fails if it was not frozen.
+/// Lets writers go on. Fails if the file system was not frozen.
 pub fn thaw(inside: BorrowedFd) -> io::Result<()> {
     // SAFETY: the argument is not used.
     checked(unsafe { libc::ioctl(inside.as_raw_fd(), FITHAW, 0) }).map(drop)
 }
 
-/// Makes every later call on the file system fail, and writes nothing out.
+/// Makes every later operation on the file system fail. Dirty data is not written out.
 pub fn shut_down(inside: BorrowedFd) -> io::Result<()> {
     let flags = &EXT4_GOING_FLAGS_NOLOGFLUSH;
     // SAFETY: the kernel reads one 32-bit number.
     checked(unsafe { libc::ioctl(inside.as_raw_fd(), EXT4_IOC_SHUTDOWN, flags) }).map(drop)
 }
 
-/// Grows it to this many blocks. That needs `CAP_SYS_RESOURCE`.
+/// Grows the file system to `blocks` blocks in all. This needs `CAP_SYS_RESOURCE`.
 pub fn resize(inside: BorrowedFd, blocks: u64) -> io::Result<()> {
     // SAFETY: the kernel reads one 64-bit number.
     checked(unsafe { libc::ioctl(inside.as_raw_fd(), EXT4_IOC_RESIZE_FS, &blocks) }).map(drop)
 }
 
-/// How often the file system on `device` was found damaged.
+/// How many errors ext4 has recorded for the file system on `device`.
 pub fn errors(device: u64) -> io::Result<u64> {
     let count = fs::read_to_string(attribute(device, "errors_count")?)?;
     count.trim().parse().map_err(io::Error::other)
@@ -59,7 +62,8 @@ fn set(setting: &File, value: u64) -> io::Result<()> {
     setting.write_at(value.to_string().as_bytes(), 0).map(drop)
 }
 
-/// The blocks that no program may take, not even root's. It is void after an unmount.
+/// The setting for how many free blocks no program may use, not even root's. After an unmount the handle
+/// stops working, and must be opened again.
 pub struct ReservedBlocks(File);
 
 impl ReservedBlocks {
@@ -90,7 +94,7 @@ impl DelayedBlocks {
     }
 }
 
-/// How much of a disk's page cache may be dirty before its writers wait. It needs Linux 6.2.
+/// The setting for how much of a disk's page cache may be dirty before its writers wait. It needs Linux 6.2.
 pub struct DirtyLimit {
     max_bytes: File,
     max_ratio: File,
@@ -107,7 +111,8 @@ impl DirtyLimit {
         })
     }
 
-    /// If `bytes` is above the machine's dirty threshold, only the machine's threshold applies.
+    /// Limits the dirty data to `bytes`. If that is above the machine's dirty threshold, only the machine's
+    /// threshold applies.
     pub fn set(&self, bytes: u64) {
         match set(&self.max_bytes, bytes) {
             Ok(()) => _ = set(&self.strict_limit, 1),

@@ -124,8 +124,10 @@ pub fn replace_inherited(fd: RawFd, file: BorrowedFd) -> io::Result<()> {
     checked(unsafe { libc::dup3(file.as_raw_fd(), fd, libc::O_CLOEXEC) }).map(drop)
 }
 
-/// Starts programs without changing this process's address space, as `fork` and `posix_spawn` would. In a
-/// swap worker, such a change would wait behind any thread in reclaim, and block all other threads.
+/// Starts programs without changing this process's address space, as `fork` and `posix_spawn` would.
+///
+/// A swap worker needs this. One of its threads may hold the address space's lock while it waits in reclaim,
+/// and a change to the address space would queue all other threads behind that one.
 pub struct Spawner {
     stack: Buffer,
     /// The signal that a started program gets when the thread that started it ends, or 0 for none.

@@ -1,8 +1,13 @@
-//! Holds back pages for the replies of an NBD device, on a machine with CMA.
+//! Holds back pages for the replies of an NBD device, on a machine with CMA (memory set aside for contiguous
+//! allocations).
 //!
-//! Sending a reply needs kernel memory, which cannot come from CMA. Free CMA counts towards programs'
-//! watermarks, so programs can use up the other memory until even a real-time thread gets none. A pipe's
-//! pages never come from CMA. So we keep a pipe full, and empty it when a reply is waiting for memory.
+//! A reply needs a socket buffer, which cannot come from CMA. Free CMA counts towards programs' watermarks,
+//! so programs can use up the other memory until even a real-time thread gets none. Replies are therefore
+//! sent in small pieces that come from slab caches, but a slab cache still has to grow now and then.
+//!
+//! So we keep a quarter of `vm.min_free_kbytes` in a pipe, whose pages never come from CMA. We empty the pipe
+//! when a reply has waited for 0.1 s. Like the socket's buffers, these pages are not counted in
+//! `memory_bytes`.
 
 use std::io;
 use std::os::fd::OwnedFd;

@@ -1,4 +1,7 @@
-//! The loop device over the FUSE file.
+//! Attaches and detaches the loop device that turns our FUSE file into a block device.
+//!
+//! The *label* is the FUSE file's name. It is unique to one denseram device, and so shows whether a loop
+//! device is still ours.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -14,14 +17,16 @@ use rustix::fs::{Mode, OFlags};
 
 use super::mount::{LOOP_CONTROL, open_driver};
 
-/// Others can take a free device before we do, and udev looks into one at any time.
+/// How many times to try for a free loop device, or to check that one has been freed. Another program can
+/// take a free device before we do, and udev can have a device open at any time.
 const ATTEMPTS: usize = 200;
 const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(5);
 
-/// Makes a block device of the file system at `root`, whose server runs in another process:
-/// a server killed in here would wait for its own answer for ever.
+/// Attaches a loop device to the file `label` in the FUSE file system at `root`, and returns the device's
+/// path. No other device may ever have the same label.
 ///
-/// `label` becomes the name of the backing file. No other device may ever have the same.
+/// The FUSE server must run in another process. If a server were killed inside this call, it would wait for
+/// its own reply for ever.
 pub fn attach_loop(root: BorrowedFd, label: &str, sector_bytes: u32) -> anyhow::Result<PathBuf> {
     let control = open_driver(LOOP_CONTROL, "loop")?;
     let flags = OFlags::RDWR | OFlags::DIRECT | OFlags::CLOEXEC;
@@ -50,14 +55,15 @@ pub fn attach_loop(root: BorrowedFd, label: &str, sector_bytes: u32) -> anyhow::
     bail!("other programs took every free loop device first; try again")
 }
 
-/// Frees the loop device at `path` if it still is the one attached with `label`. One that is
-/// open elsewhere goes when it is closed. The server may be running or gone.
+/// Frees the loop device at `path`, if it is still attached to the file `label`. If another process has the
+/// device open, it is freed when that process closes it. This works whether or not the FUSE server is
+/// running.
 pub fn detach_loop(path: &Path, label: &str) -> anyhow::Result<()> {
     detach(path, label).with_context(|| format!("cannot detach {}", path.display()))
 }
 
 fn detach(path: &Path, label: &str) -> anyhow::Result<()> {
-    // While we hold it open, it cannot be freed and become someone else's.
+    // While we hold the device open, it cannot be freed and reused by another program.
     let device = match File::open(path) {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENXIO)) => {
             return Ok(());
@@ -80,8 +86,8 @@ fn detach(path: &Path, label: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Keeps the loop device that [`detach_loop`] could not free at once, if it is still there.
-/// Its server must be running.
+/// Cancels a [`detach_loop`] that could not free the device at once. Returns true if the device is still
+/// attached. The FUSE server must be running.
 pub fn cancel_detach(path: &Path, label: &str) -> anyhow::Result<bool> {
     if !is_attached(path, label)? {
         return Ok(false);
@@ -91,7 +97,7 @@ pub fn cancel_detach(path: &Path, label: &str) -> anyhow::Result<bool> {
         .write(true)
         .open(path)
         .and_then(|device| loop_device::cancel_unbind(device.as_fd()));
-    // Its last user may have closed it just now.
+    // Check again, because the device's last user may have closed it just now.
     let attached = is_attached(path, label)?;
     if attached {
         kept.with_context(|| format!("{} is in use, and ends when it is closed", path.display()))?;
@@ -99,7 +105,7 @@ pub fn cancel_detach(path: &Path, label: &str) -> anyhow::Result<bool> {
     Ok(attached)
 }
 
-/// Whether the loop device at `path` still is the one attached with `label`.
+/// True if the loop device at `path` is still attached to the file `label`.
 pub fn is_attached(path: &Path, label: &str) -> anyhow::Result<bool> {
     let Some(name) = path.file_name() else {
         return Ok(false);
@@ -110,7 +116,8 @@ pub fn is_attached(path: &Path, label: &str) -> anyhow::Result<bool> {
     )?)
 }
 
-/// Asks sysfs, because LOOP_GET_STATUS would ask the server.
+/// True if the loop device whose sysfs directory is `facts` is attached to the file `label`. This reads
+/// sysfs, because `LOOP_GET_STATUS` would send a request to the FUSE server, which may be dead.
 fn has_label(facts: &Path, label: &str) -> io::Result<bool> {
     match fs::read(facts.join("loop/backing_file")) {
         Ok(name) => {
@@ -119,7 +126,7 @@ fn has_label(facts: &Path, label: &str) -> io::Result<bool> {
             Ok(name.strip_prefix(b"/") == Some(label.as_bytes()))
         }
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-        // It was freed between our open and our read.
+        // The device was freed between our open and our read.
         Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(false),
         Err(error) => Err(error),
     }

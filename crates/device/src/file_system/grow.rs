@@ -1,4 +1,5 @@
-//! Growing a mounted disk, within the block device that was reserved for that.
+//! Grows a mounted disk's file system. The block device was made larger than the file system to allow for
+//! this.
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -17,14 +18,14 @@ use crate::daemon::record::Record;
 use crate::daemon::shared_state::{SharedState, StateField};
 use crate::{Usage, client};
 
-/// Fails unless a device's file system can have the size `bytes`. False means that it has that size already.
+/// Fails unless a device's file system can grow to `bytes`. Returns false if it already has that size.
 pub fn check_growth(record: &Record, bytes: u64) -> anyhow::Result<bool> {
     let (name, state) = (
         &record.name,
         SharedState(SharedRegion::attach(record.region)?),
     );
     let [present, largest] = [state.capacity(), state.0.size()];
-    // Sizes are rounded, and the RAM that they may depend on drifts a little.
+    // Ignore a difference below 1 MiB. Sizes are rounded, and a size given as a share of RAM drifts a little.
     if bytes.abs_diff(present) < MIB {
         return Ok(false);
     }
@@ -68,11 +69,13 @@ pub fn grow(record: &Record, bytes: u64) -> anyhow::Result<()> {
     let top = Unattached::new(record)?.open()?;
     state.set(StateField::DataBlocks, rustix::fs::fstatvfs(&top)?.f_blocks);
     state.set(StateField::FileSystemBytes, blocks * PAGE as u64);
-    // The worker finds a new mount's settings at a write.
+    // If the file system was mounted again, the worker must reopen its settings in sysfs. It does so at a
+    // write, so cause one.
     rustix::fs::syncfs(top)?;
     client::update_free_space(&record.entry())
 }
 
+/// Unmounts the file system, grows it to `blocks` blocks with resize2fs, and mounts it again.
 fn grow_unmounted(record: &Record, blocks: u64) -> anyhow::Result<()> {
     let program = programs::find("resize2fs").context("resize2fs is missing; install e2fsprogs")?;
     let [directory] = &mounts::directories_of(record.device_number)?[..] else {
@@ -82,7 +85,7 @@ fn grow_unmounted(record: &Record, blocks: u64) -> anyhow::Result<()> {
         Ok(rustix::mount::unmount(directory, UnmountFlags::empty())?)
     })?;
     let resize = || {
-        // It refuses a file system that another namespace has mounted.
+        // e2fsck also refuses a file system that is still mounted in another namespace.
         check(record)?;
         let arguments = [&record.device, &blocks.to_string()];
         programs::run("resize2fs", Command::new(program).args(arguments))?;

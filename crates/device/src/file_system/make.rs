@@ -12,11 +12,13 @@ use super::options;
 use super::unattached::Unattached;
 use crate::daemon::record::Record;
 
+/// The path of the mkfs.ext4 program.
 pub fn mkfs() -> anyhow::Result<PathBuf> {
     programs::find("mkfs.ext4").context("mkfs.ext4 is missing; install e2fsprogs")
 }
 
-/// Makes ext4 of `size` bytes on a device of the `largest`. `options` are the user's.
+/// Makes an ext4 file system of `size` bytes on `device`, which can later grow to `largest` bytes. `options`
+/// are the user's arguments for mkfs.ext4.
 pub fn make(device: &Path, size: u64, largest: u64, options: &str) -> anyhow::Result<()> {
     let mut command = Command::new(mkfs()?);
     command
@@ -26,18 +28,20 @@ pub fn make(device: &Path, size: u64, largest: u64, options: &str) -> anyhow::Re
     Ok(programs::run("mkfs.ext4", &mut command)?)
 }
 
-/// An empty one serves only fsck, and gets in the way of programs that expect an empty directory.
+/// Removes `lost+found` if it is empty. Only fsck needs it, and it gets in the way of programs that expect an
+/// empty directory.
 pub fn drop_lost_and_found(top: &OwnedFd) {
     let _ = rustix::fs::unlinkat(top, "lost+found", AtFlags::REMOVEDIR);
 }
 
-/// Mends a file system whose mount has ended without writing all that it held.
+/// Repairs a file system whose mount ended before all of its dirty data was written.
 pub fn repair(record: &Record) -> anyhow::Result<()> {
     check(record)?;
     drop_lost_and_found(&Unattached::new(record)?.open()?);
     Ok(())
 }
 
+/// Runs e2fsck on the unmounted file system, and lets it repair whatever it finds.
 pub fn check(record: &Record) -> anyhow::Result<()> {
     let program = programs::find("e2fsck").context("e2fsck is missing; install e2fsprogs")?;
     let checked = Command::new(program)
@@ -46,7 +50,7 @@ pub fn check(record: &Record) -> anyhow::Result<()> {
         .stdin(Stdio::null())
         .output()
         .context("cannot run e2fsck")?;
-    // The two lowest bits say that errors were mended.
+    // Exit codes 1 to 3 mean that e2fsck found errors and repaired them.
     ensure!(
         checked.status.code().is_some_and(|code| code < 4),
         "e2fsck cannot mend its file system: {}",

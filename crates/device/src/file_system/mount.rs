@@ -1,4 +1,7 @@
-//! Mounts a disk, and the subdirectories that a kept directory passes through.
+//! Mounts a disk, and the pass-through paths of a kept directory.
+//!
+//! A pass-through path stays in the directory underneath, and is visible through a bind mount on top of our
+//! file system. The code also calls these paths *parts*.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -15,7 +18,8 @@ use crate::client;
 use crate::daemon::record::{Record, Usage};
 use crate::daemon::registry::RegistryEntry;
 
-/// Mounts a device's file system, with what a kept directory passes through.
+/// Mounts a device's file system on `directory`. If that is the device's kept directory, also mounts its
+/// pass-through paths.
 pub fn mount(record: &Record, directory: &Path) -> anyhow::Result<()> {
     let is_underneath = |kept: &&Kept| {
         fs::metadata(directory).is_ok_and(|it| (it.dev(), it.ino()) == (kept.device, kept.inode))
@@ -26,13 +30,15 @@ pub fn mount(record: &Record, directory: &Path) -> anyhow::Result<()> {
             .flat_map(|kept| kept.passed.iter().map(|it| kept.directory.join(it))),
     );
     parts.retain(|part| part.exists());
+    // Clone the pass-through paths first, because our mount is about to hide them.
     let binds: Vec<_> = parts
         .iter()
         .map(|part| Unattached::bind(part))
         .collect::<Result<_, _>>()?;
     Unattached::new(record)?.attach(directory)?;
     for (bind, part) in binds.into_iter().zip(&parts) {
-        // The name may have become a link since the start, and no link of a user's may lead a mount astray.
+        // A user may have replaced a part of the path with a symbolic link since the start. Following that
+        // link would put the mount in a place of the user's choice.
         ensure!(
             part.canonicalize()? == *part,
             "{} is a symbolic link now",
@@ -44,7 +50,7 @@ pub fn mount(record: &Record, directory: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Where the mounts are by which a kept directory passes parts of itself through.
+/// The current mount points of a kept directory's pass-through paths.
 fn passed_mounts(record: &Record) -> std::io::Result<Vec<PathBuf>> {
     let mounts = mounts::all()?;
     let is_on_ours = |mount: &&mounts::MountInfo| {
@@ -52,7 +58,8 @@ fn passed_mounts(record: &Record) -> std::io::Result<Vec<PathBuf>> {
             .iter()
             .any(|it| it.id == mount.parent && it.device == record.device_number)
     };
-    // A directory above one may have been renamed, but a mount point itself cannot be.
+    // Compare only the last names. A directory above a mount point may have been renamed, but the mount point
+    // itself cannot be.
     let parts = record.kept.iter().flat_map(|kept| &kept.passed);
     let names = Vec::from_iter(parts.map(|part| part.file_name()));
     let directories = mounts
@@ -64,8 +71,9 @@ fn passed_mounts(record: &Record) -> std::io::Result<Vec<PathBuf>> {
         .collect())
 }
 
-/// Where the file system of a device that was made to be mounted is, each with its top directory open.
-/// This reads nothing from the device.
+/// Lists the places where a mounted disk's whole file system is mounted, each with its top directory open.
+/// The list is empty for any other kind of device. This reads nothing from the device, so it works on a dead
+/// one.
 pub fn open_mounts(record: &Record) -> Vec<(PathBuf, File)> {
     let is_ours = matches!(record.usage, Usage::Mount(_));
     let open = |mount: mounts::MountInfo| {

@@ -1,4 +1,4 @@
-//! The directory that a disk is mounted on.
+//! Checks and creates the directory that a disk is mounted on.
 
 use std::os::unix::fs::{MetadataExt, chown};
 use std::path::Path;
@@ -11,7 +11,7 @@ use denseram_linux::mounts::MountInfo;
 use crate::client;
 use crate::daemon::registry;
 
-/// Checks a mount point, which need not exist yet.
+/// Fails if a disk must not be mounted on `directory`. The directory need not exist yet.
 pub fn check(directory: &Path, is_kept: bool) -> anyhow::Result<()> {
     let shown = directory.display();
     let facts = match fs::metadata(directory) {
@@ -33,7 +33,8 @@ pub fn check(directory: &Path, is_kept: bool) -> anyhow::Result<()> {
     );
     let real = directory.canonicalize()?;
     let top = mounts::all()?.into_iter().rfind(|it| it.directory == real);
-    // systemd mounts a tmpfs on /tmp by itself, and /var/log may have a partition of its own.
+    // Two kinds of mount may be covered. One is a tmpfs, which systemd mounts on /tmp by itself. The other is
+    // the storage of a kept directory, since /var/log may have a partition of its own.
     let may_cover = |top: MountInfo| top.kind == "tmpfs" || is_kept && !is_ours(top.device);
     ensure!(
         top.is_none_or(may_cover) || above.dev() == facts.dev(),
@@ -48,11 +49,12 @@ pub fn check(directory: &Path, is_kept: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// True if `device` is the number of a denseram device.
 fn is_ours(device: u64) -> bool {
     client::records().any(|record| record.device_number == device)
 }
 
-/// How many directories [`make`] would make.
+/// How many directories [`make`] would create.
 pub fn missing_directories(directory: &Path) -> usize {
     directory
         .ancestors()
@@ -60,7 +62,7 @@ pub fn missing_directories(directory: &Path) -> usize {
         .count()
 }
 
-/// Makes a mount point for the user who ran sudo, if any.
+/// Creates a mount point. Under sudo, the user who ran sudo becomes its owner.
 pub fn make(directory: &Path) -> anyhow::Result<()> {
     fs::create_dir_all(directory)
         .with_context(|| format!("cannot make {}", directory.display()))?;

@@ -1,4 +1,4 @@
-//! How ext4 is made and mounted: our options, and the user's on top of them.
+//! Builds the options for making and mounting ext4: our defaults first, and then the user's.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -8,17 +8,20 @@ use denseram_store::PAGE;
 use rustix::fs::StatVfsMountFlags as Restricted;
 use rustix::mount::{MountAttrFlags as Flags, MountFlags};
 
-/// A journal would protect against a crash that the data does not survive anyway. The tables lie
-/// at the start, where the worker tells them from files, and are written only when used.
+/// Our arguments for mkfs.ext4. There is no journal, because the data in RAM does not survive a crash anyway.
 const MKFS: &str = "-q -F -b 4096 -I 256 -m 0 -O ^has_journal,resize_inode";
+/// Our options for `-E`. They put ext4's tables at the start of the device, so that the worker can tell them
+/// from file data. The inode tables are written only when used, so that they take no RAM before then.
 const MKFS_EXTENDED: &str = "nodiscard,lazy_itable_init=1,packed_meta_blocks=1";
-/// Up to this size there is an inode for every block, and above it for every fourth.
+/// A file system of up to this many bytes gets one inode for each block. A larger one gets one for every
+/// four.
 const MANY_INODES_UP_TO: u64 = 16 * GIB;
 /// `discard` gives a deleted file's RAM back. The other three save work that only a real disk needs:
 /// zeroing inode tables, flushing a cache, and marking new blocks as written in a second step.
 pub const OWN_MOUNT_OPTIONS: &str = "discard,noinit_itable,nobarrier,dioread_lock";
 
-/// The options of the mount itself, each with the flags that it clears and sets.
+/// The options that belong to the mount and not to ext4. Each has the flags that it clears, and the flags
+/// that it sets.
 const FLAGS: [(&str, Flags, Flags); 18] = {
     const NONE: Flags = Flags::empty();
     const ATIME: Flags = Flags::MOUNT_ATTR__ATIME;
@@ -53,7 +56,8 @@ fn split(options: &str) -> impl Iterator<Item = &str> {
     options.filter(|option| !option.is_empty())
 }
 
-/// Accepts options as mount(8) takes them. The kernel judges the rest when it mounts.
+/// Checks comma-separated options, as for mount(8), and refuses those that cannot work on our disks. The
+/// kernel checks the rest when it mounts.
 pub fn check_mount_options(text: &str) -> Result<String, String> {
     for option in split(text) {
         let why = match option {
@@ -67,9 +71,9 @@ pub fn check_mount_options(text: &str) -> Result<String, String> {
     Ok(text.into())
 }
 
-/// The mount's flags, and the options that are for the file system.
+/// Adds the user's `options` to ours, and splits them into the flags for `fsmount` and the options for ext4.
 pub fn for_mount(options: &str) -> (Flags, Vec<&str>) {
-    // `defaults` takes back our own restrictions, and none that was asked for.
+    // `defaults` turns off the `nodev` and `nosuid` that we add, but not those that the user asked for.
     let mut flags = match split(options).any(|option| option == "defaults") {
         true => Flags::MOUNT_ATTR_NOATIME,
         false => Flags::MOUNT_ATTR_NOATIME | Flags::MOUNT_ATTR_NODEV | Flags::MOUNT_ATTR_NOSUID,
@@ -85,7 +89,7 @@ pub fn for_mount(options: &str) -> (Flags, Vec<&str>) {
     (flags, others)
 }
 
-/// The same with the flags of the older system call.
+/// Like [`for_mount`], but returns the flags for the older `mount` system call.
 pub fn for_remount(options: &str, is_read_only: bool) -> (MountFlags, Vec<&str>) {
     let (flags, others) = for_mount(options);
     let pairs = [
@@ -109,7 +113,8 @@ pub fn for_remount(options: &str, is_read_only: bool) -> (MountFlags, Vec<&str>)
     )
 }
 
-/// A kept directory's options: the restrictions of the mount that `directory` is on, and then the user's.
+/// Returns a kept directory's mount options: any `noexec`, `nosuid` and `nodev` of the mount that `directory`
+/// is on, followed by the user's `options`.
 pub fn within(directory: &OwnedFd, options: &str) -> io::Result<String> {
     let flags = rustix::fs::fstatvfs(directory)?.f_flag;
     let restrictions = [
@@ -123,6 +128,7 @@ pub fn within(directory: &OwnedFd, options: &str) -> io::Result<String> {
     Ok(Vec::from_iter(inherited.map(|(_, name)| name).chain(split(options))).join(","))
 }
 
+/// True for an option that fstab lines may have, but that is not passed on to ext4.
 fn is_for_fstab(option: &str) -> bool {
     [
         "auto",
@@ -141,7 +147,7 @@ fn is_for_fstab(option: &str) -> bool {
             .any(|start| option.starts_with(start))
 }
 
-/// Accepts arguments for mkfs.ext4, quoted as for a shell.
+/// Checks the user's arguments for mkfs.ext4, which are quoted as for a shell.
 pub fn check_mkfs_options(text: &str) -> Result<String, String> {
     let words = shlex::split(text).ok_or("a quote is not closed")?;
     let mut features = words
@@ -153,7 +159,8 @@ pub fn check_mkfs_options(text: &str) -> Result<String, String> {
     }
 }
 
-/// mkfs.ext4's options for `size` bytes that may grow to the `largest`. A later one overrides an earlier.
+/// The arguments for mkfs.ext4, for a file system of `size` bytes that can grow to `largest` bytes. The
+/// user's `options` come after ours, and so override them.
 pub fn for_mkfs(size: u64, largest: u64, options: &str) -> Vec<String> {
     let bytes_per_inode = if size <= MANY_INODES_UP_TO {
         4096
@@ -162,7 +169,7 @@ pub fn for_mkfs(size: u64, largest: u64, options: &str) -> Vec<String> {
     };
     let own = format!("{MKFS} -i {bytes_per_inode}");
     let mut arguments = Vec::from_iter(own.split(' ').map(String::from));
-    // Only the last -E counts, so they are joined.
+    // mkfs.ext4 uses only the last -E, so join the user's lists to ours.
     let mut extended = String::from(MKFS_EXTENDED);
     if largest > size {
         extended += &format!(",resize={}", largest / PAGE as u64);

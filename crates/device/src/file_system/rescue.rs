@@ -1,4 +1,4 @@
-//! Deals with the mounts of a disk after a sync, or all of the device's processes, have been killed.
+//! Cleans up a disk's mounts after a sync has been killed, or after all of the device's processes have died.
 
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -12,14 +12,16 @@ use super::unattached::Unattached;
 use crate::daemon::record::Record;
 use crate::launch;
 
-/// Lets writers go on that a killed sync has left frozen. The caller keeps other syncs away.
+/// Thaws a kept directory that a killed sync has left frozen. The caller must make sure that no sync is
+/// running.
 pub fn thaw(record: &Record) {
     for (_, top) in open_mounts(record).iter().filter(|_| record.kept.is_some()) {
         let _ = ext4::thaw(top.as_fd());
     }
 }
 
-/// For a device that nothing serves: makes its file system refuse writes, which it would accept and lose.
+/// Makes the file system of a dead device refuse writes. Otherwise it would accept them into the page cache,
+/// and lose them.
 pub fn shut_down(record: &Record) {
     for (_, top) in open_mounts(record) {
         let _ = ext4::shut_down(top.as_fd());
@@ -39,15 +41,17 @@ fn detach(directory: &Path) -> anyhow::Result<()> {
         .with_context(|| format!("cannot unmount {}", directory.display()))
 }
 
-/// Puts the file system of `record` wherever that of `dead` is mounted, bind mounts included.
+/// Replaces every mount of the device `dead` with a mount of the device `record`, including bind mounts.
 pub fn take_over_mounts(dead: &Record, record: &Record) -> anyhow::Result<()> {
     let mut mounts = mounts::all()?;
     mounts.retain(|mount| mount.device == dead.device_number);
+    // Mounts of the whole file system come first, because the bind mounts are made from one of them.
     mounts.sort_by_key(|mount| !mount.is_whole());
     let mut whole: Option<PathBuf> = None;
     for old in mounts {
         if old.is_whole() {
-            // Held meanwhile, so that a failure shows while the old mount still covers the directory.
+            // Mount the new file system once before unmounting the old one. If that fails, the old mount
+            // still covers the directory.
             let _new = Unattached::new(record)?;
             detach(&old.directory)?;
             mount(record, &old.directory)?;

@@ -1,4 +1,4 @@
-//! How full a mounted disk is.
+//! Reports how full a mounted disk is.
 
 use denseram_size::{self as size, MIB};
 
@@ -6,11 +6,13 @@ use super::mount::open_mounts;
 use crate::daemon::record::Record;
 use crate::{SpaceStatus, Status};
 
-/// A disk is nearly full with under this fraction of its room left, or with these bytes if the machine is short.
+/// A disk is nearly full when under 1/N of its capacity, or of its inodes, is left.
 const NEARLY_FULL: u64 = 10;
+/// If neither the disk's size nor its limit explains a lack of space, the machine's RAM is blamed once fewer
+/// than this many bytes are left.
 const NEARLY_NOTHING: u64 = 8 * MIB;
 
-/// How full it is, if it is mounted where it was at first.
+/// The file system's used and free space. `None` if the device is not a mounted disk, or is mounted nowhere.
 pub fn space(record: &Record) -> Option<SpaceStatus> {
     let (_, top) = open_mounts(record).into_iter().next()?;
     let facts = rustix::fs::fstatvfs(top).ok()?;
@@ -22,7 +24,7 @@ pub fn space(record: &Record) -> Option<SpaceStatus> {
     })
 }
 
-/// Warns of a disk that is nearly full.
+/// A warning that names the cause and the remedy if the disk is nearly full. `None` otherwise.
 pub fn space_warning(status: &Status) -> Option<String> {
     let space = status.space?;
     let (capacity, name) = (

@@ -1,5 +1,8 @@
-//! Having umount(8) run `umount.denseram` for a kept directory, so that it returns only once the files
-//! are underneath. The kernel knows the mount as ext4, so the helper is named in umount's own table.
+//! Makes umount(8) run `umount.denseram` for a kept directory, so that umount returns only after the last
+//! sync.
+//!
+//! The kernel knows the mount only as ext4. So we name the helper in `/run/mount/utab`, the table that
+//! mount(8) and umount(8) keep for themselves.
 
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -8,6 +11,7 @@ use denseram_linux::programs;
 
 pub const PROGRAM: &str = "umount.denseram";
 
+/// Names the helper in the table's entry for a mount that already exists.
 pub fn register(device: &str, directory: &Path) {
     pretend(
         "mount",
@@ -16,12 +20,13 @@ pub fn register(device: &str, directory: &Path) {
     );
 }
 
-/// Call it just before the unmount.
+/// Removes the table's entry. Call this just before the unmount.
 pub fn unregister(directory: &Path) {
     pretend("umount", &[], directory);
 }
 
-/// Without the helper, the keeper syncs a moment after the unmount.
+/// Runs mount or umount with `--fake`, which changes only the table. Failures are ignored: without the
+/// helper, the keeper still syncs a moment after the unmount.
 fn pretend(program: &str, arguments: &[&str], directory: &Path) {
     if let (Some(_), Some(program)) = (programs::find(PROGRAM), programs::find(program)) {
         let mut command = Command::new(program);

@@ -1,4 +1,5 @@
-//! The kernel's calls that mount ext4, with the user's options.
+//! Creates mounts with the kernel's `fsopen` and `open_tree` calls. Such a mount is *unattached*: it can be
+//! used through its descriptor before it appears on any directory.
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -26,7 +27,8 @@ fn set_option(context: &OwnedFd, option: &str) -> anyhow::Result<()> {
     set.map_err(|_| anyhow!("neither denseram nor ext4 takes the option {option:?}; see denseram.toml(5) and ext4(5)"))
 }
 
-/// Has the kernel judge mount options, as it can from Linux 5.17. If it `is_sloppy`, the wrong ones are left out.
+/// Has the kernel check mount options, which it can from Linux 5.17, and returns the valid ones. An invalid
+/// option is dropped if `is_sloppy`, and is an error otherwise.
 pub fn known_options(options: &str, is_sloppy: bool) -> anyhow::Result<String> {
     let (context, mut known) = (open_context()?, Vec::new());
     for option in options.split(',') {
@@ -43,12 +45,14 @@ pub fn known_options(options: &str, is_sloppy: bool) -> anyhow::Result<String> {
     Ok(known.join(","))
 }
 
-/// A device's file system, mounted on no directory. If it is mounted elsewhere too, the two are one.
+/// A mount that is on no directory yet.
 pub struct Unattached(OwnedFd);
 
 impl Unattached {
+    /// Mounts a device's file system. If it is already mounted elsewhere, both mounts show the same file
+    /// system.
     pub fn new(record: &Record) -> anyhow::Result<Self> {
-        // The kernel refuses to change whether a mounted file system is read-only.
+        // If the file system is already mounted read-only, the kernel refuses a writable mount with EBUSY.
         Self::with(record, None).or_else(|error| match error.downcast_ref() {
             Some(&Errno::BUSY) => Self::with(record, Some("ro")),
             _ => Err(error),
@@ -80,7 +84,7 @@ impl Unattached {
             .with_context(|| format!("cannot bind {}", source.display()))
     }
 
-    /// Opens its top directory, which keeps it mounted.
+    /// Opens the mount's top directory. The descriptor keeps the file system mounted.
     pub fn open(&self) -> std::io::Result<OwnedFd> {
         let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
         Ok(rustix::fs::openat(&self.0, ".", flags, Mode::empty())?)

@@ -1,4 +1,9 @@
-//! Finding the names that the new tree has and the old has not, and leaving out those that cannot be made.
+//! Finds the *added* links, which are the names that only the new tree has. Leaves out those that the disk
+//! underneath cannot store.
+//!
+//! Only a *listed* directory, one that this sync has read, can have added links. Its listing is the *tail*
+//! (the long part) of its row in the table of captures. A link that both trees have *survives*. A new inode's
+//! copy waits in a *slot*, a temporary name in the journal's directory.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -8,31 +13,34 @@ use anyhow::{Context, ensure};
 use denseram_linux::inode_table::{Inode, ROOT_INODE};
 use rustix::fs::OFlags;
 
-use super::{Added, MOST_LEVELS, Plan};
+use super::{AddedLink, MAX_TREE_DEPTH, Plan};
 use crate::inode::is_unrepresentable;
 use crate::listing::Listing;
-use crate::staging::Copy;
+use crate::staging::CopyKind;
 use crate::table::Row;
 use crate::tree::{JOURNAL_DIRECTORY, Node, examine, reopen};
-use crate::underneath::Domain;
+use crate::underneath::RenameDomain;
 use crate::write_queue::slot;
 
 impl Plan<'_, '_, '_> {
-    /// It comes first, since a size may be more than the disk can hold.
+    /// Gives each new regular file its final size, and fills `listed`.
+    ///
+    /// This is the plan's first phase, because the disk may refuse a size. The file's names must then be left
+    /// out.
     pub(super) fn size_new_files(&mut self) -> anyhow::Result<()> {
         for inode in &self.now.0 {
-            let Some(Row { value: item, .. }) = self.staging.item(inode)? else {
+            let Some(Row { value: capture, .. }) = self.staging.capture(inode)? else {
                 continue;
             };
-            let is_staged = matches!(item.copy, Copy::Staged { .. });
+            let is_staged = matches!(capture.copy, CopyKind::Staged { .. });
             if self.staging.queue.refused.contains_key(&slot(inode)) {
                 continue;
-            } else if item.shape.is_directory() {
+            } else if capture.shape.is_directory() {
                 self.listed.insert(inode.number, !is_staged);
-            } else if is_staged && item.shape.is_file() {
+            } else if is_staged && capture.shape.is_file() {
                 let found = self.staging.queue.find_slot(inode)?;
-                if Node::of(&found)?.size != item.size {
-                    let sized = reopen(&found, OFlags::WRONLY)?.set_len(item.size);
+                if Node::of(&found)?.size != capture.size {
+                    let sized = reopen(&found, OFlags::WRONLY)?.set_len(capture.size);
                     self.staging.queue.refuse_if_unrepresentable(inode, sized)?;
                 }
             }
@@ -40,35 +48,38 @@ impl Plan<'_, '_, '_> {
         Ok(())
     }
 
-    /// Calls `take` with each listed directory, where its listing is, and that.
+    /// Calls `take` for each listed directory, with its inode number, its listing's offset in the file of
+    /// captures, and the listing.
     fn each_listing(
         &mut self,
         mut take: impl FnMut(&mut Self, u32, u64, &Listing) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         for number in Vec::from_iter(self.listed.keys().copied()) {
-            let row = self.item(number)?.context("a directory was not read")?;
+            let row = self.capture(number)?.context("a directory was not read")?;
             take(
                 self,
                 number,
                 row.tail.0,
-                &Listing(self.staging.items.tail(&row)?),
+                &Listing(self.staging.captures.tail(&row)?),
             )?;
         }
         Ok(())
     }
 
+    /// Fills `added` and `placed`, and reports the links that are left out.
     pub(super) fn find_added(&mut self) -> anyhow::Result<()> {
+        // Hash the current names of the inodes that the index knows, which `survives` needs.
         self.each_listing(|plan, parent, _, listing| {
             for entry in listing
                 .entries()
                 .filter(|entry| plan.staging.index.table.has(entry.number))
             {
-                plan.entries
+                plan.surviving_hashes
                     .push(plan.hash(parent, entry.name, entry.number));
             }
             Ok(())
         })?;
-        self.entries.sort_unstable();
+        self.surviving_hashes.sort_unstable();
         let mut surviving = Vec::new();
         for row in self.staging.index.table.rows() {
             let Row { inode, value, .. } = row?;
@@ -78,27 +89,32 @@ impl Plan<'_, '_, '_> {
             surviving.extend(links.map(|link| self.hash(link.parent, &link.name, inode.number)));
         }
         surviving.sort_unstable();
-        // From here on, only a surviving name is asked for.
-        self.entries = surviving;
+        // Keep only the hashes of surviving links. Any other entry in a listing is then an added link.
+        self.surviving_hashes = surviving;
 
-        let (top, mut left_out) = (Domain::of(&self.staging.queue.disk.root.0)?, Vec::new());
+        let (top, mut left_out) = (
+            RenameDomain::of(&self.staging.queue.disk.root.0)?,
+            Vec::new(),
+        );
         self.each_listing(|plan, parent, start, listing| {
             let directory = plan.open_listed(parent)?;
+            // An entry can move from its slot only into a directory of the same rename domain. Check that
+            // once for each old copy that gains a name. A new copy was itself created in a slot.
             let mut is_checked = !plan.listed[&parent];
             for entry in listing.entries() {
-                if plan.entries.binary_search(&plan.hash(parent, entry.name, entry.number)).is_ok() {
+                if plan.surviving_hashes.binary_search(&plan.hash(parent, entry.name, entry.number)).is_ok() {
                     continue;
                 }
                 if !std::mem::replace(&mut is_checked, true) {
                     ensure!(
-                        Domain::of(&directory)? == top,
+                        RenameDomain::of(&directory)? == top,
                         "{:?} has got a project quota, encryption or a subvolume of its own underneath; undo that, and \
                          set it again once the device is removed",
                         plan.staging.index.link_of(parent).map(|link| plan.staging.index.path_of(link)).unwrap_or_default()
                     );
                 }
                 let name = (start + entry.offset as u64) << 8 | entry.name.len() as u64;
-                let added = Added { child: entry.number, parent, name };
+                let added = AddedLink { child: entry.number, parent, name };
                 match plan.obstacle(&added, &directory, entry.name)? {
                     Some(why) => left_out.push((added, why)),
                     None => plan.added.push(added),
@@ -113,18 +129,19 @@ impl Plan<'_, '_, '_> {
             .try_for_each(|(added, why)| self.leave_out(&added, why))
     }
 
-    /// Why a name cannot be made in `directory`. It is empty for an inode that cannot be read.
+    /// Says why `name` cannot be created in `directory`, or returns `None` if it can. The reason is an empty
+    /// string if the inode could not be read from RAM.
     fn obstacle(
         &self,
-        added: &Added,
+        added: &AddedLink,
         directory: &OwnedFd,
         name: &OsStr,
     ) -> anyhow::Result<Option<String>> {
         let has_copy = || {
             let synced = self.staging.index.table.get(added.child)?;
             anyhow::Ok(
-                synced.is_some_and(|row| self.is_kept(&row.inode))
-                    || self.item(added.child)?.is_some(),
+                synced.is_some_and(|row| self.reuses_copy(&row.inode))
+                    || self.capture(added.child)?.is_some(),
             )
         };
         let refusal = self
@@ -147,20 +164,24 @@ impl Plan<'_, '_, '_> {
         )
     }
 
-    /// Finds where the new and moved directories are, and drops what is in one that is left out.
-    fn place_directories(&mut self, left_out: &mut Vec<(Added, String)>) -> anyhow::Result<()> {
+    /// Fills `placed`, and leaves out the directories that are too deep. Then drops every added link whose
+    /// directory cannot be reached from the top.
+    fn place_directories(&mut self, left_out: &mut Vec<(AddedLink, String)>) -> anyhow::Result<()> {
         let is_directory =
-            |added: &&Added| self.now.get(added.child).is_some_and(Inode::is_directory);
+            |added: &&AddedLink| self.now.get(added.child).is_some_and(Inode::is_directory);
         let directories = Vec::from_iter(self.added.iter().filter(is_directory).copied());
         for added in &directories {
             self.placed.insert(added.child, self.link(added)?);
         }
         let too_deep = directories
             .iter()
-            .filter(|added| self.depth(added.child) == Some(MOST_LEVELS + 1));
+            .filter(|added| self.depth(added.child) == Some(MAX_TREE_DEPTH + 1));
         for added in Vec::from_iter(too_deep) {
             self.placed.remove(&added.child);
-            left_out.push((*added, format!("it is more than {MOST_LEVELS} levels deep")));
+            left_out.push((
+                *added,
+                format!("it is more than {MAX_TREE_DEPTH} levels deep"),
+            ));
         }
         let reached = self
             .listed
@@ -179,7 +200,9 @@ impl Plan<'_, '_, '_> {
         Ok(())
     }
 
-    fn leave_out(&mut self, added: &Added, why: String) -> anyhow::Result<()> {
+    /// Reports a link that is left out, and has the next sync try it again. `why` is from
+    /// [`obstacle`](Self::obstacle).
+    fn leave_out(&mut self, added: &AddedLink, why: String) -> anyhow::Result<()> {
         self.incomplete.insert(added.parent);
         let path = self.path_of(&self.link(added)?);
         if why.is_empty() {

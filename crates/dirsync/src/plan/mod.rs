@@ -1,7 +1,18 @@
-//! The second half of a sync: working out the steps that turn the old tree into the new.
+//! Works out the journal's steps that turn the old tree underneath into the new tree, and writes the next
+//! index.
 //!
-//! Whatever can fail for a reason of its own, such as a name or an attribute that the disk cannot
-//! store, is tried before the commit.
+//! This is the second half of a sync, after staging has read the changed inodes. The *old tree* is the one in
+//! the *index*, which describes the last sync. The *new tree* is the one in RAM.
+//!
+//! - A *copy* is the file or directory underneath that corresponds to an inode in RAM.
+//! - A *capture* is a changed inode as staging has read it. A directory with a capture is *listed*.
+//! - A *link* is one name of an inode. A link *survives* if both trees have it, and is *added* if only the
+//!   new tree has it.
+//! - A *slot* is a temporary name in the journal's directory. To *detach* an entry is to move it from the
+//!   tree to a slot, and to *attach* it is the reverse. A renamed directory is detached and then attached.
+//!
+//! A committed sync cannot be undone, so its steps must not fail. Therefore whatever the disk may refuse,
+//! such as a name or an attribute, is tried before the commit.
 
 mod added;
 mod attach;
@@ -21,21 +32,25 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::contents::Contents;
 use super::history::Notes;
 use super::index::{Link, Synced, ancestry, path_of};
-use super::staging::{Item, Staging};
+use super::staging::{Capture, Staging};
 use super::table::{Row, Table};
 
-/// A step has a whole path, so the journal would grow with the square of the depth.
-pub const MOST_LEVELS: usize = 2048;
-/// More than a directory grows by for one name.
+/// The deepest level of directories that is synced. Each step holds a whole path, so the journal grows with
+/// the square of the depth.
+pub const MAX_TREE_DEPTH: usize = 2048;
+/// A generous estimate of the bytes by which a directory grows for one more name.
 const BYTES_PER_NAME: u64 = 512;
+/// The extra bytes allowed for each directory that gains names, which may need a new block.
 const BYTES_PER_DIRECTORY: u64 = 4096;
 
-/// A name that the new tree has and the old has not.
+/// A link that only the new tree has.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Added {
+struct AddedLink {
+    /// The number of the inode that gets the name.
     child: u32,
     parent: u32,
-    /// Where the name is among the items' bytes, and in the low byte its length.
+    /// The name's offset in the file of captures, shifted left by 8 bits, plus its length in the low byte.
+    /// The names themselves stay in that file, to save memory.
     name: u64,
 }
 
@@ -43,27 +58,34 @@ pub struct Plan<'p, 'a, 'j> {
     staging: &'p mut Staging<'a, 'j>,
     now: &'p InodeSnapshot,
     notes: &'p mut Notes,
-    /// The directories that were read, and whether each has its old copy.
+    /// The directories that this sync has read. The value is true if the directory reuses its old copy, and
+    /// false if its copy is a new one in a slot.
     listed: BTreeMap<u32, bool>,
-    /// The hashes of their entries, in order.
-    entries: Vec<u64>,
-    /// In the order of their inodes.
-    added: Vec<Added>,
-    /// The directories among them.
+    /// The sorted [hashes](Self::hash) of the links that survive in listed directories. Early in
+    /// [`find_added`](Self::find_added), it briefly holds some added links too.
+    surviving_hashes: Vec<u64>,
+    /// The added links, sorted by `child`.
+    added: Vec<AddedLink>,
+    /// The new link of each directory that is new or has moved.
     placed: BTreeMap<u32, Link>,
-    /// The directories that have an entry which is left out, and must be read again next time.
+    /// The directories with an entry that was left out. The next sync must read them again.
     incomplete: BTreeSet<u32>,
-    /// Why the first entry that the disk can never hold was left out, and how many were.
+    /// If the disk can never hold some entries: the message about the first of them, and their count.
     pub skipped: Option<(String, u64)>,
-    /// The directories that the commit works in.
+    /// The directories in which the commit attaches or detaches entries. That changes their times, so their
+    /// attributes are set again afterwards.
     changed: BTreeSet<u32>,
+    /// An estimate of the free space that the steps after the commit need.
     needed_bytes: u64,
-    slots: u64,
+    /// The number in the name of the latest slot from [`new_slot`](Self::new_slot).
+    last_slot: u64,
+    /// True if the journal has at least one step that detaches an entry.
     pub has_detaches: bool,
 }
 
 impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
-    /// Gives the journal every step, and fills the `next` index. All that has changed in `now` was read.
+    /// Adds all remaining steps to the journal, and fills the `next` index. `staging` must have read every
+    /// inode that has changed in the snapshot `now`.
     pub fn make(
         staging: &'p mut Staging<'a, 'j>,
         now: &'p InodeSnapshot,
@@ -77,17 +99,18 @@ impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
             now,
             notes,
             listed: BTreeMap::new(),
-            entries: Vec::new(),
+            surviving_hashes: Vec::new(),
             added: Vec::new(),
             placed: BTreeMap::new(),
             incomplete: BTreeSet::new(),
             skipped: None,
             changed: BTreeSet::new(),
-            slots: 0,
+            last_slot: 0,
             has_detaches: false,
         };
         plan.size_new_files()?;
         plan.find_added()?;
+        // The next phases change copies, so the steps that undo those changes must be on disk first.
         plan.staging.queue.journal.sync()?;
         plan.attach_directories()?;
         plan.attach_files()?;
@@ -97,59 +120,68 @@ impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
         plan.write_index(next).map(|()| plan)
     }
 
-    fn item(&self, number: u32) -> anyhow::Result<Option<Row<Item>>> {
+    /// The capture of inode `number`. `None` if the inode does not exist, or if this sync has not read it.
+    fn capture(&self, number: u32) -> anyhow::Result<Option<Row<Capture>>> {
         self.now
             .get(number)
-            .map_or(Ok(None), |inode| self.staging.item(inode))
+            .map_or(Ok(None), |inode| self.staging.capture(inode))
     }
 
-    /// Whether an inode of the index still exists, and its copy is of use.
-    fn is_kept(&self, inode: &Inode) -> bool {
-        self.now.has(inode) && !self.staging.audit.lost.contains(&inode.number)
+    /// True if an inode of the index still exists in RAM, and its old copy is usable.
+    fn reuses_copy(&self, inode: &Inode) -> bool {
+        self.now.has(inode) && !self.staging.audit.unusable.contains(&inode.number)
     }
 
-    fn is_kept_directory(&self, number: u32) -> bool {
+    /// Like [`reuses_copy`](Self::reuses_copy), for a directory's inode number. Always true for the top.
+    fn reuses_directory_copy(&self, number: u32) -> bool {
         let directory = self.staging.index.directories.get(&number);
-        number == ROOT_INODE || directory.is_some_and(|(inode, _)| self.is_kept(inode))
+        number == ROOT_INODE || directory.is_some_and(|(inode, _)| self.reuses_copy(inode))
     }
 
+    /// A hash that stands for the link `name` from the directory `parent` to the inode `child`.
     fn hash(&self, parent: u32, name: &OsStr, child: u32) -> u64 {
         let numbers = u64::from(parent) << 32 | u64::from(child);
         xxh3_64_with_seed(name.as_bytes(), self.staging.index.seed ^ numbers)
     }
 
-    /// Whether a name of the index stays as it is. So does one whose inode damage has taken.
+    /// True if a link of the index stays in place underneath.
+    ///
+    /// That includes a link whose inode has vanished although its directory still has the name. Only damage
+    /// causes this, and the copy is then the only good version.
     fn survives(&self, inode: &Inode, link: &Link) -> bool {
         let is_listed = || {
-            self.entries
+            self.surviving_hashes
                 .binary_search(&self.hash(link.parent, &link.name, inode.number))
                 .is_ok()
         };
-        (self.is_kept(inode) || self.now.get(inode.number).is_none())
-            && self.is_kept_directory(link.parent)
+        (self.reuses_copy(inode) || self.now.get(inode.number).is_none())
+            && self.reuses_directory_copy(link.parent)
             && (!self.listed.contains_key(&link.parent) || is_listed())
     }
 
-    /// Where a directory is in the new tree.
+    /// A directory's link in the new tree. `None` for the top, and for a directory that is not in the new
+    /// tree.
     fn link_of(&self, number: u32) -> Option<&Link> {
         let old = self.staging.index.directories.get(&number);
         let old = old.filter(|(inode, link)| self.survives(inode, link));
         self.placed.get(&number).or(old.map(|(_, link)| link))
     }
 
-    /// How far below the top a directory is in the new tree. `None` if it is not in there.
+    /// How many levels below the top a directory is in the new tree. `None` if it cannot be reached from the
+    /// top.
     fn depth(&self, number: u32) -> Option<usize> {
         if number == ROOT_INODE {
             return Some(0);
         }
         let links = ancestry(self.link_of(number)?, |number| self.link_of(number));
-        // The bound also ends a cycle in a damaged file system.
+        // Take no more links than there are inodes, because a damaged file system may have a cycle.
         let above = links
             .take(self.now.0.len())
             .position(|link| link.parent == ROOT_INODE);
         above.map(|above| above + 1)
     }
 
+    /// The path of `link` in the new tree.
     fn path_of(&self, link: &Link) -> OsString {
         path_of(link, |number| self.link_of(number))
     }
@@ -160,10 +192,11 @@ impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
             .unwrap_or_default()
     }
 
-    fn link(&self, added: &Added) -> anyhow::Result<Link> {
+    /// Reads the name of an added link from the file of captures.
+    fn link(&self, added: &AddedLink) -> anyhow::Result<Link> {
         let name = self
             .staging
-            .items
+            .captures
             .bytes_at(added.name >> 8, usize::from(added.name as u8))?;
         Ok(Link {
             parent: added.parent,
@@ -171,13 +204,15 @@ impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
         })
     }
 
-    fn added_for(&self, number: u32) -> &[Added] {
+    /// The added links of inode `number`.
+    fn added_for(&self, number: u32) -> &[AddedLink] {
         let start = self.added.partition_point(|added| added.child < number);
         let rest = &self.added[start..];
         &rest[..rest.partition_point(|added| added.child == number)]
     }
 
-    /// An inode's names in the new tree.
+    /// All links of an inode in the new tree, the surviving ones first. `synced` is the inode's row in the
+    /// index.
     fn links_of(&self, number: u32, synced: Option<&Row<Synced>>) -> anyhow::Result<Vec<Link>> {
         let old = synced.iter().flat_map(|row| {
             row.value
@@ -189,7 +224,7 @@ impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
         old.cloned().map(Ok).chain(added).collect()
     }
 
-    /// A listed directory's copy, before anything has moved.
+    /// Opens a listed directory's copy, which is either at its old path or in its slot.
     fn open_listed(&self, number: u32) -> anyhow::Result<Rc<OwnedFd>> {
         Ok(
             match self.now.get(number).filter(|_| !self.listed[&number]) {
@@ -199,12 +234,14 @@ impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
         )
     }
 
+    /// Returns an unused slot name. The names start at 1, because `steps.rs` uses slot 0.
     fn new_slot(&mut self) -> String {
-        self.slots += 1;
-        self.slots.to_string()
+        self.last_slot += 1;
+        self.last_slot.to_string()
     }
 
-    /// Overwriting takes room too, in a hole or on a file system that copies on write.
+    /// Fails with `ENOSPC` unless the disk has room for the steps after the commit. Patches count in full,
+    /// because an overwrite takes new space in a hole, or on a file system that copies on write.
     fn check_room(&self) -> anyhow::Result<()> {
         match self.staging.queue.disk.free_bytes()? {
             Some(free) if free < self.needed_bytes => {
@@ -217,14 +254,17 @@ impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
         }
     }
 
+    /// Writes a row to `next` for each inode of the new tree.
     fn write_index(&mut self, next: &mut Table<Synced>) -> anyhow::Result<()> {
-        let (index, items) = (self.staging.index, &self.staging.items);
+        let (index, captures) = (self.staging.index, &self.staging.captures);
         for inode in &self.now.0 {
             let synced = index
                 .table
                 .get(inode.number)?
-                .filter(|row| self.is_kept(&row.inode));
+                .filter(|row| self.reuses_copy(&row.inode));
             let links = self.links_of(inode.number, synced.as_ref())?;
+            // The inode has no name underneath. Unless it was left out or there is damage, it must be inside
+            // the mount point of a pass-through path, which no sync lists.
             if links.is_empty() && inode.number != ROOT_INODE {
                 if self.skipped.is_none() && self.staging.damage.is_none() {
                     let why = "a pass-through directory has files in RAM, written while its mount was missing; move them out of it";
@@ -234,15 +274,16 @@ impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
             }
             let is_done = !self.incomplete.contains(&inode.number)
                 && !self.staging.unreadable.contains(&inode.number);
+            // A stamp of 0 makes the next sync read the inode again.
             let inode = Inode {
                 stamp: if is_done { inode.stamp } else { 0 },
                 ..*inode
             };
-            match (self.staging.item(&inode)?, synced) {
+            match (self.staging.capture(&inode)?, synced) {
                 (Some(row), _) => {
                     let mut tail = Vec::new();
                     if row.value.shape.is_file() {
-                        let mut contents = Contents::decode(&items.tail(&row)?)?;
+                        let mut contents = Contents::decode(&captures.tail(&row)?)?;
                         contents.truncate(row.value.size);
                         tail = contents.encode()?;
                     }
