@@ -33,7 +33,7 @@ pub fn set_up(
     )?;
     if spec.file_system.persist.is_some() {
         record.mount.options =
-            options::within(&File::open(directory)?.into(), &record.mount.options)?;
+            options::with_restrictions_of(&File::open(directory)?.into(), &record.mount.options)?;
     }
     let top = Unattached::new(record)?.open()?;
     drop_lost_and_found(&top);

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use denseram_dirsync::{self as dirsync, History, Kept, Ram, RamDevice};
@@ -27,6 +28,9 @@ use crate::{client, command_lock, hand_over, revive};
 const NEARLY_FULL_DIVISOR: u64 = 4;
 /// A load that goes past the limit leaves 1/N of the machine's RAM available.
 const SPARED_RAM_DIVISOR: u64 = 8;
+
+/// The keeper takes the command lock for less than this time whenever the machine's mounts change.
+const BRIEF_LOCK: Duration = Duration::from_millis(250);
 
 impl RamDevice for Record {
     fn open(&self) -> anyhow::Result<Ram> {
@@ -141,7 +145,14 @@ pub fn status(record: &Record) -> (PersistStatus, Vec<String>) {
 /// sync would write. This reads the changed files, and fails while a sync runs.
 pub fn count_unsynced(name: &str) -> anyhow::Result<(u64, u64)> {
     let entry = RegistryEntry::new(name)?;
-    let _command = entry.try_lock_commands()?;
+    let began = Instant::now();
+    let _command = entry.lock_commands(|| {
+        ensure!(
+            began.elapsed() < BRIEF_LOCK,
+            "another command is changing {name}"
+        );
+        Ok(())
+    })?;
     let record = client::load(&entry)?;
     ensure!(
         record.replaced.is_none(),

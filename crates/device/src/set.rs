@@ -80,7 +80,9 @@ pub fn remount(
     let (entry, _command) = lock(name)?;
     let mut record = load(&entry)?;
     record.mount.options = match &record.kept {
-        Some(kept) => options::within(&denseram_dirsync::open_underneath(kept)?, options)?,
+        Some(kept) => {
+            options::with_restrictions_of(&denseram_dirsync::open_underneath(kept)?, options)?
+        }
         None => options.into(),
     };
     let (flags, own) = options::for_remount(&record.mount.options, is_read_only);

@@ -129,6 +129,7 @@ fn try_twice(
         }
         match Damage::of(files, device_number)? {
             // The first attempt may itself have been the first to read the damaged part.
+            // No room is made after damage, because a file that the damage took would pass for a deleted one.
             Some(damage) => attempt(Some(damage)),
             None if is_full && room::make_room(ram, disk, &Index::open(files)?)? => attempt(None),
             None => Err(error),

@@ -115,7 +115,7 @@ pub fn for_remount(options: &str, is_read_only: bool) -> (MountFlags, Vec<&str>)
 
 /// Returns a kept directory's mount options: any `noexec`, `nosuid` and `nodev` of the mount that `directory`
 /// is on, followed by the user's `options`.
-pub fn within(directory: &OwnedFd, options: &str) -> io::Result<String> {
+pub fn with_restrictions_of(directory: &OwnedFd, options: &str) -> io::Result<String> {
     let flags = rustix::fs::fstatvfs(directory)?.f_flag;
     let restrictions = [
         (Restricted::NOEXEC, "noexec"),

@@ -7,10 +7,10 @@ use crate::daemon::record::Record;
 use crate::{SpaceStatus, Status};
 
 /// A disk is nearly full when under 1/N of its capacity, or of its inodes, is left.
-const NEARLY_FULL: u64 = 10;
+const LOW_SPACE_DIVISOR: u64 = 10;
 /// If neither the disk's size nor its limit explains a lack of space, the machine's RAM is blamed once fewer
 /// than this many bytes are left.
-const NEARLY_NOTHING: u64 = 8 * MIB;
+const LOW_SPACE_BYTES: u64 = 8 * MIB;
 
 /// The file system's used and free space. `None` if the device is not a mounted disk, or is mounted nowhere.
 pub fn space(record: &Record) -> Option<SpaceStatus> {
@@ -33,7 +33,7 @@ pub fn space_warning(status: &Status) -> Option<String> {
             .min(status.limit_bytes.unwrap_or(u64::MAX)),
         &status.name,
     );
-    if space.available_inodes < space.inodes / NEARLY_FULL {
+    if space.available_inodes < space.inodes / LOW_SPACE_DIVISOR {
         return Some(format!(
             "it has only {} of its {} inodes left; delete files, or create it anew with a larger size",
             space.available_inodes, space.inodes
@@ -46,10 +46,10 @@ pub fn space_warning(status: &Status) -> Option<String> {
         Some(limit) if status.memory_bytes > limit / 2 => {
             format!("raise its limit with `denseram set {name} --limit`")
         }
-        _ if space.available_bytes < NEARLY_NOTHING => "free some of the machine's RAM".into(),
+        _ if space.available_bytes < LOW_SPACE_BYTES => "free some of the machine's RAM".into(),
         _ => return None,
     };
-    (space.available_bytes < capacity / NEARLY_FULL).then(|| {
+    (space.available_bytes < capacity / LOW_SPACE_DIVISOR).then(|| {
         format!(
             "it is nearly full, with {} left; delete files, or {cause}",
             size::format(space.available_bytes)

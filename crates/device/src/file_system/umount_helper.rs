@@ -13,7 +13,7 @@ pub const PROGRAM: &str = "umount.denseram";
 
 /// Names the helper in the table's entry for a mount that already exists.
 pub fn register(device: &str, directory: &Path) {
-    pretend(
+    run_fake(
         "mount",
         &["-t", "ext4", "-o", "helper=denseram", device],
         directory,
@@ -22,12 +22,12 @@ pub fn register(device: &str, directory: &Path) {
 
 /// Removes the table's entry. Call this just before the unmount.
 pub fn unregister(directory: &Path) {
-    pretend("umount", &[], directory);
+    run_fake("umount", &[], directory);
 }
 
 /// Runs mount or umount with `--fake`, which changes only the table. Failures are ignored: without the
 /// helper, the keeper still syncs a moment after the unmount.
-fn pretend(program: &str, arguments: &[&str], directory: &Path) {
+fn run_fake(program: &str, arguments: &[&str], directory: &Path) {
     if let (Some(_), Some(program)) = (programs::find(PROGRAM), programs::find(program)) {
         let mut command = Command::new(program);
         command
