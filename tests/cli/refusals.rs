@@ -31,7 +31,7 @@ fn a_mistake_on_the_command_line_is_a_usage_error() {
         ("create --size 8M --write-budget 1G", "--backing"),
         ("create --size 8M --force", "--backing"),
         ("set disk", "--limit"),
-        ("writeback disk --idle soon", "write it like 90s"),
+        ("writeback disk --idle soon", "write it like 30s"),
         ("writeback disk --idle 1h --all", "cannot be used with"),
     ] {
         sandbox.refuse(&words(line), 2, message);

@@ -1,5 +1,7 @@
 # shellcheck shell=dash
 # Memory and processors come and go under live devices.
+rmmod ublk_drv
+denseram doctor | grep -q '^ok  *swap route  *ublk' || fail "doctor overlooks a driver that is not loaded: $(denseram doctor)"
 disk=$(denseram create d --size 64M --limit 10%)
 printf '[device.s]\nsize = "256M"\nlimit = "min(ram / 4, 1G)"\n' >/tmp/denseram.toml
 denseram start --config /tmp/denseram.toml >/dev/null

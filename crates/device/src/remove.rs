@@ -42,7 +42,7 @@ pub fn end(name: &str) -> anyhow::Result<()> {
 }
 
 /// Like [`remove`], but first waits for others to unmount the device or to turn its swap off. If `region` is
-/// given, a later device with the same name and another region is left alone.
+/// given, only the device with that region is removed, and not a newer one of the same name.
 pub fn remove_once_unused(name: &str, region: Option<i32>) -> anyhow::Result<()> {
     let is_same_device = |record: &Record| region.is_none_or(|region| record.region == region);
     let check = |entry: &RegistryEntry, record: &Record| {

@@ -1,8 +1,9 @@
 //! Turns off the kernel's watermark boost before a fork, in case someone has turned it on again.
 //!
+//! A *boost* is a rise of the kernel's watermarks when memory fragments.
 //! One boost can raise the min watermark by more than the whole ballast (32 MiB with 16 KiB pages). Only
-//! swapping ends a boost, and nothing can be swapped out without a worker. A boost blocks the multi-page
-//! allocations that a fork or a new thread needs. Before Linux 6.3 it also blocks a real-time thread's
+//! swapping ends a boost, and nothing can be swapped out without a worker. While it lasts, the kernel refuses
+//! the multi-page allocations that a fork or a new thread needs. Before Linux 6.3 it also blocks a real-time thread's
 //! single pages.
 
 use std::io;

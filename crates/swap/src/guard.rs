@@ -114,7 +114,7 @@ impl Guard {
     /// thread that no request waits for.
     pub fn follow_up_kills(&self, relieve_cgroup: impl FnOnce()) {
         if self.killed_in_machine.swap(false, SeqCst) {
-            let why = "swap is full and nothing more can be compressed or spilled";
+            let why = "swap cannot free any more memory";
             log(
                 self.parts.device.name(),
                 format_args!("{why}; starting the OOM killer"),

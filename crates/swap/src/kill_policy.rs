@@ -2,6 +2,7 @@
 //!
 //! Failing a swap-out is not enough. The kernel retries failed swap-outs for ever, and kills nobody while it
 //! sees free swap slots, so the machine would hang. [`KillPolicy`] is a state machine with no I/O or clock.
+//! The store's [pressure policy](denseram_store::pressure) decides when swap counts as stuck.
 
 use std::time::Duration;
 

@@ -28,7 +28,8 @@ pub enum AdminVerb {
     /// Start the devices in the configuration file, or apply changes to them
     ///
     /// This is safe to repeat. A running device keeps its data, and applies a changed limit, algorithm, write
-    /// budget, owner or mode. Without a configuration file, it starts one swap device sized for this machine.
+    /// budget, owner, mode or sync interval, and a mount's larger size. Without a configuration file, it starts
+    /// one swap device sized for this machine.
     Start(start::StartArgs),
     /// Stop the devices in the configuration file
     ///

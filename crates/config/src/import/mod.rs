@@ -1,4 +1,6 @@
 //! Converts other tools' set-ups to a denseram configuration. No command in their files is ever run.
+//!
+//! A new tool needs a module that converts its files, and an entry in `tool`, `tool_file` and `recognise`.
 
 mod defaults;
 mod draft;

@@ -141,7 +141,8 @@ impl Commands {
         until_sync()
     }
 
-    /// Starts `denseram remove` with the flag `when`. The keeper runs on until that command kills it.
+    /// Starts `denseram remove`. `when` is the flag that says when to remove, such as `--once-unused`. The
+    /// keeper runs on until that command kills it.
     pub fn start_removal(&mut self, record: &Record, when: &str) {
         (self.mounts, self.mounts_have_changed) = (None, false);
         // systemd signals every process that appears in the cgroup. The command inherits the ignored

@@ -13,7 +13,7 @@ pub struct ProtectedDevice {
     state: SharedState,
     kills: bool,
     /// True for a bare device on which someone has written a swap header.
-    is_bare: bool,
+    is_swap_by_hand: bool,
     sysrq: Option<RawFd>,
 }
 
@@ -23,7 +23,7 @@ impl ProtectedDevice {
             name: record.name.clone(),
             state: state.clone(),
             kills: record.kills(),
-            is_bare: record.swap.is_expected,
+            is_swap_by_hand: record.swap.is_expected,
             sysrq: record.fds.sysrq,
         }
     }
@@ -31,7 +31,7 @@ impl ProtectedDevice {
     /// False for a bare device that is not yet in `/proc/swaps`. Until swap-outs depend on such a device, it
     /// must not change kernel settings or kill programs.
     pub fn is_swapped_on(&self) -> bool {
-        !self.is_bare || self.state.is_set(StateField::IsSwappedOn)
+        !self.is_swap_by_hand || self.state.is_set(StateField::IsSwappedOn)
     }
 }
 

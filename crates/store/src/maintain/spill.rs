@@ -1,4 +1,5 @@
-//! Chooses pages to *spill*, and writes them to flash.
+//! *Spills* pages: finds those of one selection, and writes them to flash. [`reclaim`](super::reclaim) decides
+//! which selection goes first.
 //!
 //! Each page becomes a separate record, never part of a cluster. So a dead page never stays on flash for the
 //! sake of its live neighbours.

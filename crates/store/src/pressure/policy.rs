@@ -162,7 +162,7 @@ impl Policy {
     fn note_reserve_wait(&mut self, room: Room, interval: Duration) {
         if self.reserve_wait.1 != room.refills {
             self.reserve_wait = (Duration::ZERO, room.refills);
-        } else if !room.is_full() {
+        } else if room.has_reserve() && !room.is_full() {
             self.reserve_wait.0 += interval;
         }
     }

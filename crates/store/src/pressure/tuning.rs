@@ -36,6 +36,7 @@ pub(crate) const REFILL_START_DIVISOR: u32 = 4;
 /// The most spare frames that are kept beyond the reserve, so that a steady mix of allocating and freeing
 /// needs no system calls.
 pub(crate) const SLACK_FRAMES: u32 = 128;
+
 // Reclaim
 
 /// How often the machine's memory is read while maintenance works.

@@ -1,5 +1,6 @@
 //! Checks which route (ublk, NBD or FUSE) a new device would use, and reports the route's drawbacks.
 
+use std::path::Path;
 use std::process::Command;
 
 use denseram_device as device;
@@ -117,12 +118,11 @@ impl KernelSupport {
 /// modules, so they need not be loaded yet.
 fn or_loadable(check: anyhow::Result<()>, modules: &[&str]) -> anyhow::Result<()> {
     let is_loadable = |module: &&str| {
-        let dry_run = programs::find("modprobe").map(|modprobe| {
-            Command::new(modprobe)
-                .args(["--dry-run", "--first-time", module])
-                .output()
-        });
-        matches!(dry_run, Some(Ok(output)) if output.status.success())
+        // Both kmod's modprobe and busybox's take `-D`, which prints the files that they would load.
+        let listed = programs::find("modprobe")
+            .map(|modprobe| Command::new(modprobe).args(["-D", module]).output());
+        let has_file = matches!(listed, Some(Ok(output)) if output.stdout.starts_with(b"insmod"));
+        has_file && !Path::new("/sys/module").join(module).exists()
     };
     check.or_else(|error| {
         if modules.iter().any(is_loadable) {

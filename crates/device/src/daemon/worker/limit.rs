@@ -38,30 +38,40 @@ impl Limit {
         self.store.set_limit(limit);
     }
 
-    /// Evaluates the limit's formula again if the machine's RAM has changed, by hotplug or ballooning. The
-    /// limit never falls below what the device needs to work. A store that is over its new limit accepts no
-    /// more data until it is under the limit again.
+    /// The limit for the machine's present amount of RAM. An idle store gets this limit only when it is next
+    /// used.
+    pub fn current(&self) -> Option<u64> {
+        let changed = self.for_changed_ram(size::total_ram());
+        changed.and_then(Result::ok).or(self.state.0.limit())
+    }
+
+    /// Gives the store a new limit if the machine's RAM has changed, by hotplug or ballooning. A store that is
+    /// over its new limit accepts no more data until it is under the limit again.
     pub fn follow_ram(&self) {
         let Ok(_changing) = self.changing.try_lock() else {
             return;
         };
-        let (state, ram) = (&self.state, size::total_ram());
-        if [0, ram].contains(&state.get(StateField::LimitRam)) {
-            return;
-        }
-        match state
-            .limit_formula()
-            .map(|formula| amount::parse(&formula, ram))
-        {
-            Some(Ok(limit)) => self.store.set_limit(Some(limit.max(self.least))),
+        let ram = size::total_ram();
+        match self.for_changed_ram(ram) {
+            Some(Ok(limit)) => self.store.set_limit(Some(limit)),
             Some(Err(why)) => log(
                 &self.name,
                 format_args!(
                     "the limit is unchanged, because its formula fails for the new amount of RAM: {why}"
                 ),
             ),
-            None => {}
+            None => return,
         }
-        state.set(StateField::LimitRam, ram);
+        self.state.set(StateField::LimitRam, ram);
+    }
+
+    /// Evaluates the limit's formula for `ram` bytes. `None` if there is no formula, or if the store's limit is
+    /// already for that amount. The result is never below what the device needs to work.
+    fn for_changed_ram(&self, ram: u64) -> Option<Result<u64, String>> {
+        if [0, ram].contains(&self.state.get(StateField::LimitRam)) {
+            return None;
+        }
+        let limit = amount::parse(&self.state.limit_formula()?, ram);
+        Some(limit.map(|limit| limit.max(self.least)))
     }
 }

@@ -46,7 +46,7 @@ pub(super) fn status(device: &WorkerState, server: &dyn Server) -> Status {
         compressed_bytes: stats.compressed_bytes,
         memory_bytes,
         peak_memory_bytes: state.get(StateField::PeakBytes).max(memory_bytes),
-        limit_bytes: state.0.limit(),
+        limit_bytes: device.monitor.limit.current(),
         limit_formula: state.limit_formula(),
         cgroup: None,
         persist: None,

@@ -1,7 +1,7 @@
 //! What a worker does differently for swap, for a mounted disk, and for any other device.
 //!
-//! The role is chosen once, when the worker starts. The rest of the worker calls these hooks, and never asks
-//! what kind of device it serves.
+//! The role is chosen once, when the worker starts. The threads that serve requests and run maintenance call
+//! these hooks, and never ask what kind of device they serve.
 
 use std::time::Duration;
 
