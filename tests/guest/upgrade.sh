@@ -12,7 +12,8 @@ heap /dev/vda 135 fill say:/tmp/second await:/tmp/go until:/tmp/stop verify &
 busy=$!
 eventually test -e /tmp/second
 released writeback s --all >/dev/null
-heap /dev/vda 25 fill
+# This heap is larger than the RAM that the writeback has freed, so more pages are swapped out.
+heap /dev/vda 50 fill
 released compact s >/dev/null
 [ "$(denseram status s | awk '$1 == "cold" { print $2 }')" -gt 0 ] && [ "$(figure s dictionaries)" -gt 0 ] && [ "$(figure s backing_bytes)" -gt 0 ] || fail "a tier is empty"
 

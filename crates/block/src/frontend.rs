@@ -180,9 +180,14 @@ impl Teardown<'_> {
         if self.has_data {
             retry_briefly(all_are_visible).with_context(|| self.usage_unknown())?;
         }
+        let lock = || {
+            let node = File::open(self.address).ok();
+            node.filter(|node| retry_briefly(|| node.try_lock()).is_ok())
+        };
+        // Lock before `swapoff`, which makes udev read slots that have just been dropped.
+        let locked = self.has_data.then(lock).flatten();
         (self.release)()?;
-        let node = File::open(self.address).ok();
-        Ok(node.filter(|node| retry_briefly(|| node.try_lock()).is_ok()))
+        Ok(locked.or_else(lock))
     }
 
     /// The error message for when we cannot check whether the device is in use.
