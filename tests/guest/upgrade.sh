@@ -32,7 +32,7 @@ released upgrade s
 denseram upgrade s
 serves denseram
 [ "$(figure s format)" = 2 ] || fail "the format was not raised"
-[ "$old_format" = 2 ] || says "the store has format 2" released upgrade s
+[ "$old_format" = 2 ] || says "the upgrade is refused" released upgrade s
 sleep 3
 denseram compact s >/dev/null
 kill_and_wait s worker_pid
