@@ -229,7 +229,8 @@ impl Plan<'_, '_, '_> {
             };
             finish()
                 .with_context(|| format!("cannot write {:?}", self.path_of_directory(number)))?;
-            if self.changed.contains(&number) {
+            // A placed directory needs this too, because f2fs changes the mtime of a directory that moves.
+            if self.changed.contains(&number) || self.placed.contains_key(&number) {
                 let path = self.path_of_directory(number);
                 self.staging
                     .queue

@@ -115,7 +115,14 @@ impl Plan<'_, '_, '_> {
                 _ => Fate::Deleted,
             };
             match row.value.shape.is_directory() {
-                true => removed.directories.push((link.clone(), fate)),
+                true => {
+                    // f2fs changes a directory's mtime when the directory moves to another parent.
+                    if !self.staging.audit.unusable.contains(&inode.number) && !row.value.is_passed
+                    {
+                        self.staging.queue.note_restore(Some(link))?;
+                    }
+                    removed.directories.push((link.clone(), fate));
+                }
                 false => self.detach_link(link, fate)?,
             }
         }
