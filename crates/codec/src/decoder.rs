@@ -9,7 +9,7 @@ use super::dictionary::prepared::DecodingDictionary;
 use super::object::{Codec, Object, Part};
 use super::page::{PAGE, Page, check};
 use super::zstd::Decompressor;
-use super::{delta, stride, word};
+use super::{pointer_filter, stride, word};
 
 /// The error for an object that does not decode to the data that was written.
 #[derive(Debug)]
@@ -157,7 +157,7 @@ impl Decoder {
 
 fn finish(object: Object, number: u8, page: &mut Page) -> Result<(), Damaged> {
     if object.has_delta(number) {
-        delta::undo(page);
+        pointer_filter::undo(page);
     }
     (object.check_of(number) == Some(check(page)))
         .then_some(())

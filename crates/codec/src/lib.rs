@@ -5,7 +5,6 @@
 //! Recompression uses the [`word`] codec, and [`zstd`] for the data that the word codec cannot predict.
 
 mod decoder;
-mod delta;
 pub mod dictionary;
 mod encoder;
 #[cfg(any(test, fuzzing))]
@@ -14,6 +13,7 @@ mod lz4;
 mod object;
 mod page;
 mod page_words;
+mod pointer_filter;
 mod stride;
 #[cfg(test)]
 mod tests;
