@@ -70,6 +70,25 @@ an_interrupted_sync_deletes_nothing_of_others() {
     done
 }
 
+a_power_cut_brings_back_no_slot_of_an_earlier_sync() {
+    card 32M
+    echo first >card/k/a
+    echo second >card/k/b
+    keep
+    rm card/k/a
+    denseram sync k
+    rm card/k/b
+    # This is the first flush of the card. Only the journal's records have reached the card before it.
+    killed_sync syncfs 4
+    lose_ram
+    xfs_io -x -c shutdown card
+    denseram remove k
+    umount under card
+    mount -o loop card.img card
+    keep
+    is b:second "$(files card/k)"
+}
+
 what_is_written_after_a_crash_outlives_the_journal() {
     card 32M
     echo old >card/k/log

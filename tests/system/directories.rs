@@ -31,6 +31,7 @@ cases! {
         both_versions_are_kept
         a_damaged_copy_is_written_again
         an_interrupted_sync_deletes_nothing_of_others
+        a_power_cut_brings_back_no_slot_of_an_earlier_sync
         what_is_written_after_a_crash_outlives_the_journal
         unmounting_ends_it
         an_unmount_whose_sync_fails_keeps_the_data

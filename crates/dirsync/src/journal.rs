@@ -339,7 +339,9 @@ impl<'a> Journal<'a> {
                 remove_all(&self.slots, &name)?;
             }
         }
-        Ok(())
+        // The next sync reuses the slots' names. If a power cut brought an old slot back, that sync's undo
+        // would take it for an entry that it had detached.
+        fs::fsync(&self.slots).context("cannot write the journal")
     }
 
     /// Deletes the journal's directory, which leaves only the user's files underneath.
