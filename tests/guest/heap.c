@@ -3,6 +3,7 @@
  *   heap SOURCE MIB STEP...
  *
  * SOURCE is a block device of pages, "random" (incompressible) or "text" (about 4:1).
+ * With RANDOM_EVERY=N in the environment, one run of 256 KiB in every N is incompressible, whatever the source.
  * Steps, in order:
  *   pause:N     sleep for N milliseconds
  *   huge        ask for huge pages
@@ -44,7 +45,7 @@
 enum { PAGE = SYSTEM_PAGE, WORDS = PAGE / 8, BATCH = (256 << 10) / PAGE };
 
 static uint64_t (*heap)[WORDS], *sums, state = 88172645463325252u, generation;
-static size_t pages, source_pages, batch_start = SIZE_MAX;
+static size_t pages, random_every, source_pages, batch_start = SIZE_MAX;
 static const char *source;
 static int disk = -1;
 static _Alignas(PAGE) uint64_t batch[BATCH][WORDS];
@@ -93,8 +94,9 @@ static void copy_from_disk(size_t page) {
 }
 
 static void write_page(size_t page) {
-    if (disk >= 0) copy_from_disk(page);
-    else if (*source == 'r') for (int word = 0; word < WORDS; word++) heap[page][word] = next_random();
+    int is_random = *source == 'r' || (random_every && page / BATCH % random_every == 0);
+    if (is_random) for (int word = 0; word < WORDS; word++) heap[page][word] = next_random();
+    else if (disk >= 0) copy_from_disk(page);
     else for (int word = 0; word < WORDS; word++) heap[page][word] = word % 5 ? 0x2074786574 : next_random();
     sums[page] = sum_of(page);
     note_wait(page);
@@ -183,6 +185,7 @@ int main(int count, char **arguments) {
     source = arguments[1];
     min_free = open("/proc/sys/vm/min_free_kbytes", O_WRONLY);
     pages = strtoul(arguments[2], NULL, 10) * ((1 << 20) / PAGE);
+    if (getenv("RANDOM_EVERY")) random_every = strtoul(getenv("RANDOM_EVERY"), NULL, 10);
     if (getenv("SEED")) state += strtoull(getenv("SEED"), NULL, 10) * 0x9e3779b97f4a7c15u;
     if (*source == '/') {
         if ((disk = open(source, O_RDONLY | O_DIRECT)) < 0) die(source);

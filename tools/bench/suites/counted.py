@@ -15,7 +15,6 @@ from .common import guest
 from .results import Chart, Results
 from .swap import denseram_swap, zram_swap
 
-COUNTED = ("--cpus", "1", "--timeout", "1800", "--qemu-arg", "-icount", "--qemu-arg", "shift=0,sleep=off")
 ON_NBD = "--attach nbd-device"
 TUNED = "echo 0 >/proc/sys/vm/page-cluster; echo 150 >/proc/sys/vm/swappiness\n"
 # How to print the size that a heap reached, for each way in which the heap can end.
@@ -33,14 +32,18 @@ class Workset(NamedTuple):
     median_us: float
 
 
-def in_guests(directory: Path, scripts: Iterable[str], *options: str) -> list[str]:
+def in_guests(directory: Path, scripts: Iterable[str], *options: str, reads_image: bool = False) -> list[str]:
+    # With sleep=off, an idle guest's clock jumps to its next timer. Each read of the image would then seem to take
+    # up to a second, in which pages would age and be recompressed for free.
+    clock = "shift=0" if reads_image else "shift=0,sleep=off"
+    counted = ("--cpus", "1", "--timeout", "3600", "--qemu-arg", "-icount", "--qemu-arg", clock)
     with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(lambda script: guest(directory, script, *COUNTED, *options), scripts))
+        return list(pool.map(lambda script: guest(directory, script, *counted, *options), scripts))
 
 
 def worksets(directory: Path, set_ups: dict[str, str], arguments: str, *options: str) -> dict[str, Workset]:
     scripts = (f"{TUNED}{set_up}workset {arguments} || true" for set_up in set_ups.values())
-    lines = (output.split("WORKSET")[1].split() for output in in_guests(directory, scripts, *options))
+    lines = (output.split("WORKSET")[1].split() for output in in_guests(directory, scripts, *options, reads_image=True))
     return {name: Workset(line[0], *map(float, line[1:6])) for name, line in zip(set_ups, lines, strict=True)}
 
 
@@ -49,8 +52,7 @@ def workset(directory: Path) -> Results:
     set_ups = {
         "zram lz4": zram_swap("lz4"),
         "zram zstd": zram_swap("zstd"),
-        "denseram, 1280M": denseram_swap(),
-        "denseram, 200%": denseram_swap(size="200%"),
+        "denseram": denseram_swap(),
         "denseram, NBD device": denseram_swap(ON_NBD),
     }
     runs = worksets(directory, set_ups, "320 200000")

@@ -7,12 +7,12 @@ from .common import MIB, guest, zram
 from .results import Results
 
 
-def zram_swap(algorithm: str) -> str:
-    return zram(algorithm, "1280M") + "mkswap /dev/zram0 >/dev/null; swapon -d /dev/zram0\n"
+def zram_swap(algorithm: str, size: str = "1280M") -> str:
+    return zram(algorithm, size) + "mkswap /dev/zram0 >/dev/null; swapon -d /dev/zram0\n"
 
 
-def denseram_swap(*flags: str, size: str = "1280M") -> str:
-    return f"denseram create s --size {size} --swap {' '.join(flags)} >/dev/null\n"
+def denseram_swap(*flags: str) -> str:
+    return f"denseram create s --swap {' '.join(flags)} >/dev/null\n"
 
 
 def seconds_of(output: str) -> float:
@@ -21,9 +21,9 @@ def seconds_of(output: str) -> float:
 
 
 def empty(directory: Path) -> Results:
-    """an empty swap device of 200%, on a small machine and a large one"""
+    """an empty swap device of the default size, on a small machine and a large one"""
     script = f"""before=$(kernel_bytes)
-        {denseram_swap(size="200%")}
+        {denseram_swap()}
         sleep 2
         echo $(($(kernel_bytes) - before))
         awk '$2 ~ /^r-/ && $6 ~ /^\\/(usr|lib)/ {{ print $1, $6 }}' /proc/$(figure s worker_pid)/maps"""
