@@ -1,4 +1,8 @@
 //! Chooses a token for each word of a page. Both the encoder and the trainer use this parser.
+//!
+//! The release build optimises for size, and does not inline iterator adapters. So the search avoids them.
+
+use std::mem::replace;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -18,6 +22,9 @@ const RECENT_HASH_BITS: u32 = 9;
 const IGNORED_LOW_BITS: u32 = 12;
 /// The number of following words that are used to estimate the gain from a new stride.
 const LOOK_AHEAD: usize = 4;
+/// A new stride is considered only if its token costs at most this many bits more than the best one. Costlier
+/// tokens hardly ever pay off, and estimating the gain takes much of the parser's time.
+const MOST_EXTRA_BITS_TO_RESTRIDE: i32 = 4;
 
 /// An op's number in the low bits, and the token's cost in bits above that. So the cheapest choice sorts
 /// first.
@@ -177,28 +184,21 @@ impl Parser {
         {
             return self.token(classes::STEP, 0, 0);
         }
-        let mut best = self.token(classes::STRIDE, 0, difference);
-        // Costs and gains are counted in half bits.
-        let mut least = 2 * best.choice.bits() as i32;
-        let mut offer = |token: Token, gain: i32| {
-            let cost = 2 * token.choice.bits() as i32 - gain;
-            if cost < least && token.choice != OpChoice::NONE {
-                (best, least) = (token, cost);
-            }
-        };
-        offer(self.token(classes::ZERO, 0, value), 0);
+        let usual = self.token(classes::STRIDE, 0, difference);
+        let mut best = Cheapest(usual, 2 * usual.choice.bits() as i32);
+        best.offer(self.token(classes::ZERO, 0, value), 0);
 
-        let keys = [value, value >> IGNORED_LOW_BITS];
-        let [same, similar] = [0, 1].map(|table| {
-            usize::from(self.by_hash[table][hash_to_bits(keys[table], COMMON_HASH_BITS)])
-                % COMMON_WORDS
-        });
+        let upper = value >> IGNORED_LOW_BITS;
+        let same =
+            usize::from(self.by_hash[0][hash_to_bits(value, COMMON_HASH_BITS)]) % COMMON_WORDS;
+        let similar =
+            usize::from(self.by_hash[1][hash_to_bits(upper, COMMON_HASH_BITS)]) % COMMON_WORDS;
         let number = if self.common[same] == value {
             same
         } else {
             similar
         };
-        offer(
+        best.offer(
             self.token(
                 classes::COMMON,
                 number,
@@ -207,29 +207,63 @@ impl Parser {
             0,
         );
 
-        let [same, similar] = [0, 1].map(|table| {
-            let place = &mut recent[table][hash_to_bits(keys[table], RECENT_HASH_BITS)];
-            usize::from(std::mem::replace(place, index as u16))
-        });
-        let mut with_stride = None;
-        for earlier in [
-            if word(page, same) == value {
-                same
-            } else {
-                similar
-            },
-            index.wrapping_sub(1),
-        ] {
-            let residual = value.wrapping_sub(word(page, earlier));
-            if earlier < index && length_of(residual) <= 24 {
-                let distance = index - earlier;
-                let without = *with_stride.get_or_insert_with(|| cost_ahead(page, index, stride));
-                let gain = without - cost_ahead(page, index, distance);
-                offer(self.token(classes::NEAR, distance, residual), 0);
-                offer(self.token(classes::RESTRIDE, distance, residual), gain);
-            }
+        let same = usize::from(replace(
+            &mut recent[0][hash_to_bits(value, RECENT_HASH_BITS)],
+            index as u16,
+        ));
+        let similar = usize::from(replace(
+            &mut recent[1][hash_to_bits(upper, RECENT_HASH_BITS)],
+            index as u16,
+        ));
+        let found = if word(page, same) == value {
+            same
+        } else {
+            similar
+        };
+        self.offer_earlier(page, index, stride, found, &mut best);
+        if found != index.wrapping_sub(1) {
+            self.offer_earlier(page, index, stride, index.wrapping_sub(1), &mut best);
         }
-        best
+        best.0
+    }
+
+    /// Offers the tokens that refer to the word at `earlier`, with and without making its distance the stride.
+    #[inline(always)]
+    fn offer_earlier(
+        &self,
+        page: &Page,
+        index: usize,
+        stride: usize,
+        earlier: usize,
+        best: &mut Cheapest,
+    ) {
+        let residual = word(page, index).wrapping_sub(word(page, earlier));
+        if earlier >= index || length_of(residual) > 24 {
+            return;
+        }
+        let distance = index - earlier;
+        best.offer(self.token(classes::NEAR, distance, residual), 0);
+        let restride = self.token(classes::RESTRIDE, distance, residual);
+        if distance != stride
+            && 2 * (restride.choice.bits() as i32 - MOST_EXTRA_BITS_TO_RESTRIDE) <= best.1
+        {
+            let gain = cost_ahead(page, index, stride) - cost_ahead(page, index, distance);
+            best.offer(restride, gain);
+        }
+    }
+}
+
+/// The cheapest token so far, and its cost in half bits.
+struct Cheapest(Token, i32);
+
+impl Cheapest {
+    /// Takes `token` if it is cheaper, after a `gain` in half bits on the following words.
+    #[inline(always)]
+    fn offer(&mut self, token: Token, gain: i32) {
+        let cost = 2 * token.choice.bits() as i32 - gain;
+        if cost < self.1 && token.choice != OpChoice::NONE {
+            *self = Self(token, cost);
+        }
     }
 }
 
@@ -247,9 +281,12 @@ fn length_of(residual: u64) -> i32 {
 /// Estimates the bits needed for the [`LOOK_AHEAD`] words after `index`, if the stride were `stride`.
 #[inline(always)]
 fn cost_ahead(page: &Page, index: usize, stride: usize) -> i32 {
-    let bits = |at: usize| match word(page, at).wrapping_sub(word(page, at - stride)) {
-        0 => 0,
-        residual => 6 + length_of(residual).min(24),
-    };
-    (1..=LOOK_AHEAD).map(|ahead| bits(index + ahead)).sum()
+    let mut bits = 0;
+    for at in index + 1..index + 1 + LOOK_AHEAD {
+        bits += match word(page, at).wrapping_sub(word(page, at - stride)) {
+            0 => 0,
+            residual => 6 + length_of(residual).min(24),
+        };
+    }
+    bits
 }
