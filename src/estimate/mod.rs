@@ -25,6 +25,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use denseram_block::ublk::UblkGeometry;
+use denseram_device as device;
 use denseram_device::daemon::memory_plan::{Inputs, MemoryPlan};
 use denseram_linux::machine;
 use denseram_size::{self as size, GIB, KIB, MIB};
@@ -93,7 +94,12 @@ pub fn estimate(
     // zram's table grows with its capacity. To be fair, give zram only the capacity that this data needs.
     let fitting = size.unwrap_or_else(|| size_for(data_bytes, inodes));
     let own_size = match usage {
-        EstimatedUse::Swap => size.unwrap_or((2 * size::total_ram()).min(MAX_SIZE)),
+        EstimatedUse::Swap => match size {
+            Some(size) => size,
+            None => {
+                device::parse_size(device::default_swap_size(true)).map_err(anyhow::Error::msg)?
+            }
+        },
         EstimatedUse::Mount => fitting,
     };
     let (fixed, program_bytes) = fixed_costs(usage, own_size);
@@ -135,14 +141,16 @@ fn size_for(data_bytes: u64, inodes: u64) -> u64 {
 /// The bytes of RAM that an empty device takes, and the bytes of program text that it locks.
 fn fixed_costs(usage: EstimatedUse, size: u64) -> (u64, u64) {
     let (ram, is_swap) = (size::total_ram(), usage == EstimatedUse::Swap);
+    let processors = machine::processors() as u64;
     let plan = MemoryPlan::new(Inputs {
         ram,
+        processors,
         size,
         limit: None,
         is_swap,
         writes_zstd: false,
         backing_bytes: 0,
-        frontend: UblkGeometry::new(machine::processors() as u64, ram, is_swap, None).footprint(),
+        frontend: UblkGeometry::new(processors, ram, is_swap, None).footprint(),
         has_journal: false,
         program_bytes: machine::mapped_file_bytes(),
     });

@@ -6,7 +6,7 @@ fits_uncompressed() { [ "$(area_bytes)" -le $(($(meminfo MemTotal) / 2)) ] 2>/de
 
 echo "the disk comes second"
 device=$(denseram create s --swap)
-[ "$(area_bytes)" -gt $(($(meminfo MemTotal) * 19 / 10)) ] || fail "swap is small with no cause"
+[ "$(area_bytes)" -gt $(($(meminfo MemTotal) * 39 / 10)) ] || fail "swap is small with no cause"
 [ -e /run/systemd/sleep.conf.d/zz-denseram-s.conf ] || fail "systemd may hibernate into it"
 # Hide the device's record, so that the first attempt to shrink the swap area does nothing.
 mv /run/denseram/s.json /tmp/record

@@ -1,5 +1,5 @@
-//! Compresses pages into objects. [`PageEncoder`] is fast and serves writes. [`ClusterEncoder`] is dense and
-//! serves recompression.
+//! Compresses pages into objects. [`PageEncoder`] is fast and serves writes. [`DenseEncoder`] serves
+//! recompression, and writes while memory is short.
 
 use std::io;
 use std::sync::{Arc, Mutex};
@@ -8,7 +8,7 @@ use denseram_linux::Unpoisoned;
 use denseram_linux::memory::Buffer;
 
 use super::dictionary::prepared::EncodingDictionary;
-use super::object::{CLUSTER, Codec, MAX_OBJECT, Object, Output, Part, header_length};
+use super::object::{Codec, Object, Output, Part, header_length};
 use super::page::{PAGE, Page};
 use super::page_words::has_plain_words;
 use super::word::Codebook;
@@ -20,6 +20,9 @@ use super::{lz4, stride, word};
 const MAX_COMPRESSED_BYTES: usize = PAGE - PAGE / 32;
 /// The percentage of words with a zero top byte at which the stride codec starts to beat lz4.
 const PERCENT_FOR_STRIDE: usize = 55;
+
+/// While its dictionary helps, a stream of pages tests that on one page in this many.
+const DICTIONARY_TEST_INTERVAL: u8 = 64;
 
 /// How to compress a page when it is written.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -115,35 +118,67 @@ fn looks_random(page: &Page) -> bool {
     seen.iter().filter(|&&seen| seen).count() >= 168
 }
 
-pub struct ClusterEncoder {
+pub struct DenseEncoder {
     zstd: Compressor,
     literals: Buffer,
     out: Buffer,
+    /// The number of pages that [`encode_page`](Self::encode_page) encodes before it tests the dictionary again.
+    trusted_for: u8,
 }
 
-impl ClusterEncoder {
-    /// The size of the output buffer in bytes. The extra page is there because the word encoder needs a full
-    /// page of room for tokens, however few it writes.
-    const OUT_BYTES: usize = MAX_OBJECT + PAGE;
+impl DenseEncoder {
+    /// The sizes of the buffers for literals and for output, in bytes. The output has an extra page because the
+    /// word encoder needs a full page of room for tokens, however few it writes.
+    fn buffer_bytes(input: CompressorInput) -> [usize; 2] {
+        let pages = input.pages();
+        [pages * PAGE, header_length(pages) + (pages + 1) * PAGE]
+    }
 
     pub fn new(input: CompressorInput) -> io::Result<Self> {
+        let [literals, out] = Self::buffer_bytes(input).map(Buffer::scratch);
         Ok(Self {
             zstd: Compressor::new(input)?,
-            literals: Buffer::scratch(CLUSTER * PAGE)?,
-            out: Buffer::scratch(Self::OUT_BYTES)?,
+            literals: literals?,
+            out: out?,
+            trusted_for: 0,
         })
     }
 
     /// The size of an encoder's scratch memory in bytes, when all of it is resident.
     pub fn bytes(input: CompressorInput) -> usize {
-        Compressor::bytes(input)
-            + Buffer::bytes_for(CLUSTER * PAGE)
-            + Buffer::bytes_for(Self::OUT_BYTES)
+        let [literals, out] = Self::buffer_bytes(input).map(Buffer::bytes_for);
+        Compressor::bytes(input) + literals + out
     }
 
-    /// Encodes between one and [`CLUSTER`] pages as one object.
+    /// Encodes `pages` as one object. There may be as many as this encoder's [`CompressorInput`] has.
     pub fn encode(&mut self, pages: &[Page], dictionary: &EncodingDictionary) -> Object<'_> {
         self.encode_expecting(pages, dictionary, usize::MAX)
+    }
+
+    /// Encodes one of a stream of new pages, for which no size can be expected. A dictionary that was trained
+    /// on different data does harm. So now and then this also tries zstd without the dictionary, and it goes
+    /// on doing so for as long as that wins.
+    pub fn encode_page(&mut self, page: &Page, dictionary: &EncodingDictionary) -> Object<'_> {
+        let pages = std::slice::from_ref(page);
+        if self.trusted_for == 0 && dictionary.id() != 0 {
+            let (_, with) = self.compress(pages, dictionary.codebook(), dictionary.parameters());
+            let without = self.compress(pages, None, Parameters::Effort(dictionary.effort()));
+            if without.1 < with {
+                return self.seal(pages, without, 0);
+            }
+            self.trusted_for = DICTIONARY_TEST_INTERVAL;
+        }
+        self.trusted_for = self.trusted_for.saturating_sub(1);
+        self.encode(pages, dictionary)
+    }
+
+    /// The object that was encoded last.
+    pub fn last_object(&self) -> Object<'_> {
+        Object(
+            Object(&self.out)
+                .trimmed()
+                .expect("the buffer holds any object"),
+        )
     }
 
     /// Like [`encode`](Self::encode). But if the word codec's object is larger than `expected` bytes, this
@@ -163,14 +198,24 @@ impl ClusterEncoder {
                 _ => self.compress(pages, codebook, dictionary.parameters()),
             };
         }
+        self.seal(pages, (codec, length), dictionary.id())
+    }
+
+    /// Finishes the object whose payload is in `self.out`, or stores `pages` raw if the payload is too long.
+    fn seal(
+        &mut self,
+        pages: &[Page],
+        (codec, length): (Codec, usize),
+        dictionary: u8,
+    ) -> Object<'_> {
         if length <= pages.len() * MAX_COMPRESSED_BYTES {
-            return Object::seal(&mut self.out, pages, codec, dictionary.id(), length);
+            return Object::seal(&mut self.out, pages, codec, dictionary, length);
         }
         self.out[header_length(pages.len())..][..size_of_val(pages)]
             .copy_from_slice(pages.as_flattened());
         // A raw cluster still records the dictionary that was tried. Otherwise maintenance would take the
         // cluster for outdated, and recompress it on every pass.
-        let tried_with = if pages.len() > 1 { dictionary.id() } else { 0 };
+        let tried_with = if pages.len() > 1 { dictionary } else { 0 };
         Object::seal(
             &mut self.out,
             pages,
@@ -216,14 +261,6 @@ impl ClusterEncoder {
                 rest.len()
             });
         (codec, length)
-    }
-
-    /// Encodes one page with zstd level 1, which takes a quarter of the time of [`encode`](Self::encode).
-    pub fn encode_quickly(&mut self, page: &Page) -> Object<'_> {
-        let payload = &mut self.out[header_length(1)..];
-        let frame = self.zstd.compress(page, payload, Parameters::Level(1));
-        let packed = frame.and_then(|length| worthwhile(Codec::Zstd, length));
-        seal_page(&mut self.out, page, packed)
     }
 
     pub fn release(&mut self) {

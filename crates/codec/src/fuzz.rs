@@ -10,7 +10,7 @@ use super::*;
 /// Every encoder and decoder, loaded with the same dictionary.
 pub struct Codecs {
     pub fast: PageEncoder,
-    dense: ClusterEncoder,
+    dense: DenseEncoder,
     encoding: EncodingDictionary,
     decoder: Decoder,
     decoding: DecodingDictionary,
@@ -21,7 +21,7 @@ impl Codecs {
         let content = dictionary::aligned(&dictionary::train(&mut sample, 112 << 10).unwrap());
         let mut this = Self {
             fast: PageEncoder::new(SharedCompressor::new().unwrap()),
-            dense: ClusterEncoder::new(CompressorInput::Cluster(Effort::Thorough)).unwrap(),
+            dense: DenseEncoder::new(CompressorInput::Cluster(Effort::Thorough)).unwrap(),
             encoding: EncodingDictionary::new(Effort::Thorough).unwrap(),
             decoder: Decoder::new().unwrap(),
             decoding: DecodingDictionary::new().unwrap(),

@@ -2,7 +2,7 @@
 //! pages, after a header that names the codec.
 //!
 //! Writes use a fast codec: [`stride`] for pages of pointers and numbers, and [`lz4`] for other pages.
-//! Recompression uses the [`word`] codec, and [`zstd`] for the data that the word codec cannot predict.
+//! Recompression, and writes while memory is short, use the [`word`] codec, and [`zstd`] for the data that the word codec cannot predict.
 
 mod decoder;
 pub mod dictionary;
@@ -21,6 +21,6 @@ mod word;
 pub mod zstd;
 
 pub use self::decoder::{Damaged, Decoder};
-pub use self::encoder::{ClusterEncoder, EncodeMethod, PageEncoder, SharedCompressor};
+pub use self::encoder::{DenseEncoder, EncodeMethod, PageEncoder, SharedCompressor};
 pub use self::object::{CLUSTER, Codec, MAX_HEADER, MAX_OBJECT, MAX_SINGLE, Object};
 pub use self::page::{PAGE, Page, check, fill, pattern};

@@ -140,15 +140,18 @@ fn every_zstd_context_is_large_enough_for_its_input() {
     text.as_flattened_mut()
         .fill_with(|| b"eetao in"[random.usize(..8)]);
     let content = dictionary::aligned(&dictionary::train(&mut text.clone(), 112 << 10).unwrap());
-    for effort in [Effort::Thorough, Effort::Densest] {
-        let mut encoder = ClusterEncoder::new(CompressorInput::Cluster(effort)).unwrap();
+    for effort in [Effort::Quick, Effort::Thorough, Effort::Densest] {
+        let mut encoder = DenseEncoder::new(CompressorInput::Cluster(effort)).unwrap();
         let mut prepared = EncodingDictionary::new(effort).unwrap();
-        assert!(encoder.encode_quickly(&text[0]).0.len() < PAGE / 2);
         for content in [None, Some((1, content.clone()))] {
             prepared.load(content.clone(), effort);
             assert_eq!(prepared.id(), u8::from(content.is_some()));
             for count in 1..=CLUSTER {
-                assert!(encoder.encode(&text[..count], &prepared).0.len() < count * PAGE / 2);
+                assert!(!encoder.encode(&text[..count], &prepared).is_raw());
+            }
+            if effort == Effort::Quick {
+                let mut encoder = DenseEncoder::new(CompressorInput::QuickPage).unwrap();
+                assert!(!encoder.encode_page(&text[0], &prepared).is_raw());
             }
         }
     }

@@ -10,7 +10,7 @@ use std::{io, ptr};
 use denseram_linux::memory::Buffer;
 use zstd_sys::ZSTD_dictContentType_e::{ZSTD_dct_auto, ZSTD_dct_fullDict};
 use zstd_sys::ZSTD_dictLoadMethod_e::ZSTD_dlm_byRef;
-use zstd_sys::ZSTD_strategy::{ZSTD_btultra, ZSTD_lazy2};
+use zstd_sys::ZSTD_strategy::{ZSTD_btultra, ZSTD_dfast, ZSTD_lazy2};
 use zstd_sys::{ZSTD_cParameter as Parameter, *};
 
 use super::object::CLUSTER;
@@ -20,10 +20,12 @@ use super::page::PAGE;
 pub const MAX_LEVEL: u8 = 19;
 const MAGICLESS: i32 = 1;
 
-/// How hard zstd searches for matches during recompression.
+/// How hard zstd searches for matches in a dense object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Effort {
-    /// For idle pages, and for freeing memory. A faster search would free memory barely any sooner.
+    /// For single pages, which writes may be waiting for.
+    Quick,
+    /// For clusters. It takes about four times as long as `Quick`.
     Thorough,
     /// For `compact`. It takes five times as long as `Thorough`, and saves a further 3 to 4%.
     Densest,
@@ -32,6 +34,7 @@ pub enum Effort {
 impl Effort {
     fn parameters(self) -> ZSTD_compressionParameters {
         let (strategy, hash, chain, search, shortest, target) = match self {
+            Self::Quick => (ZSTD_dfast, 15, 14, 1, 5, 0),
             Self::Thorough => (ZSTD_lazy2, 15, 14, 4, 4, 8),
             Self::Densest => (ZSTD_btultra, 17, 18, 3, 3, 48),
         };
@@ -47,7 +50,7 @@ impl Effort {
     }
 
     fn and_below(self) -> impl Iterator<Item = Self> {
-        [Self::Thorough, Self::Densest]
+        [Self::Quick, Self::Thorough, Self::Densest]
             .into_iter()
             .filter(move |&effort| effort <= self)
     }
@@ -55,6 +58,7 @@ impl Effort {
     /// The zstd level to use for this effort when there is no dictionary.
     fn level(self) -> u8 {
         match self {
+            Self::Quick => 3,
             Self::Thorough => 7,
             Self::Densest => 13,
         }
@@ -206,8 +210,19 @@ pub enum Parameters<'a> {
 pub enum CompressorInput {
     /// One page, at any level.
     Page,
+    /// One page, at [`Effort::Quick`].
+    QuickPage,
     /// A cluster, at any effort up to the given one.
     Cluster(Effort),
+}
+
+impl CompressorInput {
+    pub(crate) fn pages(self) -> usize {
+        match self {
+            Self::Page | Self::QuickPage => 1,
+            Self::Cluster(_) => CLUSTER,
+        }
+    }
 }
 
 pub struct Compressor(Workspace<ZSTD_CCtx>);
@@ -220,8 +235,15 @@ impl Compressor {
     pub fn bytes(input: CompressorInput) -> usize {
         // SAFETY: a pure function.
         let need = |parameters| unsafe { ZSTD_estimateCCtxSize_usingCParams(parameters) };
-        let CompressorInput::Cluster(most) = input else {
-            return largest((1..=MAX_LEVEL).map(|level| need(level_parameters(level, PAGE))));
+        let at_level = |level| need(level_parameters(level, PAGE));
+        let most = match input {
+            CompressorInput::Page => return largest((1..=MAX_LEVEL).map(at_level)),
+            // For an input this small, zstd searches a dictionary's tables in place. The context then needs no
+            // more room than without a dictionary.
+            CompressorInput::QuickPage => {
+                return Buffer::bytes_for(at_level(Effort::Quick.level()));
+            }
+            CompressorInput::Cluster(most) => most,
         };
         let both = |effort: Effort| {
             // zstd sizes its buffers by the input, but may copy its tables from the dictionary. So a window

@@ -93,13 +93,13 @@ fn the_packaged_file_gives_swap_that_suits_the_machine() {
         &include_bytes!("../../../packaging/denseram.toml")[..],
     )];
     let sizes = |host| Vec::from_iter(load_files(&files, host).unwrap().iter().map(|d| d.size));
-    assert_eq!(sizes(HOST), [16 * GIB]);
+    assert_eq!(sizes(HOST), [32 * GIB]);
     assert_eq!(
         sizes(Host {
             ram: 64 * GIB,
             ..HOST
         }),
-        [32 * GIB]
+        [64 * GIB]
     );
     assert_eq!(
         sizes(Host {

@@ -37,6 +37,7 @@ pub fn check_any_limit(bytes: u64) -> Result<u64, String> {
     let smallest = MemoryPlan::new(Inputs {
         writes_zstd: false,
         ram: size::total_ram(),
+        processors: 1,
         size: MIN_SIZE,
         limit,
         is_swap: false,

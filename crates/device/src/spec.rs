@@ -23,11 +23,11 @@ pub const GROWTH_FACTOR: u64 = 8;
 /// The default size of a mounted disk: half of RAM, as for a tmpfs.
 pub const DEFAULT_MOUNT_SIZE: &str = "50%";
 
-/// The default size of swap. When full of typical heap data, such a device takes half of RAM. Without the
-/// probe, pages that the kernel has freed may fill the whole device, so the default is smaller.
+/// The default size of swap. Typical heap data shrinks to a quarter, so RAM runs out at about the same time as
+/// the swap slots. Without the probe, pages that the kernel has freed may fill the whole device, so the default is smaller.
 pub fn default_swap_size(has_probe: bool) -> &'static str {
     match has_probe {
-        true => "min(ram * 2, 32G)",
+        true => "min(ram * 4, 64G)",
         false => "min(ram, 16G)",
     }
 }

@@ -7,8 +7,8 @@ use std::str::FromStr;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Algorithm {
-    /// Each write uses the fast codec that suits the page. Maintenance later recompresses idle pages more
-    /// densely, with a dictionary trained on the store's own data.
+    /// Each write uses the fast codec that suits the page, or a dense one near the limit. Maintenance later
+    /// recompresses idle pages, with a dictionary trained on the store's own data, and merges duplicates.
     #[default]
     Auto,
     /// Each page is compressed alone with lz4. This uses the most memory.

@@ -41,7 +41,7 @@ impl PreparedDictionary {
         EncodingDictionary::new(most).map(|prepared| Self { prepared, of: None })
     }
 
-    pub fn prepare(&mut self, dictionaries: &Dictionaries, effort: Effort) -> &EncodingDictionary {
+    pub fn prepare(&mut self, dictionaries: &Dictionaries, effort: Effort) {
         let version = dictionaries.current();
         if self.of != Some((version, effort)) {
             let content = dictionaries
@@ -50,12 +50,20 @@ impl PreparedDictionary {
             self.prepared.load(content, effort);
             self.of = Some((version, effort));
         }
+    }
+
+    /// The dictionary that is loaded, if any.
+    fn version(&self) -> Option<DictionaryVersion> {
+        self.of.map(|(version, _)| version)
+    }
+
+    pub fn get(&self) -> &EncodingDictionary {
         &self.prepared
     }
 
     pub fn is_outdated(&self, dictionaries: &Dictionaries) -> bool {
-        self.of
-            .is_some_and(|(version, _)| version != dictionaries.current())
+        self.version()
+            .is_some_and(|version| version != dictionaries.current())
     }
 
     pub fn release(&mut self) {
@@ -85,6 +93,8 @@ pub struct Dictionaries {
     /// dictionary cannot be retired while it is in use.
     entries: Box<[RwLock<StoredDictionary>]>,
     installing: Mutex<()>,
+    /// The dictionary that dense writes use. Only the maintainer locks it for writing.
+    for_writes: RwLock<PreparedDictionary>,
 }
 
 impl Dictionaries {
@@ -112,6 +122,7 @@ impl Dictionaries {
                 .map(open_entry)
                 .collect::<io::Result<_>>()?,
             installing: Mutex::default(),
+            for_writes: PreparedDictionary::new(Effort::Quick)?.into(),
             region,
         })
     }
@@ -160,6 +171,30 @@ impl Dictionaries {
         (id != 0).then(|| self.lock_of(id).read().unpoisoned())
     }
 
+    /// The current dictionary, prepared for a dense write. `None` if the maintainer has yet to prepare it.
+    ///
+    /// The write must keep the guard until it has published its slot. The guard keeps the dictionary out of
+    /// [`superseded`](Self::superseded), so that a scan which misses the new slot cannot retire the dictionary.
+    pub fn for_write(&self) -> Option<RwLockReadGuard<'_, PreparedDictionary>> {
+        // Writes leave an outdated dictionary alone, so that the maintainer gets the lock.
+        let prepared = self.for_writes.try_read().ok();
+        prepared.filter(|prepared| prepared.version() == Some(self.current()))
+    }
+
+    /// Prepares the current dictionary for writes if `is_wanted`, and otherwise frees that memory. If a write
+    /// holds the lock, this is left for a later call.
+    pub fn prepare_for_writes(&self, is_wanted: bool) {
+        let loaded = self.for_writes.read().unpoisoned().version();
+        if loaded != is_wanted.then(|| self.current())
+            && let Ok(mut prepared) = self.for_writes.try_write()
+        {
+            match is_wanted {
+                true => prepared.prepare(self, Effort::Quick),
+                false => prepared.release(),
+            }
+        }
+    }
+
     /// Reads a dictionary of `length` bytes from `source`, and makes it the current one. This may block in
     /// the kernel's memory reclaim.
     pub fn install(&self, length: usize, source: impl io::Read) -> io::Result<()> {
@@ -184,15 +219,19 @@ impl Dictionaries {
         Ok(())
     }
 
-    /// A bit mask, by number, of the installed dictionaries other than the current one. No new object will
-    /// use those. It is 0 while a dictionary is being installed.
+    /// A bit mask, by number, of the installed dictionaries that no new object will use: all but the current
+    /// one and the one that is prepared for writes. It is 0 while a dictionary is being installed.
     pub fn superseded(&self) -> u8 {
         let Ok(_installing) = self.installing.try_lock() else {
             return 0;
         };
+        let in_use = [
+            Some(self.current()),
+            self.for_writes.read().unpoisoned().version(),
+        ];
         let old = self
             .installed()
-            .filter(|&version| version != self.current());
+            .filter(|&version| !in_use.contains(&Some(version)));
         old.fold(0, |bits, version| bits | 1 << version.id)
     }
 

@@ -1,8 +1,8 @@
 //! Computes the memory that a store needs besides its data. The store's owner plans with these figures.
 
-use denseram_codec::dictionary::DecodingDictionary;
-use denseram_codec::zstd::{Compressor, CompressorInput};
-use denseram_codec::{PAGE, PageEncoder};
+use denseram_codec::dictionary::{DecodingDictionary, EncodingDictionary};
+use denseram_codec::zstd::{Compressor, CompressorInput, Effort};
+use denseram_codec::{DenseEncoder, PAGE, PageEncoder};
 use denseram_linux::memory::Buffer;
 
 use super::flash::layout::SEGMENT_BYTES;
@@ -30,6 +30,8 @@ pub struct StoreFootprint {
     pub compressor: u64,
     /// The codec contexts of the maintainer, the trainer and the dictionaries.
     pub shared_contexts: u64,
+    /// The codec context and buffers of one of the maintainer's assistants.
+    pub assistant: u64,
     /// The index that the search for duplicates uses.
     pub buffers: u64,
     /// The buffers for one batch of flash writes, and for one segment under garbage collection.
@@ -45,21 +47,26 @@ impl StoreFootprint {
             frames, segments, ..
         } = geometry;
         let has_flash = segments > 0;
-        let reader = |with_flash| PageReader::bytes(PageReader::clusters_for(true), with_flash);
+        let handle = |with_flash| {
+            PageReader::bytes(PageReader::clusters_for(true), with_flash)
+                + DenseEncoder::bytes(CompressorInput::QuickPage)
+        };
         let compressor = Compressor::bytes(CompressorInput::Page);
-        let dictionaries = usize::from(DICTIONARIES) * DecodingDictionary::bytes();
+        let dictionaries = usize::from(DICTIONARIES) * DecodingDictionary::bytes()
+            + EncodingDictionary::bytes(Effort::Quick);
         let [_, _, slab_frames, _] = geometry.fixed_tables();
         Self {
             tables: geometry.table_bytes(),
             slab_table: slab_frames.len() as u64,
             // One bitmap each for spare frames, released frames and free slab numbers.
             bitmaps: 3 * NumberPool::bytes_for(frames + geometry.records_per_frame()) as u64,
-            handle: reader(false) as u64,
-            flash_handle: reader(has_flash) as u64,
+            handle: handle(false) as u64,
+            flash_handle: handle(has_flash) as u64,
             handle_on_heap: (PageEncoder::BYTES + PAGE) as u64,
             compressor: compressor as u64,
             shared_contexts: (Scratch::bytes(true) + PageReader::bytes(1, has_flash) + dictionaries)
                 as u64,
+            assistant: Scratch::assistant_bytes(true) as u64,
             buffers: DuplicateIndex::bytes_for(size, true) as u64,
             flash_buffers: u64::from(has_flash)
                 * (2 * SEGMENT_BYTES + Buffer::bytes_for(PAGE)) as u64,

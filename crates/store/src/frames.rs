@@ -43,7 +43,7 @@ pub struct Frames {
     released: NumberPool,
     used: AtomicU32,
     /// The fields of [`Watermarks`], in order.
-    marks: [AtomicU32; 5],
+    marks: [AtomicU32; 6],
     kernel_refused: AtomicBool,
     refills: AtomicU32,
     /// Held while the refill thread or maintenance moves frames between `spare` and `released`. Requests do
@@ -112,7 +112,7 @@ impl Frames {
     /// A snapshot of the frame counts and watermarks, for the pressure policy.
     #[inline]
     pub fn room(&self) -> Room {
-        let [reclaim, pressing, write, discard, maintenance] =
+        let [dense, reclaim, pressing, write, discard, maintenance] =
             self.marks.each_ref().map(|mark| mark.load(Relaxed));
         Room {
             frame_bytes: self.region.geometry.frame_bytes as u64,
@@ -120,6 +120,7 @@ impl Frames {
             used: self.used.load(Relaxed),
             spare: self.spare.len(),
             marks: Watermarks {
+                dense,
                 reclaim,
                 pressing,
                 write,
@@ -243,6 +244,7 @@ impl Frames {
 
     fn set_marks(&self, marks: Watermarks) {
         let values = [
+            marks.dense,
             marks.reclaim,
             marks.pressing,
             marks.write,

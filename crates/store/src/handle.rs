@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use denseram_codec::zstd::CompressorInput;
 use denseram_codec::{
-    self as codec, CLUSTER, EncodeMethod, PAGE, Page, PageEncoder, SharedCompressor,
+    self as codec, CLUSTER, DenseEncoder, EncodeMethod, PAGE, Page, PageEncoder, SharedCompressor,
 };
 use denseram_linux::Unpoisoned;
 
@@ -39,6 +40,7 @@ pub struct Handle {
     core: Arc<Core>,
     reader: PageReader,
     encoder: PageEncoder,
+    dense_encoder: DenseEncoder,
     /// The index of the quiesce lock that this handle takes.
     quiesce_lock: usize,
 }
@@ -78,6 +80,7 @@ impl Handle {
             quiesce_lock: HANDLES.fetch_add(1, Relaxed) % QUIESCE_LOCKS,
             reader: PageReader::new(PageReader::clusters_for(is_locked), with_flash)?,
             encoder: PageEncoder::new(compressor),
+            dense_encoder: DenseEncoder::new(CompressorInput::QuickPage)?,
             core,
         })
     }
@@ -199,6 +202,7 @@ impl Handle {
     pub fn release_buffers(&mut self) {
         self.reader.release();
         self.encoder.release();
+        self.dense_encoder.release();
     }
 
     fn check(&self, offset: u64, length: u64) -> Result<(), Error> {
@@ -240,7 +244,7 @@ impl Handle {
             Place::Ram(member) => {
                 !matches!(member.tier, Tier::Hot | Tier::Raw)
                     && access == Access::Random
-                    && !self.core.frames.room().is_low()
+                    && !self.core.frames.room().wants_dense_writes()
             }
             Place::Flash(_) => self.core.frames.room().allows_promotion_from_flash(),
             _ => false,
@@ -300,6 +304,9 @@ impl Handle {
             Algorithm::Zstd(level) => EncodeMethod::Zstd(level),
             Algorithm::Auto => EncodeMethod::Fastest,
         };
+        let is_dense = method == EncodeMethod::Fastest && core.frames.room().wants_dense_writes();
+        // This guard lives until the slot is published.
+        let dictionary = is_dense.then(|| core.dictionaries.for_write()).flatten();
         let no_space = |error| {
             if core.frames.room().is_full() {
                 core.signals.note_failed_write();
@@ -309,9 +316,15 @@ impl Handle {
         let place = match codec::pattern(data) {
             Some(pattern) => Place::Filled(pattern),
             None => {
-                let object = self.encoder.encode(data, method);
-                let member = core.store(object, Tier::Hot, purpose).map_err(no_space)?;
-                if member.tier == Tier::Hot {
+                let (object, tier) = match &dictionary {
+                    Some(dictionary) => (
+                        self.dense_encoder.encode_page(data, dictionary.get()),
+                        Tier::Warm,
+                    ),
+                    None => (self.encoder.encode(data, method), Tier::Hot),
+                };
+                let member = core.store(object, tier, purpose).map_err(no_space)?;
+                if member.tier != Tier::Raw {
                     core.counters.add(CounterId::Compressed, 1);
                     core.counters
                         .add(CounterId::CompressedTo, object.0.len() as i64);

@@ -52,7 +52,7 @@ pub use self::flash::write_context::FlashStop;
 pub use self::footprint::StoreFootprint;
 pub use self::geometry::MAX_SIZE;
 pub use self::handle::{Extent, Handle};
-pub use self::maintain::{Job, JobProgress, Maintainer, Next};
+pub use self::maintain::{Assistant, Job, JobProgress, MOST_ASSISTANTS, Maintainer, Next};
 pub use self::options::{OpenOptions, Options};
 pub use self::region::FORMAT_VERSION;
 pub use self::shared_region::SharedRegion;

@@ -17,6 +17,8 @@ pub struct StoreSignals {
     pub(super) algorithm_changed: AtomicBool,
     /// Set when idle pages will soon be recompressed, so that the trainer can prepare a dictionary.
     pub(super) has_idle_pages: AtomicBool,
+    /// True if most of the recent writes added a page to the store, instead of replacing one.
+    pub(crate) is_filling: AtomicBool,
     /// Set when a write fails because the store is full.
     pub(super) write_failed: AtomicBool,
 }

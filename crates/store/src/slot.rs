@@ -6,7 +6,7 @@
 pub enum Tier {
     /// One page, compressed by a fast codec when it was written.
     Hot = 0,
-    /// One page, recompressed more densely.
+    /// One page, compressed densely: by a write while memory was short, or later by maintenance.
     Warm = 1,
     /// A cluster of pages that are compressed together.
     Cold = 2,

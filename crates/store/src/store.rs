@@ -22,7 +22,7 @@ use super::flash::io::Inline;
 use super::flash::ledger;
 use super::frames::Frames;
 use super::handle::Handle;
-use super::maintain::Maintainer;
+use super::maintain::{Maintainer, dense_writes};
 use super::options::{OpenOptions, Options};
 use super::pressure::{Decision, Verdict, Watermarks};
 use super::recover::recover;
@@ -286,6 +286,11 @@ impl Store {
         self.0.core.dictionaries.installed().count() as u64
     }
 
+    /// True if maintenance must recompress the hot pages now, however busy the CPUs are.
+    pub fn has_hot_backlog(&self) -> bool {
+        dense_writes::has_hot_backlog(&self.0.core)
+    }
+
     pub fn moved_objects(&self) -> u64 {
         self.0.core.region.get(Word::Moved)
     }
@@ -378,6 +383,7 @@ impl Store {
             .change_marks(match environment.may_exceed_limit {
                 false => within,
                 true => Watermarks {
+                    dense: within.dense,
                     reclaim: within.reclaim,
                     pressing: within.pressing,
                     ..room.watermarks(self.0.core.region.geometry.frames, environment.machine)

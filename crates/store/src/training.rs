@@ -4,7 +4,7 @@
 //! sampled pages. [`train_dictionary`] needs only the sample. So it can run in another process, where its
 //! allocations cannot stall requests.
 //!
-//! Writes do not use a dictionary, so none is trained until recompression is expected.
+//! Fast writes do not use a dictionary, so none is trained until dense writes or recompression are expected.
 
 use std::io::{self, Read, Write};
 use std::sync::Arc;
@@ -114,6 +114,8 @@ pub struct Trainer {
     /// The baseline for drift: `latest_size` as it was at the last training attempt.
     usual_size: Option<u64>,
     drifted: bool,
+    /// Whether writes were dense at the end of the last span.
+    is_dense: bool,
 }
 
 impl Trainer {
@@ -136,6 +138,7 @@ impl Trainer {
             latest_size: None,
             usual_size: None,
             drifted: false,
+            is_dense: false,
             core,
         })
     }
@@ -156,9 +159,16 @@ impl Trainer {
         let now = self.write_counts();
         if now.pages >= self.span.pages + DRIFT_PAGES {
             let size = (now.bytes - self.span.bytes) / (now.pages - self.span.pages);
-            let usual = *self.usual_size.get_or_insert(size);
-            self.drifted |= size.abs_diff(usual) > usual / 8;
-            (self.span, self.latest_size) = (now, Some(size));
+            let is_dense = self.core.frames.room().wants_dense_writes();
+            if std::mem::replace(&mut self.is_dense, is_dense) == is_dense {
+                let usual = *self.usual_size.get_or_insert(size);
+                self.drifted |= size.abs_diff(usual) > usual / 8;
+                self.latest_size = Some(size);
+            } else {
+                // The codec has changed, so the sizes say nothing about the data.
+                (self.usual_size, self.latest_size) = (None, None);
+            }
+            self.span = now;
         }
         // Let `held` follow the store when it shrinks, so that filling it again counts as growth.
         self.held = self
@@ -180,10 +190,12 @@ impl Trainer {
             && now.pages - self.tried.pages >= enough << self.misses.min(6)
     }
 
-    /// True if memory is so short that there will soon be too little for training.
+    /// True if writes are about to need a dictionary, or if there will soon be too little memory for training.
     pub fn is_urgent(&self) -> bool {
         let room = self.core.frames.room();
-        room.is_pressing() || room.free_bytes() < 3 * TRAINING_BYTES
+        room.is_pressing()
+            || (self.core.signals.is_filling.load(SeqCst) && room.expects_dense_writes())
+            || room.free_bytes() < 3 * TRAINING_BYTES
     }
 
     /// Passes a sample to `trainer`, and installs the dictionary that it returns, if any. `trainer` must run
@@ -204,7 +216,9 @@ impl Trainer {
         let result = trainer(&mut length.as_slice().chain(current).chain(pages));
         let installed = result.and_then(install).unwrap_or(false);
         self.misses = if installed { 0 } else { self.misses + 1 };
-        (self.span, self.usual_size, self.drifted) = (self.write_counts(), self.latest_size, false);
+        // A new dictionary changes the size of dense writes.
+        let usual_size = self.latest_size.filter(|_| !(installed && self.is_dense));
+        (self.span, self.usual_size, self.drifted) = (self.write_counts(), usual_size, false);
         self.reader.release();
     }
 
@@ -230,13 +244,13 @@ impl Trainer {
     }
 }
 
-/// A stream of sampled pages, which are chosen as the stream is read. Hot pages represent what is being
-/// written at present, so they make up half of the sample even if the store has few of them.
+/// A stream of sampled pages, which are chosen as the stream is read. Hot and warm pages represent what
+/// is being written at present, so they make up half of the sample even if the store has few of them.
 struct TrainingSample<'a> {
     core: &'a Core,
     reader: &'a mut PageReader,
     random: &'a mut fastrand::Rng,
-    /// The probability of sampling a hot page, and that of sampling any other compressed page.
+    /// The probability of sampling a hot or warm page, and that of sampling a cold one.
     odds: [f64; 2],
     /// Sampling visits one window in this many.
     stride: u32,
@@ -248,18 +262,16 @@ struct TrainingSample<'a> {
 
 impl<'a> TrainingSample<'a> {
     fn new(core: &'a Core, reader: &'a mut PageReader, random: &'a mut fastrand::Rng) -> Self {
-        let (all, hot) = (
-            core.counters.compressed_pages(),
-            core.counters.get(CounterId::Pages(PageKind::Hot)),
-        );
+        let all = core.counters.compressed_pages();
+        let recent = all.saturating_sub(core.counters.get(CounterId::Pages(PageKind::Cold)));
         // An odd stride does not land on the same window of every leaf.
         let stride = (core.table.count_windows() / SAMPLED_WINDOWS) | 1;
         let share = |pages: u64| (stride * MOST_PAGES / 2) as f64 / pages.max(1) as f64;
         Self {
             stride: stride as u32,
             odds: [
-                share(all) + share(hot),
-                share(all) * if hot == 0 { 2.0 } else { 1.0 },
+                share(all) + share(recent),
+                share(all) * if recent == 0 { 2.0 } else { 1.0 },
             ],
             next: 0,
             left: MOST_PAGES,
@@ -276,7 +288,7 @@ impl<'a> TrainingSample<'a> {
             .member()
             .map(|member| member.tier)
             .filter(|&tier| tier != Tier::Raw);
-        tier.is_some_and(|tier| self.random.f64() < self.odds[usize::from(tier != Tier::Hot)])
+        tier.is_some_and(|tier| self.random.f64() < self.odds[usize::from(tier >= Tier::Cold)])
     }
 
     fn sample(&mut self) -> Option<()> {

@@ -38,8 +38,7 @@ pub struct Guard {
     kills: Mutex<KillPolicy>,
     /// Present only for swap on an NBD device, on a machine with CMA.
     reply_pages: Option<ReplyPages>,
-    /// The maintenance thread's id. It is set only if the store has a backing store.
-    spilling_thread: OnceLock<Pid>,
+    maintenance_thread: OnceLock<Pid>,
     killed_in_machine: AtomicBool,
     cgroup_is_stuck: AtomicBool,
 }
@@ -51,7 +50,7 @@ impl Guard {
             began: Instant::now(),
             kills: KillPolicy::new(parts.store.has_flash()).into(),
             reply_pages: holds_reply_pages.then(ReplyPages::new).transpose()?,
-            spilling_thread: OnceLock::new(),
+            maintenance_thread: OnceLock::new(),
             killed_in_machine: false.into(),
             cgroup_is_stuck: false.into(),
             parts,
@@ -75,36 +74,44 @@ impl Guard {
         }
     }
 
-    /// The maintenance thread calls this before each step. While room is low, swap-outs wait for spills to
-    /// flash. So the thread then runs in real time, and programs cannot keep it from the CPU until writes time
-    /// out.
-    pub fn before_maintenance_step(&self) {
+    /// The maintenance thread calls this before each step. Returns true if the thread must then pause, so that
+    /// programs get a share of the CPU.
+    ///
+    /// Swap-outs run in real time, so while a program grows they leave ordinary threads a twentieth of the CPU.
+    /// Maintenance therefore runs in real time too while the swap-outs need it: to spill to flash, or to
+    /// recompress the pages that were written before memory got short.
+    pub fn before_maintenance_step(&self) -> bool {
         let GuardParts {
             store, scheduler, ..
         } = &self.parts;
-        if store.has_flash() {
-            let thread = *self.spilling_thread.get_or_init(rustix::thread::gettid);
-            let priority = if store.frames().room().is_low() {
-                SUPPORT_PRIORITY
-            } else {
-                0
-            };
-            if scheduler.priority_of(thread) != priority {
-                scheduler.set_priority(priority);
-            }
+        let thread = *self.maintenance_thread.get_or_init(rustix::thread::gettid);
+        let (spills, recompresses) = (self.must_spill(), store.has_hot_backlog());
+        let priority = if spills || recompresses {
+            SUPPORT_PRIORITY
+        } else {
+            0
+        };
+        if scheduler.priority_of(thread) != priority {
+            scheduler.set_priority(priority);
         }
+        recompresses && !spills
+    }
+
+    fn must_spill(&self) -> bool {
+        self.parts.store.has_flash() && self.parts.store.frames().room().is_low()
     }
 
     /// Acts on the store's verdict for a write that found no room.
     pub fn note_verdict(&self, verdict: Verdict) {
         if verdict.is_stuck {
-            self.kill_if(KillPolicy::note_stuck);
+            let is_full = self.parts.store.frames().room().is_full();
+            self.kill_if(|kills, now, memory| kills.note_stuck(now, memory, is_full));
         }
         // Maintenance raises its own priority when it sees that room is low, but programs may keep it from
         // running long enough to see that.
         if verdict.decision == Decision::Reclaim
-            && let Some(&thread) = self.spilling_thread.get()
-            && self.parts.store.frames().room().is_low()
+            && let Some(&thread) = self.maintenance_thread.get()
+            && self.must_spill()
         {
             self.parts.scheduler.raise(thread, SUPPORT_PRIORITY);
         }

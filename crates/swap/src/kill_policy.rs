@@ -9,8 +9,8 @@ use std::time::Duration;
 use denseram_linux::meminfo::MachineMemory;
 
 use crate::tuning::{
-    BETWEEN_KILLS, EXHAUSTED_BELOW, KILL_AFTER, KILL_AFTER_WITH_FLASH, REPLY_STUCK_AFTER,
-    STUCK_ENDS_AFTER,
+    BETWEEN_KILLS, EXHAUSTED_BELOW, KILL_AFTER, KILL_AFTER_WHEN_FULL, KILL_AFTER_WITH_FLASH,
+    REPLY_STUCK_AFTER, STUCK_ENDS_AFTER,
 };
 
 /// Where to look for the program to kill.
@@ -31,28 +31,34 @@ struct StuckPeriod {
 
 /// All times are on a clock that never goes backwards.
 pub struct KillPolicy {
-    /// How long swap must be stuck before a kill.
-    kill_after: Duration,
+    has_flash: bool,
     stuck: Option<StuckPeriod>,
     killed_at: Option<Duration>,
 }
 
 impl KillPolicy {
     pub fn new(has_flash: bool) -> Self {
-        let kill_after = if has_flash {
-            KILL_AFTER_WITH_FLASH
-        } else {
-            KILL_AFTER
-        };
         Self {
-            kill_after,
+            has_flash,
             stuck: None,
             killed_at: None,
         }
     }
 
-    /// Records that swap is stuck. Returns where to kill a program, or `None` if no kill is due.
-    pub fn note_stuck(&mut self, now: Duration, memory: MachineMemory) -> Option<KillScope> {
+    /// Records that swap is stuck. Returns where to kill a program, or `None` if no kill is due. `is_full`
+    /// says that the store may not grow, as opposed to waiting for a refill that may yet come.
+    pub fn note_stuck(
+        &mut self,
+        now: Duration,
+        memory: MachineMemory,
+        is_full: bool,
+    ) -> Option<KillScope> {
+        let is_exhausted = memory.available < memory.total / EXHAUSTED_BELOW;
+        let kill_after = match (self.has_flash, is_full && is_exhausted) {
+            (true, _) => KILL_AFTER_WITH_FLASH,
+            (false, true) => KILL_AFTER_WHEN_FULL,
+            (false, false) => KILL_AFTER,
+        };
         let ongoing = self
             .stuck
             .filter(|stuck| now - stuck.latest < STUCK_ENDS_AFTER);
@@ -60,7 +66,7 @@ impl KillPolicy {
         let victim_is_dying = self
             .killed_at
             .is_some_and(|then| now - then < BETWEEN_KILLS);
-        let is_due = now - since >= self.kill_after && !victim_is_dying;
+        let is_due = now - since >= kill_after && !victim_is_dying;
         self.stuck = Some(StuckPeriod {
             since: if is_due { now } else { since },
             latest: now,
@@ -68,7 +74,7 @@ impl KillPolicy {
         if !is_due {
             return None;
         }
-        if memory.available >= memory.total / EXHAUSTED_BELOW {
+        if !is_exhausted {
             return Some(KillScope::Cgroup);
         }
         self.killed_at = Some(now);
@@ -83,7 +89,7 @@ impl KillPolicy {
         waited: Duration,
         memory: MachineMemory,
     ) -> Option<KillScope> {
-        let scope = (waited >= REPLY_STUCK_AFTER).then(|| self.note_stuck(now, memory));
+        let scope = (waited >= REPLY_STUCK_AFTER).then(|| self.note_stuck(now, memory, false));
         scope.flatten().filter(|&scope| scope == KillScope::Machine)
     }
 }

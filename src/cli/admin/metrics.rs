@@ -32,6 +32,7 @@ const OF_DEVICE: &[Metric<Status, Option<u64>>] = &[
     ("warnings", "Warnings that status shows.", |s| Some(s.warnings.len() as u64)),
     ("free_slot_probe", "1 if swap learns of every freed slot.",
         |s| s.free_slots.as_ref().map(|way| u64::from(way == "probe"))),
+    ("backlog_bytes", "Data that will be recompressed once it is idle.", |s| Some(s.backlog_bytes)),
     ("moved_objects_total", "Objects moved by compaction.", |s| Some(s.moved_objects)),
     ("damaged_reads_total", "Times that a page failed its check.", |s| Some(s.damaged_reads)),
     ("oom_kills_total", "Times that the device started the OOM killer.", |s| Some(s.oom_kills)),

@@ -24,8 +24,8 @@ pub struct CreateArgs {
     /// The device's name [default: the first free one of dense0, dense1, ...]
     #[arg(value_parser = parse_name)]
     name: Option<String>,
-    /// The capacity, such as 512M, 1.5G or 200% (of RAM). Units are binary [default: 200% for --swap, at most
-    /// 32G; 50% for --mount]
+    /// The capacity, such as 512M, 1.5G or 200% (of RAM). Units are binary [default: 400% for --swap, at most
+    /// 64G; 50% for --mount]
     #[arg(long, value_parser = device::parse_size, allow_hyphen_values = true, required_unless_present_any = ["swap", "mount"])]
     size: Option<u64>,
     /// The most RAM that the device may use, including all overhead

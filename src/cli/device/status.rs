@@ -148,6 +148,13 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
             in_ram as f64 / status.memory_bytes.max(1) as f64
         ),
     )?;
+    if status.backlog_bytes > 0 {
+        let (data, seconds) = (bytes(status.backlog_bytes), status.backlog_seconds);
+        row(
+            "backlog",
+            format!("{data} to recompress once idle, which takes about {seconds} s"),
+        )?;
+    }
     if let Some(path) = &status.backing {
         row(
             "backing",

@@ -102,6 +102,10 @@ impl EncodingDictionary {
         self.id
     }
 
+    pub(crate) fn effort(&self) -> Effort {
+        self.effort
+    }
+
     pub(crate) fn codebook(&self) -> Option<&Codebook> {
         Codebook::ref_from_bytes(&self.codebook)
             .ok()

@@ -5,7 +5,7 @@ use std::io;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::prepared::{EncodingDictionary, aligned};
-use crate::encoder::ClusterEncoder;
+use crate::encoder::DenseEncoder;
 use crate::page::{PAGE, Page};
 use crate::word;
 use crate::word::{Codebook, WordModel};
@@ -46,12 +46,12 @@ pub fn train(pages: &mut [Page], most_bytes: usize) -> Option<Vec<u8>> {
 }
 
 /// Measures the compressed size of sample pages, so that dictionaries can be compared.
-pub struct DictionaryTrial(ClusterEncoder, EncodingDictionary);
+pub struct DictionaryTrial(DenseEncoder, EncodingDictionary);
 
 impl DictionaryTrial {
     pub fn new() -> io::Result<Self> {
         Ok(Self(
-            ClusterEncoder::new(CompressorInput::Cluster(Effort::Thorough))?,
+            DenseEncoder::new(CompressorInput::Cluster(Effort::Thorough))?,
             EncodingDictionary::new(Effort::Thorough)?,
         ))
     }

@@ -47,10 +47,16 @@ const TOUCHED_INDEX: u64 = 256 * KIB;
 /// Two segment buffers for the flash log. The threads that read flash are allowed the same amount again.
 const TOUCHED_FLASH: u64 = MIB;
 
+/// A device gets one assistant for each this many bytes that it may use, so that a small device pays for none.
+const BYTES_PER_ASSISTANT: u64 = 256 * MIB;
+/// Swap has at most this many assistants, because their memory is locked even while they have no work.
+const MOST_SWAP_ASSISTANTS: u64 = 3;
+
 /// The facts from which a plan is computed. Sizes are in bytes.
 #[derive(Clone, Copy)]
 pub struct Inputs {
     pub ram: u64,
+    pub processors: u64,
     pub size: u64,
     pub limit: Option<u64>,
     pub is_swap: bool,
@@ -63,6 +69,19 @@ pub struct Inputs {
     /// True if the front end's buffers are in its journal, and so not in the scratch segment.
     pub has_journal: bool,
     pub program_bytes: u64,
+}
+
+impl Inputs {
+    /// The number of threads that compress clusters for maintenance.
+    fn assistants(&self) -> u64 {
+        let most = if self.is_swap {
+            MOST_SWAP_ASSISTANTS
+        } else {
+            store::MOST_ASSISTANTS as u64
+        };
+        let affordable = self.ram.min(self.limit.unwrap_or(u64::MAX)) / BYTES_PER_ASSISTANT;
+        self.processors.saturating_sub(1).min(affordable).min(most)
+    }
 }
 
 /// The RAM that a device needs besides its data, in bytes. This is a part of `status --json`.
@@ -94,6 +113,9 @@ pub struct MemoryPlan {
     /// True for swap that does not compress writes with zstd. Its threads share one zstd context.
     #[serde(skip)]
     pub shares_compressor: bool,
+    /// The number of threads that compress clusters for maintenance.
+    #[serde(skip)]
+    pub assistants: u64,
 }
 
 impl MemoryPlan {
@@ -139,12 +161,14 @@ impl MemoryPlan {
         } = inputs;
         let has_flash = u64::from(inputs.backing_bytes > 0);
         let blocking_threads = 1 + has_flash * FLASH_READERS as u64;
-        let threads = SWAP_THREADS + has_flash + blocking_threads + frontend.threads;
+        let assistants = inputs.assistants();
+        let threads = SWAP_THREADS + assistants + has_flash + blocking_threads + frontend.threads;
         let buffers = frontend.buffer_bytes + store.buffers + store.flash_buffers;
         let handles = frontend.threads + blocking_threads;
         let scratch_contexts = frontend.threads * store.handle
             + blocking_threads * store.flash_handle
             + if inputs.writes_zstd { handles } else { 1 } * store.compressor
+            + assistants * store.assistant
             + store.shared_contexts;
         let on_heap = handles * store.handle_on_heap + store.flash_tables;
         let worker_stacks = threads * STACK_BYTES as u64 + MAIN_STACK;
@@ -159,6 +183,7 @@ impl MemoryPlan {
             scratch: buffers - journal + scratch_contexts + store.bitmaps,
             journal,
             shares_compressor: !inputs.writes_zstd,
+            assistants,
             stacks: worker_stacks + (1 + HELPERS) * MAIN_STACK,
             heap: WORKER_HEAP
                 + KEEPER_HEAP
@@ -173,6 +198,7 @@ impl MemoryPlan {
             inputs.frontend,
             u64::from(inputs.backing_bytes > 0) * TOUCHED_FLASH,
         );
+        let assistants = inputs.assistants();
         Self {
             tables: store.tables,
             reserve: 0,
@@ -180,9 +206,12 @@ impl MemoryPlan {
             scratch: 0,
             journal: 0,
             shares_compressor: false,
+            assistants,
             buffers: frontend.buffer_bytes + TOUCHED_INDEX + flash,
-            codec_contexts: frontend.threads * TOUCHED_CONTEXT + TOUCHED_SHARED_CONTEXTS + flash,
-            stacks: frontend.threads * TOUCHED_STACK + TOUCHED_SHARED_STACKS,
+            codec_contexts: (frontend.threads + assistants) * TOUCHED_CONTEXT
+                + TOUCHED_SHARED_CONTEXTS
+                + flash,
+            stacks: (frontend.threads + assistants) * TOUCHED_STACK + TOUCHED_SHARED_STACKS,
             heap: TOUCHED_HEAP,
             program_text: inputs.program_bytes,
         }
@@ -206,6 +235,7 @@ mod tests {
         let frontend = UblkGeometry::new(processors, ram, is_swap, limit).footprint();
         MemoryPlan::new(Inputs {
             ram,
+            processors,
             size: 2 * ram,
             limit,
             is_swap,
@@ -221,6 +251,20 @@ mod tests {
     fn a_disks_smallest_limit_matches_the_documentation() {
         let least = |backing_bytes| plan(false, GIB, 2, Some(8 * MIB), backing_bytes).least_limit();
         assert_eq!([least(0), least(GIB)], [8 * MIB, 10 * MIB]);
+    }
+
+    #[test]
+    fn assistants_are_bounded_by_cpus_ram_and_limit() {
+        let machines = [
+            (8 * GIB, 1, None),
+            (8 * GIB, 16, None),
+            (600 * MIB, 16, None),
+            (8 * GIB, 16, Some(64 * MIB)),
+        ];
+        let counts = |is_swap| {
+            machines.map(|(ram, cpus, limit)| plan(is_swap, ram, cpus, limit, 0).assistants)
+        };
+        assert_eq!([counts(false), counts(true)], [[0, 7, 2, 0], [0, 3, 2, 0]]);
     }
 
     #[test]

@@ -203,6 +203,7 @@ impl Record {
         };
         MemoryPlan::new(Inputs {
             ram: denseram_size::total_ram(),
+            processors: machine::processors() as u64,
             frontend: self.route.frontend().footprint(wanted),
             has_journal: self.route.frontend().journal().is_some(),
             program_bytes: machine::mapped_file_bytes(),

@@ -51,6 +51,10 @@ pub struct Status {
     pub limit_formula: Option<String>,
     /// Pages and stored bytes in each of [`TIERS`].
     pub tiers: BTreeMap<String, TierStatus>,
+    /// The hot and warm data, before compression, that will be recompressed once it is idle.
+    pub backlog_bytes: u64,
+    /// About how long that recompression will take on the idle CPUs.
+    pub backlog_seconds: u64,
     /// Trained dictionaries in use.
     pub dictionaries: u64,
     /// Objects that slab compaction has moved.

@@ -8,8 +8,9 @@ use std::time::Duration;
 use super::age;
 use super::compaction::Compaction;
 use super::for_room::RecompressionForRoom;
+use super::goal::Goal;
 use super::merge::{DuplicateIndex, Search};
-use super::recompress::{self, Goal};
+use super::recompress;
 use super::scan::{Scan, ScanSummary};
 use super::scratch::Scratch;
 use super::spill::{FlashWriter, Spill};
@@ -66,7 +67,7 @@ pub struct Context {
     pub summary: ScanSummary,
     /// The number of scans that have been completed.
     pub scans: u64,
-    scratch: Scratch,
+    pub scratch: Scratch,
     index: DuplicateIndex,
     flash_writer: Option<FlashWriter>,
     /// At most one scan, one compaction and one retry of raw pages run at a time. All tasks share them.
@@ -134,12 +135,14 @@ impl Context {
         while left > 0 {
             let core = &*self.core;
             let work = match pass {
-                Pass::Recompress { .. } | Pass::RecompressForRoom(_) if !self.recompresses() => {
+                Pass::Recompress { .. } | Pass::RecompressForRoom(_) | Pass::Merge(_)
+                    if !self.recompresses() =>
+                {
                     None
                 }
                 Pass::Recompress { goal, next } => core.table.next_window(*next).map(|first| {
                     *next = first + WINDOW;
-                    1 + PAGE_WORK * recompress::window(core, &mut self.scratch, first, *goal)
+                    1 + PAGE_WORK * recompress::window(core, &mut self.scratch, first, *goal).pages
                 }),
                 Pass::RecompressForRoom(walk) => walk.step(core, &mut self.scratch),
                 Pass::Merge(search) => search.step(core, &mut self.scratch, &mut self.index),
@@ -280,8 +283,11 @@ impl Context {
     }
 
     /// True if enough pages have changed since the last search for duplicates to justify another search.
+    /// Only `auto` searches: the other algorithms promise that no page's cost depends on another page's bytes.
     pub fn is_search_due(&self) -> bool {
-        self.changes() >= self.merged_at + (self.core.counters.get(CounterId::Data) / 8).max(256)
+        self.recompresses()
+            && self.changes()
+                >= self.merged_at + (self.core.counters.get(CounterId::Data) / 8).max(256)
     }
 
     pub fn start_search(&mut self) -> Pass {

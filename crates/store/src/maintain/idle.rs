@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use super::age;
 use super::context::{Context, Pass};
-use super::recompress::Goal;
+use super::scan::IDLE_GOALS;
 use super::spill::{Spill, SpillSelection};
 use crate::flash::ledger::DAY;
 use crate::flash::write_context::FlashStop;
@@ -18,7 +18,8 @@ const RETRY_FLASH_SECONDS: u64 = 3600;
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum IdleStage {
     Merge,
-    Recompress,
+    /// Holds the index of the goal in [`IDLE_GOALS`].
+    Recompress(usize),
     WriteBack,
     CompactSlabs,
     Discard,
@@ -57,12 +58,18 @@ impl Idle {
             (self.next, self.pass) = match self.next {
                 IdleStage::Merge => {
                     let due = summary.at_least(age::WARM) > 0 && context.is_search_due();
-                    (IdleStage::Recompress, due.then(|| context.start_search()))
+                    (
+                        IdleStage::Recompress(0),
+                        due.then(|| context.start_search()),
+                    )
                 }
-                IdleStage::Recompress => (
-                    IdleStage::WriteBack,
-                    summary.has_due.then_some(Pass::recompress(Goal::Idle)),
-                ),
+                IdleStage::Recompress(index) => match IDLE_GOALS.get(index) {
+                    Some(&goal) => (
+                        IdleStage::Recompress(index + 1),
+                        summary.has_due[index].then_some(Pass::recompress(goal)),
+                    ),
+                    None => (IdleStage::WriteBack, None),
+                },
                 IdleStage::WriteBack => {
                     let due = context.core.flash.is_some()
                         && summary.at_least(age::LONG_IDLE) >= FEWEST_FOR_FLASH;

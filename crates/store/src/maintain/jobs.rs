@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::age;
 use super::context::{Context, Pass};
-use super::recompress::Goal;
+use super::goal::Goal;
 use super::spill::{Spill, SpillSelection};
 use crate::counters::{CounterId, PageKind};
 use crate::flash::write_context::FlashStop;

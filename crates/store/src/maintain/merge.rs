@@ -220,8 +220,8 @@ impl Search {
         let shared = self.find_free(core)?;
         let member = core
             .store(
-                scratch.encode(core, 1, Effort::Thorough),
-                Tier::Hot,
+                scratch.encode_page(core, Effort::Quick),
+                Tier::Warm,
                 Purpose::Maintenance,
             )
             .ok()?;

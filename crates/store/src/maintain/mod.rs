@@ -9,9 +9,12 @@
 //! the store's size.
 
 pub mod age;
+mod assistant;
 mod compaction;
 mod context;
+pub mod dense_writes;
 mod for_room;
+mod goal;
 mod idle;
 mod jobs;
 mod merge;
@@ -31,7 +34,9 @@ use std::time::{Duration, SystemTime};
 
 use denseram_linux::Unpoisoned;
 
+pub use self::assistant::{Assistant, MOST_ASSISTANTS};
 use self::context::Context;
+use self::dense_writes::DenseWrites;
 use self::idle::Idle;
 use self::jobs::RunningJob;
 pub use self::jobs::{Job, JobProgress};
@@ -46,6 +51,7 @@ use super::training::Trainer;
 /// Does a [`Store`](super::Store)'s background work on the caller's thread.
 pub struct Maintainer {
     context: Context,
+    dense_writes: DenseWrites,
     reclaim: Reclaimer,
     job: Option<RunningJob>,
     repack: Repack,
@@ -64,6 +70,7 @@ impl Maintainer {
         core.signals.active.store(true, SeqCst);
         Ok(Self {
             context: Context::new(core)?,
+            dense_writes: DenseWrites::default(),
             reclaim: Reclaimer::default(),
             job: None,
             repack: Repack::default(),
@@ -110,6 +117,18 @@ impl Maintainer {
         while core.frames.release_surplus() {}
     }
 
+    /// Adds an assistant, which the caller must run on a thread of its own.
+    #[doc(hidden)]
+    pub fn add_assistant(&mut self) -> io::Result<Assistant> {
+        self.context.scratch.add_assistant()
+    }
+
+    /// Says how many CPUs have nothing to do. The next steps use at most that many assistants.
+    #[doc(hidden)]
+    pub fn set_idle_cpus(&mut self, count: usize) {
+        self.context.scratch.idle_cpus = count;
+    }
+
     /// Starts `job`, replacing any job in progress. Calls of [`maintain`](Self::maintain) carry it out.
     #[doc(hidden)]
     pub fn begin(&mut self, job: Job) {
@@ -130,6 +149,7 @@ impl Maintainer {
             return Next::Now;
         }
         let context = &mut self.context;
+        self.dense_writes.update(&context.core);
         let is_scanning = context.age_pages(pages);
         let reclaim = self.reclaim.step(context, pages, self.throttled);
         if reclaim == Some(Next::Now)

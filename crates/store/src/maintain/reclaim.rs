@@ -4,9 +4,12 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::context::{Context, Pass};
+use super::dense_writes::has_hot_backlog;
 use super::for_room::RecompressionForRoom;
+use super::goal::Goal;
 use super::next::Next;
 use super::spill::{Spill, SpillSelection};
+use crate::counters::{CounterId, PageKind};
 use crate::flash::write_context::FlashStop;
 use crate::pressure::tuning::{FEWEST_RAW_TO_SPILL, SPILL_BATCH_DIVISOR};
 use crate::pressure::{ReclaimInputs, Remedy, RemedyOutcome};
@@ -16,6 +19,7 @@ use crate::pressure::{ReclaimInputs, Remedy, RemedyOutcome};
 #[derive(Default)]
 pub struct Reclaimer {
     spill: Option<Pass>,
+    hot_recompression: Option<Pass>,
     recompression: Option<Pass>,
     merge: Option<Pass>,
 }
@@ -28,6 +32,7 @@ impl Reclaimer {
             write_failed: context.core.signals.write_failed.swap(false, SeqCst),
             changes: context.changes(),
             compressed_pages: context.core.counters.compressed_pages(),
+            hot_pages: context.core.counters.get(CounterId::Pages(PageKind::Hot)),
             slab_waste: context.avoidable_waste(),
             is_compacting: context.is_compacting(),
             can_recompress: context.recompresses(),
@@ -41,18 +46,24 @@ impl Reclaimer {
             .core
             .policy()
             .next_remedy(context.now, room, contents)?;
-        let can_wait = matches!(remedy, Remedy::Recompress { youngest: 1.. })
-            && !room.is_pressing()
-            && room.has_room();
+        let may_yield = matches!(
+            remedy,
+            Remedy::RecompressHot | Remedy::Recompress { youngest: 1.. }
+        );
+        let can_wait =
+            may_yield && !room.is_pressing() && room.has_room() && !has_hot_backlog(&context.core);
         if can_wait && throttled {
             return Some(Next::Soon);
         }
         let outcome = match remedy {
             Remedy::CompactSlabs => run(&mut None, Context::start_compaction, context, pages),
             Remedy::Spill { over_budget } => self.spill(context, pages, over_budget),
+            Remedy::RecompressHot => {
+                let start = |_: &mut _| for_room(Goal::Hot(0));
+                run(&mut self.hot_recompression, start, context, pages)
+            }
             Remedy::Recompress { youngest } => {
-                let start =
-                    |_: &mut _| Pass::RecompressForRoom(RecompressionForRoom::new(youngest));
+                let start = |_: &mut _| for_room(Goal::Room(youngest));
                 run(&mut self.recompression, start, context, pages)
             }
             Remedy::RetryRaw => {
@@ -93,6 +104,10 @@ impl Reclaimer {
         });
         RemedyOutcome::Progress
     }
+}
+
+fn for_room(goal: Goal) -> Pass {
+    Pass::RecompressForRoom(RecompressionForRoom::new(goal))
 }
 
 fn run(

@@ -1,219 +1,150 @@
 //! Recompresses the pages of one window. Idle pages move to the warm and cold tiers, and clusters that
 //! contain dead (overwritten or discarded) pages are rebuilt without them.
 
-use denseram_codec::CLUSTER;
-use denseram_codec::zstd::Effort;
+use denseram_codec::{CLUSTER, Object};
 
-use super::age;
+use super::assistant::MOST_ASSISTANTS;
+use super::goal::{Goal, bits, outdated_dictionaries};
 use super::scratch::Scratch;
 use crate::core::Core;
 use crate::frames::Purpose;
 use crate::slot::{Place, RamPage, Slot, Tier};
-use crate::table::{Leaf, WINDOW};
+use crate::table::WINDOW;
 use crate::watch::Watch;
 
-/// Which pages to recompress.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Goal {
-    /// Pages that have been unused for long enough.
-    Idle,
-    /// Pages of at least this age, to free memory under pressure.
-    Room(u8),
-    /// Pages in clusters that are at least half dead.
-    HalfDead,
-    /// All pages that could be compressed more densely.
-    Densest,
-    /// Pages that are stored raw, because a stronger codec may be able to compress them.
-    Raw,
-}
-
-/// The pages of a window that are due for recompression, as one bit mask for each target tier.
+/// What the recompression of one window did.
 #[derive(Default)]
-pub struct DuePages {
-    warm: u64,
-    cold: u64,
+pub struct Recompressed {
+    /// The number of pages that were due.
+    pub pages: usize,
+    /// The bytes that the hot and warm pages among them took before, and their share of the new objects.
+    pub bytes_before: usize,
+    pub bytes_after: usize,
 }
 
-impl DuePages {
-    pub fn any(&self) -> bool {
-        self.warm | self.cold != 0
-    }
-
-    /// Selects the pages among one window's `slots` that are due for `goal`. `superseded` is a bit mask of
-    /// the dictionaries that pages should stop using.
-    pub fn among(slots: &[Slot], goal: Goal, superseded: u8) -> Self {
-        let mut due = Self::default();
-        let mut unpacked = 0;
-        for (number, slot) in slots.iter().enumerate() {
-            let Some(member) = slot.member().filter(|member| member.tier != Tier::Raw) else {
-                continue;
-            };
-            let (age, bit) = (slot.age(), 1 << number);
-            let alive = || {
-                slots
-                    .iter()
-                    .filter(|slot| slot.is_in(member.address))
-                    .count()
-            };
-            let has_dead = || member.of > 1 && alive() < member.of.into();
-            let outdated = superseded >> member.dictionary & 1 != 0;
-            let cold = match goal {
-                Goal::Idle if age >= age::COLD => {
-                    member.tier < Tier::Cold || outdated || has_dead()
-                }
-                Goal::Idle => age >= age::WARM && has_dead(),
-                Goal::Room(youngest) => {
-                    // Keep often-read pages fast to read, unless a write is waiting (`youngest` is then 0).
-                    let is_spared = youngest > 0 && slot.heat() == Slot::MAX_HEAT;
-                    age >= youngest
-                        && !is_spared
-                        && (member.tier < Tier::Cold
-                            || has_dead()
-                            || (outdated && member.dictionary == 0))
-                }
-                Goal::HalfDead => member.of > 1 && 2 * alive() <= member.of.into(),
-                Goal::Densest => member.tier < Tier::Densest || outdated || has_dead(),
-                Goal::Raw => false,
-            };
-            if cold {
-                due.cold |= bit;
-            } else if goal == Goal::Idle && member.tier == Tier::Hot && age >= age::WARM {
-                due.warm |= bit;
-            } else if member.tier >= Tier::Cold && usize::from(member.of) < CLUSTER {
-                unpacked |= bit;
-            }
-        }
-        // When building clusters anyway, also take in the pages of undersized clusters. And take all the live
-        // pages of any cluster that is touched, so that its old object can be freed.
-        if due.cold != 0 {
-            due.cold |= unpacked;
-            for number in bits(due.cold) {
-                let Some(RamPage {
-                    address, of: 2.., ..
-                }) = slots[number].member()
-                else {
-                    continue;
-                };
-                due.cold |= (0..).zip(slots).fold(0, |all, (other, slot)| {
-                    all | u64::from(slot.is_in(address)) << other
-                });
-            }
-        }
-        due
-    }
-}
-
-fn bits(mut set: u64) -> impl Iterator<Item = usize> {
-    std::iter::from_fn(move || {
-        let lowest = (set != 0).then(|| set.trailing_zeros() as usize);
-        set &= set.wrapping_sub(1);
-        lowest
-    })
-}
-
-/// Recompresses the due pages in the window that starts at page `first`. Returns the number of due pages.
-pub fn window(core: &Core, scratch: &mut Scratch, first: u32, goal: Goal) -> usize {
+/// Recompresses the due pages in the window that starts at page `first`.
+pub fn window(core: &Core, scratch: &mut Scratch, first: u32, goal: Goal) -> Recompressed {
     let leaf = core.table.lock(first);
     let slots: [Slot; WINDOW as usize] =
         std::array::from_fn(|number| leaf.get(first + number as u32));
     drop(leaf);
-    if goal == Goal::Raw {
-        let is_raw = |slot: &Slot| slot.member().is_some_and(|member| member.tier == Tier::Raw);
-        let raw = (first..)
-            .zip(&slots)
-            .filter(|(_, slot)| is_raw(slot))
-            .map(|(page, _)| page);
-        pack_all(core, scratch, raw.clone(), 1, (Tier::Hot, Effort::Thorough));
-        return raw.count();
-    }
-    let due = DuePages::among(&slots, goal, outdated_dictionaries(core));
-    let pages = |set| bits(set).map(|number| first + number as u32);
-    let cold = match goal {
-        Goal::Densest => (Tier::Densest, Effort::Densest),
-        _ => (Tier::Cold, Effort::Thorough),
-    };
-    pack_all(
-        core,
-        scratch,
-        pages(due.warm),
-        1,
-        (Tier::Warm, Effort::Thorough),
+    let (due, form) = (
+        goal.due_among(&slots, outdated_dictionaries(core)),
+        goal.form(),
     );
-    pack_all(core, scratch, pages(due.cold), CLUSTER, cold);
-    (due.warm | due.cold).count_ones() as usize
-}
-
-/// A bit mask of every dictionary number except the current one. Bit 0 stands for pages that were compressed
-/// without a dictionary. The mask is 0 if there is no current dictionary.
-pub fn outdated_dictionaries(core: &Core) -> u8 {
-    match core.dictionaries.current().id {
-        0 => 0,
-        current => !(1 << current),
+    let mut done = Recompressed {
+        pages: due.count_ones() as usize,
+        ..Recompressed::default()
+    };
+    if due == 0 {
+        return done;
     }
-}
-
-fn pack_all(
-    core: &Core,
-    scratch: &mut Scratch,
-    pages: impl Iterator<Item = u32>,
-    most: usize,
-    form: (Tier, Effort),
-) {
-    let (mut members, mut count) = ([None; CLUSTER], 0);
-    for page in pages {
-        members[count] = scratch.watch(core, page, count);
-        count += usize::from(members[count].is_some());
-        if count == most {
-            pack(core, scratch, &members[..std::mem::take(&mut count)], form);
+    scratch.prepare(core, form.effort);
+    // A single page takes less time than waking a thread does.
+    let assistants = if form.pages > 1 {
+        scratch.assistants().len()
+    } else {
+        0
+    };
+    let mut pages = bits(due).map(|number| first + number as u32).peekable();
+    while pages.peek().is_some() {
+        let mut posted = [None; MOST_ASSISTANTS];
+        for turn in 0..=assistants {
+            let Some(group) = Group::read(core, scratch, &mut pages, form.pages) else {
+                break;
+            };
+            if turn < assistants && pages.peek().is_some() {
+                scratch.assistants()[turn]
+                    .post(&scratch.pages()[..group.count], group.expected_bytes);
+                posted[turn] = Some(group);
+            } else {
+                let object = match form.pages {
+                    1 => scratch.encode_page(core, form.effort),
+                    _ => scratch.encode_prepared(group.count, group.expected_bytes),
+                };
+                group.publish(core, object, form.tier, &mut done);
+            }
+        }
+        for (assistant, group) in scratch.assistants().iter().zip(posted.iter().flatten()) {
+            assistant.collect(|object| group.publish(core, object, form.tier, &mut done));
         }
     }
-    pack(core, scratch, &members[..count], form);
+    done
 }
 
-/// The largest size in bytes that the watched pages should have after recompression.
-///
-/// Hot pages normally shrink by far more than an eighth, and other pages barely change. A larger result
-/// suggests that the dictionary was trained on different data, so the encoder then tries zstd alone. Without
-/// that second try, the pages would be mistaken for pages that cannot shrink.
-fn expected_bytes(core: &Core, leaf: Leaf, watches: impl Iterator<Item = Watch>) -> usize {
-    let members = watches.filter_map(|watch| leaf.get(watch.page()).member());
-    let expected = members.map(|member| {
-        let share = core.slabs.size_at(member.address) / usize::from(member.of);
-        match member.tier {
-            Tier::Hot => share - share / 8,
-            _ => share + share / 8,
+/// Pages of one window that were read in order to become one object.
+#[derive(Clone, Copy, Default)]
+struct Group {
+    watches: [Option<Watch>; CLUSTER],
+    count: usize,
+    /// The largest size that the object should have.
+    ///
+    /// Hot pages normally shrink by far more than an eighth, and other pages barely grow. A larger result
+    /// suggests that the dictionary was trained on different data, so the encoder then tries zstd alone.
+    /// Without that second try, the pages would be mistaken for pages that cannot shrink.
+    expected_bytes: usize,
+    /// The number of hot and warm pages, and the bytes that they take now.
+    single_pages: usize,
+    single_bytes: usize,
+}
+
+impl Group {
+    /// Reads up to `most` of the next `pages` into the scratch pages. `None` if none is left in RAM.
+    fn read(
+        core: &Core,
+        scratch: &mut Scratch,
+        pages: &mut impl Iterator<Item = u32>,
+        most: usize,
+    ) -> Option<Self> {
+        let mut group = Self::default();
+        while group.count < most
+            && let Some(page) = pages.next()
+        {
+            group.watches[group.count] = scratch.watch(core, page, group.count);
+            group.count += usize::from(group.watches[group.count].is_some());
         }
-    });
-    expected.sum()
-}
+        let leaf = core.table.lock(group.watches[0]?.page());
+        for member in group
+            .watches()
+            .filter_map(|watch| leaf.get(watch.page()).member())
+        {
+            let share = core.slabs.size_at(member.address) / usize::from(member.of);
+            group.expected_bytes += match member.tier {
+                Tier::Hot => share - share / 8,
+                _ => share + share / 8,
+            };
+            if member.tier < Tier::Cold {
+                group.single_pages += 1;
+                group.single_bytes += share;
+            }
+        }
+        Some(group)
+    }
 
-/// Compresses the first `members.len()` scratch pages into one object, and publishes it. `members` has a
-/// watch for each of those pages, which must all be in one window.
-fn pack(
-    core: &Core,
-    scratch: &mut Scratch,
-    members: &[Option<Watch>],
-    (tier, effort): (Tier, Effort),
-) {
-    let watches = || members.iter().copied().flatten();
-    let Some(window) = watches().next().map(Watch::page) else {
-        return;
-    };
-    let expected = expected_bytes(core, core.table.lock(window), watches());
-    let object = scratch.encode_expecting(core, members.len(), effort, expected);
-    if tier == Tier::Hot && object.is_raw() {
-        return;
+    fn watches(&self) -> impl Iterator<Item = Watch> + use<> {
+        self.watches.into_iter().flatten()
     }
-    // If there is no memory for the new object, leave the pages for a later pass.
-    let Ok(first) = core.store(object, tier, Purpose::Maintenance) else {
-        return;
-    };
-    let mut leaf = core.table.lock(window);
-    let mut published = false;
-    for (number, watch) in (0..).zip(watches()) {
-        published |= core.publish_copy(&mut leaf, watch, Place::Ram(RamPage { number, ..first }));
-    }
-    if !published {
-        core.free(first);
+
+    /// Stores the group's `object`, and points the slots of the pages that have not changed to it.
+    fn publish(&self, core: &Core, object: Object, tier: Tier, done: &mut Recompressed) {
+        done.bytes_before += self.single_bytes;
+        done.bytes_after += object.0.len() * self.single_pages / self.count;
+        if tier == Tier::Hot && object.is_raw() {
+            return;
+        }
+        // If there is no memory for the new object, leave the pages for a later pass.
+        let Ok(first) = core.store(object, tier, Purpose::Maintenance) else {
+            return;
+        };
+        let window = self.watches[0].expect("a group has a page").page();
+        let mut leaf = core.table.lock(window);
+        let mut published = false;
+        for (number, watch) in (0..).zip(self.watches()) {
+            published |=
+                core.publish_copy(&mut leaf, watch, Place::Ram(RamPage { number, ..first }));
+        }
+        if !published {
+            core.free(first);
+        }
     }
 }

@@ -4,7 +4,7 @@
 //! once.
 
 use super::context::{Context, Pass};
-use super::recompress::Goal;
+use super::goal::Goal;
 use crate::counters::CounterId;
 
 /// A repack starts once the store has lost one page in this many since its peak.

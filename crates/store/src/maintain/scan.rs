@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::age::{COLD, OLDEST, WARM};
-use super::recompress::{self, DuePages, Goal};
+use super::goal::{Goal, outdated_dictionaries};
 use crate::algorithm::Algorithm;
 use crate::core::Core;
 use crate::slot::{Place, Slot, Tier};
@@ -11,6 +11,10 @@ use crate::table::WINDOW;
 
 /// From this age on, a page's heat drops by one each time its age rises.
 const HEAT_DECAY_AGE: u8 = 5;
+
+/// The recompression that idle pages get. Clusters come first, so that no page is made warm just before it
+/// joins one.
+pub const IDLE_GOALS: [Goal; 2] = [Goal::Idle, Goal::Hot(WARM)];
 
 /// The totals from one scan of the slot table.
 #[derive(Clone, Copy, Default)]
@@ -21,8 +25,8 @@ pub struct ScanSummary {
     pub youngest: Option<u8>,
     /// The number of incompressible pages in RAM that have not been read recently.
     pub unread_raw: u32,
-    /// Whether any page is due for recompression.
-    pub has_due: bool,
+    /// For each of [`IDLE_GOALS`], whether any page is due.
+    pub has_due: [bool; 2],
 }
 
 impl ScanSummary {
@@ -98,10 +102,12 @@ impl Scan {
             *seen = slot;
         }
         drop(leaf);
-        summary.has_due = summary.has_due
-            || (core.algorithm() == Algorithm::Auto
-                && DuePages::among(&slots, Goal::Idle, recompress::outdated_dictionaries(core))
-                    .any());
+        if core.algorithm() == Algorithm::Auto {
+            let outdated = outdated_dictionaries(core);
+            for (has_due, goal) in summary.has_due.iter_mut().zip(IDLE_GOALS) {
+                *has_due = *has_due || goal.due_among(&slots, outdated) != 0;
+            }
+        }
         true
     }
 

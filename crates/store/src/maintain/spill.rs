@@ -199,11 +199,12 @@ fn single_page_object<'a>(
     if member.of > 1 || is_worth_shrinking {
         drop(leaf);
         let watch = scratch.watch(core, page, 0)?;
-        let object = match is_hurried {
-            true => scratch.encode_quickly(),
-            false => scratch.encode(core, 1, Effort::Thorough),
+        let effort = if is_hurried {
+            Effort::Quick
+        } else {
+            Effort::Thorough
         };
-        return Some((watch, object.0));
+        return Some((watch, scratch.encode_page(core, effort).0));
     }
     let watch = leaf.watch(page);
     let length = core.slabs.load(member.address, &mut scratch.bytes);

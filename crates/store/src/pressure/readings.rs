@@ -18,6 +18,8 @@ pub struct MachineRoom {
 /// Thresholds for the number of frames that the store uses, from the lowest to the highest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Watermarks {
+    /// Above this count, writes compress densely instead of fast. It is at most `reclaim`.
+    pub dense: u32,
     /// Above this count, maintenance frees memory.
     pub reclaim: u32,
     /// Above this count, maintenance frees memory even while other threads want the CPU.
@@ -34,6 +36,7 @@ pub struct Watermarks {
 impl Watermarks {
     /// The watermarks before the first reading, which allow no write.
     pub(crate) const INITIAL: Self = Self {
+        dense: 0,
         reclaim: 0,
         pressing: 0,
         write: 0,
@@ -111,6 +114,7 @@ impl Room {
             .max(margin)
             .min(write / MAX_RECLAIM_LEAD_DIVISOR);
         Watermarks {
+            dense: (write - write / DENSE_FROM_DIVISOR).min(short),
             reclaim: (write - ahead).min(short),
             pressing: (write - ahead).min(shorter),
             write,
@@ -138,6 +142,16 @@ impl Room {
     /// The bytes that writes may still use, provided that the kernel has the memory.
     pub fn free_bytes(&self) -> u64 {
         u64::from(self.marks.write.saturating_sub(self.used)) * self.frame_bytes
+    }
+
+    /// True if the store is past the dense watermark.
+    pub(crate) fn wants_dense_writes(&self) -> bool {
+        self.used > self.marks.dense
+    }
+
+    /// True if the store is past the dense watermark, or so near that the dictionary for writes should be ready.
+    pub(crate) fn expects_dense_writes(&self) -> bool {
+        self.used > self.marks.dense - self.marks.dense / DENSE_LEAD_DIVISOR
     }
 
     /// True if the store is past the reclaim watermark.
@@ -252,6 +266,8 @@ pub struct ReclaimInputs {
     /// A running count of the pages that were written or dropped.
     pub changes: u64,
     pub compressed_pages: u64,
+    /// The compressed pages that are in the hot tier.
+    pub hot_pages: u64,
     /// Bytes that compacting the slabs would free.
     pub slab_waste: u64,
     pub is_compacting: bool,

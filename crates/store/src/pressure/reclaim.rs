@@ -12,6 +12,8 @@ pub enum Remedy {
     Spill {
         over_budget: bool,
     },
+    /// Move hot pages to the warm tier. That frees ten times as many bytes a second as clustering does.
+    RecompressHot,
     /// Recompress pages into clusters, if their age is at least `youngest`.
     Recompress {
         youngest: u8,
@@ -55,6 +57,8 @@ impl Snapshot {
 pub(super) struct RemedyChooser {
     latest: Snapshot,
     spill_exhausted: Option<Snapshot>,
+    /// The snapshot from the end of the last pass over the hot pages.
+    hot_recompressed: Option<Snapshot>,
     /// Snapshots from the start of the current recompression pass, and of the last finished pass.
     recompressing: Option<Snapshot>,
     recompressed: Option<Snapshot>,
@@ -63,6 +67,8 @@ pub(super) struct RemedyChooser {
     last_shortage_at: Duration,
     /// The maintenance work, in pages, that writes have waited for during this shortage.
     waited_for: u64,
+    /// The part of that work that went into slow remedies: clustering, and the search for duplicates.
+    waited_for_slow: u64,
     /// True once the remedies in RAM have failed to end this shortage, so that spills may exceed the
     /// budget.
     over_budget: bool,
@@ -103,7 +109,17 @@ impl RemedyChooser {
         };
         let can_spill = contents.flash != FlashAvailability::Unavailable
             && !has_no_work(self.spill_exhausted, 0);
+        // The hot pages that a pass leaves behind are read often, so they do not justify another pass.
+        let few_pages = contents.compressed_pages / MIN_GAIN_DIVISOR;
+        let can_recompress_hot = contents.can_recompress
+            && contents.hot_pages > few_pages
+            && !has_no_work(self.hot_recompressed, few_pages);
+        // With flash to fall back on, a long wait saves wear. Without, it only puts off a refusal.
+        let may_be_slow = !(urgent && room.has_reserve())
+            || can_spill
+            || self.waited_for_slow < MOST_AWAITED_PAGES;
         let can_recompress = contents.can_recompress
+            && may_be_slow
             && !has_no_work(self.recompressed, too_little(contents.compressed_pages));
         // Once spills exceed the write budget, more recompression would only slow writers down. Without a
         // spare frame, recompression would scan on and store nothing, and waiting writes would mistake that
@@ -116,7 +132,10 @@ impl RemedyChooser {
             Some(Remedy::Spill {
                 over_budget: exceeds_budget,
             })
+        } else if works_in_ram && can_recompress_hot {
+            Some(Remedy::RecompressHot)
         } else if works_in_ram && can_recompress {
+            self.waited_for_slow += u64::from(urgent) * contents.step_pages;
             self.recompressed = None;
             let began = self.recompressing.get_or_insert(snapshot);
             let youngest = if began.urgent {
@@ -131,7 +150,8 @@ impl RemedyChooser {
             None
         } else if contents.slab_waste > least_waste {
             Some(Remedy::CompactSlabs)
-        } else if contents.can_merge {
+        } else if contents.can_merge && may_be_slow {
+            self.waited_for_slow += contents.step_pages;
             Some(Remedy::MergeDuplicates)
         } else {
             self.over_budget |= can_spill;
@@ -147,6 +167,9 @@ impl RemedyChooser {
             (Remedy::Recompress { .. }, RemedyOutcome::Finished | RemedyOutcome::Exhausted) => {
                 self.recompressed = self.recompressing.take();
             }
+            (Remedy::RecompressHot, _) => {
+                self.hot_recompressed = (outcome != RemedyOutcome::Progress).then_some(self.latest);
+            }
             _ => {}
         }
     }
@@ -161,7 +184,7 @@ impl RemedyChooser {
         urgent: bool,
     ) -> bool {
         if now - self.last_shortage_at > SHORTAGE_ENDS_AFTER {
-            (self.waited_for, self.over_budget) = (0, false);
+            (self.waited_for, self.waited_for_slow, self.over_budget) = (0, 0, false);
         }
         if urgent {
             self.waited_for = self.waited_for.saturating_add(contents.step_pages);

@@ -15,6 +15,11 @@ const fn ms(milliseconds: u64) -> Duration {
 /// the old one. The margin must also hold all the records of one flash segment, which flash garbage
 /// collection may have to move to RAM.
 pub(crate) const MARGIN_BYTES: u64 = MIB;
+/// Writes may compress densely in the last 1/N of what writes may use, or once the machine is short of RAM.
+pub(crate) const DENSE_FROM_DIVISOR: u32 = 3;
+/// A dictionary is trained and prepared for writes 1/N below the dense watermark. While a program fills
+/// the store, training gets a tenth of the CPU, and so takes seconds.
+pub(crate) const DENSE_LEAD_DIVISOR: u32 = 2;
 /// Reclaim starts 1/N below the write watermark, so that most writes never wait.
 pub(crate) const RECLAIM_LEAD_DIVISOR: u32 = 16;
 /// In a small store reclaim starts one margin below the write watermark, but at most 1/N below it.
@@ -59,12 +64,18 @@ pub(crate) const RETRY_AFTER_CHANGES: u64 = 256;
 /// A store with a reserve skips any remedy that would free under 1/N of the store. Each remedy scans the whole
 /// page table, so ever smaller gains would keep the writers crawling, when a refusal would end their wait.
 pub const MIN_GAIN_DIVISOR: u64 = 128;
+/// In a store with a reserve, writes wait for at most this many pages to be clustered in one shortage, which
+/// takes about 60 ms on a fast CPU. Clustering frees memory at a tenth of the rate at which a program can
+/// fill it, so a longer wait would freeze the machine.
+pub(crate) const MOST_AWAITED_PAGES: u64 = 1024;
+/// The hot pages are a backlog while they are over 1/N of the compressed pages.
+pub(crate) const HOT_BACKLOG_DIVISOR: u64 = 32;
 /// While no write waits, pages below this age (a second or two) are not recompressed, because they may be
 /// read or freed at any moment.
 pub(crate) const YOUNGEST_TO_RECOMPRESS: u8 = 2;
 /// In a store with a reserve, recompression skips the next windows if one window of 64 pages shrinks by under
-/// 1/N. Windows of real heaps shrink by about 1/5.
-pub(crate) const MIN_SHRINK_DIVISOR: usize = 12;
+/// 1/N. Windows of real heaps shrink by 1/10 to 1/3.
+pub(crate) const MIN_SHRINK_DIVISOR: usize = 24;
 /// The most windows that recompression skips in a row.
 pub(crate) const MOST_SKIPPED_WINDOWS: u32 = 63;
 /// A spill moves at least 1/N of the pages, oldest first, so that its scan of the page table pays off.

@@ -4,6 +4,7 @@
 mod bounded_steps;
 mod crashes;
 mod damage;
+mod dense_writes;
 mod flash;
 mod flash_simulation;
 mod format;

@@ -228,3 +228,39 @@ fn a_dictionary_of_other_data_does_not_fill_the_store_early() {
         assert!(with * 10 >= without * 9, "{with} pages, against {without}");
     }
 }
+
+#[test]
+fn assistants_change_nothing_but_the_thread_that_compresses() {
+    let compressed = [0, 1, 3].map(|count| {
+        let (mut fixture, model) = filled(1000);
+        for number in 0..count {
+            let assistant = fixture.maintainer.add_assistant().unwrap();
+            // One assistant never runs, as if it got no CPU.
+            if number != 1 {
+                std::thread::spawn(move || assistant.run());
+            }
+        }
+        fixture.maintainer.set_idle_cpus(count);
+        fixture.wait(300);
+        assert_eq!(fixture.pages(PageKind::Cold), 1000);
+        fixture.expect(&model);
+        fixture.store.stats().compressed_bytes
+    });
+    assert_eq!(compressed, [compressed[0]; 3]);
+}
+
+#[test]
+fn with_lz4_or_zstd_no_page_shares_anything_with_another() {
+    for algorithm in [Algorithm::Lz4, Algorithm::Zstd(3)] {
+        let mut fixture = TestStore::new(Options::new(16 * MIB as u64).algorithm(algorithm));
+        fixture
+            .write(0, &heap(&mut Rng::with_seed(1), 0, 300).repeat(2))
+            .unwrap();
+        fixture.wait(300);
+        fixture.maintainer.compact();
+        assert_eq!(
+            (fixture.pages(PageKind::Hot), fixture.store.dictionaries()),
+            (600, 0)
+        );
+    }
+}

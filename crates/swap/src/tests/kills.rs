@@ -26,18 +26,21 @@ fn kills(
 
 #[test]
 fn kills_wait_for_lasting_refusals_and_for_the_last_victim() {
-    let stuck = |policy: &mut KillPolicy, now| policy.note_stuck(now, EXHAUSTED);
+    let stuck = |policy: &mut KillPolicy, now| policy.note_stuck(now, EXHAUSTED, false);
     let at = |seconds: [u64; 2]| seconds.map(|second| (second, KillScope::Machine));
     assert_eq!(kills(false, 50, stuck), at([1, 11]));
     assert_eq!(kills(true, 50, stuck), at([3, 13]));
     assert_eq!(kills(false, 3000, stuck), []);
+    let full = |policy: &mut KillPolicy, now| policy.note_stuck(now, EXHAUSTED, true);
+    assert_eq!(kills(false, 50, full), at([0, 10]));
+    assert_eq!(kills(true, 50, full), at([3, 13]));
 }
 
 #[test]
 fn with_ram_to_spare_the_victim_is_sought_in_a_cgroup_every_second() {
     let every_second = Vec::from_iter((1..15).map(|second| (second, KillScope::Cgroup)));
     assert_eq!(
-        kills(false, 50, |policy, now| policy.note_stuck(now, ROOMY)),
+        kills(false, 50, |policy, now| policy.note_stuck(now, ROOMY, true)),
         every_second
     );
 }

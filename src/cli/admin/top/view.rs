@@ -87,6 +87,8 @@ fn totals_line(status: &Status) -> Line<'static> {
     let limit = status
         .limit_bytes
         .map(|limit| format!(" of {}", size::format(limit)));
+    let (backlog, seconds) = (size::format(status.backlog_bytes), status.backlog_seconds);
+    let backlog = (status.backlog_bytes > 0).then(|| format!("   backlog {backlog}, {seconds} s"));
     Line::from(vec![
         format!(" data {}", size::format(status.data_bytes))
             .fg(DATA)
@@ -96,6 +98,7 @@ fn totals_line(status: &Status) -> Line<'static> {
             .bold(),
         limit.unwrap_or_default().fg(RAM),
         format!("   density {}", ratio(in_ram, status.memory_bytes)).bold(),
+        backlog.unwrap_or_default().into(),
         format!("   peak RAM {}", size::format(status.peak_memory_bytes)).into(),
     ])
 }

@@ -1,23 +1,27 @@
-//! Runs the maintenance thread, and starts the refill thread. Both sleep until they are woken, so an idle
+//! Runs the maintenance thread, and starts its assistants and the refill thread. All sleep until they are woken, so an idle
 //! device uses no CPU.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier};
+use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
 use denseram_linux::machine::{self, RunQueue};
 use denseram_store::pressure::tuning::MEASURE_EVERY;
-use denseram_store::{Maintainer, Next};
+use denseram_store::{Maintainer, Next, PageKind};
+use rustix::time::{ClockId, clock_gettime};
 
 use super::state::WorkerState;
 
 /// The pages that one step of maintenance processes, which takes a few milliseconds.
 const STEP_PAGES: usize = 64;
-/// Work that is not urgent pauses for this many times as long as it has run. A low scheduling priority
-/// would be no substitute: maintenance holds locks that requests need, so it would stall them.
-const PAUSE_PER_WORK: u32 = 4;
-/// The pause factor while programs want every CPU. It is finite, so that the work still ends eventually.
-const PAUSE_PER_WORK_WHEN_BUSY: u32 = 100;
+/// While programs want every CPU, work that is not urgent pauses for this many times as long as it has run. A
+/// low scheduling priority would be no substitute: maintenance holds locks that requests need, so it would
+/// stall them.
+const PAUSE_PER_WORK: u32 = 100;
+/// Urgent work in real time runs for this many times as long as it pauses. Programs then cannot fill memory
+/// faster than the work frees it, and they still answer their users.
+const REAL_TIME_WORK_PER_PAUSE: u32 = 3;
 /// Dictionary training that is not urgent starts after this many samples in a row have found an idle CPU.
 const IDLE_CPU_SAMPLES: u64 = 3;
 /// The longest pause after one step. A step can seem very long if the machine was suspended during it.
@@ -34,15 +38,22 @@ impl Background {
 
 pub(super) fn start(device: &Arc<WorkerState>) -> anyhow::Result<Background> {
     let barrier = Arc::new(Barrier::new(3));
-    let (maintainer, begun) = (
+    let (mut maintainer, begun) = (
         Box::new(device.store.maintainer_with(None)?),
         barrier.clone(),
     );
+    for _ in 0..device.plan.assistants {
+        let assistant = maintainer.add_assistant()?;
+        device.spawn("assistant", move |device| {
+            device.scheduler.set_priority(0);
+            assistant.run()
+        })?;
+    }
     let (run_queue, processors) = (RunQueue::open()?, machine::processors());
     device.spawn("maintenance", move |device| {
         begun.wait();
         maintain(device, maintainer, || {
-            run_queue.threads() > Some(processors)
+            processors.checked_sub(run_queue.threads().unwrap_or(1))
         });
     })?;
     let (refill, begun) = (
@@ -56,7 +67,18 @@ pub(super) fn start(device: &Arc<WorkerState>) -> anyhow::Result<Background> {
     Ok(Background(barrier))
 }
 
-fn maintain(device: &WorkerState, mut maintainer: Box<Maintainer>, is_busy: impl Fn() -> bool) {
+fn thread_cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime)
+        .try_into()
+        .unwrap_or_default()
+}
+
+/// `idle_cpus` counts the CPUs that have nothing to run, and gives `None` if threads are waiting for a CPU.
+fn maintain(
+    device: &WorkerState,
+    mut maintainer: Box<Maintainer>,
+    idle_cpus: impl Fn() -> Option<usize>,
+) {
     let (frames, waker) = (device.store.frames(), &device.store.signals().maintenance);
     let (mut measured, mut pause_ends) = (Instant::now(), Instant::now());
     let mut idle_cpu_samples = 0_u64;
@@ -67,15 +89,29 @@ fn maintain(device: &WorkerState, mut maintainer: Box<Maintainer>, is_busy: impl
             device.monitor.update();
             measured = began;
         }
-        device.role.before_maintenance_step();
+        // The pause goes by CPU time, because requests interrupt the step, and must not lengthen the pause too.
+        let real_time_since = device.role.before_maintenance_step().then(thread_cpu_time);
         device.jobs.deliver(&mut maintainer);
         maintainer.throttled = began < pause_ends;
+        let cold_pages = || device.store.usage_of(PageKind::Cold).0;
+        let cold_before = cold_pages();
         let next = maintainer.maintain(SystemTime::now(), STEP_PAGES);
+        let took = began.elapsed().min(LONGEST_PAUSE);
+        device
+            .backlog
+            .note_step(cold_pages().saturating_sub(cold_before), took);
         device.jobs.follow(&maintainer);
         let will_sleep = !matches!(next, Next::Now | Next::Soon);
+        let has_worked = !will_sleep && (next == Next::Now || !maintainer.throttled);
+        let idle = (has_worked || measured == began).then(&idle_cpus).flatten();
+        maintainer.set_idle_cpus(idle.unwrap_or(0));
         if measured == began {
             // One sample may fall in a moment when every program is waiting, so require several.
-            idle_cpu_samples = if is_busy() { 0 } else { idle_cpu_samples + 1 };
+            idle_cpu_samples = if idle.is_none() {
+                0
+            } else {
+                idle_cpu_samples + 1
+            };
             device.has_idle_cpu.store(
                 idle_cpu_samples >= if will_sleep { 1 } else { IDLE_CPU_SAMPLES },
                 SeqCst,
@@ -86,18 +122,18 @@ fn maintain(device: &WorkerState, mut maintainer: Box<Maintainer>, is_busy: impl
             .then(|| device.role.update_free_space())
             .flatten();
         match next {
-            Next::Now => {}
+            Next::Now => {
+                if let (Some(since), None) = (real_time_since, idle) {
+                    sleep((thread_cpu_time() - since) / REAL_TIME_WORK_PER_PAUSE);
+                }
+            }
             Next::Soon if maintainer.throttled => {
                 waker.wait(Some((pause_ends - began).min(MEASURE_EVERY)))
             }
-            Next::Soon => {
-                let factor = if is_busy() {
-                    PAUSE_PER_WORK_WHEN_BUSY
-                } else {
-                    PAUSE_PER_WORK
-                };
-                pause_ends = Instant::now() + (began.elapsed() * factor).min(LONGEST_PAUSE)
+            Next::Soon if idle.is_none() => {
+                pause_ends = Instant::now() + (took * PAUSE_PER_WORK).min(LONGEST_PAUSE)
             }
+            Next::Soon => {}
             Next::After(pause) => waker.wait(Some(pause.min(look_again.unwrap_or(pause)))),
             // `Next::Idle`: nothing is left to do.
             _ => waker.wait(look_again),

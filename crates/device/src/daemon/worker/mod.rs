@@ -12,6 +12,7 @@
 //!   threads behind it.
 
 mod background;
+mod backlog;
 mod control;
 mod dirty_bound;
 mod flash_io;

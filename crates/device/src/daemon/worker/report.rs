@@ -30,6 +30,7 @@ pub(super) fn status(device: &WorkerState, server: &dyn Server) -> Status {
         _ => None,
     };
     let is_probing = device.marks.as_ref().is_some_and(|marks| marks.is_armed());
+    let (backlog_bytes, backlog_seconds) = device.backlog.of(store);
     let mut status = Status {
         name: record.name.clone(),
         version: env!("CARGO_PKG_VERSION").into(),
@@ -52,6 +53,8 @@ pub(super) fn status(device: &WorkerState, server: &dyn Server) -> Status {
         persist: None,
         space: None,
         tiers: tiers(device, stats.data_bytes).collect(),
+        backlog_bytes,
+        backlog_seconds,
         dictionaries: store.dictionaries(),
         moved_objects: store.moved_objects(),
         damaged_reads: store.damaged_reads(),

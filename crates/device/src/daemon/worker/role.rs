@@ -29,8 +29,11 @@ pub trait Role: Send + Sync {
     /// Runs once the serving threads have all their memory, and before the first request.
     fn before_serving(&self) {}
 
-    /// Runs on the maintenance thread before each step.
-    fn before_maintenance_step(&self) {}
+    /// Runs on the maintenance thread before each step. True if the step will run in real time, and so must be
+    /// followed by a pause if programs want the CPU.
+    fn before_maintenance_step(&self) -> bool {
+        false
+    }
 
     /// Runs each time that a write without room has asked the store what to do.
     fn note_verdict(&self, _: Verdict) {}

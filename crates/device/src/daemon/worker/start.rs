@@ -14,6 +14,7 @@ use denseram_swap::probe::ProbeBitmap;
 use denseram_swap::scheduling::{SUPPORT_PRIORITY, Scheduler};
 use denseram_swap::{GuardParts, watermarks};
 
+use super::backlog::Backlog;
 use super::control::{ControlServer, Worker};
 use super::flash_io::FlashIo;
 use super::jobs::Jobs;
@@ -173,6 +174,7 @@ fn assemble(
         jobs: Jobs::default(),
         helper,
         has_idle_cpu: false.into(),
+        backlog: Backlog::new(),
         marks,
         refusals: 0.into(),
     })

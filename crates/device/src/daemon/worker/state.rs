@@ -12,6 +12,7 @@ use denseram_store::Store;
 use denseram_swap::probe::ProbeBitmap;
 use denseram_swap::scheduling::Scheduler;
 
+use super::backlog::Backlog;
 use super::jobs::Jobs;
 use super::monitor::Monitor;
 use super::role::Role;
@@ -38,6 +39,7 @@ pub struct WorkerState {
     pub helper: Arc<Waker>,
     /// True if maintenance has last found a CPU idle, so that training can use it.
     pub has_idle_cpu: AtomicBool,
+    pub backlog: Backlog,
     pub marks: Option<Arc<ProbeBitmap>>,
     /// The number of writes that were refused for lack of room.
     pub refusals: AtomicU64,

@@ -77,8 +77,8 @@ impl Role for SwapRole {
         self.monitor.publish_worker_bytes();
     }
 
-    fn before_maintenance_step(&self) {
-        self.guard.before_maintenance_step();
+    fn before_maintenance_step(&self) -> bool {
+        self.guard.before_maintenance_step()
     }
 
     fn note_verdict(&self, verdict: Verdict) {

@@ -15,7 +15,7 @@ fn remedies(
             Remedy::CompactSlabs => (contents.slab_waste, contents.is_compacting) = (0, false),
             Remedy::RetryRaw => contents.has_untried_raw_pages = false,
             Remedy::MergeDuplicates => contents.can_merge = false,
-            Remedy::Spill { .. } | Remedy::Recompress { .. } => {}
+            Remedy::Spill { .. } | Remedy::RecompressHot | Remedy::Recompress { .. } => {}
         }
         policy.report(remedy, RemedyOutcome::Exhausted);
         picked.push(remedy);
@@ -28,6 +28,7 @@ const EVERYTHING: ReclaimInputs = ReclaimInputs {
     write_failed: true,
     changes: 1000,
     compressed_pages: 12_800,
+    hot_pages: 0,
     slab_waste: 0,
     is_compacting: false,
     can_recompress: true,
@@ -69,6 +70,52 @@ fn remedies_go_from_the_cheapest_and_the_last_are_kept_for_a_waiting_write() {
             Spill { over_budget: true }
         ]
     );
+}
+
+#[test]
+fn hot_pages_are_recompressed_before_any_are_clustered() {
+    let order = |hot_pages| {
+        let contents = ReclaimInputs {
+            hot_pages,
+            flash: FlashAvailability::Unavailable,
+            ..EVERYTHING
+        };
+        remedies(
+            &mut Policy::default(),
+            MS,
+            with_used(full(0), 16_000),
+            contents,
+        )
+    };
+    assert_eq!(
+        order(101)[..2],
+        [Remedy::RecompressHot, Remedy::Recompress { youngest: 2 }]
+    );
+    assert!(!order(100).contains(&Remedy::RecompressHot));
+}
+
+#[test]
+fn only_a_store_with_a_reserve_and_no_flash_limits_the_wait_for_clustering() {
+    let steps = |policy: &mut Policy, now, room, flash| {
+        let contents = ReclaimInputs {
+            flash,
+            has_untried_raw_pages: false,
+            ..EVERYTHING
+        };
+        (0..100)
+            .take_while(|_| policy.next_remedy(now, room, contents).is_some())
+            .count()
+    };
+    let (none, spent) = (
+        FlashAvailability::Unavailable,
+        FlashAvailability::BudgetSpent,
+    );
+    assert_eq!(steps(&mut Policy::default(), MS, full(0), none), 100);
+    assert_eq!(steps(&mut Policy::default(), MS, full(1024), spent), 100);
+    // Each shortage gets its own allowance.
+    let policy = &mut Policy::default();
+    let allowed = [1, 5000, 10_001].map(|at| steps(policy, at * MS, full(1024), none));
+    assert_eq!(allowed, [16, 0, 16]);
 }
 
 #[test]

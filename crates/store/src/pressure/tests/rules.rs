@@ -100,6 +100,8 @@ fn each_state_of_the_room_begins_at_its_mark() {
     let first_used = |holds: fn(&Room) -> bool| {
         (0..20_000).find(|&used| holds(&with_used(room(1024, ALLOWED), used)))
     };
+    assert_eq!(first_used(Room::expects_dense_writes), Some(5463));
+    assert_eq!(first_used(Room::wants_dense_writes), Some(10_924));
     assert_eq!(first_used(Room::is_low), Some(15_361));
     assert_eq!(
         first_used(|room| !room.allows_promotion_from_flash()),

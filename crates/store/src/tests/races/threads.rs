@@ -77,11 +77,14 @@ pub struct Threads {
 
 impl Threads {
     pub fn new(store: Store, outside: Rc<SimulationState>) -> Self {
+        let mut maintainer = store.maintainer_with(None).unwrap();
+        // This assistant has no thread, so its clusters are compressed when the maintainer collects them.
+        maintainer.add_assistant().unwrap();
         Self {
             handles: RefCell::new(Vec::from_iter(
                 (0..HANDLES).map(|_| store.handle().unwrap()),
             )),
-            maintainer: RefCell::new(store.maintainer_with(None).ok()),
+            maintainer: RefCell::new(Some(maintainer)),
             store,
             outside,
         }
@@ -106,6 +109,7 @@ impl Threads {
         for _ in 0..steps {
             self.refill();
             maintainer.throttled = self.outside.below(8) == 0;
+            maintainer.set_idle_cpus(self.outside.pick(&[0, 1]));
             let pages = self.outside.pick(&[1, 64, 64]);
             match maintainer.maintain(self.outside.now.get(), pages) {
                 Next::Now | Next::Soon => {}

@@ -18,7 +18,7 @@ use crate::tests::*;
 
 /// For each event that the simulation should exercise, the number of seeds that reached it.
 pub type Coverage = BTreeMap<&'static str, u64>;
-pub const EVENTS: usize = 11;
+pub const EVENTS: usize = 12;
 
 const ACTIONS: u32 = 30;
 /// The store's size in bytes: three leaves, on a system with 4 KiB pages.
@@ -208,6 +208,7 @@ impl RaceWorld<'_> {
     fn note_tiers(&mut self, store: &Store) {
         let pages = |kind| store.usage_of(kind).0;
         let stored: u64 = PageKind::ALL.map(pages).iter().sum();
+        self.note("warm page", pages(PageKind::Warm) > 0);
         self.note("cluster", pages(PageKind::Cold) > 0);
         self.note(
             "duplicate",

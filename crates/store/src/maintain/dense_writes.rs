@@ -1,0 +1,51 @@
+//! Decides when writes compress densely, and prepares the dictionary for them.
+//!
+//! A dense write takes five times the instructions of a fast one. That pays off for pages that stay. A store
+//! whose pages only come and go is better served by fast writes, until room gets pressing.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::algorithm::Algorithm;
+use crate::core::Core;
+use crate::counters::{CounterId, PageKind};
+use crate::pressure::tuning::HOT_BACKLOG_DIVISOR;
+
+/// The number of written pages over which growth is measured.
+const SPAN_PAGES: u64 = 1024;
+
+#[derive(Default)]
+pub struct DenseWrites {
+    /// The compressible pages that had been written, and those that the store held, at the start of this span.
+    span: (u64, u64),
+}
+
+impl DenseWrites {
+    pub fn update(&mut self, core: &Core) {
+        let written = core.counters.get(CounterId::Compressed);
+        if written >= self.span.0 + SPAN_PAGES {
+            let held = core.counters.compressed_pages();
+            let (written_before, held_before) = std::mem::replace(&mut self.span, (written, held));
+            let is_filling = 2 * held.saturating_sub(held_before) > written - written_before;
+            core.signals.is_filling.store(is_filling, SeqCst);
+        }
+        // Without a dictionary, writes stay fast for as long as they can. A hot page will soon be
+        // recompressed with the first dictionary, but a warm one will not.
+        let pays_off = core.signals.is_filling.load(SeqCst) && core.dictionaries.current().id != 0;
+        let room = core.frames.room();
+        let is_wanted = room.is_pressing() || (pays_off && room.expects_dense_writes());
+        core.dictionaries
+            .prepare_for_writes(is_wanted && core.algorithm() == Algorithm::Auto);
+    }
+}
+
+/// True if a store with a reserve must recompress its hot pages now, however busy the CPUs are. Programs are
+/// then running out of RAM, and the pages that were written before the shortage hold much of it.
+pub fn has_hot_backlog(core: &Core) -> bool {
+    let room = core.frames.room();
+    let hot_pages = || core.counters.get(CounterId::Pages(PageKind::Hot));
+    room.has_reserve()
+        && (room.is_pressing() || (room.is_low() && core.signals.is_filling.load(SeqCst)))
+        && core.algorithm() == Algorithm::Auto
+        && core.dictionaries.current().id != 0
+        && hot_pages() > core.counters.compressed_pages() / HOT_BACKLOG_DIVISOR
+}

@@ -1,0 +1,120 @@
+//! Says which pages of a window are due for recompression, and what form they then take.
+
+use denseram_codec::CLUSTER;
+use denseram_codec::zstd::Effort;
+
+use super::age;
+use crate::core::Core;
+use crate::slot::{RamPage, Slot, Tier};
+
+/// Which pages to recompress.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Goal {
+    /// Hot pages of at least this age, unless they are read often. They move to the warm tier.
+    Hot(u8),
+    /// Pages that have been unused for long enough to be clustered.
+    Idle,
+    /// Pages of at least this age, to free memory under pressure.
+    Room(u8),
+    /// Pages in clusters that are at least half dead.
+    HalfDead,
+    /// All pages that could be compressed more densely.
+    Densest,
+    /// Pages that are stored raw, because a stronger codec may be able to compress them.
+    Raw,
+}
+
+impl Goal {
+    /// The form that the pages take.
+    pub fn form(self) -> Form {
+        let (pages, tier, effort) = match self {
+            Self::Raw => (1, Tier::Hot, Effort::Thorough),
+            Self::Hot(_) => (1, Tier::Warm, Effort::Quick),
+            Self::Idle | Self::Room(_) | Self::HalfDead => (CLUSTER, Tier::Cold, Effort::Thorough),
+            Self::Densest => (CLUSTER, Tier::Densest, Effort::Densest),
+        };
+        Form {
+            pages,
+            tier,
+            effort,
+        }
+    }
+
+    /// A bit mask of the pages among one window's `slots` that are due. `outdated` is a bit mask of the
+    /// dictionaries that pages should stop using.
+    pub fn due_among(self, slots: &[Slot], outdated: u8) -> u64 {
+        let matching = |holds: &dyn Fn(Slot, RamPage) -> bool| {
+            (0..).zip(slots).fold(0, |all, (number, slot)| {
+                all | u64::from(slot.member().is_some_and(|member| holds(*slot, member))) << number
+            })
+        };
+        let in_object_of = |member: RamPage| matching(&|_, other| other.address == member.address);
+        let mut due = matching(&|slot, member| {
+            let alive = || in_object_of(member).count_ones();
+            let has_dead = || member.of > 1 && alive() < member.of.into();
+            let is_outdated = outdated >> member.dictionary & 1 != 0;
+            let (age, is_read_often) = (slot.age(), slot.heat() == Slot::MAX_HEAT);
+            match self {
+                Self::Raw => member.tier == Tier::Raw,
+                _ if member.tier == Tier::Raw => false,
+                Self::Hot(youngest) => {
+                    member.tier == Tier::Hot && age >= youngest && !is_read_often
+                }
+                Self::Idle if age >= age::COLD => {
+                    member.tier < Tier::Cold || is_outdated || has_dead()
+                }
+                Self::Idle => age >= age::WARM && has_dead(),
+                // Keep often-read pages fast to read, unless a write is waiting (`youngest` is then 0).
+                Self::Room(youngest) => {
+                    age >= youngest
+                        && !(youngest > 0 && is_read_often)
+                        && (member.tier < Tier::Cold
+                            || has_dead()
+                            || (is_outdated && member.dictionary == 0))
+                }
+                Self::HalfDead => member.of > 1 && 2 * alive() <= member.of.into(),
+                Self::Densest => member.tier < Tier::Densest || is_outdated || has_dead(),
+            }
+        });
+        // When building clusters anyway, also take in the pages of undersized clusters. And take all the live
+        // pages of any cluster that is touched, so that its old object can be freed.
+        if due != 0 && self.form().pages > 1 {
+            due |= matching(&|_, member| {
+                matches!(member.tier, Tier::Cold | Tier::Densest)
+                    && usize::from(member.of) < CLUSTER
+            });
+            let members = bits(due).filter_map(|number| slots[number].member());
+            due |= members
+                .filter(|member| member.of > 1)
+                .fold(0, |all, member| all | in_object_of(member));
+        }
+        due
+    }
+}
+
+/// How pages are recompressed.
+#[derive(Clone, Copy)]
+pub struct Form {
+    /// The most pages in one object.
+    pub pages: usize,
+    pub tier: Tier,
+    pub effort: Effort,
+}
+
+/// The positions of the bits that are set, in rising order.
+pub fn bits(mut set: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (set != 0).then(|| set.trailing_zeros() as usize);
+        set &= set.wrapping_sub(1);
+        lowest
+    })
+}
+
+/// A bit mask of every dictionary number except the current one. Bit 0 stands for pages that were compressed
+/// without a dictionary. The mask is 0 if there is no current dictionary.
+pub fn outdated_dictionaries(core: &Core) -> u8 {
+    match core.dictionaries.current().id {
+        0 => 0,
+        current => !(1 << current),
+    }
+}

@@ -1,0 +1,98 @@
+//! Tests of writes that compress densely because memory is short.
+
+use std::cell::RefCell;
+
+use super::*;
+use crate::test_points::AT_RACE_POINT;
+
+const PAGES: usize = 4096;
+
+/// A store that holds [`PAGES`] hot pages of `data`, and has a dictionary for them. Maintenance postpones
+/// whatever it may.
+fn prepared(data: &[u8]) -> TestStore {
+    let mut fixture = TestStore::new(Options::new(128 * MIB as u64));
+    (fixture.maintainer.trainer, fixture.maintainer.throttled) = (None, true);
+    install(&fixture.store, &dictionary(&data[..600 * PAGE]));
+    write_with_maintenance(&mut fixture, 0, &data[..PAGES * PAGE]);
+    assert_eq!(fixture.pages(PageKind::Hot), PAGES);
+    fixture
+}
+
+fn write_with_maintenance(fixture: &mut TestStore, first: usize, data: &[u8]) {
+    for (number, piece) in data.chunks(256 * PAGE).enumerate() {
+        fixture.maintainer.maintain(fixture.now, 64);
+        fixture.write((first + 256 * number) * PAGE, piece).unwrap();
+    }
+}
+
+#[test]
+fn a_store_that_fills_while_memory_is_short_is_at_once_denser_than_zstd() {
+    let random = &mut Rng::with_seed(1);
+    for data in [heap(random, 0, 2 * PAGES), pointers(random, 2 * PAGES)] {
+        let (mut fixture, later) = (prepared(&data), &data[PAGES * PAGE..]);
+        fixture.set_ram_left(700);
+        write_with_maintenance(&mut fixture, PAGES, later);
+        let (pages, bytes) = fixture.store.usage_of(PageKind::Warm);
+        assert_eq!(pages as usize, PAGES);
+        fixture.expect(&data);
+
+        let mut peer = TestStore::new(Options::new(128 * MIB as u64).algorithm(Algorithm::Zstd(3)));
+        peer.write(0, later).unwrap();
+        assert!(bytes < peer.store.stats().compressed_bytes);
+    }
+}
+
+#[test]
+fn pages_that_only_replace_others_stay_fast_until_memory_is_pressing() {
+    let data = heap(&mut Rng::with_seed(2), 0, PAGES);
+    let mut fixture = prepared(&data);
+    write_with_maintenance(&mut fixture, 0, &data);
+    fixture.set_ram_left(700);
+    write_with_maintenance(&mut fixture, 0, &data);
+    assert_eq!(fixture.pages(PageKind::Hot), PAGES);
+
+    fixture.set_ram_left(300);
+    fixture.maintainer.maintain(fixture.now, 1);
+    fixture.write(0, &data).unwrap();
+    assert_eq!(fixture.pages(PageKind::Warm), PAGES);
+    fixture.expect(&data);
+}
+
+/// A new dictionary arrives, and a scan passes the page, between a write's compression and its publication.
+#[test]
+fn a_scan_that_overtakes_a_dense_write_does_not_retire_its_dictionary() {
+    thread_local!(static MEANWHILE: RefCell<Option<TestStore>> = const { RefCell::new(None) });
+    thread_local!(static AFTERWARDS: RefCell<Option<TestStore>> = const { RefCell::new(None) });
+    let data = heap(&mut Rng::with_seed(3), 0, PAGES);
+    let mut fixture = prepared(&data);
+    fixture.set_ram_left(700);
+    fixture.maintainer.maintain(fixture.now, 64);
+    fixture.wait_for_scan();
+    let mut writer = fixture.store.handle().unwrap();
+    MEANWHILE.set(Some(fixture));
+    AT_RACE_POINT.set(|| {
+        if let Some(mut fixture) = MEANWHILE.take() {
+            install(
+                &fixture.store,
+                &dictionary(&heap(&mut Rng::with_seed(4), 1, 100)),
+            );
+            fixture.now += Duration::from_secs(1);
+            fixture.maintainer.maintain(fixture.now, 1);
+            AFTERWARDS.set(Some(fixture));
+        }
+    });
+    writer.write(0, &data[..PAGE]).unwrap();
+    AT_RACE_POINT.set(|| {});
+
+    let mut fixture = AFTERWARDS.take().unwrap();
+    assert_eq!(fixture.pages(PageKind::Warm), 1);
+    fixture.wait_for_scan();
+    fixture.expect(&data);
+}
+
+impl TestStore {
+    /// Finishes the scan in progress, without advancing the clock.
+    fn wait_for_scan(&mut self) {
+        (0..100).for_each(|_| _ = self.maintainer.maintain(self.now, 64));
+    }
+}
