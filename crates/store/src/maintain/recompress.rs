@@ -48,15 +48,16 @@ pub fn window(core: &Core, scratch: &mut Scratch, first: u32, goal: Goal) -> Rec
     };
     let mut pages = bits(due).map(|number| first + number as u32).peekable();
     while pages.peek().is_some() {
-        let mut posted = [None; MOST_ASSISTANTS];
-        for turn in 0..=assistants {
+        let mut posted = [None; MOST_ASSISTANTS + 1];
+        // The last turn is the maintainer's own.
+        for (turn, place) in posted[..=assistants].iter_mut().enumerate() {
             let Some(group) = Group::read(core, scratch, &mut pages, form.pages) else {
                 break;
             };
             if turn < assistants && pages.peek().is_some() {
                 scratch.assistants()[turn]
                     .post(&scratch.pages()[..group.count], group.expected_bytes);
-                posted[turn] = Some(group);
+                *place = Some(group);
             } else {
                 let object = match form.pages {
                     1 => scratch.encode_page(core, form.effort),
