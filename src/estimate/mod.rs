@@ -96,9 +96,8 @@ pub fn estimate(
     let own_size = match usage {
         EstimatedUse::Swap => match size {
             Some(size) => size,
-            None => {
-                device::parse_size(device::default_swap_size(true)).map_err(anyhow::Error::msg)?
-            }
+            None => device::amount::parse(device::default_swap_size(true), size::total_ram())
+                .map_err(anyhow::Error::msg)?,
         },
         EstimatedUse::Mount => fitting,
     };

@@ -56,7 +56,12 @@ impl Ram {
 
     /// Opens an inode with `O_PATH`. `None` if the inode has been deleted.
     pub fn find(&self, inode: &Inode) -> anyhow::Result<Option<OwnedFd>> {
-        match inode.open(self.top.as_fd()) {
+        // The kernel answers `ENOMEM` while the inode's number is being given to a new file.
+        let open = || match inode.open(self.top.as_fd()) {
+            Err(error) if error.kind() == io::ErrorKind::OutOfMemory => Err(error),
+            settled => Ok(settled),
+        };
+        match denseram_linux::retry_briefly(open)? {
             Err(error) if Errno::from_io_error(&error) == Some(Errno::STALE) => Ok(None),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 Err(error).context("a kept directory needs CAP_DAC_READ_SEARCH")

@@ -32,6 +32,8 @@ pub struct StoreFootprint {
     pub shared_contexts: u64,
     /// The codec context and buffers of one of the maintainer's assistants.
     pub assistant: u64,
+    /// The same in a process that is not locked in RAM, where `compact` uses larger tables.
+    pub unlocked_assistant: u64,
     /// The index that the search for duplicates uses.
     pub buffers: u64,
     /// The buffers for one batch of flash writes, and for one segment under garbage collection.
@@ -67,6 +69,7 @@ impl StoreFootprint {
             shared_contexts: (Scratch::bytes(true) + PageReader::bytes(1, has_flash) + dictionaries)
                 as u64,
             assistant: Scratch::assistant_bytes(true) as u64,
+            unlocked_assistant: Scratch::assistant_bytes(false) as u64,
             buffers: DuplicateIndex::bytes_for(size, true) as u64,
             flash_buffers: u64::from(has_flash)
                 * (2 * SEGMENT_BYTES + Buffer::bytes_for(PAGE)) as u64,

@@ -123,7 +123,7 @@ impl Handle {
             let data = &data[bytes];
             match data.try_into() {
                 Ok(whole) => {
-                    _ = self.write_page(page, whole, Purpose::Write, |_| Some(Slot::EMPTY))?
+                    _ = self.write_page(page, whole, Purpose::Write, true, |_| Some(Slot::EMPTY))?
                 }
                 Err(_) => self.patch(page, Purpose::Write, |whole| {
                     whole[within.clone()].copy_from_slice(data)
@@ -244,7 +244,7 @@ impl Handle {
             Place::Ram(member) => {
                 !matches!(member.tier, Tier::Hot | Tier::Raw)
                     && access == Access::Random
-                    && !self.core.frames.room().wants_dense_writes()
+                    && !self.core.frames.room().is_low()
             }
             Place::Flash(_) => self.core.frames.room().allows_promotion_from_flash(),
             _ => false,
@@ -255,7 +255,7 @@ impl Handle {
             let unchanged = |leaf: &Leaf| {
                 (leaf.version(resolved_page) == resolved_version).then(|| leaf.get(resolved_page))
             };
-            let _ = self.write_page(resolved_page, out, Purpose::Write, unchanged);
+            let _ = self.write_page(resolved_page, out, Purpose::Write, false, unchanged);
         }
         Ok(())
     }
@@ -276,7 +276,7 @@ impl Handle {
                 .version;
             edit(&mut whole);
             let unchanged = |leaf: &Leaf| (leaf.version(page) == version).then_some(Slot::EMPTY);
-            if self.write_page(page, &whole, purpose, unchanged)? {
+            if self.write_page(page, &whole, purpose, true, unchanged)? {
                 return Ok(());
             }
         }
@@ -292,6 +292,7 @@ impl Handle {
         page: u32,
         data: &Page,
         purpose: Purpose,
+        may_be_dense: bool,
         precondition: impl FnOnce(&Leaf) -> Option<Slot>,
     ) -> Result<bool, Error> {
         let core = &*self.core;
@@ -304,7 +305,9 @@ impl Handle {
             Algorithm::Zstd(level) => EncodeMethod::Zstd(level),
             Algorithm::Auto => EncodeMethod::Fastest,
         };
-        let is_dense = method == EncodeMethod::Fastest && core.frames.room().wants_dense_writes();
+        let is_dense = may_be_dense
+            && method == EncodeMethod::Fastest
+            && core.frames.room().wants_dense_writes();
         // This guard lives until the slot is published.
         let dictionary = is_dense.then(|| core.dictionaries.for_write()).flatten();
         let no_space = |error| {

@@ -19,6 +19,8 @@ pub struct StoreSignals {
     pub(super) has_idle_pages: AtomicBool,
     /// True if most of the recent writes added a page to the store, instead of replacing one.
     pub(crate) is_filling: AtomicBool,
+    /// True while reclaim is in a pass over the hot pages.
+    pub(crate) is_recompressing_hot: AtomicBool,
     /// Set when a write fails because the store is full.
     pub(super) write_failed: AtomicBool,
 }

@@ -27,6 +27,8 @@ pub enum KillScope {
 struct StuckPeriod {
     since: Duration,
     latest: Duration,
+    /// Since when the refusals have followed each other without a break.
+    unbroken_since: Duration,
 }
 
 /// All times are on a clock that never goes backwards.
@@ -54,22 +56,27 @@ impl KillPolicy {
         is_full: bool,
     ) -> Option<KillScope> {
         let is_exhausted = memory.available < memory.total / EXHAUSTED_BELOW;
-        let kill_after = match (self.has_flash, is_full && is_exhausted) {
-            (true, _) => KILL_AFTER_WITH_FLASH,
-            (false, true) => KILL_AFTER_WHEN_FULL,
-            (false, false) => KILL_AFTER,
-        };
         let ongoing = self
             .stuck
             .filter(|stuck| now - stuck.latest < STUCK_ENDS_AFTER);
         let since = ongoing.map_or(now, |stuck| stuck.since);
+        let unbroken = ongoing.filter(|stuck| is_full && now - stuck.latest < KILL_AFTER_WHEN_FULL);
+        let unbroken_since = unbroken.map_or(now, |stuck| stuck.unbroken_since);
+        let has_lasted = match self.has_flash {
+            true => now - since >= KILL_AFTER_WITH_FLASH,
+            false => {
+                now - since >= KILL_AFTER
+                    || (is_exhausted && now - unbroken_since >= KILL_AFTER_WHEN_FULL)
+            }
+        };
         let victim_is_dying = self
             .killed_at
             .is_some_and(|then| now - then < BETWEEN_KILLS);
-        let is_due = now - since >= kill_after && !victim_is_dying;
+        let is_due = has_lasted && !victim_is_dying;
         self.stuck = Some(StuckPeriod {
             since: if is_due { now } else { since },
             latest: now,
+            unbroken_since,
         });
         if !is_due {
             return None;

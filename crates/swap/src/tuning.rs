@@ -27,7 +27,7 @@ pub const REFILL_RETRY_WHEN_FULL: Duration = ms(20);
 
 /// How long swap must be stuck before a program is killed. A program may be about to free memory anyway.
 pub const KILL_AFTER: Duration = ms(1000);
-/// The same for a full store on a machine that is out of memory. All programs stand still during this time.
+/// The same for unbroken refusals by a full store, on a machine that is out of memory. All programs stand still during this time.
 pub const KILL_AFTER_WHEN_FULL: Duration = ms(200);
 /// How long swap with a backing store must be stuck before a kill. It exceeds `PAUSE_AFTER_FLASH_ERROR`,
 /// so that the backing store gets another try first.

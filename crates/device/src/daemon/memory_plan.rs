@@ -208,7 +208,8 @@ impl MemoryPlan {
             shares_compressor: false,
             assistants,
             buffers: frontend.buffer_bytes + TOUCHED_INDEX + flash,
-            codec_contexts: (frontend.threads + assistants) * TOUCHED_CONTEXT
+            codec_contexts: frontend.threads * TOUCHED_CONTEXT
+                + assistants * store.unlocked_assistant
                 + TOUCHED_SHARED_CONTEXTS
                 + flash,
             stacks: (frontend.threads + assistants) * TOUCHED_STACK + TOUCHED_SHARED_STACKS,

@@ -77,7 +77,7 @@ impl Assistant {
     }
 
     /// Passes the object of the posted pages to `take`. If the assistant's thread has not started on the pages,
-    /// the caller compresses them, and so never waits for a thread that gets no CPU.
+    /// the caller compresses them itself.
     pub(super) fn collect(&self, take: impl FnOnce(Object)) {
         let mut task = self.0.task.lock().unpoisoned();
         self.compress(&mut task);

@@ -7,8 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use crate::algorithm::Algorithm;
 use crate::core::Core;
-use crate::counters::{CounterId, PageKind};
-use crate::pressure::tuning::HOT_BACKLOG_DIVISOR;
+use crate::counters::CounterId;
 
 /// The number of written pages over which growth is measured.
 const SPAN_PAGES: u64 = 1024;
@@ -42,10 +41,8 @@ impl DenseWrites {
 /// then running out of RAM, and the pages that were written before the shortage hold much of it.
 pub fn has_hot_backlog(core: &Core) -> bool {
     let room = core.frames.room();
-    let hot_pages = || core.counters.get(CounterId::Pages(PageKind::Hot));
     room.has_reserve()
         && (room.is_pressing() || (room.is_low() && core.signals.is_filling.load(SeqCst)))
-        && core.algorithm() == Algorithm::Auto
+        && core.signals.is_recompressing_hot.load(SeqCst)
         && core.dictionaries.current().id != 0
-        && hot_pages() > core.counters.compressed_pages() / HOT_BACKLOG_DIVISOR
 }

@@ -45,7 +45,17 @@ impl Reclaimer {
         let remedy = context
             .core
             .policy()
-            .next_remedy(context.now, room, contents)?;
+            .next_remedy(context.now, room, contents);
+        // Compaction belongs to whichever remedy has left the holes.
+        if remedy != Some(Remedy::CompactSlabs) {
+            let is_hot = remedy == Some(Remedy::RecompressHot);
+            context
+                .core
+                .signals
+                .is_recompressing_hot
+                .store(is_hot, SeqCst);
+        }
+        let remedy = remedy?;
         let may_yield = matches!(
             remedy,
             Remedy::RecompressHot | Remedy::Recompress { youngest: 1.. }

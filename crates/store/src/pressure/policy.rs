@@ -37,7 +37,7 @@ struct Wait {
     stalled: Duration,
     /// True once waiting for a refill of the reserve is not enough, and maintenance must free memory.
     needs_reclaim: bool,
-    /// True if maintenance has looked for a remedy for this write, and found none.
+    /// True if maintenance has looked for a remedy for this write, and found none that is quick enough.
     no_remedy: bool,
 }
 
@@ -71,7 +71,8 @@ impl Policy {
         }
         let remedy = self.reclaim.choose(now, room, contents, self.urgent);
         if let Some(wait) = self.wait.as_mut().filter(|_| self.urgent) {
-            wait.no_remedy = remedy.is_none() && wait.needs_reclaim;
+            let is_too_slow = |remedy| self.reclaim.is_too_slow(now, room, contents, remedy);
+            wait.no_remedy = wait.needs_reclaim && remedy.is_none_or(is_too_slow);
         }
         self.urgent &= remedy.is_some();
         remedy
@@ -80,11 +81,9 @@ impl Policy {
     /// Records the result of one step of `remedy`. Progress restarts the waiting write's timeout.
     pub fn report(&mut self, remedy: Remedy, outcome: RemedyOutcome) {
         self.reclaim.report(remedy, outcome);
-        if let Some(wait) = self
-            .wait
-            .as_mut()
-            .filter(|wait| wait.needs_reclaim && outcome == RemedyOutcome::Progress)
-        {
+        if let Some(wait) = self.wait.as_mut().filter(|wait| {
+            wait.needs_reclaim && !wait.no_remedy && outcome == RemedyOutcome::Progress
+        }) {
             wait.stalled = Duration::ZERO;
         }
     }

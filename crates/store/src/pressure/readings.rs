@@ -169,6 +169,11 @@ impl Room {
         self.used + WRITE_FRAMES > self.marks.write || self.kernel_refused
     }
 
+    /// True if the store's own limit stops writes, and not the machine's lack of memory.
+    pub(crate) fn is_at_limit(&self) -> bool {
+        self.used + WRITE_FRAMES + self.margin() > self.marks.maintenance
+    }
+
     /// True if a write would succeed now.
     pub fn has_room(&self) -> bool {
         let has_spare = self.spare >= self.kept_for_maintenance() + WRITE_FRAMES;

@@ -67,8 +67,9 @@ pub(super) struct RemedyChooser {
     last_shortage_at: Duration,
     /// The maintenance work, in pages, that writes have waited for during this shortage.
     waited_for: u64,
-    /// The part of that work that went into slow remedies: clustering, and the search for duplicates.
-    waited_for_slow: u64,
+    /// When the work that writes have waited for in slow remedies will be forgiven. See
+    /// [`is_too_slow`](Self::is_too_slow).
+    slow_work_forgiven_at: Duration,
     /// True once the remedies in RAM have failed to end this shortage, so that spills may exceed the
     /// budget.
     over_budget: bool,
@@ -114,12 +115,7 @@ impl RemedyChooser {
         let can_recompress_hot = contents.can_recompress
             && contents.hot_pages > few_pages
             && !has_no_work(self.hot_recompressed, few_pages);
-        // With flash to fall back on, a long wait saves wear. Without, it only puts off a refusal.
-        let may_be_slow = !(urgent && room.has_reserve())
-            || can_spill
-            || self.waited_for_slow < MOST_AWAITED_PAGES;
         let can_recompress = contents.can_recompress
-            && may_be_slow
             && !has_no_work(self.recompressed, too_little(contents.compressed_pages));
         // Once spills exceed the write budget, more recompression would only slow writers down. Without a
         // spare frame, recompression would scan on and store nothing, and waiting writes would mistake that
@@ -135,7 +131,6 @@ impl RemedyChooser {
         } else if works_in_ram && can_recompress_hot {
             Some(Remedy::RecompressHot)
         } else if works_in_ram && can_recompress {
-            self.waited_for_slow += u64::from(urgent) * contents.step_pages;
             self.recompressed = None;
             let began = self.recompressing.get_or_insert(snapshot);
             let youngest = if began.urgent {
@@ -150,13 +145,37 @@ impl RemedyChooser {
             None
         } else if contents.slab_waste > least_waste {
             Some(Remedy::CompactSlabs)
-        } else if contents.can_merge && may_be_slow {
-            self.waited_for_slow += contents.step_pages;
+        } else if contents.can_merge {
             Some(Remedy::MergeDuplicates)
         } else {
             self.over_budget |= can_spill;
             can_spill.then_some(Remedy::Spill { over_budget: true })
         }
+    }
+
+    /// Counts one step of `remedy` that a write waits for. True if writes have lately waited for so much
+    /// clustering or searching that this write should be refused instead.
+    ///
+    /// That applies only to a store with a reserve on a machine that is out of RAM, where every program waits
+    /// too. With flash to fall back on, a long wait saves wear and ends in a spill, not in a refusal.
+    pub fn is_too_slow(
+        &mut self,
+        now: Duration,
+        room: Room,
+        contents: ReclaimInputs,
+        remedy: Remedy,
+    ) -> bool {
+        let can_spill =
+            contents.flash != FlashAvailability::Unavailable && self.spill_exhausted.is_none();
+        let is_slow = matches!(remedy, Remedy::Recompress { .. } | Remedy::MergeDuplicates);
+        if !is_slow || can_spill || !room.has_reserve() || room.is_at_limit() {
+            return false;
+        }
+        let debt = self.slow_work_forgiven_at.saturating_sub(now);
+        let step = AWAITED_PAGES_FORGIVEN_IN
+            .mul_f64(contents.step_pages as f64 / MOST_AWAITED_PAGES as f64);
+        self.slow_work_forgiven_at = now + (debt + step).min(2 * AWAITED_PAGES_FORGIVEN_IN);
+        debt >= AWAITED_PAGES_FORGIVEN_IN
     }
 
     pub fn report(&mut self, remedy: Remedy, outcome: RemedyOutcome) {
@@ -184,7 +203,7 @@ impl RemedyChooser {
         urgent: bool,
     ) -> bool {
         if now - self.last_shortage_at > SHORTAGE_ENDS_AFTER {
-            (self.waited_for, self.waited_for_slow, self.over_budget) = (0, 0, false);
+            (self.waited_for, self.over_budget) = (0, false);
         }
         if urgent {
             self.waited_for = self.waited_for.saturating_add(contents.step_pages);

@@ -64,12 +64,12 @@ pub(crate) const RETRY_AFTER_CHANGES: u64 = 256;
 /// A store with a reserve skips any remedy that would free under 1/N of the store. Each remedy scans the whole
 /// page table, so ever smaller gains would keep the writers crawling, when a refusal would end their wait.
 pub const MIN_GAIN_DIVISOR: u64 = 128;
-/// In a store with a reserve, writes wait for at most this many pages to be clustered in one shortage, which
-/// takes about 60 ms on a fast CPU. Clustering frees memory at a tenth of the rate at which a program can
-/// fill it, so a longer wait would freeze the machine.
+/// On a machine that is out of RAM, writes wait for at most this many pages to be clustered, which takes about
+/// 60 ms on a fast CPU. Clustering frees memory at a tenth of the rate at which a program can fill it, so a
+/// longer wait would freeze the machine.
 pub(crate) const MOST_AWAITED_PAGES: u64 = 1024;
-/// The hot pages are a backlog while they are over 1/N of the compressed pages.
-pub(crate) const HOT_BACKLOG_DIVISOR: u64 = 32;
+/// That allowance renews within this time, so a program that grows slowly gets all the room there is.
+pub(crate) const AWAITED_PAGES_FORGIVEN_IN: Duration = ms(1000);
 /// While no write waits, pages below this age (a second or two) are not recompressed, because they may be
 /// read or freed at any moment.
 pub(crate) const YOUNGEST_TO_RECOMPRESS: u8 = 2;

@@ -33,6 +33,7 @@ fn kills_wait_for_lasting_refusals_and_for_the_last_victim() {
     assert_eq!(kills(false, 3000, stuck), []);
     let full = |policy: &mut KillPolicy, now| policy.note_stuck(now, EXHAUSTED, true);
     assert_eq!(kills(false, 50, full), at([0, 10]));
+    assert_eq!(kills(false, 500, full), at([1, 11]));
     assert_eq!(kills(true, 50, full), at([3, 13]));
 }
 

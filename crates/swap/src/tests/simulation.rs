@@ -38,8 +38,6 @@ struct SimulatedMachine {
     /// When the program last got a page, or a remedy last freed memory.
     stalled_since: Duration,
     refusals: u32,
-    /// The steps of recompression that ran while a write lacked room.
-    awaited_steps: u32,
     kill: Option<KillScope>,
 }
 
@@ -82,7 +80,6 @@ impl SimulatedMachine {
             maintenance_is_stuck: false,
             stalled_since: Duration::ZERO,
             refusals: 0,
-            awaited_steps: 0,
             kill: None,
         }
     }
@@ -164,7 +161,6 @@ impl SimulatedMachine {
             }
             Remedy::Recompress { .. } => {
                 let pages = self.hot.min(64);
-                self.awaited_steps += u32::from(self.is_waiting && self.room.is_full());
                 (self.hot, self.packed) = (self.hot - pages, self.packed + pages);
                 self.waste += u32::from(pages > 0 && self.sizes.0 > self.sizes.1);
                 if self.hot > 0 {
@@ -251,8 +247,7 @@ impl SimulatedMachine {
 }
 
 #[test]
-fn a_hog_always_ends_once_no_room_can_be_made_or_it_has_waited_too_long() {
-    let mut impatient_kills = 0;
+fn a_hog_always_ends_and_only_once_no_room_can_be_made() {
     for seed in 0..200 {
         let mut world = SimulatedMachine::new(&mut Rng::with_seed(seed));
         world.run(seed, Duration::from_secs(8));
@@ -260,17 +255,12 @@ fn a_hog_always_ends_once_no_room_can_be_made_or_it_has_waited_too_long() {
         // Swap skips remedies that would gain little, so both recompression and compaction may leave that
         // much.
         let too_little = 2 * world.room.used / MIN_GAIN_DIVISOR as u32 + 16;
-        let left = world.reclaimable();
-        if left > too_little {
-            assert_eq!(world.flash_room, 0, "seed {seed}");
-            assert!(
-                world.awaited_steps >= 8,
-                "seed {seed}: {left} frames were left"
-            );
-            impatient_kills += 1;
-        }
+        assert!(
+            world.reclaimable() <= too_little,
+            "seed {seed}: {} frames were left",
+            world.reclaimable()
+        );
     }
-    assert!(impatient_kills > 0);
 }
 
 #[test]

@@ -104,7 +104,9 @@ fn maintain(
         let will_sleep = !matches!(next, Next::Now | Next::Soon);
         let has_worked = !will_sleep && (next == Next::Now || !maintainer.throttled);
         let idle = (has_worked || measured == began).then(&idle_cpus).flatten();
-        maintainer.set_idle_cpus(idle.unwrap_or(0));
+        // Spills come first, and must not wait for an assistant that has lost its CPU in the middle of a cluster.
+        let must_spill = device.store.has_flash() && frames.room().is_low();
+        maintainer.set_idle_cpus(idle.filter(|_| !must_spill).unwrap_or(0));
         if measured == began {
             // One sample may fall in a moment when every program is waiting, so require several.
             idle_cpu_samples = if idle.is_none() {

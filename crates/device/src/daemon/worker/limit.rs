@@ -21,7 +21,19 @@ pub struct Limit {
 }
 
 impl Limit {
+    /// Raises the store's limit to `least` if it is lower, as it can be after an upgrade. The store would
+    /// otherwise have no room for data.
     pub fn new(name: &str, state: &SharedState, store: &Store, least: u64) -> Self {
+        if state.0.limit().is_some_and(|limit| limit < least) {
+            store.set_limit(Some(least));
+            log(
+                name,
+                format_args!(
+                    "the limit is raised to {}, the least that this device needs",
+                    size::format(least)
+                ),
+            );
+        }
         Self {
             name: name.into(),
             state: state.clone(),

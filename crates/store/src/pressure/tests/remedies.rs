@@ -95,27 +95,42 @@ fn hot_pages_are_recompressed_before_any_are_clustered() {
 }
 
 #[test]
-fn only_a_store_with_a_reserve_and_no_flash_limits_the_wait_for_clustering() {
+fn only_swap_without_flash_on_an_exhausted_machine_limits_the_wait_for_clustering() {
+    // The steps that one write waits for at time `now`, up to 100.
     let steps = |policy: &mut Policy, now, room, flash| {
         let contents = ReclaimInputs {
             flash,
-            has_untried_raw_pages: false,
             ..EVERYTHING
         };
-        (0..100)
-            .take_while(|_| policy.next_remedy(now, room, contents).is_some())
-            .count()
+        let is_waiting = |_: &usize| {
+            let decision = policy.decide(now, room).decision;
+            assert!(matches!(
+                policy.next_remedy(now, room, contents),
+                Some(Remedy::Recompress { .. })
+            ));
+            decision == Decision::Reclaim
+        };
+        (0..100).take_while(is_waiting).count()
     };
     let (none, spent) = (
         FlashAvailability::Unavailable,
         FlashAvailability::BudgetSpent,
     );
-    assert_eq!(steps(&mut Policy::default(), MS, full(0), none), 100);
-    assert_eq!(steps(&mut Policy::default(), MS, full(1024), spent), 100);
-    // Each shortage gets its own allowance.
+    let exhausted = |reserve| {
+        let mut room = full(reserve);
+        room.marks.maintenance *= 2;
+        room
+    };
+    for (room, flash) in [
+        (exhausted(0), none),
+        (exhausted(1024), spent),
+        (full(1024), none),
+    ] {
+        assert_eq!(steps(&mut Policy::default(), MS, room, flash), 100);
+    }
     let policy = &mut Policy::default();
-    let allowed = [1, 5000, 10_001].map(|at| steps(policy, at * MS, full(1024), none));
-    assert_eq!(allowed, [16, 0, 16]);
+    let waits = [1, 501, 2001].map(|at| steps(policy, at * MS, exhausted(1024), none));
+    assert_eq!(waits, [17, 8, 17]);
 }
 
 #[test]
