@@ -22,6 +22,8 @@ pub(super) fn status(device: &WorkerState, server: &dyn Server) -> Status {
         ..
     } = device;
     let memory_bytes = device.monitor.memory_bytes();
+    // Record this reading, so that no later status shows a lower peak.
+    state.raise(StateField::PeakBytes, memory_bytes);
     let (stats, flash) = (store.stats(), store.flash_figures(today()));
     let refusals = device.refusals.load(SeqCst);
     let [reads, writes, discards] = device.io_stats.totals();
@@ -46,7 +48,7 @@ pub(super) fn status(device: &WorkerState, server: &dyn Server) -> Status {
         data_bytes: stats.data_bytes,
         compressed_bytes: stats.compressed_bytes,
         memory_bytes,
-        peak_memory_bytes: state.get(StateField::PeakBytes).max(memory_bytes),
+        peak_memory_bytes: state.get(StateField::PeakBytes),
         limit_bytes: device.monitor.limit.current(),
         limit_formula: state.limit_formula(),
         cgroup: None,
