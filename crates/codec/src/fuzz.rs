@@ -4,6 +4,7 @@ use super::page_words::{WORDS, put_word};
 use std::cell::RefCell;
 
 use super::dictionary::{self, DecodingDictionary, EncodingDictionary};
+use super::difference::{DifferenceCoder, Likeness, Sketch};
 use super::zstd::{CompressorInput, Effort};
 use super::*;
 
@@ -106,4 +107,31 @@ pub fn fuzz_codecs(input: &[u8]) {
             assert!(codecs.decode(&object).is_ok_and(|pages| pages == [page]));
         }
     });
+}
+
+/// Runs two checks on the difference codec. Decoding `input` may fail, but must not panic. And a page made
+/// from `input` must survive a round trip against a reference that shares some of it.
+pub fn fuzz_difference(input: &[u8]) {
+    let Some((&cut, rest)) = input.split_first().filter(|(_, rest)| !rest.is_empty()) else {
+        return;
+    };
+    let repeated =
+        |bytes: &[u8]| -> Page { std::array::from_fn(|index| bytes[index % bytes.len()]) };
+    let page = repeated(rest);
+    let mut reference = repeated(&rest[usize::from(cut) * rest.len() / 256..]);
+    let (mut coder, mut decoded) = (DifferenceCoder::new(), [0; PAGE]);
+    let _ = coder.decode(input, &reference, &mut decoded);
+    Sketch::of(&page);
+
+    reference[..PAGE / 8].copy_from_slice(&page[..PAGE / 8]);
+    let mut out = vec![0; 2 * PAGE];
+    let likeness = Likeness::of(&page, &reference);
+    if let Some(length) = likeness.and_then(|it| coder.encode(&page, &reference, it, &mut out)) {
+        assert!(
+            coder
+                .decode(&out[..length], &reference, &mut decoded)
+                .is_ok()
+                && decoded == page
+        );
+    }
 }

@@ -6,6 +6,7 @@
 
 mod decoder;
 pub mod dictionary;
+pub mod difference;
 mod encoder;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
