@@ -6,14 +6,10 @@
 use std::io;
 
 use super::dictionary::prepared::DecodingDictionary;
-use super::object::{Codec, Object, Part};
-use super::page::{PAGE, Page, check};
+use super::object::{Codec, Damaged, Object, Part};
+use super::page::{PAGE, Page};
 use super::zstd::Decompressor;
 use super::{pointer_filter, stride, word};
-
-/// The error for an object that does not decode to the data that was written.
-#[derive(Debug)]
-pub struct Damaged;
 
 pub struct Decoder {
     zstd: Decompressor,
@@ -102,6 +98,7 @@ impl Decoder {
                     stride::decode(&self.padded, payload.len(), out.first_chunk_mut()?)
                         .map(|()| PAGE)?
                 }
+                Codec::Difference => return None,
                 Codec::Raw | Codec::Word => {
                     out.get_mut(..payload.len())?.copy_from_slice(payload);
                     payload.len()
@@ -159,7 +156,5 @@ fn finish(object: Object, number: u8, page: &mut Page) -> Result<(), Damaged> {
     if object.has_delta(number) {
         pointer_filter::undo(page);
     }
-    (object.check_of(number) == Some(check(page)))
-        .then_some(())
-        .ok_or(Damaged)
+    object.verify(number, page)
 }

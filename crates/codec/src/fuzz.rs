@@ -3,6 +3,8 @@
 use super::page_words::{WORDS, put_word};
 use std::cell::RefCell;
 
+use zerocopy::IntoBytes;
+
 use super::dictionary::{self, DecodingDictionary, EncodingDictionary};
 use super::difference::{DifferenceCoder, Likeness, Sketch};
 use super::zstd::{CompressorInput, Effort};
@@ -109,6 +111,16 @@ pub fn fuzz_codecs(input: &[u8]) {
     });
 }
 
+/// A coder whose scratch memory starts as garbage, and is never freed.
+#[cfg(test)]
+pub fn difference_coder() -> DifferenceCoder<'static> {
+    DifferenceCoder::within(
+        vec![u64::MAX / 3; DifferenceCoder::BYTES / 8]
+            .leak()
+            .as_mut_bytes(),
+    )
+}
+
 /// Runs two checks on the difference codec. Decoding `input` may fail, but must not panic. And a page made
 /// from `input` must survive a round trip against a reference that shares some of it.
 pub fn fuzz_difference(input: &[u8]) {
@@ -119,8 +131,12 @@ pub fn fuzz_difference(input: &[u8]) {
         |bytes: &[u8]| -> Page { std::array::from_fn(|index| bytes[index % bytes.len()]) };
     let page = repeated(rest);
     let mut reference = repeated(&rest[usize::from(cut) * rest.len() / 256..]);
-    let (mut coder, mut decoded) = (DifferenceCoder::new(), [0; PAGE]);
+    let mut scratch = vec![u64::from(cut); DifferenceCoder::BYTES / 8];
+    let (mut coder, mut decoded) = (DifferenceCoder::within(scratch.as_mut_bytes()), [0; PAGE]);
     let _ = coder.decode(input, &reference, &mut decoded);
+    if input.len() >= 8 {
+        let _ = coder.page(Object(input), &reference, &mut decoded);
+    }
     Sketch::of(&page);
 
     reference[..PAGE / 8].copy_from_slice(&page[..PAGE / 8]);

@@ -3,6 +3,7 @@
 //!
 //! Writes use a fast codec: [`stride`] for pages of pointers and numbers, and [`lz4`] for other pages.
 //! Recompression, and writes while memory is short, use the [`word`] codec, and [`zstd`] for the data that the word codec cannot predict.
+//! An idle page that resembles another page is stored as its [`difference`] from that page.
 
 mod decoder;
 pub mod dictionary;
@@ -21,7 +22,10 @@ mod tests;
 mod word;
 pub mod zstd;
 
-pub use self::decoder::{Damaged, Decoder};
+pub use self::decoder::Decoder;
 pub use self::encoder::{DenseEncoder, EncodeMethod, PageEncoder, SharedCompressor};
-pub use self::object::{CLUSTER, Codec, MAX_HEADER, MAX_OBJECT, MAX_SINGLE, Object};
+pub use self::object::{
+    CLUSTER, Codec, DIFFERENCE_OVERHEAD, Damaged, MAX_DIFFERENCE, MAX_HEADER, MAX_OBJECT,
+    MAX_SINGLE, Object,
+};
 pub use self::page::{PAGE, Page, check, fill, pattern};

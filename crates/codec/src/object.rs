@@ -30,7 +30,18 @@ pub enum Codec {
     /// The payload has a [`Part`] for each page, then the tokens of each page, then the literals of all
     /// pages. The literals are one zstd frame, or are uncompressed if they have their full length.
     Word,
+    /// The payload names another page, the *reference*, and has the [difference](super::difference) from it.
+    Difference,
 }
+
+/// The largest size of a difference object, in bytes.
+pub const MAX_DIFFERENCE: usize = 1032;
+/// The bytes of a difference object that come before its stream: the header, and the reference's number.
+pub const DIFFERENCE_OVERHEAD: usize = header_length(1) + 4;
+/// A reference's number is stored multiplied by the first of these, which the second undoes. So damage gives
+/// a wild number, and not that of a neighbouring reference.
+const SCRAMBLE: [u32; 2] = [0x9e37_79b1, 0x0e8b_2f51];
+const _: () = assert!(SCRAMBLE[0].wrapping_mul(SCRAMBLE[1]) == 1);
 
 /// The value of the header's two codec bits which means that the next header byte names the codec.
 const EXTENDED: u8 = 3;
@@ -64,6 +75,10 @@ impl Part {
     }
 }
 
+/// The error for an object that does not decode to the data that was written.
+#[derive(Debug)]
+pub struct Damaged;
+
 /// The bytes of an object. The slice may end after the header if only the header is needed.
 #[derive(Clone, Copy)]
 pub struct Object<'a>(pub &'a [u8]);
@@ -81,6 +96,7 @@ impl<'a> Object<'a> {
         let (bits, extension) = match codec {
             Codec::Stride => (EXTENDED, 0),
             Codec::Word => (EXTENDED, 1),
+            Codec::Difference => (EXTENDED, 2),
             _ => (codec as u8, 0),
         };
         out[..2].copy_from_slice(&(length as u16).to_le_bytes());
@@ -99,10 +115,52 @@ impl<'a> Object<'a> {
         Self(&out[..header_length(pages.len()) + length])
     }
 
+    /// Writes the object for `page`, as its difference from page number `reference`. An empty `stream` means
+    /// that the two pages are equal.
+    pub fn of_difference(
+        out: &'a mut [u8; MAX_DIFFERENCE],
+        page: &super::Page,
+        reference: u32,
+        stream: &[u8],
+    ) -> Self {
+        let number = reference.wrapping_mul(SCRAMBLE[0]).to_le_bytes();
+        out[header_length(1)..DIFFERENCE_OVERHEAD].copy_from_slice(&number);
+        out[DIFFERENCE_OVERHEAD..][..stream.len()].copy_from_slice(stream);
+        let pages = std::slice::from_ref(page);
+        Self::seal(
+            out,
+            pages,
+            Codec::Difference,
+            0,
+            number.len() + stream.len(),
+        )
+    }
+
+    /// The number of a difference object's reference. It does not depend on the header, which may be damaged.
+    pub fn reference(self) -> Option<u32> {
+        let number = self.0.get(header_length(1)..)?.first_chunk()?;
+        Some(u32::from_le_bytes(*number).wrapping_mul(SCRAMBLE[1]))
+    }
+
+    /// The stream of a difference object.
+    pub(super) fn difference(self) -> Option<&'a [u8]> {
+        let is_difference = self.codec() == Some(Codec::Difference) && self.pages() == 1;
+        self.trimmed()
+            .filter(|_| is_difference)?
+            .get(DIFFERENCE_OVERHEAD..)
+    }
+
+    /// Compares `page` with the checksum of the object's page `number`.
+    pub(super) fn verify(self, number: u8, page: &super::Page) -> Result<(), Damaged> {
+        (self.check_of(number) == Some(super::check(page)))
+            .then_some(())
+            .ok_or(Damaged)
+    }
+
     /// The object's codec, or `None` if the header names a codec that this release does not know.
     pub fn codec(self) -> Option<Codec> {
         match self.0[2] & 3 {
-            EXTENDED => [Codec::Stride, Codec::Word]
+            EXTENDED => [Codec::Stride, Codec::Word, Codec::Difference]
                 .get(usize::from(self.0[3]))
                 .copied(),
             bits => Some([Codec::Raw, Codec::Lz4, Codec::Zstd][usize::from(bits)]),

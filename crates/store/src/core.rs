@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, RwLock};
 
-use denseram_codec::{Object, SharedCompressor};
+use denseram_codec::{DIFFERENCE_OVERHEAD, Object, SharedCompressor};
 use denseram_linux::Unpoisoned;
 
 use super::algorithm::Algorithm;
@@ -18,6 +18,7 @@ use super::frames::{Frames, Purpose};
 use super::pressure::Policy;
 use super::region::{FORMAT_VERSION, Region, Word};
 use super::signals::StoreSignals;
+use super::sketch_index::SketchIndex;
 use super::slabs::Slabs;
 use super::slot::{Place, RamPage, Slot, Tier};
 use super::table::{Leaf, SlotTable};
@@ -43,6 +44,7 @@ pub struct Core {
     pub slabs: Slabs,
     pub dictionaries: Dictionaries,
     pub counters: StoreCounters,
+    pub sketches: SketchIndex,
     /// The zstd context that all handles share, or `None` if each handle has its own.
     pub compressor: Option<SharedCompressor>,
     pub flash: Option<Flash>,
@@ -127,9 +129,11 @@ impl Core {
     }
 
     /// Points a watched page's slot to the copy at `place`. Returns false, and does nothing, if the page may
-    /// have changed since it was copied.
+    /// have changed since it was copied, or if the copy would make or unmake a reference.
     pub fn publish_copy(&self, leaf: &mut Leaf, watch: Watch, place: Place) -> bool {
+        let is_reference = Slot::new(place).has_tier(Tier::Reference);
         leaf.unchanged(watch)
+            .filter(|slot| slot.has_tier(Tier::Reference) == is_reference)
             .map(|slot| self.replace(leaf, watch.page(), slot.moved_to(place)))
             .is_some()
     }
@@ -142,6 +146,15 @@ impl Core {
         self.count(page, slot, 1);
         self.count(page, old, -1);
         match old.place() {
+            Place::Ram(member) if member.tier == Tier::Difference => {
+                // Only slab compaction replaces a difference by a difference, and the copy inherits the link.
+                if !slot.has_tier(Tier::Difference)
+                    && let Some(reference) = self.reference_of(member)
+                {
+                    self.unlink(reference);
+                }
+                self.free(member);
+            }
             Place::Ram(member)
                 if member.of == 1
                     || !leaf
@@ -150,15 +163,29 @@ impl Core {
             {
                 self.free(member)
             }
-            Place::Link(shared) => {
-                let mut leaf = self.table.lock(shared);
-                match leaf.get(shared) {
-                    slot if slot.links() > 1 => leaf.set(shared, slot.with_links(slot.links() - 1)),
-                    _ => self.clear(&mut leaf, shared),
-                }
-            }
+            Place::Link(shared) => self.unlink(shared),
             _ => {}
         }
+    }
+
+    /// Takes one link from a shared page, and frees the page if that was its last link.
+    pub fn unlink(&self, shared: u32) {
+        let mut leaf = self.table.lock(shared);
+        match leaf.get(shared) {
+            slot if slot.links() > 1 => leaf.set(shared, slot.with_links(slot.links() - 1)),
+            _ => self.clear(&mut leaf, shared),
+        }
+    }
+
+    /// The shared page that a `difference` needs. `None` if the object is damaged. The caller must have locked
+    /// the difference's leaf.
+    pub fn reference_of(&self, difference: RamPage) -> Option<u32> {
+        let mut start = [0; DIFFERENCE_OVERHEAD];
+        self.slabs.load(difference.address, &mut start);
+        let shared_pages = self.region.geometry.shared_pages();
+        Object(&start)
+            .reference()
+            .filter(|page| shared_pages.contains(page))
     }
 
     /// Adds `slot` to the counters if `sign` is 1, or subtracts it if `sign` is -1.

@@ -16,16 +16,19 @@ pub enum PageKind {
     Hot,
     Warm,
     Cold,
+    /// The bytes of differences include those of their references, which do not count as pages.
+    Difference,
     Raw,
     Flash,
 }
 
 impl PageKind {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::Same,
         Self::Hot,
         Self::Warm,
         Self::Cold,
+        Self::Difference,
         Self::Raw,
         Self::Flash,
     ];
@@ -35,6 +38,7 @@ impl PageKind {
             Tier::Hot => Self::Hot,
             Tier::Warm => Self::Warm,
             Tier::Cold | Tier::Densest => Self::Cold,
+            Tier::Difference | Tier::Reference => Self::Difference,
             Tier::Raw => Self::Raw,
         }
     }
@@ -43,6 +47,7 @@ impl PageKind {
         match place {
             Place::Empty | Place::Link(_) => None,
             Place::Filled(_) => Some(Self::Same),
+            Place::Ram(member) if member.tier == Tier::Reference => None,
             Place::Ram(member) => Some(Self::of_tier(member.tier)),
             Place::Flash(_) | Place::Lost => Some(Self::Flash),
         }
@@ -106,7 +111,7 @@ impl StoreCounters {
         shares.sum::<i64>().max(0) as u64
     }
 
-    /// The number of pages in compressed objects in RAM.
+    /// The number of pages in compressed objects in RAM, not counting differences and references.
     pub fn compressed_pages(&self) -> u64 {
         [PageKind::Hot, PageKind::Warm, PageKind::Cold]
             .iter()

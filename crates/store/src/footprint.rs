@@ -11,6 +11,7 @@ use super::maintain::{DuplicateIndex, Scratch};
 use super::options::Options;
 use super::pool::NumberPool;
 use super::reader::PageReader;
+use super::sketch_index::SketchIndex;
 
 /// The size of each part in bytes when it is fully resident, as it is in a process that locks its memory.
 pub struct StoreFootprint {
@@ -34,7 +35,7 @@ pub struct StoreFootprint {
     pub assistant: u64,
     /// The same in a process that is not locked in RAM, where `compact` uses larger tables.
     pub unlocked_assistant: u64,
-    /// The index that the search for duplicates uses.
+    /// The index of duplicates, and the list of the frames that the index of sketches borrows.
     pub buffers: u64,
     /// The buffers for one batch of flash writes, and for one segment under garbage collection.
     pub flash_buffers: u64,
@@ -70,7 +71,8 @@ impl StoreFootprint {
                 as u64,
             assistant: Scratch::assistant_bytes(true) as u64,
             unlocked_assistant: Scratch::assistant_bytes(false) as u64,
-            buffers: DuplicateIndex::bytes_for(size, true) as u64,
+            buffers: (DuplicateIndex::bytes_for(size, true) + SketchIndex::bytes_for(geometry))
+                as u64,
             flash_buffers: u64::from(has_flash)
                 * (2 * SEGMENT_BYTES + Buffer::bytes_for(PAGE)) as u64,
             flash_tables: 13 * u64::from(segments),

@@ -39,8 +39,8 @@ impl RegionGeometry {
         0..self.size.div_ceil(PAGE as u64) as u32
     }
 
-    /// The page numbers of shared pages, which each hold the one copy of some duplicates. A shared page
-    /// replaces at least two user pages, so half as many are enough.
+    /// The page numbers of shared pages, which each hold the one copy of some duplicates, or a reference. A
+    /// shared page is made for at least two user pages, so half as many are enough.
     pub fn shared_pages(&self) -> Range<u32> {
         let leaf = self.slots_per_leaf();
         let start = self.user_pages().end.next_multiple_of(leaf);

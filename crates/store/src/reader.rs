@@ -4,14 +4,17 @@
 use std::io;
 
 use denseram_codec::dictionary::DecodingDictionary;
-use denseram_codec::{self as codec, CLUSTER, Decoder, MAX_OBJECT, Object, PAGE, Page};
+use denseram_codec::difference::DifferenceCoder;
+use denseram_codec::{
+    self as codec, CLUSTER, Decoder, MAX_DIFFERENCE, MAX_OBJECT, Object, PAGE, Page,
+};
 use denseram_linux::memory::Buffer;
 
 use super::core::Core;
 use super::error::Error;
 use super::flash::backing::{READ_AHEAD, ReadAhead};
 use super::region::Word;
-use super::slot::{Place, RamPage, Slot};
+use super::slot::{Place, RamPage, Slot, Tier};
 use super::table::Leaf;
 use super::watch::Watch;
 
@@ -162,6 +165,9 @@ impl PageReader {
             }
             (Place::Empty, ..) => out.fill(0),
             (Place::Filled(pattern), ..) => codec::fill(out, pattern),
+            (Place::Ram(member), ..) if member.tier == Tier::Difference => {
+                self.read_difference(core, leaf, member, out)?;
+            }
             (Place::Ram(member), ..) => {
                 let length = core.slabs.load(member.address, &mut self.object);
                 drop(leaf);
@@ -190,6 +196,43 @@ impl PageReader {
             _ => return Err(Error::Damaged),
         }
         Ok(Some(seen))
+    }
+
+    /// A coder that works in this reader's buffer, which is free between reads.
+    pub fn difference_coder(&mut self) -> DifferenceCoder<'_> {
+        const { assert!(DifferenceCoder::BYTES <= MAX_OBJECT) };
+        DifferenceCoder::within(&mut self.object)
+    }
+
+    /// Locks the reference before it releases the difference's `leaf`, so the reference cannot be freed between
+    /// the two copies. Never inlined, to keep its buffers off the stack of other reads.
+    #[inline(never)]
+    fn read_difference(
+        &mut self,
+        core: &Core,
+        leaf: Leaf,
+        member: RamPage,
+        out: &mut Page,
+    ) -> Result<(), Error> {
+        let mut difference = [0; MAX_DIFFERENCE];
+        let length = core.slabs.load(member.address, &mut difference);
+        let difference = Object(&difference[..length]);
+        let shared = core.reference_of(member).ok_or(Error::Damaged)?;
+        let shared_leaf = core.table.lock(shared);
+        drop(leaf);
+        let stored = shared_leaf
+            .get(shared)
+            .member()
+            .filter(|stored| stored.tier == Tier::Reference);
+        let stored = stored.ok_or(Error::Damaged)?;
+        let entry = core.dictionaries.entry(stored.dictionary);
+        let length = core.slabs.load(stored.address, &mut self.object);
+        drop(shared_leaf);
+
+        let mut reference = [0; PAGE];
+        let dictionary = entry.as_ref().map(|entry| &entry.decoding);
+        self.decode(length, stored, dictionary, &mut reference)?;
+        Ok(self.difference_coder().page(difference, &reference, out)?)
     }
 
     fn decode(

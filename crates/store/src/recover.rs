@@ -9,7 +9,7 @@ use super::counters::{CounterId, PageKind};
 use super::pool::NumberPool;
 use super::region::Word;
 use super::shared_atomic::SharedAtomic;
-use super::slot::{Place, Slot};
+use super::slot::{Place, RamPage, Slot, Tier};
 use super::table::{Leaf, WINDOW};
 
 pub fn recover(core: &Core) -> io::Result<()> {
@@ -73,18 +73,9 @@ fn adopt(core: &Core, leaf: &mut Leaf, page: u32) {
         return;
     }
     let sound = match slot.place() {
-        Place::Ram(member) => core
-            .slabs
-            .adopt_object(member.address)
-            .is_some_and(|bytes| {
-                core.counters.add(
-                    CounterId::Bytes(PageKind::of_tier(member.tier)),
-                    bytes as i64,
-                );
-                true
-            }),
+        Place::Ram(member) => adopt_member(core, page, member),
         Place::Flash(record) => core.flash.as_ref().is_some_and(|flash| flash.holds(record)),
-        Place::Link(shared) => !core.table.is_shared(page) && count_link(core, shared),
+        Place::Link(shared) => count_link(core, page, shared, false),
         _ => true,
     };
     if !sound {
@@ -94,13 +85,33 @@ fn adopt(core: &Core, leaf: &mut Leaf, page: u32) {
     core.count(page, slot, 1);
 }
 
-fn count_link(core: &Core, shared: u32) -> bool {
-    if !core.region.geometry.shared_pages().contains(&shared) {
+fn adopt_member(core: &Core, page: u32, member: RamPage) -> bool {
+    let has_its_reference = || {
+        let reference = core.reference_of(member);
+        reference.is_some_and(|reference| count_link(core, page, reference, true))
+    };
+    let sound = core.slabs.can_adopt(member.address)
+        && (member.tier != Tier::Difference || has_its_reference());
+    if sound {
+        let bytes = core.slabs.adopt_object(member.address);
+        core.counters.add(
+            CounterId::Bytes(PageKind::of_tier(member.tier)),
+            bytes as i64,
+        );
+    }
+    sound
+}
+
+/// Counts the link from `page` to `shared`. Returns false if there can be no such link.
+fn count_link(core: &Core, page: u32, shared: u32, is_difference: bool) -> bool {
+    if core.table.is_shared(page) || !core.region.geometry.shared_pages().contains(&shared) {
         return false;
     }
     let mut leaf = core.table.lock(shared);
     let slot = leaf.get(shared);
-    let sound = slot != Slot::EMPTY && slot.links() < Slot::MAX_LINKS;
+    let sound = slot != Slot::EMPTY
+        && slot.links() < Slot::MAX_LINKS
+        && slot.has_tier(Tier::Reference) == is_difference;
     if sound {
         leaf.set(shared, slot.with_links(slot.links() + 1));
     }

@@ -19,7 +19,7 @@ use super::shared_atomic::SharedAtomic;
 use super::test_points::crash_point;
 
 /// The format of new regions. This build can also serve every earlier format, and upgrade it to this one.
-pub const FORMAT_VERSION: u64 = 2;
+pub const FORMAT_VERSION: u64 = 3;
 const MAGIC: u64 = u64::from_le_bytes(*b"denseram");
 /// The extra entries of the slab frame table that count as used. They cover new slabs that do not have their
 /// first frame yet, of which each size class has at most one.

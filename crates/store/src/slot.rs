@@ -14,6 +14,10 @@ pub enum Tier {
     Densest = 3,
     /// One page that does not compress.
     Raw = 4,
+    /// One user page, as its difference from a reference.
+    Difference = 5,
+    /// A shared page that only differences use. See [`references`](super::references).
+    Reference = 6,
 }
 
 /// The location of an object: a slab's number, and the object's index in that slab.
@@ -80,6 +84,8 @@ const AGE: SlotField = SlotField(3, 5);
 const HEAT: SlotField = SlotField(8, 2);
 const WATCHED: SlotField = SlotField(10, 1);
 const LINKS: SlotField = SlotField(11, 7);
+/// Only in the slot of a user page, which has no links.
+const SEARCHED: SlotField = SlotField(11, 1);
 const DICTIONARY: SlotField = SlotField(18, 3);
 const TIER: SlotField = SlotField(21, 3);
 const NUMBER: SlotField = SlotField(24, 3);
@@ -137,6 +143,8 @@ impl Slot {
                     1 => Tier::Warm,
                     2 => Tier::Cold,
                     3 => Tier::Densest,
+                    5 => Tier::Difference,
+                    6 => Tier::Reference,
                     _ => Tier::Raw,
                 },
                 dictionary: self.get(DICTIONARY) as u8,
@@ -162,13 +170,18 @@ impl Slot {
     }
 
     #[inline]
+    pub fn has_tier(self, tier: Tier) -> bool {
+        self.member().is_some_and(|member| member.tier == tier)
+    }
+
+    #[inline]
     pub fn is_in(self, address: SlabAddress) -> bool {
         self.member()
             .is_some_and(|member| member.address == address)
     }
 
-    /// The slot for this page after it has moved to `place`. The age, heat and link count are kept, and the
-    /// watched bit is cleared.
+    /// The slot for this page after it has moved to `place`. The age, heat, link count and searched bit are
+    /// kept, and the watched bit is cleared.
     pub fn moved_to(self, place: Place) -> Self {
         Self::new(place)
             .with_age(self.age())
@@ -209,13 +222,22 @@ impl Slot {
         self.with(WATCHED, is_watched)
     }
 
-    /// For a shared page, the number of user pages that link to it.
+    /// For a shared page, the number of user pages that need it: duplicates, or differences.
     pub fn links(self) -> u8 {
         self.get(LINKS) as u8
     }
 
     pub fn with_links(self, links: u8) -> Self {
         self.with(LINKS, links)
+    }
+
+    /// For a user page, true if a reference has been looked for since the page was written.
+    pub fn is_searched(self) -> bool {
+        self.get(SEARCHED) != 0
+    }
+
+    pub fn with_searched(self, is_searched: bool) -> Self {
+        self.with(SEARCHED, is_searched)
     }
 
     #[inline]

@@ -29,6 +29,7 @@ use super::recover::recover;
 use super::region::Word;
 use super::shared_region::SharedRegion;
 use super::signals::StoreSignals;
+use super::sketch_index::SketchIndex;
 use super::slabs::Slabs;
 use super::table::SlotTable;
 use super::training::Trainer;
@@ -183,6 +184,7 @@ impl Store {
             slabs: Slabs::new(region.clone(), frames.clone())?,
             dictionaries: Dictionaries::open(region.clone())?,
             counters: StoreCounters::default(),
+            sketches: SketchIndex::new(region.clone(), frames.clone())?,
             compressor: options
                 .shares_compressor
                 .then(SharedCompressor::new)

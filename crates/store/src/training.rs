@@ -287,7 +287,7 @@ impl<'a> TrainingSample<'a> {
         let tier = slot
             .member()
             .map(|member| member.tier)
-            .filter(|&tier| tier != Tier::Raw);
+            .filter(|&tier| tier < Tier::Raw);
         tier.is_some_and(|tier| self.random.f64() < self.odds[usize::from(tier >= Tier::Cold)])
     }
 

@@ -13,7 +13,7 @@ use super::invariant::{Fingerprint, Violation, require};
 use super::reader::{Access, PageReader};
 use super::region::Word;
 use super::shared_atomic::SharedAtomic;
-use super::slot::{Place, RamPage, Slot};
+use super::slot::{Place, RamPage, Slot, Tier};
 use super::table::{Leaf, WINDOW};
 
 /// The totals that are recomputed from the slots, to compare with the store's own records.
@@ -61,6 +61,9 @@ pub fn invariants(core: &Core) -> Result<(), Violation> {
             "an empty leaf was not freed",
         )?;
     }
+    core.sketches
+        .borrowed_frames()
+        .for_each(|frame| frames.add(frame, 1));
     require(
         frames.count == u64::from(core.frames.room().used),
         "the count of used frames is wrong",
@@ -115,14 +118,19 @@ impl SlotTotals {
             "a page is past the end",
         )?;
         require(
-            is_shared == (slot.links() > 0),
+            if is_shared {
+                slot.links() > 0
+            } else {
+                slot.with_searched(false).links() == 0
+            },
             "a shared page has no link, or a user page has some",
         )?;
         require(
             core.dictionaries.has(slot.dictionary()),
             "a page needs a dictionary that is gone",
         )?;
-        self.link_counts.add(page, slot.links().into());
+        self.link_counts
+            .add(page, u64::from(is_shared) * u64::from(slot.links()));
         self.counts.add(CounterId::Data, (!is_shared).into());
         PageKind::of(slot.place()).inspect(|&kind| _ = self.counts.add(CounterId::Pages(kind), 1));
         match slot.place() {
@@ -136,12 +144,32 @@ impl SlotTotals {
                 self.counts
                     .add(CounterId::Bytes(PageKind::Flash), record.bytes() as i64);
             }
-            Place::Link(shared) => {
-                require(!is_shared, "a shared page is itself a link")?;
-                self.links.add(shared, 1);
-            }
+            Place::Link(shared) => self.add_link(core, page, shared, false)?,
         }
         Ok(())
+    }
+
+    fn add_link(
+        &mut self,
+        core: &Core,
+        page: u32,
+        shared: u32,
+        is_difference: bool,
+    ) -> Result<(), Violation> {
+        require(
+            !core.table.is_shared(page),
+            "a shared page is itself a link",
+        )?;
+        self.links.add(shared, 1);
+        let exists = core.region.geometry.shared_pages().contains(&shared);
+        let target = exists.then(|| core.table.lock(shared).get(shared));
+        require(
+            target.is_none_or(|slot| {
+                matches!(slot.place(), Place::Empty | Place::Lost)
+                    || slot.has_tier(Tier::Reference) == is_difference
+            }),
+            "a duplicate links to a reference, or a difference to another page",
+        )
     }
 
     fn add_member(
@@ -184,7 +212,19 @@ impl SlotTotals {
             );
             self.objects.add_object(member.address);
         }
-        Ok(())
+        match member.tier {
+            Tier::Difference => {
+                let reference = core
+                    .reference_of(member)
+                    .ok_or("a difference names no shared page")?;
+                self.add_link(core, page, reference, true)
+            }
+            Tier::Reference => require(
+                core.table.is_shared(page) && member.of == 1,
+                "a reference is a user page, or is in a cluster",
+            ),
+            _ => Ok(()),
+        }
     }
 }
 

@@ -1,5 +1,7 @@
 //! The encoder's choices. None of this is part of the format, so all of it may be improved.
 
+use zerocopy::{FromBytes, IntoBytes, KnownLayout};
+
 use super::history::{BASES, GUESSES, History, PLACES, is_pointer};
 use super::number::zeros_of;
 use super::tables::{BYTES, COPY, HALVES, NEAR, STRIDES};
@@ -83,29 +85,28 @@ fn nearest(residual: impl Fn(usize) -> i64, usually: usize) -> (u32, usize) {
 }
 
 /// Finds earlier bytes at any alignment. It indexes nothing until a page turns out to have text.
+#[derive(FromBytes, IntoBytes, KnownLayout)]
+#[repr(C)]
 pub struct Finder {
     places: [u16; 2048],
-    indexed: usize,
+    indexed: u64,
 }
 
 impl Finder {
-    pub const EMPTY: Self = Self {
-        places: [0; _],
-        indexed: 0,
-    };
-
     /// Two places from which `word` may be a copy: one by its first half, and one by its second.
     #[inline(always)]
     fn find(&mut self, history: &History, place: usize, word: u64) -> [usize; 2] {
         let slot = |bytes: u64| hash_to_bits(bytes << 32, 11);
-        while self.indexed + 8 <= place {
+        let mut next = self.indexed as usize;
+        while next + 8 <= place {
             // Pointers and small numbers are not text.
-            let here = history.at(self.indexed);
+            let here = history.at(next);
             if here >> 16 != 0 && !is_pointer(here) {
-                each!(byte < 8 => self.places[slot(history.at(self.indexed + byte))] = (self.indexed + byte) as u16);
+                each!(byte < 8 => self.places[slot(history.at(next + byte))] = (next + byte) as u16);
             }
-            self.indexed += 8;
+            next += 8;
         }
+        self.indexed = next as u64;
         let found = |bytes| usize::from(self.places[slot(bytes)]);
         [found(word), found(word >> 32).wrapping_sub(4) % PLACES]
     }

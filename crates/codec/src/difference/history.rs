@@ -2,6 +2,8 @@
 
 use std::hint::select_unpredictable as select;
 
+use zerocopy::{FromBytes, FromZeros, IntoBytes, KnownLayout};
+
 use crate::page::{PAGE, Page};
 use crate::page_words::{WORDS, hash_to_bits, word};
 
@@ -31,21 +33,25 @@ pub fn canonical(word: u64) -> u64 {
 }
 
 /// A small map that forgets an entry when another key has the same hash.
-struct Cache<const N: usize>([(u64, u64); N]);
+#[derive(FromBytes, IntoBytes, KnownLayout)]
+#[repr(transparent)]
+struct Cache<const N: usize>([[u64; 2]; N]);
 
 impl<const N: usize> Cache<N> {
     #[inline(always)]
     fn get_or(&self, key: u64, default: u64) -> u64 {
-        let (held, value) = self.0[hash_to_bits(key, N.ilog2())];
+        let [held, value] = self.0[hash_to_bits(key, N.ilog2())];
         select(held == key, value, default)
     }
 
     #[inline(always)]
     fn put(&mut self, key: u64, value: u64) {
-        self.0[hash_to_bits(key, N.ilog2())] = (key, value);
+        self.0[hash_to_bits(key, N.ilog2())] = [key, value];
     }
 }
 
+#[derive(FromBytes, IntoBytes, KnownLayout)]
+#[repr(C)]
 pub struct History {
     /// The reference, then the page so far, then zeros. The spare word lets a read start at any place.
     pub bytes: [u8; PLACES + 8],
@@ -55,6 +61,8 @@ pub struct History {
     pub copy: usize,
     /// The distance to the same field of the previous object, in bytes.
     stride: usize,
+    /// The last half of a word that could be a compressed pointer.
+    large_half: usize,
     /// What words of the reference turned into.
     became: Cache<128>,
     /// How far the pointers of each region have moved, and the same for halves of other words.
@@ -66,31 +74,14 @@ pub struct History {
     copy_shift: u64,
     /// The last pointers into two different regions, the later first.
     pointers: [u64; 2],
-    /// The last half of a word that could be a compressed pointer.
-    large_half: u32,
     /// The last place of a word, by a hash of its canonical form.
     seen: [u16; 1024],
 }
 
 impl History {
-    pub const EMPTY: Self = Self {
-        bytes: [0; _],
-        aligned: 0,
-        copy: 0,
-        stride: 0,
-        became: Cache([(0, 0); _]),
-        shifts: Cache([(0, 0); _]),
-        last_shift: 0,
-        last_move: 0,
-        copy_shift: 0,
-        pointers: [0; 2],
-        large_half: 0,
-        seen: [0; _],
-    };
-
     /// `alignment` and `stride` count words.
     pub fn reset(&mut self, reference: &Page, alignment: usize, stride: usize) {
-        *self = Self::EMPTY;
+        self.zero();
         self.bytes[..PAGE].copy_from_slice(reference);
         (self.aligned, self.copy, self.stride) = (8 * alignment, 8 * alignment, 8 * stride);
         for index in 0..WORDS {
@@ -199,7 +190,7 @@ impl History {
             of(6),
             of(4),
             of(2),
-            self.large_half,
+            self.large_half as u32,
             before,
         ]
     }
@@ -239,7 +230,7 @@ impl History {
                 let (old, new) = ((old >> (32 * half)) as u32, (word >> (32 * half)) as u32);
                 if old >> 16 != 0 && new >> 16 != 0 {
                     self.shifts.put(half_region(old), u64::from(new.wrapping_sub(old)));
-                    self.large_half = new;
+                    self.large_half = new as usize;
                 }
             });
         }

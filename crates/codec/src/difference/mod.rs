@@ -79,22 +79,29 @@ mod tests;
 mod training;
 mod words;
 
+use zerocopy::FromBytes;
+
 use self::odds::{START, TRAINED};
 use self::range::{Reader, Writer};
 pub use self::search::{FEATURES, Likeness, Sketch};
 use self::words::State;
-use crate::decoder::Damaged;
+use crate::object::{Damaged, Object};
 use crate::page::{PAGE, Page};
 
-/// Encodes and decodes differences. It keeps nothing from one page to the next.
-pub struct DifferenceCoder(Box<State>);
+/// Encodes and decodes differences. It keeps nothing from one page to the next, so it can work in any buffer.
+pub struct DifferenceCoder<'a>(&'a mut State);
 
-impl DifferenceCoder {
+impl<'a> DifferenceCoder<'a> {
     /// The size of a coder's scratch memory in bytes.
     pub const BYTES: usize = size_of::<State>();
 
-    pub fn new() -> Self {
-        Self(Box::new(State::EMPTY))
+    /// Makes a coder that works in `scratch`, which must be aligned to 8 bytes and have [`Self::BYTES`].
+    pub fn within(scratch: &'a mut [u8]) -> Self {
+        Self(
+            State::mut_from_prefix(scratch)
+                .expect("the scratch memory fits")
+                .0,
+        )
     }
 
     /// Writes the payload to `out`, and returns its length. `None` as soon as it would not fit.
@@ -137,10 +144,18 @@ impl DifferenceCoder {
         page.copy_from_slice(&self.0.history.bytes[PAGE..][..PAGE]);
         reader.is_at_end().then_some(()).ok_or(Damaged)
     }
-}
 
-impl Default for DifferenceCoder {
-    fn default() -> Self {
-        Self::new()
+    /// Rebuilds the page of a difference `object`, and verifies its checksum.
+    pub fn page(
+        &mut self,
+        object: Object,
+        reference: &Page,
+        page: &mut Page,
+    ) -> Result<(), Damaged> {
+        match object.difference().ok_or(Damaged)? {
+            [] => *page = *reference,
+            stream => self.decode(stream, reference, page)?,
+        }
+        object.verify(0, page)
     }
 }

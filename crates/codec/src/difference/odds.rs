@@ -7,6 +7,8 @@
 //! *Trained* weights start each page from [`PRIORS`]. *Local* weights start from 0 and are selected by a
 //! hash, so they learn what is peculiar to the page.
 
+use zerocopy::{FromBytes, IntoBytes, KnownLayout};
+
 use super::priors::PRIORS;
 use super::range::Channel;
 use crate::page_words::hash_to_bits;
@@ -74,17 +76,14 @@ impl Table {
 /// The starts of a decision's rows of trained weights, and of local weights.
 pub type Rows<const T: usize, const L: usize> = ([usize; T], [usize; L]);
 
+#[derive(FromBytes, IntoBytes, KnownLayout)]
+#[repr(C)]
 pub struct Odds {
     pub trained: [i16; TRAINED],
     local: [i16; LOCAL],
 }
 
 impl Odds {
-    pub const EMPTY: Self = Self {
-        trained: [0; _],
-        local: [0; _],
-    };
-
     pub fn reset(&mut self, start: &[i16; TRAINED]) {
         self.trained = *start;
         self.local.fill(0);

@@ -1,7 +1,7 @@
 use fastrand::Rng;
 
 use super::{DifferenceCoder, Likeness, Sketch};
-use crate::fuzz::fuzz_difference;
+use crate::fuzz::{difference_coder, fuzz_difference};
 use crate::page::{PAGE, Page, check};
 use crate::page_words::{WORDS, put_word, word};
 
@@ -100,7 +100,7 @@ fn round_trip(
 
 #[test]
 fn like_pages_come_back() {
-    let mut coder = DifferenceCoder::new();
+    let mut coder = difference_coder();
     for seed in 0..1000 {
         let (page, reference) = like_pages(seed, seed as usize % 300);
         let alignment =
@@ -111,7 +111,7 @@ fn like_pages_come_back() {
 
 #[test]
 fn edge_words_come_back() {
-    let (mut coder, mut random) = (DifferenceCoder::new(), Rng::with_seed(1));
+    let (mut coder, mut random) = (difference_coder(), Rng::with_seed(1));
     for _ in 0..500 {
         let [page, reference] = [(); 2].map(|()| {
             let (mut page, edges, spread) = ([0; PAGE], random.usize(1..=8), random.u64(1..4));
@@ -130,7 +130,7 @@ fn edge_words_come_back() {
 
 #[test]
 fn a_payload_needs_exactly_its_length() {
-    let mut coder = DifferenceCoder::new();
+    let mut coder = difference_coder();
     for seed in 0..100 {
         let (page, reference) = like_pages(seed, seed as usize);
         let payload = round_trip(&mut coder, &page, &reference, 0);
@@ -160,7 +160,7 @@ fn a_payload_needs_exactly_its_length() {
 
 #[test]
 fn damaged_payloads_do_no_harm() {
-    let (mut coder, mut random) = (DifferenceCoder::new(), Rng::with_seed(2));
+    let (mut coder, mut random) = (difference_coder(), Rng::with_seed(2));
     for seed in 0..500 {
         let (page, reference) = like_pages(seed, 50);
         let payload = round_trip(&mut coder, &page, &reference, 0);
@@ -182,7 +182,7 @@ fn damaged_payloads_do_no_harm() {
 
 #[test]
 fn moved_pages_are_found_and_small() {
-    let mut coder = DifferenceCoder::new();
+    let mut coder = difference_coder();
     let shared = |a: &Page, b: &Page| {
         Sketch::of(a)
             .0
@@ -215,7 +215,7 @@ fn golden_pages() -> impl Iterator<Item = (Page, Page)> {
 /// If this fails, stored pages can no longer be read. A better encoder needs no change here.
 #[test]
 fn the_format_is_frozen() {
-    let (mut coder, mut rest) = (DifferenceCoder::new(), &include_bytes!("golden.bin")[..]);
+    let (mut coder, mut rest) = (difference_coder(), &include_bytes!("golden.bin")[..]);
     for (page, reference) in golden_pages() {
         let (length, payload, mut decoded);
         (length, rest) = rest.split_first_chunk().unwrap();
@@ -234,7 +234,7 @@ fn the_format_is_frozen() {
 #[test]
 #[ignore = "only for a new format"]
 fn write_golden_payloads() {
-    let (mut coder, mut bytes) = (DifferenceCoder::new(), Vec::new());
+    let (mut coder, mut bytes) = (difference_coder(), Vec::new());
     for (page, reference) in golden_pages() {
         let alignment = Likeness::of(&page, &reference).unwrap().alignment;
         let payload = round_trip(&mut coder, &page, &reference, alignment);

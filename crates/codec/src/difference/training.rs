@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use super::odds::{PRIOR_UNIT, TRAINED};
-use super::{DifferenceCoder, Likeness, Sketch};
+use super::{Likeness, Sketch};
+use crate::fuzz::difference_coder;
 use crate::page::Page;
 
 /// A page, its reference, and their likeness.
@@ -26,7 +27,7 @@ fn pairs(image: &[Page], step: usize) -> Vec<Pair<'_>> {
 
 /// Moves each starting weight towards where it ends up after a page, in steps that shrink (AdaGrad).
 fn train(pairs: &mut [Pair], rounds: usize) -> [i8; TRAINED] {
-    let (mut coder, mut random) = (DifferenceCoder::new(), fastrand::Rng::with_seed(0));
+    let (mut coder, mut random) = (difference_coder(), fastrand::Rng::with_seed(0));
     let (mut weights, mut squares) = ([0_f32; TRAINED], [1e3_f32; TRAINED]);
     for round in 0..rounds {
         random.shuffle(pairs);

@@ -1,5 +1,7 @@
 //! Codes a page word by word. The same code writes and reads, so the two cannot disagree.
 
+use zerocopy::{FromBytes, FromZeros, IntoBytes, KnownLayout};
+
 use super::choose::{self, Finder, Spelling};
 use super::forms::{Miss, spell};
 use super::history::{COPY_GUESS, GUESSES, History, kind};
@@ -12,6 +14,8 @@ use crate::page_words::{WORDS, word};
 /// The words in a run.
 const RUN_WORDS: usize = 8;
 
+#[derive(FromBytes, IntoBytes, KnownLayout)]
+#[repr(C)]
 pub struct State {
     pub odds: Odds,
     pub history: History,
@@ -31,13 +35,6 @@ fn shape(word: u64) -> u64 {
 }
 
 impl State {
-    pub const EMPTY: Self = Self {
-        odds: Odds::EMPTY,
-        history: History::EMPTY,
-        finder: Finder::EMPTY,
-        ways: [0; _],
-    };
-
     /// Codes `page` into the history, after `odds` has been reset. A reader ignores `page` and `alignment`.
     /// Stops early if the channel overruns.
     #[inline(always)]
@@ -55,7 +52,7 @@ impl State {
         self.history.reset(reference, alignment, stride);
         self.ways.fill(0);
         if C::WRITES {
-            self.finder = Finder::EMPTY;
+            self.finder.zero();
         }
 
         // `recent` has the ways of the last 8 words, the latest in its low 4 bits.

@@ -144,7 +144,16 @@ pub struct SpaceStatus {
 }
 
 /// The keys of [`Status::tiers`], in the order to show them.
-pub const TIERS: [&str; 7] = ["same", "duplicate", "hot", "warm", "cold", "raw", "flash"];
+pub const TIERS: [&str; 8] = [
+    "same",
+    "duplicate",
+    "hot",
+    "warm",
+    "cold",
+    "difference",
+    "raw",
+    "flash",
+];
 
 /// What one tier holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

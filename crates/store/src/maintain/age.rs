@@ -6,10 +6,26 @@
 
 use std::time::Duration;
 
-/// The age at which a page moves to the warm tier: unused for 16 to 32 seconds.
-pub const WARM: u8 = 6;
-/// The age at which a page moves to the cold tier: unused for one to two minutes.
-pub const COLD: u8 = 8;
+use crate::core::Core;
+
+/// The ages at which an idle page moves to the warm tier, and to a difference or the cold tier.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct IdleAges {
+    pub warm: u8,
+    pub cold: u8,
+}
+
+impl IdleAges {
+    /// A store with a reserve holds swap, whose pages the kernel has already seen idle. They are warm after 4 to
+    /// 8 seconds, and cold after 8 to 16. Other pages are warm after 16 to 32 seconds, and cold after 64 to 128.
+    pub fn of(core: &Core) -> Self {
+        match core.frames.has_reserve() {
+            true => Self { warm: 4, cold: 5 },
+            false => Self { warm: 6, cold: 8 },
+        }
+    }
+}
+
 /// The age at which a page is written to flash without memory pressure: unused for 9 to 18 hours.
 pub const LONG_IDLE: u8 = 17;
 /// The highest age: unused for three days or more.

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use denseram_codec::zstd::Effort;
+
 use super::age;
 use super::compaction::Compaction;
 use super::for_room::RecompressionForRoom;
@@ -13,6 +15,7 @@ use super::merge::{DuplicateIndex, Search};
 use super::recompress;
 use super::scan::{Scan, ScanSummary};
 use super::scratch::Scratch;
+use super::similar::SimilaritySearch;
 use super::spill::{FlashWriter, Spill};
 use super::work::PAGE_WORK;
 use crate::algorithm::Algorithm;
@@ -44,6 +47,8 @@ pub enum Pass {
     },
     /// Continues the slab compaction in progress, until it ends.
     Compaction,
+    /// Continues the search for similar pages that is in progress, until it ends.
+    SimilaritySearch,
 }
 
 impl Pass {
@@ -70,9 +75,11 @@ pub struct Context {
     pub scratch: Scratch,
     index: DuplicateIndex,
     flash_writer: Option<FlashWriter>,
-    /// At most one scan, one compaction and one retry of raw pages run at a time. All tasks share them.
+    /// At most one scan, one compaction, one search for similar pages and one retry of raw pages run at a time.
+    /// All tasks share them.
     scan: Option<Scan>,
     compaction: Option<Compaction>,
+    similarity_search: Option<SimilaritySearch>,
     raw_retry: Option<Pass>,
     /// When pages were last aged, in seconds since 1970.
     aged_at: u64,
@@ -96,6 +103,7 @@ impl Context {
             flash_writer: core.flash.as_ref().map(FlashWriter::new).transpose()?,
             scan: None,
             compaction: None,
+            similarity_search: None,
             raw_retry: None,
             aged_at: 0,
             waste_floor: 0,
@@ -160,6 +168,7 @@ impl Context {
                         .then(|| self.step_scan())
                 }
                 Pass::Compaction => self.step_compaction(),
+                Pass::SimilaritySearch => self.step_similarity_search(),
             };
             let Some(work) = work else { return Ok(false) };
             left = left.saturating_sub(work);
@@ -263,6 +272,32 @@ impl Context {
         work
     }
 
+    /// Starts a search for pages like those of at least `age`, in place of any search in progress. New references
+    /// are compressed with `effort`. Maintenance ends the search even if the caller never advances the pass.
+    pub fn start_similarity_search(&mut self, age: u8, effort: Effort) -> Pass {
+        // Drop the old search first, because that empties the index.
+        self.similarity_search = None;
+        self.similarity_search = SimilaritySearch::new(&self.core, age, effort);
+        Pass::SimilaritySearch
+    }
+
+    /// Advances the search for similar pages. Returns false if none is in progress.
+    pub fn continue_similarity_search(&mut self, pages: usize) -> bool {
+        self.similarity_search.is_some() && self.run(&mut Some(Pass::SimilaritySearch), pages)
+    }
+
+    /// Ends the search for similar pages if writes need its memory, or if the algorithm no longer allows it.
+    pub fn check_similarity_search(&mut self) {
+        self.similarity_search.take_if(|search| search.must_end());
+    }
+
+    fn step_similarity_search(&mut self) -> Option<usize> {
+        self.check_similarity_search();
+        let work = self.similarity_search.as_mut()?.step(&mut self.scratch);
+        self.similarity_search.take_if(|_| work.is_none());
+        work
+    }
+
     /// True if the algorithm has changed, and the raw pages have not all been tried with the new one.
     pub fn has_untried_raw_pages(&mut self) -> bool {
         if self.core.signals.algorithm_changed.swap(false, SeqCst) {
@@ -284,13 +319,13 @@ impl Context {
 
     /// True if enough pages have changed since the last search for duplicates to justify another search.
     /// Only `auto` searches: the other algorithms promise that no page's cost depends on another page's bytes.
-    pub fn is_search_due(&self) -> bool {
+    pub fn is_merge_due(&self) -> bool {
         self.recompresses()
             && self.changes()
                 >= self.merged_at + (self.core.counters.get(CounterId::Data) / 8).max(256)
     }
 
-    pub fn start_search(&mut self) -> Pass {
+    pub fn start_merge(&mut self) -> Pass {
         self.merged_at = self.changes();
         Pass::Merge(Search::new(&self.core, &self.index))
     }

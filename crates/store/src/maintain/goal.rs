@@ -3,7 +3,7 @@
 use denseram_codec::CLUSTER;
 use denseram_codec::zstd::Effort;
 
-use super::age;
+use super::age::IdleAges;
 use crate::core::Core;
 use crate::slot::{RamPage, Slot, Tier};
 
@@ -13,7 +13,7 @@ pub enum Goal {
     /// Hot pages of at least this age, unless they are read often. They move to the warm tier.
     Hot(u8),
     /// Pages that have been unused for long enough to be clustered.
-    Idle,
+    Idle(IdleAges),
     /// Pages of at least this age, to free memory under pressure.
     Room(u8),
     /// Pages in clusters that are at least half dead.
@@ -30,7 +30,9 @@ impl Goal {
         let (pages, tier, effort) = match self {
             Self::Raw => (1, Tier::Hot, Effort::Thorough),
             Self::Hot(_) => (1, Tier::Warm, Effort::Quick),
-            Self::Idle | Self::Room(_) | Self::HalfDead => (CLUSTER, Tier::Cold, Effort::Thorough),
+            Self::Idle(_) | Self::Room(_) | Self::HalfDead => {
+                (CLUSTER, Tier::Cold, Effort::Thorough)
+            }
             Self::Densest => (CLUSTER, Tier::Densest, Effort::Densest),
         };
         Form {
@@ -41,41 +43,42 @@ impl Goal {
     }
 
     /// A bit mask of the pages among one window's `slots` that are due. `outdated` is a bit mask of the
-    /// dictionaries that pages should stop using.
-    pub fn due_among(self, slots: &[Slot], outdated: u8) -> u64 {
+    /// dictionaries that pages should stop using. The pages in the mask `orphans` are due in any case.
+    pub fn due_among(self, slots: &[Slot], outdated: u8, orphans: u64) -> u64 {
         let matching = |holds: &dyn Fn(Slot, RamPage) -> bool| {
             (0..).zip(slots).fold(0, |all, (number, slot)| {
                 all | u64::from(slot.member().is_some_and(|member| holds(*slot, member))) << number
             })
         };
         let in_object_of = |member: RamPage| matching(&|_, other| other.address == member.address);
-        let mut due = matching(&|slot, member| {
-            let alive = || in_object_of(member).count_ones();
-            let has_dead = || member.of > 1 && alive() < member.of.into();
-            let is_outdated = outdated >> member.dictionary & 1 != 0;
-            let (age, is_read_often) = (slot.age(), slot.heat() == Slot::MAX_HEAT);
-            match self {
-                Self::Raw => member.tier == Tier::Raw,
-                _ if member.tier == Tier::Raw => false,
-                Self::Hot(youngest) => {
-                    member.tier == Tier::Hot && age >= youngest && !is_read_often
+        let mut due = orphans
+            | matching(&|slot, member| {
+                let alive = || in_object_of(member).count_ones();
+                let has_dead = || member.of > 1 && alive() < member.of.into();
+                let is_outdated = outdated >> member.dictionary & 1 != 0;
+                let (age, is_read_often) = (slot.age(), slot.heat() == Slot::MAX_HEAT);
+                match self {
+                    Self::Raw => member.tier == Tier::Raw,
+                    _ if member.tier >= Tier::Raw => false,
+                    Self::Hot(youngest) => {
+                        member.tier == Tier::Hot && age >= youngest && !is_read_often
+                    }
+                    Self::Idle(ages) if age >= ages.cold => {
+                        member.tier < Tier::Cold || is_outdated || has_dead()
+                    }
+                    Self::Idle(ages) => age >= ages.warm && has_dead(),
+                    // Keep often-read pages fast to read, unless a write is waiting (`youngest` is then 0).
+                    Self::Room(youngest) => {
+                        age >= youngest
+                            && !(youngest > 0 && is_read_often)
+                            && (member.tier < Tier::Cold
+                                || has_dead()
+                                || (is_outdated && member.dictionary == 0))
+                    }
+                    Self::HalfDead => member.of > 1 && 2 * alive() <= member.of.into(),
+                    Self::Densest => member.tier < Tier::Densest || is_outdated || has_dead(),
                 }
-                Self::Idle if age >= age::COLD => {
-                    member.tier < Tier::Cold || is_outdated || has_dead()
-                }
-                Self::Idle => age >= age::WARM && has_dead(),
-                // Keep often-read pages fast to read, unless a write is waiting (`youngest` is then 0).
-                Self::Room(youngest) => {
-                    age >= youngest
-                        && !(youngest > 0 && is_read_often)
-                        && (member.tier < Tier::Cold
-                            || has_dead()
-                            || (is_outdated && member.dictionary == 0))
-                }
-                Self::HalfDead => member.of > 1 && 2 * alive() <= member.of.into(),
-                Self::Densest => member.tier < Tier::Densest || is_outdated || has_dead(),
-            }
-        });
+            });
         // When building clusters anyway, also take in the pages of undersized clusters. And take all the live
         // pages of any cluster that is touched, so that its old object can be freed.
         if due != 0 && self.form().pages > 1 {
@@ -89,6 +92,18 @@ impl Goal {
                 .fold(0, |all, member| all | in_object_of(member));
         }
         due
+    }
+
+    /// Like [`due_among`](Self::due_among), for the references that need the current dictionary.
+    pub fn references_due_among(self, slots: &[Slot], outdated: u8) -> u64 {
+        let is_due = |slot: &Slot| {
+            matches!(self, Self::Idle(_) | Self::Densest)
+                && slot.has_tier(Tier::Reference)
+                && outdated >> slot.dictionary() & 1 != 0
+        };
+        (0..).zip(slots).fold(0, |all, (number, slot)| {
+            all | u64::from(is_due(slot)) << number
+        })
     }
 }
 

@@ -1,11 +1,14 @@
-//! The background work that follows each ageing scan. It merges duplicates, recompresses idle pages, writes
-//! long-idle pages to flash, compacts slabs, and discards empty flash segments.
+//! The background work that follows each ageing scan. It merges duplicates, recompresses idle pages or makes
+//! differences of them, writes long-idle pages to flash, compacts slabs, and discards empty flash segments.
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::age;
+use denseram_codec::zstd::Effort;
+
+use super::age::{self, IdleAges};
 use super::context::{Context, Pass};
-use super::scan::IDLE_GOALS;
+use super::goal::Goal;
+use super::similar::SimilaritySearch;
 use super::spill::{Spill, SpillSelection};
 use crate::flash::ledger::DAY;
 use crate::flash::write_context::FlashStop;
@@ -18,8 +21,10 @@ const RETRY_FLASH_SECONDS: u64 = 3600;
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum IdleStage {
     Merge,
-    /// Holds the index of the goal in [`IDLE_GOALS`].
-    Recompress(usize),
+    /// Comes before the next stage, which needs each page's size when compressed alone.
+    MakeWarm,
+    MakeDifferences,
+    MakeClusters,
     WriteBack,
     CompactSlabs,
     Discard,
@@ -54,22 +59,29 @@ impl Idle {
             (self.next, self.scans) = (IdleStage::Merge, context.scans);
         }
         while self.pass.is_none() {
-            let summary = context.summary;
+            let (summary, ages) = (context.summary, IdleAges::of(&context.core));
             (self.next, self.pass) = match self.next {
                 IdleStage::Merge => {
-                    let due = summary.at_least(age::WARM) > 0 && context.is_search_due();
-                    (
-                        IdleStage::Recompress(0),
-                        due.then(|| context.start_search()),
-                    )
+                    let due = summary.at_least(ages.warm) > 0 && context.is_merge_due();
+                    (IdleStage::MakeWarm, due.then(|| context.start_merge()))
                 }
-                IdleStage::Recompress(index) => match IDLE_GOALS.get(index) {
-                    Some(&goal) => (
-                        IdleStage::Recompress(index + 1),
-                        summary.has_due[index].then_some(Pass::recompress(goal)),
-                    ),
-                    None => (IdleStage::WriteBack, None),
-                },
+                IdleStage::MakeWarm => (
+                    IdleStage::MakeDifferences,
+                    summary
+                        .has_due_hot
+                        .then_some(Pass::recompress(Goal::Hot(ages.warm))),
+                ),
+                IdleStage::MakeDifferences => {
+                    let due = SimilaritySearch::is_worthwhile(&context.core, summary.unsearched);
+                    let start = || context.start_similarity_search(ages.cold, Effort::Thorough);
+                    (IdleStage::MakeClusters, due.then(start))
+                }
+                IdleStage::MakeClusters => (
+                    IdleStage::WriteBack,
+                    summary
+                        .has_due_idle
+                        .then_some(Pass::recompress(Goal::Idle(ages))),
+                ),
                 IdleStage::WriteBack => {
                     let due = context.core.flash.is_some()
                         && summary.at_least(age::LONG_IDLE) >= FEWEST_FOR_FLASH;

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use denseram_codec::zstd::Effort;
+
 use super::age;
 use super::context::{Context, Pass};
 use super::goal::Goal;
@@ -28,6 +30,8 @@ pub enum JobProgress {
 enum RunningJobStage {
     Merge,
     RetryRaw,
+    MakeWarm,
+    MakeDifferences,
     /// Compacts the slabs if memory is low, so that the next recompression has room.
     MakeRoom,
     Recompress,
@@ -46,6 +50,10 @@ impl Job {
             Self::Compact => &[
                 Merge,
                 RetryRaw,
+                MakeRoom,
+                MakeWarm,
+                MakeRoom,
+                MakeDifferences,
                 MakeRoom,
                 Recompress,
                 MakeRoom,
@@ -110,7 +118,8 @@ impl RunningJob {
         let advanced = context.advance(pass, pages, false);
         match pass {
             Pass::Spill(spill) => self.done = spill.sent,
-            Pass::Recompress {
+            Pass::SimilaritySearch
+            | Pass::Recompress {
                 goal: Goal::Densest,
                 ..
             } => {
@@ -130,15 +139,21 @@ impl RunningJob {
             .iter()
             .any(|&kind| core.counters.get(CounterId::Pages(kind)) > 0);
         Some(match (stage, self.job) {
-            (RunningJobStage::Merge, _) => context.start_search(),
+            (RunningJobStage::Merge, _) => context.start_merge(),
             (RunningJobStage::RetryRaw, _) => Pass::recompress(Goal::Raw),
+            (RunningJobStage::MakeWarm, _) => Pass::recompress(Goal::Hot(0)),
+            (RunningJobStage::MakeDifferences, _) => {
+                // Most pages are visited twice: once by the search, and once to be clustered.
+                self.total = 2 * core.counters.compressed_pages();
+                context.start_similarity_search(0, Effort::Densest)
+            }
             (RunningJobStage::MakeRoom, _) if !core.frames.room().is_low() => return None,
             (RunningJobStage::MakeRoom | RunningJobStage::CompactSlabs, _) => {
                 context.start_compaction()
             }
             (RunningJobStage::RecompressRest, _) if !has_loose_pages => return None,
             (RunningJobStage::Recompress | RunningJobStage::RecompressRest, _) => {
-                self.total = core.counters.compressed_pages();
+                self.total = self.done + core.counters.compressed_pages();
                 Pass::recompress(Goal::Densest)
             }
             (RunningJobStage::Spill, Job::WriteBack(idle)) => {

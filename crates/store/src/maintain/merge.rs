@@ -14,10 +14,10 @@ use denseram_codec::{MAX_HEADER, Object, PAGE};
 use denseram_linux::memory::Buffer;
 
 use super::scratch::Scratch;
+use super::shared_slots::SharedSlots;
 use super::work::PAGE_WORK;
 use crate::core::Core;
 use crate::counters::{CounterId, PageKind};
-use crate::frames::Purpose;
 use crate::slot::{Place, Slot, Tier};
 use crate::table::WINDOW;
 use crate::watch::Watch;
@@ -30,8 +30,6 @@ const LOCKED_INDEX_DIVISOR: usize = 4;
 const LONGEST_PROBE: usize = 64;
 /// The bytes of the index that one step clears.
 const CLEARED_PER_STEP: usize = 64 << 10;
-/// The most windows of shared pages that one merge searches for a free slot.
-const WINDOWS_SEARCHED: usize = 256;
 
 /// An open-addressing hash table that maps a checksum to the last page seen with that checksum.
 pub struct DuplicateIndex(Buffer);
@@ -82,8 +80,7 @@ pub struct Search {
     /// existing shared pages.
     in_shared: bool,
     next: u32,
-    /// No shared page below this one is free.
-    next_free: u32,
+    free_slots: SharedSlots,
 }
 
 impl Search {
@@ -106,7 +103,7 @@ impl Search {
             cleared: 0,
             in_shared: true,
             next: first_shared,
-            next_free: first_shared,
+            free_slots: SharedSlots::new(core),
         }
     }
 
@@ -143,7 +140,10 @@ impl Search {
 
         let leaf = core.table.lock(first);
         let checks: [Option<u32>; WINDOW as usize] = std::array::from_fn(|number| {
-            let member = leaf.get(first + number as u32).member()?;
+            let member = leaf
+                .get(first + number as u32)
+                .member()
+                .filter(|member| member.tier < Tier::Difference)?;
             let mut header = [0; MAX_HEADER];
             core.slabs.load(member.address, &mut header);
             Object(&header)
@@ -194,58 +194,24 @@ impl Search {
         None
     }
 
-    /// Finds a free slot for a shared page. `None` if there is none within [`WINDOWS_SEARCHED`] windows. That
-    /// merge is then left for the next search, and the next call resumes further on.
-    fn find_free(&mut self, core: &Core) -> Option<u32> {
-        let end = core.region.geometry.shared_pages().end;
-        for _ in 0..WINDOWS_SEARCHED {
-            let first =
-                Some(self.next_free - self.next_free % WINDOW).filter(|&first| first < end)?;
-            let free = core
-                .table
-                .lock(first)
-                .window(first)
-                .find(|&(_, slot)| slot == Slot::EMPTY);
-            if let Some((page, _)) = free {
-                return Some(page);
-            }
-            self.next_free = first + WINDOW;
-        }
-        None
-    }
-
     /// Stores scratch page 0 as a new shared page with no links, and returns a watch on it. `None` if there
     /// is no free slot or no memory.
     fn store_shared(&mut self, core: &Core, scratch: &mut Scratch, age: u8) -> Option<Watch> {
-        let shared = self.find_free(core)?;
-        let member = core
-            .store(
-                scratch.encode_page(core, Effort::Quick),
-                Tier::Warm,
-                Purpose::Maintenance,
-            )
-            .ok()?;
-        let mut leaf = core.table.lock(shared);
-        if leaf.ensure(Purpose::Maintenance).is_err() {
-            core.free(member);
-            return None;
-        }
-        core.change(
-            &mut leaf,
-            shared,
-            Slot::new(Place::Ram(member)).with_age(age),
-        );
+        let object = scratch.encode_page(core, Effort::Quick);
+        let (mut leaf, shared) = self.free_slots.store(core, object, Tier::Warm, age)?;
         Some(leaf.watch(shared))
     }
 }
 
 /// Turns the `user` page into a link to the `shared` page. Returns false if either page has changed since
-/// they were compared, or if the shared page already has the most links that it can count.
+/// they were compared, or if the shared page is a reference or has the most links that it can count.
 fn link(core: &Core, user: Watch, shared: Watch) -> bool {
     let mut leaf = core.table.lock(user.page());
     let mut shared_leaf = core.table.lock(shared.page());
     let target = leaf.unchanged(user).and(shared_leaf.unchanged(shared));
-    let Some(target) = target.filter(|target| target.links() < Slot::MAX_LINKS) else {
+    let Some(target) = target
+        .filter(|target| target.links() < Slot::MAX_LINKS && !target.has_tier(Tier::Reference))
+    else {
         return false;
     };
     shared_leaf.set(shared.page(), target.with_links(target.links() + 1));

@@ -24,6 +24,9 @@ mod recompress;
 mod repack;
 mod scan;
 mod scratch;
+mod searcher;
+mod shared_slots;
+mod similar;
 mod spill;
 mod work;
 
@@ -82,7 +85,7 @@ impl Maintainer {
     }
 
     /// Does about `pages` pages' worth of the work that is due at `now`. That work is recompressing idle
-    /// pages, merging duplicates, and returning memory to the kernel. Occasionally a call also trains a
+    /// pages, merging duplicates, storing similar pages as differences, and returning memory to the kernel. Occasionally a call also trains a
     /// dictionary, which takes up to half a second for a store of any size.
     ///
     /// The store reads no clock, so `now` may be a simulated time.
@@ -120,7 +123,9 @@ impl Maintainer {
     /// Adds an assistant, which the caller must run on a thread of its own.
     #[doc(hidden)]
     pub fn add_assistant(&mut self) -> io::Result<Assistant> {
-        self.context.scratch.add_assistant()
+        self.context
+            .scratch
+            .add_assistant(self.context.core.clone())
     }
 
     /// Says how many CPUs have nothing to do. The next steps use at most that many assistants.
@@ -150,6 +155,7 @@ impl Maintainer {
         }
         let context = &mut self.context;
         self.dense_writes.update(&context.core);
+        context.check_similarity_search();
         let is_scanning = context.age_pages(pages);
         let reclaim = self.reclaim.step(context, pages, self.throttled);
         if reclaim == Some(Next::Now)
@@ -166,6 +172,7 @@ impl Maintainer {
             || reclaim.is_some()
             || self.throttled
             || context.retry_raw(pages)
+            || context.continue_similarity_search(pages)
             || self.idle.step(context, pages)
         {
             return Next::Soon;

@@ -37,7 +37,7 @@ impl Reclaimer {
             is_compacting: context.is_compacting(),
             can_recompress: context.recompresses(),
             has_untried_raw_pages: context.has_untried_raw_pages(),
-            can_merge: self.merge.is_some() || context.is_search_due(),
+            can_merge: self.merge.is_some() || context.is_merge_due(),
             flash: context.flash_state(),
             step_pages: pages as u64,
         };
@@ -80,7 +80,7 @@ impl Reclaimer {
                 context.retry_raw(pages);
                 RemedyOutcome::Progress
             }
-            Remedy::MergeDuplicates => run(&mut self.merge, Context::start_search, context, pages),
+            Remedy::MergeDuplicates => run(&mut self.merge, Context::start_merge, context, pages),
         };
         context.core.policy().report(remedy, outcome);
         Some(if can_wait { Next::Soon } else { Next::Now })

@@ -1,13 +1,15 @@
 //! Recompresses the pages of one window. Idle pages move to the warm and cold tiers, and clusters that
-//! contain dead (overwritten or discarded) pages are rebuilt without them.
+//! contain dead (overwritten or discarded) pages are rebuilt without them. A difference that is
+//! the last one to need its reference joins a cluster, so that the reference is freed.
 
 use denseram_codec::{CLUSTER, Object};
 
 use super::assistant::MOST_ASSISTANTS;
-use super::goal::{Goal, bits, outdated_dictionaries};
+use super::goal::{Form, Goal, bits, outdated_dictionaries};
 use super::scratch::Scratch;
 use crate::core::Core;
 use crate::frames::Purpose;
+use crate::references;
 use crate::slot::{Place, RamPage, Slot, Tier};
 use crate::table::WINDOW;
 use crate::watch::Watch;
@@ -27,18 +29,38 @@ pub fn window(core: &Core, scratch: &mut Scratch, first: u32, goal: Goal) -> Rec
     let leaf = core.table.lock(first);
     let slots: [Slot; WINDOW as usize] =
         std::array::from_fn(|number| leaf.get(first + number as u32));
-    drop(leaf);
-    let (due, form) = (
-        goal.due_among(&slots, outdated_dictionaries(core)),
-        goal.form(),
-    );
-    let mut done = Recompressed {
-        pages: due.count_ones() as usize,
-        ..Recompressed::default()
+    let (form, outdated) = (goal.form(), outdated_dictionaries(core));
+    let orphans = match form.pages {
+        1 => 0,
+        _ => references::orphans(core, &leaf, first),
     };
+    drop(leaf);
+    let mut done = Recompressed::default();
+    let due = goal.due_among(&slots, outdated, orphans);
+    rewrite(core, scratch, first, due, form, &mut done);
+    let alone = Form {
+        pages: 1,
+        tier: Tier::Reference,
+        ..form
+    };
+    let due = goal.references_due_among(&slots, outdated);
+    rewrite(core, scratch, first, due, alone, &mut done);
+    done
+}
+
+/// Gives a new `form` to the pages of the window at `first` that are in the mask `due`.
+fn rewrite(
+    core: &Core,
+    scratch: &mut Scratch,
+    first: u32,
+    due: u64,
+    form: Form,
+    done: &mut Recompressed,
+) {
     if due == 0 {
-        return done;
+        return;
     }
+    done.pages += due.count_ones() as usize;
     scratch.prepare(core, form.effort);
     // A single page takes less time than waking a thread does.
     let assistants = if form.pages > 1 {
@@ -56,21 +78,20 @@ pub fn window(core: &Core, scratch: &mut Scratch, first: u32, goal: Goal) -> Rec
             };
             if turn < assistants && pages.peek().is_some() {
                 scratch.assistants()[turn]
-                    .post(&scratch.pages()[..group.count], group.expected_bytes);
+                    .post_cluster(&scratch.pages()[..group.count], group.expected_bytes);
                 *place = Some(group);
             } else {
-                let object = match form.pages {
-                    1 => scratch.encode_page(core, form.effort),
+                let object = match form.tier {
+                    Tier::Hot | Tier::Warm => scratch.encode_page(core, form.effort),
                     _ => scratch.encode_prepared(group.count, group.expected_bytes),
                 };
-                group.publish(core, object, form.tier, &mut done);
+                group.publish(core, object, form.tier, done);
             }
         }
         for (assistant, group) in scratch.assistants().iter().zip(posted.iter().flatten()) {
-            assistant.collect(|object| group.publish(core, object, form.tier, &mut done));
+            assistant.collect_cluster(|object| group.publish(core, object, form.tier, done));
         }
     }
-    done
 }
 
 /// Pages of one window that were read in order to become one object.
@@ -130,7 +151,7 @@ impl Group {
     fn publish(&self, core: &Core, object: Object, tier: Tier, done: &mut Recompressed) {
         done.bytes_before += self.single_bytes;
         done.bytes_after += object.0.len() * self.single_pages / self.count;
-        if tier == Tier::Hot && object.is_raw() {
+        if matches!(tier, Tier::Hot | Tier::Reference) && object.is_raw() {
             return;
         }
         // If there is no memory for the new object, leave the pages for a later pass.

@@ -2,31 +2,32 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::age::{COLD, OLDEST, WARM};
+use super::age::{IdleAges, OLDEST};
 use super::goal::{Goal, outdated_dictionaries};
+use super::searcher::is_due;
 use crate::algorithm::Algorithm;
 use crate::core::Core;
+use crate::references;
 use crate::slot::{Place, Slot, Tier};
 use crate::table::WINDOW;
 
 /// From this age on, a page's heat drops by one each time its age rises.
 const HEAT_DECAY_AGE: u8 = 5;
 
-/// The recompression that idle pages get. Clusters come first, so that no page is made warm just before it
-/// joins one.
-pub const IDLE_GOALS: [Goal; 2] = [Goal::Idle, Goal::Hot(WARM)];
-
 /// The totals from one scan of the slot table.
 #[derive(Clone, Copy, Default)]
 pub struct ScanSummary {
-    /// The number of pages in RAM, for each age.
+    /// The number of pages in RAM, for each age. References do not count, because they cannot leave RAM.
     in_ram: [u32; OLDEST as usize + 1],
     /// The lowest age among the pages that still need ageing, or `None` if no page needs it.
     pub youngest: Option<u8>,
     /// The number of incompressible pages in RAM that have not been read recently.
     pub unread_raw: u32,
-    /// For each of [`IDLE_GOALS`], whether any page is due.
-    pub has_due: [bool; 2],
+    /// The number of idle pages for which no reference has been looked for.
+    pub unsearched: u32,
+    /// Whether any page is due for [`Goal::Hot`] at the idle age, and whether any is due for [`Goal::Idle`].
+    pub has_due_hot: bool,
+    pub has_due_idle: bool,
 }
 
 impl ScanSummary {
@@ -73,12 +74,22 @@ impl Scan {
             return false;
         };
         self.next = first + WINDOW;
-        let last_that_matters = if core.flash.is_some() { OLDEST } else { COLD };
+        let ages = IdleAges::of(core);
+        let last_that_matters = if core.flash.is_some() {
+            OLDEST
+        } else {
+            ages.cold
+        };
         let (mut leaf, summary) = (core.table.lock(first), &mut self.summary);
         let mut slots = [Slot::EMPTY; WINDOW as usize];
         for (page, seen) in (first..).zip(&mut slots) {
             let mut slot = leaf.get(page);
             self.needed |= 1 << slot.dictionary();
+            if slot.has_tier(Tier::Reference) {
+                summary.has_due_idle |= references::is_wasted(slot);
+                *seen = slot;
+                continue;
+            }
             let place = slot.place();
             let matters = matches!(place, Place::Ram(_))
                 || (matches!(place, Place::Flash(_)) && slot.heat() > 0);
@@ -99,20 +110,24 @@ impl Scan {
                 summary.in_ram[usize::from(slot.age().min(OLDEST))] += 1;
                 summary.unread_raw += u32::from(member.tier == Tier::Raw && slot.heat() == 0);
             }
+            summary.unsearched += u32::from(!core.table.is_shared(page) && is_due(slot, ages.cold));
             *seen = slot;
         }
         drop(leaf);
         if core.algorithm() == Algorithm::Auto {
             let outdated = outdated_dictionaries(core);
-            for (has_due, goal) in summary.has_due.iter_mut().zip(IDLE_GOALS) {
-                *has_due = *has_due || goal.due_among(&slots, outdated) != 0;
-            }
+            let has_due = |goal: Goal| {
+                goal.due_among(&slots, outdated, 0) | goal.references_due_among(&slots, outdated)
+                    != 0
+            };
+            summary.has_due_hot = summary.has_due_hot || has_due(Goal::Hot(ages.warm));
+            summary.has_due_idle = summary.has_due_idle || has_due(Goal::Idle(ages));
         }
         true
     }
 
     pub fn finish(self, core: &Core) -> ScanSummary {
-        if self.summary.at_least(WARM - 1) > 0 {
+        if self.summary.at_least(IdleAges::of(core).warm - 1) > 0 {
             core.signals.has_idle_pages.store(true, SeqCst);
         }
         core.dictionaries.retire(self.superseded & !self.needed);

@@ -10,6 +10,8 @@ use denseram_linux::Unpoisoned;
 use denseram_linux::memory::Buffer;
 
 use super::assistant::{Assistant, MOST_ASSISTANTS};
+use super::searcher::{Searcher, WindowSearch};
+use super::shared_slots::SharedSlots;
 use crate::core::Core;
 use crate::dictionaries::PreparedDictionary;
 use crate::reader::{Access, PageReader};
@@ -55,9 +57,9 @@ impl Scratch {
         Assistant::bytes(CompressorInput::Cluster(Self::most_effort(is_locked)))
     }
 
-    pub fn add_assistant(&mut self) -> io::Result<Assistant> {
+    pub fn add_assistant(&mut self, core: Arc<Core>) -> io::Result<Assistant> {
         let input = CompressorInput::Cluster(self.most_effort);
-        let assistant = Assistant::new(input, self.dictionary.clone())?;
+        let assistant = Assistant::new(core, input, self.dictionary.clone())?;
         self.assistants.push(assistant.clone());
         Ok(assistant)
     }
@@ -105,7 +107,7 @@ impl Scratch {
         self.encoder.encode_page(&pages[0], dictionary.get())
     }
 
-    /// Prepares the current dictionary for `effort`. No assistant may have a cluster meanwhile.
+    /// Prepares the current dictionary for `effort`. No assistant may have work meanwhile.
     pub fn prepare(&mut self, core: &Core, effort: Effort) {
         let mut dictionary = self.dictionary.write().unpoisoned();
         dictionary.prepare(&core.dictionaries, effort.min(self.most_effort));
@@ -120,6 +122,19 @@ impl Scratch {
         );
         self.encoder
             .encode_expecting(&pages[..count], dictionary.get(), expected)
+    }
+
+    /// Searches one window, with the prepared dictionary. See [`Searcher::run`].
+    pub fn search(&mut self, core: &Core, search: WindowSearch) -> SharedSlots {
+        let dictionary = self.dictionary.read().unpoisoned();
+        Searcher::new(
+            core,
+            &mut self.reader,
+            &mut self.encoder,
+            dictionary.get(),
+            &mut self.bytes,
+        )
+        .run(search)
     }
 
     pub fn drop_old_dictionary(&mut self, core: &Core) {

@@ -1,8 +1,8 @@
 //! *Spills* pages: finds those of one selection, and writes them to flash. [`reclaim`](super::reclaim) decides
 //! which selection goes first.
 //!
-//! Each page becomes a separate record, never part of a cluster. So a dead page never stays on flash for the
-//! sake of its live neighbours.
+//! Each page becomes a separate record, never a difference or part of a cluster. So a read takes one trip to
+//! flash, and a dead page never stays there for the sake of other pages.
 
 use std::collections::VecDeque;
 use std::io;
@@ -38,7 +38,7 @@ impl SpillSelection {
     fn takes(self, slot: Slot) -> bool {
         slot.member().is_some_and(|member| match self {
             Self::UnreadRaw => member.tier == Tier::Raw && slot.heat() == 0,
-            Self::Aged(age) => slot.age() >= age,
+            Self::Aged(age) => slot.age() >= age && member.tier != Tier::Reference,
         })
     }
 }
@@ -196,7 +196,7 @@ fn single_page_object<'a>(
     // A hot page is about 50% larger than it would be after recompression.
     let is_worth_shrinking =
         member.tier == Tier::Hot && core.algorithm() == Algorithm::Auto && !is_hurried;
-    if member.of > 1 || is_worth_shrinking {
+    if member.of > 1 || member.tier == Tier::Difference || is_worth_shrinking {
         drop(leaf);
         let watch = scratch.watch(core, page, 0)?;
         let effort = if is_hurried {

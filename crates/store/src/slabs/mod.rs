@@ -280,22 +280,26 @@ impl Slabs {
         self.directory.all().for_each(Slab::forget);
     }
 
-    /// Marks the object at `address` as live. Returns its size in bytes on the first call, and 0 on later
-    /// calls. `None` if the address is invalid.
-    pub fn adopt_object(&self, address: SlabAddress) -> Option<usize> {
-        let (slab, index) = (self.directory.find(address.slab)?, address.index.into());
-        let class = self
-            .classes
-            .get(slab.class()?)
-            .filter(|class| index < class.capacity)?;
-        if !self.has_frames_at(slab, index) {
-            return None;
-        }
+    /// True if `address` lies in a slab that has the frames for it.
+    pub fn can_adopt(&self, address: SlabAddress) -> bool {
+        self.directory.find(address.slab).is_some_and(|slab| {
+            let (class, index) = (
+                slab.class().and_then(|class| self.classes.get(class)),
+                address.index.into(),
+            );
+            class.is_some_and(|class| index < class.capacity) && self.has_frames_at(slab, index)
+        })
+    }
+
+    /// Marks an object that [can be adopted](Self::can_adopt) as live. Returns its size in bytes on the first
+    /// call, and 0 on later calls.
+    pub fn adopt_object(&self, address: SlabAddress) -> usize {
+        let (slab, index) = (self.directory.get(address.slab), address.index.into());
         if slab.is_live(index) {
-            return Some(0);
+            return 0;
         }
         slab.set_live(index, true);
-        Some(class.size)
+        self.class(slab).size
     }
 
     /// Frees the slabs and frames that no live object needs, and calls `keep_frame` for each frame that

@@ -346,7 +346,7 @@ impl TestStore {
         assert_eq!(self.store.frames().used_bytes(), 0);
         assert_eq!(
             PageKind::ALL.map(|kind| self.store.usage_of(kind)),
-            [(0, 0); 6]
+            [(0, 0); 7]
         );
         assert_eq!(self.store.stats().data_bytes, 0);
         self.store.verify().unwrap();

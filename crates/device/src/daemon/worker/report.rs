@@ -134,6 +134,7 @@ fn tiers(device: &WorkerState, data_bytes: u64) -> impl Iterator<Item = (String,
             PageKind::Hot => "hot",
             PageKind::Warm => "warm",
             PageKind::Cold => "cold",
+            PageKind::Difference => "difference",
             PageKind::Raw => "raw",
             PageKind::Flash => "flash",
         };

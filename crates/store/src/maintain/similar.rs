@@ -1,0 +1,130 @@
+//! Walks the slot table to store idle pages as differences from similar pages.
+//!
+//! A first walk indexes the pages that earlier searches left whole, and the references. A second walk gives each
+//! other page to a [`Searcher`](super::searcher::Searcher). So a page is tried only once after it was written.
+//! Assistants take whole windows.
+
+use std::sync::Arc;
+
+use denseram_codec::zstd::Effort;
+
+use super::assistant::MOST_ASSISTANTS;
+use super::goal::Goal;
+use super::recompress;
+use super::scratch::Scratch;
+use super::searcher::{Walk, WindowSearch};
+use super::shared_slots::SharedSlots;
+use super::work::PAGE_WORK;
+use crate::algorithm::Algorithm;
+use crate::core::Core;
+use crate::counters::{CounterId, PageKind};
+use crate::sketch_index::SketchIndex;
+use crate::table::WINDOW;
+
+/// A search indexes every whole page, which takes a tenth of the time that trying a page does. So it waits until
+/// one whole page in this many is untried.
+const UNSEARCHED_DIVISOR: u64 = 16;
+const FEWEST_UNSEARCHED: u64 = 256;
+/// The index takes at most 1/N of the room that writes have left.
+const FREE_ROOM_DIVISOR: u64 = 4;
+/// With an index under 1/N of the size that it should have, pages would use up their one try in vain.
+const SMALLEST_INDEX_DIVISOR: u64 = 4;
+
+/// The state of one search. Dropping it returns the index's frames.
+pub struct SimilaritySearch {
+    core: Arc<Core>,
+    /// The age from which pages are tried.
+    age: u8,
+    effort: Effort,
+    walk: Walk,
+    next: u32,
+    free_slots: SharedSlots,
+}
+
+impl SimilaritySearch {
+    pub fn is_worthwhile(core: &Core, unsearched: u32) -> bool {
+        u64::from(unsearched)
+            >= (core.counters.compressed_pages() / UNSEARCHED_DIVISOR).max(FEWEST_UNSEARCHED)
+    }
+
+    /// `None` if there is no room for the index.
+    pub fn new(core: &Arc<Core>, age: u8, effort: Effort) -> Option<Self> {
+        // There is at most one reference for every two differences.
+        let references = core.counters.get(CounterId::Pages(PageKind::Difference)) / 2;
+        let wanted = SketchIndex::bytes_wanted(core.counters.compressed_pages() + references);
+        let bytes = wanted.min(core.frames.room().free_bytes() / FREE_ROOM_DIVISOR);
+        (bytes > wanted / SMALLEST_INDEX_DIVISOR).then(|| {
+            core.sketches.reset(bytes);
+            Self {
+                core: core.clone(),
+                age,
+                effort,
+                walk: Walk::Index,
+                next: 0,
+                free_slots: SharedSlots::new(core),
+            }
+        })
+    }
+
+    /// True if writes need the index's memory, or if the algorithm allows no sharing.
+    pub fn must_end(&self) -> bool {
+        self.core.frames.room().free_bytes() < self.core.sketches.bytes()
+            || self.core.algorithm() != Algorithm::Auto
+    }
+
+    /// Searches one window on each thread. Returns the work done by this thread, in window visits, or `None` at
+    /// the end of the search.
+    pub fn step(&mut self, scratch: &mut Scratch) -> Option<usize> {
+        let mut searches = [None; MOST_ASSISTANTS + 1];
+        let threads = scratch.assistants().len() + 1;
+        let mut work = 0;
+        for search in &mut searches[..threads] {
+            let Some(first) = self.next_window() else {
+                break;
+            };
+            work += 1;
+            *search = WindowSearch::of(&self.core, first, self.walk, self.age, self.free_slots);
+        }
+        if work == 0 {
+            (self.walk, self.next) = (Some(Walk::Try).filter(|&walk| walk != self.walk)?, 0);
+            return Some(1);
+        }
+        let mut searches = searches.iter().flatten();
+        let Some(&own) = searches.next() else {
+            return Some(work);
+        };
+
+        scratch.prepare(&self.core, self.effort);
+        for (assistant, &search) in scratch.assistants().iter().zip(searches.clone()) {
+            assistant.post_search(search);
+        }
+        let mut free_slots = scratch.search(&self.core, own);
+        for (assistant, _) in scratch.assistants().iter().zip(searches.clone()) {
+            free_slots = free_slots.max(assistant.collect_search().unwrap_or(free_slots));
+        }
+        self.free_slots = free_slots;
+        // A page that has left a cluster frees nothing until the cluster is rebuilt.
+        if self.walk == Walk::Try {
+            for search in searches.chain([&own]) {
+                work += PAGE_WORK
+                    * recompress::window(&self.core, scratch, search.first, Goal::HalfDead).pages;
+            }
+        }
+        Some(work + PAGE_WORK * own.pages())
+    }
+
+    fn next_window(&mut self) -> Option<u32> {
+        let table = &self.core.table;
+        let first = table
+            .next_window(self.next)
+            .filter(|&first| self.walk == Walk::Index || !table.is_shared(first))?;
+        self.next = first + WINDOW;
+        Some(first)
+    }
+}
+
+impl Drop for SimilaritySearch {
+    fn drop(&mut self) {
+        self.core.sketches.reset(0);
+    }
+}
