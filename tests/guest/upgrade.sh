@@ -18,7 +18,6 @@ released compact s >/dev/null
 [ "$(denseram status s | awk '$1 == "cold" { print $2 }')" -gt 0 ] && [ "$(figure s dictionaries)" -gt 0 ] && [ "$(figure s backing_bytes)" -gt 0 ] || fail "a tier is empty"
 
 touch /tmp/go
-old_format=$(denseram status s --json | sed -n 's/^  "format": \([0-9]*\).*/\1/p')
 
 # The new keeper inherits this limit on its data segment. The limit lets the keeper start, but not its worker.
 prlimit --pid "$(figure s worker_pid)" --data=1400000
@@ -31,8 +30,8 @@ released upgrade s
 
 denseram upgrade s
 serves denseram
-[ "$(figure s format)" = 2 ] || fail "the format was not raised"
-[ "$old_format" = 2 ] || says "the upgrade is refused" released upgrade s
+[ "$(figure s format)" = 3 ] || fail "the format was not raised"
+says "the upgrade is refused" released upgrade s
 sleep 3
 denseram compact s >/dev/null
 kill_and_wait s worker_pid

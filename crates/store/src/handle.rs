@@ -253,13 +253,7 @@ impl Handle {
             // Promote this often-read page to the hot tier. A failure is ignored, because the read has
             // succeeded.
             let unchanged = |leaf: &Leaf| {
-                (leaf.version(resolved_page) == resolved_version).then(|| {
-                    match leaf.get(resolved_page) {
-                        // Once the page is idle again, it can become a difference again.
-                        slot if slot.has_tier(Tier::Difference) => slot.with_searched(false),
-                        slot => slot,
-                    }
-                })
+                (leaf.version(resolved_page) == resolved_version).then(|| leaf.get(resolved_page))
             };
             let _ = self.write_page(resolved_page, out, Purpose::Write, false, unchanged);
         }

@@ -49,7 +49,7 @@ impl SpareLink {
             let mut leaf = core.table.lock(page);
             let slot = leaf.get(page);
             if leaf.version(page) == version && is_searchable(slot) {
-                let slot = slot.moved_to(Place::Ram(difference)).with_searched(true);
+                let slot = slot.with_searched(false).moved_to(Place::Ram(difference));
                 return core.replace(&mut leaf, page, slot);
             }
             core.free(difference);

@@ -180,13 +180,19 @@ impl Slot {
             .is_some_and(|member| member.address == address)
     }
 
-    /// The slot for this page after it has moved to `place`. The age, heat, link count and searched bit are
-    /// kept, and the watched bit is cleared.
+    /// The slot for this page after it has moved to `place`. The age, heat and link count are kept, and the
+    /// watched bit is cleared. The searched bit is kept too, unless the page was a difference, and so deserves
+    /// another search once it is whole.
     pub fn moved_to(self, place: Place) -> Self {
+        let links = if self.has_tier(Tier::Difference) {
+            0
+        } else {
+            self.links()
+        };
         Self::new(place)
             .with_age(self.age())
             .with_heat(self.heat())
-            .with_links(self.links())
+            .with_links(links)
     }
 
     /// The number of the dictionary that the page needs, or 0 if it needs none.
@@ -231,7 +237,7 @@ impl Slot {
         self.with(LINKS, links)
     }
 
-    /// For a user page, true if a reference has been looked for since the page was written.
+    /// For a whole user page, true if a reference has been looked for in vain since the page was written.
     pub fn is_searched(self) -> bool {
         self.get(SEARCHED) != 0
     }

@@ -87,6 +87,14 @@ impl Assistant {
         }
     }
 
+    /// Does any posted work on this thread, unless the assistant is busy.
+    #[cfg(test)]
+    pub fn run_once(&self) {
+        if let Ok(mut task) = self.0.task.try_lock() {
+            self.work(&mut task);
+        }
+    }
+
     /// Hands over `pages`. See [`DenseEncoder::encode_expecting`] for `expected`.
     pub(super) fn post_cluster(&self, pages: &[Page], expected: usize) {
         let mut task = self.0.task.lock().unpoisoned();

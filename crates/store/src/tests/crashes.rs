@@ -53,18 +53,22 @@ fn crash_everywhere(
     }
 }
 
-/// A small store with pages in every state: same-filled, hot, clustered, raw, linked and on flash.
+/// A small store with pages in every state: same-filled, hot, clustered, raw, linked, differences and on flash.
 pub fn varied() -> (TestStore, Vec<u8>) {
     let mut random = Rng::with_seed(1);
     let mut fixture = TestStore::with_flash(Options::new(4 * MIB as u64), 8 * MIB);
     let mut model = assorted(&mut random, 36);
+    model[22 * PAGE..28 * PAGE].copy_from_slice(&like_heaps(&mut random, 3, 2));
     fixture.write(0, &model[..10 * PAGE]).unwrap();
     fixture.run_job(Job::WriteBack(Duration::ZERO)).unwrap();
     fixture
         .write(10 * PAGE, &model[10 * PAGE..28 * PAGE])
         .unwrap();
     fixture.maintainer.compact();
+    assert!(fixture.pages(PageKind::Difference) >= 6);
     model.copy_within(11 * PAGE..14 * PAGE, 30 * PAGE);
+    let like = relocated(&mut random, &model[22 * PAGE..23 * PAGE]);
+    model[35 * PAGE..].copy_from_slice(&like);
     fixture.write(28 * PAGE, &model[28 * PAGE..]).unwrap();
     (fixture, model)
 }
@@ -100,6 +104,31 @@ fn in_discards() {
 fn in_merging_and_clustering() {
     crash_everywhere(varied, <[u8]>::to_vec, |fixture, _| {
         fixture.maintainer.compact()
+    });
+}
+
+#[test]
+fn in_making_and_unmaking_references() {
+    let like = || {
+        let mut fixture = TestStore::new(Options::new(MIB as u64));
+        let model = like_heaps(&mut Rng::with_seed(11), 2, 1);
+        fixture.write(0, &model).unwrap();
+        (fixture, model)
+    };
+    crash_everywhere(like, <[u8]>::to_vec, |fixture, _| {
+        fixture.maintainer.compact();
+        assert_eq!(fixture.pages(PageKind::Difference), 2);
+    });
+    let orphans = || {
+        let (mut fixture, mut model) = like();
+        fixture.maintainer.compact();
+        fixture.handle.discard(0, PAGE as u64).unwrap();
+        model[..PAGE].fill(0);
+        (fixture, model)
+    };
+    crash_everywhere(orphans, <[u8]>::to_vec, |fixture, _| {
+        fixture.maintainer.compact();
+        assert_eq!(fixture.store.usage_of(PageKind::Difference), (0, 0));
     });
 }
 
@@ -281,5 +310,5 @@ fn a_region_of_another_format_is_refused() {
         .err()
         .unwrap()
         .to_string();
-    assert!(refusal.contains("format 3"), "{refusal}");
+    assert!(refusal.contains("format 4"), "{refusal}");
 }

@@ -1,12 +1,22 @@
 //! Tests that flipped bits cause errors for the affected pages only, and never wrong data.
 
 use super::*;
-use crate::slot::{Place, Slot};
+use crate::slot::{Place, SlabAddress, Slot};
 
 fn flip(fixture: &TestStore, offset: usize, bit: u8) {
     let mut mask = [0; 8];
     mask[offset % 8] = 1 << bit;
     fixture.shared_region.0.all_words()[offset / 8].fetch_xor(u64::from_ne_bytes(mask), SeqCst);
+}
+
+/// Flips one bit of the byte at `position` in an object.
+pub fn flip_in_object(fixture: &TestStore, address: SlabAddress, position: usize, bit: u8) {
+    let slabs = &fixture.store.0.core.slabs;
+    slabs.for_each_piece(address, slabs.size_at(address), |offset, piece| {
+        if piece.contains(&position) {
+            flip(fixture, offset + position - piece.start, bit);
+        }
+    });
 }
 
 /// Returns the pages that fail to read, and asserts that all other pages match `model`.
@@ -50,13 +60,9 @@ fn in_objects_of_every_kind() {
         let neighbours: Vec<_> = (0..20)
             .filter(|&page| slot(page as u32).is_in(address))
             .collect();
-        let length = core.slabs.load(address, &mut [0; codec::MAX_OBJECT]);
+        let length = core.slabs.size_at(address);
         let position = random.usize(..if seed % 2 == 0 { 8 } else { length });
-        core.slabs.for_each_piece(address, length, |offset, piece| {
-            if piece.contains(&position) {
-                flip(&fixture, offset + position - piece.start, random.u8(..8));
-            }
-        });
+        flip_in_object(&fixture, address, position, random.u8(..8));
 
         let damaged = damaged_pages(&mut fixture, &model);
         assert!(

@@ -70,6 +70,7 @@ impl SavedStore {
         fixture.write(0, &assorted(random, 24)).unwrap();
         fixture.run_job(Job::WriteBack(Duration::ZERO)).unwrap();
         fixture.write(24 * PAGE, &assorted(random, 48)).unwrap();
+        fixture.write(96 * PAGE, &like_heaps(random, 3, 4)).unwrap();
         fixture.maintainer.compact();
         fixture.write(80 * PAGE, &heap(random, 0, 8)).unwrap();
         fixture.wait(40);
@@ -164,11 +165,15 @@ fn a_store_of_every_released_format_opens_whole() {
     for version in 1..=FORMAT_VERSION {
         let saved = SavedStore::load(version);
         let mut fixture = saved.open();
-        assert_eq!(codecs(&fixture).len(), [3, 5][version as usize - 1]);
+        assert_eq!(codecs(&fixture).len(), [3, 5, 6][version as usize - 1]);
         let kinds = PageKind::ALL.map(|kind| fixture.pages(kind));
         let duplicates =
             fixture.store.stats().data_bytes as usize / PAGE - kinds.iter().sum::<usize>();
-        assert!(!kinds.contains(&0) && duplicates > 0, "{kinds:?}");
+        let absent = kinds.iter().filter(|&&pages| pages == 0).count();
+        assert!(
+            absent == usize::from(version < 3) && duplicates > 0,
+            "{kinds:?}"
+        );
         for _ in 0..3 {
             assert_eq!(xxh3_64(&fixture.read(0, PAGES * PAGE)), saved.checksum);
             fixture.maintainer.compact();

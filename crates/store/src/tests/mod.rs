@@ -5,6 +5,7 @@ mod bounded_steps;
 mod crashes;
 mod damage;
 mod dense_writes;
+mod differences;
 mod flash;
 mod flash_simulation;
 mod format;
@@ -72,6 +73,28 @@ pub fn pointers(random: &mut Rng, pages: usize) -> Vec<u8> {
             .flat_map(u64::to_le_bytes)
             .take(pages * PAGE),
     )
+}
+
+/// The same `data` as a like process would hold it: every pointer is moved, and one word of each page differs.
+pub fn relocated(random: &mut Rng, data: &[u8]) -> Vec<u8> {
+    let (shift, mut data) = (random.u64(1..1 << 24) << 12, data.to_vec());
+    for page in data.chunks_mut(PAGE) {
+        let words = page.as_chunks_mut::<8>().0;
+        for word in words
+            .iter_mut()
+            .filter(|word| word[5] != 0 && word[6..] == [0, 0])
+        {
+            *word = (u64::from_le_bytes(*word) + shift).to_le_bytes();
+        }
+        words[random.usize(..words.len())] = random.u64(..1 << 24).to_le_bytes();
+    }
+    data
+}
+
+/// Generates the heaps of several like `processes`, one after another.
+pub fn like_heaps(random: &mut Rng, processes: usize, pages_each: usize) -> Vec<u8> {
+    let first = pointers(random, pages_each);
+    Vec::from_iter((0..processes).flat_map(|_| relocated(random, &first)))
 }
 
 /// A dictionary trained on `data`.

@@ -77,7 +77,8 @@ fn threads_agree_with_their_arrays_while_everything_moves() {
     const SHARE: usize = MIB + 1000;
     for seed in 0..3 {
         let mut fixture = TestStore::with_flash(Options::new(4 * SHARE as u64), 8 * MIB);
-        let source = assorted(&mut Rng::with_seed(seed), 1500);
+        let random = &mut Rng::with_seed(seed);
+        let source = [assorted(random, 1000), like_heaps(random, 10, 50)].concat();
         let mut model = vec![0; 4 * SHARE];
         let (store, done) = (fixture.store.clone(), AtomicBool::new(false));
         thread::scope(|scope| {

@@ -32,7 +32,7 @@ fn each_broken_invariant_is_named() {
     let is_link = |slot: Slot| matches!(slot.place(), Place::Link(_));
     let on_flash = |slot: Slot| matches!(slot.place(), Place::Flash(_));
     type Fault<'a> = &'a dyn Fn(&Core);
-    let faults: [(&str, Fault); 15] = [
+    let faults: [(&str, Fault); 17] = [
         ("count of pages or bytes", &|core| {
             _ = core.counters.add(CounterId::Data, 1)
         }),
@@ -92,13 +92,25 @@ fn each_broken_invariant_is_named() {
             )
         }),
         ("count of links", &|core| {
-            edit(core, |slot| slot.links() > 0, |slot| slot.with_links(99))
+            edit(core, |slot| slot.links() > 1, |slot| slot.with_links(99))
         }),
         ("count of links", &|core| {
             edit(core, is_link, |_| Slot::new(Place::Link(1)))
         }),
         ("a user page has some", &|core| {
-            edit(core, is_link, |slot| slot.with_links(1))
+            edit(core, is_link, |slot| slot.with_links(2))
+        }),
+        ("a duplicate links to a reference", &|core| {
+            let reference = find(core, |slot| slot.has_tier(Tier::Reference)).0;
+            edit(core, is_link, |_| Slot::new(Place::Link(reference)))
+        }),
+        ("a reference is a user page", &|core| {
+            let tier = Tier::Reference;
+            edit_member(
+                core,
+                |member| member.tier == Tier::Hot,
+                |member| RamPage { tier, ..member },
+            )
         }),
         ("count of live bytes", &|core| {
             edit(core, on_flash, |_| Slot::new(Place::Lost))

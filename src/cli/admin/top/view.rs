@@ -168,7 +168,7 @@ fn tier_table(status: &Status) -> Table<'static> {
             Style::new()
         })
     });
-    let widths = [Length(9), Fill(1), Fill(1), Length(5)];
+    let widths = [Length(10), Fill(1), Fill(1), Length(5)];
     table(
         " tiers ",
         ["data", "stored", "ratio"].map(Into::into),

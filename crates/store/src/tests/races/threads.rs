@@ -12,7 +12,7 @@ use fastrand::Rng;
 
 use super::model::RaceModel;
 use crate::tests::TestMarks;
-use crate::{Error, Handle, Job, Maintainer, Next, PAGE, Store};
+use crate::{Assistant, Error, Handle, Job, Maintainer, Next, PAGE, Store};
 
 /// The number of handles. Each can have one request in progress, so one request can interrupt another.
 const HANDLES: usize = 2;
@@ -49,16 +49,20 @@ impl SimulationState {
         self.pages.start + self.below(self.pages.len() as u32)
     }
 
-    /// Generates random contents for a page: same-filled, incompressible, a duplicate, or mostly zeros. Most
+    /// Generates random contents for a page: same-filled, incompressible, a duplicate, nearly a duplicate, or mostly zeros. Most
     /// kinds are fast to compress.
     fn contents(&self) -> Page {
         let mut bytes = [0; PAGE];
-        match self.below(10) {
+        match self.below(12) {
             0 => bytes.fill(self.below(2) as u8),
             1 => self.random.borrow_mut().fill(&mut bytes),
-            2..=4 => bytes = *self.model.borrow().bytes(self.any_page()),
+            2 | 3 => bytes = *self.model.borrow().bytes(self.any_page()),
+            4..=6 => {
+                bytes = *self.model.borrow().bytes(self.any_page());
+                bytes[self.below(PAGE as u32) as usize] ^= 1;
+            }
             _ => {
-                let length = self.pick(&[8, 8, 100, 100, 700]);
+                let length = self.pick(&[8, 100, 200, 200, 700]);
                 self.random.borrow_mut().fill(&mut bytes[..length]);
             }
         }
@@ -73,14 +77,14 @@ pub struct Threads {
     /// The idle handles. A running thread takes its handle, or the maintainer, out of this struct.
     handles: RefCell<Vec<Handle>>,
     maintainer: RefCell<Option<Maintainer>>,
+    assistant: Assistant,
 }
 
 impl Threads {
     pub fn new(store: Store, outside: Rc<SimulationState>) -> Self {
         let mut maintainer = store.maintainer_with(None).unwrap();
-        // This assistant has no thread, so its clusters are compressed when the maintainer collects them.
-        maintainer.add_assistant().unwrap();
         Self {
+            assistant: maintainer.add_assistant().unwrap(),
             handles: RefCell::new(Vec::from_iter(
                 (0..HANDLES).map(|_| store.handle().unwrap()),
             )),
@@ -98,6 +102,9 @@ impl Threads {
             return;
         }
         outside.interruptions.update(|count| count + 1);
+        if outside.below(4) == 0 {
+            self.assistant.run_once();
+        }
         if outside.below(3) > 0 || self.maintain(1).is_none() {
             self.request();
         }
@@ -118,6 +125,11 @@ impl Threads {
         }
         self.maintainer.replace(Some(maintainer));
         Some(())
+    }
+
+    /// Drops the maintainer, and with it any frames that a search has borrowed.
+    pub fn end_maintenance(&self) {
+        self.maintainer.take();
     }
 
     /// Starts `job`. Any job in progress is abandoned.

@@ -18,7 +18,7 @@ use crate::tests::*;
 
 /// For each event that the simulation should exercise, the number of seeds that reached it.
 pub type Coverage = BTreeMap<&'static str, u64>;
-pub const EVENTS: usize = 12;
+pub const EVENTS: usize = 13;
 
 const ACTIONS: u32 = 30;
 /// The store's size in bytes: three leaves, on a system with 4 KiB pages.
@@ -50,7 +50,7 @@ impl RaceAction {
         let mut mix = vec![Self::Requests; 3];
         for (action, share_of_seeds, weight) in [
             (Self::WriteBack, 0.8, 3),
-            (Self::Compact, 0.4, 1),
+            (Self::Compact, 0.6, 2),
             (Self::PassTime, 0.8, 2),
             (Self::SetBudget, 0.5, 2),
             (Self::SetDiskFaults, 0.5, 2),
@@ -90,6 +90,7 @@ impl RaceWorld<'_> {
         }
         threads.check();
         world.note_counts(&threads.store);
+        threads.end_maintenance();
         threads.store.handle().unwrap().discard(0, SIZE).unwrap();
         assert_eq!(threads.store.frames().used_bytes(), 0, "a frame has leaked");
         for event in seen.into_keys() {
@@ -202,7 +203,7 @@ impl RaceWorld<'_> {
                 store.set_algorithm(outside.pick(&[Algorithm::Auto, Algorithm::Lz4]))
             }
         }
-        threads.maintain(outside.pick(&[0, 1, 4, 12]));
+        threads.maintain(outside.pick(&[0, 1, 4, 12, 20]));
     }
 
     fn note_tiers(&mut self, store: &Store) {
@@ -214,6 +215,7 @@ impl RaceWorld<'_> {
             "duplicate",
             stored * (PAGE as u64) < store.stats().data_bytes,
         );
+        self.note("difference", pages(PageKind::Difference) > 0);
         self.note("page on flash", pages(PageKind::Flash) > 0);
         self.note("dictionary", store.dictionaries() > 0);
     }
