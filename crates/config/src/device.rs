@@ -11,7 +11,7 @@ use denseram_store::Algorithm;
 use nix::unistd::{Group, User};
 
 use super::host::Host;
-use super::section::{Section, Setting};
+use super::section::{MOUNT_KEYS, Section, Setting};
 
 /// A device from the configuration, with its settings validated and its sizes computed for this machine.
 #[derive(Debug)]
@@ -274,15 +274,7 @@ impl DeviceRole {
 
 fn file_system(section: &Section, role: &DeviceRole) -> anyhow::Result<FileSystemSpec> {
     if !matches!(role, DeviceRole::Mount(_)) {
-        let keys = [
-            "persist",
-            "sync-interval",
-            "pass-through",
-            "mount-options",
-            "mkfs-options",
-            "sector-size",
-        ];
-        section.forbid(&keys, "needs a mount")?;
+        section.forbid(&MOUNT_KEYS, "needs a mount")?;
     }
     let is_kept = section.parse("persist", parse_flag)?.unwrap_or(false);
     if section.get("persist").is_none() {

@@ -8,7 +8,7 @@ use denseram_store::PAGE;
 
 use super::device::DeviceConfig;
 use super::host::Host;
-use super::section::{KEYS, Section};
+use super::section::{Section, keys};
 use super::text::FileLocation;
 
 /// tmpfs options that have no meaning for denseram. They are accepted so that a tmpfs line can be reused.
@@ -66,7 +66,7 @@ pub fn from_fstab(
             // Without a value, `owner` is the option of mount(8), not our key.
             "owner" if option == key => others.push(option),
             _ if IGNORED.contains(&key) => {}
-            _ => match KEYS.iter().find(|&&known| known == key) {
+            _ => match keys().find(|&known| known == key) {
                 Some(key) => section.set(key, value, &place),
                 None => others.push(option),
             },

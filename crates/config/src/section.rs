@@ -7,33 +7,42 @@ use super::text::FileLocation;
 
 /// The most devices that one configuration may have.
 pub const MAX_DEVICES: usize = 256;
-/// All keys of a `[device.NAME]` table, in the order in which `import` prints them.
-pub const KEYS: [&str; 20] = [
-    "enabled",
-    "host-memory-limit",
-    "size",
-    "limit",
-    "algorithm",
-    "priority",
-    "oom-kill",
-    "mount",
+/// The keys that only a device with a `mount` may have.
+pub const MOUNT_KEYS: [&str; 6] = [
     "persist",
     "sync-interval",
     "pass-through",
     "mount-options",
     "mkfs-options",
     "sector-size",
-    "nbd",
-    "owner",
-    "mode",
-    "backing",
-    "backing-size",
-    "write-budget",
 ];
 /// The keys whose values TOML writes without quotes.
 const UNQUOTED: [&str; 4] = ["enabled", "priority", "oom-kill", "persist"];
 /// The value that clears a setting made by an earlier file.
 const UNSET: &str = "none";
+
+/// All keys of a `[device.NAME]` table, in the order in which `import` prints them.
+pub fn keys() -> impl Iterator<Item = &'static str> {
+    let first = [
+        "enabled",
+        "host-memory-limit",
+        "size",
+        "limit",
+        "algorithm",
+        "priority",
+        "oom-kill",
+        "mount",
+    ];
+    let last = [
+        "nbd",
+        "owner",
+        "mode",
+        "backing",
+        "backing-size",
+        "write-budget",
+    ];
+    first.into_iter().chain(MOUNT_KEYS).chain(last)
+}
 
 /// A value as text, with the file and line that it came from.
 #[derive(Clone, Debug)]
@@ -120,7 +129,7 @@ impl Section {
 impl Display for Section {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(formatter, "[device.{}]", self.name)?;
-        for key in KEYS {
+        for key in keys() {
             match self.get(key).map(|setting| setting.text.as_str()) {
                 Some(text) if UNQUOTED.contains(&key) => writeln!(formatter, "{key} = {text}")?,
                 Some(text) => writeln!(formatter, "{key} = {}", toml::Value::from(text))?,

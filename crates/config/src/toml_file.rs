@@ -4,7 +4,7 @@ use denseram_device::parse_name;
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
-use super::section::{KEYS, Section};
+use super::section::{Section, keys};
 use super::text::{FileLocation, Text, nearest};
 
 /// The version of the format that this release reads and writes.
@@ -34,9 +34,11 @@ pub fn read_into(sections: &mut Vec<Section>, text: &Text) -> anyhow::Result<()>
                     read_device(Section::find_or_add(sections, name, &place)?, table, text)?;
                 }
             }
-            (key, None) if KEYS.contains(&key) => return Err(place.error(outside_a_device(key))),
+            (key, None) if keys().any(|known| known == key) => {
+                return Err(place.error(outside_a_device(key)));
+            }
             (key, None) if key != "device" => {
-                return Err(place.error(unknown(key, &[&KEYS[..], &["version"]].concat())));
+                return Err(place.error(unknown(key, keys().chain(["version"]))));
             }
             (key, _) => {
                 return Err(place.error(format!(
@@ -51,8 +53,8 @@ pub fn read_into(sections: &mut Vec<Section>, text: &Text) -> anyhow::Result<()>
 
 fn read_device(section: &mut Section, table: &DeTable, text: &Text) -> anyhow::Result<()> {
     for (key, place, value) in entries(table, text) {
-        let Some(key) = KEYS.into_iter().find(|&known| known == key) else {
-            return Err(place.error(unknown(key, &KEYS)));
+        let Some(key) = keys().find(|&known| known == key) else {
+            return Err(place.error(unknown(key, keys())));
         };
         let Some(value) = scalar(value) else {
             let found = value.type_str();
@@ -90,10 +92,10 @@ fn scalar(value: &DeValue) -> Option<String> {
     }
 }
 
-fn unknown(key: &str, known: &[&str]) -> String {
+fn unknown(key: &str, known: impl Iterator<Item = &'static str>) -> String {
     format!(
         "unknown key {key:?}; the nearest valid key is {:?}",
-        nearest(key, known)
+        nearest(key, &Vec::from_iter(known))
     )
 }
 

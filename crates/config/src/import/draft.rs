@@ -8,7 +8,7 @@ use super::notes::ImportNotes;
 use super::switch_off::SwitchOff;
 use super::tool::Tool;
 use crate::device::DeviceConfig;
-use crate::section::{KEYS, MAX_DEVICES, Section};
+use crate::section::{MAX_DEVICES, Section, keys};
 use crate::text::{self, FileLocation};
 use crate::toml_file;
 
@@ -53,10 +53,8 @@ impl Draft {
             let is_plain_swap = value(&section, "mount")
                 .or(value(&section, "backing"))
                 .is_none();
-            let is_equal = |other: &Section| {
-                KEYS.iter()
-                    .all(|key| value(other, key) == value(&section, key))
-            };
+            let is_equal =
+                |other: &Section| keys().all(|key| value(other, key) == value(&section, key));
             match merged
                 .iter_mut()
                 .find(|it| is_plain_swap && is_equal(&it.0))
