@@ -30,3 +30,4 @@ mod directories;
 mod flash;
 mod fuse;
 mod nbd;
+mod packaging;
