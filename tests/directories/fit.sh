@@ -8,7 +8,7 @@ subdirectories_and_mounts_stay_underneath() {
     mount -t tmpfs none card/k/mounted
     echo inner >card/k/mounted/file
     mount --make-rshared card
-    refuses 'the largest are "old/archive/large" \(40 MiB\)' denseram create k --size 16M --mount card/k --persist
+    refuses 'the largest: "old/archive/large" \(40 MiB\)' denseram create k --size 16M --mount card/k --persist
     refuses 'not a path within' keep --pass-through ../other
     for unmount in 'denseram remove k' 'umount card/k'; do
         denseram create k --size 16M --mount card/k --persist --pass-through old/archive:new >/dev/null

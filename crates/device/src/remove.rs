@@ -14,6 +14,7 @@ use anyhow::{Context, bail, ensure};
 use denseram_block::Teardown;
 use denseram_linux::ext4::DirtyLimit;
 use denseram_linux::{cgroup, mounts, swap};
+use denseram_size::counted;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::release::{Force, Release};
@@ -184,7 +185,8 @@ fn check_no_clients(entry: &RegistryEntry, record: &Record) -> anyhow::Result<()
     }
     ensure!(
         clients == 0,
-        "{name} is in use: it has {clients} NBD connections open; disconnect them first"
+        "{name} is in use: it has {} open; disconnect every client first",
+        counted(clients, "NBD connection", "NBD connections")
     );
     Ok(())
 }

@@ -231,8 +231,9 @@ impl Loader<'_> {
                 .map(|(bytes, path)| format!("{path:?} ({})", size::format(*bytes))),
         );
         Ok(format!(
-            "its {files} files of {} do not fit; the largest are {}. Raise the size or the limit, delete some, \
+            "its contents, {} of {}, do not fit; the largest: {}. Raise the size or the limit, delete files, \
              or leave a subdirectory underneath with pass-through. Nothing was changed",
+            size::counted(files, "file", "files"),
             size::format(bytes),
             named.join(", ")
         ))

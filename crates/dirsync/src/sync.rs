@@ -12,6 +12,7 @@ use std::fs::File;
 use anyhow::Context;
 use denseram_linux::inode_table::InodeSnapshot;
 use denseram_linux::runtime_files::RuntimeFiles;
+use denseram_size::counted;
 use rustix::fs::{Mode, OFlags};
 
 use super::audit::{self, Audit};
@@ -127,8 +128,8 @@ impl Syncer<'_> {
             .filter(|row| now.has(&row.inode));
         if let Some(link) = restored.next().and_then(|mut row| row.value.links.pop()) {
             notes.add(format!(
-                "{} copies underneath, such as {:?}, were deleted or emptied, and are written again",
-                1 + restored.count(),
+                "writing {} underneath again that someone deleted or emptied, starting with {:?}",
+                counted(1 + restored.count() as u64, "copy", "copies"),
                 index.path_of(&link)
             ));
         }

@@ -1,4 +1,4 @@
-//! Parses and formats human-readable sizes.
+//! Parses and formats human-readable sizes and counts.
 
 /// Bytes in a kibibyte.
 pub const KIB: u64 = 1 << 10;
@@ -59,9 +59,20 @@ pub fn format(bytes: u64) -> String {
     format!("{} {}iB", number.trim_end_matches(".0"), UNITS[power - 1])
 }
 
+/// Formats a count with the words that agree with it: `1 file is`, `2 files are`.
+pub fn counted(count: u64, one: &str, many: &str) -> String {
+    format!("{count} {}", if count == 1 { one } else { many })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_one_is_singular() {
+        let said = [0, 1, 2].map(|count| counted(count, "file", "files"));
+        assert_eq!(said, ["0 files", "1 file", "2 files"]);
+    }
 
     #[test]
     fn every_spelling_is_binary() {

@@ -75,15 +75,20 @@ pub fn check(arguments: &Check) -> anyhow::Result<()> {
     }
     if let Some(offset) = first_unreadable_offset {
         bail!(
-            "{name}: {unreadable_pages} of {pages} pages cannot be read, the first at byte {offset}; \
-             check the RAM and the backing store. Overwriting or discarding a page repairs it"
+            "{name}: {unreadable_pages} of {} cannot be read, the first at byte {offset}; \
+             check the RAM and the backing store. Overwriting or discarding a page repairs it",
+            size::counted(pages, "page", "pages")
         );
     }
     if arguments.json {
         return Ok(());
     }
+    let pages = match pages {
+        1 => "its one page reads".into(),
+        _ => format!("all {pages} pages read"),
+    };
     print(&format!(
-        "{name}: its tables are consistent, and all {pages} pages read back\n"
+        "{name}: its tables are consistent, and {pages} back\n"
     ))
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::ensure;
 use denseram_device::{self as device, PersistStatus, Status, TIERS};
-use denseram_size::format as bytes;
+use denseram_size::{counted, format as bytes};
 use denseram_store::PAGE;
 
 use crate::cli::output::{print, print_message};
@@ -111,8 +111,8 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
         row(
             "swap",
             format!(
-                "freed slots are found by {free_slots}; {} OOM kills",
-                status.oom_kills
+                "freed slots are found by {free_slots}; {}",
+                counted(status.oom_kills, "OOM kill", "OOM kills")
             ),
         )?;
     }
@@ -171,17 +171,20 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
         row(
             "written",
             format!(
-                "{all}; today {today}{}; {} errors",
+                "{all}; today {today}{}; {}",
                 of(status.write_budget_bytes, "budgeted"),
-                status.backing_errors
+                counted(status.backing_errors, "error", "errors")
             ),
         )?;
     }
     row(
         "worker",
         format!(
-            "{} (denseram {}); keeper {}; {} restarts",
-            status.worker_pid, status.version, status.keeper_pid, status.restarts
+            "{} (denseram {}); keeper {}; {}",
+            status.worker_pid,
+            status.version,
+            status.keeper_pid,
+            counted(status.restarts, "restart", "restarts")
         ),
     )?;
     if let Some(cgroup) = status.cgroup.as_ref().filter(|&path| path != "/") {

@@ -90,7 +90,8 @@ pub fn import_file(path: &Path) -> Result<ImportedResults> {
         note(&format!("denseram: {name}, line {line}: {message}\n"));
     }
     if let more @ 1.. = imported.problems.len().saturating_sub(MAX_PROBLEMS_SHOWN) {
-        note(&format!("denseram: {name}: and {more} more problems\n"));
+        let more = size::counted(more as u64, "more problem", "more problems");
+        note(&format!("denseram: {name}: and {more}\n"));
     }
     Ok(imported)
 }

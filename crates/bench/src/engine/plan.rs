@@ -132,7 +132,7 @@ impl BenchPlan {
         }) * self.concurrency;
         ensure!(
             inodes <= room.f_favail || room.f_files == 0,
-            "not enough free inodes in {shown}: the test needs {inodes} and {} are free; lower -n",
+            "not enough free inodes in {shown}: the test needs {inodes} and finds {}; lower -n",
             room.f_favail
         );
         Ok(())

@@ -213,7 +213,7 @@ impl<'a> Tree<'a> {
         self.visit("read", watch, |directory, name, entry| {
             let bytes = rustix::fs::statat(directory, name, AtFlags::empty())?.st_size as u64;
             let written = entry.bytes;
-            ensure!(bytes == written, "it has {bytes} bytes, not {written}");
+            ensure!(bytes == written, "its length is {bytes}, not {written}");
             if bytes > 0 {
                 let mut file = open(directory, name, OFlags::RDONLY)?;
                 for (position, length) in self.pieces(entry) {
@@ -270,7 +270,7 @@ impl<'a> Tree<'a> {
         let created = self.work.count;
         ensure!(
             listed == created,
-            "{created} files were created, but {listed} are listed"
+            "the number of files listed is {listed}, not the {created} that were created"
         );
         Ok(())
     }

@@ -98,14 +98,14 @@ pub(super) fn status(device: &WorkerState, server: &dyn Server) -> Status {
         flash.budget.filter(|&budget| flash.written_today > budget).map(|budget| {
             format!("today's write budget is exceeded by {}: with RAM full, the alternative is to refuse writes", size::format(flash.written_today - budget))
         }),
-        (status.damaged_reads > 0).then(|| format!("{} reads found a damaged page; check the RAM and the backing store", status.damaged_reads)),
+        (status.damaged_reads > 0).then(|| format!("{} found a damaged page; check the RAM and the backing store", size::counted(status.damaged_reads, "read", "reads"))),
         status.limit_bytes.filter(|&limit| memory_bytes > limit && device.monitor.quota().is_some()).map(|_| {
             "the device is past its limit, to avoid losing data that its file system had already accepted; raise the limit, or delete some files".into()
         }),
         (refusals > 0).then(|| {
             let full = if store.has_flash() { "RAM was full and the backing store could take no more" } else { "RAM was full" };
-            let writes = if refusals == 1 { "write was" } else { "writes were" };
-            format!("{refusals} {writes} refused: {full}; raise the limit, or free some data")
+            let writes = size::counted(refusals, "write was", "writes were");
+            format!("{writes} refused: {full}; raise the limit, or free some data")
         }),
     ];
     status.warnings.extend(troubles.into_iter().flatten());
