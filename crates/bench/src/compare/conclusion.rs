@@ -66,8 +66,11 @@ fn speed(run: &Run, disk: &Run) -> Option<(String, Gains)> {
             .and_then(|(own, base)| factor(own, base))
         {
             Some(1.0) => clauses.push(format!("{verb} about as fast")),
+            Some(factor @ ..1.0) => {
+                clauses.push(format!("{verb} {} times slower", figure(factor.recip())));
+            }
             Some(factor) => {
-                faster += usize::from(factor > 1.0);
+                faster += 1;
                 clauses.push(format!("{verb} {} times as fast", figure(factor)));
             }
             None => {}
@@ -80,15 +83,16 @@ fn speed(run: &Run, disk: &Run) -> Option<(String, Gains)> {
     };
     let (name, base) = (&run.name, &disk.name);
     Some((
-        format!("Here {name} {} as {base}", listed(&clauses)?),
+        format!("Compared with {base}, {name} {}", listed(&clauses)?),
         gains,
     ))
 }
 
 /// The rate of `own` divided by that of `base`, or exactly 1 if the two count as equal. `None` if a rate is
-/// missing.
+/// missing or 0.
 fn factor(own: &Measurement, base: &Measurement) -> Option<f64> {
-    let factor = own.rate? / base.rate.filter(|&rate| rate > 0.0)?;
+    let is_positive = |rate: &f64| *rate > 0.0;
+    let factor = own.rate.filter(is_positive)? / base.rate.filter(is_positive)?;
     let ranges = own.range().zip(base.range());
     let overlaps = ranges.is_some_and(|(own, base)| own.0 <= base.1 && base.0 <= own.1);
     let is_near = factor.max(factor.recip()) < MIN_SIGNIFICANT_FACTOR;
@@ -226,8 +230,8 @@ mod tests {
         assert_eq!(
             concluded([800.0, 250.0, 16900.0], |_| {}),
             [
-                "Here denseram writes 8 times as fast, reads 2.50 times as fast and seeks 169 times \
-                 as fast as disk, so work that waits for that disk would gain from it.",
+                "Compared with disk, denseram writes 8 times as fast, reads 2.50 times as fast and \
+                 seeks 169 times as fast, so work that waits for that disk would gain from it.",
                 "Just written, the file of 64 MiB takes 30 MiB of RAM on denseram, against 64 MiB on tmpfs."
             ]
         );
@@ -235,6 +239,15 @@ mod tests {
         let within_the_spread = &concluded([50.0, 130.0, 100.0], |_| {})[0];
         assert!(within_the_spread.contains("reads about as fast"));
         assert!(within_the_spread.ends_with("gain no speed."));
+    }
+
+    #[test]
+    fn a_lower_rate_is_called_slower() {
+        let speed = &concluded([43.4, 0.0, 900.0], |_| {})[0];
+        assert!(
+            speed.contains("writes 2.30 times slower and seeks 9 times as fast"),
+            "{speed}"
+        );
     }
 
     #[test]
