@@ -14,6 +14,8 @@ const KEPT_POINTS: usize = 300;
 /// The history of every device in the latest sample, and the name of the device on screen.
 pub struct Dashboard {
     pub devices: BTreeMap<String, DeviceHistory>,
+    /// False until the first readings arrive. Until then, an empty `devices` does not mean that there are none.
+    pub has_readings: bool,
     chosen: Option<String>,
 }
 
@@ -49,11 +51,13 @@ impl Dashboard {
     pub fn new(chosen: Option<String>) -> Self {
         Self {
             devices: BTreeMap::new(),
+            has_readings: false,
             chosen,
         }
     }
 
     pub fn record(&mut self, time: Instant, readings: Vec<Reading>) {
+        self.has_readings = true;
         let mut known = std::mem::take(&mut self.devices);
         for (name, status) in readings {
             let mut history = known.remove(&name).unwrap_or_default();
@@ -76,7 +80,9 @@ impl Dashboard {
     pub fn select_by(&mut self, step: isize) {
         let index =
             (self.selected() as isize + step).checked_rem_euclid(self.devices.len() as isize);
-        self.chosen = index.and_then(|index| self.devices.keys().nth(index as usize).cloned());
+        if let Some(index) = index {
+            self.chosen = self.devices.keys().nth(index as usize).cloned();
+        }
     }
 }
 

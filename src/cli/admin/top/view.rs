@@ -28,6 +28,12 @@ const PAGE_BYTES: u64 = 4096;
 pub fn draw(frame: &mut Frame, watch: &Dashboard) {
     let area = frame.area();
     let say = |text: String| Paragraph::new(text).wrap(Wrap { trim: true });
+    if !watch.has_readings {
+        return frame.render_widget(
+            say("Waiting for the first reading. Press q to leave.".into()),
+            area,
+        );
+    }
     let Some((name, history)) = watch.devices.iter().nth(watch.selected()) else {
         let way_on = sudo_hint().unwrap_or("`denseram start` starts one");
         return frame.render_widget(say(format!("No device: {way_on}. Press q to leave.")), area);
@@ -314,9 +320,25 @@ mod tests {
         };
         let mut watch = Dashboard::new(None);
         watch.record(Instant::now(), vec![("swap".into(), Ok(status))]);
+        drawn(&watch, columns, rows)
+    }
+
+    fn drawn(watch: &Dashboard, columns: u16, rows: u16) -> String {
         let mut terminal = Terminal::new(TestBackend::new(columns, rows)).unwrap();
-        terminal.draw(|frame| draw(frame, &watch)).unwrap();
+        terminal.draw(|frame| draw(frame, watch)).unwrap();
         terminal.backend().to_string()
+    }
+
+    #[test]
+    fn a_key_before_the_first_reading_loses_no_device() {
+        let mut watch = Dashboard::new(Some("b".into()));
+        watch.select_by(1);
+        assert!(drawn(&watch, 80, 24).contains("Waiting"));
+        let readings = ["a", "b"].map(|name| (name.into(), Ok(Status::default())));
+        watch.record(Instant::now(), readings.into());
+        assert_eq!(watch.selected(), 1);
+        watch.record(Instant::now(), Vec::new());
+        assert!(drawn(&watch, 80, 24).contains("No device"));
     }
 
     #[test]
