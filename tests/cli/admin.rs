@@ -52,6 +52,23 @@ fn a_dry_run_says_that_a_directory_is_kept() {
 }
 
 #[test]
+fn a_dry_run_warns_of_what_a_mount_would_hide() {
+    let site = Site::new(ONE_MOUNT);
+    let warning = || site.ok("start --dry-run").err;
+    fs::create_dir(site.path("a b")).unwrap();
+    assert_eq!(warning(), "");
+    site.write("a b/segment", "shared");
+    assert!(warning().contains("would hide the files"), "{}", warning());
+
+    let _open = fs::File::open(site.path("a b/segment")).unwrap();
+    assert!(warning().contains("has a file open in"), "{}", warning());
+    site.write("denseram.toml", &format!("{ONE_MOUNT}persist = true"));
+    assert!(warning().contains("cannot be kept now"), "{}", warning());
+    site.write("denseram.toml", &ONE_MOUNT.replace("a b", "fstab"));
+    assert!(warning().contains("is not a directory"), "{}", warning());
+}
+
+#[test]
 fn status_with_no_name_shows_the_only_device_or_all() {
     let site = Site::new("");
     site.fails("status", "you have no device");

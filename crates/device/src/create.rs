@@ -178,6 +178,8 @@ impl Builder {
             if let (Some(_), Ok(real)) = (spec.file_system.persist, directory.canonicalize()) {
                 _closed = JournalClosed::for_use_of(&real);
                 denseram_dirsync::check(&real, &spec.file_system.pass_through)?;
+            } else if let Some(warning) = mount_point::warning_if_busy(directory, false) {
+                denseram_linux::warn(warning);
             }
         }
         // This must come before the queues are sized, because the creator's cgroup may allow fewer CPUs.

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, bail, ensure};
 use denseram_config::{DeviceConfig, DeviceRole, Owner, printable};
+use denseram_device::file_system::mount_point;
 use denseram_device::{self as device, Changes, Force, Spec, Status, hibernation};
 use denseram_size::{self as size, MIB};
 
@@ -38,6 +39,7 @@ pub fn run(args: &StartArgs) -> anyhow::Result<ExitCode> {
     }
     if args.dry_run {
         return Ok(for_each_reporting(plan, |(device, _)| {
+            warn_about_mount_point(device);
             print(&format!("{}: {}\n", device.name, describe(device)))
         }));
     }
@@ -61,6 +63,21 @@ pub fn run(args: &StartArgs) -> anyhow::Result<ExitCode> {
             outcome.with_context(|| name.clone())?
         ))
     }))
+}
+
+/// Warns of what starting `device` now would run into. It is no failure, because the device may be meant to
+/// start at the next boot.
+fn warn_about_mount_point(device: &DeviceConfig) {
+    let is_kept = device.file_system.persist.is_some();
+    let unmounted = device.mount().filter(|directory| {
+        let real = directory
+            .canonicalize()
+            .unwrap_or_else(|_| directory.into());
+        device::mounted_on(&real).as_ref() != Some(&device.name)
+    });
+    if let Some(warning) = unmounted.and_then(|it| mount_point::forecast(it, is_kept)) {
+        print_message(format!("warning: {}: {warning}", device.name));
+    }
 }
 
 /// A function that tries once to create a device, and returns the device's path.

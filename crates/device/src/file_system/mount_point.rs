@@ -5,8 +5,8 @@ use std::path::Path;
 use std::{fs, io};
 
 use anyhow::{Context, ensure};
-use denseram_linux::mounts;
 use denseram_linux::mounts::MountInfo;
+use denseram_linux::{holders, mounts};
 
 use crate::client;
 use crate::daemon::registry;
@@ -47,6 +47,41 @@ pub fn check(directory: &Path, is_kept: bool) -> anyhow::Result<()> {
         runtime.display()
     );
     Ok(())
+}
+
+/// A warning if another process uses something in `directory`, which a disk is about to hide.
+pub fn warning_if_busy(directory: &Path, is_kept: bool) -> Option<String> {
+    // Searching all processes is slow, and an empty directory has no file to hide.
+    let real = directory.canonicalize().ok().filter(|it| has_entries(it))?;
+    // journald is made to close its files before a directory is kept.
+    let is_journal = |path: &Path| is_kept && path.extension().is_some_and(|it| it == "journal");
+    let is_hidden = |path: &Path| path.starts_with(&real) && !is_journal(path);
+    let (holder, what) = holders::user_of(is_hidden).ok()??;
+    let outcome = match is_kept {
+        true => "so it cannot be kept now",
+        false => "and would go on using what the disk hides from all other programs",
+    };
+    Some(format!(
+        "{holder} has {what} in {}, {outcome}; stop that process first, or mount the disk at boot",
+        directory.display()
+    ))
+}
+
+/// What would go wrong, or be hidden, if a disk were mounted on `directory` now. `None` if nothing would.
+pub fn forecast(directory: &Path, is_kept: bool) -> Option<String> {
+    if let Err(error) = check(directory, is_kept) {
+        return Some(format!("{error:#}"));
+    }
+    warning_if_busy(directory, is_kept).or_else(|| {
+        let shown = directory.display();
+        (!is_kept && has_entries(directory)).then(|| {
+            format!("the disk would hide the files in {shown}; to keep them, set persist = true")
+        })
+    })
+}
+
+fn has_entries(directory: &Path) -> bool {
+    fs::read_dir(directory).is_ok_and(|mut entries| entries.next().is_some())
 }
 
 /// True if `device` is the number of a denseram device.
