@@ -298,6 +298,31 @@ fn posted_shapes_give_their_one_run() {
     }
 }
 
+fn rates<const N: usize>(run: &Value, phases: [&str; N]) -> [f64; N] {
+    phases.map(|phase| run["phases"][phase]["rate"].as_f64().unwrap())
+}
+
+#[test]
+fn numbers_with_exponents_are_read() {
+    let row = pasted("exponent-a.csv");
+    let german = row.replace(',', ";").replace('.', ",");
+    let all_cells = row
+        .replace("1.97", "1.97E+00")
+        .replace("370.5", "3.705e+02")
+        .replace(",16,", ",1.60E+01,");
+    for saved in [folded(&row, 50), row, german, all_cells] {
+        let run = read(&saved).remove(0);
+        assert_eq!([&run["name"], &run["version"]], ["shelf", "1.97"]);
+        let found = rates(&run, ["put_block", "get_block", "seeks"]);
+        assert_eq!(found, [152000.0, 127000.0, 370.5], "{saved}");
+    }
+    let own = pasted("own.csv")
+        .replace(',', ";")
+        .replace("9775", "9,775E+03");
+    assert_eq!(rates(&read(own)[0], ["put_block"]), [9775.0]);
+    report(pasted("exponent-a.csv").replace("56000", "56e00"), "text").failed(1, "56e00");
+}
+
 #[test]
 fn latencies_are_all_kept_or_their_loss_is_reported() {
     let table = pasted("latency-a.txt");

@@ -38,6 +38,15 @@ pub fn whole(text: &str) -> Option<u64> {
     text.parse().ok().filter(|_| plausible)
 }
 
+/// Parses a number that a spreadsheet has saved like `1.52E+05` or `1,52E+05`. `None` for other text. The
+/// exponent must have its sign, so that a mistyped digit is not taken for an exponent.
+pub fn scientific(text: &str) -> Option<f64> {
+    let (digits, exponent) = text.split_once(['E', 'e'])?;
+    let is_it =
+        digits.starts_with(|c: char| c.is_ascii_digit()) && exponent.starts_with(['+', '-']);
+    is_it.then(|| text.replace(',', ".").parse().ok())?
+}
+
 /// Parses a cell that may be empty. `Some(None)` for an empty cell, `None` for an unreadable one.
 pub fn optional<T>(text: &str, read: impl Fn(&str) -> Option<T>) -> Option<Option<T>> {
     match text {

@@ -129,7 +129,7 @@ fn may_continue(lines: &[InputLine], delimiter: char) -> bool {
         .iter()
         .map(|it| it.text.matches(delimiter).count())
         .sum();
-    let in_numbers = |c: char| c.is_ascii_digit() || "+.,;:/\t \"'kmMGTuslinky".contains(c);
+    let in_numbers = |c: char| c.is_ascii_digit() || "+.,;:/\t \"'kmMGTEeuslinky".contains(c);
     last.len() <= MAX_ROW_BYTES
         && (delimiters < TEXT_FIELDS || shell::without_end(last, 0).chars().all(in_numbers))
 }
@@ -186,7 +186,7 @@ impl RowFormat {
     fn recognize(fields: &[String]) -> Option<(Self, usize)> {
         let margin = fields.iter().take_while(|field| field.is_empty()).count();
         let field = |index: usize| fields.get(index).map_or("", String::as_str);
-        let format = field(margin).replace(',', ".");
+        let format = plain_decimal(field(margin));
         let format = format.trim_end_matches(char::is_alphabetic);
         let has_version = field(margin + 1).starts_with(['1', '2']) && fields.len() > margin + 3;
         if has_version && cells::size_label(field(margin + 1)).is_none() {
@@ -287,7 +287,7 @@ impl RowFormat {
     fn read_start(self, fields: &mut FieldCursor) -> Result<Run, String> {
         let count = |text: &str| cells::whole(&plain_number(text));
         fields.next();
-        let version = fields.next().replace(',', ".");
+        let version = plain_decimal(fields.next());
         let version = if version == "2" { "2.00" } else { &version };
         let mut run = cells::new_run(Some(version), text(fields.next()));
         run.settings.concurrency = fields.read("a concurrency", count)?;
@@ -379,10 +379,18 @@ pub fn text(field: &str) -> &str {
         .unwrap_or(field)
 }
 
+/// Removes a spreadsheet's number formatting from a version, which has no thousands to group.
+fn plain_decimal(field: &str) -> String {
+    cells::scientific(field).map_or_else(|| field.replace(',', "."), |number| number.to_string())
+}
+
 /// Removes a spreadsheet's number formatting. bonnie++ prints at most one decimal, so a separator before
 /// three digits groups thousands, and a separator before one or two digits is the decimal point.
 fn plain_number(field: &str) -> String {
     let field = field.trim_start_matches('\'');
+    if let Some(number) = cells::scientific(field) {
+        return number.to_string();
+    }
     let (integer, fraction) = match field.rsplit_once(['.', ',']) {
         Some((integer, fraction)) if matches!(fraction.len(), 1 | 2) => (integer, fraction),
         _ => (field, ""),

@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 
+use super::cells;
 use super::limits::MAX_RUNS;
 use super::parsed::{DamagedResult, ParsedRun};
 use super::row::{self, DELIMITERS};
@@ -170,6 +171,8 @@ impl SheetRow<'_> {
                 && cell.split_once('.').is_some_and(groups_thousands)
                 && !shows_decimals('.');
             let number = match uses_commas {
+                // A number with an exponent has no thousands to group.
+                _ if cells::scientific(cell).is_some() => cell.replace(',', ".").parse(),
                 _ if is_doubtful || uses_commas && cell.contains('.') => return None,
                 true => cell.replace(',', ".").parse(),
                 false => cell.parse(),
