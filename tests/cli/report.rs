@@ -324,6 +324,42 @@ fn numbers_with_exponents_are_read() {
 }
 
 #[test]
+fn a_table_that_was_refilled_as_a_paragraph_is_read() {
+    let runs = read(pasted("refilled-a.txt"));
+    let [run] = &runs[..] else { panic!("{runs:?}") };
+    assert_eq!(run["name"], "shelf");
+    assert_eq!(run["settings"]["large_file"]["size_bytes"], 16u64 << 30);
+    let found = rates(
+        run,
+        ["put_block", "rewrite", "get_block", "seeks", "ran_del"],
+    );
+    assert_eq!(found, [204511.0, 88120.0, 251870.0, 433.2, 21005.0]);
+
+    for name in FIXTURES {
+        let table = halves(name).0;
+        for text in [fixture(name), table.repeat(2), table] {
+            let (expected, paragraph) =
+                (read(&text), format!("I got: {}", text.replace('\n', " ")));
+            for width in (40..130).step_by(3).chain([2000]) {
+                for paste in [
+                    reflowed(&paragraph, width),
+                    reflowed(&collapsed(&paragraph), width),
+                ] {
+                    let outcome = report(&paste, "json");
+                    assert_eq!(outcome.stderr, "", "{paste}");
+                    assert_eq!(outcome.runs(), expected, "{paste}");
+                }
+            }
+        }
+    }
+    let spaced_name = halves("1.97-fast.txt").0.replace("nas", "my 2 nas");
+    assert_eq!(read(spaced_name.replace('\n', " ")), read(spaced_name));
+    // Cut off at the damaged cell, this row would pass for one without the per-character phases.
+    report(pasted("refilled-a.txt").replace("251870", "25l870"), "text")
+        .failed(1, "this table row");
+}
+
+#[test]
 fn latencies_are_all_kept_or_their_loss_is_reported() {
     let table = pasted("latency-a.txt");
     let phases = &read(&table)[0]["phases"];

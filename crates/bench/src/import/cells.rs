@@ -47,6 +47,11 @@ pub fn scientific(text: &str) -> Option<f64> {
     is_it.then(|| text.replace(',', ".").parse().ok())?
 }
 
+/// True if a table's cell may have `character`.
+pub fn in_cell(character: char) -> bool {
+    character.is_ascii_digit() || "+-.:/kmgMGTus".contains(character)
+}
+
 /// Parses a cell that may be empty. `Some(None)` for an empty cell, `None` for an unreadable one.
 pub fn optional<T>(text: &str, read: impl Fn(&str) -> Option<T>) -> Option<Option<T>> {
     match text {

@@ -25,7 +25,9 @@ use super::results::Run;
 /// Finds all results in `bytes`. Fails only if the input has too many lines; other errors become `problems`.
 pub fn read(bytes: &[u8]) -> Result<ImportedResults, String> {
     let (mut imported, rest) = json::extract(text::decode(bytes));
-    let lines = text::lines(&rest, MAX_LINES).ok_or_else(|| {
+    let lines =
+        text::lines(&rest, MAX_LINES).and_then(|lines| table::refilled::split(lines, MAX_LINES));
+    let lines = lines.ok_or_else(|| {
         format!("has more than the limit of {MAX_LINES} lines; cut out the results")
     })?;
     let (own, damaged_own) = sheet::find(&lines);

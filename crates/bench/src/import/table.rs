@@ -1,9 +1,10 @@
 //! Finds and parses bonnie++'s tables. Pasted columns may not line up, so cells are read by their order.
 
 mod heading;
+pub mod refilled;
 
 use self::heading::{Heading, TableKind};
-use super::cells;
+use super::cells::{self, in_cell};
 use super::limits::MAX_RUNS;
 use super::parsed::{DamagedResult, ParsedRun};
 use super::text::InputLine;
@@ -49,10 +50,11 @@ pub fn find(lines: &[InputLine], rows: &[ParsedRun]) -> (Vec<ParsedRun>, Vec<Dam
 fn continues(data: &Run, files: &Run) -> bool {
     // 1.03 prints its version above the small-file table only if there is no large-file table.
     let stands_alone = cells::release(files).is_some_and(|release| release < 1.9);
-    let (a, b) = (&data.name, &files.name);
+    // Refilling may have lost the spaces of a name in the heading.
+    let [a, b] = [data, files].map(|run| run.name.replace(' ', ""));
     !stands_alone
         && (files.version.is_none() || files.version == data.version)
-        && (a.starts_with(b) || b.starts_with(a))
+        && (a.starts_with(&b) || b.starts_with(&a))
 }
 
 fn add_files(data: &mut ParsedRun, files: ParsedRun) {
@@ -129,10 +131,6 @@ fn resembles_row(line: Option<&InputLine>) -> bool {
         let cells = words().rev().take_while(|word| word.chars().all(in_cell));
         cells.count() >= 7 && words().count() <= 16
     })
-}
-
-fn in_cell(character: char) -> bool {
-    character.is_ascii_digit() || "+-.:/kmgMGTus".contains(character)
 }
 
 /// The number of lines directly after the first that hold only cells, and so may continue a wrapped row.

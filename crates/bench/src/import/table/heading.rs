@@ -86,6 +86,9 @@ impl Unspaced<'_> {
 
         let between = |from: &str, to: &str| Some(after.split_once(from)?.1.split_once(to)?.0);
         let lines = &self.lines[first..=last];
+        // Only the pieces of a refilled line share a number.
+        let is_refilled =
+            (self.lines.get(last + 1)).is_some_and(|next| next.number == self.lines[last].number);
         let name = between("RandomCreate", "-Create-")
             .unwrap_or("")
             .trim_start_matches('-');
@@ -97,7 +100,7 @@ impl Unspaced<'_> {
             first,
             last,
             width: lines.iter().map(|line| line.text.len()).max()?,
-            is_wrapped: lines.len() > 3,
+            is_wrapped: lines.len() > 3 || is_refilled,
             is_aligned: lines.iter().any(|line| line.text.contains("    ")),
         })
     }
