@@ -44,7 +44,7 @@ pub fn run(args: &ImportArgs) -> anyhow::Result<ExitCode> {
             "devices": devices,
             "notes": imported.notes,
             "tools": Vec::from_iter(imported.tools.iter().map(Tool::to_string)),
-            "commands": imported.commands,
+            "commands": imported.switch_off.commands(),
         });
         print(&format!("{all:#}\n"))?;
     } else {
@@ -52,7 +52,7 @@ pub fn run(args: &ImportArgs) -> anyhow::Result<ExitCode> {
         // The instructions are comments at the end of the configuration. A user who redirects the
         // configuration to a file would miss them, so repeat them on standard error.
         if !io::stdout().is_terminal() {
-            (imported.instructions.iter()).for_each(|line| note(&format!("{line}\n")));
+            (imported.switch_off.instructions().iter()).for_each(|line| note(&format!("{line}\n")));
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -13,6 +13,7 @@ mod notes;
 mod recognise;
 mod running;
 mod shell;
+mod step;
 mod swap_files;
 mod switch_off;
 mod systemd_swap;
@@ -28,14 +29,16 @@ use std::path::Path;
 use anyhow::{Context, bail};
 
 use self::draft::Draft;
+pub use self::step::Step;
+pub use self::switch_off::SwitchOff;
 pub use self::tool::Tool;
 use crate::device::{DeviceConfig, validate_sections};
 use crate::host::Host;
 use crate::section::Section;
 use crate::text::FileLocation;
 
-/// The result of an import.
-pub struct ImportedConfig {
+/// What to write, and what to turn off, to move to denseram. Making a plan changes and prints nothing.
+pub struct ImportPlan {
     /// The text of the new configuration file.
     pub toml: String,
     /// The devices that the new configuration describes on this host.
@@ -44,19 +47,12 @@ pub struct ImportedConfig {
     pub notes: Vec<String>,
     /// The tools whose files were read.
     pub tools: Vec<Tool>,
-    /// The shell commands that turn the old tools off.
-    pub commands: Vec<String>,
-    /// The same commands with explanations, as lines to show to the user.
-    pub instructions: Vec<String>,
+    pub switch_off: SwitchOff,
 }
 
 /// Imports one tool's file, a system whose root directory is `path`, or this machine if `path` is `None`. If
 /// `tool` is `None`, the tool that a file belongs to is detected.
-pub fn import(
-    path: Option<&Path>,
-    tool: Option<Tool>,
-    host: Host,
-) -> anyhow::Result<ImportedConfig> {
+pub fn import(path: Option<&Path>, tool: Option<Tool>, host: Host) -> anyhow::Result<ImportPlan> {
     let mut draft = Draft {
         ram: host.ram,
         ..Draft::default()
@@ -73,13 +69,12 @@ pub fn import(
     let devices = validate_sections(&draft.sections, host)?;
     draft.note_differences(&devices, source);
     draft.notes.remove_repeats();
-    Ok(ImportedConfig {
+    Ok(ImportPlan {
         toml: draft.to_toml(path),
         devices,
         notes: draft.notes.lines().to_vec(),
         tools: draft.tools,
-        commands: draft.switch_off.commands(),
-        instructions: draft.switch_off.instructions(),
+        switch_off: draft.switch_off,
     })
 }
 

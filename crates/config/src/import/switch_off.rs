@@ -1,141 +1,58 @@
-//! Builds the shell commands that turn an old set-up off. They unmount nothing, and delete only swap files.
+//! Decides how to turn an old set-up off.
 
 use std::path::Path;
 
+use super::step::{Step, quoted};
 use super::tool::{Starter, Tool, UDEV_RULES};
 use crate::section::Section;
-use crate::text::printable;
 
-const GENERATORS: &str = "/etc/systemd/system-generators";
-/// A shell expression for all active zram swap devices. It is for tools whose device numbers are not fixed.
-const ALL_ZRAM_SWAP: &str = "$(grep -o '^/dev/zram[0-9]*' /proc/swaps)";
-
+/// How to turn the old tools off.
 #[derive(Default)]
 pub struct SwitchOff {
-    /// Commands that stop the old tool from starting at boot.
-    at_boot: Vec<String>,
-    /// The zram devices that need an explicit `swapoff`, because stopping a service does not turn them off.
-    swap_areas: Vec<String>,
-    /// Commands to run after swap is off.
-    afterwards: Vec<String>,
+    /// The steps that keep the old tools from starting at boot.
+    at_boot: Vec<Step>,
+    /// The steps for zram devices that stopping a service does not turn off.
+    swap_areas: Vec<Step>,
+    /// The steps for after swap is off.
+    afterwards: Vec<Step>,
     stops_its_swap: bool,
-    /// True if the old tool holds a mount point or a backing store until the next boot.
     needs_reboot: bool,
-    /// Instructions for steps that the user must do manually.
     by_hand: Vec<String>,
 }
 
-/// Quotes `text` as one shell word on one line.
-fn quoted(text: &str) -> String {
-    shlex::try_quote(&printable(text)).map_or_else(|_| "''".into(), String::from)
+fn push_once<T: PartialEq>(list: &mut Vec<T>, item: T) {
+    if !list.contains(&item) {
+        list.push(item);
+    }
 }
 
 impl SwitchOff {
-    /// Adds the commands for `tool`. `sections` are the devices that were imported from its `file`.
-    pub fn add(&mut self, tool: Tool, file: &Path, sections: &[Section], has_other_rules: bool) {
-        let sections = Vec::from_iter(sections.iter().filter(|it| it.get("enabled").is_none()));
-        let has_mount = sections.iter().any(|it| it.get("mount").is_some());
-        let backing = sections.iter().filter_map(|it| it.get("backing"));
-        self.needs_reboot |=
-            has_mount || tool != Tool::DphysSwapfile && backing.clone().next().is_some();
-        // Delete the old swap file: denseram refuses a backing store that holds other data.
-        for file in backing.filter(|it| !it.text.starts_with("/dev/")) {
-            let file = quoted(&file.text);
-            (self.afterwards).push(format!("swapoff {file} 2>/dev/null; rm -f {file}"));
-        }
-        if sections.is_empty() {
-            return;
-        }
-        let mut stops_its_swap = false;
-        match tool.starter() {
-            // Armbian's service also keeps directories on zram, so turn off only its swap.
-            _ if tool == Tool::Armbian => {
-                // Distributions for other boards ship the same script under their own names.
-                let name = file.file_name().unwrap_or_default().to_string_lossy();
-                let path = match name.ends_with("-zram-config") {
-                    true => format!("/etc/default/{name}"),
-                    false => format!("/{}", tool.files()[0]),
-                };
-                self.push(format!("echo SWAP=false >>{}", quoted(&path)));
-                let zswap =
-                    "Armbian then boots with zswap on; `denseram doctor` says how to keep it off.";
-                self.by_hand.push(zswap.into());
-            }
-            // Do not stop the service now. It writes its directories back to disk when it stops at the
-            // reboot.
-            Starter::Service(name) if has_mount => {
-                self.push(format!("systemctl disable {name}"));
-                if tool == Tool::Log2ram {
-                    self.push("systemctl disable log2ram-daily.timer".into());
-                }
-            }
-            Starter::Service(name) => {
-                self.push(format!("systemctl disable --now {name}"));
-                stops_its_swap = true;
-            }
-            Starter::Generator(name) => {
-                self.push(format!("mkdir -p {GENERATORS}"));
-                self.push(format!("ln -sf /dev/null {GENERATORS}/{name}"));
-                // Otherwise rpi-swap would write its drop-in again, and delete or resize the backing file.
-                if !self.afterwards.is_empty() {
-                    self.push(format!("ln -sf /dev/null {GENERATORS}/rpi-swap-generator"));
-                }
-            }
-            Starter::File => {
-                let rules = Path::new("/")
-                    .join(UDEV_RULES)
-                    .join(file.file_name().unwrap_or_default());
-                let rules = quoted(&rules.to_string_lossy());
-                match has_other_rules {
-                    true => self
-                        .by_hand
-                        .push(format!("Take the rules for zram out of {rules}.")),
-                    false => self.push(format!("mv {rules} {rules}.off")),
-                }
-                self.push(r"sed -i.zram -E 's,^\s*(/dev/|LABEL=)zram,#&,' /etc/fstab".into());
-            }
-        }
-        self.stops_its_swap |= stops_its_swap;
-        let swaps = sections
+    /// All steps, in the order in which to take them.
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.at_boot
             .iter()
-            .filter(|it| it.get("mount").is_none() && !stops_its_swap);
-        for swap in swaps {
-            let area = match swap.name.starts_with("zram") {
-                true => format!("/dev/{}", swap.name),
-                false => ALL_ZRAM_SWAP.into(),
-            };
-            if !self.swap_areas.contains(&area) {
-                self.swap_areas.push(area);
-            }
-        }
+            .chain(&self.swap_areas)
+            .chain(&self.afterwards)
     }
 
-    fn push(&mut self, command: String) {
-        if !self.at_boot.contains(&command) {
-            self.at_boot.push(command);
-        }
+    /// True if an old tool holds a mount point or a backing store until the next boot. The steps then come
+    /// first, and denseram starts at that boot. Otherwise denseram starts first, to take the swapped pages.
+    pub fn needs_reboot(&self) -> bool {
+        self.needs_reboot
     }
 
-    /// Adds advice for a running zram device that no known tool has set up.
-    pub fn unknown_starter(&mut self) {
-        let advice =
-            "What sets zram up at boot is not known; look for it with `grep -rl zram /etc`.";
-        if !self.by_hand.iter().any(|it| it == advice) {
-            self.by_hand.push(advice.into());
-        }
+    /// What no step can do, as sentences for the user.
+    pub fn by_hand(&self) -> &[String] {
+        &self.by_hand
     }
 
-    /// Replaces the swap areas guessed from the files with those that are actually in use.
-    pub fn set_running_swap(&mut self, areas: Vec<String>) {
-        if !self.stops_its_swap {
-            self.swap_areas = areas;
-        }
-    }
-
+    /// The steps as shell commands.
     pub fn commands(&self) -> Vec<String> {
-        let swapoff = self.swap_areas.iter().map(|area| format!("swapoff {area}"));
-        let commands = self.at_boot.iter().cloned().chain(swapoff);
-        commands.chain(self.afterwards.iter().cloned()).collect()
+        let mut commands = Vec::new();
+        for command in self.steps().flat_map(Step::commands) {
+            push_once(&mut commands, command);
+        }
+        commands
     }
 
     /// The commands with their explanations, as lines to show to the user.
@@ -157,5 +74,106 @@ impl SwitchOff {
             lines.push(reboot.into());
         }
         lines
+    }
+
+    /// Adds the steps for `tool`. `sections` are the devices that were imported from its `file`.
+    pub(super) fn add(
+        &mut self,
+        tool: Tool,
+        file: &Path,
+        sections: &[Section],
+        has_other_rules: bool,
+    ) {
+        let sections = Vec::from_iter(sections.iter().filter(|it| it.get("enabled").is_none()));
+        let has_mount = sections.iter().any(|it| it.get("mount").is_some());
+        let backing = sections.iter().filter_map(|it| it.get("backing"));
+        self.needs_reboot |=
+            has_mount || tool != Tool::DphysSwapfile && backing.clone().next().is_some();
+        let swap_files = backing.filter(|it| !it.text.starts_with("/dev/"));
+        (self.afterwards).extend(swap_files.map(|file| Step::DeleteSwapFile((&file.text).into())));
+        if sections.is_empty() {
+            return;
+        }
+        let mut stops_its_swap = false;
+        match tool.starter() {
+            // Armbian's service also keeps directories on zram, so turn off only its swap.
+            _ if tool == Tool::Armbian => {
+                // Distributions for other boards ship the same script under their own names.
+                let name = file.file_name().unwrap_or_default().to_string_lossy();
+                let file = match name.ends_with("-zram-config") {
+                    true => Path::new("/etc/default").join(&*name),
+                    false => Path::new("/").join(tool.files()[0]),
+                };
+                self.push(Step::AppendLine {
+                    file,
+                    line: "SWAP=false",
+                });
+                let zswap =
+                    "Armbian then boots with zswap on; `denseram doctor` says how to keep it off.";
+                self.by_hand.push(zswap.into());
+            }
+            Starter::Service(name) => {
+                // A service with directories is not stopped now. It writes them back to disk when it stops at
+                // the reboot.
+                stops_its_swap = !has_mount;
+                for &name in [name].iter().chain(tool.companion_units()) {
+                    self.push(Step::DisableUnit {
+                        name,
+                        stops: stops_its_swap,
+                    });
+                }
+            }
+            Starter::Generator(name) => {
+                self.push(Step::MaskGenerator(name));
+                // Otherwise rpi-swap would write its drop-in again, and delete or resize the backing file.
+                if !self.afterwards.is_empty() {
+                    self.push(Step::MaskGenerator("rpi-swap-generator"));
+                }
+            }
+            Starter::File => {
+                let rules = Path::new("/")
+                    .join(UDEV_RULES)
+                    .join(file.file_name().unwrap_or_default());
+                match has_other_rules {
+                    true => self.by_hand.push(format!(
+                        "Take the rules for zram out of {}.",
+                        quoted(&rules)
+                    )),
+                    false => self.push(Step::SetAside(rules)),
+                }
+                self.push(Step::CommentOutFstab);
+            }
+        }
+        self.stops_its_swap |= stops_its_swap;
+        let swaps = sections
+            .iter()
+            .filter(|it| it.get("mount").is_none() && !stops_its_swap);
+        for swap in swaps {
+            let step = match swap.name.starts_with("zram") {
+                true => Step::SwapOff(Path::new("/dev").join(&swap.name)),
+                false => Step::SwapOffAllZram,
+            };
+            push_once(&mut self.swap_areas, step);
+        }
+    }
+
+    /// Adds a step that keeps an old tool from starting at boot.
+    pub(super) fn push(&mut self, step: Step) {
+        push_once(&mut self.at_boot, step);
+    }
+
+    /// Adds advice for a running zram device that no known tool has set up.
+    pub(super) fn unknown_starter(&mut self) {
+        let advice =
+            "What sets zram up at boot is not known; look for it with `grep -rl zram /etc`.";
+        push_once(&mut self.by_hand, advice.into());
+    }
+
+    /// Replaces the swap areas guessed from the files with those that are actually in use.
+    pub(super) fn set_running_swap(&mut self, areas: Vec<String>) {
+        if !self.stops_its_swap {
+            self.swap_areas =
+                Vec::from_iter(areas.into_iter().map(|area| Step::SwapOff(area.into())));
+        }
     }
 }

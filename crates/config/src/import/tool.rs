@@ -74,6 +74,14 @@ impl Tool {
         }
     }
 
+    /// The other units that the tool's installer enables beside its service.
+    pub(super) fn companion_units(self) -> &'static [&'static str] {
+        match self {
+            Self::Log2ram => &["log2ram-daily.timer"],
+            _ => &[],
+        }
+    }
+
     pub(super) fn starter(self) -> Starter {
         match self {
             Self::RpiSwap => Starter::Generator("rpi-swap-generator"),
