@@ -8,6 +8,30 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use denseram_config::{printable, shortened};
+use rustix::fs::{FileType, fstat};
+
+/// Where standard output goes.
+#[derive(PartialEq)]
+pub enum Destination {
+    /// To the same terminal, pipe or file as standard error.
+    WithStderr,
+    /// To another program, such as `less` or `tee`, which may well show it.
+    Pipe,
+    File,
+}
+
+impl Destination {
+    pub fn of_stdout() -> Self {
+        let (Ok(out), Ok(errors)) = (fstat(io::stdout()), fstat(io::stderr())) else {
+            return Self::File;
+        };
+        match FileType::from_raw_mode(out.st_mode) {
+            _ if (out.st_dev, out.st_ino) == (errors.st_dev, errors.st_ino) => Self::WithStderr,
+            FileType::Fifo | FileType::Socket => Self::Pipe,
+            _ => Self::File,
+        }
+    }
+}
 
 /// Writes a result to standard output. A closed pipe, as when piping into `head`, is not an error.
 pub fn print(text: &str) -> anyhow::Result<()> {

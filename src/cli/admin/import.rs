@@ -1,6 +1,5 @@
 //! `denseram import`: prints another tool's set-up as a denseram configuration.
 
-use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -10,7 +9,7 @@ use denseram_size::{self as size, MIB};
 use serde_json::json;
 
 use super::selection::this_host;
-use crate::cli::output::{note, print, print_message};
+use crate::cli::output::{Destination, note, print, print_message};
 
 #[derive(clap::Args)]
 pub struct ImportArgs {
@@ -33,7 +32,12 @@ pub fn run(args: &ImportArgs) -> anyhow::Result<ExitCode> {
         ..this_host()
     };
     let imported = config::import::import(args.file.as_deref(), args.from, host)?;
-    imported.notes.iter().for_each(print_message);
+    // The output includes the notes and the instructions, so standard error repeats them only for a user who
+    // might not read the output.
+    let destination = Destination::of_stdout();
+    if destination != Destination::WithStderr {
+        imported.notes.iter().for_each(print_message);
+    }
     if args.json {
         let started = imported
             .devices
@@ -49,9 +53,7 @@ pub fn run(args: &ImportArgs) -> anyhow::Result<ExitCode> {
         print(&format!("{all:#}\n"))?;
     } else {
         print(&imported.toml)?;
-        // The instructions are comments at the end of the configuration. A user who redirects the
-        // configuration to a file would miss them, so repeat them on standard error.
-        if !io::stdout().is_terminal() {
+        if destination == Destination::File {
             (imported.switch_off.instructions().iter()).for_each(|line| note(&format!("{line}\n")));
         }
     }

@@ -1,13 +1,15 @@
 //! Importing a single configuration file of each tool.
 
-use std::fs;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use assert_cmd::cargo::cargo_bin_cmd;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{MIB, assert_noted, assert_sizes, column, import, import_with, tree};
+use crate::support::program::PROGRAM;
 
 const SAMPLES: [&str; 4] = [
     "zram-generator.conf",
@@ -369,4 +371,29 @@ KERNEL=="sda", ATTR{queue/scheduler}="bfq""#;
     assert_sizes(&imported, &[1024]);
     assert_eq!(column(&imported, "limit_bytes"), json!([300 * MIB]));
     assert_eq!(column(&imported, "algorithm"), json!(["lz4"]));
+}
+
+#[test]
+fn a_user_sees_the_commands_once() {
+    let root = TempDir::new().unwrap();
+    let path = root.path().join("out");
+    let run = |redirect: &dyn Fn(&mut Command, File)| {
+        let mut command = Command::new(PROGRAM);
+        redirect(
+            command.arg("import").arg(sample("zramswap")),
+            File::create(&path).unwrap(),
+        );
+        let output = command.output().unwrap();
+        let texts = [output.stdout, output.stderr, fs::read(&path).unwrap()]
+            .map(|it| String::from_utf8(it).unwrap());
+        ["systemctl disable", "there is no lzo"]
+            .map(|words| texts.each_ref().map(|it| it.matches(words).count()))
+    };
+    assert_eq!(run(&|_, _| {}), [[1, 0, 0], [1, 1, 0]]);
+    assert_eq!(
+        run(&|command, file| _ = command.stdout(file)),
+        [[0, 1, 1]; 2]
+    );
+    let both = run(&|command, file| _ = command.stderr(file.try_clone().unwrap()).stdout(file));
+    assert_eq!(both, [[0, 0, 1]; 2]);
 }
