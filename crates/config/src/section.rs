@@ -52,7 +52,7 @@ pub struct Setting {
 }
 
 /// A `[device.NAME]` table.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Section {
     pub name: String,
     pub place: FileLocation,

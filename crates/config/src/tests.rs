@@ -259,3 +259,24 @@ fn limits_are_enforced() {
     let endless = load(Path::new("/dev/zero"), HOST).unwrap_err();
     assert!(endless.to_string().contains("at most 1 MiB"));
 }
+
+#[test]
+fn imported_swap_keeps_its_size_on_a_kernel_without_the_probe() {
+    let directory = tempfile::TempDir::new().unwrap();
+    let file = directory.path().join("zramswap");
+    std::fs::write(&file, "PERCENT=25").unwrap();
+    let host = Host {
+        ram: 8 << 30,
+        has_probe: || false,
+    };
+    let plan = crate::import::import(Some(&file), None, host).unwrap();
+    assert_eq!(
+        (plan.devices[0].size, plan.devices[0].limit),
+        (2 << 30, None)
+    );
+    let stop = crate::import::Step::DisableUnit {
+        name: "zramswap",
+        stops: true,
+    };
+    assert!(plan.switch_off.steps().eq([&stop]) && !plan.switch_off.needs_reboot());
+}

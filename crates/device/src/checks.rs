@@ -4,6 +4,7 @@ use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use denseram_block::ublk::UblkGeometry;
 use denseram_block::{fuse, nbd};
 use denseram_size::{self as size, MIB};
 use denseram_store::{MAX_BACKING, MAX_SIZE, MIN_BACKING};
@@ -48,6 +49,26 @@ pub fn check_any_limit(bytes: u64) -> Result<u64, String> {
     });
     let checked = smallest.check_limit(limit);
     checked.map(|()| bytes).map_err(|error| error.to_string())
+}
+
+/// True if swap of `size` bytes needs at most half of `limit` for its fixed costs, on a machine with `ram`
+/// bytes and any number of CPUs.
+pub fn is_roomy_swap_limit(limit: u64, size: u64, ram: u64) -> bool {
+    // No cost grows beyond this many CPUs.
+    const MANY_PROCESSORS: u64 = 1024;
+    let plan = MemoryPlan::new(Inputs {
+        writes_zstd: false,
+        ram,
+        processors: MANY_PROCESSORS,
+        size,
+        limit: Some(limit),
+        is_swap: true,
+        backing_bytes: 0,
+        frontend: UblkGeometry::new(MANY_PROCESSORS, ram, true, Some(limit)).footprint(),
+        has_journal: false,
+        program_bytes: 0,
+    });
+    plan.least_limit() <= limit / 2
 }
 
 /// Checks that a backing store's size is within the supported range.

@@ -36,8 +36,8 @@ mod swap_share;
 mod sysctls;
 
 pub use checks::{
-    check_address, check_any_limit, check_backing_size, check_size, parse_duration, parse_interval,
-    parse_pass_through, parse_sector_size, parse_size,
+    check_address, check_any_limit, check_backing_size, check_size, is_roomy_swap_limit,
+    parse_duration, parse_interval, parse_pass_through, parse_sector_size, parse_size,
 };
 pub use client::{mounted_on, names, usage};
 pub use command_lock::{ensure_served, wait_until_gone};

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use denseram_config::import::Tool;
+use denseram_config::import::{OldValues, Tool};
 use denseram_config::{self as config, DeviceConfig, DeviceRole, Host};
 use denseram_size::{self as size, MIB};
 use serde_json::json;
@@ -29,7 +29,11 @@ pub struct ImportArgs {
 pub fn run(args: &ImportArgs) -> anyhow::Result<ExitCode> {
     let host = Host {
         ram: args.ram.unwrap_or_else(size::total_ram),
-        ..this_host()
+        // Only root can examine the kernel, and a file may be another machine's. Most kernels have the probe.
+        has_probe: match args.file.is_none() && rustix::process::geteuid().is_root() {
+            true => this_host().has_probe,
+            false => || true,
+        },
     };
     let imported = config::import::import(args.file.as_deref(), args.from, host)?;
     // The output includes the notes and the instructions, so standard error repeats them only for a user who
@@ -43,7 +47,7 @@ pub fn run(args: &ImportArgs) -> anyhow::Result<ExitCode> {
             .devices
             .iter()
             .filter(|device| device.skipped.is_none());
-        let devices = Vec::from_iter(started.map(to_json));
+        let devices = Vec::from_iter(started.map(|it| to_json(it, &imported.old_values[&it.name])));
         let all = json!({
             "devices": devices,
             "notes": imported.notes,
@@ -60,8 +64,8 @@ pub fn run(args: &ImportArgs) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Describes a device with the same field names as `status --json`.
-fn to_json(device: &DeviceConfig) -> serde_json::Value {
+/// Describes a device with the same field names as `status --json`, and the values that it replaces.
+fn to_json(device: &DeviceConfig, old: &OldValues) -> serde_json::Value {
     let (usage, priority) = match device.role {
         DeviceRole::Swap { priority, .. } => ("swap", Some(priority)),
         DeviceRole::Mount(_) => ("mount", None),
@@ -70,8 +74,10 @@ fn to_json(device: &DeviceConfig) -> serde_json::Value {
     json!({
         "name": device.name,
         "size_bytes": device.size,
+        "imported_size_bytes": old.size_bytes,
         "limit_bytes": device.limit,
         "algorithm": device.algorithm.to_string(),
+        "imported_algorithm": old.algorithm,
         "usage": usage,
         "priority": priority,
         "mount_point": device.mount(),

@@ -1,14 +1,16 @@
 //! Importing a single configuration file of each tool.
 
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use assert_cmd::cargo::cargo_bin_cmd;
-use serde_json::{Value, json};
+use serde_json::json;
 use tempfile::TempDir;
 
-use super::{MIB, assert_noted, assert_sizes, column, import, import_with, tree};
+use super::{
+    MIB, assert_noted, assert_old_sizes, column, import, import_named, import_text, import_with,
+    sample, toml_of, tree,
+};
 use crate::support::program::PROGRAM;
 
 const SAMPLES: [&str; 4] = [
@@ -18,36 +20,19 @@ const SAMPLES: [&str; 4] = [
     "ztab",
 ];
 
-fn sample(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("tests/fixtures/zram")
-        .join(name)
-}
-
-fn toml_of(file: &Path) -> String {
-    let output = cargo_bin_cmd!("denseram").arg("import").arg(file).unwrap();
-    String::from_utf8(output.stdout).unwrap()
-}
-
-fn import_text(text: &str) -> Result<Value, String> {
-    import_named("copy", text)
-}
-
-fn import_named(name: &str, text: &str) -> Result<Value, String> {
-    import(&tree(&[(name, text)]).path().join(name))
-}
-
 #[test]
 fn zram_generator_gives_swap_and_mounts() {
     let imported = import(&sample("zram-generator.conf")).unwrap();
     let expected = json!([
         {
-            "name": "zram0", "usage": "swap", "size_bytes": 3072 * MIB, "limit_bytes": 1024 * MIB,
-            "algorithm": "zstd:5", "priority": 50, "mount_point": null, "persist": false,
+            "name": "zram0", "usage": "swap", "size_bytes": 32768 * MIB, "limit_bytes": 1024 * MIB,
+            "imported_size_bytes": 3072 * MIB, "imported_algorithm": "zstd:5",
+            "algorithm": "auto", "priority": 50, "mount_point": null, "persist": false,
             "backing": "/dev/disk/by-partlabel/spill",
         },
         {
             "name": "zram1", "usage": "mount", "size_bytes": 1024 * MIB, "limit_bytes": null,
+            "imported_size_bytes": 1024 * MIB, "imported_algorithm": null,
             "algorithm": "auto", "priority": null, "mount_point": "/var/build", "backing": null,
             "persist": false,
         },
@@ -62,7 +47,7 @@ fn the_other_formats_give_swap() {
         (
             "zramswap",
             json!([4096 * MIB]),
-            json!([null]),
+            json!([4096 * MIB]),
             json!([90]),
             "there is no lzo-rle",
         ),
@@ -75,14 +60,15 @@ fn the_other_formats_give_swap() {
         ),
         (
             "ztab",
-            json!([750 * MIB, 1024 * MIB, 188 * MIB]),
-            json!([250 * MIB, null, 58 * MIB]),
-            json!([75, 70, null]),
+            json!([1774 * MIB, 188 * MIB]),
+            json!([1274 * MIB, 58 * MIB]),
+            json!([75, null]),
             "/var/log",
         ),
     ] {
         let imported = import(&sample(name)).unwrap();
-        let found = ["size_bytes", "limit_bytes", "priority"].map(|field| column(&imported, field));
+        let found = ["imported_size_bytes", "limit_bytes", "priority"]
+            .map(|field| column(&imported, field));
         assert_eq!(found, [sizes, limits, priorities], "{name}");
         assert_noted(&imported, &[note]);
     }
@@ -114,7 +100,7 @@ fn sizes_are_what_zram_would_have_had() {
         ),
         (
             "[zram10]\nzram-size=10\n[zram0]\nzram-size=0\n[zram2]\nzram-size=2",
-            &[2, 10],
+            &[12],
         ),
         ("#ALGO=lz4\n#PERCENT=50", &[256]),
         ("export SIZE='1024' # a GiB\r\nPERCENT=\r\n", &[1024]),
@@ -153,7 +139,7 @@ fn sizes_are_what_zram_would_have_had() {
             &[2048],
         ),
     ] {
-        assert_sizes(&import_text(text).expect(text), mebibytes);
+        assert_old_sizes(&import_text(text).expect(text), mebibytes);
     }
 }
 
@@ -251,32 +237,53 @@ fn the_result_is_a_configuration_that_start_reads() {
 #[test]
 fn each_tools_file_is_read_by_its_own_rules() {
     for (file, tool, mebibytes, algorithm, priority, backing) in [
-        ("foreign-pop/pop-zram", "pop-zram", 12288, "lz4", 1000, None),
+        (
+            "foreign-pop/pop-zram",
+            "pop-zram",
+            12288,
+            Some("lz4"),
+            1000,
+            None,
+        ),
         (
             "foreign-rpi/swap.conf",
             "rpi-swap",
             3072,
-            "auto",
+            None,
             100,
             Some("/var/swap"),
         ),
-        ("foreign-udev/99-zram.rules", "udev", 6144, "lz4", 100, None),
+        (
+            "foreign-udev/99-zram.rules",
+            "udev",
+            6144,
+            Some("lz4"),
+            100,
+            None,
+        ),
         (
             "back-a",
             "zram-generator",
             1024,
-            "auto",
+            None,
             100,
             Some("/var/swap"),
         ),
-        ("many-a", "zram-generator", 4096, "auto", 100, None),
-        ("level-a", "zram-generator", 4096, "zstd:19", 100, None),
-        ("modulo-a", "zram-generator", 8192, "auto", 100, None),
+        ("many-a", "zram-generator", 4096, None, 100, None),
+        (
+            "level-a",
+            "zram-generator",
+            4096,
+            Some("zstd:19"),
+            100,
+            None,
+        ),
+        ("modulo-a", "zram-generator", 8192, None, 100, None),
     ] {
         let imported = import(&sample(file)).unwrap();
-        assert_sizes(&imported, &[mebibytes]);
-        let found =
-            ["usage", "algorithm", "priority", "backing"].map(|key| &imported["devices"][0][key]);
+        assert_old_sizes(&imported, &[mebibytes]);
+        let found = ["usage", "imported_algorithm", "priority", "backing"]
+            .map(|key| &imported["devices"][0][key]);
         assert_eq!(
             json!(found),
             json!(["swap", algorithm, priority, backing]),
@@ -286,10 +293,10 @@ fn each_tools_file_is_read_by_its_own_rules() {
     }
     assert_noted(
         &import(&sample("level-a")).unwrap(),
-        &["level 22 becomes 19"],
+        &["the closest to 22 is 19"],
     );
     let many = import(&sample("many-a")).unwrap();
-    assert_noted(&many, &["8 equal swap devices become one"]);
+    assert_noted(&many, &["8 swap devices become one"]);
     assert!(many["commands"].to_string().contains("swapoff /dev/zram7"));
 }
 
@@ -313,7 +320,7 @@ fn log2ram_gives_kept_directories_and_never_swap() {
         import_text(&fs::read_to_string(&file).unwrap()),
     ] {
         let imported = imported.unwrap();
-        assert_sizes(&imported, &[250]);
+        assert_old_sizes(&imported, &[250]);
         let found = ["usage", "mount_point", "limit_bytes"].map(|key| &imported["devices"][0][key]);
         assert_eq!(json!(found), json!(["mount", "/var/log", 104 * MIB]));
         assert_eq!(imported["commands"][0], "systemctl disable log2ram");
@@ -321,9 +328,9 @@ fn log2ram_gives_kept_directories_and_never_swap() {
     assert!(toml_of(&file).contains("persist = true"));
     let on_tmpfs = "SIZE=40M\nLOG_DISK_SIZE=100M\nPATH_DISK='/var/log;/home/a b/log/;/srv/.x y'";
     let on_tmpfs = import_text(on_tmpfs).unwrap();
-    assert_sizes(&on_tmpfs, &[50; 3]);
+    assert_old_sizes(&on_tmpfs, &[50; 3]);
     assert_eq!(column(&on_tmpfs, "name"), json!(["log", "log2", "kept"]));
-    assert_sizes(
+    assert_old_sizes(
         &import_text("SIZE=40M\nUSE_RSYNC=false\nMAIL=true").unwrap(),
         &[50],
     );
@@ -345,8 +352,8 @@ fn one_common_key_does_not_identify_a_tool() {
     }
     // The file's name identifies the tool, unless the contents contradict the name. `--from` identifies the
     // tool too.
-    assert_sizes(&import_named("zramswap.bak", "SIZE=1024").unwrap(), &[1024]);
-    assert_sizes(
+    assert_old_sizes(&import_named("zramswap.bak", "SIZE=1024").unwrap(), &[1024]);
+    assert_old_sizes(
         &import_named("armbian-zram-config", "ENABLED=true").unwrap(),
         &[4096],
     );
@@ -356,7 +363,7 @@ fn one_common_key_does_not_identify_a_tool() {
     );
     let root = tree(&[("copy", "SIZE=1024")]);
     let named = import_with(&root.path().join("copy"), &["--from=zram-tools"]);
-    assert_sizes(&named.unwrap(), &[1024]);
+    assert_old_sizes(&named.unwrap(), &[1024]);
 }
 
 #[test]
@@ -368,9 +375,9 @@ ATTR{disksize}="1G"
 LABEL="zram_end"
 KERNEL=="sda", ATTR{queue/scheduler}="bfq""#;
     let imported = import_named("99-zram.rules", rules).unwrap();
-    assert_sizes(&imported, &[1024]);
+    assert_old_sizes(&imported, &[1024]);
     assert_eq!(column(&imported, "limit_bytes"), json!([300 * MIB]));
-    assert_eq!(column(&imported, "algorithm"), json!(["lz4"]));
+    assert_eq!(column(&imported, "imported_algorithm"), json!(["lz4"]));
 }
 
 #[test]

@@ -1,10 +1,11 @@
 //! `denseram import` on zram's files, as they are shipped and as people edit them.
 
+mod defaults;
 mod files;
 mod systems;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use assert_cmd::cargo::cargo_bin_cmd;
 use serde_json::Value;
@@ -20,6 +21,28 @@ fn tree(files: &[(&str, &str)]) -> TempDir {
         fs::write(path, content).unwrap();
     }
     root
+}
+
+fn sample(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/fixtures/zram")
+        .join(name)
+}
+
+fn toml_of(file: &Path) -> String {
+    let output = cargo_bin_cmd!("denseram")
+        .args(["import", "--ram=8G"])
+        .arg(file)
+        .unwrap();
+    String::from_utf8(output.stdout).unwrap()
+}
+
+fn import_text(text: &str) -> Result<Value, String> {
+    import_named("copy", text)
+}
+
+fn import_named(name: &str, text: &str) -> Result<Value, String> {
+    import(&tree(&[(name, text)]).path().join(name))
 }
 
 /// Imports a file for a machine with 8 GiB of RAM. Returns the JSON output, or the error message.
@@ -43,9 +66,13 @@ fn import_with(file: &Path, flags: &[&str]) -> Result<Value, String> {
 }
 
 #[track_caller]
-fn assert_sizes(imported: &Value, mebibytes: &[u64]) {
+fn assert_old_sizes(imported: &Value, mebibytes: &[u64]) {
     let expected = Value::from_iter(mebibytes.iter().map(|count| count * MIB));
-    assert_eq!(column(imported, "size_bytes"), expected, "{imported:#}");
+    assert_eq!(
+        column(imported, "imported_size_bytes"),
+        expected,
+        "{imported:#}"
+    );
 }
 
 fn column(imported: &Value, field: &str) -> Value {

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::{MIB, assert_noted, assert_sizes, column, import, tree};
+use super::{MIB, assert_noted, assert_old_sizes, column, import, tree};
 
 fn link(root: &TempDir, name: &str, target: &str) {
     let path = root.path().join(name);
@@ -45,7 +45,7 @@ fn drop_ins_apply_by_name_from_every_directory() {
         "etc/systemd/zram-generator.conf",
     ] {
         let imported = import(&at(main)).unwrap();
-        assert_eq!(column(&imported, "size_bytes"), json!([20 * MIB]));
+        assert_eq!(column(&imported, "imported_size_bytes"), json!([20 * MIB]));
         assert_eq!(column(&imported, "priority"), json!([9]));
     }
 }
@@ -53,12 +53,12 @@ fn drop_ins_apply_by_name_from_every_directory() {
 #[test]
 fn the_kernels_command_line_turns_the_generator_on_and_off() {
     let on = tree(&[("proc/cmdline", "systemd.zram=0 quiet systemd.zram")]);
-    assert_sizes(&import(on.path()).unwrap(), &[4096]);
+    assert_old_sizes(&import(on.path()).unwrap(), &[4096]);
     let off = tree(&[
         ("proc/cmdline", "systemd.zram=0"),
         ("etc/systemd/zram-generator.conf", "[zram0]"),
     ]);
-    assert_sizes(&import(off.path()).unwrap(), &[]);
+    assert_old_sizes(&import(off.path()).unwrap(), &[]);
 }
 
 const RUNNING_SWAP: [(&str, &str); 4] = [
@@ -79,8 +79,9 @@ fn a_running_device_that_no_file_describes_is_imported_as_it_runs() {
     let root = tree(&[&RUNNING_SWAP[..], &[("sys/block/zram0/disksize", "0\n")]].concat());
     let imported = import(root.path()).unwrap();
     let expected = json!([{
-        "name": "zram3", "usage": "swap", "size_bytes": 700 * MIB, "limit_bytes": 200 * MIB,
-        "algorithm": "zstd:3", "priority": 42, "mount_point": null, "backing": null,
+        "name": "zram3", "usage": "swap", "size_bytes": 32768 * MIB, "limit_bytes": 200 * MIB,
+        "imported_size_bytes": 700 * MIB, "imported_algorithm": "zstd",
+        "algorithm": "auto", "priority": 42, "mount_point": null, "backing": null,
         "persist": false,
     }]);
     assert_eq!(imported["devices"], expected);
@@ -102,7 +103,7 @@ fn of_a_systems_tools_only_those_that_start_are_imported() {
         link(&root, &name, "/usr/lib/systemd/system/some.service");
     }
     let imported = import(root.path()).unwrap();
-    assert_sizes(&imported, &[2048, 50]);
+    assert_old_sizes(&imported, &[2048, 50]);
     assert_eq!(imported["commands"][0], "systemctl disable --now zramswap");
     let notes = ["pop-zram is not enabled", "zram-generator is not installed"];
     assert_noted(&imported, &notes);
@@ -122,7 +123,7 @@ fn rpi_swap_and_the_generator_that_it_drives_are_one_device() {
         ),
     ]);
     let imported = import(root.path()).unwrap();
-    assert_sizes(&imported, &[900]);
+    assert_old_sizes(&imported, &[900]);
     let commands = imported["commands"].to_string();
     assert!(
         commands.contains("rpi-swap-generator") && commands.contains("rm -f '/var/my swap;x'"),
@@ -144,7 +145,7 @@ fn a_udev_rule_is_read_with_its_line_of_fstab() {
         ),
     ]);
     let imported = import(root.path()).unwrap();
-    assert_sizes(&imported, &[1024, 2048]);
+    assert_old_sizes(&imported, &[1024, 2048]);
     assert_eq!(column(&imported, "priority"), json!([7, null]));
     assert_eq!(column(&imported, "mount_point"), json!([null, "/srv/a b"]));
 }

@@ -121,10 +121,7 @@ pub fn read_pop(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
     swap.set("priority", 1000, &file);
     match variables.take("ALGO")? {
         Some(Setting { text, place }) => set_algorithm(&mut swap, &text, &place, notes),
-        None => notes.add(
-            &file,
-            "ALGO is not set, so auto takes the place of pop-zram's zstd",
-        ),
+        None => swap.set("algorithm", "zstd", &file),
     }
     match variables.take("SWAPPINESS")? {
         Some(Setting { text, place }) => note_sysctl("swappiness", &text, &place, notes),

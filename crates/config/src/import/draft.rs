@@ -1,14 +1,13 @@
 //! Holds the configuration that the importers build up, and writes it out as TOML.
 
+use std::collections::BTreeMap;
 use std::path::Path;
-
-use denseram_device::amount;
 
 use super::notes::ImportNotes;
 use super::switch_off::SwitchOff;
 use super::tool::Tool;
 use crate::device::DeviceConfig;
-use crate::section::{MAX_DEVICES, Section, keys};
+use crate::section::{MAX_DEVICES, Section};
 use crate::text::{self, FileLocation};
 use crate::toml_file;
 
@@ -23,6 +22,37 @@ pub struct Draft {
     pub leaves_mounts: bool,
     /// The RAM of the machine that the configuration is for, in bytes.
     pub ram: u64,
+    /// The names of the devices that replace swap on a disk.
+    pub swap_files: Vec<String>,
+    /// What the old tools had set, by device name.
+    pub old_values: BTreeMap<String, OldValues>,
+}
+
+/// The old tool's settings for a device, in denseram's terms.
+#[derive(Debug, Default)]
+pub struct OldValues {
+    /// The size in bytes. `None` if the device replaces no old one.
+    pub size_bytes: Option<u64>,
+    /// The size as a configuration would write it. `None` unless the default size has replaced it.
+    pub size: Option<String>,
+    /// The algorithm that is closest to the old one. `None` if none was named, or none is close.
+    pub algorithm: Option<String>,
+}
+
+impl OldValues {
+    /// Lines of TOML that bring the old values back once they are uncommented.
+    fn comments(&self) -> String {
+        let lines = [("size", &self.size), ("algorithm", &self.algorithm)].map(|(key, value)| {
+            Some(format!(
+                "# {key} = {}\n",
+                toml::Value::from(value.as_deref()?)
+            ))
+        });
+        match String::from_iter(lines.into_iter().flatten()) {
+            lines if lines.is_empty() => lines,
+            lines => format!("# The defaults hold more than the old set-up, which had:\n{lines}"),
+        }
+    }
 }
 
 impl Draft {
@@ -42,40 +72,12 @@ impl Draft {
         Ok(())
     }
 
-    /// Merges identical swap devices into one of their total size. Old kernels needed a zram device for each
-    /// CPU, but one denseram device uses all CPUs, and each extra device costs RAM.
-    pub fn merge_equal_swaps(&mut self) {
-        fn value<'a>(section: &'a Section, key: &str) -> Option<&'a str> {
-            section.get(key).map(|setting| setting.text.as_str())
-        }
-        let mut merged: Vec<(Section, usize)> = Vec::new();
-        for section in std::mem::take(&mut self.sections) {
-            let is_plain_swap = value(&section, "mount")
-                .or(value(&section, "backing"))
-                .is_none();
-            let is_equal =
-                |other: &Section| keys().all(|key| value(other, key) == value(&section, key));
-            match merged
-                .iter_mut()
-                .find(|it| is_plain_swap && is_equal(&it.0))
-            {
-                Some((_, count)) => *count += 1,
-                None => merged.push((section, 1)),
-            }
-        }
-        for (mut section, count) in merged {
-            for key in ["size", "limit"].into_iter().filter(|_| count > 1) {
-                if let Some(each) = section.get(key).cloned() {
-                    section.set(key, amount::times(&each.text, count as u64), &each.place);
-                }
-            }
-            if count > 1 {
-                let note =
-                    "equal swap devices become one of their sum, which serves every processor";
-                self.notes.add(&section.place, format!("{count} {note}"));
-            }
-            self.sections.push(section);
-        }
+    /// Adds a swap device that replaces swap on a disk, and not zram.
+    pub fn add_swap_file(&mut self, section: Section) -> anyhow::Result<()> {
+        self.add(section)?;
+        self.swap_files
+            .extend(self.sections.last().map(|it| it.name.clone()));
+        Ok(())
     }
 
     /// Adds notes about settings that were imported but behave differently in denseram.
@@ -103,21 +105,6 @@ impl Draft {
                 self.notes.add(&backing.place, note);
             }
         }
-        let is_swap = |it: &&DeviceConfig| it.skipped.is_none() && it.is_swap();
-        let sizes = Vec::from_iter(devices.iter().filter(is_swap).map(|it| it.size));
-        if let count @ 2.. = sizes.len() {
-            let sum = amount::write(
-                sizes
-                    .iter()
-                    .sum::<u64>()
-                    .next_multiple_of(denseram_size::MIB),
-            );
-            let note = format!(
-                "each of these {count} swap devices has fixed costs, and one serves every \
-                 processor; better keep one, with size = \"{sum}\""
-            );
-            self.notes.add(&FileLocation::whole(path), note);
-        }
         if devices.is_empty() {
             let note = "no device carries over; for the default swap, add the line [device.swap]";
             self.notes.add(&FileLocation::whole(path), note);
@@ -134,7 +121,10 @@ impl Draft {
             format!("# Imported from {source}{tools}. The keys are in denseram.toml(5).\n");
         toml.extend(self.notes.lines().iter().map(|note| format!("# {note}\n")));
         toml += &format!("version = {}\n", toml_file::VERSION);
-        toml.extend(self.sections.iter().map(|section| format!("\n{section}")));
+        for section in &self.sections {
+            toml += &format!("\n{section}");
+            toml.extend(self.old_values.get(&section.name).map(OldValues::comments));
+        }
         for (index, line) in self.switch_off.instructions().iter().enumerate() {
             toml += &format!("{}# {line}\n", if index == 0 { "\n" } else { "" });
         }

@@ -3,6 +3,7 @@
 //! A new tool needs a module that converts its files, and an entry in `tool`, `tool_file` and `recognise`.
 
 mod defaults;
+mod densify;
 mod draft;
 mod generator;
 mod ini;
@@ -23,12 +24,14 @@ mod udev;
 mod values;
 mod ztab;
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, bail};
 
 use self::draft::Draft;
+pub use self::draft::OldValues;
 pub use self::step::Step;
 pub use self::switch_off::SwitchOff;
 pub use self::tool::Tool;
@@ -43,6 +46,8 @@ pub struct ImportPlan {
     pub toml: String,
     /// The devices that the new configuration describes on this host.
     pub devices: Vec<DeviceConfig>,
+    /// What the old tools had set, by the name of each device.
+    pub old_values: BTreeMap<String, OldValues>,
     /// One line for each setting that was changed or has no equivalent.
     pub notes: Vec<String>,
     /// The tools whose files were read.
@@ -65,13 +70,15 @@ pub fn import(path: Option<&Path>, tool: Option<Tool>, host: Host) -> anyhow::Re
         }
         Some(main) => tool_file::detect_and_read(&mut draft, source, &main, tool)?,
     }
-    draft.merge_equal_swaps();
+    let as_they_were = validate_sections(&draft.sections, host)?;
+    draft.note_differences(&as_they_were, source);
+    densify::apply(&mut draft, &as_they_were, host);
     let devices = validate_sections(&draft.sections, host)?;
-    draft.note_differences(&devices, source);
     draft.notes.remove_repeats();
     Ok(ImportPlan {
         toml: draft.to_toml(path),
         devices,
+        old_values: draft.old_values,
         notes: draft.notes.lines().to_vec(),
         tools: draft.tools,
         switch_off: draft.switch_off,

@@ -99,7 +99,8 @@ pub fn read_rpi_swap(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyh
     let whole = FileLocation::whole(path);
     let place = mechanism.as_ref().map_or(&whole, |it| &it.place);
     let mut swap = Section::new("swap", whole.clone());
-    let (size, has_file) = match mechanism.as_ref().map_or("", |it| &it.text) {
+    let mechanism = mechanism.as_ref().map_or("", |it| &it.text);
+    let (size, has_file) = match mechanism {
         "" | "auto" | "zram+file" => (&zram, true),
         "zram" => (&zram, false),
         "swapfile" => (&file, true),
@@ -124,7 +125,10 @@ pub fn read_rpi_swap(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyh
         };
         draft.notes.add(&place, format!("{key} {reason}"));
     }
-    draft.add(swap)
+    match mechanism == "swapfile" {
+        true => draft.add_swap_file(swap),
+        false => draft.add(swap),
+    }
 }
 
 pub fn read_dphys_swapfile(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
@@ -148,5 +152,5 @@ pub fn read_dphys_swapfile(draft: &mut Draft, text: &Text) -> anyhow::Result<()>
         );
     }
     variables.note_the_rest(&mut draft.notes, |_| None);
-    draft.add(swap)
+    draft.add_swap_file(swap)
 }

@@ -38,14 +38,10 @@ pub fn set_algorithm(
 ) {
     let note = match name.to_ascii_lowercase().as_str() {
         "" => return,
-        same @ ("lz4" | "zstd") => {
-            section.set("algorithm", same, place);
-            format!("{same} is kept; without an algorithm line, auto holds more")
-        }
+        same @ ("lz4" | "zstd") => return section.set("algorithm", same, place),
         "lzo" | "lzo-rle" | "lz4hc" => {
             section.set("algorithm", "lz4", place);
-            let note = "lz4 is the closest, and without an algorithm line, auto holds more";
-            format!("there is no {name}; {note}")
+            format!("there is no {name}; auto takes its place, and lz4 is the closest")
         }
         _ => format!("there is no algorithm {name:?}; auto takes its place"),
     };
@@ -70,7 +66,10 @@ pub fn set_parameters<'a>(
                 section.set("algorithm", format!("zstd:{nearest}"), place);
                 if nearest != level {
                     let note = format!("zstd's levels are 1 to {MAX_LEVEL} here");
-                    notes.add(place, format!("level {level} becomes {nearest}: {note}"));
+                    notes.add(
+                        place,
+                        format!("{note}, so the closest to {level} is {nearest}"),
+                    );
                 }
             }
             _ => notes.add(
