@@ -60,10 +60,10 @@ fn the_other_formats_give_swap() {
         ),
         (
             "ztab",
-            json!([1774 * MIB, 188 * MIB]),
-            json!([1274 * MIB, 58 * MIB]),
+            json!([750 * MIB, 188 * MIB]),
+            json!([250 * MIB, 58 * MIB]),
             json!([75, null]),
-            "/var/log",
+            "ztab:3: this row is left out",
         ),
     ] {
         let imported = import(&sample(name)).unwrap();
@@ -102,7 +102,7 @@ fn sizes_are_what_zram_would_have_had() {
             "[zram10]\nzram-size=10\n[zram0]\nzram-size=0\n[zram2]\nzram-size=2",
             &[12],
         ),
-        ("#ALGO=lz4\n#PERCENT=50", &[256]),
+        ("#ALGO=lz4\n#PERCENT=50", &[512]),
         ("export SIZE='1024' # a GiB\r\nPERCENT=\r\n", &[1024]),
         ("ALGO=lz4 GIB=1024; SIZE=$((2 * ${GIB}))", &[2048]),
         ("ALGO=lz4\nSIZE=3*1024", &[3072]),
@@ -310,6 +310,33 @@ fn mounts_get_only_the_notes_that_are_true() {
     assert!(toml_of(&sample("opts-a")).contains("mount-options = \"rw,nosuid,nodev,noatime\""));
     let lost = import_text("[zram0]\nmount-point = /a\noptions = nodiscard").unwrap();
     assert_noted(&lost, &["would give no RAM back"]);
+}
+
+#[test]
+fn mounts_allow_dev_and_suid_if_they_did_before() {
+    for (text, options) in [
+        ("[zram0]\nmount-point = /a", "defaults"),
+        (
+            "[zram0]\nmount-point = /a\noptions = discard,nosuid",
+            "defaults,nosuid",
+        ),
+        ("dir lz4 50M 150M /a", "defaults"),
+        ("PATH_DISK=/a", "noexec"),
+    ] {
+        let toml = toml_of(&tree(&[("copy", text)]).path().join("copy"));
+        assert!(
+            toml.contains(&format!("mount-options = \"{options}\"\n")),
+            "{toml}"
+        );
+    }
+}
+
+#[test]
+fn another_zram_device_is_no_backing_store() {
+    let text = "[zram0]\nwriteback-device = /dev/zram1\n[zram1]\nfs-type = ext2";
+    let imported = import_text(text).unwrap();
+    assert_eq!(column(&imported, "backing"), json!([null]));
+    assert_noted(&imported, &["/dev/zram1 is left out as a backing store"]);
 }
 
 #[test]

@@ -149,3 +149,61 @@ fn a_udev_rule_is_read_with_its_line_of_fstab() {
     assert_eq!(column(&imported, "priority"), json!([7, null]));
     assert_eq!(column(&imported, "mount_point"), json!([null, "/srv/a b"]));
 }
+
+#[test]
+fn rpi_swap_obeys_the_users_settings_for_zram0() {
+    let drop_in = |name| format!("etc/systemd/zram-generator.conf.d/{name}.conf");
+    let (early, late) = (drop_in("10-mine"), drop_in("90-mine"));
+    let mine = "[zram0]\nzram-size = 3000\ncompression-algorithm = zstd\n\
+                zram-resident-limit = 700\nswap-priority = 7";
+    // rpi-swap's own drop-in overrides the size in the files before it.
+    for (file, size) in [
+        ("etc/systemd/zram-generator.conf", 2048),
+        (&early, 2048),
+        (&late, 3000),
+    ] {
+        let root = tree(&[
+            ("etc/rpi/swap.conf", "[Main]\nMechanism=auto"),
+            (
+                "usr/lib/systemd/zram-generator.conf.d/20-rpi-swap-zram0-ctrl.conf",
+                "[zram0]\nhost-memory-limit=0\nfs-type=none",
+            ),
+            (file, mine),
+        ]);
+        for path in ["", "etc/rpi/swap.conf"] {
+            let imported = import(&root.path().join(path)).unwrap();
+            assert_old_sizes(&imported, &[size]);
+            let found = ["imported_algorithm", "limit_bytes", "priority", "backing"]
+                .map(|key| &imported["devices"][0][key]);
+            assert_eq!(
+                json!(found),
+                json!(["zstd", 700 * MIB, 7, "/var/swap"]),
+                "{file}"
+            );
+        }
+    }
+}
+
+#[test]
+fn pop_zram_reads_only_the_file_in_etc() {
+    let shipped = ("etc/default/pop-zram", "PORTION=50");
+    for (files, size) in [
+        (&[shipped][..], 8192),
+        (&[shipped, ("etc/pop-zram", "PORTION=25")], 2048),
+    ] {
+        let imported = import(tree(files).path()).unwrap();
+        assert_old_sizes(&imported, &[size]);
+        assert_noted(
+            &imported,
+            &["etc/default/pop-zram: this file has no effect"],
+        );
+    }
+}
+
+#[test]
+fn zram_tools_default_size_is_that_of_the_installed_release() {
+    let file = ("etc/default/zramswap", "#ALGO=lz4\n#PERCENT=50");
+    assert_old_sizes(&import(tree(&[file]).path()).unwrap(), &[512]);
+    let root = tree(&[file, ("usr/sbin/zramswap", "echo \"${SIZE:=256}\"")]);
+    assert_old_sizes(&import(root.path()).unwrap(), &[256]);
+}

@@ -1,4 +1,6 @@
-//! Imports three files in `/etc/default`: `zramswap` (zram-tools), `armbian-zram-config` and `pop-zram`.
+//! Imports three files of shell variables: `zramswap` (zram-tools), `armbian-zram-config` and `pop-zram`.
+
+use std::path::Path;
 
 use denseram_device::amount;
 use denseram_size::{GIB, MIB};
@@ -6,6 +8,7 @@ use denseram_size::{GIB, MIB};
 use super::draft::Draft;
 use super::notes::ImportNotes;
 use super::shell::ShellVariables;
+use super::tool::Tool;
 use super::values::{
     self, mebibytes, note_sysctl, set_algorithm, set_backing, set_priority, share,
 };
@@ -30,15 +33,27 @@ pub fn read_zramswap(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
         break;
     }
     if swap.get("size").is_none() {
-        swap.set("size", "256M", &file);
+        let (size, whose) = match installed_default_size(&text.path) {
+            Some(size) => (size, "the installed zram-tools"),
+            None => (512, "zram-tools 0.3.7 (256 MiB in 0.3.3)"),
+        };
+        swap.set("size", amount::write(u64::from(size) * MIB), &file);
         notes.add(
             &file,
-            "no size is set, so it is zram-tools' 256 MiB; without a size line, ours is larger",
+            format!("no size is set, so it was {size} MiB, the default of {whose}"),
         );
     }
     swap_settings(&mut swap, &mut variables, ["ALGO", "PRIORITY"], notes)?;
     variables.note_the_rest(notes, why_unused);
     draft.add(swap)
+}
+
+/// The default size in the zram-tools script of the system that holds `file`, in MiB. It differs between
+/// releases. `None` if the script is not found.
+fn installed_default_size(file: &Path) -> Option<u32> {
+    let script = Text::read(&Tool::ZramTools.root_of(file)?.join("usr/sbin/zramswap")).ok()?;
+    let (_, rest) = script.content.split_once("${SIZE:=")?;
+    rest.split_once('}')?.0.parse().ok()
 }
 
 pub fn read_armbian(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
@@ -97,10 +112,21 @@ pub fn read_armbian(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
     draft.add(swap)
 }
 
-pub fn read_pop(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
-    let notes = &mut draft.notes;
-    let mut variables = ShellVariables::read(text, notes)?;
-    let file = FileLocation::whole(&text.path);
+/// Imports pop-zram. `text` is the file at `path`, or `None` if that is missing and the script's defaults apply.
+pub fn read_pop(draft: &mut Draft, path: &Path, text: Option<Text>) -> anyhow::Result<()> {
+    let (notes, mut variables) = (&mut draft.notes, ShellVariables::default());
+    if let Some(text) = &text {
+        variables.read_more(text, notes)?;
+    }
+    let shipped = Tool::PopZram
+        .root_of(path)
+        .map(|root| root.join(Tool::PopZram.files()[1]));
+    if let Some(shipped) = shipped.filter(|it| it.exists()) {
+        let note = "this file has no effect: pop-zram reads only /etc/pop-zram, and uses its own \
+                    defaults without that";
+        notes.add(&FileLocation::whole(&shipped), note);
+    }
+    let file = FileLocation::whole(path);
     let mut swap = Section::new("swap", file.clone());
     let mut percent = 100.0;
     if let Some(portion) = variables.take("PORTION")? {

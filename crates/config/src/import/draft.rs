@@ -1,7 +1,7 @@
 //! Holds the configuration that the importers build up, and writes it out as TOML.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::notes::ImportNotes;
 use super::switch_off::SwitchOff;
@@ -20,6 +20,8 @@ pub struct Draft {
     pub switch_off: SwitchOff,
     /// True if the old tool stays enabled to keep its directories on zram. Those mounts are not imported.
     pub leaves_mounts: bool,
+    /// True if zram-generator's `zram0` has been imported as rpi-swap's device.
+    pub has_rpi_zram: bool,
     /// The RAM of the machine that the configuration is for, in bytes.
     pub ram: u64,
     /// The names of the devices that replace swap on a disk.
@@ -69,6 +71,23 @@ impl Draft {
             section.name = format!("{wanted}{number}");
         }
         self.sections.push(section);
+        Ok(())
+    }
+
+    /// Adds a device with a mount, unless that directory already has one. The tools skip such a repeat too.
+    pub fn add_directory(&mut self, section: Section) -> anyhow::Result<()> {
+        let directory = |it: &Section| it.get("mount").map(|it| PathBuf::from(&it.text));
+        if self
+            .sections
+            .iter()
+            .all(|it| directory(it) != directory(&section))
+        {
+            return self.add(section);
+        }
+        self.notes.add(
+            &section.place,
+            "a directory is named twice; only the first counts",
+        );
         Ok(())
     }
 

@@ -53,7 +53,7 @@ fn has_swap(draft: &Draft) -> bool {
     draft.sections.iter().any(is_swap)
 }
 
-/// The main files to import for `tool`. For a tool with drop-ins, the returned file may not exist.
+/// The main files to import for `tool`. For a tool that works without its file, that file may not exist.
 fn files_of(tool: Tool, root: &Path, draft: &mut Draft) -> anyhow::Result<Vec<PathBuf>> {
     let mut mains = tool.files().iter().map(|file| root.join(file));
     if tool == Tool::Udev {
@@ -72,7 +72,8 @@ fn files_of(tool: Tool, root: &Path, draft: &mut Draft) -> anyhow::Result<Vec<Pa
         return Ok(files);
     }
     let Some(layers) = tool.layers() else {
-        return Ok(Vec::from_iter(mains.find(|file| text::is_present(file))));
+        let is_installed = mains.clone().any(|file| text::is_present(&file));
+        return Ok(Vec::from_iter(mains.next().filter(|_| is_installed)));
     };
     let main = mains.next().unwrap_or_default();
     let is_used =

@@ -141,9 +141,7 @@ impl RunningZram {
                         .add(&place, format!("{kind} becomes ext4, as every mount is"));
                 }
                 let is_general = |it: &&str| ["nodev", "nosuid", "noexec"].contains(it);
-                let general = ["defaults"]
-                    .into_iter()
-                    .chain(options.split(',').filter(is_general));
+                let general = options.split(',').filter(is_general);
                 let (text, place) = (Vec::from_iter(general).join(","), place.clone());
                 set_options(&mut section, &Setting { text, place }, &mut draft.notes);
             }

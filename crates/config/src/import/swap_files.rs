@@ -7,6 +7,7 @@ use denseram_device::amount;
 use denseram_size::MIB;
 
 use super::draft::Draft;
+use super::generator;
 use super::ini::{self, IniLine};
 use super::layers::RPI_SWAP;
 use super::notes::ImportNotes;
@@ -125,10 +126,15 @@ pub fn read_rpi_swap(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyh
         };
         draft.notes.add(&place, format!("{key} {reason}"));
     }
-    match mechanism == "swapfile" {
-        true => draft.add_swap_file(swap),
-        false => draft.add(swap),
+    if matches!(mechanism, "swapfile" | "none") {
+        return draft.add_swap_file(swap);
     }
+    draft.has_rpi_zram = true;
+    let swap = match RPI_SWAP.root_of(path) {
+        Some(root) => generator::apply_to_rpi_swap(draft, &root, swap)?,
+        None => Some(swap),
+    };
+    swap.map_or(Ok(()), |swap| draft.add(swap))
 }
 
 pub fn read_dphys_swapfile(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {

@@ -1,6 +1,7 @@
 //! Lists the tools that can be imported, with the paths of their files and how they start at boot.
 
 use std::fmt;
+use std::path::{self, Path, PathBuf};
 
 use super::layers::{self, Layers};
 
@@ -33,8 +34,8 @@ pub enum Starter {
 }
 
 impl Tool {
-    /// The possible paths of the main file, relative to the root. Empty for udev, whose rules have no fixed
-    /// name.
+    /// The files that show that the tool is installed, relative to the root. The tool reads only the first.
+    /// Empty for udev, whose rules have no fixed name.
     pub(super) fn files(self) -> &'static [&'static str] {
         match self {
             Self::RpiSwap => &["etc/rpi/swap.conf"],
@@ -42,12 +43,21 @@ impl Tool {
             Self::ZramTools => &["etc/default/zramswap"],
             Self::Armbian => &["etc/default/armbian-zram-config"],
             Self::ZramConfig => &["etc/ztab"],
-            Self::PopZram => &["etc/default/pop-zram", "etc/pop-zram"],
+            Self::PopZram => &["etc/pop-zram", "etc/default/pop-zram"],
             Self::SystemdSwap => &["etc/systemd/swap.conf"],
             Self::Udev => &[],
             Self::Log2ram => &["etc/log2ram.conf"],
             Self::DphysSwapfile => &["etc/dphys-swapfile"],
         }
+    }
+
+    /// The root directory of the system that holds `file`. `None` unless `file` is one of [`Self::files`].
+    pub(super) fn root_of(self, file: &Path) -> Option<PathBuf> {
+        let full = path::absolute(file).ok()?;
+        let tail = self.files().iter().find(|tail| full.ends_with(tail))?;
+        full.ancestors()
+            .nth(tail.split('/').count())
+            .map(PathBuf::from)
     }
 
     /// A part of the file name that identifies this tool. `None` if the file name is not distinctive.

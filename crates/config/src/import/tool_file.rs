@@ -39,18 +39,18 @@ pub fn detect_and_read(
     read(draft, tool, main, Some(text))
 }
 
-/// Runs the importer for `tool`. `text` is the file at `path`; it may be `None` only for a tool that has
-/// drop-ins.
+/// Runs the importer for `tool`. `text` is the file at `path`; it may be `None` only for a tool that works
+/// without that file.
 pub fn read(draft: &mut Draft, tool: Tool, path: &Path, text: Option<Text>) -> anyhow::Result<()> {
     let (before, mut has_other_rules) = (draft.sections.len(), false);
     match (tool, text) {
         (Tool::ZramGenerator, text) => generator::read(draft, path, text)?,
         (Tool::RpiSwap, text) => swap_files::read_rpi_swap(draft, path, text)?,
         (Tool::SystemdSwap, text) => systemd_swap::read(draft, path, text)?,
+        (Tool::PopZram, text) => defaults::read_pop(draft, path, text)?,
         (_, None) => bail!("{path:?} does not exist"),
         (Tool::ZramTools, Some(text)) => defaults::read_zramswap(draft, &text)?,
         (Tool::Armbian, Some(text)) => defaults::read_armbian(draft, &text)?,
-        (Tool::PopZram, Some(text)) => defaults::read_pop(draft, &text)?,
         (Tool::ZramConfig, Some(text)) => ztab::read(draft, &text)?,
         (Tool::Udev, Some(text)) => has_other_rules = udev::read(draft, &text)?,
         (Tool::Log2ram, Some(text)) => log2ram::read(draft, &text)?,

@@ -103,6 +103,9 @@ pub fn set_backing(
     } else if text.starts_with("/dev/loop") || text.starts_with(LOOP_LINKS) {
         let note = "is a loop device, which is left out; give its file as backing = \"PATH\"";
         notes.add(place, format!("{text} {note}"));
+    } else if text.starts_with("/dev/zram") || text.starts_with("/dev/disk/by-label/zram") {
+        let note = "is left out as a backing store: it is zram too, and ends with the old tool";
+        notes.add(place, format!("{text} {note}"));
     } else {
         section.set("backing", text, place);
     }
@@ -119,6 +122,17 @@ fn unescaped_path(name: &str) -> Option<String> {
         path.extend(rest.bytes());
     }
     String::from_utf8(path).ok()
+}
+
+/// Makes a mounted disk allow device files and setuid programs, as mount(8) does and denseram by itself does
+/// not. A `nodev` or `nosuid` among its options still applies.
+pub fn allow_dev_and_suid(section: &mut Section) {
+    let own = section.get("mount-options").map_or("", |it| &it.text);
+    let has = |wanted| own.split(',').any(|option| option == wanted);
+    if !(has("defaults") || has("nodev") && has("nosuid")) {
+        let (options, place) = (format!("defaults,{own}"), section.place.clone());
+        section.set("mount-options", options.trim_end_matches(','), &place);
+    }
 }
 
 /// Applies the options of an fstab line.
@@ -142,6 +156,9 @@ pub fn set_options(section: &mut Section, options: &Setting, notes: &mut ImportN
     }
     if !kept.is_empty() {
         section.set("mount-options", kept.join(","), place);
+    }
+    if mounted {
+        allow_dev_and_suid(section);
     }
     match group {
         Some(group) => section.set("owner", format!("{user}:{group}"), place),

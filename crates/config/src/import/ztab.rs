@@ -6,8 +6,8 @@ use denseram_size as size;
 
 use super::draft::Draft;
 use super::values::{
-    kept_directory, kernel_size, note_sysctl, set_algorithm, set_disk_limit, set_limit,
-    set_priority, with_ext4_overhead,
+    allow_dev_and_suid, kept_directory, kernel_size, note_sysctl, set_algorithm, set_disk_limit,
+    set_limit, set_priority, with_ext4_overhead,
 };
 use crate::section::Section;
 use crate::text::Text;
@@ -20,10 +20,18 @@ pub fn is_own_syntax(line: &str) -> bool {
 }
 
 pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
+    let mut has_swap = false;
     for (place, line) in text.statements() {
         let notes = &mut draft.notes;
         match fields(line)[..] {
+            ["swap", _, _, _, ..] if has_swap => {
+                notes.add(
+                    &place,
+                    "this row is left out: zram-config skips every swap row after the first",
+                );
+            }
             ["swap", algorithm, limit, size, ref rest @ ..] if rest.len() <= 3 => {
+                has_swap = true;
                 let mut swap = Section::new("swap", place.clone());
                 swap.set("size", kernel_size(size, &place)?, &place);
                 set_limit(&mut swap, limit, &place)?;
@@ -53,6 +61,7 @@ pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
                     with_ext4_overhead(&kernel_size(size, &place)?),
                     &place,
                 );
+                allow_dev_and_suid(&mut disk);
                 set_disk_limit(&mut disk, limit, &place)?;
                 set_algorithm(&mut disk, algorithm, &place, notes);
                 let note =
@@ -64,7 +73,7 @@ pub fn read(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
                         "rotated logs stay there too, unless logrotate has an olddir",
                     );
                 }
-                draft.add(disk)?;
+                draft.add_directory(disk)?;
             }
             _ => return Err(place.error(format!("this is not a row like `{SWAP_ROW}`"))),
         }

@@ -13,12 +13,23 @@ use sections::{GeneratorVariables, Sections, Zram};
 use super::draft::Draft;
 use super::layers::GENERATOR;
 use super::notes::ImportNotes;
-use super::tool::Tool;
-use super::values::{set_algorithm, set_backing, set_options, set_parameters, set_priority};
+use super::step::Step;
+use super::values::{
+    allow_dev_and_suid, set_algorithm, set_backing, set_options, set_parameters, set_priority,
+};
 use crate::section::{Section, Setting};
 use crate::text::{FileLocation, Text};
 
 const DEFAULT_SIZE: &str = "min(ram / 2, 4096)";
+/// The drop-in that rpi-swap writes at each boot, and the keys of `[zram0]` that it sets. It overrides the main
+/// file, and the drop-ins whose names sort before it.
+const RPI_DROP_IN: &str = "20-rpi-swap-zram0-ctrl.conf";
+const RPI_DROP_IN_KEYS: [&str; 4] = [
+    "host-memory-limit",
+    "fs-type",
+    "zram-size",
+    "writeback-device",
+];
 const ON: [&str; 5] = ["", "=1", "=yes", "=true", "=on"];
 const OFF: [&str; 4] = ["=0", "=no", "=false", "=off"];
 /// The largest size accepted from an expression with a unit suffix, in MiB (1 TiB). zram-generator reads `4G`
@@ -56,8 +67,7 @@ pub fn read(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyhow::Resul
         ),
         None => {}
     }
-    // rpi-swap generates the settings of zram0 at each boot, so importing both would duplicate that device.
-    if draft.tools.contains(&Tool::RpiSwap) {
+    if draft.has_rpi_zram {
         sections.zrams.remove(&0);
     }
     for (number, zram) in sections.zrams {
@@ -77,6 +87,44 @@ pub fn read(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyhow::Resul
         }
     }
     Ok(())
+}
+
+/// Applies zram-generator's own settings for `zram0` to `swap`, which is rpi-swap's zram device on the system at
+/// `root`. `None` if those settings make the device one that cannot be imported.
+pub fn apply_to_rpi_swap(
+    draft: &mut Draft,
+    root: &Path,
+    swap: Section,
+) -> anyhow::Result<Option<Section>> {
+    let path = root.join("etc/systemd/zram-generator.conf");
+    let path = GENERATOR.file_in_force(&path).unwrap_or(path);
+    let main = path.exists().then(|| Text::read(&path)).transpose()?;
+    let mut sections = Sections::default();
+    GENERATOR.read_each(&path, main, &mut draft.notes, |text, notes| {
+        sections.read(text, notes)?;
+        let is_overridden =
+            text.path == path || text.path.file_name() <= Some(RPI_DROP_IN.as_ref());
+        if let Some(zram) = sections.zrams.get_mut(&0).filter(|_| is_overridden) {
+            zram.settings
+                .retain(|key, _| !RPI_DROP_IN_KEYS.contains(&key.as_str()));
+        }
+        Ok(())
+    })?;
+    let Some(zram) = sections.zrams.remove(&0) else {
+        return Ok(Some(swap));
+    };
+    // Only rpi-swap's drop-in keeps zram-generator from starting zram0 by itself, and this one overrides it.
+    if zram.settings.contains_key("host-memory-limit") {
+        draft.switch_off.push(Step::MaskGenerator("zram-generator"));
+    }
+    let conversion = Conversion {
+        zram,
+        section: swap,
+        variables: &sections.variables,
+        notes: &mut draft.notes,
+        ram: draft.ram,
+    };
+    conversion.run()
 }
 
 /// Converts one `[zramN]` section. Each step removes the keys that it handles from `zram`, and the keys left
@@ -121,6 +169,9 @@ impl Conversion<'_> {
             set_options(&mut self.section, &options, self.notes);
         }
         if let Some(device) = self.take("writeback-device") {
+            // It replaces rpi-swap's file.
+            self.section.unset("backing");
+            self.section.unset("backing-size");
             set_backing(&mut self.section, &device, self.notes);
         }
         for (key, Setting { text, place }) in self.zram.settings {
@@ -141,6 +192,7 @@ impl Conversion<'_> {
 
     fn mount(&mut self, Setting { text, place }: &Setting, file_system: Option<Setting>) {
         self.section.set("mount", text, place);
+        allow_dev_and_suid(&mut self.section);
         if let Some(Setting { text, place }) = file_system.filter(|kind| kind.text != "ext4") {
             self.notes.add(
                 &place,
@@ -172,6 +224,7 @@ impl Conversion<'_> {
                 self.notes.add(&overridden.place, note);
                 obsolete
             }
+            (None, None) if self.section.get("size").is_some() => return Ok(()),
             (obsolete, size) => obsolete.or(size).unwrap_or_else(|| Setting {
                 text: DEFAULT_SIZE.into(),
                 place: self.zram.place.clone(),
