@@ -12,7 +12,7 @@ use super::section::{Section, keys};
 use super::text::FileLocation;
 
 /// tmpfs options that have no meaning for denseram. They are accepted so that a tmpfs line can be reused.
-const IGNORED: [&str; 5] = ["huge", "mpol", "noswap", "inode32", "inode64"];
+pub const IGNORED: [&str; 5] = ["huge", "mpol", "noswap", "inode32", "inode64"];
 /// The least capacity for each inode, in bytes. With more inodes, the inode tables would take over a quarter
 /// of the disk.
 const MIN_BYTES_PER_INODE: u64 = 1024;

@@ -13,7 +13,10 @@ use super::{
 };
 use crate::support::program::PROGRAM;
 
-const SAMPLES: [&str; 4] = [
+const SAMPLES: [&str; 7] = [
+    "folder2ram.conf",
+    "asd.conf",
+    "zram-init",
     "zram-generator.conf",
     "zramswap",
     "armbian-zram-config",
@@ -228,7 +231,9 @@ fn the_result_is_a_configuration_that_start_reads() {
             .stdout;
         let plan = String::from_utf8(plan).unwrap();
         assert!(
-            plan.contains("of swap") || plan.contains("on /a \"b\"#\\c,"),
+            plan.contains("of swap")
+                || plan.contains("keeping")
+                || plan.contains("on /a \"b\"#\\c,"),
             "{file:?}: {plan}"
         );
     }

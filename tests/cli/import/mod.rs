@@ -1,8 +1,10 @@
 //! `denseram import` on zram's files, as they are shipped and as people edit them.
 
 mod defaults;
+mod directories;
 mod files;
 mod systems;
+mod zram_init;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -21,6 +23,12 @@ fn tree(files: &[(&str, &str)]) -> TempDir {
         fs::write(path, content).unwrap();
     }
     root
+}
+
+fn link(root: &TempDir, name: &str, target: &str) {
+    let path = root.path().join(name);
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    std::os::unix::fs::symlink(target, path).unwrap();
 }
 
 fn sample(name: &str) -> PathBuf {

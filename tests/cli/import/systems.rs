@@ -1,17 +1,8 @@
 //! Whole systems: files that override each other, services, and devices that are running.
 
-use std::fs;
-
 use serde_json::json;
-use tempfile::TempDir;
 
-use super::{MIB, assert_noted, assert_old_sizes, column, import, tree};
-
-fn link(root: &TempDir, name: &str, target: &str) {
-    let path = root.path().join(name);
-    fs::create_dir_all(path.parent().unwrap()).unwrap();
-    std::os::unix::fs::symlink(target, path).unwrap();
-}
+use super::{MIB, assert_noted, assert_old_sizes, column, import, link, tree};
 
 #[test]
 fn drop_ins_apply_by_name_from_every_directory() {

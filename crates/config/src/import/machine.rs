@@ -97,6 +97,15 @@ fn why_off(tool: Tool, root: &Path) -> Option<&'static str> {
     };
     match tool.starter() {
         Starter::File => None,
+        Starter::InitScript(name) => match fs::read_dir(root.join("etc/runlevels")) {
+            Ok(levels) => {
+                let is_wanted = levels
+                    .flatten()
+                    .any(|level| level.path().join(name).is_symlink());
+                (!is_wanted).then_some("is in no runlevel")
+            }
+            Err(_) => is_booted.then_some("reads this file only under OpenRC"),
+        },
         Starter::Generator(name) if is_masked(format!("etc/systemd/system-generators/{name}")) => {
             Some("is masked")
         }

@@ -2,9 +2,11 @@
 //!
 //! A new tool needs a module that converts its files, and an entry in `tool`, `tool_file` and `recognise`.
 
+mod asd;
 mod defaults;
 mod densify;
 mod draft;
+mod folder2ram;
 mod generator;
 mod ini;
 mod layers;
@@ -22,6 +24,7 @@ mod tool;
 mod tool_file;
 mod udev;
 mod values;
+mod zram_init;
 mod ztab;
 
 use std::collections::BTreeMap;

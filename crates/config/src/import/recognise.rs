@@ -10,7 +10,7 @@ use clap::ValueEnum;
 
 use super::swap_files::{RPI_KEYS, RPI_SECTIONS};
 use super::tool::Tool;
-use super::{generator, ini, shell, udev, ztab};
+use super::{asd, folder2ram, generator, ini, shell, udev, zram_init, ztab};
 use crate::text::{FileLocation, Text};
 
 /// The variables of a tool whose file is a shell fragment. A name that ends in `_` matches as a prefix.
@@ -183,6 +183,12 @@ fn by_syntax<'a>(lines: impl Iterator<Item = &'a str>) -> Option<Tool> {
             return Some(Tool::Udev);
         } else if ztab::is_own_syntax(line) {
             return Some(Tool::ZramConfig);
+        } else if zram_init::is_own_syntax(line) {
+            return Some(Tool::ZramInit);
+        } else if folder2ram::is_own_syntax(line) {
+            return Some(Tool::Folder2ram);
+        } else if asd::is_own_syntax(line) {
+            return Some(Tool::AnythingSyncDaemon);
         } else if let Some(section) = ini::section_name(line) {
             has_rpi_section |= RPI_SECTIONS.contains(&section);
             has_other_section |= !RPI_SECTIONS.contains(&section);

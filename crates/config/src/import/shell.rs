@@ -11,7 +11,7 @@ use crate::text::Text;
 /// Variables are no longer substituted into a value once it has this many bytes.
 const MAX_VALUE_BYTES: usize = 4096;
 
-/// The last value assigned to each shell variable.
+/// The last value assigned to each shell variable. An array has one line for each element.
 #[derive(Default)]
 pub struct ShellVariables(BTreeMap<String, Setting>);
 
@@ -24,7 +24,17 @@ impl ShellVariables {
 
     /// Reads another file. Its variables override those of earlier files.
     pub fn read_more(&mut self, text: &Text, notes: &mut ImportNotes) -> anyhow::Result<()> {
-        for (place, line) in text.statements() {
+        let mut statements = text.statements();
+        while let Some((place, line)) = statements.next() {
+            if let Some((name, is_added, first)) = array_start(line) {
+                let elements = self.elements(first, statements.by_ref().map(|it| it.1));
+                let elements =
+                    elements.map_err(|problem| place.error(format!("{name}: {problem}")))?;
+                let earlier = self.0.remove(name).filter(|_| is_added).map(|it| it.text);
+                let text = Vec::from_iter(earlier.into_iter().chain(elements)).join("\n");
+                self.0.insert(name.into(), Setting { text, place });
+                continue;
+            }
             if line.starts_with("if ") || line.starts_with("case ") {
                 return Err(place.error(
                     "only a shell can decide this condition, and nothing in the file is run; \
@@ -69,6 +79,66 @@ impl ShellVariables {
             }
         }
         Ok(())
+    }
+
+    /// Reads an array's elements up to its closing bracket. `rest` follows the opening bracket, and `lines` are
+    /// the later lines.
+    fn elements<'a>(
+        &self,
+        mut rest: &'a str,
+        mut lines: impl Iterator<Item = &'a str>,
+    ) -> Result<Vec<String>, String> {
+        let mut elements = Vec::new();
+        loop {
+            rest = rest.trim_start();
+            if rest.starts_with(')') {
+                return Ok(elements);
+            }
+            if rest.is_empty() || rest == "\\" || rest.starts_with('#') {
+                rest = lines.next().ok_or("the list's bracket is not closed")?;
+                continue;
+            }
+            let word = first_word(rest).filter(|(word, _)| !word.is_empty());
+            let (word, tail) = word.ok_or("a quote is not closed, or the list has a semicolon")?;
+            if word.ends_with(',') || word.contains("','") || word.contains("\",\"") {
+                return Err("separate the names with spaces, without commas".into());
+            }
+            let mut unquoted = word.split(['"', '\'']).step_by(2);
+            if unquoted.any(|part| part.replace("${", "").contains(['*', '?', '[', '{', '~'])) {
+                return Err(format!(
+                    "only a shell can work out {word}, and nothing in the file is run; import a copy \
+                     with the names written out"
+                ));
+            }
+            elements.push(self.expand(word));
+            rest = tail;
+        }
+    }
+
+    /// A variable's value, even if it needs a shell to evaluate.
+    pub fn peek(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(|it| it.text.as_str())
+    }
+
+    /// Forgets the variables for which `keeps` returns false.
+    pub fn retain(&mut self, mut keeps: impl FnMut(&str, &Setting) -> bool) {
+        self.0.retain(|name, setting| keeps(name, setting));
+    }
+
+    /// Like [`Self::take`], but returns the elements of an array. A plain value counts as one element.
+    pub fn take_array(&mut self, name: &str) -> anyhow::Result<Vec<Setting>> {
+        let Some(Setting { text, place }) = self.take(name)? else {
+            return Ok(Vec::new());
+        };
+        let element = |text: &str| Setting {
+            text: text.into(),
+            place: place.clone(),
+        };
+        Ok(text
+            .lines()
+            .filter(|it| !it.is_empty())
+            .map(element)
+            .collect())
     }
 
     /// Removes a variable and returns it, even if it is empty or needs a shell to evaluate.
@@ -159,6 +229,16 @@ fn assigned_name(line: &str) -> Option<&str> {
     (!name.is_empty() && name.chars().all(in_name)).then_some(name)
 }
 
+/// If `line` starts like `NAME=(` or `NAME+=(`, returns the name, whether the elements are added to earlier
+/// ones, and the text after the bracket.
+fn array_start(line: &str) -> Option<(&str, bool, &str)> {
+    let (before, after) = line.split_once('=')?;
+    let name = before.trim_end().trim_end_matches('+');
+    let name = name.strip_prefix("export ").unwrap_or(name);
+    let rest = after.trim_start().strip_prefix('(')?;
+    (!name.is_empty() && name.chars().all(in_name)).then_some((name, before.ends_with('+'), rest))
+}
+
 /// The names of all variables assigned on `line`.
 pub fn assigned_names(line: &str) -> Vec<&str> {
     let (mut names, mut rest) = (Vec::new(), line);
@@ -182,7 +262,7 @@ fn is_spaced_value(after: &str) -> bool {
     next != after && !next.starts_with(['#', ';']) && assigned_name(next).is_none()
 }
 
-/// Splits `text` at the first space or `;` outside quotes and brackets. `None` if those are unbalanced.
+/// Splits `text` at the first space, `;` or `)` outside quotes and brackets. `None` if those are not closed.
 fn first_word(text: &str) -> Option<(&str, &str)> {
     let (mut quote, mut depth, mut escaped) = (None, 0u32, false);
     for (offset, character) in text.char_indices() {
@@ -192,7 +272,8 @@ fn first_word(text: &str) -> Option<(&str, &str)> {
             (_, Some(open)) => quote = (character != open).then_some(open),
             ('"' | '\'' | '`', _) => quote = Some(character),
             ('(', _) => depth += 1,
-            (')', _) => depth = depth.checked_sub(1)?,
+            (')', _) if depth == 0 => return Some(text.split_at(offset)),
+            (')', _) => depth -= 1,
             _ if depth == 0 && (character.is_whitespace() || character == ';') => {
                 return Some(text.split_at(offset));
             }

@@ -14,6 +14,8 @@ pub enum Step {
         name: &'static str,
         stops: bool,
     },
+    /// Takes the OpenRC service of this name out of every runlevel.
+    DisableInitScript(&'static str),
     /// Masks the systemd generator of this name.
     MaskGenerator(&'static str),
     AppendLine {
@@ -37,6 +39,7 @@ impl Step {
         let command = match self {
             Self::DisableUnit { name, stops: true } => format!("systemctl disable --now {name}"),
             Self::DisableUnit { name, .. } => format!("systemctl disable {name}"),
+            Self::DisableInitScript(name) => format!("rc-update --all delete {name}"),
             Self::MaskGenerator(name) => {
                 return vec![
                     format!("mkdir -p {GENERATORS}"),

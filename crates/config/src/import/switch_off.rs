@@ -69,9 +69,16 @@ impl SwitchOff {
         }
         lines.extend(self.by_hand.iter().cloned());
         if self.needs_reboot {
-            let reboot = "Then run `systemctl enable denseram` and reboot: until then the old tool \
-                          holds its mounts and backing stores.";
-            lines.push(reboot.into());
+            let enable = match self
+                .steps()
+                .any(|it| matches!(it, Step::DisableInitScript(_)))
+            {
+                true => "have an init script run `denseram start`",
+                false => "run `systemctl enable denseram`",
+            };
+            lines.push(format!(
+                "Then {enable} and reboot: until then the old tool holds its mounts and backing stores."
+            ));
         }
         lines
     }
@@ -123,6 +130,7 @@ impl SwitchOff {
                     });
                 }
             }
+            Starter::InitScript(name) => self.push(Step::DisableInitScript(name)),
             Starter::Generator(name) => {
                 self.push(Step::MaskGenerator(name));
                 // Otherwise rpi-swap would write its drop-in again, and delete or resize the backing file.

@@ -20,8 +20,12 @@ pub enum Tool {
     ZramConfig,
     PopZram,
     SystemdSwap,
+    ZramInit,
     Udev,
     Log2ram,
+    Folder2ram,
+    #[value(alias = "asd")]
+    AnythingSyncDaemon,
     DphysSwapfile,
 }
 
@@ -29,6 +33,8 @@ pub enum Tool {
 pub enum Starter {
     Service(&'static str),
     Generator(&'static str),
+    /// An OpenRC service.
+    InitScript(&'static str),
     /// The tool runs whenever its file exists, as udev rules do.
     File,
 }
@@ -45,6 +51,9 @@ impl Tool {
             Self::ZramConfig => &["etc/ztab"],
             Self::PopZram => &["etc/pop-zram", "etc/default/pop-zram"],
             Self::SystemdSwap => &["etc/systemd/swap.conf"],
+            Self::ZramInit => &["etc/conf.d/zram-init"],
+            Self::Folder2ram => &["etc/folder2ram/folder2ram.conf"],
+            Self::AnythingSyncDaemon => &["etc/asd.conf"],
             Self::Udev => &[],
             Self::Log2ram => &["etc/log2ram.conf"],
             Self::DphysSwapfile => &["etc/dphys-swapfile"],
@@ -68,7 +77,10 @@ impl Tool {
             Self::Armbian => "armbian-zram",
             Self::ZramConfig => "ztab",
             Self::PopZram => "pop-zram",
+            Self::ZramInit => "zram-init",
             Self::Log2ram => "log2ram",
+            Self::Folder2ram => "folder2ram",
+            Self::AnythingSyncDaemon => "asd.conf",
             Self::DphysSwapfile => "dphys-swapfile",
             Self::RpiSwap | Self::SystemdSwap | Self::Udev => return None,
         })
@@ -84,10 +96,12 @@ impl Tool {
         }
     }
 
-    /// The other units that the tool's installer enables beside its service.
+    /// The other units that may be enabled beside the tool's service.
     pub(super) fn companion_units(self) -> &'static [&'static str] {
         match self {
             Self::Log2ram => &["log2ram-daily.timer"],
+            Self::Folder2ram => &["folder2ram_shutdown"],
+            Self::AnythingSyncDaemon => &["asd-resync"],
             _ => &[],
         }
     }
@@ -101,6 +115,9 @@ impl Tool {
             Self::ZramConfig => Starter::Service("zram-config"),
             Self::PopZram => Starter::Service("pop-default-settings-zram"),
             Self::SystemdSwap => Starter::Service("systemd-swap"),
+            Self::ZramInit => Starter::InitScript("zram-init"),
+            Self::Folder2ram => Starter::Service("folder2ram_startup"),
+            Self::AnythingSyncDaemon => Starter::Service("asd"),
             Self::Udev => Starter::File,
             Self::Log2ram => Starter::Service("log2ram"),
             Self::DphysSwapfile => Starter::Service("dphys-swapfile"),

@@ -7,7 +7,10 @@ use anyhow::{Context, bail};
 
 use super::draft::Draft;
 use super::tool::Tool;
-use super::{defaults, generator, log2ram, recognise, swap_files, systemd_swap, udev, ztab};
+use super::{
+    asd, defaults, folder2ram, generator, log2ram, recognise, swap_files, systemd_swap, udev,
+    zram_init, ztab,
+};
 use crate::text::{self, FileLocation, Text};
 
 /// Imports the file at `path`. If `path` is a drop-in, `main` is its main file, and otherwise `main`
@@ -54,6 +57,9 @@ pub fn read(draft: &mut Draft, tool: Tool, path: &Path, text: Option<Text>) -> a
         (Tool::ZramConfig, Some(text)) => ztab::read(draft, &text)?,
         (Tool::Udev, Some(text)) => has_other_rules = udev::read(draft, &text)?,
         (Tool::Log2ram, Some(text)) => log2ram::read(draft, &text)?,
+        (Tool::ZramInit, Some(text)) => zram_init::read(draft, &text)?,
+        (Tool::Folder2ram, Some(text)) => folder2ram::read(draft, &text)?,
+        (Tool::AnythingSyncDaemon, Some(text)) => asd::read(draft, &text)?,
         (Tool::DphysSwapfile, Some(text)) => swap_files::read_dphys_swapfile(draft, &text)?,
     }
     draft

@@ -24,7 +24,7 @@ pub fn kept_directory(directory: &Path, place: &FileLocation) -> Section {
         .ok()
         .filter(|name| name.len() < 24 && !name.contains('.'));
     let mut section = Section::new(name.as_deref().unwrap_or("kept"), place.clone());
-    section.set("mount", directory.display(), place);
+    section.set("mount", directory.components().as_path().display(), place);
     section.set("persist", true, place);
     section
 }
@@ -231,9 +231,12 @@ pub fn with_ext4_overhead(size: &str) -> String {
         size::parse(size),
     ) {
         (Some(Ok(share)), _) => format!("{}%", share * 1.25),
-        (None, Ok(bytes)) => {
-            denseram_device::amount::write((bytes + bytes / 4).next_multiple_of(size::MIB))
-        }
+        (None, Ok(bytes)) => denseram_device::amount::write(
+            bytes
+                .saturating_add(bytes / 4)
+                .checked_next_multiple_of(MIB)
+                .unwrap_or(bytes),
+        ),
         _ => size.into(),
     }
 }
