@@ -298,6 +298,67 @@ fn posted_shapes_give_their_one_run() {
     }
 }
 
+fn rates<const N: usize>(run: &Value, phases: [&str; N]) -> [f64; N] {
+    phases.map(|phase| run["phases"][phase]["rate"].as_f64().unwrap())
+}
+
+#[test]
+fn numbers_with_exponents_are_read() {
+    let row = pasted("exponent-a.csv");
+    let german = row.replace(',', ";").replace('.', ",");
+    let all_cells = row
+        .replace("1.97", "1.97E+00")
+        .replace("370.5", "3.705e+02")
+        .replace(",16,", ",1.60E+01,");
+    for saved in [folded(&row, 50), row, german, all_cells] {
+        let run = read(&saved).remove(0);
+        assert_eq!([&run["name"], &run["version"]], ["shelf", "1.97"]);
+        let found = rates(&run, ["put_block", "get_block", "seeks"]);
+        assert_eq!(found, [152000.0, 127000.0, 370.5], "{saved}");
+    }
+    let own = pasted("own.csv")
+        .replace(',', ";")
+        .replace("9775", "9,775E+03");
+    assert_eq!(rates(&read(own)[0], ["put_block"]), [9775.0]);
+    report(pasted("exponent-a.csv").replace("56000", "56e00"), "text").failed(1, "56e00");
+}
+
+#[test]
+fn a_table_that_was_refilled_as_a_paragraph_is_read() {
+    let runs = read(pasted("refilled-a.txt"));
+    let [run] = &runs[..] else { panic!("{runs:?}") };
+    assert_eq!(run["name"], "shelf");
+    assert_eq!(run["settings"]["large_file"]["size_bytes"], 16u64 << 30);
+    let found = rates(
+        run,
+        ["put_block", "rewrite", "get_block", "seeks", "ran_del"],
+    );
+    assert_eq!(found, [204511.0, 88120.0, 251870.0, 433.2, 21005.0]);
+
+    for name in FIXTURES {
+        let table = halves(name).0;
+        for text in [fixture(name), table.repeat(2), table] {
+            let (expected, paragraph) =
+                (read(&text), format!("I got: {}", text.replace('\n', " ")));
+            for width in (40..130).step_by(3).chain([2000]) {
+                for paste in [
+                    reflowed(&paragraph, width),
+                    reflowed(&collapsed(&paragraph), width),
+                ] {
+                    let outcome = report(&paste, "json");
+                    assert_eq!(outcome.stderr, "", "{paste}");
+                    assert_eq!(outcome.runs(), expected, "{paste}");
+                }
+            }
+        }
+    }
+    let spaced_name = halves("1.97-fast.txt").0.replace("nas", "my 2 nas");
+    assert_eq!(read(spaced_name.replace('\n', " ")), read(spaced_name));
+    // Cut off at the damaged cell, this row would pass for one without the per-character phases.
+    report(pasted("refilled-a.txt").replace("251870", "25l870"), "text")
+        .failed(1, "this table row");
+}
+
 #[test]
 fn latencies_are_all_kept_or_their_loss_is_reported() {
     let table = pasted("latency-a.txt");

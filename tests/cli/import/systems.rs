@@ -1,17 +1,8 @@
 //! Whole systems: files that override each other, services, and devices that are running.
 
-use std::fs;
-
 use serde_json::json;
-use tempfile::TempDir;
 
-use super::{MIB, assert_noted, assert_sizes, column, import, tree};
-
-fn link(root: &TempDir, name: &str, target: &str) {
-    let path = root.path().join(name);
-    fs::create_dir_all(path.parent().unwrap()).unwrap();
-    std::os::unix::fs::symlink(target, path).unwrap();
-}
+use super::{MIB, assert_noted, assert_old_sizes, column, import, link, tree};
 
 #[test]
 fn drop_ins_apply_by_name_from_every_directory() {
@@ -45,7 +36,7 @@ fn drop_ins_apply_by_name_from_every_directory() {
         "etc/systemd/zram-generator.conf",
     ] {
         let imported = import(&at(main)).unwrap();
-        assert_eq!(column(&imported, "size_bytes"), json!([20 * MIB]));
+        assert_eq!(column(&imported, "imported_size_bytes"), json!([20 * MIB]));
         assert_eq!(column(&imported, "priority"), json!([9]));
     }
 }
@@ -53,12 +44,12 @@ fn drop_ins_apply_by_name_from_every_directory() {
 #[test]
 fn the_kernels_command_line_turns_the_generator_on_and_off() {
     let on = tree(&[("proc/cmdline", "systemd.zram=0 quiet systemd.zram")]);
-    assert_sizes(&import(on.path()).unwrap(), &[4096]);
+    assert_old_sizes(&import(on.path()).unwrap(), &[4096]);
     let off = tree(&[
         ("proc/cmdline", "systemd.zram=0"),
         ("etc/systemd/zram-generator.conf", "[zram0]"),
     ]);
-    assert_sizes(&import(off.path()).unwrap(), &[]);
+    assert_old_sizes(&import(off.path()).unwrap(), &[]);
 }
 
 const RUNNING_SWAP: [(&str, &str); 4] = [
@@ -79,8 +70,9 @@ fn a_running_device_that_no_file_describes_is_imported_as_it_runs() {
     let root = tree(&[&RUNNING_SWAP[..], &[("sys/block/zram0/disksize", "0\n")]].concat());
     let imported = import(root.path()).unwrap();
     let expected = json!([{
-        "name": "zram3", "usage": "swap", "size_bytes": 700 * MIB, "limit_bytes": 200 * MIB,
-        "algorithm": "zstd:3", "priority": 42, "mount_point": null, "backing": null,
+        "name": "zram3", "usage": "swap", "size_bytes": 32768 * MIB, "limit_bytes": 200 * MIB,
+        "imported_size_bytes": 700 * MIB, "imported_algorithm": "zstd",
+        "algorithm": "auto", "priority": 42, "mount_point": null, "backing": null,
         "persist": false,
     }]);
     assert_eq!(imported["devices"], expected);
@@ -102,7 +94,7 @@ fn of_a_systems_tools_only_those_that_start_are_imported() {
         link(&root, &name, "/usr/lib/systemd/system/some.service");
     }
     let imported = import(root.path()).unwrap();
-    assert_sizes(&imported, &[2048, 50]);
+    assert_old_sizes(&imported, &[2048, 50]);
     assert_eq!(imported["commands"][0], "systemctl disable --now zramswap");
     let notes = ["pop-zram is not enabled", "zram-generator is not installed"];
     assert_noted(&imported, &notes);
@@ -122,7 +114,7 @@ fn rpi_swap_and_the_generator_that_it_drives_are_one_device() {
         ),
     ]);
     let imported = import(root.path()).unwrap();
-    assert_sizes(&imported, &[900]);
+    assert_old_sizes(&imported, &[900]);
     let commands = imported["commands"].to_string();
     assert!(
         commands.contains("rpi-swap-generator") && commands.contains("rm -f '/var/my swap;x'"),
@@ -144,7 +136,65 @@ fn a_udev_rule_is_read_with_its_line_of_fstab() {
         ),
     ]);
     let imported = import(root.path()).unwrap();
-    assert_sizes(&imported, &[1024, 2048]);
+    assert_old_sizes(&imported, &[1024, 2048]);
     assert_eq!(column(&imported, "priority"), json!([7, null]));
     assert_eq!(column(&imported, "mount_point"), json!([null, "/srv/a b"]));
+}
+
+#[test]
+fn rpi_swap_obeys_the_users_settings_for_zram0() {
+    let drop_in = |name| format!("etc/systemd/zram-generator.conf.d/{name}.conf");
+    let (early, late) = (drop_in("10-mine"), drop_in("90-mine"));
+    let mine = "[zram0]\nzram-size = 3000\ncompression-algorithm = zstd\n\
+                zram-resident-limit = 700\nswap-priority = 7";
+    // rpi-swap's own drop-in overrides the size in the files before it.
+    for (file, size) in [
+        ("etc/systemd/zram-generator.conf", 2048),
+        (&early, 2048),
+        (&late, 3000),
+    ] {
+        let root = tree(&[
+            ("etc/rpi/swap.conf", "[Main]\nMechanism=auto"),
+            (
+                "usr/lib/systemd/zram-generator.conf.d/20-rpi-swap-zram0-ctrl.conf",
+                "[zram0]\nhost-memory-limit=0\nfs-type=none",
+            ),
+            (file, mine),
+        ]);
+        for path in ["", "etc/rpi/swap.conf"] {
+            let imported = import(&root.path().join(path)).unwrap();
+            assert_old_sizes(&imported, &[size]);
+            let found = ["imported_algorithm", "limit_bytes", "priority", "backing"]
+                .map(|key| &imported["devices"][0][key]);
+            assert_eq!(
+                json!(found),
+                json!(["zstd", 700 * MIB, 7, "/var/swap"]),
+                "{file}"
+            );
+        }
+    }
+}
+
+#[test]
+fn pop_zram_reads_only_the_file_in_etc() {
+    let shipped = ("etc/default/pop-zram", "PORTION=50");
+    for (files, size) in [
+        (&[shipped][..], 8192),
+        (&[shipped, ("etc/pop-zram", "PORTION=25")], 2048),
+    ] {
+        let imported = import(tree(files).path()).unwrap();
+        assert_old_sizes(&imported, &[size]);
+        assert_noted(
+            &imported,
+            &["etc/default/pop-zram: this file has no effect"],
+        );
+    }
+}
+
+#[test]
+fn zram_tools_default_size_is_that_of_the_installed_release() {
+    let file = ("etc/default/zramswap", "#ALGO=lz4\n#PERCENT=50");
+    assert_old_sizes(&import(tree(&[file]).path()).unwrap(), &[512]);
+    let root = tree(&[file, ("usr/sbin/zramswap", "echo \"${SIZE:=256}\"")]);
+    assert_old_sizes(&import(root.path()).unwrap(), &[256]);
 }

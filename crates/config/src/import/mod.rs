@@ -2,8 +2,11 @@
 //!
 //! A new tool needs a module that converts its files, and an entry in `tool`, `tool_file` and `recognise`.
 
+mod asd;
 mod defaults;
+mod densify;
 mod draft;
+mod folder2ram;
 mod generator;
 mod ini;
 mod layers;
@@ -13,6 +16,7 @@ mod notes;
 mod recognise;
 mod running;
 mod shell;
+mod step;
 mod swap_files;
 mod switch_off;
 mod systemd_swap;
@@ -20,43 +24,43 @@ mod tool;
 mod tool_file;
 mod udev;
 mod values;
+mod zram_init;
 mod ztab;
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, bail};
 
 use self::draft::Draft;
+pub use self::draft::OldValues;
+pub use self::step::Step;
+pub use self::switch_off::SwitchOff;
 pub use self::tool::Tool;
 use crate::device::{DeviceConfig, validate_sections};
 use crate::host::Host;
 use crate::section::Section;
 use crate::text::FileLocation;
 
-/// The result of an import.
-pub struct ImportedConfig {
+/// What to write, and what to turn off, to move to denseram. Making a plan changes and prints nothing.
+pub struct ImportPlan {
     /// The text of the new configuration file.
     pub toml: String,
     /// The devices that the new configuration describes on this host.
     pub devices: Vec<DeviceConfig>,
+    /// What the old tools had set, by the name of each device.
+    pub old_values: BTreeMap<String, OldValues>,
     /// One line for each setting that was changed or has no equivalent.
     pub notes: Vec<String>,
     /// The tools whose files were read.
     pub tools: Vec<Tool>,
-    /// The shell commands that turn the old tools off.
-    pub commands: Vec<String>,
-    /// The same commands with explanations, as lines to show to the user.
-    pub instructions: Vec<String>,
+    pub switch_off: SwitchOff,
 }
 
 /// Imports one tool's file, a system whose root directory is `path`, or this machine if `path` is `None`. If
 /// `tool` is `None`, the tool that a file belongs to is detected.
-pub fn import(
-    path: Option<&Path>,
-    tool: Option<Tool>,
-    host: Host,
-) -> anyhow::Result<ImportedConfig> {
+pub fn import(path: Option<&Path>, tool: Option<Tool>, host: Host) -> anyhow::Result<ImportPlan> {
     let mut draft = Draft {
         ram: host.ram,
         ..Draft::default()
@@ -69,17 +73,18 @@ pub fn import(
         }
         Some(main) => tool_file::detect_and_read(&mut draft, source, &main, tool)?,
     }
-    draft.merge_equal_swaps();
+    let as_they_were = validate_sections(&draft.sections, host)?;
+    draft.note_differences(&as_they_were, source);
+    densify::apply(&mut draft, &as_they_were, host);
     let devices = validate_sections(&draft.sections, host)?;
-    draft.note_differences(&devices, source);
     draft.notes.remove_repeats();
-    Ok(ImportedConfig {
+    Ok(ImportPlan {
         toml: draft.to_toml(path),
         devices,
+        old_values: draft.old_values,
         notes: draft.notes.lines().to_vec(),
         tools: draft.tools,
-        commands: draft.switch_off.commands(),
-        instructions: draft.switch_off.instructions(),
+        switch_off: draft.switch_off,
     })
 }
 

@@ -7,6 +7,7 @@ use denseram_device::amount;
 use denseram_size::MIB;
 
 use super::draft::Draft;
+use super::generator;
 use super::ini::{self, IniLine};
 use super::layers::RPI_SWAP;
 use super::notes::ImportNotes;
@@ -99,7 +100,8 @@ pub fn read_rpi_swap(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyh
     let whole = FileLocation::whole(path);
     let place = mechanism.as_ref().map_or(&whole, |it| &it.place);
     let mut swap = Section::new("swap", whole.clone());
-    let (size, has_file) = match mechanism.as_ref().map_or("", |it| &it.text) {
+    let mechanism = mechanism.as_ref().map_or("", |it| &it.text);
+    let (size, has_file) = match mechanism {
         "" | "auto" | "zram+file" => (&zram, true),
         "zram" => (&zram, false),
         "swapfile" => (&file, true),
@@ -124,7 +126,15 @@ pub fn read_rpi_swap(draft: &mut Draft, path: &Path, main: Option<Text>) -> anyh
         };
         draft.notes.add(&place, format!("{key} {reason}"));
     }
-    draft.add(swap)
+    if matches!(mechanism, "swapfile" | "none") {
+        return draft.add_swap_file(swap);
+    }
+    draft.has_rpi_zram = true;
+    let swap = match RPI_SWAP.root_of(path) {
+        Some(root) => generator::apply_to_rpi_swap(draft, &root, swap)?,
+        None => Some(swap),
+    };
+    swap.map_or(Ok(()), |swap| draft.add(swap))
 }
 
 pub fn read_dphys_swapfile(draft: &mut Draft, text: &Text) -> anyhow::Result<()> {
@@ -148,5 +158,5 @@ pub fn read_dphys_swapfile(draft: &mut Draft, text: &Text) -> anyhow::Result<()>
         );
     }
     variables.note_the_rest(&mut draft.notes, |_| None);
-    draft.add(swap)
+    draft.add_swap_file(swap)
 }

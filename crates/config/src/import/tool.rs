@@ -1,6 +1,7 @@
 //! Lists the tools that can be imported, with the paths of their files and how they start at boot.
 
 use std::fmt;
+use std::path::{self, Path, PathBuf};
 
 use super::layers::{self, Layers};
 
@@ -19,8 +20,12 @@ pub enum Tool {
     ZramConfig,
     PopZram,
     SystemdSwap,
+    ZramInit,
     Udev,
     Log2ram,
+    Folder2ram,
+    #[value(alias = "asd")]
+    AnythingSyncDaemon,
     DphysSwapfile,
 }
 
@@ -28,13 +33,15 @@ pub enum Tool {
 pub enum Starter {
     Service(&'static str),
     Generator(&'static str),
+    /// An OpenRC service.
+    InitScript(&'static str),
     /// The tool runs whenever its file exists, as udev rules do.
     File,
 }
 
 impl Tool {
-    /// The possible paths of the main file, relative to the root. Empty for udev, whose rules have no fixed
-    /// name.
+    /// The files that show that the tool is installed, relative to the root. The tool reads only the first.
+    /// Empty for udev, whose rules have no fixed name.
     pub(super) fn files(self) -> &'static [&'static str] {
         match self {
             Self::RpiSwap => &["etc/rpi/swap.conf"],
@@ -42,12 +49,24 @@ impl Tool {
             Self::ZramTools => &["etc/default/zramswap"],
             Self::Armbian => &["etc/default/armbian-zram-config"],
             Self::ZramConfig => &["etc/ztab"],
-            Self::PopZram => &["etc/default/pop-zram", "etc/pop-zram"],
+            Self::PopZram => &["etc/pop-zram", "etc/default/pop-zram"],
             Self::SystemdSwap => &["etc/systemd/swap.conf"],
+            Self::ZramInit => &["etc/conf.d/zram-init"],
+            Self::Folder2ram => &["etc/folder2ram/folder2ram.conf"],
+            Self::AnythingSyncDaemon => &["etc/asd.conf"],
             Self::Udev => &[],
             Self::Log2ram => &["etc/log2ram.conf"],
             Self::DphysSwapfile => &["etc/dphys-swapfile"],
         }
+    }
+
+    /// The root directory of the system that holds `file`. `None` unless `file` is one of [`Self::files`].
+    pub(super) fn root_of(self, file: &Path) -> Option<PathBuf> {
+        let full = path::absolute(file).ok()?;
+        let tail = self.files().iter().find(|tail| full.ends_with(tail))?;
+        full.ancestors()
+            .nth(tail.split('/').count())
+            .map(PathBuf::from)
     }
 
     /// A part of the file name that identifies this tool. `None` if the file name is not distinctive.
@@ -58,7 +77,10 @@ impl Tool {
             Self::Armbian => "armbian-zram",
             Self::ZramConfig => "ztab",
             Self::PopZram => "pop-zram",
+            Self::ZramInit => "zram-init",
             Self::Log2ram => "log2ram",
+            Self::Folder2ram => "folder2ram",
+            Self::AnythingSyncDaemon => "asd.conf",
             Self::DphysSwapfile => "dphys-swapfile",
             Self::RpiSwap | Self::SystemdSwap | Self::Udev => return None,
         })
@@ -74,6 +96,16 @@ impl Tool {
         }
     }
 
+    /// The other units that may be enabled beside the tool's service.
+    pub(super) fn companion_units(self) -> &'static [&'static str] {
+        match self {
+            Self::Log2ram => &["log2ram-daily.timer"],
+            Self::Folder2ram => &["folder2ram_shutdown"],
+            Self::AnythingSyncDaemon => &["asd-resync"],
+            _ => &[],
+        }
+    }
+
     pub(super) fn starter(self) -> Starter {
         match self {
             Self::RpiSwap => Starter::Generator("rpi-swap-generator"),
@@ -83,6 +115,9 @@ impl Tool {
             Self::ZramConfig => Starter::Service("zram-config"),
             Self::PopZram => Starter::Service("pop-default-settings-zram"),
             Self::SystemdSwap => Starter::Service("systemd-swap"),
+            Self::ZramInit => Starter::InitScript("zram-init"),
+            Self::Folder2ram => Starter::Service("folder2ram_startup"),
+            Self::AnythingSyncDaemon => Starter::Service("asd"),
             Self::Udev => Starter::File,
             Self::Log2ram => Starter::Service("log2ram"),
             Self::DphysSwapfile => Starter::Service("dphys-swapfile"),

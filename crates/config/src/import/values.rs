@@ -24,7 +24,7 @@ pub fn kept_directory(directory: &Path, place: &FileLocation) -> Section {
         .ok()
         .filter(|name| name.len() < 24 && !name.contains('.'));
     let mut section = Section::new(name.as_deref().unwrap_or("kept"), place.clone());
-    section.set("mount", directory.display(), place);
+    section.set("mount", directory.components().as_path().display(), place);
     section.set("persist", true, place);
     section
 }
@@ -38,14 +38,10 @@ pub fn set_algorithm(
 ) {
     let note = match name.to_ascii_lowercase().as_str() {
         "" => return,
-        same @ ("lz4" | "zstd") => {
-            section.set("algorithm", same, place);
-            format!("{same} is kept; without an algorithm line, auto holds more")
-        }
+        same @ ("lz4" | "zstd") => return section.set("algorithm", same, place),
         "lzo" | "lzo-rle" | "lz4hc" => {
             section.set("algorithm", "lz4", place);
-            let note = "lz4 is the closest, and without an algorithm line, auto holds more";
-            format!("there is no {name}; {note}")
+            format!("there is no {name}; auto takes its place, and lz4 is the closest")
         }
         _ => format!("there is no algorithm {name:?}; auto takes its place"),
     };
@@ -70,7 +66,10 @@ pub fn set_parameters<'a>(
                 section.set("algorithm", format!("zstd:{nearest}"), place);
                 if nearest != level {
                     let note = format!("zstd's levels are 1 to {MAX_LEVEL} here");
-                    notes.add(place, format!("level {level} becomes {nearest}: {note}"));
+                    notes.add(
+                        place,
+                        format!("{note}, so the closest to {level} is {nearest}"),
+                    );
                 }
             }
             _ => notes.add(
@@ -104,6 +103,9 @@ pub fn set_backing(
     } else if text.starts_with("/dev/loop") || text.starts_with(LOOP_LINKS) {
         let note = "is a loop device, which is left out; give its file as backing = \"PATH\"";
         notes.add(place, format!("{text} {note}"));
+    } else if text.starts_with("/dev/zram") || text.starts_with("/dev/disk/by-label/zram") {
+        let note = "is left out as a backing store: it is zram too, and ends with the old tool";
+        notes.add(place, format!("{text} {note}"));
     } else {
         section.set("backing", text, place);
     }
@@ -120,6 +122,17 @@ fn unescaped_path(name: &str) -> Option<String> {
         path.extend(rest.bytes());
     }
     String::from_utf8(path).ok()
+}
+
+/// Makes a mounted disk allow device files and setuid programs, as mount(8) does and denseram by itself does
+/// not. A `nodev` or `nosuid` among its options still applies.
+pub fn allow_dev_and_suid(section: &mut Section) {
+    let own = section.get("mount-options").map_or("", |it| &it.text);
+    let has = |wanted| own.split(',').any(|option| option == wanted);
+    if !(has("defaults") || has("nodev") && has("nosuid")) {
+        let (options, place) = (format!("defaults,{own}"), section.place.clone());
+        section.set("mount-options", options.trim_end_matches(','), &place);
+    }
 }
 
 /// Applies the options of an fstab line.
@@ -143,6 +156,9 @@ pub fn set_options(section: &mut Section, options: &Setting, notes: &mut ImportN
     }
     if !kept.is_empty() {
         section.set("mount-options", kept.join(","), place);
+    }
+    if mounted {
+        allow_dev_and_suid(section);
     }
     match group {
         Some(group) => section.set("owner", format!("{user}:{group}"), place),
@@ -215,9 +231,12 @@ pub fn with_ext4_overhead(size: &str) -> String {
         size::parse(size),
     ) {
         (Some(Ok(share)), _) => format!("{}%", share * 1.25),
-        (None, Ok(bytes)) => {
-            denseram_device::amount::write((bytes + bytes / 4).next_multiple_of(size::MIB))
-        }
+        (None, Ok(bytes)) => denseram_device::amount::write(
+            bytes
+                .saturating_add(bytes / 4)
+                .checked_next_multiple_of(MIB)
+                .unwrap_or(bytes),
+        ),
         _ => size.into(),
     }
 }
