@@ -4,7 +4,7 @@
 
 use denseram_codec::dictionary::EncodingDictionary;
 use denseram_codec::difference::{FEATURES, Likeness, Sketch};
-use denseram_codec::{DIFFERENCE_OVERHEAD, DenseEncoder, Page};
+use denseram_codec::{DIFFERENCE_OVERHEAD, DenseEncoder, MAX_DIFFERENCE, Page};
 
 use super::goal::bits;
 use super::shared_slots::SharedSlots;
@@ -13,12 +13,9 @@ use crate::reader::{Access, PageReader, PageSnapshot};
 use crate::references::{SpareLink, is_searchable, takes_links};
 use crate::slot::{Slot, Tier};
 
-/// The largest difference that is stored, in bytes. The time of a read grows with this size, and larger
-/// differences save little.
-const MOST_BYTES: usize = 520;
 /// A difference may take this percentage of the page's size when compressed alone. A cluster would save most of
 /// the rest.
-const MOST_PERCENT: usize = 75;
+const MOST_PERCENT: usize = 70;
 /// The bytes that a new reference costs, with its slot and the empty difference of its page.
 const NEW_REFERENCE_BYTES: usize = 32;
 /// Encoding is slow, and seldom succeeds unless the likeness scores 1 for each this many bytes of the page alone.
@@ -233,11 +230,11 @@ impl<'a> Searcher<'a> {
         let gain_needed = usize::from(is_new) * NEW_REFERENCE_BYTES;
         let room = (alone * MOST_PERCENT / 100)
             .checked_sub(gain_needed)?
-            .min(MOST_BYTES);
+            .min(MAX_DIFFERENCE);
         if best.likeness.score as usize * BYTES_PER_SCORE < alone {
             return None;
         }
-        let mut out = [0; MOST_BYTES];
+        let mut out = [0; MAX_DIFFERENCE];
         let stream = self.encode(
             best.likeness,
             &mut out[..room.checked_sub(DIFFERENCE_OVERHEAD)?],
