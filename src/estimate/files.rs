@@ -16,7 +16,6 @@ use rustix::io::Errno;
 
 use super::limits::Limits;
 use super::listing::PageListing;
-use super::plural::counted;
 use super::population::PageSource;
 
 /// The most hard-linked files that are remembered. Any further file is counted once for each of its names.
@@ -108,13 +107,13 @@ impl FileLister {
             }
         }
         if unreadable > 0 {
-            let what = counted(unreadable, "file or directory", "files or directories");
+            let what = size::counted(unreadable, "file or directory", "files or directories");
             let is_root = rustix::process::geteuid().is_root();
             let remedy = if is_root { "" } else { "; sudo may help" };
             (self.listing.notes).push(format!("Left out: {what} that cannot be read{remedy}."));
         }
         if mounts > 0 {
-            let what = counted(mounts, "other file system", "other file systems");
+            let what = size::counted(mounts, "other file system", "other file systems");
             (self.listing.notes).push(format!("Left out: {what} mounted inside."));
         }
     }

@@ -10,6 +10,9 @@ use denseram_store::PAGE;
 pub struct Limits {
     /// The most pages to write to the real store.
     pub stored_pages: u64,
+    /// The time after which no more pages go to the real store. Recompressing them takes about ten times as
+    /// long as their first compression, so a slow machine must make do with fewer.
+    pub storing: Duration,
     /// The most pages to compress with zram's codecs.
     pub compressed_pages: u64,
     /// The most memory for the list of runs to read, in bytes.
@@ -27,6 +30,7 @@ impl Default for Limits {
         Self {
             stored_pages: 40 * MIB / PAGE as u64,
             compressed_pages: 256 * MIB / PAGE as u64,
+            storing: Duration::from_secs(1),
             list_bytes: 12 << 20,
             listing: Duration::from_secs(6),
             reading: Duration::from_secs(6),

@@ -4,15 +4,15 @@
 //! reading does not swap it in. Reading `/proc/PID/mem` keeps copy-on-write pages shared, whereas
 //! `process_vm_readv` would copy them.
 
-use std::collections::{BTreeSet, HashMap};
-use std::fs::{self, File};
+use std::collections::HashMap;
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 use std::time::Instant;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use denseram_linux::meminfo::ProcFile;
 use denseram_size::{self as size, GIB, MIB};
 use denseram_store::PAGE;
@@ -21,8 +21,8 @@ use zerocopy::IntoBytes;
 
 use super::limits::Limits;
 use super::listing::PageListing;
-use super::plural::counted;
 use super::population::PageSource;
+use super::processes::{Processes, stat_field};
 
 /// The bits of a `pagemap` entry. Only root sees the frame number.
 const PRESENT: u64 = 1 << 63;
@@ -113,10 +113,7 @@ fn mappings(pid: u32) -> io::Result<Vec<Mapping>> {
 /// if it cannot be read.
 fn family(pid: u32) -> Option<u64> {
     const START_OF_STACK: usize = 25;
-    let status = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let mut fields = status.rsplit_once(") ")?.1.split(' ');
-    fields.nth(START_OF_STACK)?.parse().ok()
+    stat_field(pid, START_OF_STACK)
 }
 
 struct MemoryLister {
@@ -132,7 +129,7 @@ struct MemoryLister {
     late: u64,
 }
 
-pub(super) fn list(chosen: &[u32], limits: &Limits) -> Result<PageListing> {
+pub(super) fn list(chosen: &Processes, limits: &Limits) -> Result<PageListing> {
     let meminfo = ProcFile::open("/proc/meminfo").context("/proc is not mounted")?;
     let mut lister = MemoryLister {
         listing: PageListing::new(limits),
@@ -144,7 +141,7 @@ pub(super) fn list(chosen: &[u32], limits: &Limits) -> Result<PageListing> {
         late: 0,
     };
     let (mut denied, mut denied_bytes) = (0, 0);
-    for pid in processes(chosen)? {
+    for pid in chosen.ids()? {
         let status = ProcFile::open(format!("/proc/{pid}/status"));
         let [bytes, swapped] = status.map_or([0; 2], |it| it.read(["RssAnon", "VmSwap"]));
         lister.swapped += swapped;
@@ -168,8 +165,8 @@ pub(super) fn list(chosen: &[u32], limits: &Limits) -> Result<PageListing> {
         true => "that even root may not read",
         false => "that only root may read; run it with sudo",
     };
-    let denied = counted(denied, "process", "processes");
-    let shared = if chosen.is_empty() {
+    let denied = size::counted(denied, "process", "processes");
+    let shared = if chosen.is_everything() {
         meminfo.read(["Shmem"])[0]
     } else {
         0
@@ -196,33 +193,7 @@ pub(super) fn list(chosen: &[u32], limits: &Limits) -> Result<PageListing> {
         "there is no anonymous memory to estimate from. {}",
         listing.notes.join(" ")
     );
-    if fs::read_to_string("/sys/power/resume").is_ok_and(|device| device.trim() != "0:0") {
-        let note =
-            "This machine is set up to hibernate, which it cannot while denseram holds swap.";
-        listing.notes.push(note.into());
-    }
     Ok(listing)
-}
-
-/// The process IDs to list: those in `chosen`, or all but our own if `chosen` is empty. A thread ID is
-/// replaced by the ID of its process.
-fn processes(chosen: &[u32]) -> Result<BTreeSet<u32>> {
-    if chosen.is_empty() {
-        let names = fs::read_dir("/proc")
-            .context("cannot list /proc")?
-            .flatten();
-        let pids = names.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        return Ok(pids.filter(|&pid| pid != std::process::id()).collect());
-    }
-    let leader = |pid: &u32| {
-        let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-        let status = String::from_utf8_lossy(&status);
-        match status.lines().find_map(|line| line.strip_prefix("Tgid:")) {
-            Some(leader) => Ok(leader.trim().parse()?),
-            None => bail!("there is no process {pid}"),
-        }
-    };
-    chosen.iter().map(leader).collect()
 }
 
 impl MemoryLister {

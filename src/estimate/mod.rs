@@ -2,7 +2,7 @@
 //!
 //! The pages are listed and grouped into *runs* of 32. Runs are read in an order that keeps the sample evenly
 //! spread wherever reading stops. Costlier work is done on fewer runs: the first 40 MiB go through a real
-//! store, the first 256 MiB through zram's codecs, and every run that is read is hashed to find duplicates.
+//! store, the first 256 MiB through zram's codecs, and every run that is read is hashed to find duplicates and similar pages.
 
 mod advice;
 mod duplicates;
@@ -10,11 +10,13 @@ mod files;
 mod limits;
 mod listing;
 mod memory;
-mod plural;
+mod partners;
 mod population;
+mod processes;
 mod progress;
 mod report;
 mod sample;
+mod source;
 #[cfg(test)]
 mod tests;
 mod trial;
@@ -34,7 +36,7 @@ use denseram_store::{MAX_SIZE, PAGE};
 use self::advice::advise;
 pub use self::limits::Limits;
 use self::listing::PageListing;
-pub use self::plural::counted;
+pub use self::processes::Processes;
 pub use self::progress::EstimateStage;
 use self::progress::ProgressCallback;
 use self::report::{Advice, Cost, FORMAT_VERSION};
@@ -46,19 +48,30 @@ const BYTES_PER_FILE: u64 = 48;
 /// The disk capacity needed for each file, in bytes: a large disk has one inode for every 16 KiB.
 const CAPACITY_PER_FILE: u64 = 16 * KIB;
 
+/// The longest time that pages stay idle before they are recompressed: on swap, and on a disk.
+const IDLE_SECONDS: [u64; 2] = [16, 128];
+
 /// The data to estimate.
 #[derive(Clone, Copy)]
 pub enum Subject<'a> {
-    /// The anonymous memory of these processes, stored as swap. An empty list means all processes.
-    Memory(&'a [u32]),
+    /// The anonymous memory of these processes, stored as swap.
+    Memory(&'a Processes),
     /// A file, block device or directory tree, stored on a disk.
     Files(&'a Path),
 }
 
-/// Runs an estimate. `size` is the capacity of both devices; if it is `None`, a suitable one is chosen.
+/// The devices and the machine that an estimate is for.
+#[derive(Clone, Copy, Default)]
+pub struct Target {
+    /// The capacity of both devices, in bytes. By default swap has denseram's default size, and a disk fits the data.
+    pub size: Option<u64>,
+    /// The machine's RAM in bytes, if it is not this machine's.
+    pub ram: Option<u64>,
+}
+
 pub fn estimate(
     subject: Subject,
-    size: Option<u64>,
+    target: Target,
     limits: &Limits,
     progress: ProgressCallback,
 ) -> Result<Estimate> {
@@ -76,7 +89,7 @@ pub fn estimate(
     } = listing;
     let pages = population.pages();
     let data_bytes = pages * PAGE as u64;
-    if let Some(size) = size {
+    if let Some(size) = target.size {
         let [size_shown, data] = [size, data_bytes].map(size::format);
         ensure!(
             size >= data_bytes,
@@ -91,25 +104,38 @@ pub fn estimate(
         .context("cannot compress the sample")?;
     notes.extend(sizes.notes);
 
-    // zram's table grows with its capacity. To be fair, give zram only the capacity that this data needs.
-    let fitting = size.unwrap_or_else(|| size_for(data_bytes, inodes));
-    let own_size = match usage {
-        EstimatedUse::Swap => match size {
-            Some(size) => size,
-            None => device::amount::parse(device::default_swap_size(true), size::total_ram())
-                .map_err(anyhow::Error::msg)?,
-        },
-        EstimatedUse::Mount => fitting,
+    let (ram, is_swap) = (
+        target.ram.unwrap_or_else(size::total_ram),
+        usage == EstimatedUse::Swap,
+    );
+    let size_bytes = match (target.size, usage) {
+        (Some(size), _) => size,
+        (None, EstimatedUse::Swap) => device::amount::parse(device::default_swap_size(true), ram)
+            .map_err(anyhow::Error::msg)?,
+        (None, EstimatedUse::Mount) => size_for(data_bytes, inodes),
     };
-    let (fixed, program_bytes) = fixed_costs(usage, own_size);
-    let cost = |bytes: u64, fixed_bytes, size_bytes| Cost {
-        memory_bytes: bytes + inodes * BYTES_PER_FILE + fixed_bytes,
-        fixed_bytes,
-        size_bytes,
+    let plan = plan_for(usage, size_bytes, ram);
+    let (fixed, program_bytes) = match usage {
+        EstimatedUse::Swap => (
+            plan.tables + plan.reserve + plan.process_bytes(),
+            plan.program_text,
+        ),
+        // An idle disk has freed its buffers and codec contexts.
+        EstimatedUse::Mount => (plan.tables + plan.heap + plan.stacks, 0),
+    };
+    let cost = |bytes: u64, fixed_bytes: u64, program_bytes: u64| {
+        let room = (ram / 2).saturating_sub(fixed_bytes + program_bytes);
+        let holds = (room as f64 * data_bytes as f64 / bytes.max(1) as f64) as u64;
+        Cost {
+            memory_bytes: bytes + inodes * BYTES_PER_FILE + fixed_bytes,
+            fixed_bytes,
+            size_bytes,
+            half_of_ram_holds_bytes: is_swap.then_some(holds.min(size_bytes)),
+        }
     };
     let [zram_lz4, zram_zstd] = zram::ZramCodec::BOTH.map(|codec| {
-        let fixed = codec.fixed_bytes(fitting, machine::processors() as u64);
-        cost(sizes.zram[codec as usize], fixed, fitting)
+        let fixed = codec.fixed_bytes(size_bytes, machine::processors() as u64);
+        cost(sizes.zram[codec as usize], fixed, 0)
     });
     let mut estimate = Estimate {
         format_version: FORMAT_VERSION,
@@ -117,16 +143,33 @@ pub fn estimate(
         data_bytes,
         read_bytes,
         sources,
-        denseram: cost(sizes.idle, fixed, own_size),
-        denseram_just_written: cost(sizes.just_written, fixed, own_size),
+        denseram: cost(sizes.idle, fixed, program_bytes),
+        denseram_under_pressure: cost(sizes.under_pressure, fixed, program_bytes),
+        denseram_just_written: cost(sizes.just_written, fixed, program_bytes),
         zram_lz4,
         zram_zstd,
+        settle_seconds: IDLE_SECONDS[usize::from(!is_swap)]
+            + sizes.recompression.as_secs() / (1 + plan.assistants),
+        ram_bytes: ram,
         program_bytes,
         notes,
         advice: Advice::default(),
     };
-    estimate.advice = advise(&estimate, size::total_ram());
+    estimate.advice = advise(&estimate, command_for(usage, target, size_bytes));
     Ok(estimate)
+}
+
+/// The command that sets up the device of an estimate.
+fn command_for(usage: EstimatedUse, target: Target, size: u64) -> String {
+    let size = device::amount::write(size);
+    let swaps = std::fs::read_to_string("/proc/swaps").unwrap_or_default();
+    let arguments = match (usage, target.size) {
+        (EstimatedUse::Swap, None) if swaps.contains("/dev/zram") => "switch".into(),
+        (EstimatedUse::Swap, None) => "create swap --swap".into(),
+        (EstimatedUse::Swap, Some(_)) => format!("create swap --size {size} --swap"),
+        (EstimatedUse::Mount, _) => format!("create scratch --size {size} --mount /mnt/scratch"),
+    };
+    format!("sudo denseram {arguments}")
 }
 
 /// A capacity for the data and its inodes with a quarter to spare, rounded up.
@@ -137,11 +180,9 @@ fn size_for(data_bytes: u64, inodes: u64) -> u64 {
     roomy.next_multiple_of(step).min(MAX_SIZE)
 }
 
-/// The bytes of RAM that an empty device takes, and the bytes of program text that it locks.
-fn fixed_costs(usage: EstimatedUse, size: u64) -> (u64, u64) {
-    let (ram, is_swap) = (size::total_ram(), usage == EstimatedUse::Swap);
-    let processors = machine::processors() as u64;
-    let plan = MemoryPlan::new(Inputs {
+fn plan_for(usage: EstimatedUse, size: u64, ram: u64) -> MemoryPlan {
+    let (processors, is_swap) = (machine::processors() as u64, usage == EstimatedUse::Swap);
+    MemoryPlan::new(Inputs {
         ram,
         processors,
         size,
@@ -152,13 +193,5 @@ fn fixed_costs(usage: EstimatedUse, size: u64) -> (u64, u64) {
         frontend: UblkGeometry::new(processors, ram, is_swap, None).footprint(),
         has_journal: false,
         program_bytes: machine::mapped_file_bytes(),
-    });
-    match usage {
-        EstimatedUse::Swap => (
-            plan.tables + plan.reserve + plan.process_bytes(),
-            plan.program_text,
-        ),
-        // An idle disk has freed its buffers and codec contexts.
-        EstimatedUse::Mount => (plan.tables + plan.heap + plan.stacks, 0),
-    }
+    })
 }

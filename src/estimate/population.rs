@@ -25,6 +25,8 @@ pub enum PageSource {
 /// The part of a run that is contiguous in one file or process.
 pub struct RunPiece {
     pub rank: u64,
+    /// The number of the first page.
+    pub number: u64,
     pub source: Rc<PageSource>,
     pub offset: u64,
     pub pages: u32,
@@ -82,6 +84,7 @@ impl Population {
             if is_new && first < last {
                 self.keep(RunPiece {
                     rank: rank(run),
+                    number: first,
                     source: source.clone(),
                     offset: offset + (first - start) * PAGE as u64,
                     pages: (last - first) as u32,

@@ -23,10 +23,16 @@ pub struct Estimate {
     /// The number of processes or files that hold the data.
     pub sources: u64,
     pub denseram: Cost,
+    /// denseram's cost while memory is short, when each page is compressed densely but alone.
+    pub denseram_under_pressure: Cost,
     /// denseram's cost right after the data is written, before any recompression.
     pub denseram_just_written: Cost,
     pub zram_lz4: Cost,
     pub zram_zstd: Cost,
+    /// About how long denseram takes to reach its final cost, once the data and the CPUs are idle.
+    pub settle_seconds: u64,
+    /// The RAM of the machine that the estimate is for.
+    pub ram_bytes: u64,
     /// The bytes of program text that a swap device locks in RAM. As in `status`, `memory_bytes` excludes
     /// them.
     pub program_bytes: u64,
@@ -43,6 +49,8 @@ pub struct Cost {
     pub fixed_bytes: u64,
     /// The device capacity that was assumed.
     pub size_bytes: u64,
+    /// Swap only: the bytes of such data that the device would hold in half of the machine's RAM.
+    pub half_of_ram_holds_bytes: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -59,7 +67,6 @@ pub enum Recommendation {
 pub struct Advice {
     pub choice: Recommendation,
     pub text: String,
-    /// The command that creates the device. `None` unless denseram is the better choice, either now or with
-    /// more data of this kind.
+    /// The command that creates the device. `None` unless denseram is the better choice.
     pub command: Option<String>,
 }

@@ -6,10 +6,8 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::fs::File;
 use std::io;
-use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use denseram_codec::pattern;
@@ -20,12 +18,13 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::duplicates::{Duplicates, Sightings};
 use super::limits::Limits;
-use super::memory::ProcessMemory;
-use super::population::{PageSource, Population, RUN_PAGES, RunPiece};
+use super::partners::{Origin, Partners};
+use super::population::{Population, RUN_PAGES};
 use super::progress::{EstimateStage, ProgressCallback};
 use super::report::EstimatedUse;
+use super::source::SourceReader;
 use super::trial::{TrialStore, with_overhead};
-use super::{files, zram};
+use super::zram;
 
 /// The smallest size at which denseram or zram stores a page, in bytes.
 const MIN_OBJECT_BYTES: usize = 32;
@@ -53,12 +52,18 @@ pub struct PageSample {
     contents: HashMap<u64, DistinctPage>,
     zram: zram::Devices,
     trial: TrialStore,
+    /// The time spent so far on the runs that went to the trial store.
+    storing: Duration,
+    partners: Partners,
 }
 
 /// The bytes of RAM for all the data, without fixed costs.
 pub struct Sizes {
     pub idle: u64,
+    pub under_pressure: u64,
     pub just_written: u64,
+    /// The time that one CPU takes to recompress all the data.
+    pub recompression: Duration,
     pub zram: [u64; 2],
     pub notes: Vec<String>,
 }
@@ -79,11 +84,13 @@ impl PageSample {
             contents: HashMap::new(),
             zram: zram::Devices::new()?,
             trial: TrialStore::new().context("cannot make a store for the sample")?,
+            storing: Duration::ZERO,
+            partners: Partners::default(),
         };
         let (pieces, started) = (population.into_pieces(), Instant::now());
         let (mut reader, mut buffer) =
             (SourceReader::default(), vec![0; RUN_PAGES as usize * PAGE]);
-        let mut done = 0;
+        let (mut done, mut error) = (0, None);
         for run in pieces.chunk_by(|one, next| one.rank == next.rank) {
             let time_used = started.elapsed().div_duration_f64(limits.reading);
             if time_used >= 1.0 {
@@ -94,36 +101,67 @@ impl PageSample {
                 EstimateStage::Reading,
                 time_used.max(done as f64 / pieces.len() as f64),
             );
-            let length = reader.read_run(run, &mut buffer);
-            sample.add(&buffer[..length], limits)?;
+            let mut origins = Vec::new();
+            for (piece, part) in (done..).zip(run) {
+                let pages = &mut buffer[origins.len() * PAGE..][..part.pages as usize * PAGE];
+                let numbers = part.number..part.number + u64::from(part.pages);
+                // A piece that can no longer be read is skipped.
+                match reader.read(part, part.number, pages) {
+                    Ok(()) => origins.extend(numbers.map(|number| Origin { number, piece })),
+                    Err(failure) => error = Some(failure),
+                }
+            }
+            sample.add(&buffer[..origins.len() * PAGE], &origins, limits)?;
             done += run.len();
         }
-        match reader.error.filter(|_| sample.read_pages == 0) {
-            Some(error) => Err(error).context("none of the data could be read"),
-            None => Ok(sample),
+        if let Some(error) = error.filter(|_| sample.read_pages == 0) {
+            return Err(error).context("none of the data could be read");
         }
+        sample.trial.train()?;
+        let partners = std::mem::take(&mut sample.partners).missing().into_iter();
+        for Origin { number, piece } in
+            partners.take_while(|_| started.elapsed() < limits.reading + 2 * limits.storing)
+        {
+            if reader
+                .read(&pieces[piece], number, &mut buffer[..PAGE])
+                .is_ok()
+            {
+                sample.trial.add_partner(&buffer[..PAGE])?;
+            }
+        }
+        Ok(sample)
     }
 
-    fn add(&mut self, run: &[u8], limits: &Limits) -> io::Result<()> {
+    fn add(&mut self, run: &[u8], origins: &[Origin], limits: &Limits) -> io::Result<()> {
+        let began = Instant::now();
+        let stores = self.trial.pages < limits.stored_pages && self.storing <= limits.storing;
         let compresses = self.compressed_pages < limits.compressed_pages;
         self.read_pages += (run.len() / PAGE) as u64;
         self.runs += 1;
         let mut new_pages = Vec::new();
-        for system_page in run.chunks(page_size()) {
+        for (system_page, origins) in run
+            .chunks(page_size())
+            .zip(origins.chunks(page_size() / PAGE))
+        {
             let zstd_bytes = compresses.then(|| {
                 let each = self.zram.add(system_page) * PAGE / system_page.len();
                 each.max(MIN_OBJECT_BYTES) as u32
             });
-            let pages = system_page.as_chunks::<PAGE>().0.iter();
-            for page in pages.filter(|page| pattern(page).is_none()) {
+            let pages = system_page.as_chunks::<PAGE>().0.iter().zip(origins);
+            for (page, &origin) in pages.filter(|(page, _)| pattern(page).is_none()) {
                 let hash = xxh3_64(page);
+                // A duplicate is never a reference, and is priced apart.
+                if !self.contents.contains_key(&hash) {
+                    self.partners.note(origin, page, stores);
+                }
                 if self.count(hash, zstd_bytes) {
                     new_pages.push((hash, &page[..]));
                 }
             }
         }
-        if self.trial.pages < limits.stored_pages {
+        if stores {
             self.trial.add(&new_pages)?;
+            self.storing += began.elapsed();
         }
         Ok(())
     }
@@ -169,7 +207,6 @@ impl PageSample {
             |hashes: &[u64], of: &dyn Fn(u64) -> f64| hashes.iter().map(|&it| of(it)).sum::<f64>();
 
         let tried = self.trial.hashes().map(size_of).sum::<f64>();
-        let ratio_at_first = self.trial.object_bytes() as f64 / tried.max(1.0);
         let outcome = self.trial.finish(usage, deadline, progress)?;
         // Weight each run by the share of it that the store would keep, which is small if it has many
         // duplicates.
@@ -182,6 +219,8 @@ impl PageSample {
         let distinct = contents.keys().map(|&hash| paid_for(hash)).sum::<f64>();
         let total =
             |bytes: f64| with_overhead((bytes * scale) as u64, pages) + outcome.constant_bytes;
+        // Duplicates are merged only when pages are idle.
+        let scaled = |bytes: u64| total(self.zstd_bytes as f64 * bytes as f64 / tried.max(1.0));
 
         let mut notes = Vec::new();
         if self.is_cut_short || !outcome.is_whole {
@@ -192,56 +231,17 @@ impl PageSample {
             ));
         }
         if share_read < MIN_SHARE_FOR_DUPLICATES {
-            let note = "So little was read that pages with only a few copies go unseen. If there \
+            let note = "So little was read that pages with only a few copies or near copies go unseen. If there \
                         are many such, denseram needs less than shown.";
             notes.push(note.into());
         }
         Ok(Sizes {
             idle: total(distinct * own / zstd),
-            just_written: total(self.zstd_bytes as f64 * ratio_at_first),
+            under_pressure: scaled(outcome.warm_bytes),
+            just_written: scaled(outcome.hot_bytes),
+            recompression: outcome.time_per_page.mul_f64(contents.len() as f64 * scale),
             zram: self.zram.pool_bytes(scale),
             notes,
         })
-    }
-}
-
-enum OpenSource {
-    File(File),
-    Process(ProcessMemory),
-}
-
-/// Reads pieces from files or processes, keeping the last source open.
-#[derive(Default)]
-struct SourceReader {
-    last: Option<(Rc<PageSource>, OpenSource)>,
-    error: Option<io::Error>,
-}
-
-impl SourceReader {
-    /// Reads a run into `buffer`, and returns the number of bytes. Pieces that can no longer be read are
-    /// skipped.
-    fn read_run(&mut self, run: &[RunPiece], buffer: &mut [u8]) -> usize {
-        let mut length = 0;
-        for piece in run {
-            let pages = &mut buffer[length..][..piece.pages as usize * PAGE];
-            match self.read(piece, pages) {
-                Ok(()) => length += pages.len(),
-                Err(error) => self.error = Some(error),
-            }
-        }
-        length
-    }
-
-    fn read(&mut self, piece: &RunPiece, pages: &mut [u8]) -> io::Result<()> {
-        let last = self.last.take().filter(|last| last.0 == piece.source);
-        let opened = match (last, &*piece.source) {
-            (Some((_, opened)), _) => opened,
-            (None, PageSource::File(path)) => OpenSource::File(files::open(path)?),
-            (None, PageSource::Process(pid)) => OpenSource::Process(ProcessMemory::open(*pid)?),
-        };
-        match &self.last.insert((piece.source.clone(), opened)).1 {
-            OpenSource::File(file) => files::read(file, piece.offset, pages),
-            OpenSource::Process(process) => process.read(piece.offset, pages),
-        }
     }
 }

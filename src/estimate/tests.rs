@@ -14,6 +14,7 @@ const NEVER: Duration = Duration::from_secs(3600);
 const SMALL: Limits = Limits {
     stored_pages: 1024,
     compressed_pages: 2048,
+    storing: NEVER,
     list_bytes: 1 << 20,
     listing: NEVER,
     reading: NEVER,
@@ -31,7 +32,13 @@ fn pages(count: usize, noise: usize, seed: u64) -> Vec<u8> {
 fn of_file(data: &[u8], limits: &Limits) -> Estimate {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, data).unwrap();
-    estimate(Subject::Files(file.path()), None, limits, &|_, _| {}).unwrap()
+    estimate(
+        Subject::Files(file.path()),
+        Target::default(),
+        limits,
+        &|_, _| {},
+    )
+    .unwrap()
 }
 
 #[track_caller]
@@ -93,6 +100,24 @@ fn the_estimate_for_mixed_data_is_near_a_real_store() {
 }
 
 #[test]
+fn near_copies_count_although_the_trial_holds_few_of_them() {
+    let original = pages(2048, 1000, 7);
+    let mut data = original.repeat(4);
+    for (number, page) in data.chunks_mut(PAGE).enumerate() {
+        page[2000] = (number / 2048) as u8;
+    }
+    let estimate = of_file(
+        &data,
+        &Limits {
+            stored_pages: 2048,
+            ..SMALL
+        },
+    );
+    assert_near_a_real_store(&estimate, &data);
+    assert!(estimate.denseram_under_pressure.memory_bytes > 2 * estimate.denseram.memory_bytes);
+}
+
+#[test]
 fn copies_are_inferred_from_a_share_of_the_data() {
     let mut random = fastrand::Rng::with_seed(1);
     for (share_read, kinds) in [
@@ -120,7 +145,7 @@ fn copies_are_inferred_from_a_share_of_the_data() {
 }
 
 #[test]
-fn when_time_runs_out_the_finished_runs_count_and_it_says_so() {
+fn when_time_runs_out_the_runs_count_as_they_are_and_it_says_so() {
     let data = pages(2048, 1000, 5);
     let total_time = Duration::ZERO;
     let hurried = of_file(
@@ -139,68 +164,79 @@ fn when_time_runs_out_the_finished_runs_count_and_it_says_so() {
 fn the_advice_follows_the_figures() {
     let mut estimate = of_file(&pages(1, 100, 6), &SMALL);
     assert!(estimate.advice.text.starts_with("For only 4 KiB"));
-    let cost = |(memory, fixed): (u64, u64)| Cost {
+    let cost = |memory: u64, holds: u64| Cost {
         memory_bytes: memory * MIB,
-        fixed_bytes: fixed * MIB,
+        fixed_bytes: MIB,
         size_bytes: GIB,
+        half_of_ram_holds_bytes: Some(holds * MIB),
     };
     estimate.data_bytes = 100 * MIB;
-    for (own, zram, ram, choice, words, has_command) in [
+    let (disk, swap) = (EstimatedUse::Mount, EstimatedUse::Swap);
+    let (ours, zram) = (Recommendation::Denseram, Recommendation::Zram);
+    for (usage, own, theirs, ram, choice, words) in [
         (
-            (21, 1),
-            (31, 1),
+            disk,
+            cost(20, 0),
+            cost(30, 0),
             GIB,
-            Recommendation::Denseram,
-            "32% less",
-            true,
+            ours,
+            "1.5 times the room",
         ),
         (
-            (40, 20),
-            (31, 1),
+            disk,
+            cost(30, 0),
+            cost(31, 0),
             GIB,
-            Recommendation::Zram,
-            "from about 272",
-            true,
+            zram,
+            "within the estimate's error",
         ),
         (
-            (40, 20),
-            (31, 1),
-            200 * MIB,
-            Recommendation::Zram,
-            "it is faster",
-            false,
+            disk,
+            cost(40, 0),
+            cost(31, 0),
+            GIB,
+            zram,
+            "as much room or more",
         ),
         (
-            (30, 1),
-            (31, 1),
+            disk,
+            cost(102, 0),
+            cost(101, 0),
             GIB,
-            Recommendation::Zram,
-            "it is faster",
-            false,
-        ),
-        (
-            (102, 1),
-            (101, 1),
-            GIB,
-            Recommendation::Zram,
+            zram,
             "hardly compresses",
-            false,
         ),
         (
-            (21, 1),
-            (31, 1),
+            disk,
+            cost(21, 0),
+            cost(31, 0),
             20 * MIB,
             Recommendation::Neither,
             "does not fit",
-            false,
+        ),
+        (
+            swap,
+            cost(40, 900),
+            cost(31, 450),
+            GIB,
+            ours,
+            "2.0 times the room",
+        ),
+        (
+            swap,
+            cost(40, 90),
+            cost(31, 100),
+            GIB,
+            zram,
+            "as much room or more",
         ),
     ] {
-        (estimate.denseram, estimate.zram_zstd) = (cost(own), cost(zram));
-        estimate.zram_lz4 = cost((zram.0 + 1, 1));
-        let advice = advise(&estimate, ram);
+        (estimate.usage, estimate.ram_bytes) = (usage, ram);
+        (estimate.denseram, estimate.zram_zstd, estimate.zram_lz4) = (own, theirs, cost(200, 0));
+        let advice = advise(&estimate, "create".into());
         assert_eq!(
             (advice.choice, advice.command.is_some()),
-            (choice, has_command)
+            (choice, choice == ours)
         );
         assert!(advice.text.contains(words), "{advice:?}");
     }

@@ -5,16 +5,18 @@ use std::time::{Duration, Instant, SystemTime};
 
 use denseram_size::MIB;
 use denseram_store::{
-    self as store, Handle, Job, Next, Options, PAGE, PageKind, Store, train_dictionary,
+    Handle, Job, Maintainer, Next, Options, PAGE, PageKind, Store, train_dictionary,
 };
 
 use super::progress::{EstimateStage, ProgressCallback};
 use super::report::EstimatedUse;
 
 /// The space for each run in the store, in bytes. No cluster spans two such windows, so discarding a window
-/// frees exactly the bytes that its run takes.
+/// frees the bytes that its run takes.
 const WINDOW_BYTES: u64 = 64 * PAGE as u64;
 const MAX_TRIAL_RUNS: usize = 4096;
+/// The runs come after their partners, as they do in the data. There is at most one partner for each page.
+const RUNS_START: u64 = MAX_TRIAL_RUNS as u64 * WINDOW_BYTES;
 const PAGES_PER_STEP: usize = 64;
 const SLOT_BYTES: u64 = 8;
 /// Slab records, unused slab ends and page tables add one byte for every this many bytes of compressed data.
@@ -26,15 +28,26 @@ const MAX_CONSTANT_BYTES: u64 = MIB;
 pub struct TrialStore {
     store: Store,
     handle: Handle,
+    maintainer: Maintainer,
+    /// The simulated time, and the real time that maintenance has taken.
+    now: SystemTime,
+    maintained: Duration,
     /// The hashes of each run's pages.
     runs: Vec<Vec<u64>>,
     pub pages: u64,
+    partners: u64,
+    hot_bytes: u64,
+    warm_bytes: u64,
 }
 
 /// The sizes of the runs after recompression.
 pub struct TrialResult {
-    /// For each recompressed run, the hashes of its pages and its compressed size in bytes.
+    /// For each run, the hashes of its pages and its compressed size in bytes.
     pub runs: Vec<(Vec<u64>, u64)>,
+    /// The size of all runs in bytes when they were just written, and when each page was compressed densely.
+    pub hot_bytes: u64,
+    pub warm_bytes: u64,
+    pub time_per_page: Duration,
     /// False if the time ran out before all runs were recompressed.
     pub is_whole: bool,
     /// The store's other memory, which does not grow with the amount of data.
@@ -48,11 +61,17 @@ pub fn with_overhead(object_bytes: u64, pages: u64) -> u64 {
 
 impl TrialStore {
     pub fn new() -> io::Result<Self> {
-        let store = Store::new(Options::new(MAX_TRIAL_RUNS as u64 * WINDOW_BYTES))?;
+        let store = Store::new(Options::new(2 * RUNS_START))?;
         Ok(Self {
             handle: store.handle()?,
+            maintainer: store.maintainer_with(None)?,
+            now: SystemTime::now(),
+            maintained: Duration::ZERO,
             runs: Vec::new(),
             pages: 0,
+            partners: 0,
+            hot_bytes: 0,
+            warm_bytes: 0,
             store,
         })
     }
@@ -62,7 +81,7 @@ impl TrialStore {
         if pages.is_empty() || self.runs.len() == MAX_TRIAL_RUNS {
             return Ok(());
         }
-        let offsets = (self.runs.len() as u64 * WINDOW_BYTES..).step_by(PAGE);
+        let offsets = (RUNS_START + self.runs.len() as u64 * WINDOW_BYTES..).step_by(PAGE);
         for (offset, (_, page)) in offsets.zip(pages) {
             self.handle.write(offset, page)?;
         }
@@ -75,7 +94,14 @@ impl TrialStore {
         self.runs.iter().flatten().copied()
     }
 
-    pub fn object_bytes(&self) -> u64 {
+    /// Adds a page that the runs may be differences from. Its own cost is not measured.
+    pub fn add_partner(&mut self, page: &[u8]) -> io::Result<()> {
+        self.handle.write(self.partners * PAGE as u64, page)?;
+        self.partners += 1;
+        Ok(())
+    }
+
+    fn object_bytes(&self) -> u64 {
         self.store.stats().compressed_bytes
     }
 
@@ -83,38 +109,10 @@ impl TrialStore {
         self.store.usage_of(kind).0
     }
 
-    /// Trains a dictionary, recompresses until `deadline`, and measures each run. At least one run is
-    /// measured.
-    pub fn finish(
-        mut self,
-        usage: EstimatedUse,
-        deadline: Instant,
-        progress: ProgressCallback,
-    ) -> io::Result<TrialResult> {
-        progress(EstimateStage::Recompressing, 0.0);
-        self.train()?;
-        let is_whole = self.recompress(usage, deadline, progress)?;
-        let slots = self.runs.len() as u64 * WINDOW_BYTES / PAGE as u64;
-        let growing = with_overhead(self.object_bytes(), slots);
-        let constant_bytes = self.store.stats().memory_bytes.saturating_sub(growing);
-        let mut runs = Vec::new();
-        for (window, hashes) in (0..).zip(std::mem::take(&mut self.runs)) {
-            let (bytes, hot) = (self.object_bytes(), self.pages_in(PageKind::Hot));
-            self.handle.discard(window * WINDOW_BYTES, WINDOW_BYTES)?;
-            // Recompression goes in order, so it stopped at the first run that still has a hot page.
-            if !is_whole && self.pages_in(PageKind::Hot) < hot && !runs.is_empty() {
-                break;
-            }
-            runs.push((hashes, bytes - self.object_bytes()));
-        }
-        Ok(TrialResult {
-            runs,
-            is_whole,
-            constant_bytes: constant_bytes.min(MAX_CONSTANT_BYTES),
-        })
-    }
-
-    fn train(&self) -> io::Result<()> {
+    /// Trains a dictionary on the runs, and compresses each of their pages alone, as writes do while memory is
+    /// short. Call this before any partner is added.
+    pub fn train(&mut self) -> io::Result<()> {
+        self.hot_bytes = self.object_bytes();
         let mut trainer = self.store.trainer()?;
         if trainer.is_worth_a_try() {
             trainer.train(|sample| {
@@ -122,40 +120,57 @@ impl TrialStore {
                 train_dictionary(sample, &mut result).map(|()| io::Cursor::new(result))
             });
         }
+        while self.pages_in(PageKind::Hot) > 0 && self.step() {}
+        self.warm_bytes = self.object_bytes();
         Ok(())
     }
 
-    /// Recompresses the store. Returns false if the time ran out.
+    /// Runs one step of maintenance, and moves the simulated clock on to the next. False if nothing is left to do.
+    fn step(&mut self) -> bool {
+        let began = Instant::now();
+        let next = self.maintainer.maintain(self.now, PAGES_PER_STEP);
+        self.maintained += began.elapsed();
+        if let Next::After(wait) = next {
+            self.now += wait.max(Duration::from_secs(1));
+        }
+        next != Next::Idle
+    }
+
+    /// Recompresses until `deadline`, and measures each run.
     ///
-    /// A disk is recompressed as by `denseram compact`. Swap gets only the automatic recompression of idle
-    /// pages, so its pages are aged with a simulated clock.
-    fn recompress(
-        &self,
+    /// A disk is recompressed as by `denseram compact`. Swap gets only the automatic recompression of idle pages.
+    pub fn finish(
+        mut self,
         usage: EstimatedUse,
         deadline: Instant,
         progress: ProgressCallback,
-    ) -> io::Result<bool> {
-        let mut maintainer = self.store.maintainer_with(None)?;
+    ) -> io::Result<TrialResult> {
         if usage == EstimatedUse::Mount {
-            maintainer.begin(Job::Compact);
+            self.maintainer.begin(Job::Compact);
         }
-        let (mut now, due) = (SystemTime::now(), self.pages_in(PageKind::Hot));
-        loop {
-            let next = maintainer.maintain(now, PAGES_PER_STEP);
-            let [hot, warm] = [PageKind::Hot, PageKind::Warm].map(|kind| self.pages_in(kind));
-            let has_job = matches!(maintainer.progress(), store::JobProgress::Thousandths(_));
-            match next {
-                _ if has_job => {}
-                _ if usage == EstimatedUse::Mount => return Ok(true),
-                Next::Now | Next::Soon => {}
-                Next::After(wait) if hot + warm > 0 => now += wait.max(Duration::from_secs(1)),
-                _ => return Ok(true),
-            }
-            let left = (2 * hot + warm) as f64 / (2 * due).max(1) as f64;
-            progress(EstimateStage::Recompressing, 1.0 - left);
-            if Instant::now() >= deadline && self.pages_in(PageKind::Hot) < due {
-                return Ok(hot + warm == 0);
-            }
+        let (pages, mut is_whole) = ((self.pages + self.partners).max(1), true);
+        while is_whole && self.step() {
+            let done = self.pages_in(PageKind::Cold) + self.pages_in(PageKind::Difference);
+            progress(EstimateStage::Recompressing, done as f64 / pages as f64);
+            is_whole = Instant::now() < deadline;
         }
+        let slots = self.runs.len() as u64 * WINDOW_BYTES / PAGE as u64 + self.partners;
+        let growing = with_overhead(self.object_bytes(), slots);
+        let constant_bytes = self.store.stats().memory_bytes.saturating_sub(growing);
+        let mut runs = Vec::new();
+        for (window, hashes) in (0..).zip(std::mem::take(&mut self.runs)) {
+            let bytes = self.object_bytes();
+            self.handle
+                .discard(RUNS_START + window * WINDOW_BYTES, WINDOW_BYTES)?;
+            runs.push((hashes, bytes - self.object_bytes()));
+        }
+        Ok(TrialResult {
+            runs,
+            hot_bytes: self.hot_bytes,
+            warm_bytes: self.warm_bytes,
+            is_whole,
+            constant_bytes: constant_bytes.min(MAX_CONSTANT_BYTES),
+            time_per_page: self.maintained / pages as u32,
+        })
     }
 }

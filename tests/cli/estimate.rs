@@ -28,4 +28,10 @@ fn a_tree_counts_each_page_once_and_random_data_saves_no_ram() {
     sandbox.refuse(&["estimate", "/dev/zero"], 1, "is not a file");
     sandbox.refuse(&["estimate", "tree", "--size", "1M"], 1, "raise --size");
     sandbox.refuse(&["estimate", "--pid", "4194305"], 1, "no process 4194305");
+    sandbox.refuse(
+        &["estimate", "--cgroup", "absent.slice"],
+        1,
+        "no cgroup /sys/fs/cgroup/absent.slice",
+    );
+    sandbox.refuse(&["estimate", "--ram", "8"], 2, "--ram");
 }

@@ -12,16 +12,24 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 use crate::cli::output::{note, print};
-use crate::estimate::{Estimate, EstimateStage, EstimatedUse, Limits, Subject, counted, estimate};
+use crate::estimate::{
+    Estimate, EstimateStage, EstimatedUse, Limits, Processes, Subject, Target, estimate,
+};
 
 #[derive(clap::Args)]
 pub struct EstimateArgs {
     /// A file, directory or block device to estimate as a disk [default: this machine's memory, as swap]
     path: Option<PathBuf>,
-    /// Estimate only the memory of these processes
+    /// Estimate only the memory of these processes and their descendants
     #[arg(long, value_name = "PID", conflicts_with = "path", num_args = 1..)]
     #[arg(value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..))]
     pid: Vec<u32>,
+    /// Estimate only the memory of the processes in this cgroup or below it, such as system.slice/redis.service
+    #[arg(long, value_name = "PATH", conflicts_with = "path")]
+    cgroup: Vec<PathBuf>,
+    /// Estimate for a machine with this much RAM [default: this machine's]
+    #[arg(long, value_name = "SIZE", value_parser = parse_ram)]
+    ram: Option<u64>,
     /// The capacity of both devices, which affects the size of their tables [default: chosen automatically]
     #[arg(long, value_parser = device::parse_size)]
     size: Option<u64>,
@@ -34,12 +42,20 @@ impl EstimateArgs {
     pub fn run(self) -> Result<ExitCode> {
         // The sample is other programs' memory, which must not end up in a core file.
         set_dumpable_behavior(DumpableBehavior::NotDumpable).context("cannot forbid core dumps")?;
+        let processes = Processes {
+            ancestors: self.pid,
+            cgroups: self.cgroup,
+        };
+        let target = Target {
+            size: self.size,
+            ram: self.ram,
+        };
         let subject = match &self.path {
             Some(path) => Subject::Files(path),
-            None => Subject::Memory(&self.pid),
+            None => Subject::Memory(&processes),
         };
         let progress = EstimateDisplay::new();
-        let outcome = estimate(subject, self.size, &Limits::default(), &|stage, share| {
+        let outcome = estimate(subject, target, &Limits::default(), &|stage, share| {
             progress.show(stage, share);
         });
         progress.bar.finish_and_clear();
@@ -49,6 +65,14 @@ impl EstimateArgs {
         })?;
         Ok(ExitCode::SUCCESS)
     }
+}
+
+fn parse_ram(text: &str) -> Result<u64, String> {
+    const LEAST: u64 = 64 * size::MIB;
+    let ram = device::parse_size(text)?;
+    (ram >= LEAST)
+        .then_some(ram)
+        .ok_or("give at least 64M, with a unit, as in 8G".into())
 }
 
 /// Shows progress as a bar on a terminal, and otherwise as one line for each stage.
@@ -92,11 +116,15 @@ fn to_text(estimate: &Estimate) -> String {
         EstimatedUse::Swap => ("anonymous memory", ["process", "processes"], "once idle"),
         EstimatedUse::Mount => ("data", ["file", "files"], "compacted"),
     };
-    let sources = counted(estimate.sources, sources[0], sources[1]);
+    let sources = size::counted(estimate.sources, sources[0], sources[1]);
     let mut text = format!("{data} of {what} in {sources}; {read} was read.\n\n");
 
     let costs = [
         (format!("denseram, {settled}"), estimate.denseram),
+        (
+            "denseram, under pressure".into(),
+            estimate.denseram_under_pressure,
+        ),
         (
             "denseram, just written".into(),
             estimate.denseram_just_written,
@@ -106,11 +134,13 @@ fn to_text(estimate: &Estimate) -> String {
     ];
     let cells = costs.map(|(name, cost)| {
         let density = estimate.data_bytes as f64 / cost.memory_bytes as f64;
-        let [memory, fixed, size] =
-            [cost.memory_bytes, cost.fixed_bytes, cost.size_bytes].map(size::format);
-        [name, memory, format!("{density:.2}"), fixed, size]
+        let [memory, fixed] = [cost.memory_bytes, cost.fixed_bytes].map(size::format);
+        let mut row = vec![name, memory, format!("{density:.2}"), fixed];
+        row.extend(cost.half_of_ram_holds_bytes.map(size::format));
+        row
     });
-    let mut rows = vec![vec!["", "RAM", "Density", "Fixed part", "Capacity"]];
+    let titles = ["", "RAM", "Density", "Fixed part", "Half of RAM holds"];
+    let mut rows = vec![titles[..cells[0].len()].to_vec()];
     rows.extend(
         cells
             .iter()
@@ -123,11 +153,15 @@ fn to_text(estimate: &Estimate) -> String {
         let bytes = size::format(estimate.program_bytes);
         format!("denseram's swap also locks {bytes} of program text in RAM.")
     });
-    let notes = Vec::from_iter(program.iter().chain(&estimate.notes).map(String::as_str));
-    if !notes.is_empty() {
-        text += &(notes.join("\n") + "\n\n");
+    let terms = format!(
+        "Each device has a capacity of {}. denseram recompresses this much data in about {} s on an idle machine.",
+        size::format(estimate.denseram.size_bytes),
+        estimate.settle_seconds
+    );
+    for note in [&terms].into_iter().chain(&program).chain(&estimate.notes) {
+        text += &format!("{note}\n");
     }
-    text += &format!("{}\n", estimate.advice.text);
+    text += &format!("\n{}\n", estimate.advice.text);
     text.extend((estimate.advice.command.iter()).map(|command| format!("  {command}\n")));
     text
 }
