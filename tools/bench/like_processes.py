@@ -3,8 +3,8 @@
 Each process starts afresh, so it has its own addresses and hash seeds, and no
 two get the same input. An image holds one process after another.
 
-"pythons", "services", "jvms" and "compilers" are for tuning. "perls", "redises"
-and "browser" are held out: no setting was chosen on them.
+"pythons", "services", "jvms" and "compilers" are for tuning. "perls", "redises",
+"browser" and "guests" are held out: no setting was chosen on them.
 """
 
 import itertools
@@ -240,4 +240,23 @@ def browser(work: Path) -> bytes:
                 os.killpg(child.pid, signal.SIGKILL)
 
 
-LIKE_PROCESSES = {make.__name__: make for make in (pythons, services, jvms, compilers, perls, redises, browser)}
+def guests(work: Path) -> bytes:
+    """The RAM of two virtual machines, each with its kernel, its files, and a Redis that holds other notes."""
+    notes, image = records(), b""
+    for number in range(2):
+        ram, script, keys = work / f"ram-{number}", work / "script", work / "keys"
+        lines = (json.dumps(json.dumps(note)) for note in itertools.islice(notes, 15_000))
+        keys.write_text("".join(f"SET note:{key} {line}\n" for key, line in enumerate(lines)))
+        script.write_text(
+            "redis-server --port 0 --unixsocket /tmp/redis --save '' >/dev/null &\n"
+            f"until [ -e /tmp/redis ]; do sleep 1; done; redis-cli -s /tmp/redis --pipe <{keys}\n"
+        )
+        qemu = ["-object", f"memory-backend-file,id=ram,size=192M,mem-path={ram},share=on", "-machine", "memory-backend=ram"]
+        options = ["--memory", "192", "--with", require("redis-server"), "--with", require("redis-cli"), "--file", str(keys)]
+        options += [word for argument in qemu for word in ("--qemu-arg", argument)]
+        subprocess.run([Path(__file__).parents[1] / "vm/run-in-guest", *options, script], check=True)
+        image += ram.read_bytes()
+    return image
+
+
+LIKE_PROCESSES = {make.__name__: make for make in (pythons, services, jvms, compilers, perls, redises, browser, guests)}

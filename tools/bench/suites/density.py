@@ -6,15 +6,15 @@ from pathlib import Path
 
 from . import common
 from .common import GIB, IMAGE, MIB, PAGE, ask, kernel_bytes, run
-from .results import Chart, Results
+from .results import Results
 
 DISCARDED = -1
 
 
-def of_denseram(directory: Path, image: Path) -> list[int]:
+def of_denseram(directory: Path, image: Path, size: int = GIB) -> list[int]:
     """A denseram device's bytes of RAM when empty, after writing, and after `compact`."""
     before = kernel_bytes()
-    with common.denseram("--nbd", directory / "socket") as uri:
+    with common.denseram("--nbd", directory / "socket", size=size) as uri:
         costs = [kernel_bytes()]
         run("nbdcopy", image, uri)
         costs.append(kernel_bytes())
@@ -62,7 +62,6 @@ def mixed(directory: Path) -> Results:
     return Results(
         ["", "Empty, MiB", "Full, MiB", "Density", *(f"× {peer}" for peer in peers)],
         rows,
-        Chart("Bytes of real memory pages held for each byte of RAM", densities, ".2f"),
     )
 
 

@@ -5,10 +5,11 @@ Beside each program runs tests/guest/bystander.c, which reports how long an inte
 
 import os
 import re
+import shutil
 import sysconfig
 from pathlib import Path
 
-from .common import MIB
+from .common import MIB, run
 from .counted import TUNED, in_guests
 from .results import Chart, Results
 from .swap import denseram_swap, zram_swap
@@ -19,9 +20,29 @@ SET_UPS = {
     "zram zstd": zram_swap("zstd", size="$(($(meminfo MemTotal) * 6))"),
     "denseram": denseram_swap(),
 }
-REDIS = """redis-server --port 0 --unixsocket /tmp/redis --save '' --dir /tmp --logfile /tmp/log &
+REDIS = """redis-server --port 0 --unixsocket /tmp/redis --save '' --dir /tmp --logfile /tmp/log \\
+    --repl-diskless-sync yes --repl-diskless-sync-delay 0 &
     eventually test -e /tmp/redis
 """
+
+
+# Builds a heap of about 1.1 times the RAM, and times a full collection.
+NODE = """const words = require("fs").readFileSync(process.argv[2], "latin1").split(" "), orders = [];
+    const word = number => words[number * 7919 % words.length];
+    while (process.memoryUsage().heapUsed < 1.1 * require("os").totalmem())
+        for (let id = orders.length, end = id + 20000; id < end; id++)
+            orders.push({id, seen: new Date(id * 1e5), title: [0, 1, 2, 3, 4].map(n => word(id + n)).join(" "),
+                items: [1, 2, 3].map(n => ({name: word(id * n), price: id % 977 / n}))});
+    const began = Date.now();
+    gc();
+    console.log("took", (Date.now() - began) / 10, orders.length);
+"""
+COMPILED = "#include <bits/stdc++.h>\nbool f(std::string s) { return std::regex_match(s, std::regex(s)); }\n"
+PEERS = ("zram lz4", "zram zstd")
+
+
+def timed(command: str) -> str:
+    return f'from=$(centiseconds); {command}\necho "took $(($(centiseconds) - from))"'
 
 
 def memory_mib(default: int) -> int:
@@ -47,12 +68,25 @@ def worst_stall(output: str) -> str:
     return f"{number(r'BYSTANDER ([0-9.]+)', output):.2f}"
 
 
-def with_redis(directory: Path) -> tuple[str, ...]:
-    """The guest's options for Redis. Its orders take their titles from real text, Python's library."""
+def real_text(directory: Path) -> Path:
+    """A file of words from Python's library, for the programs' strings."""
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     text = directory / "titles"
     text.write_bytes(b" ".join(word for path in sources for word in path.read_bytes().split())[:MIB])
-    return ("--with", "redis-server", "--file", str(text))
+    return text
+
+
+def with_redis(directory: Path) -> tuple[str, ...]:
+    return ("--with", "redis-server", "--with", "redis-cli", "--file", str(real_text(directory)))
+
+
+def times_of(outputs: dict[str, str]) -> Results:
+    times = {name: number(r"took ([0-9.]+)", output) / 100 for name, output in outputs.items()}
+    rows = [
+        [name, f"{time:.1f}", *(f"{time / times[peer]:.2f}" for peer in PEERS), worst_stall(outputs[name])]
+        for name, time in times.items()
+    ]
+    return Results(["", "Seconds", *(f"× {peer}" for peer in PEERS), "Worst stall, s"], rows)
 
 
 def redis(directory: Path) -> Results:
@@ -79,10 +113,37 @@ def redis(directory: Path) -> Results:
 
 def runaway(directory: Path) -> Results:
     """the time until a program that leaks real pages, a quarter of them random, is killed in 1 GiB"""
-    load = """from=$(centiseconds); RANDOM_EVERY=4 killed heap /dev/vda 20000 fill
-        echo "took $(($(centiseconds) - from))"
-    """
-    outputs = beside_a_bystander(directory, load, memory_mib(1024))
-    times = {name: number(r"took (\d+)", output) / 100 for name, output in outputs.items()}
-    rows = [[name, f"{time:.1f}", f"{time / times['zram zstd']:.2f}", worst_stall(outputs[name])] for name, time in times.items()]
-    return Results(["", "Seconds", "× zram zstd", "Worst stall, s"], rows)
+    load = timed("RANDOM_EVERY=4 killed heap /dev/vda 20000 fill")
+    return times_of(beside_a_bystander(directory, load, memory_mib(1024)))
+
+
+def bgsave(directory: Path) -> Results:
+    """a background save of a Redis that is larger than the 512 MiB of RAM"""
+    memory = memory_mib(512)
+    # The save goes to a socket, as for a replica, so that no disk takes part.
+    load = f"{REDIS}redis-load /tmp/redis {directory}/titles {memory * 1150} | grep 'REDIS done'\n"
+    load += timed("redis-cli -s /tmp/redis --rdb - >/dev/null")
+    return times_of(beside_a_bystander(directory, load, memory, *with_redis(directory)))
+
+
+def collection(directory: Path) -> Results:
+    """a full garbage collection in a Node heap that is larger than the 512 MiB of RAM"""
+    program, text = directory / "heap.js", real_text(directory)
+    program.write_text(NODE)
+    load = f"node --expose-gc --max-old-space-size=4000 --single-threaded-gc {program} {text}"
+    options = ["--with", "node", "--file", str(program), "--file", str(text)]
+    return times_of(beside_a_bystander(directory, load, memory_mib(512), *options))
+
+
+def make(directory: Path) -> Results:
+    """make -j of C++, with more compilers than fit in 512 MiB"""
+    memory, tree = memory_mib(512), directory / "tree"
+    tree.mkdir()
+    (tree / "source.cc").write_text(COMPILED)
+    run("g++", "-std=c++20", "-E", "-o", tree / "source.ii", tree / "source.cc")
+    shutil.copy(run("g++", "-print-prog-name=cc1plus").strip(), directory)
+    targets = [f"{number}.s" for number in range(memory // 128)]
+    rule = "cc1plus -quiet -fpreprocessed -std=c++20 -frandom-seed=$@ source.ii -o /dev/null"
+    (tree / "Makefile").write_text(f"all: {' '.join(targets)}\n%.s:\n\t{rule}\n")
+    options = ["--with", "make", "--with", str(directory / "cc1plus"), "--file", str(tree)]
+    return times_of(beside_a_bystander(directory, timed(f"make -s -j -C {tree}"), memory, *options))
