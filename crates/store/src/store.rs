@@ -380,7 +380,12 @@ impl Store {
             .allowed_frames(environment.overhead)
             .min(environment.frame_cap.unwrap_or(u32::MAX));
         let room = self.frames().room();
-        let within = room.watermarks(allowed, environment.machine);
+        let mut within = room.watermarks(allowed, environment.machine);
+        // The kernel does not report the first few MiB that are freed as available. Writes would stand still for
+        // seconds if they had to wait for those too.
+        if self.has_hot_backlog() {
+            within.write = within.write.max(room.mark_without_growth(allowed));
+        }
         self.frames()
             .change_marks(match environment.may_exceed_limit {
                 false => within,

@@ -85,7 +85,17 @@ impl Guard {
             store, scheduler, ..
         } = &self.parts;
         let thread = *self.maintenance_thread.get_or_init(rustix::thread::gettid);
-        let (spills, recompresses) = (self.must_spill(), store.has_hot_backlog());
+        // A killed program needs the CPU in order to exit, which frees far more than recompression would.
+        let victim_is_dying = || {
+            self.kills
+                .lock()
+                .unpoisoned()
+                .is_victim_dying(self.began.elapsed())
+        };
+        let (spills, recompresses) = (
+            self.must_spill(),
+            store.has_hot_backlog() && !victim_is_dying(),
+        );
         let priority = if spills || recompresses {
             SUPPORT_PRIORITY
         } else {

@@ -69,10 +69,7 @@ impl KillPolicy {
                     || (is_exhausted && now - unbroken_since >= KILL_AFTER_WHEN_FULL)
             }
         };
-        let victim_is_dying = self
-            .killed_at
-            .is_some_and(|then| now - then < BETWEEN_KILLS);
-        let is_due = has_lasted && !victim_is_dying;
+        let is_due = has_lasted && !self.is_victim_dying(now);
         self.stuck = Some(StuckPeriod {
             since: if is_due { now } else { since },
             latest: now,
@@ -86,6 +83,11 @@ impl KillPolicy {
         }
         self.killed_at = Some(now);
         Some(KillScope::Machine)
+    }
+
+    pub fn is_victim_dying(&self, now: Duration) -> bool {
+        self.killed_at
+            .is_some_and(|then| now - then < BETWEEN_KILLS)
     }
 
     /// Records that an NBD reply has `waited` for the kernel to allocate its buffer. No swap-out can complete

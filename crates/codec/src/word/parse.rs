@@ -25,6 +25,11 @@ const LOOK_AHEAD: usize = 4;
 /// A new stride is considered only if its token costs at most this many bits more than the best one. Costlier
 /// tokens hardly ever pay off, and estimating the gain takes much of the parser's time.
 const MOST_EXTRA_BITS_TO_RESTRIDE: i32 = 4;
+/// The search ends at once if the usual token costs at most this many bits. It tries a similar word, and the
+/// previous word, only while the best token costs more than the next two numbers. None of this costs density.
+const CHEAP_BITS: u32 = 8;
+const BITS_TO_TRY_SIMILAR: i32 = 12;
+const BITS_TO_TRY_PREVIOUS: i32 = 16;
 
 /// An op's number in the low bits, and the token's cost in bits above that. So the cheapest choice sorts
 /// first.
@@ -185,6 +190,10 @@ impl Parser {
             return self.token(classes::STEP, 0, 0);
         }
         let usual = self.token(classes::STRIDE, 0, difference);
+        if usual.choice.bits() <= CHEAP_BITS {
+            recent[0][hash_to_bits(value, RECENT_HASH_BITS)] = index as u16;
+            return usual;
+        }
         let mut best = Cheapest(usual, 2 * usual.choice.bits() as i32);
         best.offer(self.token(classes::ZERO, 0, value), 0);
 
@@ -220,8 +229,10 @@ impl Parser {
         } else {
             similar
         };
-        self.offer_earlier(page, index, stride, found, &mut best);
-        if found != index.wrapping_sub(1) {
+        if best.1 > 2 * BITS_TO_TRY_SIMILAR || word(page, found) == value {
+            self.offer_earlier(page, index, stride, found, &mut best);
+        }
+        if best.1 > 2 * BITS_TO_TRY_PREVIOUS && found != index.wrapping_sub(1) {
             self.offer_earlier(page, index, stride, index.wrapping_sub(1), &mut best);
         }
         best.0

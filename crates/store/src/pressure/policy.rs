@@ -35,6 +35,8 @@ struct Wait {
     asked_at: Duration,
     /// The time since the write began to wait, or since reclaim last made progress for it.
     stalled: Duration,
+    /// The time for which the write has found the store full.
+    blocked: Duration,
     /// True once waiting for a refill of the reserve is not enough, and maintenance must free memory.
     needs_reclaim: bool,
     /// True if maintenance has looked for a remedy for this write, and found none that is quick enough.
@@ -100,6 +102,7 @@ impl Policy {
         };
         let interval = (now - wait.asked_at).min(MAX_COUNTED_INTERVAL);
         (wait.asked_at, wait.stalled) = (now, wait.stalled + interval);
+        wait.blocked += interval * u32::from(room.is_full());
         self.wait = Some(wait);
         self.note_reserve_wait(room, interval);
 
@@ -108,7 +111,10 @@ impl Policy {
             (false, true) => MAINTENANCE_TIMEOUT,
             (false, false) => MAINTENANCE_TIMEOUT_WITHOUT_RESERVE,
         };
-        let cannot_succeed = wait.no_remedy && (room.is_full() || wait.stalled >= RESERVE_TIMEOUT);
+        let is_overdue = self.reclaim.wait_stops_machine(room)
+            && wait.blocked >= LONGEST_MACHINE_STOP.min(timeout);
+        let cannot_succeed =
+            is_overdue || (wait.no_remedy && (room.is_full() || wait.stalled >= RESERVE_TIMEOUT));
         let refuses = !room.has_room() && (cannot_succeed || wait.stalled >= timeout);
         let is_stuck = refuses || (self.is_thrashing() && wait.no_remedy);
         let decision = if room.has_room() {
@@ -117,7 +123,7 @@ impl Policy {
         } else if refuses {
             // After a slow refusal, the writes behind it get a short timeout. A prompt refusal leaves their
             // timeout as it is.
-            self.timed_out = wait.stalled >= timeout.min(RESERVE_TIMEOUT);
+            self.timed_out = is_overdue || wait.stalled >= timeout.min(RESERVE_TIMEOUT);
             (self.wait, self.refused_at) = (None, Some(now));
             Decision::Refuse
         } else {
@@ -137,6 +143,7 @@ impl Policy {
         let wait = Wait {
             asked_at: now,
             stalled: Duration::ZERO,
+            blocked: Duration::ZERO,
             needs_reclaim: false,
             no_remedy: false,
         };

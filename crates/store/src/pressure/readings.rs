@@ -129,6 +129,13 @@ impl Room {
         }
     }
 
+    /// The write watermark that lets writes use what maintenance frees from now on, without letting the store grow.
+    pub(crate) fn mark_without_growth(&self, allowed: u32) -> u32 {
+        (self.used + WRITE_FRAMES - 1)
+            .min(self.marks.write)
+            .min(allowed.saturating_sub(self.margin()))
+    }
+
     /// True if requests take only spare frames. The kernel's reclaim may be waiting for such a store's writes, so
     /// the store prefers a prompt refusal to a long search for room.
     pub fn has_reserve(&self) -> bool {

@@ -57,6 +57,8 @@ impl Snapshot {
 pub(super) struct RemedyChooser {
     latest: Snapshot,
     spill_exhausted: Option<Snapshot>,
+    /// True if flash was absent, failing or full when a remedy was last chosen.
+    lacks_flash: bool,
     /// The snapshot from the end of the last pass over the hot pages.
     hot_recompressed: Option<Snapshot>,
     /// Snapshots from the start of the current recompression pass, and of the last finished pass.
@@ -89,6 +91,8 @@ impl RemedyChooser {
             urgent,
         };
         self.latest = snapshot;
+        self.lacks_flash =
+            contents.flash == FlashAvailability::Unavailable || self.spill_exhausted.is_some();
         let exceeds_budget = self.update_shortage(now, room, contents, urgent);
         let too_little = |whole: u64| {
             if room.has_reserve() {
@@ -153,11 +157,16 @@ impl RemedyChooser {
         }
     }
 
-    /// Counts one step of `remedy` that a write waits for. True if writes have lately waited for so much
-    /// clustering or searching that this write should be refused instead.
-    ///
-    /// That applies only to a store with a reserve on a machine that is out of RAM, where every program waits
-    /// too. With flash to fall back on, a long wait saves wear and ends in a spill, not in a refusal.
+    /// True if every program waits with a waiting write, and only a refusal can end that for certain. The store
+    /// then has a reserve, and the machine is out of RAM. With flash to fall back on, a long wait saves wear and
+    /// ends in a spill, so it does not count.
+    pub fn wait_stops_machine(&self, room: Room) -> bool {
+        self.lacks_flash && room.has_reserve() && !room.is_at_limit()
+    }
+
+    /// Counts one step of `remedy` that a write waits for. True if that
+    /// [stops the machine](Self::wait_stops_machine), and writes have lately waited for so much clustering or
+    /// searching that this write should be refused instead.
     pub fn is_too_slow(
         &mut self,
         now: Duration,
@@ -165,10 +174,8 @@ impl RemedyChooser {
         contents: ReclaimInputs,
         remedy: Remedy,
     ) -> bool {
-        let can_spill =
-            contents.flash != FlashAvailability::Unavailable && self.spill_exhausted.is_none();
         let is_slow = matches!(remedy, Remedy::Recompress { .. } | Remedy::MergeDuplicates);
-        if !is_slow || can_spill || !room.has_reserve() || room.is_at_limit() {
+        if !is_slow || !self.wait_stops_machine(room) {
             return false;
         }
         let debt = self.slow_work_forgiven_at.saturating_sub(now);

@@ -58,6 +58,37 @@ fn pages_that_only_replace_others_stay_fast_until_memory_is_pressing() {
     fixture.expect(&data);
 }
 
+#[test]
+fn on_an_exhausted_machine_writes_get_what_recompressing_hot_pages_frees() {
+    let data = heap(&mut Rng::with_seed(5), 0, PAGES);
+    let with_reserve = OpenOptions {
+        reserve: 32 * MIB as u64,
+        ..OpenOptions::default()
+    };
+    let region = SharedRegion::create(&Options::new(64 * MIB as u64), None).unwrap();
+    let mut fixture = TestStore::hosted(region, None, with_reserve);
+    while fixture.store.frames().refill(u64::MAX) {}
+    install(&fixture.store, &dictionary(&data[..200 * PAGE]));
+    fixture.write(0, &data).unwrap();
+    fixture.set_ram_left(0);
+    fixture.maintainer.maintain(fixture.now, 64);
+    let machine = Some(MachineRoom {
+        left: 0,
+        reclaim_below: 800 << 20,
+        stop_below: Some(100 << 20),
+    });
+    fixture.store.set_environment(Environment {
+        machine,
+        ..Environment::default()
+    });
+    let full = fixture.store.frames().room();
+    assert!(!full.has_room());
+    while !fixture.store.frames().room().has_room() {
+        assert_eq!(fixture.maintainer.maintain(fixture.now, 64), Next::Now);
+    }
+    assert!(fixture.store.frames().room().used < full.used && fixture.pages(PageKind::Hot) > 0);
+}
+
 /// A new dictionary arrives, and a scan passes the page, between a write's compression and its publication.
 #[test]
 fn a_scan_that_overtakes_a_dense_write_does_not_retire_its_dictionary() {

@@ -134,6 +134,34 @@ fn only_swap_without_flash_on_an_exhausted_machine_limits_the_wait_for_clusterin
 }
 
 #[test]
+fn on_an_exhausted_machine_no_remedy_holds_a_write_for_half_a_second() {
+    let mut room = full(1024);
+    room.marks.maintenance *= 2;
+    let refusals = |flash| {
+        let (mut policy, contents) = (
+            Policy::default(),
+            ReclaimInputs {
+                is_compacting: true,
+                flash,
+                ..EVERYTHING
+            },
+        );
+        let is_refused = |&tick: &u32| {
+            let remedy = policy.next_remedy(tick * MS, room, contents).unwrap();
+            policy.report(remedy, RemedyOutcome::Progress);
+            policy.decide(tick * MS, room).decision == Decision::Refuse
+        };
+        Vec::from_iter((0..600).filter(is_refused))
+    };
+    let without_flash = refusals(FlashAvailability::Unavailable);
+    assert!(
+        without_flash[0] == 400 && without_flash.len() > 150,
+        "{without_flash:?}"
+    );
+    assert_eq!(refusals(FlashAvailability::Ready), []);
+}
+
+#[test]
 fn the_waste_that_is_worth_compacting_falls_as_room_does() {
     let least = |room, contents| {
         let compacts = |kib: &u64| {
