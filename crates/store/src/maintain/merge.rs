@@ -26,7 +26,7 @@ const ENTRY_BYTES: usize = 8;
 const SMALLEST_INDEX: usize = 256 << 10;
 /// A process with locked memory divides the size of its index by this factor. A search then takes up to that
 /// many times as many walks.
-const LOCKED_INDEX_DIVISOR: usize = 4;
+const LOCKED_INDEX_DIVISOR: usize = 8;
 const LONGEST_PROBE: usize = 64;
 /// The bytes of the index that one step clears.
 const CLEARED_PER_STEP: usize = 64 << 10;

@@ -33,6 +33,7 @@ impl Reclaimer {
             changes: context.changes(),
             compressed_pages: context.core.counters.compressed_pages(),
             hot_pages: context.core.counters.get(CounterId::Pages(PageKind::Hot)),
+            has_hot_backlog: has_hot_backlog(&context.core),
             slab_waste: context.avoidable_waste(),
             is_compacting: context.is_compacting(),
             can_recompress: context.recompresses(),

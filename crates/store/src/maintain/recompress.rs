@@ -30,9 +30,10 @@ pub fn window(core: &Core, scratch: &mut Scratch, first: u32, goal: Goal) -> Rec
     let slots: [Slot; WINDOW as usize] =
         std::array::from_fn(|number| leaf.get(first + number as u32));
     let (form, outdated) = (goal.form(), outdated_dictionaries(core));
-    let orphans = match form.pages {
-        1 => 0,
-        _ => references::orphans(core, &leaf, first),
+    // During a search, an orphan's reference may be about to get more differences.
+    let orphans = match form.pages > 1 && core.sketches.bytes() == 0 {
+        true => references::orphans(core, &leaf, first),
+        false => 0,
     };
     drop(leaf);
     let mut done = Recompressed::default();

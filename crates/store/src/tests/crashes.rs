@@ -261,7 +261,8 @@ fn in_repacking_half_dead_clusters() {
     // of its own to repack.
     let half_dead = || {
         let mut fixture = TestStore::new(Options::new(2 * MIB as u64));
-        let mut model = heap(&mut Rng::with_seed(9), 0, 32);
+        let mut model = noise(&mut Rng::with_seed(9), 32);
+        model.chunks_mut(PAGE).for_each(|page| page[1000..].fill(0));
         fixture.write(0, &model).unwrap();
         fixture.maintainer.compact();
         fixture.keep_one_in(3, &mut model);

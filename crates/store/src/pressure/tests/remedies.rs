@@ -29,6 +29,7 @@ const EVERYTHING: ReclaimInputs = ReclaimInputs {
     changes: 1000,
     compressed_pages: 12_800,
     hot_pages: 0,
+    has_hot_backlog: false,
     slab_waste: 0,
     is_compacting: false,
     can_recompress: true,
@@ -92,6 +93,23 @@ fn hot_pages_are_recompressed_before_any_are_clustered() {
         [Remedy::RecompressHot, Remedy::Recompress { youngest: 2 }]
     );
     assert!(!order(100).contains(&Remedy::RecompressHot));
+}
+
+#[test]
+fn a_pass_over_the_hot_pages_can_outlast_the_shortage() {
+    let remedy = |has_hot_backlog| {
+        let contents = ReclaimInputs {
+            hot_pages: 5000,
+            has_hot_backlog,
+            flash: FlashAvailability::Unavailable,
+            ..EVERYTHING
+        };
+        Policy::default().next_remedy(MS, with_used(full(1024), 12_000), contents)
+    };
+    assert_eq!(
+        [true, false].map(remedy),
+        [Some(Remedy::RecompressHot), None]
+    );
 }
 
 #[test]
