@@ -9,7 +9,6 @@ from statistics import geometric_mean
 from . import common
 from .common import CORPUS, MIB, run
 from .counted import TUNED, in_guests
-from .density import of_denseram
 from .results import Chart, Results
 from .swap import denseram_swap
 
@@ -49,7 +48,7 @@ def density(directory: Path) -> Results:
     names, densities = [*ZRAM, "denseram"], {}
     for name in IMAGES:
         path = image(name)
-        costs = [*of_zram(directory, path), of_denseram(directory, path, path.stat().st_size)[-1]]
+        costs = [*of_zram(directory, path), common.compacted_bytes(directory, path, path.stat().st_size)]
         densities[name] = [path.stat().st_size / cost for cost in costs]
     means = [geometric_mean(column) for column in zip(*densities.values(), strict=True)]
     rows = [

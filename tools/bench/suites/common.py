@@ -54,6 +54,15 @@ def figure(field: str) -> int:
     return int(json.loads(ask("status", "--json"))[field])
 
 
+def compacted_bytes(directory: Path, file: Path, size: int) -> int:
+    """The RAM of an NBD export that holds `file`, after `compact`, as `status` gives it."""
+    with denseram("--nbd", directory / "socket", size=size) as uri:
+        run("nbdcopy", file, uri)
+        ask("compact")
+        time.sleep(2)  # Its threads give their buffers back.
+        return figure("memory_bytes")
+
+
 @contextmanager
 def nbdkit(directory: Path) -> Iterator[str]:
     socket, ready = directory / "nbdkit.sock", directory / "nbdkit.pid"

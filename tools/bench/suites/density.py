@@ -11,10 +11,10 @@ from .results import Results
 DISCARDED = -1
 
 
-def of_denseram(directory: Path, image: Path, size: int = GIB) -> list[int]:
+def of_denseram(directory: Path, image: Path) -> list[int]:
     """A denseram device's bytes of RAM when empty, after writing, and after `compact`."""
     before = kernel_bytes()
-    with common.denseram("--nbd", directory / "socket", size=size) as uri:
+    with common.denseram("--nbd", directory / "socket") as uri:
         costs = [kernel_bytes()]
         run("nbdcopy", image, uri)
         costs.append(kernel_bytes())
