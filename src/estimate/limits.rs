@@ -10,7 +10,7 @@ use denseram_store::PAGE;
 pub struct Limits {
     /// The most pages to write to the real store.
     pub stored_pages: u64,
-    /// The time after which no more pages go to the real store. Recompressing them takes about ten times as
+    /// The time after which no more pages go to the real store. Recompressing them takes about 15 times as
     /// long as their first compression, so a slow machine must make do with fewer.
     pub storing: Duration,
     /// The most pages to compress with zram's codecs.
@@ -30,7 +30,7 @@ impl Default for Limits {
         Self {
             stored_pages: 40 * MIB / PAGE as u64,
             compressed_pages: 256 * MIB / PAGE as u64,
-            storing: Duration::from_secs(1),
+            storing: Duration::from_millis(600),
             list_bytes: 12 << 20,
             listing: Duration::from_secs(6),
             reading: Duration::from_secs(6),
