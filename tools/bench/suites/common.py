@@ -115,7 +115,7 @@ def guest(directory: Path, script: str, *options: str) -> str:
     """Runs a script in a fresh guest of 256 MiB and two processors, unless options say otherwise."""
     file = directory / f"script-{threading.get_ident()}"
     file.write_text(script)
-    command: list[str | Path] = [TOOLS / "vm/guest", "--denseram", DENSERAM, "--cpus", "2", "--timeout", "900"]
+    command: list[str | Path] = [TOOLS / "vm/guest", "--denseram", DENSERAM, "--cpus", "2", "--timeout", "1800"]
     # Benchmarks use a processor with cmpxchg16b, like a real one. The tests turn that instruction off.
     command += ["--qemu-arg", "-cpu", "--qemu-arg", "qemu64"]
     return run(*command, *options, file)
