@@ -1,16 +1,15 @@
 //! The blocking queue: threads that execute the requests which must wait for flash or for free memory, so
 //! that a front end's own threads never wait.
 
-use std::collections::VecDeque;
 use std::io;
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::Arc;
 
-use denseram_linux::Unpoisoned;
 use denseram_store::Error;
 
-use crate::context::{Export, IoContext, Mode, RELEASE_AFTER};
+use crate::context::{Export, Mode};
 use crate::fence::Fence;
 use crate::request::{BlockOperation, BlockRequest};
+use crate::request_queue::RequestQueue;
 
 /// The number of threads that read from flash. Two are enough to keep a flash device's queue busy.
 pub const FLASH_READERS: usize = 2;
@@ -30,72 +29,6 @@ struct QueuedRequest<C> {
     completion: C,
 }
 
-struct RequestQueueState<J> {
-    /// `None` once the blocking queue is dropped.
-    requests: Option<VecDeque<J>>,
-    /// True for each thread that is waiting for a request and has not been woken yet.
-    idle: [bool; FLASH_READERS],
-}
-
-/// Requests that wait for a thread. A new request wakes the lowest-numbered idle thread, so that sequential
-/// reads stay on one thread and hit that thread's read-ahead window.
-struct RequestQueue<J> {
-    state: Mutex<RequestQueueState<J>>,
-    wake_ups: [Condvar; FLASH_READERS],
-}
-
-impl<J> RequestQueue<J> {
-    fn new(capacity: usize) -> Arc<Self> {
-        let requests = Some(VecDeque::with_capacity(capacity));
-        Arc::new(Self {
-            state: Mutex::new(RequestQueueState {
-                requests,
-                idle: Default::default(),
-            }),
-            wake_ups: Default::default(),
-        })
-    }
-
-    /// Waits for a request, and releases the buffers of `context` if none comes within [`RELEASE_AFTER`].
-    /// `None` means that the queue is closed.
-    fn pop(&self, thread: usize, context: &mut IoContext) -> Option<J> {
-        let is_idle = |state: &mut RequestQueueState<J>| {
-            state.idle[thread] = state.requests.as_ref().is_some_and(VecDeque::is_empty);
-            state.idle[thread]
-        };
-        let (wake_up, state) = (&self.wake_ups[thread], self.state.lock().unpoisoned());
-        let (mut state, wait) = wake_up
-            .wait_timeout_while(state, RELEASE_AFTER, is_idle)
-            .unpoisoned();
-        if wait.timed_out() {
-            drop(state);
-            context.release_buffers();
-            state = wake_up
-                .wait_while(self.state.lock().unpoisoned(), is_idle)
-                .unpoisoned();
-        }
-        state.requests.as_mut()?.pop_front()
-    }
-
-    fn push(&self, request: J) {
-        let mut state = self.state.lock().unpoisoned();
-        let Some(requests) = &mut state.requests else {
-            return;
-        };
-        requests.push_back(request);
-        if let Some(thread) = state.idle.iter().position(|&idle| idle) {
-            state.idle[thread] = false;
-            drop(state);
-            self.wake_ups[thread].notify_one();
-        }
-    }
-
-    fn close(&self) {
-        self.state.lock().unpoisoned().requests = None;
-        self.wake_ups.iter().for_each(Condvar::notify_one);
-    }
-}
-
 /// Threads that execute requests which have to wait. Reads have their own threads, so a read never queues
 /// behind a write that waits for memory. Dropping the queue discards the waiting requests and ends the
 /// threads.
@@ -109,8 +42,8 @@ impl<C: Completion> BlockingQueue<C> {
     /// Starts the threads. Deferring never allocates while at most `capacity` requests wait.
     pub fn start(export: &Export, capacity: usize) -> io::Result<Self> {
         let this = Self {
-            reads: RequestQueue::new(capacity),
-            changes: RequestQueue::new(capacity),
+            reads: RequestQueue::new(FLASH_READERS, capacity),
+            changes: RequestQueue::new(1, capacity),
         };
         let readers = if export.store.has_flash() {
             FLASH_READERS

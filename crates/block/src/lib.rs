@@ -19,6 +19,7 @@ mod parameters;
 mod pending_writes;
 mod pool;
 mod request;
+mod request_queue;
 mod route;
 #[cfg(test)]
 mod test_export;
