@@ -17,10 +17,10 @@ if grep -q ' cma=' /proc/cmdline && ! grep -q '^CmaTotal: *[1-9]' /proc/meminfo;
 # linux_before MAJOR MINOR: succeeds if the kernel is older than that version.
 linux_before() { uname -r | awk -F. -v major="$1" -v minor="$2" '{ exit !($1 < major || ($1 == major && $2 < minor)) }'; }
 
-# The route that `create` must take, and the name of its serving threads.
+# The route that `create` must take, and a pattern for the names of its serving threads.
 # shellcheck disable=SC2034
 if lacks ublk || linux_before 6 4; then
-    ROUTE=nbd-device SERVER=nbd-device
+    ROUTE=nbd-device SERVER='nbd-[a-z]*'
 else
     ROUTE=ublk SERVER=ublk-queue
     modprobe ublk_drv

@@ -7,3 +7,10 @@ pub struct RouteFootprint {
     pub threads: u64,
     pub buffer_bytes: u64,
 }
+
+/// How many threads a block device may have for requests: one for each CPU, but beyond two only one for each
+/// 128 MiB of `ram` and each 16 MiB of `limit`. Both are in bytes.
+pub fn affordable_threads(processors: u64, ram: u64, limit: Option<u64>) -> u64 {
+    let limit = limit.unwrap_or(u64::MAX);
+    processors.min((limit >> 24).min(ram >> 27).max(2))
+}

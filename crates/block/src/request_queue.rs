@@ -69,6 +69,12 @@ impl<J> RequestQueue<J> {
         }
     }
 
+    /// How many requests no thread has taken yet.
+    pub fn waiting(&self) -> usize {
+        let state = self.state.lock().unpoisoned();
+        state.requests.as_ref().map_or(0, VecDeque::len)
+    }
+
     pub fn close(&self) {
         self.state.lock().unpoisoned().requests = None;
         self.wake_ups.iter().for_each(Condvar::notify_one);

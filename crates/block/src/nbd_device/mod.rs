@@ -9,13 +9,14 @@
 //! no free memory, and a reply that waited for reclaim would deadlock, because reclaim is waiting for the
 //! reply. So swap on this route has these defences:
 //!
-//! - The serving thread must run in real time, since only such a thread gets pages below the min watermark.
+//! - The serving threads must run in real time, since only such a thread gets pages below the min watermark.
 //! - `vm.min_free_kbytes` is raised until those pages suffice (see [`MARGIN`]), and swap-outs in the socket
 //!   may take only a small share of them.
 //! - With CMA, replies are sent in small pieces ([`keep_replies_in_slabs`]), and the worker holds spare pages
 //!   that it frees for a stuck reply.
 //! - If a reply still gets no memory, the worker has a program killed. Otherwise nothing could ever be freed.
 
+mod compressors;
 mod driver;
 pub(crate) mod geometry;
 mod server;
@@ -100,7 +101,7 @@ pub fn create(
     if wanted.is_swap {
         secure_margin(margin()).context("swap on an NBD device could deadlock")?;
     }
-    let geometry = NbdGeometry::new(wanted);
+    let geometry = NbdGeometry::on_this_machine(wanted);
     let journal = make_journal(geometry, wanted)?;
     let (fd, index) = socket::connect(|theirs| Driver::open()?.connect(theirs, wanted))?;
     let device = NbdDevice {
@@ -181,7 +182,7 @@ impl Frontend for NbdDevice {
     fn footprint(&self, _: RouteParameters) -> RouteFootprint {
         let bytes = journal::resident_bytes(self.geometry.entries(), self.geometry.request_bytes);
         RouteFootprint {
-            threads: 1,
+            threads: self.geometry.threads as u64,
             buffer_bytes: bytes as u64,
         }
     }
@@ -209,7 +210,7 @@ impl Frontend for NbdDevice {
             return Ok(None);
         }
         check_real_time(wanted)?;
-        let geometry = NbdGeometry::new(wanted);
+        let geometry = NbdGeometry::on_this_machine(wanted);
         let (journal, (hung_up, _)) = (make_journal(geometry, wanted)?, UnixStream::pair()?);
         let device = Self {
             geometry,
@@ -242,7 +243,7 @@ impl Frontend for NbdDevice {
 
     fn start(&self, startup: Startup) -> anyhow::Result<Box<dyn Server>> {
         let entries = self.entries(startup.journal)?;
-        let (socket, usual) = (startup.fd, self.geometry.request_bytes);
+        let socket = startup.fd;
         let piece = match startup.lacks_reply_pages {
             true => keep_replies_in_slabs(socket.as_fd())?,
             false => usize::MAX,
@@ -257,12 +258,12 @@ impl Frontend for NbdDevice {
             &startup.export,
             socket,
             entries,
-            usual,
+            self.geometry,
             piece,
             startup.before_serving,
             when_lost,
         )?;
-        Ok(Box::new(server::NbdDeviceServer))
+        Ok(Box::new(server::NbdDeviceServer(self.geometry)))
     }
 
     fn publish(&self, _: RouteParameters, _: Option<OwnedFd>) -> anyhow::Result<Option<String>> {

@@ -1,9 +1,11 @@
-//! Serves the NBD driver's socket. There is one socket, so one thread receives and executes requests. A reply
-//! is sent by whichever thread has the result.
+//! Serves the NBD driver's socket. There is one socket, so one thread receives every request. That thread
+//! executes reads itself, and shares the writes with the [`Compressors`]. A reply is sent by whichever thread
+//! has the result.
 //!
 //! Each request is received straight into a journal entry, and stays there until its whole reply has been
 //! sent. The next worker executes again every request whose reply had not begun. That is harmless: the kernel
 //! still counts such a request as in flight, so it has issued nothing that depends on the request being done.
+//! A request whose reply had begun is never executed again, because a newer write may have followed it.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -21,6 +23,8 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use zerocopy::big_endian::U32;
 use zerocopy::transmute;
 
+use super::compressors::Compressors;
+use super::geometry::NbdGeometry;
 use crate::activity::Activity;
 use crate::blocking::{BlockingQueue, Completion};
 use crate::context::{Export, IoContext, Mode, RELEASE_AFTER};
@@ -37,11 +41,11 @@ const COALESCE_FOR: Duration = Duration::from_micros(100);
 const RETRY_PAUSE: Duration = Duration::from_millis(1);
 
 /// The running server. It serves until the process ends.
-pub struct NbdDeviceServer;
+pub struct NbdDeviceServer(pub NbdGeometry);
 
 impl crate::Server for NbdDeviceServer {
     fn threads(&self) -> usize {
-        1
+        self.0.threads
     }
 
     /// Nothing to do: the journal holds everything that the next server needs.
@@ -146,6 +150,7 @@ fn is_socket_closed(error: &io::Error) -> bool {
     )
 }
 
+/// A request that another thread has taken over from the receiving thread.
 struct DeferredNbdRequest(NbdJournalEntry, Arc<DriverConnection>);
 
 impl Completion for DeferredNbdRequest {
@@ -158,18 +163,18 @@ impl Completion for DeferredNbdRequest {
     }
 }
 
-/// Starts serving, and first finishes the requests that the last worker left in `entries`. `usual_bytes` is
-/// the longest request to keep memory for. `piece_bytes` is the most bytes of a reply to send in one call.
-/// `when_lost` is called if the driver abandons the socket.
+/// Starts serving, and first finishes the requests that the last worker left in `entries`. `piece_bytes` is
+/// the most bytes of a reply to send in one call. `when_lost` is called if the driver abandons the socket.
 pub fn start(
     export: &Export,
     socket: OwnedFd,
     entries: Vec<NbdJournalEntry>,
-    usual_bytes: usize,
+    geometry: NbdGeometry,
     piece_bytes: usize,
     before_serving: &dyn Fn(),
     when_lost: impl FnOnce() + Send + 'static,
 ) -> io::Result<()> {
+    let usual_bytes = geometry.request_bytes;
     let is_locked = export.store.frames().has_reserve();
     for entry in entries.iter().filter(|_| is_locked) {
         pacing::wait();
@@ -185,8 +190,10 @@ pub fn start(
         piece_bytes,
         activity: export.activity.clone(),
     });
+    let blocking = Arc::new(BlockingQueue::start(export, entries.len())?);
     let mut receiver = Receiver {
-        blocking: BlockingQueue::start(export, entries.len())?,
+        compressors: Compressors::start(export, geometry.threads - 1, entries.len(), &blocking)?,
+        blocking,
         context: export.context(Mode::NonBlocking)?,
         connection,
         is_locked,
@@ -217,7 +224,8 @@ pub fn start(
 struct Receiver {
     connection: Arc<DriverConnection>,
     context: IoContext,
-    blocking: BlockingQueue<DeferredNbdRequest>,
+    compressors: Option<Compressors<DeferredNbdRequest>>,
+    blocking: Arc<BlockingQueue<DeferredNbdRequest>>,
     /// True for swap, whose memory is locked in RAM and never released.
     is_locked: bool,
 }
@@ -227,8 +235,8 @@ impl Receiver {
         &mut self,
         entries: &mut Vec<NbdJournalEntry>,
     ) -> Result<std::convert::Infallible, Ended> {
-        // A partly sent reply must be finished before any other reply is sent. A partly received request goes
-        // last, since it may have to wait for the driver.
+        // A partly sent reply must be finished before any other reply is sent, and so before another thread
+        // gets a request. A partly received request goes last, since it may have to wait for the driver.
         entries.sort_unstable_by_key(|entry| {
             (
                 entry.sent() == 0,
@@ -258,6 +266,13 @@ impl Receiver {
             self.let_sender_finish(REQUEST_BYTES + payload - entry.received());
         }
         self.receive(&mut entry, payload)?;
+        if request.operation == BlockOperation::Write
+            && let Some(compressors) = self.compressors_for_write()
+        {
+            let write = DeferredNbdRequest(entry, self.connection.clone());
+            compressors.hand_over(request, write);
+            return Ok(());
+        }
         match self.context.execute(request, entry.payload(), None) {
             Err(Error::WouldBlock) => self.blocking.defer(
                 request,
@@ -267,6 +282,23 @@ impl Receiver {
             result => self.connection.complete(entry, result),
         }
         Ok(())
+    }
+
+    /// The threads that should execute the write that has just been received. `None` means this thread.
+    ///
+    /// While the socket has more, receiving comes first, because a page fault may be among the requests.
+    /// Otherwise this thread keeps the write if the compressors have enough to do. It also keeps a write that
+    /// is the only request, because waking a thread would only add to the sender's wait.
+    fn compressors_for_write(&self) -> Option<&Compressors<DeferredNbdRequest>> {
+        self.compressors.as_ref().filter(|compressors| {
+            (self.others_have_requests() && compressors.want_work())
+                || ioctl_fionread(&self.connection.socket).is_ok_and(|queued| queued > 0)
+        })
+    }
+
+    /// True while the compressors or the blocking queue have a request. Each such request holds the connection.
+    fn others_have_requests(&self) -> bool {
+        Arc::strong_count(&self.connection) > 1
     }
 
     /// Sleeps briefly, unless the `missing` bytes of a write have already arrived. The driver sends a write
@@ -292,8 +324,8 @@ impl Receiver {
         Ok(())
     }
 
-    /// Sleeps until the socket has more bytes for `entry`. Returns at once while the blocking queue has
-    /// requests, so that the thread still counts as awake.
+    /// Sleeps until the socket has more bytes for `entry`. Returns at once while other threads have requests,
+    /// so that this thread still counts as awake, and the watchdog watches over them too.
     fn sleep(&mut self, entry: &mut NbdJournalEntry) {
         let DriverConnection {
             socket,
@@ -301,7 +333,7 @@ impl Receiver {
             activity,
             ..
         } = &*self.connection;
-        if Arc::strong_count(&self.connection) > 1 {
+        if self.others_have_requests() {
             return;
         }
         let is_quiet_for = |limit: Option<Duration>| {

@@ -3,7 +3,7 @@
 use denseram_linux::machine;
 use serde::{Deserialize, Serialize};
 
-use crate::footprint::RouteFootprint;
+use crate::footprint::{RouteFootprint, affordable_threads};
 use crate::parameters::RouteParameters;
 
 /// The queue depth on the smallest machine, and on a large one. Devices of format 1 always have the larger.
@@ -31,10 +31,8 @@ impl UblkGeometry {
     /// Sizes the queues so that their buffers stay small compared with `ram` and `limit` (both in bytes),
     /// however many CPUs there are.
     pub fn new(processors: u64, ram: u64, is_swap: bool, limit: Option<u64>) -> Self {
+        let queues = affordable_threads(processors, ram, limit).min(MAX_QUEUES);
         let limit = limit.unwrap_or(u64::MAX);
-        let queues = processors
-            .min(MAX_QUEUES)
-            .min((limit >> 24).min(ram >> 27).max(2));
         let affordable = (limit / 16 / queues / u64::from(DEPTHS.0)).max(1);
         let request_bytes = (1 << affordable.ilog2())
             .min(if is_swap { 32 << 10 } else { 128 << 10 })
