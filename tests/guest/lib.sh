@@ -195,8 +195,11 @@ inside() {
 
 # start_loads DISK KIND MIB: two heaps churn, the second in the cgroup "guest", and DISK is overwritten.
 start_loads() {
-    heap /dev/vda 130 fill until:/tmp/stop verify >/dev/null &
+    # On a machine of over 256 MiB, the first heap also fills the extra RAM.
+    extra=$(($(meminfo MemTotal) / 1048576 - 256))
+    heap /dev/vda $((130 + (extra > 0 ? extra + 40 : 0))) fill say:/tmp/loaded until:/tmp/stop verify >/dev/null &
     loads=$!
+    [ "$extra" -le 0 ] || until [ -e /tmp/loaded ]; do sleep 1; done
     inside guest heap "$2" "$3" fill until:/tmp/stop thin verify >/dev/null &
     loads="$loads $!"
     scribble "$1" 7 /tmp/stop &

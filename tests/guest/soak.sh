@@ -25,7 +25,8 @@ grep -q '^KernelPageSize: *4 kB' /proc/self/smaps && limit=11M || limit=13M
 disk=$(inside creator denseram create d --size 64M --limit "$limit" --backing /dev/vdc --backing-size 8M --write-budget 2M)
 
 export SEED
-pick text text random
+# A second heap from the image has pages like those of the first, which become differences.
+pick text /dev/vda random
 [ "$picked" = random ] && small=30 || small=60
 start_loads "$disk" "$picked" "$small"
 

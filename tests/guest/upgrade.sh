@@ -34,6 +34,7 @@ serves denseram
 says "the upgrade is refused" released upgrade s
 sleep 3
 denseram compact s >/dev/null
+[ "$(denseram status s | awk '$1 == "difference" { print $2 }')" -gt 0 ] || fail "no page became a difference"
 kill_and_wait s worker_pid
 kill_both s
 checked s
