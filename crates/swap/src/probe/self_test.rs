@@ -25,9 +25,9 @@ const PAGES: usize = 256;
 /// The most rounds to try. Another swap area may get the first rounds' pages, until the cluster that this
 /// CPU is using there is full.
 const ROUNDS: u32 = 12;
-/// The wait for swap-outs to complete, multiplied by the round's number. The kernel does not free a slot
-/// while its page is being written.
-const PAUSE: Duration = Duration::from_millis(10);
+/// The wait for swap-outs to complete, multiplied by the square of the round's number. The kernel does not free a
+/// slot while its page is being written, which can take half a second in a virtual machine on a busy host.
+const PAUSE: Duration = Duration::from_millis(5);
 
 /// A swapped-out page: its slot, whether the test has freed it, and whether the probe has marked it.
 #[derive(Clone, Copy)]
@@ -48,7 +48,7 @@ pub fn run(probe: &Probe, slots: u64) -> anyhow::Result<()> {
             probe,
             &pagemap,
             PAGES.min(slots as usize / 2),
-            PAUSE * round,
+            PAUSE * round * round,
         )?;
         // Some pages may have gone to other swap areas, so it is enough that one area passes.
         let mut areas = samples.chunk_by(|one, other| one.swap_type == other.swap_type);
