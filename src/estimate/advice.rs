@@ -20,7 +20,7 @@ pub fn advise(estimate: &Estimate, command: String) -> Advice {
         data_bytes,
         ..
     } = *estimate;
-    let (codec, zram) = match zram_zstd.memory_bytes < zram_lz4.memory_bytes {
+    let (codec, zram) = match has_more_room(zram_zstd, zram_lz4) {
         true => ("zstd", zram_zstd),
         false => ("lz4", zram_lz4),
     };
@@ -28,7 +28,7 @@ pub fn advise(estimate: &Estimate, command: String) -> Advice {
     let (choice, text) = if data_bytes < MIN_MEANINGFUL_BYTES {
         let data = size::format(data_bytes);
         let text = format!(
-            "For only {data} zram is the better choice, if any: it has the lower fixed costs."
+            "With only {data} there is too little to judge by, and no reason to leave zram."
         );
         (Recommendation::Zram, text)
     } else if estimate.usage == EstimatedUse::Mount
@@ -53,6 +53,16 @@ pub fn advise(estimate: &Estimate, command: String) -> Advice {
         choice,
         text,
         command: (choice == Recommendation::Denseram).then_some(command),
+    }
+}
+
+fn has_more_room(one: Cost, other: Cost) -> bool {
+    match one
+        .half_of_ram_holds_bytes
+        .zip(other.half_of_ram_holds_bytes)
+    {
+        Some((one, other)) => one > other,
+        None => one.memory_bytes < other.memory_bytes,
     }
 }
 

@@ -65,7 +65,7 @@ pub enum Subject<'a> {
 pub struct Target {
     /// The capacity of both devices, in bytes. By default swap has denseram's default size, and a disk fits the data.
     pub size: Option<u64>,
-    /// The machine's RAM in bytes, if it is not this machine's.
+    /// The machine's RAM in bytes, if it is not this machine's. The number of CPUs is always this machine's.
     pub ram: Option<u64>,
 }
 
@@ -130,7 +130,7 @@ pub fn estimate(
             memory_bytes: bytes + inodes * BYTES_PER_FILE + fixed_bytes,
             fixed_bytes,
             size_bytes,
-            half_of_ram_holds_bytes: is_swap.then_some(holds.min(size_bytes)),
+            half_of_ram_holds_bytes: is_swap.then_some(holds),
         }
     };
     let [zram_lz4, zram_zstd] = zram::ZramCodec::BOTH.map(|codec| {
@@ -155,6 +155,10 @@ pub fn estimate(
         notes,
         advice: Advice::default(),
     };
+    if estimate.denseram.half_of_ram_holds_bytes > Some(size_bytes) {
+        let note = "Half of RAM could hold more than that capacity. To use all that room, choose a larger --size.";
+        estimate.notes.insert(0, note.into());
+    }
     estimate.advice = advise(&estimate, command_for(usage, target, size_bytes));
     Ok(estimate)
 }

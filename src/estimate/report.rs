@@ -49,7 +49,7 @@ pub struct Cost {
     pub fixed_bytes: u64,
     /// The device capacity that was assumed.
     pub size_bytes: u64,
-    /// Swap only: the bytes of such data that the device would hold in half of the machine's RAM.
+    /// Swap only: the bytes of such data that the device would hold in half of the machine's RAM, given the capacity.
     pub half_of_ram_holds_bytes: Option<u64>,
 }
 

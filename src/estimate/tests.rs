@@ -163,12 +163,12 @@ fn when_time_runs_out_the_runs_count_as_they_are_and_it_says_so() {
 #[test]
 fn the_advice_follows_the_figures() {
     let mut estimate = of_file(&pages(1, 100, 6), &SMALL);
-    assert!(estimate.advice.text.starts_with("For only 4 KiB"));
+    assert!(estimate.advice.text.starts_with("With only 4 KiB"));
     let cost = |memory: u64, holds: u64| Cost {
         memory_bytes: memory * MIB,
         fixed_bytes: MIB,
         size_bytes: GIB,
-        half_of_ram_holds_bytes: Some(holds * MIB),
+        half_of_ram_holds_bytes: (holds > 0).then_some(holds * MIB),
     };
     estimate.data_bytes = 100 * MIB;
     let (disk, swap) = (EstimatedUse::Mount, EstimatedUse::Swap);

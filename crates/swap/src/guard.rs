@@ -19,6 +19,7 @@ use crate::oom::{self, SwapDevice};
 use crate::refill::Refill;
 use crate::reply_pages::ReplyPages;
 use crate::scheduling::{SUPPORT_PRIORITY, Scheduler};
+use crate::tuning::VICTIM_EXITS_WITHIN;
 use crate::watchdog::{self, Requests};
 
 /// The parts of the worker that a [`Guard`] uses.
@@ -90,7 +91,7 @@ impl Guard {
             self.kills
                 .lock()
                 .unpoisoned()
-                .is_victim_dying(self.began.elapsed())
+                .has_killed_within(self.began.elapsed(), VICTIM_EXITS_WITHIN)
         };
         let (spills, recompresses) = (
             self.must_spill(),

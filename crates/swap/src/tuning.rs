@@ -45,3 +45,5 @@ pub const STUCK_ENDS_AFTER: Duration = ms(3000);
 pub const BETWEEN_KILLS: Duration = ms(10_000);
 /// With under 1/N of RAM available, the whole machine is out of memory, and not just one cgroup.
 pub const EXHAUSTED_BELOW: u64 = 20;
+/// For this long after a kill, recompression leaves the CPU to the victim.
+pub const VICTIM_EXITS_WITHIN: Duration = ms(1500);

@@ -27,7 +27,7 @@ pub struct EstimateArgs {
     /// Estimate only the memory of the processes in this cgroup or below it, such as system.slice/redis.service
     #[arg(long, value_name = "PATH", conflicts_with = "path")]
     cgroup: Vec<PathBuf>,
-    /// Estimate for a machine with this much RAM [default: this machine's]
+    /// Estimate for a machine with this much RAM, and as many CPUs as this one [default: this machine's]
     #[arg(long, value_name = "SIZE", value_parser = parse_ram)]
     ram: Option<u64>,
     /// The capacity of both devices, which affects the size of their tables [default: chosen automatically]
@@ -68,11 +68,10 @@ impl EstimateArgs {
 }
 
 fn parse_ram(text: &str) -> Result<u64, String> {
-    const LEAST: u64 = 64 * size::MIB;
-    let ram = device::parse_size(text)?;
-    (ram >= LEAST)
-        .then_some(ram)
-        .ok_or("give at least 64M, with a unit, as in 8G".into())
+    let ram = device::parse_size(text)
+        .ok()
+        .filter(|&ram| ram >= 64 * size::MIB);
+    ram.ok_or("give the machine's RAM with a unit, from 64M to 4T".into())
 }
 
 /// Shows progress as a bar on a terminal, and otherwise as one line for each stage.
@@ -154,7 +153,7 @@ fn to_text(estimate: &Estimate) -> String {
         format!("denseram's swap also locks {bytes} of program text in RAM.")
     });
     let terms = format!(
-        "Each device has a capacity of {}. denseram recompresses this much data in about {} s on an idle machine.",
+        "Each device has a capacity of {}. On an idle machine, denseram reaches its best figure after about {} s.",
         size::format(estimate.denseram.size_bytes),
         estimate.settle_seconds
     );

@@ -158,7 +158,7 @@ impl RunningJob {
             }
             (RunningJobStage::Spill, Job::WriteBack(idle)) => {
                 self.total = context.summary.at_least(age::after(idle)).into();
-                Pass::Spill(Spill::new(SpillSelection::Aged(age::after(idle))))
+                Pass::Spill(Spill::new(SpillSelection::All(age::after(idle))))
             }
             (RunningJobStage::Spill, Job::Compact) => return None,
             (RunningJobStage::Scan, _) => Pass::scan(false),

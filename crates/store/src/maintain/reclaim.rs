@@ -90,6 +90,18 @@ impl Reclaimer {
     /// Does one step of spilling to flash. A spill begins with a scan, to find the pages that gain least from
     /// staying in RAM.
     fn spill(&mut self, context: &mut Context, pages: usize, over_budget: bool) -> RemedyOutcome {
+        // The last resort, which takes differences too, goes on only while writes have no room.
+        let is_full = !context.core.frames.room().has_room();
+        self.spill.take_if(|pass| {
+            !is_full
+                && matches!(
+                    pass,
+                    Pass::Spill(Spill {
+                        choice: SpillSelection::All(_),
+                        ..
+                    })
+                )
+        });
         let pass = self.spill.get_or_insert(Pass::scan(false));
         match context.advance(pass, pages, over_budget) {
             Ok(true) => return RemedyOutcome::Progress,
@@ -101,6 +113,11 @@ impl Reclaimer {
         let (summary, ended) = (&context.summary, self.spill.take());
         let oldest = summary.age_of_oldest(SPILL_BATCH_DIVISOR);
         self.spill = Some(match ended {
+            Some(Pass::Spill(Spill {
+                sent: 0,
+                choice: SpillSelection::Aged(_),
+                ..
+            })) if is_full => Pass::Spill(Spill::new(SpillSelection::All(0))),
             Some(Pass::Spill(Spill { sent: 0, .. })) => return RemedyOutcome::Exhausted,
             Some(Pass::Spill(_)) => return RemedyOutcome::Finished,
             _ if summary.unread_raw >= FEWEST_RAW_TO_SPILL => {

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::age::{IdleAges, OLDEST};
 use super::goal::{Goal, outdated_dictionaries};
 use super::searcher::is_due;
+use super::spill::spills_differences;
 use crate::algorithm::Algorithm;
 use crate::core::Core;
 use crate::references;
@@ -17,7 +18,7 @@ const HEAT_DECAY_AGE: u8 = 5;
 /// The totals from one scan of the slot table.
 #[derive(Clone, Copy, Default)]
 pub struct ScanSummary {
-    /// The number of pages in RAM, for each age. References do not count, because they cannot leave RAM.
+    /// The number of pages in RAM, for each age. It leaves out those that a spill by age would not take.
     in_ram: [u32; OLDEST as usize + 1],
     /// The lowest age among the pages that still need ageing, or `None` if no page needs it.
     pub youngest: Option<u8>,
@@ -54,6 +55,7 @@ pub struct Scan {
     /// A bit mask of the dictionaries that were superseded when the scan began. No new object can use them.
     superseded: u8,
     needed: u8,
+    counts_differences: bool,
     summary: ScanSummary,
 }
 
@@ -64,6 +66,7 @@ impl Scan {
             grows: std::array::from_fn(|age| (age as u8) < OLDEST && grows(age as u8)),
             superseded: core.dictionaries.superseded(),
             needed: 0,
+            counts_differences: spills_differences(core),
             summary: ScanSummary::default(),
         }
     }
@@ -106,7 +109,9 @@ impl Scan {
             if slot.age() < last_that_matters {
                 summary.youngest = Some(slot.age().min(summary.youngest.unwrap_or(OLDEST)));
             }
-            if let Place::Ram(member) = place {
+            if let Place::Ram(member) = place
+                && (member.tier != Tier::Difference || self.counts_differences)
+            {
                 summary.in_ram[usize::from(slot.age().min(OLDEST))] += 1;
                 summary.unread_raw += u32::from(member.tier == Tier::Raw && slot.heat() == 0);
             }

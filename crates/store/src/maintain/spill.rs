@@ -13,6 +13,7 @@ use denseram_codec::zstd::Effort;
 use super::scratch::Scratch;
 use crate::algorithm::Algorithm;
 use crate::core::Core;
+use crate::counters::{CounterId, PageKind};
 use crate::flash::backing::Flash;
 use crate::flash::collector::Collector;
 use crate::flash::log::{BATCH_RECORDS, Log};
@@ -24,23 +25,39 @@ use crate::watch::Watch;
 
 /// The most windows of the slot table that one step searches.
 const WINDOWS_PER_STEP: usize = 1024;
+/// Differences are spilled for their age only while under 1/N of flash is used.
+const DIFFERENCES_DIVISOR: u64 = 8;
 
 /// Which pages to move to flash.
 #[derive(Clone, Copy)]
 pub enum SpillSelection {
     /// Incompressible pages that have not been read recently.
     UnreadRaw,
-    /// Pages of at least this age.
+    /// Pages of at least this age. Differences count only [while flash is nearly empty](spills_differences).
     Aged(u8),
+    /// All pages of at least this age.
+    All(u8),
 }
 
 impl SpillSelection {
-    fn takes(self, slot: Slot) -> bool {
-        slot.member().is_some_and(|member| match self {
-            Self::UnreadRaw => member.tier == Tier::Raw && slot.heat() == 0,
-            Self::Aged(age) => slot.age() >= age && member.tier != Tier::Reference,
-        })
+    fn takes(self, slot: Slot, spills_differences: bool) -> bool {
+        slot.member()
+            .is_some_and(|member| match (self, member.tier) {
+                (_, Tier::Reference) => false,
+                (Self::UnreadRaw, tier) => tier == Tier::Raw && slot.heat() == 0,
+                (Self::Aged(_), Tier::Difference) if !spills_differences => false,
+                (Self::Aged(age) | Self::All(age), _) => slot.age() >= age,
+            })
     }
+}
+
+/// True if differences may be spilled for their age. A difference takes several times as many bytes on flash as it
+/// frees in RAM, so most of flash is kept for other pages.
+pub fn spills_differences(core: &Core) -> bool {
+    let used = core.counters.get(CounterId::Bytes(PageKind::Flash));
+    core.flash
+        .as_ref()
+        .is_none_or(|flash| used < flash.sure_capacity() / DIFFERENCES_DIVISOR)
 }
 
 /// The log and the garbage collector, which all spills share.
@@ -80,7 +97,7 @@ impl FlashWriter {
 
 /// The state of one walk over the slot table.
 pub struct Spill {
-    choice: SpillSelection,
+    pub choice: SpillSelection,
     /// The page at which the search resumes.
     next: u32,
     /// The page at which the search restarts if another spill has taken over the writer's `found`.
@@ -138,8 +155,8 @@ impl Spill {
         if !at_end && found.len() < BATCH_RECORDS {
             return Ok(true);
         }
-        let choice = self.choice;
-        let still_applies = |page: u32| choice.takes(core.table.lock(page).get(page));
+        let (choice, differences) = (self.choice, spills_differences(core));
+        let still_applies = |page: u32| choice.takes(core.table.lock(page).get(page), differences);
         while found.pop_front_if(|first| !still_applies(*first)).is_some() {}
         if found.is_empty() {
             return Ok(!at_end);
@@ -168,6 +185,7 @@ impl Spill {
     /// Adds the selected pages in the next part of the slot table to `found`. Returns true at the end of the
     /// table.
     fn search(&mut self, core: &Core, found: &mut VecDeque<u32>) -> bool {
+        let differences = spills_differences(core);
         for _ in 0..WINDOWS_PER_STEP {
             if found.len() >= BATCH_RECORDS {
                 break;
@@ -177,7 +195,9 @@ impl Spill {
             };
             self.next = (first + 1).next_multiple_of(WINDOW);
             let leaf = core.table.lock(first);
-            found.extend((first..self.next).filter(|&page| self.choice.takes(leaf.get(page))));
+            found.extend(
+                (first..self.next).filter(|&page| self.choice.takes(leaf.get(page), differences)),
+            );
         }
         false
     }

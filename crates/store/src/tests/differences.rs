@@ -161,6 +161,41 @@ fn differences_go_to_flash_whole_and_leave_no_reference_in_ram() {
 }
 
 #[test]
+fn differences_leave_most_of_flash_to_other_pages_but_are_spilled_as_a_last_resort() {
+    let mut random = Rng::with_seed(3);
+    let mut page = noise(&mut random, 1);
+    page[3000..].fill(0);
+    let alike = Vec::from_iter((0..2500).flat_map(|_| relocated(&mut random, &page)));
+    let options = Options::new(64 * MIB as u64).limit(16 * MIB as u64);
+    let new = noise(&mut random, 8000);
+    let pages_accepted = |first: &[u8]| {
+        let mut fixture = TestStore::with_flash(options.clone(), 8 * MIB);
+        fixture.write(0, first).unwrap();
+        fixture.wait(300);
+        let pages = (alike.len()..).step_by(PAGE).zip(new.chunks(PAGE));
+        pages
+            .take_while(|&(offset, page)| fixture.write(offset, page).is_ok())
+            .count()
+    };
+    let (alone, beside) = (pages_accepted(&[]), pages_accepted(&alike));
+    assert!(beside + 500 > alone && alone < 8000, "{beside} of {alone}");
+
+    let (mut fixture, model) = filled(TestStore::with_flash(options, 8 * MIB));
+    fixture.write(model.len(), &new[..2 * MIB]).unwrap();
+    fixture.run_job(Job::WriteBack(Duration::ZERO)).unwrap();
+    fixture.write(0, &model).unwrap();
+    fixture.maintainer.compact();
+    let (frames, before) = (fixture.store.frames(), fixture.pages(PageKind::Difference));
+    let room = frames.room();
+    frames.change_marks(room.watermarks(room.used / 2 + room.margin(), None));
+    fixture
+        .write(model.len(), &new[2 * MIB..][..16 * PAGE])
+        .unwrap();
+    assert!(fixture.pages(PageKind::Difference) < before);
+    fixture.expect(&model);
+}
+
+#[test]
 fn references_move_to_a_new_dictionary() {
     let (mut fixture, model) = plain();
     fixture.maintainer.compact();
