@@ -217,52 +217,66 @@ impl<'a> Searcher<'a> {
         })
     }
 
-    /// Stores the tried page as its difference from `best`. `None` if that does not pay, or is not possible.
+    /// Stores the tried page as its difference from `best`. Returns false if that does not pay. If it pays, but
+    /// a page has changed or memory is short, the page is left for the next search.
     fn store(
         &mut self,
         tried: PageSnapshot,
         best: Candidate,
         free_slots: &mut SharedSlots,
-    ) -> Option<()> {
-        let (core, other) = (self.core, best.seen.resolved_page);
-        let alone = self.bytes_alone(tried.resolved_page)?;
-        let is_new = !core.table.is_shared(other);
-        let gain_needed = usize::from(is_new) * NEW_REFERENCE_BYTES;
-        let room = (alone * MOST_PERCENT / 100)
-            .checked_sub(gain_needed)?
-            .min(MAX_DIFFERENCE);
-        if best.likeness.score as usize * BYTES_PER_SCORE < alone {
-            return None;
-        }
+    ) -> bool {
         let mut out = [0; MAX_DIFFERENCE];
-        let stream = self.encode(
-            best.likeness,
-            &mut out[..room.checked_sub(DIFFERENCE_OVERHEAD)?],
-        )?;
-
-        let link = if is_new {
-            let expected = self.bytes_alone(other)?;
-            let object = self.encoder.encode_expecting(
-                &self.pages[BEST..=BEST],
-                self.dictionary,
-                expected + expected / 8,
-            );
-            let object = Some(object).filter(|object| !object.is_raw())?;
-            let (leaf, reference) = free_slots.store(core, object, Tier::Reference, 0)?;
-            let [own, link] = SpareLink::first_two(leaf, reference);
-            own.attach(core, other, best.seen.version, &self.pages[BEST], &[]);
-            link
-        } else {
-            SpareLink::take(core, other, best.seen.version)?
+        let room = self.room_for_stream(tried.resolved_page, best);
+        let Some(stream) = room.and_then(|room| self.encode(best.likeness, &mut out[..room]))
+        else {
+            return false;
         };
-        link.attach(
+        if let Some(link) = self.link_to(best, free_slots) {
+            link.attach(
+                self.core,
+                tried.resolved_page,
+                tried.version,
+                &self.pages[TRIED],
+                stream,
+            );
+        }
+        true
+    }
+
+    /// The most bytes that the stream of `page` may take. `None` if `best` is not worth trying.
+    fn room_for_stream(&self, page: u32, best: Candidate) -> Option<usize> {
+        let is_promising = |&alone: &usize| best.likeness.score as usize * BYTES_PER_SCORE >= alone;
+        let alone = self.bytes_alone(page).filter(is_promising)?;
+        let is_new = !self.core.table.is_shared(best.seen.resolved_page);
+        let room =
+            (alone * MOST_PERCENT / 100).checked_sub(usize::from(is_new) * NEW_REFERENCE_BYTES)?;
+        room.min(MAX_DIFFERENCE).checked_sub(DIFFERENCE_OVERHEAD)
+    }
+
+    /// Counts a link to `best`. If that is a user page, it is first copied to a new reference.
+    fn link_to(&mut self, best: Candidate, free_slots: &mut SharedSlots) -> Option<SpareLink> {
+        let (
             core,
-            tried.resolved_page,
-            tried.version,
-            &self.pages[TRIED],
-            stream,
+            PageSnapshot {
+                resolved_page: page,
+                version,
+                ..
+            },
+        ) = (self.core, best.seen);
+        if core.table.is_shared(page) {
+            return SpareLink::take(core, page, version);
+        }
+        let alone = self.bytes_alone(page)?;
+        let object = self.encoder.encode_expecting(
+            &self.pages[BEST..=BEST],
+            self.dictionary,
+            alone + alone / 8,
         );
-        Some(())
+        let object = Some(object).filter(|object| !object.is_raw())?;
+        let (leaf, reference) = free_slots.store(core, object, Tier::Reference, 0)?;
+        let [own, link] = SpareLink::first_two(leaf, reference);
+        own.attach(core, page, version, &self.pages[BEST], &[]);
+        Some(link)
     }
 
     /// The stream for the tried page's difference from the best candidate. `None` if it does not fit in `out`.

@@ -252,7 +252,8 @@ fn assistants_search_beside_requests() {
             fixture.maintainer.compact();
         }
     });
-    fixture.maintainer.compact();
+    // The first of these makes orphans whole, and the second pairs them up again.
+    (0..2).for_each(|_| fixture.maintainer.compact());
     expect_nearly_all_differences(&fixture, ALL);
     fixture.expect(&model);
     fixture.expect_no_leak();
