@@ -1,4 +1,4 @@
-//! Helpers for systemd: detecting it, naming mount units, and getting journald out of a directory.
+//! Helpers for systemd: detecting it, naming units, and getting journald out of a directory.
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,16 @@ pub fn is_running() -> bool {
 
 /// The name that systemd.unit(5) gives to the mount unit of a directory.
 pub fn mount_unit(directory: &Path) -> String {
-    let relative = PathBuf::from_iter(directory.iter().skip(1));
+    escaped(directory) + ".mount"
+}
+
+/// The name of the swap unit of a device or a file.
+pub fn swap_unit(area: &Path) -> String {
+    escaped(area) + ".swap"
+}
+
+fn escaped(path: &Path) -> String {
+    let relative = PathBuf::from_iter(path.iter().skip(1));
     let escape = |(index, &byte): (usize, &u8)| match byte {
         b'/' => "-".into(),
         b'.' if index > 0 => ".".into(),
@@ -22,8 +31,8 @@ pub fn mount_unit(directory: &Path) -> String {
         _ => format!("\\x{byte:02x}"),
     };
     match relative.as_os_str().as_bytes() {
-        [] => "-.mount".into(),
-        bytes => String::from_iter(bytes.iter().enumerate().map(escape)) + ".mount",
+        [] => "-".into(),
+        bytes => String::from_iter(bytes.iter().enumerate().map(escape)),
     }
 }
 

@@ -7,7 +7,7 @@ use super::notes::ImportNotes;
 use super::switch_off::SwitchOff;
 use super::tool::Tool;
 use crate::device::DeviceConfig;
-use crate::section::{MAX_DEVICES, Section};
+use crate::section::{MAX_DEVICES, Section, Setting};
 use crate::text::{self, FileLocation};
 use crate::toml_file;
 
@@ -20,6 +20,8 @@ pub struct Draft {
     pub switch_off: SwitchOff,
     /// True if the old tool stays enabled to keep its directories on zram. Those mounts are not imported.
     pub leaves_mounts: bool,
+    /// True if the old set-up stays intact, so that the machine can go back to it.
+    pub leaves_old_set_up: bool,
     /// True if zram-generator's `zram0` has been imported as rpi-swap's device.
     pub has_rpi_zram: bool,
     /// The RAM of the machine that the configuration is for, in bytes.
@@ -99,6 +101,18 @@ impl Draft {
         Ok(())
     }
 
+    /// Gives each backing file a name of its own, beside the old tool's file.
+    pub fn rename_backing_files(&mut self) {
+        for section in &mut self.sections {
+            let file = section.get("backing").cloned();
+            if let Some(Setting { text, place }) = file.filter(|it| !it.text.starts_with("/dev/")) {
+                section.set("backing", format!("{text}.denseram"), &place);
+                let note = "takes its place instead, so that the old file stays for the way back";
+                self.notes.add(&place, format!("{text}.denseram {note}"));
+            }
+        }
+    }
+
     /// Adds notes about settings that were imported but behave differently in denseram.
     pub fn note_differences(&mut self, devices: &[DeviceConfig], path: &Path) {
         for (section, device) in self.sections.iter().zip(devices) {
@@ -144,7 +158,11 @@ impl Draft {
             toml += &format!("\n{section}");
             toml.extend(self.old_values.get(&section.name).map(OldValues::comments));
         }
-        for (index, line) in self.switch_off.instructions().iter().enumerate() {
+        let instructions = match self.leaves_old_set_up {
+            true => Vec::new(),
+            false => self.switch_off.instructions(),
+        };
+        for (index, line) in instructions.iter().enumerate() {
             toml += &format!("{}# {line}\n", if index == 0 { "\n" } else { "" });
         }
         toml

@@ -67,12 +67,31 @@ pub fn import(path: Option<&Path>, tool: Option<Tool>, host: Host) -> anyhow::Re
     };
     let source = path.unwrap_or(Path::new("/"));
     match path.map(layers::main_file_of) {
-        None => read_machine(&mut draft)?,
+        None => read_machine(&mut draft, source)?,
         Some(directory) if directory.is_dir() && tool.is_none() => {
             read_directory(&mut draft, &directory)?
         }
         Some(main) => tool_file::detect_and_read(&mut draft, source, &main, tool)?,
     }
+    finish(draft, path, host)
+}
+
+/// Imports the running machine whose root directory is `root`, for a set-up that leaves the old one intact. It
+/// uses none of the old tools' swap files, and its text has no commands to turn the old tools off.
+pub fn import_beside(root: &Path, host: Host) -> anyhow::Result<ImportPlan> {
+    let mut draft = Draft {
+        ram: host.ram,
+        leaves_old_set_up: true,
+        ..Draft::default()
+    };
+    read_machine(&mut draft, root)?;
+    draft.rename_backing_files();
+    finish(draft, None, host)
+}
+
+/// `path` is what was imported, or `None` for this machine.
+fn finish(mut draft: Draft, path: Option<&Path>, host: Host) -> anyhow::Result<ImportPlan> {
+    let source = path.unwrap_or(Path::new("/"));
     let as_they_were = validate_sections(&draft.sections, host)?;
     draft.note_differences(&as_they_were, source);
     densify::apply(&mut draft, &as_they_were, host);
@@ -89,8 +108,7 @@ pub fn import(path: Option<&Path>, tool: Option<Tool>, host: Host) -> anyhow::Re
 }
 
 /// Imports this machine. If no zram set-up carries over, the draft gets denseram's default swap.
-fn read_machine(draft: &mut Draft) -> anyhow::Result<()> {
-    let root = Path::new("/");
+fn read_machine(draft: &mut Draft, root: &Path) -> anyhow::Result<()> {
     machine::read(draft, root)?;
     if draft.sections.is_empty() {
         let note = "no zram set-up here carries over, so this is denseram's default swap";

@@ -17,6 +17,7 @@ pub struct SwitchOff {
     afterwards: Vec<Step>,
     stops_its_swap: bool,
     needs_reboot: bool,
+    has_unknown_starter: bool,
     by_hand: Vec<String>,
 }
 
@@ -39,6 +40,11 @@ impl SwitchOff {
     /// first, and denseram starts at that boot. Otherwise denseram starts first, to take the swapped pages.
     pub fn needs_reboot(&self) -> bool {
         self.needs_reboot
+    }
+
+    /// True if a zram device is in use that no known tool has set up. No step keeps it from coming back.
+    pub fn has_unknown_starter(&self) -> bool {
+        self.has_unknown_starter
     }
 
     /// What no step can do, as sentences for the user.
@@ -172,6 +178,7 @@ impl SwitchOff {
 
     /// Adds advice for a running zram device that no known tool has set up.
     pub(super) fn unknown_starter(&mut self) {
+        self.has_unknown_starter = true;
         let advice =
             "What sets zram up at boot is not known; look for it with `grep -rl zram /etc`.";
         push_once(&mut self.by_hand, advice.into());
