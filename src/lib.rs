@@ -28,6 +28,8 @@
 mod cli;
 #[cfg(feature = "cli")]
 mod estimate;
+#[cfg(feature = "cli")]
+mod switch;
 
 #[cfg(feature = "cli")]
 pub use cli::main;

@@ -11,6 +11,7 @@ mod selection;
 mod start;
 mod stop;
 mod stop_signals;
+mod switch;
 mod tables;
 mod terse_size;
 mod top;
@@ -36,6 +37,13 @@ pub enum AdminVerb {
     /// Swapped pages are read back into RAM. A kept directory (persist = true) is synced to disk. The files
     /// on all other devices are lost.
     Stop(stop::StopArgs),
+    /// Move this machine from zram, log2ram or no swap at all to denseram, or back
+    ///
+    /// Shows the estimate and its plan, and asks. It then writes the configuration, installs the program and
+    /// its units if no package has, starts denseram, moves the swapped pages over and keeps the old tools from
+    /// starting. After a failure or a power cut, the machine boots with either the old set-up or the new one.
+    /// It needs root and systemd.
+    Switch(switch::SwitchArgs),
     /// Convert an existing zram or swap set-up to a denseram configuration
     ///
     /// Prints the configuration, and the commands that turn the old tool off. Settings with no equivalent are
@@ -59,6 +67,7 @@ impl AdminVerb {
             Self::List(args) => list::run(&args),
             Self::Start(args) => start::run(&args),
             Self::Stop(args) => stop::run(&args),
+            Self::Switch(args) => switch::run(&args),
             Self::Import(args) => import::run(&args),
             Self::Top(args) => top::run(&args),
             Self::Doctor(args) => doctor::run(&args),

@@ -68,6 +68,17 @@ pub fn run(args: &DoctorArgs) -> anyhow::Result<ExitCode> {
     })
 }
 
+/// Fails if the kernel has no route for the swap or the disks that are wanted.
+pub fn check_routes(wants_swap: bool, wants_disks: bool) -> anyhow::Result<()> {
+    let findings = routes::KernelSupport::of_this_machine().findings(wants_swap, wants_disks);
+    match findings.iter().find(|it| it.grade == Grade::Failure) {
+        Some(Finding { topic, text, .. }) => {
+            anyhow::bail!("{topic}: {text}; `denseram doctor` says how to get one")
+        }
+        None => Ok(()),
+    }
+}
+
 /// A warning about a shared memory region that no device record refers to.
 fn orphan((id, bytes): (i32, u64)) -> Finding {
     let text = format!(

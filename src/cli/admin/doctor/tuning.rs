@@ -6,11 +6,11 @@ use std::fs;
 use std::path::Path;
 
 use denseram_device::{DEFAULT_PRIORITY, Status, hibernation};
-use denseram_linux::meminfo::ProcFile;
 use denseram_linux::swap::Area;
 use denseram_size as size;
 
 use super::finding::{Finding, Grade};
+use crate::switch::room;
 
 /// The lowest `vm.swappiness` that gets no warning. At 100 the kernel treats swapping as equal in cost to
 /// rereading a file, and swapping to denseram is cheaper than that.
@@ -119,8 +119,7 @@ fn competing_swap(root: &Path, ours: &[&Status]) -> Vec<Finding> {
 
 /// Advice on turning zram swap off. `Err` if denseram has no swap yet, so that zram must stay on.
 ///
-/// `swapoff` is advised only if it cannot get a program killed: zram's data must fit in half of the available
-/// RAM, and in denseram's free swap space.
+/// `swapoff` is advised only if it cannot get a program killed.
 fn swapoff_advice(
     root: &Path,
     paths: &str,
@@ -128,16 +127,10 @@ fn swapoff_advice(
     own: &[Area],
 ) -> Result<String, String> {
     if own.is_empty() {
-        return Err("Leave it on until our swap runs: systemctl enable --now denseram".into());
+        return Err("Leave it on until our swap runs. To move over: denseram switch".into());
     }
     let held: u64 = zrams.iter().map(|swap| swap.used_bytes).sum();
-    let free: u64 = own
-        .iter()
-        .map(|swap| swap.size_bytes.saturating_sub(swap.used_bytes))
-        .sum();
-    let available =
-        ProcFile::open(root.join("proc/meminfo")).map_or(0, |file| file.available_ram());
-    Ok(if held <= free.min(available / 2) {
+    Ok(if room::can_read_back(root, held, own) {
         format!("swapoff {paths}")
     } else {
         format!(
