@@ -25,10 +25,10 @@ heap_is_intact() { await_pass $(($(passes) + 2)); }
 # with_fault PROGRAM PATTERN ACTION COMMAND...: runs the command. When that calls PROGRAM with arguments that
 # match PATTERN, the shell command ACTION runs first.
 with_fault() {
-    rm -rf /run/fault && mkdir /run/fault
-    printf '#!/bin/sh\ncase "$*" in %s) %s ;; esac\nexec /usr/bin/%s "$@"\n' "$2" "$3" "$1" >"/run/fault/$1"
-    chmod +x "/run/fault/$1"
-    PATH=/run/fault:$PATH "${@:4}"
+    rm -rf /root/fault && mkdir /root/fault
+    printf '#!/bin/sh\ncase "$*" in %s) %s ;; esac\nexec /usr/bin/%s "$@"\n' "$2" "$3" "$1" >"/root/fault/$1"
+    chmod +x "/root/fault/$1"
+    PATH=/root/fault:$PATH "${@:4}"
 }
 cut_power_at() {
     local cut="echo passed $1 >/dev/ttyS1; sleep 1; echo b >/proc/sysrq-trigger"
