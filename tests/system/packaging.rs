@@ -58,3 +58,15 @@ fn removing_the_package_stops_the_services_through_debians_helper_as_root() {
     );
     assert_eq!(calls("upgrade"), "");
 }
+
+#[test]
+fn removing_the_package_after_a_switch_holds_the_old_directories_back_as_root() {
+    let script = r#"mount -t tmpfs none /etc; mkdir /etc/denseram.switch; eval "$2"
+        PATH=/none /bin/sh "$1/debian/prerm" remove; find /run -name 'denseram*'"#;
+    let in_run = |prepare| succeed(on_imitated_machine(script).args([PACKAGING, prepare]));
+    assert_eq!(in_run("true"), "");
+    assert_eq!(
+        in_run("ln -s /usr/bin/denseram /etc/denseram.switch/on"),
+        "/run/denseram.switch-awaits-reboot"
+    );
+}
