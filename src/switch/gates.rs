@@ -50,7 +50,7 @@ pub fn of_generator(name: &str, packaged: &Path) -> Change {
 
 /// `file` is read by a shell, and `assignment` turns the old tool's swap off.
 pub fn of_shell_file(file: PathBuf, assignment: &str) -> Change {
-    let text = format!("\n{HEADING}\n[ ! -e {MARK} ] || {assignment}\n");
+    let text = format!("\n{HEADING}\ntest ! -e {MARK} || {assignment}\n");
     Change {
         path: file,
         content: Content::Appended { text },
