@@ -14,7 +14,7 @@ files() {
     local places=(/etc/systemd /etc/denseram* /etc/default /usr/bin/denseram* /usr/sbin/*.denseram)
     find "${places[@]}" -printf '%p %y %m %l\n' -type f -exec md5sum {} + 2>/dev/null | sort
 }
-remember_files() { files >/root/files && sync; }
+remember_files() { files >/root/files; sync; }
 files_are_as_before() { diff /root/files <(files); }
 # The cgroup's limit keeps part of the heap in swap, although the machine has RAM to spare.
 start_heap() {
