@@ -136,10 +136,10 @@ impl<'a> Searcher<'a> {
                     .flatten()
                     .filter_map(|&hash| self.core.sketches.find(hash));
                 let best = self.best_among(page, found.chain(last_match.map(|page| page + 1)));
-                let matched =
-                    best.filter(|&best| self.store(seen, best, &mut free_slots).is_some());
-                last_match = matched.map(|best| best.found_as);
-                if matched.is_some() {
+                last_match = best
+                    .filter(|&best| self.store(seen, best, &mut free_slots))
+                    .map(|best| best.found_as);
+                if last_match.is_some() {
                     continue;
                 }
                 let mut leaf = self.core.table.lock(page);
