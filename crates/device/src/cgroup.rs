@@ -26,8 +26,9 @@ const SCOPE_PROPERTIES: [&str; 4] = [
     "SendSIGKILL=no",
     "MemorySwapMax=0",
 ];
-/// Scopes accept these properties from systemd 253 on.
-const NEWER_PROPERTIES: [&str; 2] = ["OOMPolicy=continue", "ManagedOOMPreference=omit"];
+/// Scopes accept the first from systemd 248 on, and the second from 253 on. The first keeps systemd-oomd away,
+/// so it must not be given up along with the second.
+const NEWER_PROPERTIES: [&str; 2] = ["ManagedOOMPreference=omit", "OOMPolicy=continue"];
 /// For a scope that must stop before file systems are unmounted at shutdown. The timeout is longer than the
 /// time that systemd gives the services which use the device to stop.
 const SHUTDOWN_PROPERTIES: [&str; 3] = [
@@ -122,9 +123,9 @@ fn move_out(spec: &Spec, entry: &RegistryEntry) -> anyhow::Result<Placement> {
         .then(|| "it was created in a container, and loses its data when that stops".into());
     if systemd::is_running() {
         let order = shutdown_order(spec);
-        let entered = [&NEWER_PROPERTIES[..], &[]]
-            .iter()
-            .any(|newer| enter_scope(&root, &spec.name, newer, &order).is_ok());
+        let entered = (0..=NEWER_PROPERTIES.len()).rev().any(|count| {
+            enter_scope(&root, &spec.name, &NEWER_PROPERTIES[..count], &order).is_ok()
+        });
         if entered {
             return Ok(Placement {
                 cgroup: None,
