@@ -142,3 +142,22 @@ fn the_services_wait_only_for_what_the_boot_waits_for() {
         "flash.mount flash-log.mount zfs-mount.service"
     );
 }
+
+#[test]
+fn a_mistake_in_the_configuration_leaves_the_units_for_sleep() {
+    let site = Site::new("[device.swap]\nsise = '1G'");
+    assert_eq!(site.run("generate ordering units").code, 1);
+    for (sleep, on_failure) in [
+        ("hibernate", ""),
+        ("hybrid-sleep", "-"),
+        ("suspend-then-hibernate", "-"),
+    ] {
+        let drop_in = site.path(&format!("units/systemd-{sleep}.service.d/denseram.conf"));
+        let text = fs::read_to_string(drop_in).unwrap();
+        let program = fs::canonicalize(env!("CARGO_BIN_EXE_denseram")).unwrap();
+        let steps = format!(
+            "ExecStartPre={on_failure}{program:?} sleep pause-swap\nExecStopPost={program:?} sleep resume-swap\n"
+        );
+        assert!(text.ends_with(&steps), "{text}");
+    }
+}

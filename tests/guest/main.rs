@@ -120,6 +120,8 @@ in_the_guest! {
     disk_swap_without_btf: "disk-swap" ["--flash", "fast", "--set", "WITHOUT=ublk,btf"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     flash: "flash" ["--flash", "emmc"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     flash_file: "flash-file" ["--flash", "fast", "--with", "mkfs.ext4", "--file", "/etc/mke2fs.conf"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
+    hibernation: "hibernation" ["--flash", "fast"], 1, #[ignore = "slow"] 2;
+    hibernation_without_ublk: "hibernation" ["--flash", "fast", "--set", "WITHOUT=ublk,btf"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     hung_flash: "hung-flash" [], 1, #[ignore = "slow"] 2;
     killed: "killed" super::WITH_EXT4, 1, #[ignore = "slow"] 2;
     killed_without_ublk: "killed" [&super::WITH_EXT4[..], &["--set", "WITHOUT=ublk"]].concat(), #[ignore = "slow"] 1, #[ignore = "slow"] 2;

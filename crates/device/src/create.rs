@@ -26,13 +26,14 @@ use super::file_system::{self, mount_point};
 use super::launch::{self, KeeperLaunch};
 use super::sysctls::LockedSysctls;
 use super::{
-    Force, Spec, Usage, backing, cgroup, checks, client, hibernation, recovery_unit, remove,
-    revive, route, swap_area, swap_share,
+    Force, Spec, Usage, backing, cgroup, checks, client, recovery_unit, remove, revive, route,
+    swap_area, swap_share,
 };
 use crate::command_lock;
 use crate::daemon::record::{FORMAT, MountSettings, Record, Swap};
 use crate::daemon::registry::RegistryEntry;
 use crate::daemon::shared_state::SharedState;
+use crate::sleep::offer;
 
 const ENDING_SIGNALS: [i32; 3] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP];
 
@@ -380,7 +381,7 @@ fn turn_swap_on(
     probe: Option<Probe>,
 ) -> anyhow::Result<()> {
     let deepened = swap_area::deepen_queue(Path::new(&record.device), &record.route);
-    let troubles = [deepened, hibernation::forbid(&record.name)].map(Result::err);
+    let troubles = [deepened, offer::update_for(record)].map(Result::err);
     (record.warnings).extend(troubles.iter().flatten().map(|why| format!("{why:#}")));
     let largest = swap_share::largest_area(record)?;
     let warning = swap_area::turn_on(spec, record, largest, priority, probe)?;

@@ -8,8 +8,9 @@ use crate::client::{POLL, ask, ask_status, load};
 use crate::daemon::protocol::ControlRequest;
 use crate::daemon::record::Usage;
 use crate::daemon::registry::RegistryEntry;
+use crate::route;
+use crate::sleep::offer;
 use crate::sysctls::LockedSysctls;
-use crate::{hibernation, route};
 
 /// Upgrades the device, unless this executable already serves it. The caller holds the command lock.
 pub(super) fn hand_over_unless_ours(entry: &RegistryEntry) -> anyhow::Result<()> {
@@ -26,8 +27,7 @@ pub fn hand_over(entry: &RegistryEntry) -> anyhow::Result<()> {
     let (name, before) = (&entry.name, ask_status(entry)?);
     let is_swap = matches!(load(entry)?.usage, Usage::Swap { .. });
     // An older release may not have forbidden hibernation, or set the kernel's settings for swap.
-    let prepare =
-        || hibernation::forbid(name).and(LockedSysctls::lock(&entry.directory)?.prepare());
+    let prepare = || offer::update(name).and(LockedSysctls::lock(&entry.directory)?.prepare());
     if let Some(Err(why)) = is_swap.then(prepare) {
         denseram_linux::warn(route::unprepared(&why));
     }

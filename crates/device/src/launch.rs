@@ -16,6 +16,7 @@ use crate::daemon::record::{Fds, Record};
 use crate::daemon::registry::RegistryEntry;
 use crate::daemon::shared_state::{SharedState, StateField};
 use crate::daemon::startup;
+use crate::sleep::power_files;
 
 const NO_REAL_TIME: &str = "real-time scheduling is refused, so swap runs at the best nice value \
     and can stall when memory runs out; grant CAP_SYS_NICE, or on a kernel with \
@@ -52,12 +53,21 @@ impl KeeperLaunch {
     pub fn open_for_swap(&mut self, record: &mut Record) -> Vec<String> {
         let mut warnings = Vec::new();
         // For a bare device that may become swap, the keeper forbids hibernation once swap is turned on.
-        match (!record.swap.is_expected).then(process::forbid_hibernation) {
-            Some(Ok(guard)) => _ = self.hold(guard),
-            Some(Err(_)) if can_hibernate() => warnings.push(
-                "hibernating would lose what is in this swap; systemd has been told not to hibernate, but this kernel has no way to forbid it, so boot with nohibernate".into(),
-            ),
-            _ => {}
+        if !record.swap.is_expected {
+            if let Err(error) = power_files::remember() {
+                warnings.push(format!(
+                    "systemd will not offer hibernation; cannot write to {}: {error}",
+                    power_files::COPIES
+                ));
+            }
+            // This only tries the call. The keeper holds the ban, so that it can lift the ban for a pause.
+            let can_forbid = process::forbid_hibernation().is_ok();
+            record.swap.can_pause = Some(can_forbid);
+            if !can_forbid && power_files::kernel_can_hibernate() {
+                warnings.push(
+                    "hibernating would lose what is in this swap; systemd has been told not to hibernate, but this kernel has no way to forbid it, so boot with secretmem.enable=1, or before Linux 5.14 with nohibernate".into(),
+                );
+            }
         }
         if record.kills() {
             match open_sysrq_trigger() {
@@ -166,8 +176,4 @@ fn open_log(record: &Record) -> std::io::Result<File> {
     kernel_log
         .and_then(Result::ok)
         .map_or_else(|| record.entry().create("log"), Ok)
-}
-
-fn can_hibernate() -> bool {
-    fs::read_to_string("/sys/power/state").is_ok_and(|states| states.contains("disk"))
 }

@@ -91,6 +91,12 @@ pub fn load(
     client::update_free_space(&entry).map(|()| kept)
 }
 
+/// The names of the devices that are kept directories.
+pub fn kept_names() -> Vec<String> {
+    let kept = client::records().filter(|record| record.kept.is_some());
+    kept.map(|record| record.name).collect()
+}
+
 /// Writes a kept directory's changes to the directory underneath.
 pub fn sync(name: &str) -> anyhow::Result<()> {
     let (entry, _command) = command_lock::lock(name)?;

@@ -7,11 +7,12 @@
 use denseram_linux::process;
 use denseram_store::SharedRegion;
 
-use super::{cgroup, client, file_system, recovery_unit, revive, swap_by_hand, swap_share};
+use super::{Usage, cgroup, client, file_system, recovery_unit, revive, swap_by_hand, swap_share};
 use crate::command_lock;
 use crate::daemon::leave_own_cgroup;
 use crate::daemon::registry::RegistryEntry;
 use crate::daemon::shared_state::{SharedState, StateField};
+use crate::sleep::offer;
 
 /// Recovers the device `name`. If `region` is given, the device must still have that region id. This keeps a
 /// late call from acting on a newer device with the same name.
@@ -44,6 +45,11 @@ pub fn recover(name: &str, region: Option<i32>) -> anyhow::Result<()> {
     let asked = state.get(StateField::RecoveriesAsked);
     file_system::thaw(&record);
     let followed = swap_by_hand::follow(&record).and_then(|()| swap_share::fit_area(&record));
+    // Swap on a disk may have come or gone.
+    let followed = match record.usage {
+        Usage::Swap { .. } => offer::update_for(&record).and(followed),
+        _ => followed,
+    };
     cgroup::restore(&client::load(&entry)?).and(followed)?;
     state.set(StateField::RecoveriesDone, asked);
     Ok(())

@@ -19,10 +19,11 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::release::{Force, Release};
 use super::sysctls::LockedSysctls;
-use super::{Usage, client, file_system, hibernation, persist, recovery_unit, revive, stable_name};
+use super::{Usage, client, file_system, persist, recovery_unit, revive, stable_name};
 use crate::daemon::is_daemon;
 use crate::daemon::record::Record;
 use crate::daemon::registry::RegistryEntry;
+use crate::sleep::ban;
 use crate::{command_lock, dead_route};
 
 const PAUSE: Duration = Duration::from_millis(5);
@@ -231,7 +232,7 @@ pub(super) fn tear_down(
             "cannot restore the kernel settings that were changed for swap: {error:#}"
         ));
     }
-    let allowed = record.is_swap().then(|| hibernation::allow(name));
+    let allowed = record.is_swap().then(|| ban::allow(name));
     for outcome in [
         allowed,
         record

@@ -6,6 +6,7 @@ use denseram_linux::{cgroup, segments};
 use crate::client::{self, ask_status, load};
 use crate::daemon::registry::RegistryEntry;
 use crate::daemon::status::Status;
+use crate::sleep::pause;
 use crate::{command_lock, file_system, persist, swap_share};
 
 /// The status of a device. This normally takes no lock, so that monitoring works during a long `remove`. It
@@ -22,6 +23,9 @@ pub fn status(name: &str) -> anyhow::Result<Status> {
     status
         .warnings
         .extend(swap_share::warning(&record, &status));
+    status.warnings.extend(pause::is_paused(&record).then(|| {
+        "its swap is off for a hibernation; if none is under way, run `denseram sleep resume-swap`".into()
+    }));
     status.space = file_system::space(&record);
     status.warnings.extend(file_system::space_warning(&status));
     status.warnings.extend(record.replaced.as_ref().map(|_| {

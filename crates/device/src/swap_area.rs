@@ -105,7 +105,8 @@ pub fn turn_off(record: &Record, area: &Area, held_bytes: u64) -> anyhow::Result
     swap::turn_off(record.device.as_ref()).context("cannot turn swap off")
 }
 
-fn bytes_without_probe(spec: &Spec) -> u64 {
+/// The most bytes that the swap area may have without the probe.
+pub fn bytes_without_probe(spec: &Spec) -> u64 {
     let ram = spec.limit.unwrap_or(u64::MAX).min(size::total_ram());
     let flash = spec
         .backing
@@ -155,8 +156,13 @@ fn run_probe_self_test(
     let verdict = self_test::run(&twin, slots);
     swap::turn_off(record.device.as_ref())
         .context("cannot turn swap off after the probe's self-test")?;
-    block::discard(&open(record)?, 0, bytes).context("cannot discard the self-test's pages")?;
+    discard(record, bytes).context("cannot discard the self-test's pages")?;
     Ok(verdict)
+}
+
+/// Discards the device's first `bytes` bytes. Its swap must be off.
+pub fn discard(record: &Record, bytes: u64) -> std::io::Result<()> {
+    block::discard(&open(record)?, 0, bytes)
 }
 
 fn open(record: &Record) -> std::io::Result<File> {

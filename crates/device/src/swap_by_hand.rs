@@ -17,11 +17,11 @@ use denseram_swap::probe::{Kernel, self_test};
 
 use super::sysctls::LockedSysctls;
 use super::{
-    Attach, Force, Spec, Usage, backing, client, create, dead_route, hibernation, launch, remove,
-    revive, route,
+    Attach, Force, Spec, Usage, backing, client, create, dead_route, launch, remove, revive, route,
 };
 use crate::daemon::record::{Record, STATE_CHANGED_SIGNAL};
 use crate::daemon::shared_state::{SharedState, StateField};
+use crate::sleep::ban;
 
 /// Makes the device's processes and the kernel's settings match whether the device is swap.
 pub fn follow(record: &Record) -> anyhow::Result<()> {
@@ -154,11 +154,11 @@ fn follow_use(record: &Record, state: &SharedState, is_on: bool) -> anyhow::Resu
     );
     let sysctls = LockedSysctls::lock(&record.directory)?;
     if !is_on {
-        return hibernation::allow(&record.name).and(sysctls.restore_after(&record.name));
+        return ban::allow(&record.name).and(sysctls.restore_after(&record.name));
     }
     let margin = record.route.frontend().swap_margin().unwrap_or_default();
     if let Err(why) = sysctls.prepare_with_margin(margin) {
         launch::log(record, route::unprepared(&why));
     }
-    hibernation::forbid(&record.name)
+    ban::forbid(&record.name)
 }

@@ -14,11 +14,11 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use denseram_linux::swap;
+use denseram_linux::swap::{self, Area};
 use denseram_size::{self as size, MIB};
 use denseram_store::{SharedRegion, TRAINING_BYTES};
 
-use super::{Status, Usage, client, launch, swap_area};
+use super::{Spec, Status, Usage, client, launch, swap_area};
 use crate::daemon::record::Record;
 use crate::daemon::shared_state::{SharedState, StateField};
 
@@ -29,19 +29,19 @@ const TABLES_LIMIT_DIVISOR: u64 = 32;
 /// Garbage collection on flash needs less than 1/4 of the backing store plus 3 MiB.
 const FLASH_COLLECTION_OVERHEAD: (u64, u64) = (4, 3 * MIB);
 
-/// The path of an active swap area that is neither ours nor zram, and so is on a disk. `None` if there is
-/// none.
-fn other_swap() -> Option<PathBuf> {
-    let areas = swap::areas()
-        .ok()?
-        .into_iter()
-        .filter(|area| !area.is_zram());
+/// The active swap areas that are neither ours nor zram, and so are on a disk.
+pub fn other_areas() -> Vec<Area> {
+    let mut areas = swap::areas().unwrap_or_default();
     let ours = Vec::from_iter(client::records().map(|record| PathBuf::from(record.device)));
     // The path must exist, to rule out a device of ours that is being removed: its node goes before its
     // record.
+    areas.retain(|area| !area.is_zram() && !ours.contains(&area.path) && area.path.exists());
     areas
-        .map(|area| area.path)
-        .find(|path| !ours.contains(path) && path.exists())
+}
+
+/// The path of one of the [`other_areas`].
+pub fn other_swap() -> Option<PathBuf> {
+    other_areas().into_iter().next().map(|area| area.path)
 }
 
 /// The bytes that the device can hold even if nothing compresses.
@@ -65,37 +65,55 @@ pub fn largest_area(record: &Record) -> anyhow::Result<u64> {
     }
 }
 
+/// Turns the device's swap `area` off, in such a way that the next [`fit_area`] turns it on again.
+pub fn turn_off_for_now(
+    record: &Record,
+    state: &SharedState,
+    area: &Area,
+    held_bytes: u64,
+) -> anyhow::Result<()> {
+    state.set(StateField::IsOffForNow, 1);
+    swap_area::turn_off(record, area, held_bytes)
+}
+
 /// Shrinks an active swap area that has become too large, because other swap was turned on or the limit was
-/// lowered. Shrinking means turning swap off and on again.
+/// lowered. Shrinking means turning swap off and on again. This also turns on swap that is
+/// [off for now](turn_off_for_now), unless it is paused.
 pub fn fit_area(record: &Record) -> anyhow::Result<()> {
     let Usage::Swap { priority, .. } = record.usage else {
         return Ok(());
     };
     let (device, largest) = (Path::new(&record.device), largest_area(record)?);
     let state = SharedState(SharedRegion::attach(record.region)?);
+    if state.is_set(StateField::IsPaused) {
+        return Ok(());
+    }
     let area = swap::area_of(&fs::metadata(device)?)?;
     let is_due = match &area {
         Some(area) => area.size_bytes > largest,
-        None => state.is_set(StateField::IsAreaBeingCut),
+        None => state.is_set(StateField::IsOffForNow),
     };
     if !is_due {
-        state.set(StateField::IsAreaBeingCut, 0);
+        state.set(StateField::IsOffForNow, 0);
         return Ok(());
     }
     let status = client::ask_status(&record.entry())?;
-    state.set(StateField::IsAreaBeingCut, 1);
-    if let Some(area) = area {
-        swap_area::turn_off(record, &area, status.memory_bytes)?;
+    if let Some(area) = &area {
+        turn_off_for_now(record, &state, area, status.memory_bytes)?;
     }
     let has_probe = status.free_slots.is_some_and(|way| way == "probe");
-    let largest = largest.min(status.size_bytes);
-    swap_area::turn_on_area(record, largest, priority, has_probe)?;
-    state.set(StateField::IsAreaBeingCut, 0);
-    let bytes = size::format(largest);
-    launch::log(
-        record,
-        format_args!("the swap area was cut to {bytes}, which fits uncompressed"),
-    );
+    let bytes = largest.min(match has_probe {
+        true => status.size_bytes,
+        false => swap_area::bytes_without_probe(&Spec::of(record, &state.0)),
+    });
+    swap_area::turn_on_area(record, bytes, priority, has_probe)?;
+    state.set(StateField::IsOffForNow, 0);
+    let bytes = size::format(bytes);
+    let message = match area {
+        Some(_) => format!("the swap area was cut to {bytes}, which fits uncompressed"),
+        None => format!("swap is on again, with {bytes}"),
+    };
+    launch::log(record, message);
     Ok(())
 }
 

@@ -25,6 +25,7 @@ pub mod meminfo;
 pub mod memory;
 #[cfg(feature = "devices")]
 pub mod mounts;
+pub mod namespace;
 pub mod netlink;
 pub mod pacing;
 pub mod process;

@@ -16,11 +16,16 @@ pub fn find(name: &str) -> Option<PathBuf> {
 
 /// Runs `command` and waits for it. If it fails, the error has `name` and the command's standard error.
 pub fn run(name: &str, command: &mut Command) -> io::Result<()> {
+    output(name, command).map(drop)
+}
+
+/// Like [`run`], and returns the command's standard output.
+pub fn output(name: &str, command: &mut Command) -> io::Result<Vec<u8>> {
     let output = command.stdin(Stdio::null()).output();
     let output = output.map_err(|error| io::Error::other(format!("cannot run {name}: {error}")))?;
     let said = String::from_utf8_lossy(&output.stderr);
     match output.status.success() {
-        true => Ok(()),
+        true => Ok(output.stdout),
         false => Err(io::Error::other(format!("{name} failed: {}", said.trim()))),
     }
 }

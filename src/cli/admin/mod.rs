@@ -8,6 +8,7 @@ mod metrics;
 mod mount_helper;
 mod readings;
 mod selection;
+mod sleep;
 mod start;
 mod stop;
 mod stop_signals;
@@ -41,6 +42,12 @@ pub enum AdminVerb {
     /// Prints the configuration, and the commands that turn the old tool off. Settings with no equivalent are
     /// listed on standard error. Nothing is changed, and no command in the old tool's files is run.
     Import(import::ImportArgs),
+    /// Prepare the devices for a suspend or a hibernation
+    ///
+    /// systemd runs these steps by itself. Without systemd, run sync before any sleep, and run pause-swap and
+    /// resume-swap around a hibernation.
+    #[command(subcommand)]
+    Sleep(sleep::SleepStep),
     /// Watch the devices live
     Top(top::TopArgs),
     /// Check this machine's set-up, and suggest fixes
@@ -60,6 +67,7 @@ impl AdminVerb {
             Self::Start(args) => start::run(&args),
             Self::Stop(args) => stop::run(&args),
             Self::Import(args) => import::run(&args),
+            Self::Sleep(step) => sleep::run(&step),
             Self::Top(args) => top::run(&args),
             Self::Doctor(args) => doctor::run(&args),
             Self::Metrics => metrics::run(),

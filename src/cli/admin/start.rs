@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, bail, ensure};
 use denseram_config::{DeviceConfig, DeviceRole, Owner, printable};
 use denseram_device::file_system::mount_point;
-use denseram_device::{self as device, Changes, Force, Spec, Status, hibernation};
+use denseram_device::{self as device, Changes, Force, Spec, Status};
 use denseram_size::{self as size, MIB};
 
 use super::selection::Selection;
@@ -192,7 +192,7 @@ pub(super) fn update(device: &DeviceConfig, owner: Owner) -> anyhow::Result<Stri
         bail!("a device of this name is running, but not as {wanted}; to replace it, {restart}");
     }
     match device.is_swap() {
-        true => hibernation::forbid(name)?,
+        true => device::sleep::offer::update(name)?,
         false => set_access(device, owner)?,
     }
     let budget = device

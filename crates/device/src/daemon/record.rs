@@ -98,6 +98,11 @@ pub struct Swap {
     pub is_probe_proven: bool,
     /// The thread name that marks a `swapon` as ours, and so arms the probe.
     pub arming_thread: String,
+    /// True if the keeper forbids hibernation, except while swap is paused. False if the kernel has no way to
+    /// forbid it. `None` for a bare device, and if an earlier release started the processes: any ban is then
+    /// among the descriptors that they all inherit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub can_pause: Option<bool>,
 }
 
 /// The record's fields for a [`Usage::Mount`].

@@ -23,6 +23,8 @@ use rustix::process::geteuid;
 use super::apart::is_daemon;
 use super::record::{DamagedRecord, Record};
 
+/// Root's runtime directory, unless `DENSERAM_RUNTIME_DIR` names another.
+pub const ROOTS_DIRECTORY: &str = "/run/denseram";
 const MAX_NAME_BYTES: usize = 32;
 const LOCK_RETRY: Duration = Duration::from_millis(5);
 /// The longest wait for a device's exiting processes to release its lock.
@@ -54,7 +56,7 @@ pub fn directory() -> anyhow::Result<PathBuf> {
         |path: &Path| fs::metadata(path).is_ok_and(|facts| facts.uid() == geteuid().as_raw());
     let path = match (from("DENSERAM_RUNTIME_DIR"), from("XDG_RUNTIME_DIR")) {
         (Some(path), _) => std::path::absolute(path)?,
-        _ if geteuid().is_root() => "/run/denseram".into(),
+        _ if geteuid().is_root() => ROOTS_DIRECTORY.into(),
         (_, Some(path)) if is_ours(&path) => path.join("denseram"),
         _ => format!("/tmp/denseram-{}", geteuid().as_raw()).into(),
     };

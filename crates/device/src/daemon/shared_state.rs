@@ -52,13 +52,15 @@ pub enum StateField {
     /// `recover` began.
     RecoveriesAsked = 21,
     RecoveriesDone = 22,
-    /// 1 while swap is turned off so that the swap area can be shrunk.
-    IsAreaBeingCut = 23,
+    /// 1 while we have turned swap off and must turn it on again: to shrink the swap area, or for a pause.
+    IsOffForNow = 23,
     /// One more than the seconds between a kept directory's syncs. 0 if the record's interval still
     /// applies.
     SyncInterval = 24,
     /// The size in bytes of a file system that is smaller than the device. 0 if it fills the device.
     FileSystemBytes = 25,
+    /// 1 while swap is off and must stay off, so that the machine may hibernate.
+    IsPaused = 26,
 }
 
 /// The indices of the words that hold the text of the limit's formula, padded with zeros.

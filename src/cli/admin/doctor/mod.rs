@@ -3,6 +3,7 @@
 //! It changes nothing.
 
 mod finding;
+mod hibernation;
 mod routes;
 mod tuning;
 
@@ -55,6 +56,14 @@ pub fn run(args: &DoctorArgs) -> anyhow::Result<ExitCode> {
         .filter_map(|(_, status)| status.as_ref().ok());
     let swaps = Vec::from_iter(statuses.filter(|status| status.usage == "swap"));
     findings.extend(tuning::examine(Path::new("/"), &swaps));
+    let obstacles = swaps.iter().filter_map(|swap| {
+        let obstacle = device::sleep::offer::obstacle(&swap.name).ok()?;
+        Some((swap.name.as_str(), obstacle))
+    });
+    findings.push(hibernation::examine(
+        Path::new("/"),
+        &Vec::from_iter(obstacles),
+    ));
     findings.extend(readings.iter().flat_map(device_health));
     findings.extend(device::orphaned_regions().into_iter().map(orphan));
     print(&String::from_iter(findings.iter().map(Finding::render)))?;

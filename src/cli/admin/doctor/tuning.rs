@@ -5,7 +5,7 @@
 use std::fs;
 use std::path::Path;
 
-use denseram_device::{DEFAULT_PRIORITY, Status, hibernation};
+use denseram_device::{DEFAULT_PRIORITY, Status};
 use denseram_linux::meminfo::ProcFile;
 use denseram_linux::swap::Area;
 use denseram_size as size;
@@ -48,12 +48,6 @@ pub fn examine(root: &Path, ours: &[&Status]) -> Vec<Finding> {
         let advice = (value > 0).then_some((0, "each fault also unpacks pages nobody asked for"));
         sysctl("page-cluster", value, advice)
     }));
-    findings.push(hibernation(
-        root,
-        ours,
-        &read("sys/power/state"),
-        &read("sys/power/resume"),
-    ));
     findings
 }
 
@@ -197,34 +191,6 @@ fn sysctl(knob: &str, value: u32, advice: Option<(u32, &str)>) -> Finding {
         .remedy(format!("sysctl vm.{knob}={advised}"))
 }
 
-fn hibernation(root: &Path, ours: &[&Status], sleep_states: &str, resume: &str) -> Finding {
-    let finding = |grade, text: &str| Finding::new("hibernation", grade, text);
-    let possible = sleep_states.split_whitespace().any(|state| state == "disk");
-    let unguarded = ours
-        .iter()
-        .find(|swap| !hibernation::ban_file(root, &swap.name).exists());
-    match unguarded {
-        Some(swap) if possible => {
-            let name = &swap.name;
-            finding(
-                Grade::Failure,
-                &format!("systemd may hibernate into {name} and lose it all"),
-            )
-            .remedy("systemctl mask --runtime hibernate.target hybrid-sleep.target")
-            .remedy("systemctl mask --runtime suspend-then-hibernate.target")
-            .remedy("`denseram upgrade` gives swap of an earlier release the same guard.")
-        }
-        _ if !matches!(resume.trim(), "" | "0:0") && (possible || !ours.is_empty()) => finding(
-            Grade::Warning,
-            "set up on this machine, but off while our swap runs",
-        )
-        .remedy("denseram stop --only swap && systemctl hibernate")
-        .remedy("If you rely on it, for a low battery say, zram suits you better."),
-        _ if possible && ours.is_empty() => finding(Grade::Good, "will be off while our swap runs"),
-        _ => finding(Grade::Good, "off"),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -253,7 +219,6 @@ mod tests {
             ("sys/module/zswap/parameters/enabled", "Y\n"),
             ("proc/sys/vm/swappiness", "60\n"),
             ("proc/sys/vm/page-cluster", "3\n"),
-            ("sys/power/state", "freeze mem disk\n"),
             ("etc/default/zramswap", ""),
             (
                 "proc/swaps",
@@ -267,7 +232,6 @@ mod tests {
             "/swapfile has priority 5",
             "sysctl vm.swappiness=150",
             "sysctl vm.page-cluster=0",
-            "FAIL  hibernation",
         ] {
             assert!(report.contains(expected), "{expected} is not in:\n{report}");
         }
@@ -333,16 +297,13 @@ mod tests {
         let report = report(&[
             ("proc/sys/vm/swappiness", "100\n"),
             ("proc/sys/vm/page-cluster", "0\n"),
-            ("sys/power/state", "freeze mem disk\n"),
-            ("sys/power/resume", "0:0\n"),
-            ("run/systemd/sleep.conf.d/zz-denseram-swap.conf", ""),
         ]);
         assert_eq!(
             report
                 .lines()
                 .filter(|line| line.starts_with("ok "))
                 .count(),
-            5,
+            4,
             "{report}"
         );
     }

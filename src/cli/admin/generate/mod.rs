@@ -1,6 +1,7 @@
 //! `denseram generate`: writes manual pages and completions for packages, and systemd drop-ins at each boot.
 
 mod ordering;
+mod sleep_units;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,7 +18,7 @@ pub enum Files {
     Manuals { directory: PathBuf },
     /// Write completions for bash, fish and zsh
     Completions { directory: PathBuf },
-    /// Write systemd drop-ins that start the services after the file systems that they need
+    /// Write systemd drop-ins that start the services after the file systems that they need, and the units for sleep
     Ordering {
         directory: PathBuf,
         #[command(flatten)]
@@ -44,7 +45,11 @@ pub fn run(files: &Files, whole_command: fn() -> clap::Command) -> anyhow::Resul
                 clap_complete::generate_to(shell, &mut whole_command(), "denseram", directory)
                     .map(drop)
             }),
-        Files::Ordering { file, .. } => ordering::write(&file.load()?, directory),
+        Files::Ordering { file, .. } => {
+            // These come first, because a mistake in the configuration must not affect them.
+            sleep_units::write(directory).with_context(unwritable)?;
+            ordering::write(&file.load()?, directory)
+        }
     }
     .with_context(unwritable)?;
     Ok(ExitCode::SUCCESS)

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use denseram_linux::process::{self, has_ended, is_readable, kill_and_wait};
+use denseram_linux::process::{has_ended, is_readable, kill_and_wait};
 use denseram_linux::{cgroup, log};
 use denseram_swap::supplier::{SupplierOrder, WhenExhausted};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -99,7 +99,10 @@ impl Keeper {
     fn wait(&mut self, worker: &OwnedFd) -> KeeperEvent {
         let mut front = self.droppable_frontend_fd();
         loop {
-            self.follow_swap_use();
+            if self.update_hibernation_ban() {
+                // Should the command that ends a pause die, `recover` turns swap on in its place.
+                self.commands.want_recovery();
+            }
             let timeout = self.commands.start_due(&self.record, &self.state);
             let lacks_helper = !self.is_successor && self.lacks_helper();
             let timeout = timeout
@@ -178,14 +181,6 @@ impl Keeper {
                     self.commands.want_recovery();
                 }
             }
-        }
-    }
-
-    /// Prevents hibernation for as long as a bare device is in use as swap.
-    fn follow_swap_use(&mut self) {
-        let ban = self.hibernation_ban.take();
-        if self.state.is_set(StateField::IsSwappedOn) {
-            self.hibernation_ban = ban.or_else(|| process::forbid_hibernation().ok());
         }
     }
 

@@ -10,6 +10,7 @@
 mod fork;
 mod hand_over;
 mod helpers;
+mod hibernation;
 mod main_loop;
 mod own_memory;
 mod signals;

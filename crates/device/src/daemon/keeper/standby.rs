@@ -32,7 +32,11 @@ pub enum Forked {
 impl Keeper {
     pub(super) fn fork_standby(&mut self) -> anyhow::Result<Forked> {
         let (ready, say_ready) = std::io::pipe()?;
-        let Some(pid) = self.fork()? else {
+        // The standby is the only child that keeps the ban on hibernation.
+        let ban = self.hibernation_ban.take();
+        let child = self.fork();
+        self.hibernation_ban = ban;
+        let Some(pid) = child? else {
             drop(ready);
             return Ok(self.stand_by(say_ready));
         };

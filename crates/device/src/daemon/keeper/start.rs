@@ -36,6 +36,7 @@ pub fn run(record: &str, role: &[&str]) -> anyhow::Result<()> {
     let starter = || process::inherited(starter.unwrap_or(-1))?.try_clone_to_owned();
     let mut keeper = Keeper::new(record)?;
     keeper.lock_in_ram()?;
+    keeper.update_hibernation_ban();
     let worker = match role {
         ["first", ..] => {
             keeper.state.set(StateField::KeeperPid, keeper.own_pid);

@@ -46,8 +46,7 @@ pub struct Keeper {
     /// The plan from which `scratch` was sized. Workers must follow it, even if settings have changed
     /// since.
     pub plan: MemoryPlan,
-    /// Prevents hibernation while a bare device is in use as swap. A device that was created as swap has
-    /// such a descriptor in its record instead.
+    /// Prevents hibernation while the device is in use as swap.
     pub hibernation_ban: Option<OwnedFd>,
     /// True if an upgrade started this keeper, and that upgrade is not yet complete.
     pub is_successor: bool,

@@ -1,10 +1,7 @@
-//! Keeps systemd from hibernating while one of our devices is swap.
+//! The drop-in that keeps systemd from hibernating, for swap that will not be paused first.
 //!
 //! When systemd picks a swap area for the hibernation image, it skips `/dev/zram*` by name. But it would
-//! accept our device, and the image would be lost at power-off. Another swap area does not help either: to
-//! make room for the image, the kernel swaps pages out after our worker has been frozen.
-//!
-//! The keeper also makes the kernel itself refuse to hibernate, but that needs `memfd_secret`.
+//! accept our device, and the image would be lost at power-off.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -29,7 +26,7 @@ pub fn ban_file(root: &Path, name: &str) -> PathBuf {
         .join(format!("zz-denseram-{name}.conf"))
 }
 
-pub fn forbid(name: &str) -> anyhow::Result<()> {
+pub(crate) fn forbid(name: &str) -> anyhow::Result<()> {
     let root = Path::new("/");
     let file = ban_file(root, name);
     fs::create_dir_all(root.join(DIRECTORY))
@@ -42,7 +39,7 @@ pub fn forbid(name: &str) -> anyhow::Result<()> {
         })
 }
 
-pub fn allow(name: &str) -> anyhow::Result<()> {
+pub(crate) fn allow(name: &str) -> anyhow::Result<()> {
     let file = ban_file(Path::new("/"), name);
     match fs::remove_file(&file) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
