@@ -2,8 +2,10 @@
 //!
 //! It changes nothing.
 
+mod containers;
 mod finding;
 mod hibernation;
+mod oomd;
 mod routes;
 mod tuning;
 
@@ -64,6 +66,12 @@ pub fn run(args: &DoctorArgs) -> anyhow::Result<ExitCode> {
         Path::new("/"),
         &Vec::from_iter(obstacles),
     ));
+    let paths = Vec::from_iter(swaps.iter().map(|swap| swap.device.as_str()));
+    findings.extend(oomd::examine(&paths));
+    let cgroups = denseram_linux::cgroup::root()
+        .ok()
+        .filter(|_| !swaps.is_empty());
+    findings.extend(cgroups.and_then(|top| containers::examine(&top)));
     findings.extend(readings.iter().flat_map(device_health));
     findings.extend(device::orphaned_regions().into_iter().map(orphan));
     print(&String::from_iter(findings.iter().map(Finding::render)))?;
