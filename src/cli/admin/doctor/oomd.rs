@@ -31,24 +31,33 @@ pub fn examine(devices: &[&str]) -> Option<Finding> {
 
 /// oomd's swap rule waits until 90% of all swap is used, but our swap runs out of RAM long before that.
 fn judge(dump: &str, may_never_fill: bool) -> Finding {
-    let by_pressure = watched(dump, "Memory Pressure Monitored CGroups:");
-    let mut unwatched = watched(dump, "Swap Monitored CGroups:");
-    unwatched
-        .retain(|cgroup| may_never_fill && !by_pressure.iter().any(|it| cgroup.starts_with(it)));
-    let Some(cgroup) = unwatched.first() else {
+    // A pressure rule never acts on the root cgroup, because oomd does not read its reclaim counters. So the
+    // users' programs stand in for the whole machine.
+    let is_root = |cgroup: &Path| cgroup == Path::new("/");
+    let mut by_pressure = watched(dump, "Memory Pressure Monitored CGroups:");
+    by_pressure.retain(|cgroup| !is_root(cgroup));
+    let unwatched = watched(dump, "Swap Monitored CGroups:")
+        .into_iter()
+        .map(|cgroup| {
+            if is_root(cgroup) {
+                Path::new("/user.slice")
+            } else {
+                cgroup
+            }
+        })
+        .find(|cgroup| !by_pressure.iter().any(|it| cgroup.starts_with(it)));
+    let Some(unit) = unwatched
+        .filter(|_| may_never_fill)
+        .and_then(Path::file_name)
+    else {
         return Finding::new(TOPIC, Grade::Good, "does not depend on our swap filling");
     };
-    let text = format!(
-        "its rule for {} waits for swap to fill, which ours may never do; the kernel then picks the victim",
-        cgroup.display()
-    );
-    let unit = cgroup
-        .file_name()
-        .map_or("-.slice".into(), |it| it.to_string_lossy());
+    let text = "waits for swap to fill, which ours may never do; the kernel then picks the victim";
     Finding::new(TOPIC, Grade::Warning, text)
-        .remedy("To have systemd-oomd pick it, let that go by memory pressure too:")
+        .remedy("To have systemd-oomd pick it, add a rule for memory pressure:")
         .remedy(format!(
-            "systemctl set-property -- {unit} ManagedOOMMemoryPressure=kill"
+            "systemctl set-property {} ManagedOOMMemoryPressure=kill",
+            unit.display()
         ))
 }
 
@@ -74,12 +83,14 @@ mod tests {
 
     #[test]
     fn a_swap_rule_that_may_never_act_needs_a_pressure_rule_above_it() {
-        let said = report("/", "/user.slice", true);
+        let said = report("/", "/", true);
         assert!(
-            said.starts_with("warn") && said.contains("-- -.slice Managed"),
+            said.starts_with("warn") && said.contains("property user.slice Managed"),
             "{said}"
         );
-        assert!(report("/", "/user.slice", false).starts_with("ok"));
+        assert!(report("/", "/", false).starts_with("ok"));
+        assert!(report("/", "/user.slice", true).starts_with("ok"));
+        assert!(report("/system.slice", "/user.slice", true).starts_with("warn"));
         assert!(report("/user.slice/user-1.slice", "/user.slice", true).starts_with("ok"));
     }
 }
