@@ -76,7 +76,6 @@ fn beside_disk_swap(plan: &Plan, disk: &Disk) -> Vec<String> {
             "For the whole gain, take that swap out of /etc/fstab (on WSL2, set swap=0 in .wslconfig), give its \
              space to `backing` in {DEFAULT_PATH}, and reboot. Do not do that if you hibernate to it."
         ));
-        lines.push("The machine cannot hibernate while denseram provides swap.".into());
     } else if !moved.is_empty() && has_default_size {
         lines.push("denseram's swap gets its full size at the next boot.".into());
     }
