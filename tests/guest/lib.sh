@@ -195,11 +195,16 @@ inside() {
 
 # start_loads DISK KIND MIB: two heaps churn, the second in the cgroup "guest", and DISK is overwritten.
 start_loads() {
-    # On a machine of over 256 MiB, the first heap also fills the extra RAM.
-    extra=$(($(meminfo MemTotal) / 1048576 - 256))
-    heap /dev/vda $((130 + (extra > 0 ? extra + 40 : 0))) fill say:/tmp/loaded until:/tmp/stop verify >/dev/null &
-    loads=$!
-    [ "$extra" -le 0 ] || until [ -e /tmp/loaded ]; do sleep 1; done
+    # On a machine of over 256 MiB, an idle heap fills the extra RAM. Its first 32 MiB are swapped out first, and
+    # checking more would take minutes.
+    extra=$(($(meminfo MemTotal) / 1048576 - 216)) loads=
+    if [ "$extra" -gt 40 ]; then
+        heap /dev/vda "$extra" fill say:/tmp/loaded await:/tmp/stop check:8192 >/dev/null &
+        loads=$!
+        until [ -e /tmp/loaded ]; do sleep 1; done
+    fi
+    heap /dev/vda 130 fill until:/tmp/stop verify >/dev/null &
+    loads="$loads $!"
     inside guest heap "$2" "$3" fill until:/tmp/stop thin verify >/dev/null &
     loads="$loads $!"
     scribble "$1" 7 /tmp/stop &
