@@ -73,7 +73,9 @@ def settle(directory: Path) -> Results:
         denseram estimate --cgroup heap --json 2>/dev/null | tr -d ' \\n'; echo
         echo {mib}M >$CGROUPS/heap/memory.reclaim || true
         from=$(centiseconds)
-        for _ in $(seq 30); do echo "IDLE $(($(centiseconds) - from)) $(($(figure s memory_bytes) - empty))"; sleep 2; done
+        note() {{ echo "IDLE $(($(centiseconds) - from)) $(($(figure s memory_bytes) - empty))"; sleep 3; }}
+        for _ in $(seq 100); do note; [ "$(figure s backlog_bytes)" -gt {MIB} ] || break; done
+        note; note
         denseram compact s >/dev/null; sleep 1
         echo "COMPACTED $(($(figure s memory_bytes) - empty)) $(figure s data_bytes)"
         touch /tmp/stop; wait $!"""

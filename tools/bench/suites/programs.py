@@ -35,7 +35,7 @@ NODE = """const words = require("fs").readFileSync(process.argv[2], "latin1").sp
                 items: [1, 2, 3].map(n => ({name: word(id * n), price: id % 977 / n}))});
     const began = Date.now();
     gc();
-    console.log("took", (Date.now() - began) / 10, orders.length);
+    console.log(`took ${(Date.now() - began) / 10}`);
 """
 COMPILED = "#include <bits/stdc++.h>\nbool f(std::string s) { return std::regex_match(s, std::regex(s)); }\n"
 PEERS = ("zram lz4", "zram zstd")
@@ -112,9 +112,9 @@ def redis(directory: Path) -> Results:
 
 
 def runaway(directory: Path) -> Results:
-    """the time until a program that leaks real pages, a quarter of them random, is killed in 1 GiB"""
+    """the time until a program that leaks real pages, a quarter of them random, is killed in 512 MiB"""
     load = timed("RANDOM_EVERY=4 killed heap /dev/vda 20000 fill")
-    return times_of(beside_a_bystander(directory, load, memory_mib(1024)))
+    return times_of(beside_a_bystander(directory, load, memory_mib(512)))
 
 
 def bgsave(directory: Path) -> Results:

@@ -19,6 +19,9 @@ const STEP_PAGES: usize = 64;
 /// low scheduling priority would be no substitute: maintenance holds locks that requests need, so it would
 /// stall them.
 const PAUSE_PER_WORK: u32 = 100;
+/// Even an idle machine now and then has a thread waiting for a CPU. So each step that ends beside such a thread
+/// multiplies the pause by this, up to [`PAUSE_PER_WORK`], and each other step divides it.
+const PAUSE_FACTOR: u32 = 4;
 /// Urgent work in real time runs for this many times as long as it pauses. Programs then cannot fill memory
 /// faster than the work frees it, and they still answer their users.
 const REAL_TIME_WORK_PER_PAUSE: u32 = 3;
@@ -81,7 +84,7 @@ fn maintain(
 ) {
     let (frames, waker) = (device.store.frames(), &device.store.signals().maintenance);
     let (mut measured, mut pause_ends) = (Instant::now(), Instant::now());
-    let mut idle_cpu_samples = 0_u64;
+    let (mut idle_cpu_samples, mut pause_per_work) = (0_u64, PAUSE_PER_WORK);
     device.scheduler.set_priority(0);
     loop {
         let began = Instant::now();
@@ -133,9 +136,10 @@ fn maintain(
                 waker.wait(Some((pause_ends - began).min(MEASURE_EVERY)))
             }
             Next::Soon if idle.is_none() => {
-                pause_ends = Instant::now() + (took * PAUSE_PER_WORK).min(LONGEST_PAUSE)
+                pause_ends = Instant::now() + (took * pause_per_work).min(LONGEST_PAUSE);
+                pause_per_work = (pause_per_work * PAUSE_FACTOR).min(PAUSE_PER_WORK);
             }
-            Next::Soon => {}
+            Next::Soon => pause_per_work = (pause_per_work / PAUSE_FACTOR).max(1),
             Next::After(pause) => waker.wait(Some(pause.min(look_again.unwrap_or(pause)))),
             // `Next::Idle`: nothing is left to do.
             _ => waker.wait(look_again),
