@@ -26,16 +26,16 @@ REDIS = """redis-server --port 0 --unixsocket /tmp/redis --save '' --dir /tmp --
 """
 
 
-# Builds a heap of about 1.1 times the RAM, and times a full collection.
+# Builds a heap of about 1.1 times the RAM, and times a full collection. An earlier one finishes any marking in progress.
 NODE = """const words = require("fs").readFileSync(process.argv[2], "latin1").split(" "), orders = [];
     const word = number => words[number * 7919 % words.length];
-    while (process.memoryUsage().heapUsed < 1.1 * require("os").totalmem())
-        for (let id = orders.length, end = id + 20000; id < end; id++)
-            orders.push({id, seen: new Date(id * 1e5), title: [0, 1, 2, 3, 4].map(n => word(id + n)).join(" "),
-                items: [1, 2, 3].map(n => ({name: word(id * n), price: id % 977 / n}))});
+    for (let id = 0, end = require("os").totalmem() / 435; id < end; id++)
+        orders.push({id, seen: new Date(id * 1e5), title: [0, 1, 2, 3, 4].map(n => word(id + n)).join(" "),
+            items: [1, 2, 3].map(n => ({name: word(id * n), price: id % 977 / n}))});
+    gc();
     const began = Date.now();
     gc();
-    console.log(`took ${(Date.now() - began) / 10}`);
+    console.log(`took ${(Date.now() - began) / 10} for ${orders.length} orders`);
 """
 COMPILED = "#include <bits/stdc++.h>\nbool f(std::string s) { return std::regex_match(s, std::regex(s)); }\n"
 PEERS = ("zram lz4", "zram zstd")
