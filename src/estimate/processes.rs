@@ -93,3 +93,19 @@ fn add_members(directory: &Path, ids: &mut BTreeSet<u32>) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cgroup_has_the_processes_of_those_below_it() {
+        let (root, mut ids) = (tempfile::tempdir().unwrap(), BTreeSet::new());
+        for (cgroup, members) in [("a", "7\n9\n"), ("a/b/c", "12\n"), ("other", "5\n")] {
+            fs::create_dir_all(root.path().join(cgroup)).unwrap();
+            fs::write(root.path().join(cgroup).join("cgroup.procs"), members).unwrap();
+        }
+        add_members(&root.path().join("a"), &mut ids);
+        assert_eq!(ids, [7, 9, 12].into());
+    }
+}

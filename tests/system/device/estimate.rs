@@ -99,12 +99,7 @@ fn estimate_reads_a_processs_memory_but_not_another_users_as_root() {
         memory(&estimated, "denseram") - estimated["denseram"]["fixed_bytes"].as_u64().unwrap();
     assert!((2 * MIB..data * 2 / 3).contains(&stored), "{estimated}");
 
-    // The holder is this process's child, and has the same cgroup.
-    let own_cgroups = fs::read_to_string("/proc/self/cgroup").unwrap();
-    let cgroup = own_cgroups
-        .lines()
-        .find_map(|line| line.strip_prefix("0::"))
-        .unwrap();
+    // The holder is this process's child.
     let family = estimate(
         &sandbox,
         &["--pid", &std::process::id().to_string(), "--ram", "1G"],
@@ -113,7 +108,6 @@ fn estimate_reads_a_processs_memory_but_not_another_users_as_root() {
     for device in ["denseram", "denseram_under_pressure", "zram_zstd"] {
         assert_eq!(family[device]["size_bytes"], 4096 * MIB);
     }
-    assert!(estimate(&sandbox, &["--cgroup", cgroup])["sources"].as_u64() >= Some(2));
 
     let program = sandbox.path("denseram");
     succeed(Command::new("cp").args([PROGRAM, &program]));

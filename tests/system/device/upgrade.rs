@@ -65,7 +65,7 @@ fn the_old_program_resumes_if_the_new_one_dies_before_it_serves() {
     require_nbd_clients();
     let sandbox = Sandbox::new();
     let device = sandbox.export("disk", &["--size", "8M"]);
-    // An empty store is the same in both formats.
+    // An empty store is the same in every format.
     tool(
         PYTHON,
         &["-c", &format!("{ATTACH}words[1] = 1"), &device.region()],
@@ -83,7 +83,7 @@ fn the_old_program_resumes_if_the_new_one_dies_before_it_serves() {
     device.kill("worker_pid");
     assert_eq!(device.figure("format"), 1);
     device.run("upgrade", &[]);
-    assert_eq!(device.figure("format"), 2);
+    assert_eq!(device.figure("format"), 3);
     assert_holds(&device, &data);
 }
 

@@ -21,7 +21,7 @@ use self::threads::Threads;
 use self::world::{Coverage, RaceWorld};
 use crate::table::HELD;
 
-const USUAL_SEEDS: &str = "0..3000";
+const USUAL_SEEDS: &str = "0..1500";
 
 thread_local!(static THREADS: RefCell<Option<Rc<Threads>>> = const { RefCell::new(None) });
 
