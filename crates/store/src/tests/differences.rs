@@ -2,6 +2,7 @@
 
 use super::damage::{damaged_pages, flip_in_object};
 use super::*;
+use crate::references::SpareLink;
 use crate::slot::{Slot, Tier};
 
 const PROCESSES: usize = 4;
@@ -109,6 +110,23 @@ fn a_reference_outlives_its_page_and_is_given_up_for_a_last_difference() {
     }
     assert!(references(&fixture).iter().all(|slot| slot.links() > 1));
     fixture.expect_no_leak();
+}
+
+/// The race simulation seldom gets this far between a search's read of a reference and its link.
+#[test]
+fn a_reference_whose_slot_was_reused_since_it_was_read_takes_no_link() {
+    let mut fixture = TestStore::new(Options::new(MIB as u64));
+    let core = fixture.store.0.core.clone();
+    let reference = core.region.geometry.shared_pages().start;
+    let versions = [1, 2].map(|seed| {
+        fixture
+            .write(0, &like_heaps(&mut Rng::with_seed(seed), 2, 1))
+            .unwrap();
+        fixture.maintainer.compact();
+        core.table.lock(reference).version(reference)
+    });
+    let takes = versions.map(|version| SpareLink::take(&core, reference, version).is_some());
+    assert_eq!(takes, [false, true]);
 }
 
 #[test]
