@@ -207,16 +207,13 @@ fn moved_pages_are_found_and_small() {
     const { assert!(DifferenceCoder::BYTES < 32 << 10) };
 }
 
-/// The pages of `golden.bin`, which holds each payload after its length in two bytes.
-fn golden_pages() -> impl Iterator<Item = (Page, Page)> {
-    (0..12).map(|seed| like_pages(seed, [0, 10, 60, 250][seed as usize % 4]))
-}
-
 /// If this fails, stored pages can no longer be read. A better encoder needs no change here.
+/// `golden.bin` holds each payload after its length in two bytes.
 #[test]
 fn the_format_is_frozen() {
     let (mut coder, mut rest) = (difference_coder(), &include_bytes!("golden.bin")[..]);
-    for (page, reference) in golden_pages() {
+    for seed in 0..12 {
+        let (page, reference) = like_pages(seed, [0, 10, 60, 250][seed as usize % 4]);
         let (length, payload, mut decoded);
         (length, rest) = rest.split_first_chunk().unwrap();
         (payload, rest) = rest.split_at(u16::from_le_bytes(*length).into());
@@ -229,21 +226,4 @@ fn the_format_is_frozen() {
         check(&super::priors::PRIORS.map(i8::cast_unsigned)),
         1_050_715_397
     );
-}
-
-#[test]
-#[ignore = "only for a new format"]
-fn write_golden_payloads() {
-    let (mut coder, mut bytes) = (difference_coder(), Vec::new());
-    for (page, reference) in golden_pages() {
-        let alignment = Likeness::of(&page, &reference).unwrap().alignment;
-        let payload = round_trip(&mut coder, &page, &reference, alignment);
-        bytes.extend((payload.len() as u16).to_le_bytes());
-        bytes.extend(payload);
-    }
-    std::fs::write(
-        concat!(env!("CARGO_MANIFEST_DIR"), "/src/difference/golden.bin"),
-        bytes,
-    )
-    .unwrap();
 }

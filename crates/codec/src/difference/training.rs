@@ -1,11 +1,11 @@
-//! Generates `priors.rs`. New priors are a new format, so this is a record of how they were made.
+//! Trains the weights in `priors.rs`. New priors are a new format, so this is a record of how they were made.
 
 use std::collections::HashMap;
 
 use super::odds::{PRIOR_UNIT, TRAINED};
 use super::{Likeness, Sketch};
 use crate::fuzz::difference_coder;
-use crate::page::Page;
+use crate::page::{PAGE, Page};
 
 /// A page, its reference, and their likeness.
 type Pair<'a> = (&'a Page, &'a Page, Likeness);
@@ -51,8 +51,8 @@ fn train(pairs: &mut [Pair], rounds: usize) -> [i8; TRAINED] {
 }
 
 #[test]
-#[ignore = "needs the tuning images of tools/bench/corpus.py, and changes the format"]
-fn write_priors() {
+#[ignore = "needs the tuning images of tools/bench/corpus.py"]
+fn trained_priors_beat_none() {
     let corpus = std::env::home_dir().unwrap().join(".cache/denseram/corpus");
     let images = ["pythons", "services", "jvms", "compilers"]
         .map(|name| std::fs::read(corpus.join(format!("{name}.pages"))).unwrap());
@@ -61,14 +61,18 @@ fn write_priors() {
             .iter()
             .flat_map(|image| pairs(image.as_chunks().0, 7)),
     );
-    let text = format!(
-        "//! The starting weights, in 1/8 of a bit. `training.rs` generates this file.\n\n\
-         pub const PRIORS: [i8; {TRAINED}] = {:?};\n",
-        train(&mut all, 3)
-    );
-    std::fs::write(
-        concat!(env!("CARGO_MANIFEST_DIR"), "/src/difference/priors.rs"),
-        text,
-    )
-    .unwrap();
+    let priors = train(&mut all, 3);
+    // Printed and not saved, so that no test run can change the format.
+    println!("{priors:?}");
+
+    let (mut coder, mut out) = (difference_coder(), [0; 2 * PAGE]);
+    let [untrained, trained] = [[0; TRAINED], priors].map(|priors| {
+        let start = priors.map(|prior| i16::from(prior) * PRIOR_UNIT);
+        let lengths = all.iter().map(|&(page, reference, likeness)| {
+            let length = coder.encode_from(&start, page, reference, likeness, &mut out);
+            length.unwrap_or(PAGE)
+        });
+        lengths.sum::<usize>()
+    });
+    assert!(trained < untrained, "{trained} bytes against {untrained}");
 }
