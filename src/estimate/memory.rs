@@ -14,6 +14,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use denseram_linux::meminfo::ProcFile;
+use denseram_linux::process::stat_field;
 use denseram_size::{self as size, GIB, MIB};
 use denseram_store::PAGE;
 use rustix::param::page_size;
@@ -22,7 +23,7 @@ use zerocopy::IntoBytes;
 use super::limits::Limits;
 use super::listing::PageListing;
 use super::population::PageSource;
-use super::processes::{Processes, stat_field};
+use super::processes::Processes;
 
 /// The bits of a `pagemap` entry. Only root sees the frame number.
 const PRESENT: u64 = 1 << 63;

@@ -30,8 +30,9 @@ use denseram_block::ublk::UblkGeometry;
 use denseram_device as device;
 use denseram_device::daemon::memory_plan::{Inputs, MemoryPlan};
 use denseram_linux::machine;
+use denseram_linux::swap::{self, Area};
 use denseram_size::{self as size, GIB, KIB, MIB};
-use denseram_store::{MAX_SIZE, PAGE};
+use denseram_store::{IdleAges, MAX_SIZE, PAGE};
 
 use self::advice::advise;
 pub use self::limits::Limits;
@@ -47,9 +48,6 @@ use self::sample::PageSample;
 const BYTES_PER_FILE: u64 = 48;
 /// The disk capacity needed for each file, in bytes: a large disk has one inode for every 16 KiB.
 const CAPACITY_PER_FILE: u64 = 16 * KIB;
-
-/// The longest time that pages stay idle before they are recompressed: on swap, and on a disk.
-const IDLE_SECONDS: [u64; 2] = [16, 128];
 
 /// The data to estimate.
 #[derive(Clone, Copy)]
@@ -148,7 +146,7 @@ pub fn estimate(
         denseram_just_written: cost(sizes.just_written, fixed, program_bytes),
         zram_lz4,
         zram_zstd,
-        settle_seconds: IDLE_SECONDS[usize::from(!is_swap)]
+        settle_seconds: IdleAges::for_store(is_swap).longest_wait().as_secs()
             + sizes.recompression.as_secs() / (1 + plan.assistants),
         ram_bytes: ram,
         program_bytes,
@@ -166,9 +164,9 @@ pub fn estimate(
 /// The command that sets up the device of an estimate.
 fn command_for(usage: EstimatedUse, target: Target, size: u64) -> String {
     let size = device::amount::write(size);
-    let swaps = std::fs::read_to_string("/proc/swaps").unwrap_or_default();
+    let has_zram = swap::areas().is_ok_and(|areas| areas.iter().any(Area::is_zram));
     let arguments = match (usage, target.size) {
-        (EstimatedUse::Swap, None) if swaps.contains("/dev/zram") => "switch".into(),
+        (EstimatedUse::Swap, None) if has_zram => "switch".into(),
         (EstimatedUse::Swap, None) => "create swap --swap".into(),
         (EstimatedUse::Swap, Some(_)) => format!("create swap --size {size} --swap"),
         (EstimatedUse::Mount, _) => format!("create scratch --size {size} --mount /mnt/scratch"),
@@ -190,6 +188,7 @@ fn plan_for(usage: EstimatedUse, size: u64, ram: u64) -> MemoryPlan {
         ram,
         processors,
         size,
+        arena_bytes: None,
         limit: None,
         is_swap,
         writes_zstd: false,

@@ -117,10 +117,13 @@ impl PageSample {
         if let Some(error) = error.filter(|_| sample.read_pages == 0) {
             return Err(error).context("none of the data could be read");
         }
+        progress(EstimateStage::Recompressing, 0.0);
         sample.trial.train()?;
+        // The partners have time of their own, because the estimate would be far too high without them.
+        let trained = Instant::now();
         let partners = std::mem::take(&mut sample.partners).missing().into_iter();
         for Origin { number, piece } in
-            partners.take_while(|_| started.elapsed() < limits.reading + 2 * limits.storing)
+            partners.take_while(|_| trained.elapsed() < 4 * limits.storing)
         {
             if reader
                 .read(&pieces[piece], number, &mut buffer[..PAGE])

@@ -31,7 +31,7 @@ fn a_tree_counts_each_page_once_and_random_data_saves_no_ram() {
     sandbox.refuse(
         &["estimate", "--cgroup", "absent.slice"],
         1,
-        "no cgroup /sys/fs/cgroup/absent.slice",
+        "absent.slice; `systemctl show",
     );
     sandbox.refuse(&["estimate", "--ram", "8"], 2, "--ram");
 }

@@ -172,15 +172,6 @@ impl DenseEncoder {
         self.encode(pages, dictionary)
     }
 
-    /// The object that was encoded last.
-    pub fn last_object(&self) -> Object<'_> {
-        Object(
-            Object(&self.out)
-                .trimmed()
-                .expect("the buffer holds any object"),
-        )
-    }
-
     /// Like [`encode`](Self::encode). But if the word codec's object is larger than `expected` bytes, this
     /// also tries zstd alone and keeps the smaller result. With a model that was trained on different data,
     /// the word codec can be a third worse than zstd alone.

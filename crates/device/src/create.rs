@@ -266,6 +266,7 @@ impl Builder {
     ) -> anyhow::Result<()> {
         let plan = record.plan_for(
             spec.whole().size,
+            None,
             spec.limit,
             spec.algorithm,
             backing.as_ref().map_or(0, |backing| backing.bytes),
@@ -402,7 +403,13 @@ fn make_region(
     backing: Option<&backing::OpenedBacking>,
 ) -> anyhow::Result<SharedRegion> {
     let key = segments::free_key();
-    let options = Options::new(spec.whole().size)
+    let size = spec.whole().size;
+    let options = Options::new(size)
+        .arena(Options::arena_for(
+            size,
+            denseram_size::total_ram(),
+            record.is_swap(),
+        ))
         .algorithm(spec.algorithm)
         .lasting(key);
     let options = spec

@@ -155,6 +155,7 @@ pub fn revive(name: &str) -> anyhow::Result<()> {
     }
     let plan = record.plan_for(
         spec.size,
+        Some(state.0.arena_bytes()),
         spec.limit,
         spec.algorithm,
         state.0.backing_bytes(),

@@ -87,6 +87,30 @@ pub fn memory_stat<const N: usize>(directory: &Path, names: [&str; N]) -> [u64; 
     names.map(|name| figure(name).unwrap_or(0))
 }
 
+/// The directory of a cgroup that is named as systemd names it, or by its full path.
+pub fn directory_of(name: &Path) -> PathBuf {
+    let usual = Path::new("/sys/fs/cgroup");
+    if name.starts_with(usual) {
+        return name.into();
+    }
+    // With cgroup v1, systemd has a hierarchy of its own.
+    let root = Some(usual.join("systemd"))
+        .filter(|own| own.exists() && !usual.join("cgroup.procs").exists());
+    root.unwrap_or(usual.into())
+        .join(name.strip_prefix("/").unwrap_or(name))
+}
+
+/// The processes of `top` and of every cgroup below it. A cgroup that has just been removed has none.
+pub fn processes_under(top: &Path) -> Vec<u32> {
+    let lists = descendants(top)
+        .into_iter()
+        .filter_map(|cgroup| fs::read_to_string(cgroup.join("cgroup.procs")).ok());
+    String::from_iter(lists)
+        .lines()
+        .flat_map(str::parse)
+        .collect()
+}
+
 /// `top` and every cgroup below it.
 pub fn descendants(top: &Path) -> Vec<PathBuf> {
     let mut all = vec![top.to_path_buf()];
@@ -98,4 +122,19 @@ pub fn descendants(top: &Path) -> Vec<PathBuf> {
         next += 1;
     }
     all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cgroup_has_the_processes_of_those_below_it() {
+        let root = tempfile::tempdir().unwrap();
+        for (cgroup, members) in [("a", "7\n9\n"), ("a/b/c", "12\n"), ("other", "5\n")] {
+            fs::create_dir_all(root.path().join(cgroup)).unwrap();
+            fs::write(root.path().join(cgroup).join("cgroup.procs"), members).unwrap();
+        }
+        assert_eq!(processes_under(&root.path().join("a")), [7, 9, 12]);
+    }
 }

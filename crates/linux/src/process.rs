@@ -17,6 +17,19 @@ use super::memory::Buffer;
 /// The size of each thread's stack. It is small because a swap device locks every stack in RAM.
 pub const STACK_BYTES: usize = 96 << 10;
 
+/// A number from `/proc/PID/stat`. The fields are counted from 0, starting after the command's name.
+pub fn stat_field(pid: u32, index: usize) -> Option<u64> {
+    let status = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    status
+        .rsplit_once(") ")?
+        .1
+        .split(' ')
+        .nth(index)?
+        .parse()
+        .ok()
+}
+
 /// The descriptors that this process was started with.
 static INHERITED: OnceLock<Vec<RawFd>> = OnceLock::new();
 

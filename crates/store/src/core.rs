@@ -182,8 +182,13 @@ impl Core {
     pub fn reference_of(&self, difference: RamPage) -> Option<u32> {
         let mut start = [0; DIFFERENCE_OVERHEAD];
         self.slabs.load(difference.address, &mut start);
+        self.reference_in(Object(&start))
+    }
+
+    /// Like [`reference_of`](Self::reference_of), for a `difference` that has been loaded.
+    pub fn reference_in(&self, difference: Object) -> Option<u32> {
         let shared_pages = self.region.geometry.shared_pages();
-        Object(&start)
+        difference
             .reference()
             .filter(|page| shared_pages.contains(page))
     }

@@ -44,8 +44,10 @@ pub struct StoreFootprint {
 }
 
 impl StoreFootprint {
-    pub fn of(size: u64, backing_bytes: u64) -> Self {
-        let geometry = Options::new(size).geometry(backing_bytes);
+    pub fn of(size: u64, arena_bytes: u64, backing_bytes: u64) -> Self {
+        let geometry = Options::new(size)
+            .arena(arena_bytes)
+            .geometry(backing_bytes);
         let RegionGeometry {
             frames, segments, ..
         } = geometry;

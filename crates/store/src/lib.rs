@@ -5,6 +5,7 @@
 //! store's *owner*, the code that opens the store, supplies the threads and the time.
 
 mod algorithm;
+mod bit_mask;
 mod core;
 mod counters;
 mod dead;
@@ -54,6 +55,7 @@ pub use self::flash::write_context::FlashStop;
 pub use self::footprint::StoreFootprint;
 pub use self::geometry::MAX_SIZE;
 pub use self::handle::{Extent, Handle};
+pub use self::maintain::age::IdleAges;
 pub use self::maintain::{Assistant, Job, JobProgress, MOST_ASSISTANTS, Maintainer, Next};
 pub use self::options::{OpenOptions, Options};
 pub use self::region::FORMAT_VERSION;

@@ -18,6 +18,8 @@ pub struct Options {
     pub(super) limit: Option<u64>,
     pub(super) algorithm: Algorithm,
     pub(super) frame_bytes: usize,
+    /// The most bytes that the frames can take.
+    pub(super) arena_bytes: u64,
     /// The System V IPC key, if the region must outlive the processes that use it.
     pub(super) key: Option<i32>,
 }
@@ -30,6 +32,7 @@ impl Options {
             limit: None,
             algorithm: Algorithm::Auto,
             frame_bytes: rustix::param::page_size(),
+            arena_bytes: Self::arena_for(size, denseram_size::total_ram(), false),
             key: None,
         }
     }
@@ -60,13 +63,33 @@ impl Options {
         Self { key, ..self }
     }
 
+    /// Sets the address space for frames, in bytes. See [`arena_for`](Self::arena_for).
+    pub fn arena(self, arena_bytes: u64) -> Self {
+        Self {
+            arena_bytes,
+            ..self
+        }
+    }
+
+    /// The address space for the frames of a store of `size` bytes, on a machine with `ram` bytes. It leaves ample
+    /// room for raw pages, tables, fragmentation and RAM that is plugged in later. A store that is locked in RAM
+    /// gets less, because its tables of frames are resident in full.
+    pub fn arena_for(size: u64, ram: u64, is_locked: bool) -> u64 {
+        let most_data = if is_locked {
+            ram
+        } else {
+            ram.saturating_mul(2)
+        };
+        size.min(most_data)
+            .saturating_mul(2)
+            .saturating_add(64 * MIB)
+    }
+
     pub(super) fn geometry(&self, backing_bytes: u64) -> RegionGeometry {
-        // Unused address space costs no RAM, so leave ample room for raw pages, tables and fragmentation.
-        let arena = (self.size.min(2 * denseram_size::total_ram()) * 2).saturating_add(64 * MIB);
         RegionGeometry {
             size: self.size,
             frame_bytes: self.frame_bytes,
-            frames: (arena / self.frame_bytes as u64).min(1 << 31) as u32,
+            frames: (self.arena_bytes / self.frame_bytes as u64).min(1 << 31) as u32,
             segments: Flash::segments_in(backing_bytes),
         }
     }

@@ -217,7 +217,7 @@ impl PageReader {
         let mut difference = [0; MAX_DIFFERENCE];
         let length = core.slabs.load(member.address, &mut difference);
         let difference = Object(&difference[..length]);
-        let shared = core.reference_of(member).ok_or(Error::Damaged)?;
+        let shared = core.reference_in(difference).ok_or(Error::Damaged)?;
         let shared_leaf = core.table.lock(shared);
         drop(leaf);
         let stored = shared_leaf

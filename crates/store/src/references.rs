@@ -13,6 +13,7 @@
 
 use denseram_codec::{MAX_DIFFERENCE, Object, Page};
 
+use super::bit_mask::mask;
 use super::core::Core;
 use super::frames::Purpose;
 use super::slot::{Place, Slot, Tier};
@@ -85,7 +86,5 @@ pub fn orphans(core: &Core, leaf: &Leaf, first: u32) -> u64 {
             .and_then(|difference| core.reference_of(difference))
             .is_some_and(|reference| is_wasted(core.table.lock(reference).get(reference)))
     };
-    leaf.window(first).fold(0, |all, (page, slot)| {
-        all | u64::from(is_orphan(slot)) << (page - first)
-    })
+    mask(leaf.window(first).map(|(_, slot)| is_orphan(slot)))
 }

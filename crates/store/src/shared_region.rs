@@ -89,6 +89,11 @@ impl SharedRegion {
         self.0.words(Word::Owner)
     }
 
+    /// The address space for frames, in bytes.
+    pub fn arena_bytes(&self) -> u64 {
+        u64::from(self.0.geometry.frames) * self.0.geometry.frame_bytes as u64
+    }
+
     pub fn size(&self) -> u64 {
         self.0.geometry.size
     }

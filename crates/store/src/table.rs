@@ -44,7 +44,7 @@ pub struct SlotTable {
     region: Arc<Region>,
     frames: Arc<Frames>,
     stripes: Box<[Stripe]>,
-    rounds: Rounds,
+    rounds: Rounds<WINDOW>,
     leaf_shift: u32,
     first_shared: u32,
 }

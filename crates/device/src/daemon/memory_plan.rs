@@ -58,6 +58,8 @@ pub struct Inputs {
     pub ram: u64,
     pub processors: u64,
     pub size: u64,
+    /// The running store's address space for frames, or `None` for a store that is yet to be created.
+    pub arena_bytes: Option<u64>,
     pub limit: Option<u64>,
     pub is_swap: bool,
     /// True if writes are compressed with zstd, so that each thread needs a zstd context of its own.
@@ -72,7 +74,7 @@ pub struct Inputs {
 }
 
 impl Inputs {
-    /// The number of threads that compress clusters for maintenance.
+    /// The number of threads that help maintenance.
     fn assistants(&self) -> u64 {
         let most = if self.is_swap {
             MOST_SWAP_ASSISTANTS
@@ -113,14 +115,16 @@ pub struct MemoryPlan {
     /// True for swap that does not compress writes with zstd. Its threads share one zstd context.
     #[serde(skip)]
     pub shares_compressor: bool,
-    /// The number of threads that compress clusters for maintenance.
+    /// The number of threads that help maintenance.
     #[serde(skip)]
     pub assistants: u64,
 }
 
 impl MemoryPlan {
     pub fn new(inputs: Inputs) -> Self {
-        let store = store::StoreFootprint::of(inputs.size, inputs.backing_bytes);
+        let new_arena = store::Options::arena_for(inputs.size, inputs.ram, inputs.is_swap);
+        let arena_bytes = inputs.arena_bytes.unwrap_or(new_arena);
+        let store = store::StoreFootprint::of(inputs.size, arena_bytes, inputs.backing_bytes);
         if inputs.is_swap {
             Self::locked(inputs, &store)
         } else {
@@ -238,6 +242,7 @@ mod tests {
             ram,
             processors,
             size: 2 * ram,
+            arena_bytes: None,
             limit,
             is_swap,
             writes_zstd: false,

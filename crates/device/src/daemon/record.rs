@@ -189,9 +189,11 @@ impl Record {
     }
 
     /// The memory plan for a device of `size` bytes, on this machine and with this executable.
+    /// `arena_bytes` is `None` until the store has been created.
     pub fn plan_for(
         &self,
         size: u64,
+        arena_bytes: Option<u64>,
         limit: Option<u64>,
         algorithm: Algorithm,
         backing_bytes: u64,
@@ -213,6 +215,7 @@ impl Record {
             has_journal: self.route.frontend().journal().is_some(),
             program_bytes: machine::mapped_file_bytes(),
             size,
+            arena_bytes,
             limit,
             is_swap,
             writes_zstd: matches!(algorithm, Algorithm::Zstd(_)),
@@ -224,6 +227,7 @@ impl Record {
     pub fn plan(&self, region: &SharedRegion) -> MemoryPlan {
         let plan = self.plan_for(
             region.size(),
+            Some(region.arena_bytes()),
             region.limit(),
             region.algorithm(),
             region.backing_bytes(),

@@ -19,10 +19,19 @@ impl IdleAges {
     /// A store with a reserve holds swap, whose pages the kernel has already seen idle. They are warm after 4 to
     /// 8 seconds, and cold after 8 to 16. Other pages are warm after 16 to 32 seconds, and cold after 64 to 128.
     pub fn of(core: &Core) -> Self {
-        match core.frames.has_reserve() {
+        Self::for_store(core.frames.has_reserve())
+    }
+
+    pub fn for_store(has_reserve: bool) -> Self {
+        match has_reserve {
             true => Self { warm: 4, cold: 5 },
             false => Self { warm: 6, cold: 8 },
         }
+    }
+
+    /// The longest time for which a page is idle before it is due for the cold tier.
+    pub fn longest_wait(self) -> Duration {
+        Duration::from_secs(1 << (self.cold - 1))
     }
 }
 

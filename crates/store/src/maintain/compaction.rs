@@ -96,8 +96,9 @@ impl Compaction {
                 continue;
             };
             tried += 1;
-            let length = core.slabs.load(old.address, &mut scratch.bytes);
-            let Some((address, bytes)) = core.slabs.store_moved(&scratch.bytes[..length]) else {
+            let length = core.slabs.load(old.address, &mut scratch.own.buffer);
+            let Some((address, bytes)) = core.slabs.store_moved(&scratch.own.buffer[..length])
+            else {
                 self.moved_all = false;
                 continue;
             };

@@ -12,11 +12,11 @@ use super::compaction::Compaction;
 use super::for_room::RecompressionForRoom;
 use super::goal::Goal;
 use super::merge::{DuplicateIndex, Search};
-use super::recompress;
 use super::scan::{Scan, ScanSummary};
 use super::scratch::Scratch;
 use super::similar::SimilaritySearch;
 use super::spill::{FlashWriter, Spill};
+use super::task::Task;
 use super::work::PAGE_WORK;
 use crate::algorithm::Algorithm;
 use crate::core::Core;
@@ -25,7 +25,6 @@ use crate::flash::ledger::DAY;
 use crate::flash::write_context::{FlashStop, WriteContext};
 use crate::pressure;
 use crate::pressure::tuning::PAUSE_AFTER_FLASH_ERROR;
-use crate::table::WINDOW;
 
 /// The pause between scans grows by one second for each this many pages in the store.
 const PAGES_PER_SCAN_SECOND: u64 = 1 << 20;
@@ -148,10 +147,11 @@ impl Context {
                 {
                     None
                 }
-                Pass::Recompress { goal, next } => core.table.next_window(*next).map(|first| {
-                    *next = first + WINDOW;
-                    1 + PAGE_WORK * recompress::window(core, &mut self.scratch, first, *goal).pages
-                }),
+                Pass::Recompress { goal, next } => {
+                    let task_for = |first| Task::recompress(core, first, *goal);
+                    let outcome = self.scratch.walk(core, next, goal.form().effort, task_for);
+                    outcome.map(|outcome| outcome.work)
+                }
                 Pass::RecompressForRoom(walk) => walk.step(core, &mut self.scratch),
                 Pass::Merge(search) => search.step(core, &mut self.scratch, &mut self.index),
                 Pass::Spill(spill) => return self.spill(spill, over_budget),

@@ -7,12 +7,10 @@
 use denseram_codec::CLUSTER;
 
 use super::goal::Goal;
-use super::recompress;
 use super::scratch::Scratch;
-use super::work::PAGE_WORK;
+use super::task::Task;
 use crate::core::Core;
 use crate::pressure::tuning::{MIN_SHRINK_DIVISOR, MOST_SKIPPED_WINDOWS};
-use crate::table::WINDOW;
 
 /// The state of one walk over the slot table.
 pub struct RecompressionForRoom {
@@ -34,15 +32,17 @@ impl RecompressionForRoom {
         }
     }
 
-    /// Handles one window. Returns the work done, in window visits, or `None` at the end of the walk.
+    /// Handles one window on each thread. Returns the work done, in window visits, or `None` at the end of the walk.
     pub fn step(&mut self, core: &Core, scratch: &mut Scratch) -> Option<usize> {
-        let first = core.table.next_window(self.next)?;
-        self.next = first + WINDOW;
-        if self.skip > 0 {
-            self.skip -= 1;
-            return Some(1);
-        }
-        let done = recompress::window(core, scratch, first, self.goal);
+        let task_for = |first| match self.skip.checked_sub(1) {
+            Some(left) => {
+                self.skip = left;
+                None
+            }
+            None => Task::recompress(core, first, self.goal),
+        };
+        let outcome = scratch.walk(core, &mut self.next, self.goal.form().effort, task_for)?;
+        let done = outcome.recompressed;
         // Judge a window only if at least a cluster's worth of pages was recompressed. Fewer pages say little
         // about their neighbours.
         if core.frames.has_reserve() && done.pages >= CLUSTER {
@@ -54,6 +54,6 @@ impl RecompressionForRoom {
                 self.backoff = 0;
             }
         }
-        Some(1 + PAGE_WORK * done.pages)
+        Some(outcome.work)
     }
 }

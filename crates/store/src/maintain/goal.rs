@@ -4,6 +4,7 @@ use denseram_codec::CLUSTER;
 use denseram_codec::zstd::Effort;
 
 use super::age::IdleAges;
+use crate::bit_mask::{bits, mask};
 use crate::core::Core;
 use crate::slot::{RamPage, Slot, Tier};
 
@@ -46,9 +47,11 @@ impl Goal {
     /// dictionaries that pages should stop using. The pages in the mask `orphans` are due in any case.
     pub fn due_among(self, slots: &[Slot], outdated: u8, orphans: u64) -> u64 {
         let matching = |holds: &dyn Fn(Slot, RamPage) -> bool| {
-            (0..).zip(slots).fold(0, |all, (number, slot)| {
-                all | u64::from(slot.member().is_some_and(|member| holds(*slot, member))) << number
-            })
+            mask(
+                slots
+                    .iter()
+                    .map(|&slot| slot.member().is_some_and(|member| holds(slot, member))),
+            )
         };
         let in_object_of = |member: RamPage| matching(&|_, other| other.address == member.address);
         let mut due = orphans
@@ -101,9 +104,7 @@ impl Goal {
                 && slot.has_tier(Tier::Reference)
                 && outdated >> slot.dictionary() & 1 != 0
         };
-        (0..).zip(slots).fold(0, |all, (number, slot)| {
-            all | u64::from(is_due(slot)) << number
-        })
+        mask(slots.iter().map(is_due))
     }
 }
 
@@ -114,15 +115,6 @@ pub struct Form {
     pub pages: usize,
     pub tier: Tier,
     pub effort: Effort,
-}
-
-/// The positions of the bits that are set, in rising order.
-pub fn bits(mut set: u64) -> impl Iterator<Item = usize> {
-    std::iter::from_fn(move || {
-        let lowest = (set != 0).then(|| set.trailing_zeros() as usize);
-        set &= set.wrapping_sub(1);
-        lowest
-    })
 }
 
 /// A bit mask of every dictionary number except the current one. Bit 0 stands for pages that were compressed

@@ -123,6 +123,7 @@ impl RunningJob {
                 goal: Goal::Densest,
                 ..
             } => {
+                let pages = pages.saturating_mul(context.scratch.threads());
                 self.done = self.done.saturating_add(pages as u64).min(self.total);
             }
             _ => {}

@@ -175,9 +175,9 @@ impl Search {
     fn join(&mut self, core: &Core, scratch: &mut Scratch, page: u32, twin: u32) -> Option<u32> {
         // Watch the lower page first: watches stay valid only if they are taken in rising page order. A new
         // shared page is watched last, and has a higher number than any user page.
-        let lower = scratch.watch(core, page.min(twin), 0)?;
-        let higher = scratch.watch(core, page.max(twin), 1)?;
-        if !matches!(scratch.pages(), [one, other, ..] if one == other) {
+        let lower = scratch.own.watch(core, page.min(twin), 0)?;
+        let higher = scratch.own.watch(core, page.max(twin), 1)?;
+        if !matches!(scratch.own.pages(), [one, other, ..] if one == other) {
             return None;
         }
         if core.table.is_shared(twin) {

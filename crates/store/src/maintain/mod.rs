@@ -28,7 +28,9 @@ mod searcher;
 mod shared_slots;
 mod similar;
 mod spill;
+mod task;
 mod work;
+mod workspace;
 
 use std::io;
 use std::sync::Arc;

@@ -62,7 +62,7 @@ impl Reclaimer {
             Remedy::RecompressHot | Remedy::Recompress { youngest: 1.. }
         );
         let can_wait =
-            may_yield && !room.is_pressing() && room.has_room() && !has_hot_backlog(&context.core);
+            may_yield && !room.is_pressing() && room.has_room() && !contents.has_hot_backlog;
         if can_wait && throttled {
             return Some(Next::Soon);
         }

@@ -2,11 +2,12 @@
 //! contain dead (overwritten or discarded) pages are rebuilt without them. A difference that is
 //! the last one to need its reference joins a cluster, so that the reference is freed.
 
+use denseram_codec::dictionary::EncodingDictionary;
 use denseram_codec::{CLUSTER, Object};
 
-use super::assistant::MOST_ASSISTANTS;
-use super::goal::{Form, Goal, bits, outdated_dictionaries};
-use super::scratch::Scratch;
+use super::goal::{Form, Goal, outdated_dictionaries};
+use super::workspace::Workspace;
+use crate::bit_mask::bits;
 use crate::core::Core;
 use crate::frames::Purpose;
 use crate::references;
@@ -24,79 +25,72 @@ pub struct Recompressed {
     pub bytes_after: usize,
 }
 
-/// Recompresses the due pages in the window that starts at page `first`.
-pub fn window(core: &Core, scratch: &mut Scratch, first: u32, goal: Goal) -> Recompressed {
-    let leaf = core.table.lock(first);
-    let slots: [Slot; WINDOW as usize] =
-        std::array::from_fn(|number| leaf.get(first + number as u32));
-    let (form, outdated) = (goal.form(), outdated_dictionaries(core));
-    // During a search, an orphan's reference may be about to get more differences.
-    let orphans = match form.pages > 1 && core.sketches.bytes() == 0 {
-        true => references::orphans(core, &leaf, first),
-        false => 0,
-    };
-    drop(leaf);
-    let mut done = Recompressed::default();
-    let due = goal.due_among(&slots, outdated, orphans);
-    rewrite(core, scratch, first, due, form, &mut done);
-    let alone = Form {
-        pages: 1,
-        tier: Tier::Reference,
-        ..form
-    };
-    let due = goal.references_due_among(&slots, outdated);
-    rewrite(core, scratch, first, due, alone, &mut done);
-    done
+/// The pages of one window that are due.
+#[derive(Clone, Copy)]
+pub struct WindowRecompression {
+    first: u32,
+    form: Form,
+    /// Bit masks of the pages that take `form`, and of the references that need the current dictionary.
+    pages: u64,
+    references: u64,
 }
 
-/// Gives a new `form` to the pages of the window at `first` that are in the mask `due`.
-fn rewrite(
-    core: &Core,
-    scratch: &mut Scratch,
-    first: u32,
-    due: u64,
-    form: Form,
-    done: &mut Recompressed,
-) {
-    if due == 0 {
-        return;
+impl WindowRecompression {
+    /// `None` if the window that starts at page `first` has nothing to do for `goal`.
+    pub fn of(core: &Core, first: u32, goal: Goal) -> Option<Self> {
+        let leaf = core.table.lock(first);
+        let slots: [Slot; WINDOW as usize] =
+            std::array::from_fn(|number| leaf.get(first + number as u32));
+        let (form, outdated) = (goal.form(), outdated_dictionaries(core));
+        // During a search, an orphan's reference may be about to get more differences.
+        let orphans = match form.pages > 1 && core.sketches.bytes() == 0 {
+            true => references::orphans(core, &leaf, first),
+            false => 0,
+        };
+        drop(leaf);
+        let pages = goal.due_among(&slots, outdated, orphans);
+        let references = goal.references_due_among(&slots, outdated);
+        (pages | references != 0).then_some(Self {
+            first,
+            form,
+            pages,
+            references,
+        })
     }
-    done.pages += due.count_ones() as usize;
-    scratch.prepare(core, form.effort);
-    // A single page takes less time than waking a thread does.
-    let assistants = if form.pages > 1 {
-        scratch.assistants().len()
-    } else {
-        0
-    };
-    let mut pages = bits(due).map(|number| first + number as u32).peekable();
-    while pages.peek().is_some() {
-        let mut posted = [None; MOST_ASSISTANTS + 1];
-        // The last turn is the maintainer's own.
-        for (turn, place) in posted[..=assistants].iter_mut().enumerate() {
-            let Some(group) = Group::read(core, scratch, &mut pages, form.pages) else {
-                break;
-            };
-            if turn < assistants && pages.peek().is_some() {
-                scratch.assistants()[turn]
-                    .post_cluster(&scratch.pages()[..group.count], group.expected_bytes);
-                *place = Some(group);
-            } else {
+
+    pub fn run(
+        self,
+        core: &Core,
+        workspace: &mut Workspace,
+        dictionary: &EncodingDictionary,
+    ) -> Recompressed {
+        let mut done = Recompressed::default();
+        let alone = Form {
+            pages: 1,
+            tier: Tier::Reference,
+            ..self.form
+        };
+        for (due, form) in [(self.pages, self.form), (self.references, alone)] {
+            done.pages += due.count_ones() as usize;
+            let mut due = bits(due).map(|number| self.first + number as u32);
+            while let Some(group) = Group::read(core, workspace, &mut due, form.pages) {
+                let (encoder, pages) = (
+                    &mut workspace.encoder,
+                    &workspace.buffer.as_chunks().0[..group.count],
+                );
                 let object = match form.tier {
-                    Tier::Hot | Tier::Warm => scratch.encode_page(core, form.effort),
-                    _ => scratch.encode_prepared(group.count, group.expected_bytes),
+                    Tier::Hot | Tier::Warm => encoder.encode_page(&pages[0], dictionary),
+                    _ => encoder.encode_expecting(pages, dictionary, group.expected_bytes),
                 };
-                group.publish(core, object, form.tier, done);
+                group.publish(core, object, form.tier, &mut done);
             }
         }
-        for (assistant, group) in scratch.assistants().iter().zip(posted.iter().flatten()) {
-            assistant.collect_cluster(|object| group.publish(core, object, form.tier, done));
-        }
+        done
     }
 }
 
 /// Pages of one window that were read in order to become one object.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct Group {
     watches: [Option<Watch>; CLUSTER],
     count: usize,
@@ -112,10 +106,10 @@ struct Group {
 }
 
 impl Group {
-    /// Reads up to `most` of the next `pages` into the scratch pages. `None` if none is left in RAM.
+    /// Reads up to `most` of the next `pages` into the workspace. `None` if none is left in RAM.
     fn read(
         core: &Core,
-        scratch: &mut Scratch,
+        workspace: &mut Workspace,
         pages: &mut impl Iterator<Item = u32>,
         most: usize,
     ) -> Option<Self> {
@@ -123,7 +117,7 @@ impl Group {
         while group.count < most
             && let Some(page) = pages.next()
         {
-            group.watches[group.count] = scratch.watch(core, page, group.count);
+            group.watches[group.count] = workspace.watch(core, page, group.count);
             group.count += usize::from(group.watches[group.count].is_some());
         }
         let leaf = core.table.lock(group.watches[0]?.page());

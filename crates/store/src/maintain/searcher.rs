@@ -6,8 +6,9 @@ use denseram_codec::dictionary::EncodingDictionary;
 use denseram_codec::difference::{FEATURES, Likeness, Sketch};
 use denseram_codec::{DIFFERENCE_OVERHEAD, DenseEncoder, MAX_DIFFERENCE, Page};
 
-use super::goal::bits;
 use super::shared_slots::SharedSlots;
+use super::workspace::Workspace;
+use crate::bit_mask::{bits, mask};
 use crate::core::Core;
 use crate::reader::{Access, PageReader, PageSnapshot};
 use crate::references::{SpareLink, is_searchable, takes_links};
@@ -37,7 +38,7 @@ pub fn is_due(slot: Slot, age: u8) -> bool {
 /// The work for one thread.
 #[derive(Clone, Copy)]
 pub struct WindowSearch {
-    pub first: u32,
+    first: u32,
     /// A bit mask of the window's pages to visit.
     due: u64,
     walk: Walk,
@@ -54,14 +55,12 @@ impl WindowSearch {
         free_slots: SharedSlots,
     ) -> Option<Self> {
         let takes = |slot: Slot| match walk {
-            _ if core.table.is_shared(first) => takes_links(slot),
+            Walk::Index if core.table.is_shared(first) => takes_links(slot),
             Walk::Index => is_searchable(slot) && slot.is_searched(),
-            Walk::Try => is_due(slot, age),
+            Walk::Try => !core.table.is_shared(first) && is_due(slot, age),
         };
         let leaf = core.table.lock(first);
-        let due = leaf.window(first).fold(0, |all, (page, slot)| {
-            all | u64::from(takes(slot)) << (page - first)
-        });
+        let due = mask(leaf.window(first).map(|(_, slot)| takes(slot)));
         (due != 0).then_some(Self {
             first,
             due,
@@ -72,6 +71,11 @@ impl WindowSearch {
 
     pub fn pages(self) -> usize {
         self.due.count_ones() as usize
+    }
+
+    /// The window's first page, if its pages are tried and not only indexed.
+    pub fn tried_window(self) -> Option<u32> {
+        (self.walk == Walk::Try).then_some(self.first)
     }
 }
 
@@ -99,14 +103,16 @@ struct Candidate {
 }
 
 impl<'a> Searcher<'a> {
-    /// `buffer` must have room for three pages.
     pub fn new(
         core: &'a Core,
-        reader: &'a mut PageReader,
-        encoder: &'a mut DenseEncoder,
+        workspace: &'a mut Workspace,
         dictionary: &'a EncodingDictionary,
-        buffer: &'a mut [u8],
     ) -> Self {
+        let Workspace {
+            reader,
+            encoder,
+            buffer,
+        } = workspace;
         let pages = buffer
             .as_chunks_mut()
             .0
@@ -217,8 +223,8 @@ impl<'a> Searcher<'a> {
         })
     }
 
-    /// Stores the tried page as its difference from `best`. Returns false if that does not pay. If it pays, but
-    /// a page has changed or memory is short, the page is left for the next search.
+    /// Stores the tried page as its difference from `best`, which is first copied to a new reference if it is a user
+    /// page. Returns false if that does not pay. If it pays, but a page has changed or memory is short, the page is left for the next search.
     fn store(
         &mut self,
         tried: PageSnapshot,
@@ -231,9 +237,36 @@ impl<'a> Searcher<'a> {
         else {
             return false;
         };
-        if let Some(link) = self.link_to(best, free_slots) {
+        let (core, similar) = (self.core, best.seen);
+        let link = if core.table.is_shared(similar.resolved_page) {
+            SpareLink::take(core, similar.resolved_page, similar.version)
+        } else {
+            let expected = self
+                .bytes_alone(similar.resolved_page)
+                .map_or(0, |alone| alone + alone / 8);
+            let object =
+                self.encoder
+                    .encode_expecting(&self.pages[BEST..=BEST], self.dictionary, expected);
+            if object.is_raw() {
+                return false;
+            }
+            free_slots
+                .store(core, object, Tier::Reference, 0)
+                .map(|(leaf, reference)| {
+                    let [own, link] = SpareLink::first_two(leaf, reference);
+                    own.attach(
+                        core,
+                        similar.resolved_page,
+                        similar.version,
+                        &self.pages[BEST],
+                        &[],
+                    );
+                    link
+                })
+        };
+        if let Some(link) = link {
             link.attach(
-                self.core,
+                core,
                 tried.resolved_page,
                 tried.version,
                 &self.pages[TRIED],
@@ -251,32 +284,6 @@ impl<'a> Searcher<'a> {
         let room =
             (alone * MOST_PERCENT / 100).checked_sub(usize::from(is_new) * NEW_REFERENCE_BYTES)?;
         room.min(MAX_DIFFERENCE).checked_sub(DIFFERENCE_OVERHEAD)
-    }
-
-    /// Counts a link to `best`. If that is a user page, it is first copied to a new reference.
-    fn link_to(&mut self, best: Candidate, free_slots: &mut SharedSlots) -> Option<SpareLink> {
-        let (
-            core,
-            PageSnapshot {
-                resolved_page: page,
-                version,
-                ..
-            },
-        ) = (self.core, best.seen);
-        if core.table.is_shared(page) {
-            return SpareLink::take(core, page, version);
-        }
-        let alone = self.bytes_alone(page)?;
-        let object = self.encoder.encode_expecting(
-            &self.pages[BEST..=BEST],
-            self.dictionary,
-            alone + alone / 8,
-        );
-        let object = Some(object).filter(|object| !object.is_raw())?;
-        let (leaf, reference) = free_slots.store(core, object, Tier::Reference, 0)?;
-        let [own, link] = SpareLink::first_two(leaf, reference);
-        own.attach(core, page, version, &self.pages[BEST], &[]);
-        Some(link)
     }
 
     /// The stream for the tried page's difference from the best candidate. `None` if it does not fit in `out`.

@@ -2,24 +2,19 @@
 //!
 //! A first walk indexes the pages that earlier searches left whole, and the references. A second walk gives each
 //! other page to a [`Searcher`](super::searcher::Searcher). So a page is tried only once after it was written.
-//! Assistants take whole windows.
 
 use std::sync::Arc;
 
 use denseram_codec::zstd::Effort;
 
-use super::assistant::MOST_ASSISTANTS;
-use super::goal::Goal;
-use super::recompress;
 use super::scratch::Scratch;
 use super::searcher::{Walk, WindowSearch};
 use super::shared_slots::SharedSlots;
-use super::work::PAGE_WORK;
+use super::task::Task;
 use crate::algorithm::Algorithm;
 use crate::core::Core;
 use crate::counters::{CounterId, PageKind};
 use crate::sketch_index::SketchIndex;
-use crate::table::WINDOW;
 
 /// A search indexes every whole page, which takes a tenth of the time that trying a page does. So it waits until
 /// one whole page in this many is untried.
@@ -72,54 +67,19 @@ impl SimilaritySearch {
             || self.core.algorithm() != Algorithm::Auto
     }
 
-    /// Searches one window on each thread. Returns the work done by this thread, in window visits, or `None` at
+    /// Searches one window on each thread. Returns the work done, in window visits, or `None` at
     /// the end of the search.
     pub fn step(&mut self, scratch: &mut Scratch) -> Option<usize> {
-        let mut searches = [None; MOST_ASSISTANTS + 1];
-        let threads = scratch.assistants().len() + 1;
-        let mut work = 0;
-        for search in &mut searches[..threads] {
-            let Some(first) = self.next_window() else {
-                break;
-            };
-            work += 1;
-            *search = WindowSearch::of(&self.core, first, self.walk, self.age, self.free_slots);
-        }
-        if work == 0 {
+        let task_for = |first| {
+            WindowSearch::of(&self.core, first, self.walk, self.age, self.free_slots)
+                .map(Task::Search)
+        };
+        let Some(outcome) = scratch.walk(&self.core, &mut self.next, self.effort, task_for) else {
             (self.walk, self.next) = (Some(Walk::Try).filter(|&walk| walk != self.walk)?, 0);
             return Some(1);
-        }
-        let mut searches = searches.iter().flatten();
-        let Some(&own) = searches.next() else {
-            return Some(work);
         };
-
-        scratch.prepare(&self.core, self.effort);
-        for (assistant, &search) in scratch.assistants().iter().zip(searches.clone()) {
-            assistant.post_search(search);
-        }
-        let mut free_slots = scratch.search(&self.core, own);
-        for (assistant, _) in scratch.assistants().iter().zip(searches.clone()) {
-            free_slots = free_slots.max(assistant.collect_search().unwrap_or(free_slots));
-        }
-        self.free_slots = free_slots;
-        // A page that has left a cluster frees nothing until the cluster is rebuilt.
-        if self.walk == Walk::Try {
-            for search in searches.chain([&own]) {
-                work += PAGE_WORK
-                    * recompress::window(&self.core, scratch, search.first, Goal::HalfDead).pages;
-            }
-        }
-        Some(work + PAGE_WORK * own.pages())
-    }
-
-    fn next_window(&mut self) -> Option<u32> {
-        let table = &self.core.table;
-        let first = table
-            .next_window(self.next)
-            .filter(|&first| self.walk == Walk::Index || !table.is_shared(first))?;
-        self.next = first + WINDOW;
-        Some(first)
+        self.free_slots = outcome.free_slots.unwrap_or(self.free_slots);
+        Some(outcome.work)
     }
 }
 

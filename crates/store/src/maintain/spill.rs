@@ -218,7 +218,7 @@ fn single_page_object<'a>(
         member.tier == Tier::Hot && core.algorithm() == Algorithm::Auto && !is_hurried;
     if member.of > 1 || member.tier == Tier::Difference || is_worth_shrinking {
         drop(leaf);
-        let watch = scratch.watch(core, page, 0)?;
+        let watch = scratch.own.watch(core, page, 0)?;
         let effort = if is_hurried {
             Effort::Quick
         } else {
@@ -227,9 +227,9 @@ fn single_page_object<'a>(
         return Some((watch, scratch.encode_page(core, effort).0));
     }
     let watch = leaf.watch(page);
-    let length = core.slabs.load(member.address, &mut scratch.bytes);
+    let length = core.slabs.load(member.address, &mut scratch.own.buffer);
     // Leave an object with a damaged header in RAM, where it cannot harm other pages.
-    let object = Object(&scratch.bytes[..length]);
+    let object = Object(&scratch.own.buffer[..length]);
     object
         .trimmed()
         .filter(|_| object.dictionary() == member.dictionary)

@@ -27,6 +27,9 @@ const PAUSE_FACTOR: u32 = 4;
 const REAL_TIME_WORK_PER_PAUSE: u32 = 3;
 /// Dictionary training that is not urgent starts after this many samples in a row have found an idle CPU.
 const IDLE_CPU_SAMPLES: u64 = 3;
+/// Maintenance uses as many assistants as the most CPUs that were idle in this many samples. A single sample comes out
+/// low, because it counts the assistants that are about to sleep, and the refill thread.
+const RECENT_SAMPLES: usize = 4;
 /// The longest pause after one step. A step can seem very long if the machine was suspended during it.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
@@ -85,6 +88,7 @@ fn maintain(
     let (frames, waker) = (device.store.frames(), &device.store.signals().maintenance);
     let (mut measured, mut pause_ends) = (Instant::now(), Instant::now());
     let (mut idle_cpu_samples, mut pause_per_work) = (0_u64, PAUSE_PER_WORK);
+    let mut recent_idle_cpus = [0; RECENT_SAMPLES];
     device.scheduler.set_priority(0);
     loop {
         let began = Instant::now();
@@ -107,9 +111,16 @@ fn maintain(
         let will_sleep = !matches!(next, Next::Now | Next::Soon);
         let has_worked = !will_sleep && (next == Next::Now || !maintainer.throttled);
         let idle = (has_worked || measured == began).then(&idle_cpus).flatten();
-        // Spills come first, and must not wait for an assistant that has lost its CPU in the middle of a cluster.
+        // Spills come first, and must not wait for an assistant that has lost its CPU in the middle of a window.
         let must_spill = device.store.has_flash() && frames.room().is_low();
-        maintainer.set_idle_cpus(idle.filter(|_| !must_spill).unwrap_or(0));
+        match idle.filter(|_| !must_spill) {
+            Some(count) => {
+                recent_idle_cpus.rotate_right(1);
+                recent_idle_cpus[0] = count;
+            }
+            None => recent_idle_cpus.fill(0),
+        }
+        maintainer.set_idle_cpus(recent_idle_cpus.into_iter().max().unwrap_or(0));
         if measured == began {
             // One sample may fall in a moment when every program is waiting, so require several.
             idle_cpu_samples = if idle.is_none() {
