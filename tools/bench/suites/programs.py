@@ -37,7 +37,9 @@ NODE = """const words = require("fs").readFileSync(process.argv[2], "latin1").sp
     gc();
     console.log(`took ${(Date.now() - began) / 10} for ${orders.length} orders`);
 """
-COMPILED = "#include <bits/stdc++.h>\nbool f(std::string s) { return std::regex_match(s, std::regex(s)); }\n"
+# A compiler takes about 150 MiB for this.
+COMPILED = "".join(f"#include <{header}>\n" for header in ("regex", "map", "iostream", "future"))
+COMPILED += 'int f(std::map<std::string, int> counts) { return counts["a"]; }\n'
 PEERS = ("zram lz4", "zram zstd")
 
 
@@ -142,7 +144,7 @@ def make(directory: Path) -> Results:
     (tree / "source.cc").write_text(COMPILED)
     run("g++", "-std=c++20", "-E", "-o", tree / "source.ii", tree / "source.cc")
     shutil.copy(run("g++", "-print-prog-name=cc1plus").strip(), directory)
-    targets = [f"{number}.s" for number in range(memory // 128)]
+    targets = [f"{number}.s" for number in range(memory // 100)]
     rule = "cc1plus -quiet -fpreprocessed -std=c++20 -frandom-seed=$@ source.ii -o /dev/null"
     (tree / "Makefile").write_text(f"all: {' '.join(targets)}\n%.s:\n\t{rule}\n")
     options = ["--with", "make", "--with", str(directory / "cc1plus"), "--file", str(tree)]
