@@ -29,8 +29,7 @@ use anyhow::{Context, Result, ensure};
 use denseram_block::ublk::UblkGeometry;
 use denseram_device as device;
 use denseram_device::daemon::memory_plan::{Inputs, MemoryPlan};
-use denseram_linux::machine;
-use denseram_linux::swap::{self, Area};
+use denseram_linux::{machine, systemd};
 use denseram_size::{self as size, GIB, KIB, MIB};
 use denseram_store::{IdleAges, MAX_SIZE, PAGE};
 
@@ -157,6 +156,16 @@ pub fn estimate(
         let note = "Half of RAM could hold more than that capacity. To use all that room, choose a larger --size.";
         estimate.notes.insert(0, note.into());
     }
+    let is_default_swap = is_swap && target.size.is_none() && target.ram.is_none();
+    if let Some(disk) = device::other_swap().filter(|_| is_default_swap) {
+        let note = format!(
+            "Beside the swap on {}, denseram offers at most {}, and further pages go to that disk. The densities \
+             hold, but the room above needs a backing store in place of that swap.",
+            disk.display(),
+            size::format(device::uncompressed_swap_in(ram))
+        );
+        estimate.notes.insert(0, note);
+    }
     estimate.advice = advise(&estimate, command_for(usage, target, size_bytes));
     Ok(estimate)
 }
@@ -164,9 +173,8 @@ pub fn estimate(
 /// The command that sets up the device of an estimate.
 fn command_for(usage: EstimatedUse, target: Target, size: u64) -> String {
     let size = device::amount::write(size);
-    let has_zram = swap::areas().is_ok_and(|areas| areas.iter().any(Area::is_zram));
     let arguments = match (usage, target.size) {
-        (EstimatedUse::Swap, None) if has_zram => "switch".into(),
+        (EstimatedUse::Swap, None) if systemd::is_running() => "switch".into(),
         (EstimatedUse::Swap, None) => "create swap --swap".into(),
         (EstimatedUse::Swap, Some(_)) => format!("create swap --size {size} --swap"),
         (EstimatedUse::Mount, _) => format!("create scratch --size {size} --mount /mnt/scratch"),

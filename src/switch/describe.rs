@@ -44,6 +44,17 @@ pub fn describe_plan(plan: &Plan, disk: &Disk) -> String {
         ));
     }
     if plan.has_swap() {
+        let limits = plan
+            .devices()
+            .filter(|it| it.is_swap())
+            .filter_map(|it| it.limit);
+        lines.extend(limits.map(|limit| {
+            format!(
+                "As before, swap takes at most {} of RAM. It then holds that times the estimate's density. To hold more, \
+                 delete `limit` afterwards.",
+                size::format(limit)
+            )
+        }));
         lines.extend(beside_disk_swap(plan, disk));
     }
     lines.extend(plan.imported.switch_off.by_hand().iter().cloned());

@@ -8,6 +8,8 @@ use anyhow::{bail, ensure};
 use denseram_config::import::{self, ImportPlan, Step};
 use denseram_config::{DEFAULT_PATH, DeviceConfig, Host};
 
+use denseram_device::file_system::mount_point;
+
 use super::change::{Change, Content};
 use super::disk::Disk;
 use super::record::{self, Record};
@@ -45,12 +47,15 @@ impl Plan {
                 "the device {name} is in the way; end it with `denseram remove {name}` first"
             );
         }
+        plan.check_directories(disk)?;
         plan.gate_old_tools(disk)?;
         let installs = packaged::missing(disk, system.own_program())?;
         plan.installs = Vec::from_iter(installs.iter().map(|it| it.path.clone()));
         let backing = plan.devices().filter_map(|it| it.backing.as_ref());
         let new_files = backing.filter(|it| !it.path.starts_with("/dev") && !disk.has(&it.path));
         plan.record.backing_files = Vec::from_iter(new_files.map(|it| it.path.clone()));
+
+        plan.record.mount_points = Vec::from_iter(plan.directories().map(PathBuf::from));
 
         let record = &mut plan.record;
         record.format = record::FORMAT;
@@ -98,6 +103,30 @@ impl Plan {
                 Step::DeleteSwapFile(file) => Some(file),
                 _ => None,
             })
+    }
+
+    /// The directories start only at the next boot, when no failure can bring the old tool back.
+    fn check_directories(&self, disk: &Disk) -> anyhow::Result<()> {
+        for device in self.devices().filter(|it| it.file_system.persist.is_some()) {
+            let Some(directory) = device.mount() else {
+                continue;
+            };
+            let name = directory.file_name().unwrap_or_default().display();
+            ensure!(
+                !(disk.at(directory).is_symlink()
+                    && disk.has(directory.with_file_name(format!(".{name}-backup_asd")))),
+                "anything-sync-daemon has replaced {} by a link, and a power cut would leave it so; end the programs \
+                 that use it, and run `systemctl stop asd` first",
+                directory.display()
+            );
+            let passed = &device.file_system.pass_through;
+            if let Some(warning) =
+                mount_point::warning_if_too_large(&disk.at(directory), device.size, passed)
+            {
+                bail!("{warning} in the old tool's configuration");
+            }
+        }
+        Ok(())
     }
 
     fn gate_old_tools(&mut self, disk: &Disk) -> anyhow::Result<()> {

@@ -27,6 +27,9 @@ pub struct Record {
     pub swap_areas: Vec<PathBuf>,
     /// The backing files that denseram creates when it starts.
     pub backing_files: Vec<PathBuf>,
+    /// The directories that denseram takes over.
+    #[serde(default)]
+    pub mount_points: Vec<PathBuf>,
 }
 
 impl Record {

@@ -6,6 +6,7 @@
 use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
+use denseram_device::JOURNAL_DIRECTORY;
 use denseram_linux::swap::Area;
 use denseram_linux::systemd::swap_unit;
 use denseram_size as size;
@@ -93,6 +94,17 @@ impl Switch<'_> {
             ));
             return Ok(outcome);
         }
+        // A device deletes its journal when it ends, unless the power fails first.
+        let journals = record
+            .mount_points
+            .iter()
+            .map(|it| it.join(JOURNAL_DIRECTORY));
+        outcome.notes.extend(journals.filter(|it| self.disk.has(it)).map(|journal| {
+            format!(
+                "{} is left from a power cut; if that came during a sync, files that were being moved or deleted lie inside",
+                journal.display()
+            )
+        }));
         // This fails for units that were never installed. No device is left for them to stop.
         let _ = self.systemctl("stop", &SERVICES);
         let _ = self.systemctl("reset-failed", &SERVICES);

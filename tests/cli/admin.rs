@@ -64,6 +64,13 @@ fn a_dry_run_warns_of_what_a_mount_would_hide() {
     assert!(warning().contains("has a file open in"), "{}", warning());
     site.write("denseram.toml", &format!("{ONE_MOUNT}persist = true"));
     assert!(warning().contains("cannot be kept now"), "{}", warning());
+    assert!(!warning().contains("does not fit"), "{}", warning());
+    site.write("a b/large", &"x".repeat(33 << 20));
+    assert!(
+        warning().contains("holds 33 MiB, which does not fit"),
+        "{}",
+        warning()
+    );
     site.write("denseram.toml", &ONE_MOUNT.replace("a b", "fstab"));
     assert!(warning().contains("is not a directory"), "{}", warning());
 }

@@ -12,6 +12,7 @@ mod command_lock;
 mod create;
 pub mod daemon;
 mod dead_route;
+mod disk_swap;
 pub mod file_system;
 mod hand_over;
 mod jobs;
@@ -43,7 +44,7 @@ pub use client::{mounted_on, names, usage};
 pub use command_lock::{ensure_served, wait_until_gone};
 pub use create::create;
 pub use denseram_block::ublk::check_io_uring;
-pub use denseram_dirsync::Incomplete;
+pub use denseram_dirsync::{Incomplete, JOURNAL_DIRECTORY};
 pub use denseram_swap::probe::check as check_probe;
 pub use file_system::options::{check_mkfs_options, check_mount_options};
 pub use file_system::unmount_passed;
@@ -60,6 +61,9 @@ pub use spec::{
     DEFAULT_SYNC_INTERVAL, FileSystemSpec, GROWTH_FACTOR, Spec, default_swap_size,
 };
 pub use status::{status, status_while_dead};
+
+pub use disk_swap::other_swap;
+pub use swap_share::uncompressed_swap_in;
 
 pub use crate::daemon::protocol::{Changes, CheckReport};
 pub use crate::daemon::record::Usage;

@@ -14,6 +14,7 @@ use denseram_swap::probe::{Probe, as_arming_thread, self_test};
 use rustix::param::page_size;
 
 use super::Spec;
+use super::disk_swap::free_on_disks;
 use crate::daemon::record::Record;
 
 /// The compression ratio that we assume without the probe. Pages that the kernel has freed then stay in the
@@ -93,8 +94,13 @@ pub fn turn_on_area(
 pub fn turn_off(record: &Record, area: &Area, held_bytes: u64) -> anyhow::Result<()> {
     let meminfo = ProcFile::open("/proc/meminfo")?;
     let [free_swap] = meminfo.read(["SwapFree"]);
-    let other_swap = free_swap.saturating_sub(area.size_bytes - area.used_bytes);
-    let room = meminfo.available_ram() + held_bytes + other_swap;
+    let elsewhere = free_swap.saturating_sub(area.size_bytes - area.used_bytes);
+    let on_disks = free_on_disks().min(elsewhere);
+    let room = room_for_pages(
+        meminfo.available_ram() + held_bytes,
+        on_disks,
+        elsewhere - on_disks,
+    );
     ensure!(
         area.used_bytes <= room,
         "{} holds {} of swap, and only {} would fit elsewhere; end some programs first",
@@ -103,6 +109,12 @@ pub fn turn_off(record: &Record, area: &Area, held_bytes: u64) -> anyhow::Result
         size::format(room)
     );
     swap::turn_off(record.device.as_ref()).context("cannot turn swap off")
+}
+
+/// The bytes of pages that fit in this much free RAM, swap on disks, and compressed swap such as zram. Compressed
+/// swap takes RAM itself, so count on no better than 2:1.
+fn room_for_pages(ram: u64, on_disks: u64, compressed: u64) -> u64 {
+    ram + on_disks + ram.min(compressed / 2)
 }
 
 /// The most bytes that the swap area may have without the probe.
@@ -167,4 +179,16 @@ pub fn discard(record: &Record, bytes: u64) -> std::io::Result<()> {
 
 fn open(record: &Record) -> std::io::Result<File> {
     File::options().write(true).open(&record.device)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn compressed_swap_adds_room_only_as_far_as_ram_can_back_it() {
+        let rooms =
+            [(0, 0), (5, 0), (0, 4), (0, 80)].map(|(disks, zram)| room_for_pages(3, disks, zram));
+        assert_eq!(rooms, [3, 8, 5, 6]);
+    }
 }

@@ -12,12 +12,13 @@
 //! start the OOM killer but cannot.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use denseram_linux::swap::{self, Area};
 use denseram_size::{self as size, MIB};
 use denseram_store::{SharedRegion, TRAINING_BYTES};
 
+use super::disk_swap::other_swap;
 use super::{Spec, Status, Usage, client, launch, swap_area};
 use crate::daemon::record::Record;
 use crate::daemon::shared_state::{SharedState, StateField};
@@ -29,27 +30,16 @@ const TABLES_LIMIT_DIVISOR: u64 = 32;
 /// Garbage collection on flash needs less than 1/4 of the backing store plus 3 MiB.
 const FLASH_COLLECTION_OVERHEAD: (u64, u64) = (4, 3 * MIB);
 
-/// The active swap areas that are neither ours nor zram, and so are on a disk.
-pub fn other_areas() -> Vec<Area> {
-    let mut areas = swap::areas().unwrap_or_default();
-    let ours = Vec::from_iter(client::records().map(|record| PathBuf::from(record.device)));
-    // The path must exist, to rule out a device of ours that is being removed: its node goes before its
-    // record.
-    areas.retain(|area| !area.is_zram() && !ours.contains(&area.path) && area.path.exists());
-    areas
-}
-
-/// The path of one of the [`other_areas`].
-pub fn other_swap() -> Option<PathBuf> {
-    other_areas().into_iter().next().map(|area| area.path)
+/// The bytes of incompressible pages that swap may hold on a machine with `ram` bytes.
+pub fn uncompressed_swap_in(ram: u64) -> u64 {
+    ram / INCOMPRESSIBLE_RAM_DIVISOR
 }
 
 /// The bytes that the device can hold even if nothing compresses.
 fn uncompressed_capacity(status: &Status) -> u64 {
     let fixed = status.memory_plan.least_limit() + TRAINING_BYTES;
     let room = status.limit_bytes.unwrap_or(u64::MAX).saturating_sub(fixed);
-    let in_ram =
-        (room - room / TABLES_LIMIT_DIVISOR).min(size::total_ram() / INCOMPRESSIBLE_RAM_DIVISOR);
+    let in_ram = (room - room / TABLES_LIMIT_DIVISOR).min(uncompressed_swap_in(size::total_ram()));
     let backing = status.backing_size_bytes;
     let on_flash = (backing - backing / FLASH_COLLECTION_OVERHEAD.0)
         .saturating_sub(FLASH_COLLECTION_OVERHEAD.1);
@@ -73,7 +63,9 @@ pub fn turn_off_for_now(
     held_bytes: u64,
 ) -> anyhow::Result<()> {
     state.set(StateField::IsOffForNow, 1);
+    // Left set, the flag would undo the administrator's next `swapoff`.
     swap_area::turn_off(record, area, held_bytes)
+        .inspect_err(|_| state.set(StateField::IsOffForNow, 0))
 }
 
 /// Shrinks an active swap area that has become too large, because other swap was turned on or the limit was

@@ -67,4 +67,5 @@ pub use self::ram::{Ram, Unsynced};
 pub use self::run::{
     Incomplete, RamDevice, count_unsynced, damage_warning, open_underneath, sync, tidy,
 };
-pub use self::start::{check, load};
+pub use self::start::{bytes_to_load, check, load};
+pub use self::tree::JOURNAL_DIRECTORY;

@@ -15,6 +15,7 @@ use crate::journal::Journal;
 use crate::kept::Kept;
 use crate::load::Loader;
 use crate::ram::Ram;
+use crate::tree::{Visit, walk};
 use crate::underneath::Disk;
 use crate::users;
 
@@ -25,6 +26,20 @@ const WAS_FULL: &str = "trusted.denseram.full";
 /// `pass_through` stay underneath, and so may be in use.
 pub fn check(real: &Path, pass_through: &[PathBuf]) -> anyhow::Result<()> {
     users::check(real, &passed(real, pass_through)?)
+}
+
+/// The bytes that [`load`] would copy from the directory `real`, before compression.
+pub fn bytes_to_load(real: &Path, pass_through: &[PathBuf]) -> anyhow::Result<u64> {
+    let (passed, mut bytes) = (passed(real, pass_through)?, 0);
+    walk(&fs::File::open(real)?.into(), |visit, path| {
+        let is_loaded = !passed.contains(Path::new(path));
+        if let (Visit::Entry { node, .. }, true) = (visit, is_loaded) {
+            // A file may have space set aside past its end, and that is not copied.
+            bytes += node.allocated.min(node.size) / node.links.max(1);
+        }
+        Ok(is_loaded)
+    })?;
+    Ok(bytes)
 }
 
 /// The paths in `real` that stay underneath: those that the user asked for, and all mount points.

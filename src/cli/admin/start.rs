@@ -75,7 +75,14 @@ fn warn_about_mount_point(device: &DeviceConfig) {
             .unwrap_or_else(|_| directory.into());
         device::mounted_on(&real).as_ref() != Some(&device.name)
     });
-    if let Some(warning) = unmounted.and_then(|it| mount_point::forecast(it, is_kept)) {
+    let too_large = |directory| {
+        mount_point::warning_if_too_large(directory, device.size, &device.file_system.pass_through)
+    };
+    let hidden = unmounted.and_then(|it| mount_point::forecast(it, is_kept));
+    for warning in hidden
+        .into_iter()
+        .chain(unmounted.filter(|_| is_kept).and_then(too_large))
+    {
         print_message(format!("warning: {}: {warning}", device.name));
     }
 }

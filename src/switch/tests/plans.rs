@@ -198,3 +198,39 @@ fn a_record_of_format_1_is_undone_and_any_other_is_refused() {
     machine.undo().unwrap();
     assert_eq!(machine.files(), files);
 }
+
+#[test]
+fn a_directory_that_could_not_start_at_the_next_boot_is_refused() {
+    let machine = Machine::with(&["log2ram"]);
+    machine.write("/etc/log2ram.conf", "SIZE=16M\n");
+    machine.write("/var/log/large", &"x".repeat(24 << 20));
+    assert_says(
+        machine.plan().err().unwrap(),
+        "holds 24 MiB, which does not fit",
+    );
+
+    fs::rename(
+        machine.disk.at("/var/log"),
+        machine.disk.at("/var/.log-backup_asd"),
+    )
+    .unwrap();
+    machine
+        .disk
+        .link("/var/log".as_ref(), "/absent".as_ref())
+        .unwrap();
+    assert_says(machine.plan().err().unwrap(), "`systemctl stop asd`");
+}
+
+#[test]
+fn an_undo_names_a_journal_that_a_power_cut_has_left() {
+    let machine = Machine::with(&["log2ram"]);
+    machine.forward().unwrap();
+    machine.boot();
+    machine.write("/var/log/.denseram-sync/log", "");
+    assert!(machine.undo().unwrap().notes.is_empty());
+    machine.boot();
+    assert_says(
+        &machine.undo().unwrap().notes[0],
+        "/var/log/.denseram-sync is left",
+    );
+}

@@ -95,7 +95,9 @@ fn of_a_systems_tools_only_those_that_start_are_imported() {
     }
     let imported = import(root.path()).unwrap();
     assert_old_sizes(&imported, &[2048, 50]);
-    assert_eq!(imported["commands"][0], "systemctl disable --now zramswap");
+    assert_eq!(imported["commands"][0], "systemctl disable zramswap");
+    // A reboot follows, and until then no other swap could take the pages.
+    assert!(!imported["commands"].to_string().contains("swapoff"));
     let notes = ["pop-zram is not enabled", "zram-generator is not installed"];
     assert_noted(&imported, &notes);
 }

@@ -70,6 +70,22 @@ def workset(directory: Path) -> Results:
     return Results(["", "Fill, s", "Work, s", "Faults", "Median fault, µs"], rows)
 
 
+def read_ahead(directory: Path) -> Results:
+    """a scan of a 320 MiB heap in 256 MiB, and the working set, with and without the kernel's read-ahead"""
+    set_ups = {
+        "zram lz4": zram_swap("lz4"),
+        "denseram": denseram_swap(),
+        "denseram, page-cluster 3": denseram_swap() + "echo 3 >/proc/sys/vm/page-cluster\n",
+    }
+    load = "heap /dev/vda 320 fill verify; workset 320 200000"
+    outputs = in_guests(directory, (TUNED + set_up + load for set_up in set_ups.values()), reads_image=True)
+    rows = [
+        [name, re.findall(r"verify\D+([0-9.]+)", output)[0], output.split("WORKSET")[1].split()[3]]
+        for name, output in zip(set_ups, outputs, strict=True)
+    ]
+    return Results(["", "Scan, s", "Work, s"], rows)
+
+
 def capacity(directory: Path) -> Results:
     """the largest heap that a 192 MiB guest fills, with no page twice"""
     set_ups = {

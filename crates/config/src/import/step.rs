@@ -34,6 +34,15 @@ pub enum Step {
 }
 
 impl Step {
+    /// The step to take if a reboot follows anyway. Turning swap off is then needless, and could use up RAM.
+    pub(super) fn before_a_reboot(&self) -> Option<Self> {
+        match *self {
+            Self::DisableUnit { name, .. } => Some(Self::DisableUnit { name, stops: false }),
+            Self::SwapOff(_) | Self::SwapOffAllZram => None,
+            _ => Some(self.clone()),
+        }
+    }
+
     /// The shell commands that perform this step, one line each.
     pub fn commands(&self) -> Vec<String> {
         let command = match self {
@@ -46,7 +55,10 @@ impl Step {
                     format!("ln -sf /dev/null {GENERATORS}/{name}"),
                 ];
             }
-            Self::AppendLine { file, line } => format!("echo {line} >>{}", quoted(file)),
+            Self::AppendLine { file, line } => {
+                // The file may lack its last line break.
+                format!(r"printf '\n{line}\n' >>{}", quoted(file))
+            }
             Self::SetAside(file) => format!("mv {0} {0}.off", quoted(file)),
             Self::CommentOutFstab => {
                 r"sed -i.zram -E 's,^\s*(/dev/|LABEL=)zram,#&,' /etc/fstab".into()

@@ -6,6 +6,11 @@ use super::step::{Step, quoted};
 use super::tool::{Starter, Tool, UDEV_RULES};
 use crate::section::Section;
 
+const ASD_LINKS: &str = "If anything-sync-daemon has replaced a directory by a link, as it does before version 6, first \
+                         end the programs that use it and run `systemctl stop asd`. Only that puts the directory back.";
+/// The file that rpi-swap makes, and names in the configuration of zram-generator.
+const RPI_SWAP_FILE: &str = "/var/swap";
+
 /// How to turn the old tools off.
 #[derive(Default)]
 pub struct SwitchOff {
@@ -55,7 +60,11 @@ impl SwitchOff {
     /// The steps as shell commands.
     pub fn commands(&self) -> Vec<String> {
         let mut commands = Vec::new();
-        for command in self.steps().flat_map(Step::commands) {
+        let steps = self.steps().filter_map(|step| match self.needs_reboot {
+            true => step.before_a_reboot(),
+            false => Some(step.clone()),
+        });
+        for command in steps.flat_map(|step| step.commands()) {
             push_once(&mut commands, command);
         }
         commands
@@ -79,12 +88,18 @@ impl SwitchOff {
                 .steps()
                 .any(|it| matches!(it, Step::DisableInitScript(_)))
             {
-                true => "have an init script run `denseram start`",
-                false => "run `systemctl enable denseram`",
+                true => "have an init script run `denseram start`, and reboot",
+                // Once denseram is enabled, starting any service would start denseram too.
+                false => "run `systemctl enable denseram && systemctl reboot`",
             };
             lines.push(format!(
-                "Then {enable} and reboot: until then the old tool holds its mounts and backing stores."
+                "Then {enable}. Until the reboot, the old tool holds its mounts and backing stores."
             ));
+        } else if !self.afterwards.is_empty() {
+            lines.push(
+                "denseram uses the old swap file's place as its backing store from the next boot."
+                    .into(),
+            );
         }
         lines
     }
@@ -102,7 +117,11 @@ impl SwitchOff {
         let backing = sections.iter().filter_map(|it| it.get("backing"));
         self.needs_reboot |=
             has_mount || tool != Tool::DphysSwapfile && backing.clone().next().is_some();
-        let swap_files = backing.filter(|it| !it.text.starts_with("/dev/"));
+        // Any other file may be the user's own. denseram then refuses it as a backing store, and says why.
+        let makes_swap_files = matches!(tool, Tool::RpiSwap | Tool::DphysSwapfile);
+        let swap_files = backing.filter(|it| {
+            it.text == RPI_SWAP_FILE || makes_swap_files && !it.text.starts_with("/dev/")
+        });
         (self.afterwards).extend(swap_files.map(|file| Step::DeleteSwapFile((&file.text).into())));
         if sections.is_empty() {
             return;
@@ -127,8 +146,11 @@ impl SwitchOff {
             }
             Starter::Service(name) => {
                 // A service with directories is not stopped now. It writes them back to disk when it stops at
-                // the reboot.
-                stops_its_swap = !has_mount;
+                // the reboot. Stopping systemd-swap would also turn its swap files off.
+                stops_its_swap = !has_mount && tool != Tool::SystemdSwap;
+                if tool == Tool::AnythingSyncDaemon {
+                    self.by_hand.push(ASD_LINKS.into());
+                }
                 for &name in [name].iter().chain(tool.companion_units()) {
                     self.push(Step::DisableUnit {
                         name,

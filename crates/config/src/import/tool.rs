@@ -96,12 +96,12 @@ impl Tool {
         }
     }
 
-    /// The other units that may be enabled beside the tool's service.
+    /// The other units that may be enabled beside the tool's service. `asd-resync` is left alone: it must go on
+    /// syncing until the reboot, and does nothing afterwards.
     pub(super) fn companion_units(self) -> &'static [&'static str] {
         match self {
             Self::Log2ram => &["log2ram-daily.timer"],
             Self::Folder2ram => &["folder2ram_shutdown"],
-            Self::AnythingSyncDaemon => &["asd-resync"],
             _ => &[],
         }
     }

@@ -1,7 +1,7 @@
 //! Checks and creates the directory that a disk is mounted on.
 
 use std::os::unix::fs::{MetadataExt, chown};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use anyhow::{Context, ensure};
@@ -65,6 +65,20 @@ pub fn warning_if_busy(directory: &Path, is_kept: bool) -> Option<String> {
         "{holder} has {what} in {}, {outcome}; stop that process first, or mount the disk at boot",
         directory.display()
     ))
+}
+
+/// A warning if the files of a `directory` that is to be kept do not fit a disk of `size` bytes.
+pub fn warning_if_too_large(
+    directory: &Path,
+    size: u64,
+    pass_through: &[PathBuf],
+) -> Option<String> {
+    let bytes =
+        denseram_dirsync::bytes_to_load(&directory.canonicalize().ok()?, pass_through).ok()?;
+    let [shown, room] = [bytes, size].map(denseram_size::format);
+    (bytes > size).then(|| {
+        format!("{} holds {shown}, which does not fit a disk of {room}; delete files, or raise the size", directory.display())
+    })
 }
 
 /// What would go wrong, or be hidden, if a disk were mounted on `directory` now. `None` if nothing would.

@@ -10,7 +10,7 @@ use anyhow::Context;
 use super::{ban, logind, power_files};
 use crate::daemon::record::{Record, Usage};
 use crate::daemon::registry::{ROOTS_DIRECTORY, RegistryEntry};
-use crate::{client, launch, swap_share};
+use crate::{client, disk_swap, launch};
 
 /// The name of our drop-ins for systemd's units.
 pub const DROP_IN: &str = "denseram.conf";
@@ -50,7 +50,7 @@ fn reason_to_ban(record: &Record) -> Option<Obstacle> {
         }
         Some(false) => Obstacle::KernelCannotRefuse,
         _ if !units.exists() || !power_files::are_copied() => Obstacle::NoUnits,
-        _ if swap_share::other_swap().is_none() => Obstacle::NoDiskSwap,
+        _ if disk_swap::other_swap().is_none() => Obstacle::NoDiskSwap,
         _ => return None,
     })
 }

@@ -17,7 +17,7 @@ use denseram_store::SharedRegion;
 use super::power_files::kernel_can_hibernate;
 use crate::daemon::record::{Record, Usage};
 use crate::daemon::shared_state::{SharedState, StateField};
-use crate::{client, command_lock, swap_area, swap_share};
+use crate::{client, command_lock, disk_swap, swap_area, swap_share};
 
 /// How long a keeper may take to forbid or allow hibernation.
 const KEEPER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -77,16 +77,11 @@ fn check(records: &[Record]) -> anyhow::Result<()> {
     if !is_any_on {
         return Ok(());
     }
-    let disks = swap_share::other_areas();
     ensure!(
-        !disks.is_empty(),
+        disk_swap::other_swap().is_some(),
         "no disk has swap to hold the image; turn on a swap partition or a swap file"
     );
-    let on_disks: u64 = disks
-        .iter()
-        .map(|it| it.size_bytes.saturating_sub(it.used_bytes))
-        .sum();
-    let room = ProcFile::open("/proc/meminfo")?.available_ram() + held + on_disks;
+    let room = ProcFile::open("/proc/meminfo")?.available_ram() + held + disk_swap::free_on_disks();
     let missing = (swapped + size::total_ram() / IMAGE_RAM_DIVISOR).saturating_sub(room);
     ensure!(
         missing == 0,
