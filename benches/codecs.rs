@@ -3,10 +3,11 @@
 //!
 //! `tools/bench/corpus.py DIR perl markup` adds the two held-out corpora, which were not used to tune any setting.
 
-use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
 use denseram::{Algorithm, Next, Options, Store};
+
+mod corpus;
 
 const PAGE: usize = 4096;
 const CORPORA: [&str; 9] = [
@@ -70,19 +71,13 @@ fn row(pages: &[[u8; PAGE]]) -> Vec<String> {
 }
 
 fn main() {
-    let home = || Some(PathBuf::from(std::env::var_os("HOME")?).join(".cache"));
-    let cache = std::env::var_os("XDG_CACHE_HOME")
-        .map(PathBuf::from)
-        .or_else(home);
-    let directory = cache.unwrap_or_default().join("denseram/corpus");
     println!(
         "Density, µs to compress, µs to read\n\n| | lz4 | zstd 3 | Hot | Warm | Cold | After compact |"
     );
     println!("|---{}|", "|--:".repeat(6));
     for name in CORPORA {
-        match std::fs::read(directory.join(format!("{name}.pages"))) {
-            Ok(bytes) => println!("| {name} | {} |", row(bytes.as_chunks().0).join(" | ")),
-            Err(error) => eprintln!("{name} is left out ({error}); tools/bench/corpus.py makes it"),
+        if let Some(bytes) = corpus::read(&format!("{name}.pages")) {
+            println!("| {name} | {} |", row(bytes.as_chunks().0).join(" | "));
         }
     }
 }

@@ -7,6 +7,8 @@ use std::time::{Instant, SystemTime};
 
 use denseram::{Algorithm, Maintainer, Next, Options, Store};
 
+mod corpus;
+
 const PAGE: usize = 4096;
 const GUESSES: usize = 6000;
 
@@ -102,11 +104,7 @@ fn main() {
         println!("| {name} | {auto:.0}% | {lz4:.0}% |");
     }
 
-    let path = std::env::home_dir()
-        .unwrap()
-        .join(".cache/denseram/corpus/pythons.pages");
-    let image =
-        std::fs::read(path).expect("the image is missing; see the top of benches/sharing.rs");
+    let image = corpus::read("pythons.pages").expect("see the top of benches/sharing.rs");
     let pages = image.as_chunks().0;
     let mut all = Settled::new(pages, Algorithm::Auto);
     let times = all.read_times((0..pages.len()).step_by(7));

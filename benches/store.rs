@@ -3,11 +3,12 @@
 //! `cargo bench --bench store -- PART` runs one part: `threads` (one thread against two), `scale` (ten times
 //! the data), `tiers` (read latency by tier) or `steps` (the longest maintenance step).
 
-use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
 use denseram::{Maintainer, Next, Options, Store};
 use rustix::time::{ClockId, clock_gettime};
+
+mod corpus;
 
 const PAGE: usize = 4096;
 const TURN: Duration = Duration::from_millis(300);
@@ -237,12 +238,7 @@ fn steps(image: &[Page]) {
 }
 
 fn main() {
-    let home = || Some(PathBuf::from(std::env::var_os("HOME")?).join(".cache"));
-    let cache = std::env::var_os("XDG_CACHE_HOME")
-        .map(PathBuf::from)
-        .or_else(home);
-    let image = std::fs::read(cache.unwrap_or_default().join("denseram/corpus/mixed.img"))
-        .expect("the mixed image is missing; run tools/tests/set-up");
+    let image = corpus::read("mixed.img").expect("run tools/tests/set-up");
     let image = image.as_chunks().0;
     let named: Vec<_> = std::env::args()
         .skip(1)
