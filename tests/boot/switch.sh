@@ -135,3 +135,31 @@ back_again() {
     check "a second undo clears up" not says Reboot denseram switch --undo --yes
     check "every file is as before" files_are_as_before
 }
+
+# estimated ROW: the RAM, in bytes, that the saved estimate gives for that row.
+estimated() { tr -d ' \n' </root/estimate | grep -oP "\"$1\":\{\"memory_bytes\":\K\d+"; }
+is_within_a_tenth() { echo "$1 against $2" && ((10 * $1 >= 9 * $2 && 10 * $1 <= 11 * $2)); }
+has_settled() { sleep 10 && (($(field swap backlog_bytes) < 1 << 20)); }
+
+# zram gets the size that denseram should need under pressure, and the switch makes that size denseram's limit.
+as_estimated() {
+    local data pressed at_rest
+    check "zram-tools installs" dpkg -i /test/old/zram-tools_*.deb
+    systemd-run -q --unit heap /test/heap /dev/vdd $(($(blockdev --getsize64 /dev/vdd) >> 20)) \
+        fill say:/run/full await:/run/verify verify say:/run/intact
+    check "a heap of real pages is filled" within 300 test -e /run/full
+    $LOOSE estimate --cgroup system.slice/heap.service --json >/root/estimate 2>/dev/null
+    data=$(grep -oP '"data_bytes": \K\d+' /root/estimate)
+    pressed=$(estimated denseram_under_pressure) at_rest=$(estimated denseram)
+    echo "SIZE=$((pressed >> 20))" >/etc/default/zramswap
+    check "the machine switches" $LOOSE switch --yes
+    echo "$data" >/sys/fs/cgroup/system.slice/heap.service/memory.reclaim
+    echo "under pressure: $(field swap data_bytes | head -n 1) of $data bytes in $(field swap memory_bytes); estimated: $pressed"
+    check "swap holds the heap within that limit" is_within_a_tenth "$(field swap data_bytes | head -n 1)" "$data"
+    check "and needs about that much RAM" is_within_a_tenth "$(field swap memory_bytes)" "$pressed"
+    check "it settles" within 600 has_settled
+    echo "at rest: $(field swap memory_bytes) bytes; estimated: $at_rest"
+    check "it then needs the RAM that was estimated" is_within_a_tenth "$(field swap memory_bytes)" "$at_rest"
+    touch /run/verify
+    check "the heap is intact" within 300 test -e /run/intact
+}

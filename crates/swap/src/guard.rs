@@ -108,6 +108,18 @@ impl Guard {
         recompresses && !spills
     }
 
+    /// Gives the calling assistant the maintenance thread's priority, because that thread waits for the task.
+    pub fn before_assistant_task(&self) {
+        let scheduler = &self.parts.scheduler;
+        let priority = self
+            .maintenance_thread
+            .get()
+            .map_or(0, |&thread| scheduler.priority_of(thread));
+        if scheduler.priority_of(rustix::thread::gettid()) != priority {
+            scheduler.set_priority(priority);
+        }
+    }
+
     fn must_spill(&self) -> bool {
         self.parts.store.has_flash() && self.parts.store.frames().room().is_low()
     }

@@ -148,4 +148,4 @@ def make(directory: Path) -> Results:
     rule = "cc1plus -quiet -fpreprocessed -std=c++20 -frandom-seed=$@ source.ii -o /dev/null"
     (tree / "Makefile").write_text(f"all: {' '.join(targets)}\n%.s:\n\t{rule}\n")
     options = ["--with", "make", "--with", str(directory / "cc1plus"), "--file", str(tree)]
-    return times_of(beside_a_bystander(directory, timed(f"make -s -j -C {tree}"), memory, *options))
+    return times_of(beside_a_bystander(directory, timed(f"make -r -s -j -C {tree}"), memory, *options))

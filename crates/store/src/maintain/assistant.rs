@@ -52,10 +52,11 @@ impl Assistant {
         }))
     }
 
-    /// Does the tasks that the maintainer posts, and sleeps in between.
-    pub fn run(&self) -> ! {
+    /// Does the tasks that the maintainer posts, and sleeps in between. It calls `on_waking` before each task.
+    pub fn run(&self, on_waking: impl Fn()) -> ! {
         let mut desk = self.0.desk.lock().unpoisoned();
         loop {
+            on_waking();
             self.work(&mut desk);
             desk = self.0.posted.wait(desk).unpoisoned();
         }

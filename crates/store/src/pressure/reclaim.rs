@@ -33,11 +33,12 @@ pub enum RemedyOutcome {
     Exhausted,
 }
 
-/// The store's change count, and whether a write was waiting, when a remedy was chosen.
+/// The store's change count, whether a write was waiting, and whether writes had room, when a remedy was chosen.
 #[derive(Clone, Copy, Default)]
 struct Snapshot {
     changes: u64,
     urgent: bool,
+    has_room: bool,
 }
 
 impl Snapshot {
@@ -89,8 +90,12 @@ impl RemedyChooser {
         let snapshot = Snapshot {
             changes: contents.changes,
             urgent,
+            has_room: room.has_room(),
         };
         self.latest = snapshot;
+        // A store without room spills more kinds of pages.
+        self.spill_exhausted
+            .take_if(|then| then.has_room && !snapshot.has_room);
         self.lacks_flash =
             contents.flash == FlashAvailability::Unavailable || self.spill_exhausted.is_some();
         let exceeds_budget = self.update_shortage(now, room, contents, urgent);

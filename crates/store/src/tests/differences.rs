@@ -251,7 +251,7 @@ fn assistants_search_beside_requests() {
     let (mut fixture, mut model) = plain();
     for _ in 0..3 {
         let assistant = fixture.maintainer.add_assistant().unwrap();
-        std::thread::spawn(move || assistant.run());
+        std::thread::spawn(move || assistant.run(|| ()));
     }
     fixture.maintainer.set_idle_cpus(3);
     let (source, mut handle) = (model.clone(), fixture.store.handle().unwrap());

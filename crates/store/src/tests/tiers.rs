@@ -237,7 +237,7 @@ fn assistants_change_nothing_but_the_thread_that_compresses() {
             let assistant = fixture.maintainer.add_assistant().unwrap();
             // One assistant never runs, as if it got no CPU.
             if number != 1 {
-                std::thread::spawn(move || assistant.run());
+                std::thread::spawn(move || assistant.run(|| ()));
             }
         }
         fixture.maintainer.set_idle_cpus(count);

@@ -94,7 +94,8 @@ fn totals_line(status: &Status) -> Line<'static> {
         .limit_bytes
         .map(|limit| format!(" of {}", size::format(limit)));
     let (backlog, seconds) = (size::format(status.backlog_bytes), status.backlog_seconds);
-    let backlog = (status.backlog_bytes > 0).then(|| format!("   backlog {backlog}, {seconds} s"));
+    let backlog =
+        (status.backlog_bytes > 0).then(|| format!("   backlog {backlog}, {seconds} s of work"));
     Line::from(vec![
         format!(" data {}", size::format(status.data_bytes))
             .fg(DATA)

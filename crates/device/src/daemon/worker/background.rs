@@ -52,7 +52,7 @@ pub(super) fn start(device: &Arc<WorkerState>) -> anyhow::Result<Background> {
         let assistant = maintainer.add_assistant()?;
         device.spawn("assistant", move |device| {
             device.scheduler.set_priority(0);
-            assistant.run()
+            assistant.run(|| device.role.before_assistant_task())
         })?;
     }
     let (run_queue, processors) = (RunQueue::open()?, machine::processors());

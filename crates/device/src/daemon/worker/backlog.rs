@@ -8,6 +8,9 @@ use denseram_store::{Algorithm, PAGE, PageKind, Store};
 
 /// The nanoseconds that clustering one page is assumed to take, until it has been measured.
 const USUAL_NANOSECONDS: u64 = 60_000;
+/// Making a page warm, searching for a similar page and clustering take about this many times as long as clustering
+/// alone. Only clustering is measured, because only its steps show how many pages they have finished.
+const WORK_PER_CLUSTERING: u64 = 3;
 /// The measured pace follows about this many of the latest pages.
 const SMOOTHED_PAGES: u64 = 4096;
 
@@ -36,7 +39,7 @@ impl Backlog {
         };
         (
             pages * PAGE as u64,
-            (pages * self.0.load(Relaxed)).div_ceil(1_000_000_000),
+            (pages * WORK_PER_CLUSTERING * self.0.load(Relaxed)).div_ceil(1_000_000_000),
         )
     }
 }
@@ -54,7 +57,7 @@ mod tests {
         store.handle().unwrap().write(0, &data).unwrap();
         assert_eq!(backlog.of(&store), (1000 * PAGE as u64, 1));
         (0..1000).for_each(|_| backlog.note_step(64, 64 * Duration::from_micros(6500)));
-        assert_eq!(backlog.of(&store).1, 7);
+        assert_eq!(backlog.of(&store).1, 20);
         store.set_algorithm(Algorithm::Lz4);
         assert_eq!(backlog.of(&store), (0, 0));
     }

@@ -35,6 +35,9 @@ pub trait Role: Send + Sync {
         false
     }
 
+    /// Runs on an assistant's thread before each task.
+    fn before_assistant_task(&self) {}
+
     /// Runs each time that a write without room has asked the store what to do.
     fn note_verdict(&self, _: Verdict) {}
 

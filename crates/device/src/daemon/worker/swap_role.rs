@@ -81,6 +81,10 @@ impl Role for SwapRole {
         self.guard.before_maintenance_step()
     }
 
+    fn before_assistant_task(&self) {
+        self.guard.before_assistant_task();
+    }
+
     fn note_verdict(&self, verdict: Verdict) {
         self.guard.note_verdict(verdict);
     }

@@ -275,6 +275,18 @@ fn a_full_store_that_nobody_writes_to_gets_no_last_resort() {
 }
 
 #[test]
+fn a_spill_that_found_nothing_is_tried_again_once_the_room_is_gone() {
+    let (mut policy, spill) = (Policy::default(), Remedy::Spill { over_budget: false });
+    let contents = ReclaimInputs {
+        write_failed: false,
+        ..EVERYTHING
+    };
+    for room in [with_used(full(0), 16_000), full(0)] {
+        assert_eq!(remedies(&mut policy, MS, room, contents)[0], spill);
+    }
+}
+
+#[test]
 fn once_the_budget_is_exceeded_spilling_comes_first() {
     let contents = ReclaimInputs {
         flash: FlashAvailability::BudgetSpent,
