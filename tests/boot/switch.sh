@@ -144,7 +144,7 @@ has_settled() { sleep 10 && (($(field swap backlog_bytes) < 1 << 20)); }
 # zram gets the size that denseram should need under pressure, and the switch makes that size denseram's limit.
 as_estimated() {
     local data pressed at_rest
-    check "zram-tools installs" dpkg -i /test/old/zram-tools_*.deb
+    check "zram-tools installs" dpkg -i /test/old/{zram-tools_,bc_,libreadline,readline-}*.deb
     systemd-run -q --unit heap /test/heap /dev/vdd $(($(blockdev --getsize64 /dev/vdd) >> 20)) \
         fill say:/run/full await:/run/verify verify say:/run/intact
     check "a heap of real pages is filled" within 300 test -e /run/full

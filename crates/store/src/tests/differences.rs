@@ -230,7 +230,11 @@ fn a_search_gives_its_memory_back_when_writes_need_it_and_is_taken_up_later() {
     let (mut fixture, model) = plain();
     let core = fixture.store.0.core.clone();
     fixture.maintainer.begin(Job::Compact);
-    while fixture.pages(PageKind::Difference) == 0 {
+    for steps in 0.. {
+        if fixture.pages(PageKind::Difference) > 0 {
+            break;
+        }
+        assert!(steps < 100_000, "the search has made no difference");
         fixture.maintainer.maintain(fixture.now, 64);
     }
     assert!(core.sketches.borrowed_frames().count() > 0);
