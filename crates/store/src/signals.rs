@@ -1,7 +1,7 @@
 //! The flags and wakers with which requests tell the background threads that there is work.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use denseram_linux::waker::Waker;
 
@@ -21,6 +21,8 @@ pub struct StoreSignals {
     pub(crate) is_filling: AtomicBool,
     /// True while reclaim is in a pass over the hot pages.
     pub(crate) is_recompressing_hot: AtomicBool,
+    /// The clustered pages that awaited a search for similar pages at the last scan.
+    pub(crate) unsearched_cold_pages: AtomicU32,
     /// Set when a write fails because the store is full.
     pub(super) write_failed: AtomicBool,
 }

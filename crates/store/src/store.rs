@@ -288,6 +288,20 @@ impl Store {
         self.0.core.dictionaries.installed().count() as u64
     }
 
+    /// The number of pages that maintenance has yet to make denser, once they are idle.
+    pub fn backlog_pages(&self) -> u64 {
+        let pages = |kind| self.usage_of(kind).0;
+        let unsearched = self.0.core.signals.unsearched_cold_pages.load(SeqCst);
+        match self.algorithm() {
+            Algorithm::Auto => {
+                pages(PageKind::Hot)
+                    + pages(PageKind::Warm)
+                    + pages(PageKind::Cold).min(unsearched.into())
+            }
+            _ => 0,
+        }
+    }
+
     /// True if maintenance must recompress the hot pages now, however busy the CPUs are.
     pub fn has_hot_backlog(&self) -> bool {
         dense_writes::has_hot_backlog(&self.0.core)

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::age::{IdleAges, OLDEST};
 use super::goal::{Goal, outdated_dictionaries};
 use super::searcher::is_due;
+use super::similar::SimilaritySearch;
 use super::spill::spills_differences;
 use crate::algorithm::Algorithm;
 use crate::core::Core;
@@ -56,6 +57,7 @@ pub struct Scan {
     superseded: u8,
     needed: u8,
     counts_differences: bool,
+    unsearched_cold: u32,
     summary: ScanSummary,
 }
 
@@ -66,6 +68,7 @@ impl Scan {
             grows: std::array::from_fn(|age| (age as u8) < OLDEST && grows(age as u8)),
             superseded: core.dictionaries.superseded(),
             needed: 0,
+            unsearched_cold: 0,
             counts_differences: spills_differences(core),
             summary: ScanSummary::default(),
         }
@@ -115,7 +118,10 @@ impl Scan {
                 summary.in_ram[usize::from(slot.age().min(OLDEST))] += 1;
                 summary.unread_raw += u32::from(member.tier == Tier::Raw && slot.heat() == 0);
             }
-            summary.unsearched += u32::from(!core.table.is_shared(page) && is_due(slot, ages.cold));
+            if !core.table.is_shared(page) && is_due(slot, 0) {
+                summary.unsearched += u32::from(slot.age() >= ages.cold);
+                self.unsearched_cold += u32::from(!slot.has_tier(Tier::Warm));
+            }
             *seen = slot;
         }
         drop(leaf);
@@ -135,6 +141,10 @@ impl Scan {
         if self.summary.at_least(IdleAges::of(core).warm - 1) > 0 {
             core.signals.has_idle_pages.store(true, SeqCst);
         }
+        let awaits_search = SimilaritySearch::is_worthwhile(core, self.unsearched_cold);
+        core.signals
+            .unsearched_cold_pages
+            .store(self.unsearched_cold * u32::from(awaits_search), SeqCst);
         core.dictionaries.retire(self.superseded & !self.needed);
         self.summary
     }

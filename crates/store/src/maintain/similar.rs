@@ -22,8 +22,9 @@ const UNSEARCHED_DIVISOR: u64 = 16;
 const FEWEST_UNSEARCHED: u64 = 256;
 /// The index takes at most 1/N of the room that writes have left.
 const FREE_ROOM_DIVISOR: u64 = 4;
-/// With an index under 1/N of the size that it should have, pages would use up their one try in vain.
-const SMALLEST_INDEX_DIVISOR: u64 = 4;
+/// With an index under 1/N of the size that it should have, pages would use up their one try in vain. A somewhat
+/// small index finds enough differences to make room for a larger one.
+const SMALLEST_INDEX_DIVISOR: u64 = 16;
 
 /// The state of one search. Dropping it returns the index's frames.
 pub struct SimilaritySearch {
@@ -44,10 +45,7 @@ impl SimilaritySearch {
 
     /// `None` if there is no room for the index.
     pub fn new(core: &Arc<Core>, age: u8, effort: Effort) -> Option<Self> {
-        // There is at most one reference for every two differences.
-        let references = core.counters.get(CounterId::Pages(PageKind::Difference)) / 2;
-        let wanted = SketchIndex::bytes_wanted(core.counters.compressed_pages() + references);
-        let bytes = wanted.min(core.frames.room().free_bytes() / FREE_ROOM_DIVISOR);
+        let (wanted, bytes) = Self::index_bytes(core);
         (bytes > wanted / SMALLEST_INDEX_DIVISOR).then(|| {
             core.sketches.reset(bytes);
             Self {
@@ -61,6 +59,17 @@ impl SimilaritySearch {
         })
     }
 
+    /// The size that the index should have, and the size that the store can afford now.
+    fn index_bytes(core: &Core) -> (u64, u64) {
+        // There is at most one reference for every two differences.
+        let references = core.counters.get(CounterId::Pages(PageKind::Difference)) / 2;
+        let wanted = SketchIndex::bytes_wanted(core.counters.compressed_pages() + references);
+        (
+            wanted,
+            wanted.min(core.frames.room().free_bytes() / FREE_ROOM_DIVISOR),
+        )
+    }
+
     /// True if writes need the index's memory, or if the algorithm allows no sharing.
     pub fn must_end(&self) -> bool {
         self.core.frames.room().free_bytes() < self.core.sketches.bytes()
@@ -70,6 +79,11 @@ impl SimilaritySearch {
     /// Searches one window on each thread. Returns the work done, in window visits, or `None` at
     /// the end of the search.
     pub fn step(&mut self, scratch: &mut Scratch) -> Option<usize> {
+        let (_, affordable) = Self::index_bytes(&self.core);
+        if affordable >= 2 * self.core.sketches.bytes() {
+            self.core.sketches.reset(affordable);
+            (self.walk, self.next) = (Walk::Index, 0);
+        }
         let task_for = |first| {
             WindowSearch::of(&self.core, first, self.walk, self.age, self.free_slots)
                 .map(Task::Search)

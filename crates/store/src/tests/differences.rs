@@ -251,6 +251,31 @@ fn a_search_gives_its_memory_back_when_writes_need_it_and_is_taken_up_later() {
 }
 
 #[test]
+fn a_nearly_full_store_of_clusters_makes_its_own_room_for_the_search() {
+    const EACH: usize = 4000;
+    let mut fixture = TestStore::new(Options::new(64 * MIB as u64));
+    let model = like_heaps(&mut Rng::with_seed(1), PROCESSES, EACH);
+    fixture.write(0, &model).unwrap();
+    // Memory pressure clusters the pages long before they are old enough for a search.
+    fixture.wait(4);
+    fixture.set_ram_left(0);
+    fixture.wait(10);
+    assert_eq!(fixture.pages(PageKind::Cold), PROCESSES * EACH);
+    assert_eq!(fixture.store.backlog_pages() as usize, PROCESSES * EACH);
+
+    // The index should have 94 frames, and gets a quarter of these 40.
+    let room = fixture.store.frames().room();
+    fixture.store.set_environment(Environment {
+        frame_cap: Some(room.used + room.margin() + 40),
+        ..Environment::default()
+    });
+    fixture.wait(300);
+    expect_nearly_all_differences(&fixture, PROCESSES * EACH);
+    assert_eq!(fixture.store.backlog_pages(), 0);
+    fixture.expect(&model);
+}
+
+#[test]
 fn assistants_search_beside_requests() {
     let (mut fixture, mut model) = plain();
     for _ in 0..3 {

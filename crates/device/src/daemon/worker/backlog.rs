@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use denseram_store::{Algorithm, PAGE, PageKind, Store};
+use denseram_store::{PAGE, Store};
 
 /// The nanoseconds that clustering one page is assumed to take, until it has been measured.
 const USUAL_NANOSECONDS: u64 = 60_000;
@@ -33,10 +33,7 @@ impl Backlog {
 
     /// The bytes of data that will be recompressed once they are idle, and the seconds of work that this takes.
     pub fn of(&self, store: &Store) -> (u64, u64) {
-        let pages = match store.algorithm() {
-            Algorithm::Auto => store.usage_of(PageKind::Hot).0 + store.usage_of(PageKind::Warm).0,
-            _ => 0,
-        };
+        let pages = store.backlog_pages();
         (
             pages * PAGE as u64,
             (pages * WORK_PER_CLUSTERING * self.0.load(Relaxed)).div_ceil(1_000_000_000),
@@ -46,7 +43,7 @@ impl Backlog {
 
 #[cfg(test)]
 mod tests {
-    use denseram_store::Options;
+    use denseram_store::{Algorithm, Options};
 
     use super::*;
 
