@@ -87,15 +87,9 @@ impl Guard {
         } = &self.parts;
         let thread = *self.maintenance_thread.get_or_init(rustix::thread::gettid);
         // A killed program needs the CPU in order to exit, which frees far more than recompression would.
-        let victim_is_dying = || {
-            self.kills
-                .lock()
-                .unpoisoned()
-                .has_killed_within(self.began.elapsed(), VICTIM_EXITS_WITHIN)
-        };
         let (spills, recompresses) = (
             self.must_spill(),
-            store.has_hot_backlog() && !victim_is_dying(),
+            store.has_hot_backlog() && !self.victim_is_dying(),
         );
         let priority = if spills || recompresses {
             SUPPORT_PRIORITY
@@ -118,6 +112,14 @@ impl Guard {
         if scheduler.priority_of(rustix::thread::gettid()) != priority {
             scheduler.set_priority(priority);
         }
+    }
+
+    /// True if a program was killed so recently that it may not have exited.
+    pub fn victim_is_dying(&self) -> bool {
+        self.kills
+            .lock()
+            .unpoisoned()
+            .has_killed_within(self.began.elapsed(), VICTIM_EXITS_WITHIN)
     }
 
     fn must_spill(&self) -> bool {

@@ -45,6 +45,19 @@ pub fn machine_room(memory: MachineMemory) -> MachineRoom {
     }
 }
 
+/// Like [`machine_room`], just after a kill. The victim is usually inside the kernel's reclaim, and cannot exit until
+/// that has freed a few pages or has tried them all. Trying them all takes seconds on a large machine, so the store
+/// takes up to half of what it had left to programs.
+pub fn machine_room_after_a_kill(memory: MachineMemory) -> MachineRoom {
+    let usual = machine_room(memory);
+    MachineRoom {
+        stop_below: usual
+            .stop_below
+            .map(|bytes| (bytes / 2).max(STOP_BELOW_BYTES)),
+        ..usual
+    }
+}
+
 /// The reserve, in bytes, for a machine with `ram` bytes and a device with `threads` serving threads.
 pub fn reserve(ram: u64, threads: u64, limit: Option<u64>) -> u64 {
     let frame_bytes = page_size() as u64;
@@ -101,14 +114,21 @@ mod tests {
     #[test]
     fn the_store_leaves_programs_a_share_of_ram_but_at_least_10_mib() {
         let room = |total_mib: u64| {
-            let room = machine_room(MachineMemory {
+            let memory = MachineMemory {
                 total: total_mib * MIB,
                 available: MIB,
                 anonymous: 2 * MIB,
                 free_swap: 0,
-            });
-            [room.left, room.reclaim_below, room.stop_below.unwrap()].map(|bytes| bytes / MIB)
+            };
+            let (room, after_a_kill) = (machine_room(memory), machine_room_after_a_kill(memory));
+            [
+                room.left,
+                room.reclaim_below,
+                room.stop_below.unwrap(),
+                after_a_kill.stop_below.unwrap(),
+            ]
+            .map(|bytes| bytes / MIB)
         };
-        assert_eq!([room(1024), room(200)], [[3, 256, 32], [3, 50, 10]]);
+        assert_eq!([room(1024), room(200)], [[3, 256, 32, 16], [3, 50, 10, 10]]);
     }
 }

@@ -71,7 +71,7 @@ pub(crate) const MOST_AWAITED_PAGES: u64 = 1024;
 /// That allowance renews within this time, so a program that grows slowly gets all the room there is.
 pub(crate) const AWAITED_PAGES_FORGIVEN_IN: Duration = ms(1000);
 /// On such a machine, no write waits for longer than this, whatever the remedy and the size of the store. With the
-/// kill that follows, programs stand still for less than a second.
+/// kill that follows, programs stand still for about a second.
 pub(crate) const LONGEST_MACHINE_STOP: Duration = ms(400);
 /// While no write waits, pages below this age (a second or two) are not recompressed, because they may be
 /// read or freed at any moment.

@@ -51,6 +51,8 @@ pub struct Monitor {
     /// True if this worker has started a new keeper. That keeper holds a second scratch segment, beside the
     /// one that this worker uses.
     pub outlived_keeper: AtomicBool,
+    /// Swap only: true while a program that we had killed may not have exited.
+    victim_is_dying: AtomicBool,
 }
 
 impl Monitor {
@@ -76,6 +78,7 @@ impl Monitor {
             ballast: None,
             set_aside: 0.into(),
             outlived_keeper: false.into(),
+            victim_is_dying: false.into(),
         })
     }
 
@@ -108,6 +111,12 @@ impl Monitor {
         self.update();
     }
 
+    pub fn set_victim_is_dying(&self, is_dying: bool) {
+        if self.victim_is_dying.swap(is_dying, Relaxed) != is_dying {
+            self.update();
+        }
+    }
+
     /// All the RAM that the device costs, in bytes. This changes nothing.
     pub fn memory_bytes(&self) -> u64 {
         self.process_bytes().0 + self.store.stats().memory_bytes
@@ -126,7 +135,10 @@ impl Monitor {
         let memory = Some(self.gauge.read()).filter(|memory| memory.total > 0);
         let mut environment = Environment {
             overhead: processes.max(planned) + self.set_aside.load(Relaxed),
-            machine: memory.map(self.machine_room),
+            machine: memory.map(match self.victim_is_dying.load(Relaxed) {
+                true => sizing::machine_room_after_a_kill,
+                false => self.machine_room,
+            }),
             ..Environment::default()
         };
         // Held until the store has the result, so that an older result cannot replace a newer one.

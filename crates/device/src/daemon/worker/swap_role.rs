@@ -78,6 +78,8 @@ impl Role for SwapRole {
     }
 
     fn before_maintenance_step(&self) -> bool {
+        self.monitor
+            .set_victim_is_dying(self.guard.victim_is_dying());
         self.guard.before_maintenance_step()
     }
 
