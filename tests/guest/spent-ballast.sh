@@ -3,23 +3,28 @@
 # and the machine must continue.
 denseram create s --size 640M --swap --algorithm lz4 >/dev/null
 min_free=$(sysctl -n vm.min_free_kbytes)
+# Real-time threads then need 35 MB of free memory, which is more than reclaim ever frees ahead.
+starve=min-free:70000
 heap text 20 fill say:/tmp/small await:/tmp/go verify >/dev/null &
 small=$!
 eventually test -e /tmp/small
 
-# The fault "late" takes the last free pages after the keeper has found enough memory, while the keeper waits
-# for the NBD driver. The keeper is stopped meanwhile, as it would be in a fork that gets no page.
-for fault in kill cut late; do
-    [ "$ROUTE" != ublk ] || [ $fault = kill ] || continue
+# A process that is stopped here stands for one that is stuck in a system call which gets no page.
+# - "stuck" kills the worker while the keeper and the supplier's main thread are both stuck.
+# - "late" takes the last free pages after the keeper has found enough memory, while the keeper waits for the
+#   NBD driver. The keeper is then stuck.
+[ "$ROUTE" = ublk ] && faults='kill stuck' || faults='kill stuck cut late'
+for fault in $faults; do
     rm -f /tmp/full
     worker=$(figure s worker_pid) kills=$(figure s oom_kills)
-    keeper=$(figure s keeper_pid) socket=$(socket_of s)
+    keeper=$(figure s keeper_pid) supplier=$(named dense-supplier) socket=$(socket_of s)
     heap text 230 fill say:/tmp/full until:/tmp/never >/dev/null &
     large=$!
     case $fault in
-        kill) steps="min-free:40000 kill:$worker" ;;
-        cut) steps="min-free:40000 cut:$worker:$socket" ;;
-        late) steps="cut:$worker:$socket pause:900 stop:$keeper min-free:40000 outlive:$large resume:$keeper" ;;
+        kill) steps="$starve kill:$worker" ;;
+        stuck) steps="stop:$keeper freeze:$supplier $starve kill:$worker outlive:$large resume:$keeper" ;;
+        cut) steps="$starve cut:$worker:$socket" ;;
+        late) steps="cut:$worker:$socket pause:900 stop:$keeper $starve outlive:$large resume:$keeper" ;;
     esac
     # This `heap` sends the signals. It is locked in RAM, because no other program can run meanwhile.
     # shellcheck disable=SC2086

@@ -48,6 +48,7 @@ denseram remove s
 boost=$(sysctl -n vm.watermark_boost_factor)
 denseram create idle --size 64M --swap >/dev/null
 threads="/proc/$(figure idle worker_pid)/task/*/status /proc/$(figure idle keeper_pid)/status"
+threads="$threads /proc/$(named dense-supplier)/task/*/status"
 # shellcheck disable=SC2086
 wakes() { awk '/ctxt_switches/ { sum += $2 } END { print sum }' $threads; }
 is_asleep() { wakes=$(wakes) && sleep 3 && [ "$(wakes)" = "$wakes" ]; }

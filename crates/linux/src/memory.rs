@@ -135,6 +135,13 @@ impl Buffer {
         let _ = unsafe { mm::madvise(part.as_mut_ptr().cast(), part.len(), Advice::LinuxDontNeed) };
     }
 
+    /// Like [`release`](Self::release), for a process that has locked its memory. Fails before Linux 5.18.
+    pub fn release_locked(&mut self) -> io::Result<()> {
+        let (start, advice) = (self.as_mut_ptr().cast(), Advice::LinuxDontneedLocked);
+        // SAFETY: the bytes are ours alone, and zeros are valid bytes.
+        Ok(unsafe { mm::madvise(start, self.length, advice) }?)
+    }
+
     /// Asks the kernel to swap the buffer out.
     pub fn page_out(&self) -> io::Result<()> {
         // SAFETY: changes no byte.

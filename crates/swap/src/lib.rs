@@ -10,7 +10,6 @@
 //! - Before swap is turned on, [`sysctls`] sets the kernel's watermarks, and the [`probe`] is attached.
 //! - [`sizing`] says how large the reserve and the ballast are, and how much RAM the store leaves to programs.
 
-mod ballast;
 pub mod boost;
 mod guard;
 mod kill_policy;

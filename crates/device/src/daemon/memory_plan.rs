@@ -26,6 +26,8 @@ const SMALL_TABLES: u64 = 256 * KIB;
 const SWAP_THREADS: u64 = 5;
 /// The bytes that the main thread's stack takes in a process that is locked in RAM.
 const MAIN_STACK: u64 = 132 * KIB;
+/// The stack of the supplier's second thread.
+const SUPPLIER_TIMER_STACK: u64 = STACK_BYTES as u64;
 /// The bytes of heap and library data in a locked worker, and in its keeper.
 const WORKER_HEAP: u64 = 950 * KIB;
 const KEEPER_HEAP: u64 = 400 * KIB;
@@ -188,7 +190,7 @@ impl MemoryPlan {
             journal,
             shares_compressor: !inputs.writes_zstd,
             assistants,
-            stacks: worker_stacks + (1 + HELPERS) * MAIN_STACK,
+            stacks: worker_stacks + (1 + HELPERS) * MAIN_STACK + SUPPLIER_TIMER_STACK,
             heap: WORKER_HEAP
                 + KEEPER_HEAP
                 + HELPERS * HELPER_HEAP

@@ -1,5 +1,7 @@
 //! Starts and replaces the keeper's helper processes: the standby, and on swap the supplier.
 
+use std::sync::Arc;
+
 use denseram_linux::log;
 use denseram_linux::process::{self, has_ended};
 use denseram_swap::sizing;
@@ -53,27 +55,25 @@ impl Keeper {
             let _ = pidfd_send_signal(standby, Signal::KILL);
         }
         self.supplier = None;
-        match self.fork_supplier(&device) {
+        match self.fork_supplier(device) {
             Ok(supplier) => self.supplier = Some(supplier),
             Err(error) => self.log_failed_fork("supplier", &error),
         }
     }
 
     /// Forks a supplier, which holds no ballast until it is ordered to.
-    fn fork_supplier(&mut self, device: &ProtectedDevice) -> anyhow::Result<Supplier> {
+    fn fork_supplier(&mut self, device: Arc<ProtectedDevice>) -> anyhow::Result<Supplier> {
         let link = SupplierLink::new()?;
         let Some(pid) = self.fork()? else {
             process::exit_after(|| {
                 apart::rename(c"dense-supplier", &self.record.name);
                 apart::leave_own_cgroup();
                 if self.lock_in_ram().is_ok() {
-                    link.run(
-                        device,
-                        &SupplierFigures {
-                            state: &self.state,
-                            own_memory: OwnMemory::open(),
-                        },
-                    );
+                    let figures = SupplierFigures {
+                        state: self.state.clone(),
+                        own_memory: OwnMemory::open(),
+                    };
+                    let _ = link.run(device, Arc::new(figures));
                 }
             })
         };
@@ -89,12 +89,12 @@ impl Keeper {
     }
 }
 
-struct SupplierFigures<'a> {
-    state: &'a SharedState,
+struct SupplierFigures {
+    state: SharedState,
     own_memory: OwnMemory,
 }
 
-impl SupplierHost for SupplierFigures<'_> {
+impl SupplierHost for SupplierFigures {
     fn ballast_bytes(&self) -> u64 {
         sizing::ballast_for(
             self.state.get(StateField::WorkerBytes),
@@ -105,5 +105,13 @@ impl SupplierHost for SupplierFigures<'_> {
     fn report_memory(&self) {
         self.state
             .set(StateField::SupplierBytes, self.own_memory.bytes());
+    }
+
+    fn keeper_pid(&self) -> u64 {
+        self.state.get(StateField::KeeperPid)
+    }
+
+    fn worker_pid(&self) -> u64 {
+        self.state.get(StateField::WorkerPid)
     }
 }

@@ -42,6 +42,8 @@ fn can_allocate_after_timeout(free: FreeMemory, min: &MinWatermark) -> bool {
 
 pub struct Ballast {
     chunks: Vec<Buffer>,
+    /// How many chunks, from the first on, hold RAM. The others have been freed, but are still mapped.
+    held: usize,
     /// Kept open, because opening a file allocates. If the worker died while the supplier was waiting for a
     /// page, the supplier could never free memory for the next worker.
     min: MinWatermark,
@@ -53,6 +55,7 @@ impl Ballast {
         watermarks::free_ram();
         Self {
             chunks: Vec::new(),
+            held: 0,
             min: MinWatermark::open(),
         }
     }
@@ -87,7 +90,8 @@ impl Ballast {
 
     /// Grows or shrinks the ballast to `bytes`. Growing ends early if `stop` returns true.
     pub fn resize(&mut self, bytes: u64, stop: impl Fn() -> bool) {
-        self.chunks.truncate((bytes as usize).div_ceil(CHUNK));
+        self.chunks
+            .truncate(self.held.min((bytes as usize).div_ceil(CHUNK)));
         self.min.read_all();
         let began = Instant::now();
         while ((self.chunks.len() * CHUNK) as u64) < bytes && self.wait_for_memory(began, &stop) {
@@ -96,11 +100,12 @@ impl Ballast {
                 Err(_) => break,
             }
         }
+        self.held = self.chunks.len();
     }
 
     /// The free memory, in bytes, that a starting worker should wait for. 0 if there is no ballast to free.
     pub fn floor(&self) -> u64 {
-        if self.chunks.is_empty() {
+        if self.is_empty() {
             0
         } else {
             self.min.refill_floor()
@@ -109,7 +114,9 @@ impl Ballast {
 
     pub fn drop_as_needed(&mut self) {
         self.min.refresh();
-        while watermarks::free_ram() < low_bytes(&self.min) && self.chunks.pop().is_some() {}
+        while !self.is_empty() && watermarks::free_ram() < low_bytes(&self.min) {
+            self.drop_chunk();
+        }
     }
 
     /// True if all the ballast is freed, and a real-time thread still cannot get enough memory for a fork.
@@ -118,14 +125,45 @@ impl Ballast {
         let min = &self.min;
         let fork = FORK_PAGES * rustix::param::page_size() as u64;
         let least = min.bytes() - min.real_time_margin() + fork;
-        self.chunks.is_empty() && watermarks::free_ram() < least.min(min.refill_floor())
+        self.is_empty() && watermarks::free_ram() < least.min(min.refill_floor())
     }
 
+    /// Frees a chunk's RAM, but leaves it mapped if the kernel can do that. From Linux 6.1 `munmap` allocates
+    /// before it frees anything, and so may never return when the ballast is needed most.
     pub fn drop_chunk(&mut self) {
-        self.chunks.pop();
+        self.held = self.held.saturating_sub(1);
+        if let Some(chunk) = self.chunks.get_mut(self.held)
+            && chunk.release_locked().is_err()
+        {
+            self.chunks.truncate(self.held);
+        }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.chunks.is_empty()
+        self.held == 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use denseram_linux::machine::kernel_version;
+
+    use super::*;
+
+    #[test]
+    fn a_freed_chunk_loses_its_pages_and_is_unmapped_only_by_the_next_resize() {
+        let mut ballast = Ballast::new();
+        let first_bytes = |ballast: &Ballast| Vec::from_iter(ballast.chunks.iter().map(|it| it[0]));
+        ballast.resize(2 * CHUNK as u64, || false);
+        ballast.chunks.iter_mut().for_each(|chunk| chunk.fill(1));
+        ballast.drop_chunk();
+        match kernel_version() >= (5, 18) {
+            true => assert_eq!(first_bytes(&ballast), [1, 0]),
+            false => assert_eq!(first_bytes(&ballast), [1]),
+        }
+        ballast.resize(2 * CHUNK as u64, || true);
+        assert_eq!(first_bytes(&ballast), [1]);
+        ballast.drop_chunk();
+        assert!(ballast.is_empty());
     }
 }
