@@ -157,7 +157,7 @@ pub fn estimate(
         estimate.notes.insert(0, note.into());
     }
     let is_default_swap = is_swap && target.size.is_none() && target.ram.is_none();
-    if let Some(disk) = device::other_swap().filter(|_| is_default_swap) {
+    if is_default_swap && let Some(disk) = device::other_swap() {
         let note = format!(
             "Beside the swap on {}, denseram offers at most {}, and further pages go to that disk. The densities \
              hold, but the room above needs a backing store in place of that swap.",
@@ -166,15 +166,16 @@ pub fn estimate(
         );
         estimate.notes.insert(0, note);
     }
-    estimate.advice = advise(&estimate, command_for(usage, target, size_bytes));
+    let command = command_for(usage, target, size_bytes, systemd::is_running());
+    estimate.advice = advise(&estimate, command);
     Ok(estimate)
 }
 
 /// The command that sets up the device of an estimate.
-fn command_for(usage: EstimatedUse, target: Target, size: u64) -> String {
+fn command_for(usage: EstimatedUse, target: Target, size: u64, has_systemd: bool) -> String {
     let size = device::amount::write(size);
     let arguments = match (usage, target.size) {
-        (EstimatedUse::Swap, None) if systemd::is_running() => "switch".into(),
+        (EstimatedUse::Swap, None) if has_systemd => "switch".into(),
         (EstimatedUse::Swap, None) => "create swap --swap".into(),
         (EstimatedUse::Swap, Some(_)) => format!("create swap --size {size} --swap"),
         (EstimatedUse::Mount, _) => format!("create scratch --size {size} --mount /mnt/scratch"),

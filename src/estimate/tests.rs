@@ -241,3 +241,17 @@ fn the_advice_follows_the_figures() {
         assert!(advice.text.contains(words), "{advice:?}");
     }
 }
+
+#[test]
+fn switch_is_advised_only_for_default_swap_under_systemd() {
+    let command = |size, has_systemd| {
+        let target = Target { ram: None, size };
+        command_for(EstimatedUse::Swap, target, GIB, has_systemd)
+    };
+    assert_eq!(command(None, true), "sudo denseram switch");
+    assert_eq!(command(None, false), "sudo denseram create swap --swap");
+    assert_eq!(
+        command(Some(GIB), true),
+        "sudo denseram create swap --size 1G --swap"
+    );
+}

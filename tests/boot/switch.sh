@@ -152,6 +152,7 @@ as_estimated() {
     data=$(grep -oP '"data_bytes": \K\d+' /root/estimate)
     pressed=$(estimated denseram_under_pressure) at_rest=$(estimated denseram)
     echo "SIZE=$((pressed >> 20))" >/etc/default/zramswap
+    check "the plan names the limit" says 'delete .limit. afterwards' $LOOSE switch
     check "the machine switches" $LOOSE switch --yes
     echo "$data" >/sys/fs/cgroup/system.slice/heap.service/memory.reclaim
     echo "under pressure: $(field swap data_bytes | head -n 1) of $data bytes in $(field swap memory_bytes); estimated: $pressed"

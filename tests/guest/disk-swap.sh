@@ -21,6 +21,7 @@ denseram remove s
 [ -z "$(ls /run/systemd/sleep.conf.d)" ] || fail "hibernation stays forbidden"
 
 echo "the disk comes first, and there is a limit"
+denseram estimate --pid $$ | grep -q 'Beside the swap on /dev/vdb' || fail "estimate promises the room of a machine without that disk"
 device=$(denseram create s --swap --limit 40M 2>/tmp/said)
 grep -q 'so that /dev/vdb takes over in time' /tmp/said || fail "create does not say why swap is small"
 heap random 220 fill >/dev/null

@@ -52,6 +52,7 @@ mod run;
 mod staging;
 mod start;
 mod steps;
+mod survey;
 mod sync;
 mod table;
 pub mod thaw;

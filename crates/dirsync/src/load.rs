@@ -5,14 +5,12 @@
 //! change on either side. A *passed* path stays underneath, and gets only an empty mount point in RAM.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use denseram_linux::inode_table::Inode;
-use denseram_size as size;
 use rustix::fs::{AtFlags, CWD, OFlags, linkat};
 
 use super::contents::Contents;
@@ -26,8 +24,6 @@ use super::underneath::{Disk, RenameDomain};
 
 /// How many times room is made for one operation before the load gives up.
 const ROOM_ATTEMPTS: usize = 4;
-/// How many of the largest files are named when the directory does not fit.
-const LARGEST_FILES_SHOWN: usize = 3;
 
 pub struct Loader<'a> {
     pub disk: &'a Disk,
@@ -207,35 +203,5 @@ impl Loader<'_> {
             }
         }
         Ok(step()?)
-    }
-
-    /// Builds the error message for a directory that does not fit in RAM.
-    pub fn too_large_message(&self) -> anyhow::Result<String> {
-        let (mut files, mut bytes, mut largest) = (0, 0, Vec::new());
-        walk(&self.disk.root.0, |visit, path: &OsStr| {
-            let Visit::Entry { node, .. } = visit else {
-                return Ok(false);
-            };
-            let is_loaded = !self.passed.contains(Path::new(path));
-            (files, bytes) = (files + 1, bytes + node.allocated / node.links.max(1));
-            if node.is_file() && is_loaded {
-                largest.push((node.allocated, PathBuf::from(path)));
-                largest.sort_by(|one, other| other.cmp(one));
-                largest.truncate(LARGEST_FILES_SHOWN);
-            }
-            Ok(is_loaded)
-        })?;
-        let named = Vec::from_iter(
-            largest
-                .iter()
-                .map(|(bytes, path)| format!("{path:?} ({})", size::format(*bytes))),
-        );
-        Ok(format!(
-            "its contents, {} of {}, do not fit; the largest: {}. Raise the size or the limit, delete files, \
-             or leave a subdirectory underneath with pass-through. Nothing was changed",
-            size::counted(files, "file", "files"),
-            size::format(bytes),
-            named.join(", ")
-        ))
     }
 }

@@ -15,7 +15,7 @@ use crate::journal::Journal;
 use crate::kept::Kept;
 use crate::load::Loader;
 use crate::ram::Ram;
-use crate::tree::{Visit, walk};
+use crate::survey::Survey;
 use crate::underneath::Disk;
 use crate::users;
 
@@ -30,16 +30,8 @@ pub fn check(real: &Path, pass_through: &[PathBuf]) -> anyhow::Result<()> {
 
 /// The bytes that [`load`] would copy from the directory `real`, before compression.
 pub fn bytes_to_load(real: &Path, pass_through: &[PathBuf]) -> anyhow::Result<u64> {
-    let (passed, mut bytes) = (passed(real, pass_through)?, 0);
-    walk(&fs::File::open(real)?.into(), |visit, path| {
-        let is_loaded = !passed.contains(Path::new(path));
-        if let (Visit::Entry { node, .. }, true) = (visit, is_loaded) {
-            // A file may have space set aside past its end, and that is not copied.
-            bytes += node.allocated.min(node.size) / node.links.max(1);
-        }
-        Ok(is_loaded)
-    })?;
-    Ok(bytes)
+    let top = fs::File::open(real)?.into();
+    Ok(Survey::of(&top, &passed(real, pass_through)?)?.bytes)
 }
 
 /// The paths in `real` that stay underneath: those that the user asked for, and all mount points.
@@ -101,7 +93,10 @@ pub fn load(
     if let Err(error) = loader.load() {
         let is_full = error.root_cause().downcast_ref().map(io::Error::kind)
             == Some(io::ErrorKind::StorageFull);
-        ensure!(!is_full, loader.too_large_message()?);
+        ensure!(
+            !is_full,
+            Survey::of(&disk.root.0, &loader.passed)?.too_large_message()
+        );
         return Err(error);
     }
     Index::promote(files, true)?;

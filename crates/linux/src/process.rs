@@ -1,6 +1,7 @@
 //! Starts processes and threads, waits for them, and sets their scheduling and OOM treatment.
 
 use std::ffi::{CString, c_char, c_int, c_void};
+use std::fmt::Display;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::OnceLock;
 use std::thread::JoinHandle;
@@ -17,8 +18,9 @@ use super::memory::Buffer;
 /// The size of each thread's stack. It is small because a swap device locks every stack in RAM.
 pub const STACK_BYTES: usize = 96 << 10;
 
-/// A number from `/proc/PID/stat`. The fields are counted from 0, starting after the command's name.
-pub fn stat_field(pid: u32, index: usize) -> Option<u64> {
+/// A number from `/proc/PID/stat`, where `pid` may be "self". The fields are counted from 0, starting after the
+/// command's name.
+pub fn stat_field(pid: impl Display, index: usize) -> Option<u64> {
     let status = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
     let status = String::from_utf8_lossy(&status);
     status

@@ -5,8 +5,10 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use crate::process::stat_field;
+
 /// The index of `arg_start`, the command line's address, among the fields of `/proc/self/stat` that follow
-/// the process name.
+/// the process name. `arg_end` is the next field.
 const ARG_START: usize = 45;
 
 /// This process's command line, with a NUL after each argument.
@@ -18,14 +20,8 @@ pub fn command_line() -> io::Result<Vec<u8>> {
 /// line. No other thread may be reading the process's arguments.
 pub fn set(name: &CStr, command_line: &[u8]) -> io::Result<()> {
     rustix::thread::set_name(name)?;
-    let stat = fs::read_to_string("/proc/self/stat")?;
-    let fields = stat.rsplit(')').next().unwrap_or_default();
-    let mut addresses = fields.split_whitespace().skip(ARG_START);
-    let mut next = || {
-        let address = addresses.next().and_then(|field| field.parse::<u64>().ok());
-        address.ok_or(io::ErrorKind::InvalidData)
-    };
-    let (start, end) = (next()?, next()?);
+    let address = |index| stat_field("self", index).ok_or(io::ErrorKind::InvalidData);
+    let (start, end) = (address(ARG_START)?, address(ARG_START + 1)?);
     let mut bytes = command_line.to_vec();
     bytes.resize(end.saturating_sub(start + 1) as usize, 0);
     let memory = File::options().write(true).open("/proc/self/mem")?;

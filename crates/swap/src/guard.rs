@@ -1,8 +1,8 @@
 //! Puts together what protects a swap device's worker while it serves.
 
 use std::io;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -37,6 +37,9 @@ pub struct Guard {
     /// The start of the kill policy's clock.
     began: Instant,
     kills: Mutex<KillPolicy>,
+    /// When the last program that was killed should have exited, in milliseconds on that clock. Maintenance
+    /// reads this without the lock, because a kill must not wait for a thread that may be starved.
+    victim_exits_by: AtomicU64,
     /// Present only for swap on an NBD device, on a machine with CMA.
     reply_pages: Option<ReplyPages>,
     maintenance_thread: OnceLock<Pid>,
@@ -50,6 +53,7 @@ impl Guard {
         Ok(Arc::new(Self {
             began: Instant::now(),
             kills: KillPolicy::new(parts.store.has_flash()).into(),
+            victim_exits_by: 0.into(),
             reply_pages: holds_reply_pages.then(ReplyPages::new).transpose()?,
             maintenance_thread: OnceLock::new(),
             killed_in_machine: false.into(),
@@ -85,7 +89,7 @@ impl Guard {
         let GuardParts {
             store, scheduler, ..
         } = &self.parts;
-        let thread = *self.maintenance_thread.get_or_init(rustix::thread::gettid);
+        self.maintenance_thread.get_or_init(rustix::thread::gettid);
         // A killed program needs the CPU in order to exit, which frees far more than recompression would.
         let (spills, recompresses) = (
             self.must_spill(),
@@ -96,9 +100,7 @@ impl Guard {
         } else {
             0
         };
-        if scheduler.priority_of(thread) != priority {
-            scheduler.set_priority(priority);
-        }
+        scheduler.change_priority(priority);
         recompresses && !spills
     }
 
@@ -109,17 +111,12 @@ impl Guard {
             .maintenance_thread
             .get()
             .map_or(0, |&thread| scheduler.priority_of(thread));
-        if scheduler.priority_of(rustix::thread::gettid()) != priority {
-            scheduler.set_priority(priority);
-        }
+        scheduler.change_priority(priority);
     }
 
     /// True if a program was killed so recently that it may not have exited.
     pub fn victim_is_dying(&self) -> bool {
-        self.kills
-            .lock()
-            .unpoisoned()
-            .has_killed_within(self.began.elapsed(), VICTIM_EXITS_WITHIN)
+        (self.began.elapsed().as_millis() as u64) < self.victim_exits_by.load(SeqCst)
     }
 
     fn must_spill(&self) -> bool {
@@ -183,7 +180,12 @@ impl Guard {
             memory,
         );
         let follow_up = match scope {
-            Some(KillScope::Machine) if oom::start_killer(&**device) => &self.killed_in_machine,
+            Some(KillScope::Machine) if oom::start_killer(&**device) => {
+                let exits_by = self.began.elapsed() + VICTIM_EXITS_WITHIN;
+                self.victim_exits_by
+                    .store(exits_by.as_millis() as u64, SeqCst);
+                &self.killed_in_machine
+            }
             Some(KillScope::Cgroup) if device.may_kill() => &self.cgroup_is_stuck,
             _ => return,
         };

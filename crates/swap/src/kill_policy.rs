@@ -69,7 +69,10 @@ impl KillPolicy {
                     || (is_exhausted && now - unbroken_since >= KILL_AFTER_WHEN_FULL)
             }
         };
-        let is_due = has_lasted && !self.has_killed_within(now, BETWEEN_KILLS);
+        let is_due = has_lasted
+            && self
+                .killed_at
+                .is_none_or(|then| now - then >= BETWEEN_KILLS);
         self.stuck = Some(StuckPeriod {
             since: if is_due { now } else { since },
             latest: now,
@@ -83,11 +86,6 @@ impl KillPolicy {
         }
         self.killed_at = Some(now);
         Some(KillScope::Machine)
-    }
-
-    /// True if a program was killed less than `period` ago.
-    pub fn has_killed_within(&self, now: Duration, period: Duration) -> bool {
-        self.killed_at.is_some_and(|then| now - then < period)
     }
 
     /// Records that an NBD reply has `waited` for the kernel to allocate its buffer. No swap-out can complete

@@ -69,11 +69,12 @@ fn files_that_do_not_fit_or_are_open_are_refused_and_stay_as_they_are_as_root() 
     fs::create_dir(sandbox.path("logs")).unwrap();
     fs::write(&file, &random).unwrap();
     let create = ["create", "unfit", "--mount=logs", "--persist"];
+    let too_large = r#"1 file of 20 MiB, do not fit; the largest: "file" (20 MiB)"#;
     for flags in [
         ["--size=16M", "--limit=none"],
         ["--size=64M", "--limit=16M"],
     ] {
-        sandbox.refuse(&[&create[..], &flags].concat(), 1, "do not fit");
+        sandbox.refuse(&[&create[..], &flags].concat(), 1, too_large);
     }
     let open = File::open(&file).unwrap();
     sandbox.refuse(

@@ -30,6 +30,15 @@ fn disk_machine_room(memory: MachineMemory) -> MachineRoom {
     }
 }
 
+/// What only a swap device's monitor follows.
+#[derive(Default)]
+struct SwapFigures {
+    /// The largest ballast for which the keeper has been signalled, not counting the worker's own memory.
+    ballast: AtomicU64,
+    /// True while a program that we had killed may not have exited.
+    victim_is_dying: AtomicBool,
+}
+
 pub struct Monitor {
     state: SharedState,
     store: Store,
@@ -39,20 +48,15 @@ pub struct Monitor {
     process: ProcFile,
     /// The kernel memory that the probe's bitmaps take.
     probe_bytes: u64,
-    machine_room: fn(MachineMemory) -> MachineRoom,
     /// Present once a file system on the device must be held to a quota.
     quota: Mutex<Option<Quota>>,
-    /// Swap only: the largest ballast for which the keeper has been signalled, not counting the worker's own
-    /// memory.
-    ballast: Option<AtomicU64>,
+    swap: Option<SwapFigures>,
     /// Bytes of RAM outside the device's processes that count against the limit for a while, as during
     /// training.
     set_aside: AtomicU64,
     /// True if this worker has started a new keeper. That keeper holds a second scratch segment, beside the
     /// one that this worker uses.
     pub outlived_keeper: AtomicBool,
-    /// Swap only: true while a program that we had killed may not have exited.
-    victim_is_dying: AtomicBool,
 }
 
 impl Monitor {
@@ -73,20 +77,17 @@ impl Monitor {
                 .fds
                 .probe
                 .map_or(0, |_| sizing::probe_bytes(store.size())),
-            machine_room: disk_machine_room,
             quota: Mutex::default(),
-            ballast: None,
+            swap: None,
             set_aside: 0.into(),
             outlived_keeper: false.into(),
-            victim_is_dying: false.into(),
         })
     }
 
     /// Makes the store leave programs what swap must, and makes the ballast grow with the store.
     pub fn for_swap(self) -> Self {
         Self {
-            machine_room: sizing::machine_room,
-            ballast: Some(0.into()),
+            swap: Some(SwapFigures::default()),
             ..self
         }
     }
@@ -112,7 +113,9 @@ impl Monitor {
     }
 
     pub fn set_victim_is_dying(&self, is_dying: bool) {
-        if self.victim_is_dying.swap(is_dying, Relaxed) != is_dying {
+        if let Some(swap) = &self.swap
+            && swap.victim_is_dying.swap(is_dying, Relaxed) != is_dying
+        {
             self.update();
         }
     }
@@ -135,9 +138,12 @@ impl Monitor {
         let memory = Some(self.gauge.read()).filter(|memory| memory.total > 0);
         let mut environment = Environment {
             overhead: processes.max(planned) + self.set_aside.load(Relaxed),
-            machine: memory.map(match self.victim_is_dying.load(Relaxed) {
-                true => sizing::machine_room_after_a_kill,
-                false => self.machine_room,
+            machine: memory.map(match &self.swap {
+                None => disk_machine_room,
+                Some(swap) if swap.victim_is_dying.load(Relaxed) => {
+                    sizing::machine_room_after_a_kill
+                }
+                Some(_) => sizing::machine_room,
             }),
             ..Environment::default()
         };
@@ -174,7 +180,7 @@ impl Monitor {
 
     /// Asks for more ballast if the store has grown. Returns the bytes by which the ballast exceeds the plan.
     fn follow_growth(&self) -> u64 {
-        let Some(ballast) = &self.ballast else {
+        let Some(SwapFigures { ballast, .. }) = &self.swap else {
             return 0;
         };
         let wanted = sizing::ballast_for(0, self.state.0.mapped_bytes());
