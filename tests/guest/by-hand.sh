@@ -15,13 +15,19 @@ mkswap "$device" >/dev/null
 boost "$usual_boost" || fail "a setting was changed"
 
 echo "swap that is turned on is protected at once"
-swapon "$device"
+swapon -p 7 "$device"
+if lacks btf; then
+    eventually sh -c "dmesg | grep -q 'turned on again with discard'"
+    grep -q "^$device .*[[:space:]]7$" /proc/swaps || fail "the priority was lost"
+fi
 heap text 260 fill verify >/dev/null
 no_kills b
 boost 0 && [ -e $BAN ] || fail "the machine is not prepared"
 lacks btf || [ "$(figure b free_slots)" = probe ] || fail "there is no probe"
 dmesg -n 1
 killed heap random 2000 fill
+is_freed() { [ "$(figure b memory_bytes)" -lt $((64 << 20)) ]; }
+eventually is_freed
 checked b
 
 echo "and is a plain disk again once the header is gone"

@@ -15,6 +15,7 @@
  *   doom:N      have the kernel send SIGKILL in N seconds
  *   lock        lock the program in RAM
  *   stop:PID    send SIGSTOP to a process; "resume:PID" sends SIGCONT, and "kill:PID" SIGKILL
+ *   alert:PID   send SIGURG, which tells a keeper that its device has changed
  *   freeze:TID  stop one thread of another process, until this program ends
  *   cut:PID:FD  shut down a socket of another process
  *   outlive:PID wait until a process has been killed, even if a request keeps it from ending
@@ -157,6 +158,8 @@ static void run(const char *step, const char *argument) {
         if (mlockall(MCL_CURRENT)) die("mlockall");
     } else if (!strcmp(step, "stop") || !strcmp(step, "resume") || !strcmp(step, "kill")) {
         if (kill(atoi(argument), *step == 's' ? SIGSTOP : *step == 'r' ? SIGCONT : SIGKILL)) die(step);
+    } else if (!strcmp(step, "alert")) {
+        if (kill(atoi(argument), SIGURG)) die(step);
     } else if (!strcmp(step, "freeze")) {
         if (ptrace(PTRACE_SEIZE, atoi(argument), 0, 0) || ptrace(PTRACE_INTERRUPT, atoi(argument), 0, 0)) die(step);
     } else if (!strcmp(step, "min-free")) {

@@ -7,7 +7,10 @@ modprobe virtio_blk
 
 # WITHOUT lists kernel features to hide, because many boards lack them: any of ublk, btf and addresses.
 lacks() { case ${WITHOUT:-} in *"$1"*) ;; *) false ;; esac; }
-if lacks ublk; then find /lib/modules -name 'ublk_drv.ko' -exec rm {} +; fi
+if lacks ublk; then
+    find /lib/modules -name 'ublk_drv.ko' -exec rm {} +
+    sed -i /ublk_drv/d /lib/modules/*/modules.dep
+fi
 if lacks btf; then mount -t tmpfs none /sys/kernel/btf; fi
 if lacks addresses; then sysctl -qw kernel.kptr_restrict=2; fi
 

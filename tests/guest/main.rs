@@ -209,6 +209,12 @@ fn neighbours_on_the_newest_kernel() {
     );
 }
 
+#[test]
+#[ignore = "slow, and fetches another kernel"]
+fn no_probe_on_the_newest_kernel() {
+    run("no-probe", "1", &["--kernel", "newest"]);
+}
+
 /// Debian's older kernels for x86-64 have no CMA.
 #[test]
 #[ignore = "slow, and fetches another kernel"]

@@ -9,8 +9,17 @@ heap text 20 fill say:/tmp/small await:/tmp/go verify >/dev/null &
 small=$!
 eventually test -e /tmp/small
 
+if [ "$(nproc)" -gt 1 ]; then
+    echo "nobody is killed for a restart that is stuck while memory is free"
+    worker=$(figure s worker_pid)
+    heap text 1 "freeze:$(named dense-supplier)" "kill:$worker" pause:12000 >/dev/null
+    eventually replaced s worker_pid "$worker"
+    no_kills s
+fi
+
 # A process that is stopped here stands for one that is stuck in a system call which gets no page.
-# - "stuck" kills the worker while the keeper and the supplier's main thread are both stuck.
+# - "stuck" kills the worker while the keeper and the supplier's main thread are both stuck, and the supplier has
+#   not yet seen the keeper's latest order.
 # - "late" takes the last free pages after the keeper has found enough memory, while the keeper waits for the
 #   NBD driver. The keeper is then stuck.
 [ "$ROUTE" = ublk ] && faults='kill stuck' || faults='kill stuck cut late'
@@ -22,7 +31,7 @@ for fault in $faults; do
     large=$!
     case $fault in
         kill) steps="$starve kill:$worker" ;;
-        stuck) steps="stop:$keeper freeze:$supplier $starve kill:$worker outlive:$large resume:$keeper" ;;
+        stuck) steps="freeze:$supplier alert:$keeper pause:300 stop:$keeper $starve kill:$worker outlive:$large resume:$keeper" ;;
         cut) steps="$starve cut:$worker:$socket" ;;
         late) steps="cut:$worker:$socket pause:900 stop:$keeper $starve outlive:$large resume:$keeper" ;;
     esac

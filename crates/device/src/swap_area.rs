@@ -82,11 +82,10 @@ pub fn turn_on_area(
     priority: i16,
     has_probe: bool,
 ) -> anyhow::Result<()> {
-    // Without a probe, discard is off from Linux 6.18. The kernel then reuses a freed swap cluster at once,
-    // which overwrites the dead pages that we still hold for it.
-    let discards = has_probe || machine::kernel_version() < (6, 18);
+    // Without a probe, only discard returns the RAM of a program that has ended. If that program had filled the
+    // store, every other program would be killed in turn.
     let arming_thread = has_probe.then_some(&*record.swap.arming_thread);
-    activate(record, bytes, priority, discards, arming_thread)
+    activate(record, bytes, priority, true, arming_thread)
 }
 
 /// Turns the device's swap `area` off. Fails if its pages would not fit in RAM and other swap. `held_bytes`
@@ -109,6 +108,14 @@ pub fn turn_off(record: &Record, area: &Area, held_bytes: u64) -> anyhow::Result
         size::format(room)
     );
     swap::turn_off(record.device.as_ref()).context("cannot turn swap off")
+}
+
+/// Turns off a swap `area` that someone else has turned on, and turns it on again with discard. The kernel does
+/// not show whether the area had discard already.
+pub fn turn_on_again_with_discard(record: &Record, area: &Area) -> anyhow::Result<()> {
+    turn_off(record, area, 0)?;
+    swap::turn_on(record.device.as_ref(), area.priority as i16, true)
+        .context("cannot turn swap on again")
 }
 
 /// The bytes of pages that fit in this much free RAM, swap on disks, and compressed swap such as zram. Compressed

@@ -18,6 +18,7 @@ use denseram_swap::probe::{Kernel, self_test};
 use super::sysctls::LockedSysctls;
 use super::{
     Attach, Force, Spec, Usage, backing, client, create, dead_route, launch, remove, revive, route,
+    swap_area,
 };
 use crate::daemon::record::{Record, STATE_CHANGED_SIGNAL};
 use crate::daemon::shared_state::{SharedState, StateField};
@@ -160,5 +161,26 @@ fn follow_use(record: &Record, state: &SharedState, is_on: bool) -> anyhow::Resu
     if let Err(why) = sysctls.prepare_with_margin(margin) {
         launch::log(record, route::unprepared(&why));
     }
+    if !was_on && record.fds.probe.is_none() {
+        ensure_discard(record);
+    }
     ban::forbid(&record.name)
+}
+
+/// Swap that has neither the probe nor discard never returns RAM, so its dead pages would in time fill the machine.
+fn ensure_discard(record: &Record) {
+    let repeat = || match swap::area_of(&fs::metadata(&record.device)?)? {
+        Some(area) => swap_area::turn_on_again_with_discard(record, &area),
+        None => Ok(()),
+    };
+    match repeat() {
+        Ok(()) => launch::log(
+            record,
+            "swap was turned on again with discard, because it has no probe",
+        ),
+        Err(why) => launch::log(
+            record,
+            format_args!("swap may never return RAM; use `swapon --discard=pages`: {why:#}"),
+        ),
+    }
 }

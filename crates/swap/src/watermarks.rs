@@ -80,7 +80,7 @@ pub fn free_ram() -> u64 {
 }
 
 /// `vm.min_free_kbytes`, in bytes. Once [`free_ram`] is below this, only real-time threads and the kernel
-/// can allocate. Only the first call allocates.
+/// can allocate. The kernel takes a small buffer for each reading, which on rare occasions needs a new page.
 pub fn min_free_bytes() -> u64 {
     static KBYTES: LazyLock<io::Result<Sysctl>> = LazyLock::new(|| Sysctl::open(MIN_FREE_KBYTES));
     let kbytes = KBYTES.as_ref().ok().and_then(|kbytes| kbytes.get().ok());
@@ -196,6 +196,13 @@ impl MinWatermark {
             .iter()
             .map(move |zone| ZoneMargin::of(zone, divisor))
     }
+}
+
+/// True if [`free_ram`] is over twice what the `zones` keep from programs, so that no thread can be waiting for
+/// a page. This does not allocate.
+pub(crate) fn is_far_above_min(zones: &[Zone]) -> bool {
+    let kept = |zone: &Zone| zone.min + zone.protection.min(zone.managed);
+    !zones.is_empty() && free_ram() > 2 * zones.iter().map(kept).sum::<u64>()
 }
 
 /// The part of [`free_ram`] that low zones reserve for devices, and never give to programs.

@@ -113,7 +113,13 @@ impl Ballast {
     }
 
     pub fn drop_as_needed(&mut self) {
+        // Reading the watermark can need a page, so first free what the last reading calls for.
+        self.drop_to_low_mark();
         self.min.refresh();
+        self.drop_to_low_mark();
+    }
+
+    fn drop_to_low_mark(&mut self) {
         while !self.is_empty() && watermarks::free_ram() < low_bytes(&self.min) {
             self.drop_chunk();
         }

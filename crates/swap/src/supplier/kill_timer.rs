@@ -1,8 +1,8 @@
 //! The supplier's second thread, which starts the OOM killer when a worker cannot be restarted.
 //!
 //! While no worker serves, a system call that finds no free page never returns, and almost any call may need
-//! one. So the kill must not depend on the keeper or on the supplier's main thread. This thread only sleeps,
-//! polls and writes to descriptors that are already open, and it kills *unless* the main thread keeps
+//! one. So the keeper and the supplier's main thread may both be stuck. This thread uses only descriptors that
+//! are already open. It notices the worker's end by itself, and then kills *unless* the main thread keeps
 //! reporting that there is memory.
 
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,21 +14,22 @@ use std::time::Duration;
 
 use denseram_linux::Unpoisoned;
 use denseram_linux::process::{self, has_ended};
+use denseram_linux::zones::Zones;
 use rustix::event::PollFlags;
 
-use super::orders::{NumberedOrder, Orders, SupplierOrder, WhenExhausted};
+use super::orders::{Orders, SupplierOrder, WhenExhausted};
 use super::{SUPPLYING_PRIORITY, SupplierHost};
 use crate::oom::{self, SwapDevice};
 use crate::tuning::{BETWEEN_KILLS, KILL_AFTER_WITHOUT_WORKER};
+use crate::watermarks;
 
 /// The timer counts these ticks and not clock time, so that a suspend does not count as waiting.
 const TICK: Duration = Duration::from_millis(100);
 
-/// The worker that served when the keeper ordered the ballast to be held.
 struct WatchedWorker {
-    process: OwnedFd,
-    keeper_pid: u64,
-    order: NumberedOrder,
+    pid: u64,
+    /// A pidfd, or `None` once the worker has ended.
+    process: Option<OwnedFd>,
 }
 
 pub(super) struct KillTimer {
@@ -67,47 +68,58 @@ impl KillTimer {
         self.has_killed.swap(false, SeqCst)
     }
 
-    /// Has the timer watch the worker that serves under `order`. This call allocates.
-    pub fn watch_worker(&self, order: NumberedOrder) {
-        let keeper_pid = self.host.keeper_pid();
-        let worker = process::watch(self.host.worker_pid()).map(|process| WatchedWorker {
-            process,
-            keeper_pid,
-            order,
-        });
-        *self.next_worker.lock().unpoisoned() = worker;
+    /// Has the timer watch the current worker. This call allocates.
+    pub fn watch_worker(&self) {
+        let pid = self.host.worker_pid();
+        let process = process::watch(pid);
+        *self.next_worker.lock().unpoisoned() = Some(WatchedWorker { pid, process });
         self.orders.wakes_timer.wake();
     }
 
-    /// The thread's main function.
-    pub fn run(&self) {
+    /// Opens what the timer's thread needs, and returns that thread's main function.
+    pub fn thread(self: &Arc<Self>) -> impl FnOnce() + Send + use<> {
+        watermarks::free_ram();
+        let (timer, zones) = (self.clone(), Zones::open());
+        move || timer.run(zones)
+    }
+
+    fn run(&self, mut zones: Zones) {
         process::set_real_time(SUPPLYING_PRIORITY);
-        let mut worker = None;
+        let mut worker: Option<WatchedWorker> = None;
         loop {
-            self.count_down();
+            self.count_down(&mut zones);
             worker = self.next_worker.lock().unpoisoned().take().or(worker);
-            let exit = (worker.as_ref()).map(|it| (it.process.as_fd(), PollFlags::IN));
-            self.orders.wakes_timer.wait(exit, None);
-            if let Some(ended) = worker.take_if(|it| has_ended(&it.process)) {
-                self.order_in_keepers_place(&ended);
+            if let Some(WatchedWorker { pid, process }) = &mut worker {
+                process.take_if(|process| has_ended(process));
+                if process.is_none() {
+                    self.order_room_to_replace(*pid);
+                }
             }
+            let process = worker.as_ref().and_then(|it| it.process.as_ref());
+            let end = process.map(|process| (process.as_fd(), PollFlags::IN));
+            self.orders.wakes_timer.wait(end, None);
         }
     }
 
-    /// Gives the order that the keeper gives when its worker ends, because the keeper may be stuck in an
-    /// allocation. A new keeper's process id means an upgrade, in which the worker ends on purpose.
-    fn order_in_keepers_place(&self, ended: &WatchedWorker) {
-        if self.host.keeper_pid() == ended.keeper_pid {
+    /// Overrules any order to hold the ballast while the latest worker is one that has ended. The keeper may
+    /// get stuck before it sees that end, or may be waiting for an upgrade that is stuck.
+    fn order_room_to_replace(&self, ended_pid: u64) {
+        // Read the order first. A keeper publishes a new worker before it orders a hold for that worker.
+        let latest = self.orders.latest();
+        if !latest.supplies() && self.host.worker_pid() == ended_pid {
             let order = SupplierOrder::MakeRoom(WhenExhausted::Kill);
-            self.orders.replace(ended.order, order);
+            self.orders.replace(latest, order);
         }
     }
 
     /// Returns once the latest order allows no kill.
-    fn count_down(&self) {
+    fn count_down(&self, zones: &mut Zones) {
         let mut until_kill = KILL_AFTER_WITHOUT_WORKER;
         while self.orders.latest().kills() {
-            if self.has_memory.swap(false, SeqCst) {
+            // The main thread may be silent for another reason than memory, and a kill would then not help.
+            if self.has_memory.swap(false, SeqCst)
+                || until_kill.is_zero() && watermarks::is_far_above_min(zones.read())
+            {
                 until_kill = KILL_AFTER_WITHOUT_WORKER;
             } else if until_kill.is_zero() {
                 self.has_killed

@@ -43,7 +43,7 @@ impl MainThread<'_> {
     }
 
     fn hold(&self, order: NumberedOrder, ballast: &mut Ballast) {
-        self.timer.watch_worker(order);
+        self.timer.watch_worker();
         // Log a kill only now that a worker serves, because logging allocates.
         if self.timer.take_kill() {
             let why = "there was no memory to restart the worker in";

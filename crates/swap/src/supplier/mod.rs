@@ -87,8 +87,7 @@ impl SupplierLink {
         drop(keepers_end);
         let orders = Arc::new(self.orders);
         let timer = Arc::new(KillTimer::new(device.clone(), host.clone(), orders.clone()));
-        let running = timer.clone();
-        process::start_thread("kill-timer", move || running.run())?;
+        process::start_thread("kill-timer", timer.thread())?;
         MainThread {
             device: &*device,
             host: &*host,
@@ -109,8 +108,7 @@ pub trait SupplierHost: Send + Sync {
     /// Publishes how much RAM the supplier holds, after the ballast has changed.
     fn report_memory(&self);
 
-    fn keeper_pid(&self) -> u64;
-
+    /// The process id of the latest worker, which may have ended.
     fn worker_pid(&self) -> u64;
 }
 

@@ -28,12 +28,12 @@ pub enum SupplierOrder {
     Feed(WhenExhausted),
 }
 
-/// What the supplier does if the ballast is gone, and real-time threads still get no memory.
+/// What the supplier does if real-time threads get no memory, and it cannot free any ballast.
 #[derive(Clone, Copy)]
 pub enum WhenExhausted {
     /// Start the OOM killer, because the device holds pages that only this worker can serve.
     Kill = KILLS as isize,
-    /// Let the start fail, because the device holds no data yet, or an older release can resume.
+    /// Start no kill, because the device holds no data yet, or the older release's supplier decides.
     GiveUp = 0,
 }
 

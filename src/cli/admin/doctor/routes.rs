@@ -50,7 +50,7 @@ impl KernelSupport {
             (true, ..) => swap(Grade::Good, "ublk"),
             (_, true, true) => swap(
                 Grade::Good,
-                "nbd-device: one thread compresses, not one for each processor",
+                "nbd-device: slower than ublk, since each page passes through a socket",
             ),
             (_, true, false) => swap(
                 none(wants_swap),
@@ -64,7 +64,7 @@ impl KernelSupport {
         let disk = |grade, text| Finding::new("disk route", grade, text);
         let disk = match (ublk, nbd_device, self.fuse.is_ok()) {
             (true, ..) => disk(Grade::Good, "ublk"),
-            (_, true, _) => disk(Grade::Good, "nbd-device: one thread compresses"),
+            (_, true, _) => disk(Grade::Good, "nbd-device: slower than ublk"),
             (.., true) => disk(
                 Grade::Good,
                 "fuse: the slowest, since each request goes through loop and FUSE",

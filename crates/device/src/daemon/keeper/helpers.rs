@@ -68,12 +68,15 @@ impl Keeper {
             process::exit_after(|| {
                 apart::rename(c"dense-supplier", &self.record.name);
                 apart::leave_own_cgroup();
-                if self.lock_in_ram().is_ok() {
+                let outcome = self.lock_in_ram().and_then(|()| {
                     let figures = SupplierFigures {
                         state: self.state.clone(),
                         own_memory: OwnMemory::open(),
                     };
-                    let _ = link.run(device, Arc::new(figures));
+                    Ok(link.run(device, Arc::new(figures))?)
+                });
+                if let Err(error) = outcome {
+                    self.log_failed_fork("supplier", &error);
                 }
             })
         };
@@ -105,10 +108,6 @@ impl SupplierHost for SupplierFigures {
     fn report_memory(&self) {
         self.state
             .set(StateField::SupplierBytes, self.own_memory.bytes());
-    }
-
-    fn keeper_pid(&self) -> u64 {
-        self.state.get(StateField::KeeperPid)
     }
 
     fn worker_pid(&self) -> u64 {
