@@ -139,6 +139,8 @@ in_the_guest! {
     starved_restarts: "starved-restarts" ["--flash", "fast"], #[ignore = "slow"] 1, 2;
     suspend: "suspend" [], #[ignore = "slow"] 1, 2;
     swap: "swap" [], 1, #[ignore = "slow"] 2;
+    swapoff: "swapoff" [], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
+    swapoff_without_ublk: "swapoff" ["--set", "WITHOUT=ublk"], 1, #[ignore = "slow"] 2;
 }
 
 #[test]

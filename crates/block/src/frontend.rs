@@ -141,7 +141,7 @@ pub struct Startup<'a> {
     /// Whether the previous server may have died while it was starting.
     pub interrupted: bool,
     /// True if the kernel may have no free page for a reply. That happens with swap on a route whose replies
-    /// allocate, on a machine with CMA (memory set aside for contiguous allocations).
+    /// allocate.
     pub lacks_reply_pages: bool,
     /// A route that can carry swap calls this once every thread has allocated its memory, just before it
     /// takes the first request.

@@ -40,7 +40,7 @@ pub struct Guard {
     /// When the last program that was killed should have exited, in milliseconds on that clock. Maintenance
     /// reads this without the lock, because a kill must not wait for a thread that may be starved.
     victim_exits_by: AtomicU64,
-    /// Present only for swap on an NBD device, on a machine with CMA.
+    /// Present only for swap on an NBD device.
     reply_pages: Option<ReplyPages>,
     maintenance_thread: OnceLock<Pid>,
     killed_in_machine: AtomicBool,
@@ -48,7 +48,7 @@ pub struct Guard {
 }
 
 impl Guard {
-    /// `holds_reply_pages` is for a route whose replies need kernel memory, on a machine with CMA.
+    /// `holds_reply_pages` is for a route whose replies need kernel memory.
     pub fn new(parts: GuardParts, holds_reply_pages: bool) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             began: Instant::now(),

@@ -1,13 +1,11 @@
-//! Holds back pages for the replies of an NBD device, on a machine with CMA (memory set aside for contiguous
-//! allocations).
+//! Holds back pages for the replies of an NBD device.
 //!
-//! A reply needs a socket buffer, which cannot come from CMA. Free CMA counts towards programs' watermarks,
-//! so programs can use up the other memory until even a real-time thread gets none. Replies are therefore
-//! sent in small pieces that come from slab caches, but a slab cache still has to grow now and then.
+//! A reply needs a socket buffer, and there are times when even a real-time thread gets no page. Replies are
+//! therefore sent in small pieces that come from slab caches, but a slab cache still has to grow now and then.
 //!
-//! So we keep a quarter of `vm.min_free_kbytes` in a pipe, whose pages never come from CMA. We empty the pipe
-//! when a reply has waited for 0.1 s. Like the socket's buffers, these pages are not counted in
-//! `memory_bytes`.
+//! So we keep a quarter of `vm.min_free_kbytes` in a pipe, and empty the pipe when a reply has waited for 0.1 s. A
+//! pipe's pages never come from CMA, which a socket could not use. Like the socket's buffers, these pages are not
+//! counted in `memory_bytes`.
 
 use std::io;
 use std::os::fd::OwnedFd;

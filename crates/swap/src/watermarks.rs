@@ -26,10 +26,6 @@ static MEMINFO_IF_CMA: LazyLock<Option<ProcFile>> = LazyLock::new(|| {
     meminfo.filter(|meminfo| meminfo.read(["CmaTotal"]) != [0])
 });
 
-pub fn has_cma() -> bool {
-    MEMINFO_IF_CMA.is_some()
-}
-
 /// The most bytes that any of our threads allocates between two checks of free memory.
 pub const LARGEST_STEP: u64 = 256 << 10;
 

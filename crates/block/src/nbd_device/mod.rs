@@ -12,8 +12,8 @@
 //! - The serving threads must run in real time, since only such a thread gets pages below the min watermark.
 //! - `vm.min_free_kbytes` is raised until those pages suffice (see [`MARGIN`]), and swap-outs in the socket
 //!   may take only a small share of them.
-//! - With CMA, replies are sent in small pieces ([`keep_replies_in_slabs`]), and the worker holds spare pages
-//!   that it frees for a stuck reply.
+//! - Replies are sent in small pieces ([`keep_replies_in_slabs`]), and the worker holds spare pages that it frees
+//!   for a stuck reply.
 //! - If a reply still gets no memory, the worker has a program killed. Otherwise nothing could ever be freed.
 
 mod compressors;
@@ -60,8 +60,7 @@ const MARGIN_PER_PROCESSOR: u64 = 512 * KIB;
 /// How often, in milliseconds, the driver checks a request in flight. It resends a request that went to an
 /// earlier socket. Any other late request is only logged.
 const TIMEOUT_MS: u32 = 5000;
-/// With CMA, the most pieces of replies in the socket at once. One kernel slab holds this many page-sized
-/// objects.
+/// On swap, the most pieces of replies in the socket at once. One kernel slab holds this many page-sized objects.
 const PIECES_IN_FLIGHT: usize = 8;
 
 /// Checks that the NBD driver is loaded. An error names the cause and the fix.
@@ -73,11 +72,14 @@ pub fn check() -> anyhow::Result<()> {
 
 /// Limits the replies that can wait in `socket`, and returns the most bytes of a reply to send at once.
 ///
-/// This is for swap on a machine with CMA (memory set aside for contiguous allocations). The kernel cannot
-/// use CMA for socket buffers, but counts free CMA when programs allocate. So programs can use up the other
-/// memory, until even a real-time thread gets no page. A message of a page or more needs a new page each
-/// time, so every reply to a read would block. A shorter message comes from a slab cache, which keeps some
-/// freed objects, so a few short messages at a time need no new page.
+/// A message of a page or more needs a new page each time. A shorter message comes from a slab cache, which keeps
+/// some freed objects, so a few short messages at a time need no new page. Swap needs that in two cases, in which
+/// even a real-time thread gets no page:
+///
+/// - The kernel cannot use CMA (memory set aside for contiguous allocations) for socket buffers, but counts free
+///   CMA when programs allocate. So programs can use up the other memory.
+/// - A `swapoff` that runs out of memory takes the kernel's last pages, and then waits for its next read. The OOM
+///   killer chooses no other victim until that `swapoff` has ended.
 fn keep_replies_in_slabs(socket: BorrowedFd) -> io::Result<usize> {
     // The kernel doubles the size that we set.
     set_socket_send_buffer_size(socket, PIECES_IN_FLIGHT * page_size() / 2)?;

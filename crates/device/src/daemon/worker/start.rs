@@ -12,7 +12,7 @@ use denseram_linux::waker::Waker;
 use denseram_store::{Marks, OpenOptions, Store};
 use denseram_swap::probe::ProbeBitmap;
 use denseram_swap::scheduling::{SUPPORT_PRIORITY, Scheduler};
-use denseram_swap::{GuardParts, watermarks};
+use denseram_swap::GuardParts;
 
 use super::backlog::Backlog;
 use super::control::{ControlServer, Worker};
@@ -61,8 +61,7 @@ pub fn start(inputs: WorkerInputs) -> anyhow::Result<Worker> {
                 .chain([state.0.segment()]),
         )?;
     }
-    let lacks_reply_pages =
-        is_swap && record.route.frontend().replies_allocate() && watermarks::has_cma();
+    let lacks_reply_pages = is_swap && record.route.frontend().replies_allocate();
     let (flash_io, activity) = (FlashIo::new(), Arc::new(Activity::new()?));
     let device = Arc::new(assemble(inputs, &flash_io, &activity, lacks_reply_pages)?);
     // Set the quota before the first request, which may be a write that the file system has already
