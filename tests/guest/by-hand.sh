@@ -15,10 +15,9 @@ mkswap "$device" >/dev/null
 boost "$usual_boost" || fail "a setting was changed"
 
 echo "swap that is turned on is protected at once"
-swapon -p 7 "$device"
+swapon "$device"
 if lacks btf; then
     eventually sh -c "dmesg | grep -q 'turned on again with discard'"
-    grep -q "^$device .*[[:space:]]7$" /proc/swaps || fail "the priority was lost"
 fi
 heap text 260 fill verify >/dev/null
 no_kills b

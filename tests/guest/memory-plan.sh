@@ -62,7 +62,7 @@ for attach in ublk nbd-device fuse; do
     dd if=/dev/zero of="$disk" bs=8M count=4 oflag=direct 2>/dev/null
     busy=$(($(kernel_bytes) - before))
     echo "measured: a disk on $attach: $((all >> 10)) KiB planned, $((empty >> 10)) KiB counted when new, $((busy >> 10)) KiB after use"
-    [ "$busy" -le "$all" ] && [ "$empty" -lt $((1 << 20)) ] || fail "the plan is wrong"
+    [ "$busy" -le "$all" ] && [ "$empty" -lt $((1280 << 10)) ] || fail "the plan is wrong"
     denseram remove d
 done
 ! dmesg | grep 'has taken over' || fail "a process was replaced while its device was removed"

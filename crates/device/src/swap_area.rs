@@ -110,14 +110,6 @@ pub fn turn_off(record: &Record, area: &Area, held_bytes: u64) -> anyhow::Result
     swap::turn_off(record.device.as_ref()).context("cannot turn swap off")
 }
 
-/// Turns off a swap `area` that someone else has turned on, and turns it on again with discard. The kernel does
-/// not show whether the area had discard already.
-pub fn turn_on_again_with_discard(record: &Record, area: &Area) -> anyhow::Result<()> {
-    turn_off(record, area, 0)?;
-    swap::turn_on(record.device.as_ref(), area.priority as i16, true)
-        .context("cannot turn swap on again")
-}
-
 /// The bytes of pages that fit in this much free RAM, swap on disks, and compressed swap such as zram. Compressed
 /// swap takes RAM itself, so count on no better than 2:1.
 fn room_for_pages(ram: u64, on_disks: u64, compressed: u64) -> u64 {

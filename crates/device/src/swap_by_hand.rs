@@ -17,8 +17,8 @@ use denseram_swap::probe::{Kernel, self_test};
 
 use super::sysctls::LockedSysctls;
 use super::{
-    Attach, Force, Spec, Usage, backing, client, create, dead_route, launch, remove, revive, route,
-    swap_area,
+    Attach, Force, Spec, Usage, backing, client, create, dead_route, late_discard, launch, remove,
+    revive, route,
 };
 use crate::daemon::record::{Record, STATE_CHANGED_SIGNAL};
 use crate::daemon::shared_state::{SharedState, StateField};
@@ -32,6 +32,7 @@ pub fn follow(record: &Record) -> anyhow::Result<()> {
     let node = fs::metadata(&record.device)?;
     let mut record = record.clone();
     let mut obstacle = "only a bare device on ublk or the NBD driver can be swap".to_string();
+    let mut discard = Ok(());
     if record.may_become_swap() {
         let state = SharedState(SharedRegion::attach(record.region)?);
         if let Err(error) = follow_header(&mut record, &state, swap::area_of(&node)?.is_some()) {
@@ -39,7 +40,13 @@ pub fn follow(record: &Record) -> anyhow::Result<()> {
             launch::log(&record, format_args!("it cannot be swap: {obstacle}"));
         }
         let is_on = record.swap.is_expected && swap::area_of(&node)?.is_some();
+        if is_on && !state.is_set(StateField::IsSwappedOn) && record.fds.probe.is_none() {
+            late_discard::request(&state, &node)?;
+        }
         follow_use(&record, &state, is_on)?;
+        if record.swap.is_expected {
+            discard = late_discard::turn_on(&record, &state, &node);
+        }
     }
     for area in swap::areas()? {
         let Ok(facts) = fs::metadata(&area.path) else {
@@ -66,7 +73,7 @@ pub fn follow(record: &Record) -> anyhow::Result<()> {
             );
         }
     }
-    Ok(())
+    discard
 }
 
 /// Restarts the device's processes in swap mode if it has gained a swap header, or in normal mode if it has
@@ -161,26 +168,5 @@ fn follow_use(record: &Record, state: &SharedState, is_on: bool) -> anyhow::Resu
     if let Err(why) = sysctls.prepare_with_margin(margin) {
         launch::log(record, route::unprepared(&why));
     }
-    if !was_on && record.fds.probe.is_none() {
-        ensure_discard(record);
-    }
     ban::forbid(&record.name)
-}
-
-/// Swap that has neither the probe nor discard never returns RAM, so its dead pages would in time fill the machine.
-fn ensure_discard(record: &Record) {
-    let repeat = || match swap::area_of(&fs::metadata(&record.device)?)? {
-        Some(area) => swap_area::turn_on_again_with_discard(record, &area),
-        None => Ok(()),
-    };
-    match repeat() {
-        Ok(()) => launch::log(
-            record,
-            "swap was turned on again with discard, because it has no probe",
-        ),
-        Err(why) => launch::log(
-            record,
-            format_args!("swap may never return RAM; use `swapon --discard=pages`: {why:#}"),
-        ),
-    }
 }

@@ -49,7 +49,9 @@ impl Refill {
             }
             frames.note_refilled();
             if let Some(pages) = reply_pages {
-                pages.take(|| self.is_above_floor(watermarks::free_ram()));
+                pages.take(self.min.setting(), || {
+                    self.is_above_floor(watermarks::free_ram())
+                });
             }
             if !frames.release_surplus() {
                 store.signals().refill.wait(None);

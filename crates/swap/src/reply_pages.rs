@@ -13,8 +13,6 @@ use std::sync::Mutex;
 
 use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
 
-use crate::watermarks;
-
 /// The pipe holds 1/N of the min watermark. That is twice what refills of the reserve can take below the
 /// level at which programs stop.
 const MIN_FREE_DIVISOR: u64 = 4;
@@ -24,38 +22,47 @@ const STEPS_AT_ONCE: usize = 16;
 pub struct ReplyPages {
     reader: OwnedFd,
     writer: OwnedFd,
-    wanted_bytes: usize,
     /// Only `try_lock` is used on this lock, because its holder may be waiting for memory.
-    held_bytes: Mutex<usize>,
+    bytes: Mutex<PipeBytes>,
+}
+
+#[derive(Default)]
+struct PipeBytes {
+    held: usize,
+    /// The largest size that was requested for the pipe.
+    requested: usize,
 }
 
 impl ReplyPages {
     /// Creates the pipe, which starts empty.
     pub fn new() -> io::Result<Self> {
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        let wanted_bytes = (watermarks::min_free_bytes() / MIN_FREE_DIVISOR) as usize;
-        // This can fail if memory is short. A pipe of the default size then has to do.
-        let _ = fcntl_setpipe_size(&writer, wanted_bytes);
         Ok(Self {
             reader,
             writer,
-            wanted_bytes,
-            held_bytes: Mutex::new(0),
+            bytes: Mutex::default(),
         })
     }
 
-    /// Fills the pipe, for as long as `may` returns true.
-    pub fn take(&self, mut may: impl FnMut() -> bool) {
+    /// Fills the pipe, for as long as `may` returns true. `min_free` is `vm.min_free_kbytes` in bytes, which
+    /// may have been raised since the last call.
+    pub fn take(&self, min_free: u64, mut may: impl FnMut() -> bool) {
+        let wanted = (min_free / MIN_FREE_DIVISOR) as usize;
         loop {
-            let Ok(mut held) = self.held_bytes.try_lock() else {
+            let Ok(mut bytes) = self.bytes.try_lock() else {
                 return;
             };
-            if *held >= self.wanted_bytes || !may() {
+            if bytes.held >= wanted || !may() {
                 return;
+            }
+            if bytes.requested < wanted {
+                // This can fail if memory is short. A pipe of the old size then has to do.
+                let _ = fcntl_setpipe_size(&self.writer, wanted);
+                bytes.requested = wanted;
             }
             for _ in 0..STEPS_AT_ONCE {
                 match rustix::io::write(&self.writer, &[0; STEP_BYTES]) {
-                    Ok(bytes) => *held += bytes,
+                    Ok(written) => bytes.held += written,
                     Err(_) => return,
                 }
             }
@@ -64,9 +71,9 @@ impl ReplyPages {
 
     /// Empties the pipe, which returns its pages to the kernel.
     pub fn release(&self) {
-        if let Ok(mut held) = self.held_bytes.try_lock() {
+        if let Ok(mut bytes) = self.bytes.try_lock() {
             while rustix::io::read(&self.reader, &mut [0; STEP_BYTES]).is_ok() {}
-            *held = 0;
+            bytes.held = 0;
         }
     }
 }
@@ -77,17 +84,14 @@ mod tests {
 
     #[test]
     fn pages_are_taken_only_while_allowed_and_released_at_once() {
-        let pages = ReplyPages {
-            wanted_bytes: 64 << 10,
-            ..ReplyPages::new().unwrap()
-        };
+        let pages = ReplyPages::new().unwrap();
         let piped = || rustix::io::ioctl_fionread(&pages.reader).unwrap();
-        for _ in 0..2 {
-            pages.take(|| false);
+        for min_free in [256 << 10, 1 << 20] {
+            pages.take(min_free, || false);
             assert_eq!(piped(), 0);
-            pages.take(|| true);
-            pages.take(|| true);
-            assert_eq!(piped(), 64 << 10);
+            pages.take(min_free, || true);
+            pages.take(min_free, || true);
+            assert_eq!(piped(), min_free / 4);
             pages.release();
         }
     }

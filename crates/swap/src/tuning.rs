@@ -35,6 +35,11 @@ pub const KILL_AFTER_WITH_FLASH: Duration = ms(3000);
 /// How long there must be no memory to start a worker in before a kill. On a machine with CMA, even a
 /// restart that will succeed can lack memory for several seconds.
 pub const KILL_AFTER_WITHOUT_WORKER: Duration = ms(10_000);
+/// No program is killed for a worker's start while over 1/N of RAM is free, which is far above any watermark.
+pub const PLENTY_ABOVE: u64 = 4;
+/// How long after its worker's end the supplier waits for an order or a new worker. An upgrade forks its worker
+/// sooner, and so leaves the old ballast whole for the old release to resume with.
+pub const OVERRULE_KEEPER_AFTER: Duration = ms(3000);
 /// Swap counts as stuck once an NBD reply has waited this long for the kernel to allocate memory. It is
 /// longer than the 1 s for which the kernel's reclaim puts a thread to sleep.
 pub const REPLY_STUCK_AFTER: Duration = ms(2000);

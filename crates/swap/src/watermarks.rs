@@ -174,6 +174,11 @@ impl MinWatermark {
         self.protected + self.min_free
     }
 
+    /// `vm.min_free_kbytes` as last read, in bytes.
+    pub fn setting(&self) -> u64 {
+        self.min_free
+    }
+
     pub fn real_time_margin(&self) -> u64 {
         self.min_free / self.real_time_divisor
     }
@@ -192,13 +197,6 @@ impl MinWatermark {
             .iter()
             .map(move |zone| ZoneMargin::of(zone, divisor))
     }
-}
-
-/// True if [`free_ram`] is over twice what the `zones` keep from programs, so that no thread can be waiting for
-/// a page. This does not allocate.
-pub(crate) fn is_far_above_min(zones: &[Zone]) -> bool {
-    let kept = |zone: &Zone| zone.min + zone.protection.min(zone.managed);
-    !zones.is_empty() && free_ram() > 2 * zones.iter().map(kept).sum::<u64>()
 }
 
 /// The part of [`free_ram`] that low zones reserve for devices, and never give to programs.

@@ -52,7 +52,7 @@ pub enum StateField {
     /// `recover` began.
     RecoveriesAsked = 21,
     RecoveriesDone = 22,
-    /// 1 while we have turned swap off and must turn it on again: to shrink the swap area, or for a pause.
+    /// 1 while we have turned swap off and must turn it on again: to shrink the swap area, for discard, or for a pause.
     IsOffForNow = 23,
     /// One more than the seconds between a kept directory's syncs. 0 if the record's interval still
     /// applies.
@@ -61,6 +61,8 @@ pub enum StateField {
     FileSystemBytes = 25,
     /// 1 while swap is off and must stay off, so that the machine may hibernate.
     IsPaused = 26,
+    /// For swap by hand that must be turned on again with discard: its priority plus 2. Otherwise 0.
+    PriorityForDiscard = 27,
 }
 
 /// The indices of the words that hold the text of the limit's formula, padded with zeros.

@@ -14,13 +14,14 @@ use std::time::Duration;
 
 use denseram_linux::Unpoisoned;
 use denseram_linux::process::{self, has_ended};
-use denseram_linux::zones::Zones;
 use rustix::event::PollFlags;
 
 use super::orders::{Orders, SupplierOrder, WhenExhausted};
 use super::{SUPPLYING_PRIORITY, SupplierHost};
 use crate::oom::{self, SwapDevice};
-use crate::tuning::{BETWEEN_KILLS, KILL_AFTER_WITHOUT_WORKER};
+use crate::tuning::{
+    BETWEEN_KILLS, KILL_AFTER_WITHOUT_WORKER, OVERRULE_KEEPER_AFTER, PLENTY_ABOVE,
+};
 use crate::watermarks;
 
 /// The timer counts these ticks and not clock time, so that a suspend does not count as waiting.
@@ -38,6 +39,8 @@ pub(super) struct KillTimer {
     orders: Arc<Orders>,
     /// A worker on its way from the main thread to the timer's thread.
     next_worker: Mutex<Option<WatchedWorker>>,
+    /// With this much free RAM, no thread can be waiting for a page.
+    plenty_bytes: u64,
     has_memory: AtomicBool,
     has_killed: AtomicBool,
 }
@@ -48,11 +51,14 @@ impl KillTimer {
         host: Arc<dyn SupplierHost>,
         orders: Arc<Orders>,
     ) -> Self {
+        // The first call opens a file, which the timer's thread must not have to do.
+        watermarks::free_ram();
         Self {
             device,
             host,
             orders,
             next_worker: Mutex::default(),
+            plenty_bytes: denseram_size::total_ram() / PLENTY_ABOVE,
             has_memory: false.into(),
             has_killed: false.into(),
         }
@@ -76,18 +82,12 @@ impl KillTimer {
         self.orders.wakes_timer.wake();
     }
 
-    /// Opens what the timer's thread needs, and returns that thread's main function.
-    pub fn thread(self: &Arc<Self>) -> impl FnOnce() + Send + use<> {
-        watermarks::free_ram();
-        let (timer, zones) = (self.clone(), Zones::open());
-        move || timer.run(zones)
-    }
-
-    fn run(&self, mut zones: Zones) {
+    /// The thread's main function.
+    pub fn run(&self) {
         process::set_real_time(SUPPLYING_PRIORITY);
         let mut worker: Option<WatchedWorker> = None;
         loop {
-            self.count_down(&mut zones);
+            self.count_down();
             worker = self.next_worker.lock().unpoisoned().take().or(worker);
             if let Some(WatchedWorker { pid, process }) = &mut worker {
                 process.take_if(|process| has_ended(process));
@@ -101,24 +101,33 @@ impl KillTimer {
         }
     }
 
-    /// Overrules any order to hold the ballast while the latest worker is one that has ended. The keeper may
-    /// get stuck before it sees that end, or may be waiting for an upgrade that is stuck.
+    /// Overrules an order to hold the ballast, if it lasts while the latest worker is one that has ended. The
+    /// keeper may be stuck, or may be waiting for an upgrade's new keeper that is stuck.
     fn order_room_to_replace(&self, ended_pid: u64) {
-        // Read the order first. A keeper publishes a new worker before it orders a hold for that worker.
-        let latest = self.orders.latest();
-        if !latest.supplies() && self.host.worker_pid() == ended_pid {
-            let order = SupplierOrder::MakeRoom(WhenExhausted::Kill);
-            self.orders.replace(latest, order);
+        let mut waited = Duration::ZERO;
+        loop {
+            // Read the order first. A keeper publishes a new worker before it orders a hold for that worker.
+            let latest = self.orders.latest();
+            if latest.supplies() || self.host.worker_pid() != ended_pid {
+                return;
+            }
+            if waited >= OVERRULE_KEEPER_AFTER {
+                let order = SupplierOrder::MakeRoom(WhenExhausted::Kill);
+                self.orders.replace(latest, order);
+            } else {
+                sleep(TICK);
+                waited += TICK;
+            }
         }
     }
 
     /// Returns once the latest order allows no kill.
-    fn count_down(&self, zones: &mut Zones) {
+    fn count_down(&self) {
         let mut until_kill = KILL_AFTER_WITHOUT_WORKER;
         while self.orders.latest().kills() {
             // The main thread may be silent for another reason than memory, and a kill would then not help.
             if self.has_memory.swap(false, SeqCst)
-                || until_kill.is_zero() && watermarks::is_far_above_min(zones.read())
+                || until_kill.is_zero() && watermarks::free_ram() > self.plenty_bytes
             {
                 until_kill = KILL_AFTER_WITHOUT_WORKER;
             } else if until_kill.is_zero() {

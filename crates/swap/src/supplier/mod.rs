@@ -87,7 +87,8 @@ impl SupplierLink {
         drop(keepers_end);
         let orders = Arc::new(self.orders);
         let timer = Arc::new(KillTimer::new(device.clone(), host.clone(), orders.clone()));
-        process::start_thread("kill-timer", timer.thread())?;
+        let running = timer.clone();
+        process::start_thread("kill-timer", move || running.run())?;
         MainThread {
             device: &*device,
             host: &*host,

@@ -58,7 +58,7 @@ impl Keeper {
     /// byte, which is sent after its process id is published. Any keeper can then wait for the child to
     /// exit.
     pub(super) fn fork_worker(&mut self, timeout: Option<Duration>) -> anyhow::Result<OwnedFd> {
-        // An upgrade can fall back to the old release, and before the first worker the device holds no data.
+        // In an upgrade the old release's supplier decides on a kill, and before the first worker the device holds no data.
         let last_resort = match timeout.is_none() && self.state.is_set(StateField::WorkersServed) {
             true => WhenExhausted::Kill,
             false => WhenExhausted::GiveUp,

@@ -10,9 +10,9 @@ use denseram_linux::memory::SharedMemory;
 use denseram_linux::process;
 use denseram_linux::waker::Waker;
 use denseram_store::{Marks, OpenOptions, Store};
+use denseram_swap::GuardParts;
 use denseram_swap::probe::ProbeBitmap;
 use denseram_swap::scheduling::{SUPPORT_PRIORITY, Scheduler};
-use denseram_swap::GuardParts;
 
 use super::backlog::Backlog;
 use super::control::{ControlServer, Worker};
