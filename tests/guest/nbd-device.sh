@@ -59,7 +59,10 @@ echo 0 >/proc/sys/kernel/hung_task_timeout_secs
 heap text 230 fill say:/tmp/full until:/tmp/stop verify &
 heap=$!
 # This `heap` sends the signals. It is locked in RAM, because no other program can run meanwhile.
-heap text 1 await:/tmp/full lock pause:1000 "stop:$worker" "pause:${STOP}000" "resume:$worker" say:/tmp/stop
+stop_worker() { heap text 1 await:/tmp/full lock pause:1000 "stop:$worker" "pause:${STOP}000" "resume:$worker"; }
+# The driver's timeout passes over a request whose reply has begun, and that may be the only request.
+for _ in 1 2 3 4 5; do dmesg | grep -q 'Possible stuck request' || stop_worker; done
+touch /tmp/stop
 wait $heap
 dmesg | grep -q 'Possible stuck request' || fail "no request waited for as long as the driver's timeout"
 [ "$(figure s worker_pid)" = "$worker" ] || fail "the worker did not survive"
