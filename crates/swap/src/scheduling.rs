@@ -9,11 +9,13 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicUsize};
 use denseram_linux::process;
 use rustix::process::Pid;
 
-/// The real-time priority of threads that serve requests. It is the higher one, because everything else
+/// The real-time priority of threads that serve requests. It is the worker's highest, because everything else
 /// waits for requests.
 pub const SERVING_PRIORITY: u8 = 2;
 /// The real-time priority of the threads that support them, such as the refill thread.
 pub const SUPPORT_PRIORITY: u8 = 1;
+/// A worker that is short of memory spins. The supplier runs above its priority, and so still gets the CPU.
+pub(crate) const SUPPLYING_PRIORITY: u8 = SERVING_PRIORITY + 1;
 
 /// True if the kernel allows this process to use real-time scheduling.
 pub fn may_use_real_time() -> bool {

@@ -16,9 +16,10 @@ use denseram_linux::Unpoisoned;
 use denseram_linux::process::{self, has_ended};
 use rustix::event::PollFlags;
 
+use super::host::SupplierHost;
 use super::orders::{Orders, SupplierOrder, WhenExhausted};
-use super::{SUPPLYING_PRIORITY, SupplierHost};
 use crate::oom::{self, SwapDevice};
+use crate::scheduling::SUPPLYING_PRIORITY;
 use crate::tuning::{
     BETWEEN_KILLS, KILL_AFTER_WITHOUT_WORKER, OVERRULE_KEEPER_AFTER, PLENTY_ABOVE,
 };

@@ -9,11 +9,11 @@ use denseram_linux::process::{self, is_hung_up};
 use rustix::event::PollFlags;
 
 use super::ballast::{Ballast, POLL_INTERVAL};
+use super::host::SupplierHost;
 use super::kill_timer::KillTimer;
 use super::orders::{NumberedOrder, Orders};
-use super::{SUPPLYING_PRIORITY, SupplierHost};
 use crate::oom::SwapDevice;
-use crate::scheduling::SUPPORT_PRIORITY;
+use crate::scheduling::{SUPPLYING_PRIORITY, SUPPORT_PRIORITY};
 
 /// The poll interval once the ballast is gone, when all that is left to do is to see whether memory returns.
 const SLOW_POLL_INTERVAL: Duration = Duration::from_millis(100);

@@ -8,6 +8,7 @@
 //! The keeper cannot do either job, because it may be stuck inside `fork`.
 
 mod ballast;
+mod host;
 mod kill_timer;
 mod main_thread;
 mod orders;
@@ -21,15 +22,12 @@ use denseram_linux::process::{self, is_readable};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use self::ballast::{Ballast, POLL_INTERVAL};
+pub use self::host::SupplierHost;
 use self::kill_timer::KillTimer;
 use self::main_thread::MainThread;
 use self::orders::Orders;
 pub use self::orders::{SupplierOrder, WhenExhausted};
 use crate::oom::SwapDevice;
-use crate::scheduling::SERVING_PRIORITY;
-
-/// A worker that is short of memory spins. The supplier runs above its priority, and so still gets the CPU.
-const SUPPLYING_PRIORITY: u8 = SERVING_PRIORITY + 1;
 
 /// The keeper's handle to its supplier.
 pub struct Supplier {
@@ -99,18 +97,6 @@ impl SupplierLink {
         .run();
         Ok(())
     }
-}
-
-/// The figures that the supplier exchanges with the device's other processes. No method may allocate.
-pub trait SupplierHost: Send + Sync {
-    /// The bytes of ballast that the next worker will need.
-    fn ballast_bytes(&self) -> u64;
-
-    /// Publishes how much RAM the supplier holds, after the ballast has changed.
-    fn report_memory(&self);
-
-    /// The process id of the latest worker, which may have ended.
-    fn worker_pid(&self) -> u64;
 }
 
 /// Faults in the pages of `segment` as carefully as the supplier takes ballast, so that the swap-outs which
