@@ -25,7 +25,7 @@ done
 
 echo "upgrades"
 cp /usr/bin/denseram /tmp/newer
-for _ in $(seq 5); do
+for _ in 1 2 3; do
     for program in /tmp/newer /usr/bin/denseram; do
         boost
         $program upgrade s

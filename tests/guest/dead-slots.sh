@@ -50,39 +50,10 @@ else
     swapoff /dev/vdb
 fi
 [ "$(figure s free_slots)" = probe ] || fail "the probe is not in use"
-
-echo "zswap in front"
-echo 1 >"$ZSWAP"
-echo 5 >/sys/module/zswap/parameters/max_pool_percent
-heap text 220 fill churn:4 verify
-grep -q '^zswpwb [1-9]' /proc/vmstat || fail "zswap wrote nothing back"
-echo 0 >"$ZSWAP"
-
-echo "huge pages"
-echo always | tee /sys/kernel/mm/transparent_hugepage/defrag >/sys/kernel/mm/transparent_hugepage/enabled
-heap text 220 huge fill churn:4 verify
-is_empty() { [ "$(figure s data_bytes)" -le $(($(swap_used "$device") + (2 << 20))) ]; }
-eventually is_empty
-grep -q '^thp_fault_alloc [1-9]' /proc/vmstat || fail "no huge page was used"
-grep -qE '^thp_swpout(_fallback)? [1-9]' /proc/vmstat || fail "no huge page was swapped out"
-echo never >/sys/kernel/mm/transparent_hugepage/enabled
 no_kills s
 denseram remove s
 
-echo "a hook that never fires"
-mount -t debugfs none /sys/kernel/debug
-echo 0 >/sys/kernel/debug/kprobes/enabled
-denseram create s --size 1280M --swap --algorithm lz4 2>&1 | grep 'warning.*fails its self-test' || fail "create does not warn"
-[ "$(figure s free_slots)" = discard ] && denseram status s | grep -q 'warning.*probe is off' || fail "status does not tell"
-[ "$(meminfo SwapTotal)" -le $((2 * $(meminfo MemTotal))) ] || fail "the swap area is too large for RAM"
-heap text 250 fill verify
-is_discarded() { [ "$(figure s data_bytes)" -lt $((48 << 20)) ]; }
-eventually is_discarded
-no_kills s
-denseram remove s
-echo 1 >/sys/kernel/debug/kprobes/enabled
-
-# This case is last, because lockdown cannot be undone and blocks access to debugfs.
+# This case is last, because lockdown cannot be undone.
 echo "lockdown in integrity mode"
 mount -t securityfs none /sys/kernel/security
 echo integrity >/sys/kernel/security/lockdown

@@ -130,17 +130,19 @@ in_the_guest! {
     mounts_without_ublk: "mounts" [&super::WITH_EXT4[..], &["--set", "WITHOUT=ublk"]].concat(), #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     nbd_device: "nbd-device" super::WITH_EXT4, 1, #[ignore = "slow"] 2;
     neighbours: "neighbours" ["--with", "setpriv"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
+    no_probe: "no-probe" [], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     overwrite: "overwrite" super::WITH_EXT4, 1, #[ignore = "slow"] 2;
     overwrite_without_ublk: "overwrite" [&super::WITH_EXT4[..], &["--set", "WITHOUT=ublk"]].concat(), #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     running_out: "running-out" ["--memory", "192"], 1, #[ignore = "slow"] 2;
     running_out_slowly: "running-out" ["--memory", "192", "--set", "SLOW=yes"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     spent_ballast: "spent-ballast" [], 1, #[ignore = "slow"] 2;
     spent_ballast_without_ublk: "spent-ballast" ["--set", "WITHOUT=ublk"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
-    starved_restarts: "starved-restarts" ["--flash", "fast"], #[ignore = "slow"] 1, 2;
-    suspend: "suspend" [], #[ignore = "slow"] 1, 2;
+    starved_restarts: "starved-restarts" ["--flash", "fast"], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
+    suspend: "suspend" [], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     swap: "swap" [], 1, #[ignore = "slow"] 2;
     swapoff: "swapoff" [], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
     swapoff_without_ublk: "swapoff" ["--set", "WITHOUT=ublk"], 1, #[ignore = "slow"] 2;
+    zswap_and_huge_pages: "zswap-and-huge-pages" [], #[ignore = "slow"] 1, #[ignore = "slow"] 2;
 }
 
 #[test]

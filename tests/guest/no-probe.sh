@@ -1,19 +1,23 @@
 # shellcheck shell=dash
-# Without the probe, the pages of a killed program must not keep the machine's RAM.
+# The probe's hook never fires. Swap must say so, and must return RAM by discard.
 mount -t debugfs none /sys/kernel/debug
 echo 0 >/sys/kernel/debug/kprobes/enabled
-denseram create s --swap --size 640M >/dev/null 2>&1
-[ "$(figure s free_slots)" = discard ] || fail "there is a probe"
+denseram create s --size 1280M --swap --algorithm lz4 2>&1 | grep 'warning.*fails its self-test' || fail "create does not warn"
+[ "$(figure s free_slots)" = discard ] && denseram status s | grep -q 'warning.*probe is off' || fail "status does not tell"
+[ "$(meminfo SwapTotal)" -le $((2 * $(meminfo MemTotal))) ] || fail "the swap area is too large for RAM"
+# Churn frees scattered slots, which no discard reaches until the program ends.
+heap text 250 fill churn:4 verify
+is_discarded() { [ "$(figure s data_bytes)" -lt $((48 << 20)) ]; }
+eventually is_discarded
+no_kills s
+
+echo "the pages of a killed program do not keep the machine's RAM"
 heap text 20 fill say:/tmp/small await:/tmp/go verify >/dev/null &
 eventually test -e /tmp/small
 dmesg -n 1
 killed heap random 2000 fill
-is_discarded() { [ "$(figure s memory_bytes)" -lt $((64 << 20)) ]; }
 eventually is_discarded
-
-# Churn frees scattered slots, whose dead pages no discard reaches.
-heap text 260 fill churn:10 verify
+heap text 220 fill
 touch /tmp/go
 wait $!
-echo "measured: $(figure s data_bytes) bytes held after $(figure s oom_kills) kills"
 clean_kernel_log
