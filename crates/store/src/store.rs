@@ -302,9 +302,10 @@ impl Store {
         }
     }
 
-    /// True if maintenance must recompress the hot pages now, however busy the CPUs are.
+    /// True if maintenance is in a pass over the hot pages, which must go on however busy the CPUs are.
     pub fn has_hot_backlog(&self) -> bool {
-        dense_writes::has_hot_backlog(&self.0.core)
+        let core = &self.0.core;
+        core.signals.is_recompressing_hot.load(SeqCst) && dense_writes::hot_pages_are_due(core)
     }
 
     pub fn moved_objects(&self) -> u64 {

@@ -37,15 +37,16 @@ impl DenseWrites {
     }
 }
 
-/// True if a store with a reserve must recompress its hot pages now, however busy the CPUs are. Programs are
-/// then running out of RAM, and the pages that were written before the shortage hold much of it. Once reclaim has
-/// begun on those pages, it goes on for as long as the store is filling. Left for later, the work would come on top
-/// of thrashing.
-pub fn has_hot_backlog(core: &Core) -> bool {
+/// True if a store with a reserve must recompress any hot pages now, however busy the CPUs are. Programs are
+/// then running out of RAM, and the pages that were written before the shortage hold much of it.
+///
+/// A store that is filling starts as soon as its writes are dense. It then stays at that watermark until no hot
+/// page is left, so a program that soon stops growing pays little. Left for later, the work would come on top of
+/// thrashing.
+pub fn hot_pages_are_due(core: &Core) -> bool {
     let room = core.frames.room();
     room.has_reserve()
         && (room.is_pressing()
             || (room.wants_dense_writes() && core.signals.is_filling.load(SeqCst)))
-        && core.signals.is_recompressing_hot.load(SeqCst)
         && core.dictionaries.current().id != 0
 }

@@ -4,7 +4,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::context::{Context, Pass};
-use super::dense_writes::has_hot_backlog;
+use super::dense_writes::hot_pages_are_due;
 use super::for_room::RecompressionForRoom;
 use super::goal::Goal;
 use super::next::Next;
@@ -33,7 +33,7 @@ impl Reclaimer {
             changes: context.changes(),
             compressed_pages: context.core.counters.compressed_pages(),
             hot_pages: context.core.counters.get(CounterId::Pages(PageKind::Hot)),
-            has_hot_backlog: has_hot_backlog(&context.core),
+            hot_pages_are_due: hot_pages_are_due(&context.core),
             slab_waste: context.avoidable_waste(),
             is_compacting: context.is_compacting(),
             can_recompress: context.recompresses(),
@@ -61,8 +61,8 @@ impl Reclaimer {
             remedy,
             Remedy::RecompressHot | Remedy::Recompress { youngest: 1.. }
         );
-        let can_wait =
-            may_yield && !room.is_pressing() && room.has_room() && !contents.has_hot_backlog;
+        let is_due = remedy == Remedy::RecompressHot && contents.hot_pages_are_due;
+        let can_wait = may_yield && !is_due && !room.is_pressing() && room.has_room();
         if can_wait && throttled {
             return Some(Next::Soon);
         }

@@ -68,7 +68,7 @@ impl Policy {
     ) -> Option<Remedy> {
         let now = self.clock.advance(now);
         self.urgent = (self.urgent || contents.write_failed) && !room.has_room();
-        if !self.urgent && !room.is_low() && !contents.has_hot_backlog {
+        if !self.urgent && !room.is_low() && !contents.hot_pages_are_due {
             return None;
         }
         let remedy = self.reclaim.choose(now, room, contents, self.urgent);

@@ -280,8 +280,8 @@ pub struct ReclaimInputs {
     pub compressed_pages: u64,
     /// The compressed pages that are in the hot tier.
     pub hot_pages: u64,
-    /// True if a pass over the hot pages should go on, even if it has ended the shortage for now.
-    pub has_hot_backlog: bool,
+    /// True if the hot pages should be recompressed even while the store is below the reclaim watermark.
+    pub hot_pages_are_due: bool,
     /// Bytes that compacting the slabs would free.
     pub slab_waste: u64,
     pub is_compacting: bool,

@@ -133,6 +133,9 @@ impl RemedyChooser {
 
         if contents.is_compacting || contents.slab_waste > tolerated_waste {
             Some(Remedy::CompactSlabs)
+        } else if !urgent && !room.is_low() {
+            // Only the hot pages are due. It is too early to wear flash or to build clusters.
+            (works_in_ram && can_recompress_hot).then_some(Remedy::RecompressHot)
         } else if can_spill && (contents.flash == FlashAvailability::Ready || exceeds_budget) {
             Some(Remedy::Spill {
                 over_budget: exceeds_budget,

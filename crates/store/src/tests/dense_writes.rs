@@ -58,9 +58,8 @@ fn pages_that_only_replace_others_stay_fast_until_memory_is_pressing() {
     fixture.expect(&data);
 }
 
-#[test]
-fn on_an_exhausted_machine_writes_get_what_recompressing_hot_pages_frees() {
-    let data = heap(&mut Rng::with_seed(5), 0, PAGES);
+/// An empty store with a reserve, as swap has, and with a dictionary for `data`.
+fn like_swap(data: &[u8]) -> TestStore {
     let with_reserve = OpenOptions {
         reserve: 32 * MIB as u64,
         ..OpenOptions::default()
@@ -69,6 +68,38 @@ fn on_an_exhausted_machine_writes_get_what_recompressing_hot_pages_frees() {
     let mut fixture = TestStore::hosted(region, None, with_reserve);
     while fixture.store.frames().refill(u64::MAX) {}
     install(&fixture.store, &dictionary(&data[..200 * PAGE]));
+    fixture
+}
+
+#[test]
+fn swap_that_fills_past_the_dense_watermark_recompresses_back_to_it_on_a_busy_cpu() {
+    let data = heap(&mut Rng::with_seed(6), 0, 2 * PAGES);
+    let mut fixture = like_swap(&data);
+    (fixture.maintainer.trainer, fixture.maintainer.throttled) = (None, true);
+    write_with_maintenance(&mut fixture, 0, &data);
+    while fixture.store.frames().refill(u64::MAX) {}
+    let room = |fixture: &TestStore| fixture.store.frames().room();
+    let machine = Some(MachineRoom {
+        left: room(&fixture).used_bytes() * 2 / 5,
+        reclaim_below: 0,
+        stop_below: Some(0),
+    });
+    fixture.store.set_environment(Environment {
+        machine,
+        ..Environment::default()
+    });
+    assert!(room(&fixture).wants_dense_writes() && !room(&fixture).is_low());
+
+    while fixture.maintainer.maintain(fixture.now, 64) == Next::Now {}
+    assert!(!room(&fixture).wants_dense_writes() && !fixture.store.has_hot_backlog());
+    assert!(fixture.pages(PageKind::Hot) > PAGES / 2);
+    fixture.expect(&data);
+}
+
+#[test]
+fn on_an_exhausted_machine_writes_get_what_recompressing_hot_pages_frees() {
+    let data = heap(&mut Rng::with_seed(5), 0, PAGES);
+    let mut fixture = like_swap(&data);
     fixture.write(0, &data).unwrap();
     fixture.set_ram_left(0);
     fixture.maintainer.maintain(fixture.now, 64);

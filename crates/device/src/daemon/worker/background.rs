@@ -22,8 +22,8 @@ const PAUSE_PER_WORK: u32 = 100;
 /// Even an idle machine now and then has a thread waiting for a CPU. So each step that ends beside such a thread
 /// multiplies the pause by this, up to [`PAUSE_PER_WORK`], and each other step divides it.
 const PAUSE_FACTOR: u32 = 4;
-/// Urgent work in real time runs for this many times as long as it pauses. Programs then cannot fill memory
-/// faster than the work frees it, and they still answer their users.
+/// Urgent work in real time runs for this many times as long as it pauses. Programs and their swap-outs share the
+/// pauses. Longer pauses do not shorten a program's worst stall, because the store then fills up and writes wait.
 const REAL_TIME_WORK_PER_PAUSE: u32 = 3;
 /// Dictionary training that is not urgent starts after this many samples in a row have found an idle CPU.
 const IDLE_CPU_SAMPLES: u64 = 3;

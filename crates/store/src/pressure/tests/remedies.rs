@@ -29,7 +29,7 @@ const EVERYTHING: ReclaimInputs = ReclaimInputs {
     changes: 1000,
     compressed_pages: 12_800,
     hot_pages: 0,
-    has_hot_backlog: false,
+    hot_pages_are_due: false,
     slab_waste: 0,
     is_compacting: false,
     can_recompress: true,
@@ -96,20 +96,20 @@ fn hot_pages_are_recompressed_before_any_are_clustered() {
 }
 
 #[test]
-fn a_pass_over_the_hot_pages_can_outlast_the_shortage() {
-    let remedy = |has_hot_backlog| {
+fn below_the_reclaim_watermark_only_hot_pages_that_are_due_are_reclaimed() {
+    let remedy = |hot_pages_are_due, hot_pages| {
         let contents = ReclaimInputs {
-            hot_pages: 5000,
-            has_hot_backlog,
-            flash: FlashAvailability::Unavailable,
+            hot_pages,
+            hot_pages_are_due,
+            slab_waste: 0,
+            flash: FlashAvailability::Ready,
             ..EVERYTHING
         };
         Policy::default().next_remedy(MS, with_used(full(1024), 12_000), contents)
     };
-    assert_eq!(
-        [true, false].map(remedy),
-        [Some(Remedy::RecompressHot), None]
-    );
+    assert_eq!(remedy(true, 5000), Some(Remedy::RecompressHot));
+    assert_eq!(remedy(true, 0), None);
+    assert_eq!(remedy(false, 5000), None);
 }
 
 #[test]
