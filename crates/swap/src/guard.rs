@@ -100,7 +100,7 @@ impl Guard {
         } else {
             0
         };
-        scheduler.change_priority(priority);
+        scheduler.set_priority(priority);
         recompresses && !spills
     }
 
@@ -111,7 +111,7 @@ impl Guard {
             .maintenance_thread
             .get()
             .map_or(0, |&thread| scheduler.priority_of(thread));
-        scheduler.change_priority(priority);
+        scheduler.set_priority(priority);
     }
 
     /// True if a program was killed so recently that it may not have exited.
@@ -131,10 +131,14 @@ impl Guard {
         }
         // Maintenance raises its own priority when it sees that room is low, but programs may keep it from
         // running long enough to see that.
-        if verdict.decision == Decision::Reclaim
-            && let Some(&thread) = self.maintenance_thread.get()
-            && self.must_spill()
-        {
+        if verdict.decision == Decision::Reclaim && self.must_spill() {
+            self.hurry_maintenance();
+        }
+    }
+
+    /// Makes the maintenance thread run in real time until it begins its next step.
+    fn hurry_maintenance(&self) {
+        if let Some(&thread) = self.maintenance_thread.get() {
             self.parts.scheduler.raise(thread, SUPPORT_PRIORITY);
         }
     }
@@ -184,6 +188,9 @@ impl Guard {
                 let exits_by = self.began.elapsed() + VICTIM_EXITS_WITHIN;
                 self.victim_exits_by
                     .store(exits_by.as_millis() as u64, SeqCst);
+                // The victim needs the room that maintenance grants before its next step. Until then the refused
+                // writes leave an ordinary thread almost no CPU time.
+                self.hurry_maintenance();
                 &self.killed_in_machine
             }
             Some(KillScope::Cgroup) if device.may_kill() => &self.cgroup_is_stuck,

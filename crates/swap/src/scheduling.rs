@@ -68,13 +68,6 @@ impl Scheduler {
         }
     }
 
-    /// Like [`set_priority`](Self::set_priority), but does nothing if the thread already has that priority.
-    pub(crate) fn change_priority(&self, priority: u8) {
-        if self.priority_of(rustix::thread::gettid()) != priority {
-            self.set_priority(priority);
-        }
-    }
-
     /// Records the priority that [`apply`](Self::apply) should give the calling thread.
     pub fn register(&self, priority: u8) {
         let id = rustix::thread::gettid();
