@@ -65,7 +65,7 @@ fn like_swap(data: &[u8]) -> TestStore {
         ..OpenOptions::default()
     };
     let region = SharedRegion::create(&Options::new(64 * MIB as u64), None).unwrap();
-    let mut fixture = TestStore::hosted(region, None, with_reserve);
+    let fixture = TestStore::hosted(region, None, with_reserve);
     while fixture.store.frames().refill(u64::MAX) {}
     install(&fixture.store, &dictionary(&data[..200 * PAGE]));
     fixture
