@@ -200,3 +200,57 @@ impl Guard {
         helper.wake();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::os::fd::{AsFd, BorrowedFd};
+
+    use denseram_store::Options;
+
+    use super::*;
+
+    /// A device whose trigger for the OOM killer is an ordinary file.
+    struct HarmlessDevice(File);
+
+    impl SwapDevice for HarmlessDevice {
+        fn name(&self) -> &str {
+            "swap"
+        }
+
+        fn may_kill(&self) -> bool {
+            true
+        }
+
+        fn sysrq_trigger(&self) -> Option<BorrowedFd<'_>> {
+            Some(self.0.as_fd())
+        }
+
+        fn count_kill(&self) {}
+    }
+
+    #[test]
+    fn a_kill_hurries_maintenance_until_its_next_step() {
+        // A demoted scheduler records each priority, but keeps the test's thread ordinary.
+        let scheduler = Arc::new(Scheduler::real_time());
+        scheduler.demoted.store(true, SeqCst);
+        let parts = GuardParts {
+            device: Arc::new(HarmlessDevice(tempfile::tempfile().unwrap())),
+            store: Store::new(Options::new(1 << 20)).unwrap(),
+            scheduler: scheduler.clone(),
+            memory: Arc::new(MemoryGauge::open().unwrap()),
+            helper: Arc::default(),
+        };
+        let guard = Guard::new(parts, false).unwrap();
+        let priority = || scheduler.priority_of(rustix::thread::gettid());
+
+        guard.before_maintenance_step();
+        guard.kill_if(|_, _, _| Some(KillScope::Cgroup));
+        assert_eq!((priority(), guard.victim_is_dying()), (0, false));
+
+        guard.kill_if(|_, _, _| Some(KillScope::Machine));
+        assert_eq!(priority(), SUPPORT_PRIORITY);
+        guard.before_maintenance_step();
+        assert_eq!(priority(), 0);
+    }
+}
