@@ -40,8 +40,8 @@ impl DenseWrites {
 /// True if a store with a reserve must recompress any hot pages now, however busy the CPUs are. Programs are
 /// then running out of RAM, and the pages that were written before the shortage hold much of it.
 ///
-/// A store that is filling starts as soon as its writes are dense. It then stays at that watermark until no hot
-/// page is left, so a program that soon stops growing pays little. Left for later, the work would come on top of
+/// A store that is filling starts as soon as its writes are dense. It recompresses only enough to get back to
+/// that watermark, so a program that soon stops growing pays little. Left for later, the work would come on top of
 /// thrashing.
 pub fn hot_pages_are_due(core: &Core) -> bool {
     let room = core.frames.room();
