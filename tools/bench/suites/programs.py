@@ -92,7 +92,7 @@ def times_of(outputs: dict[str, str]) -> Results:
 
 
 def redis(directory: Path) -> Results:
-    """the keys that Redis holds in 512 MiB before it crawls or is killed"""
+    """the keys that Redis holds before it crawls or is killed"""
     load = f"{REDIS}redis-load /tmp/redis {directory}/titles"
     outputs = beside_a_bystander(directory, load, memory_mib(512), *with_redis(directory))
     if any("REDIS wrong" in output for output in outputs.values()):
@@ -109,18 +109,21 @@ def redis(directory: Path) -> Results:
             f"{sum(steps[name][:both]) / sum(peer[:both]):.2f}",
             worst_stall(output),
         ])
-    chart = Chart("The keys that Redis holds in 512 MiB of RAM, in thousands", {name: count / 1000 for name, count in keys.items()})
+    chart = Chart(
+        f"The keys that Redis holds in {memory_mib(512)} MiB of RAM, in thousands",
+        {name: count / 1000 for name, count in keys.items()},
+    )
     return Results(["", "Keys", "× zram zstd", "Time for the same keys, × zram zstd", "Worst stall, s"], rows, chart)
 
 
 def runaway(directory: Path) -> Results:
-    """the time until a program that leaks real pages, a quarter of them random, is killed in 512 MiB"""
+    """the time until a program that leaks real pages, a quarter of them random, is killed"""
     load = timed("RANDOM_EVERY=4 killed heap /dev/vda 20000 fill")
     return times_of(beside_a_bystander(directory, load, memory_mib(512)))
 
 
 def bgsave(directory: Path) -> Results:
-    """a background save of a Redis that is larger than the 512 MiB of RAM"""
+    """a background save of a Redis that is larger than RAM"""
     memory = memory_mib(512)
     # The save goes to a socket, as for a replica, so that no disk takes part.
     load = f"{REDIS}redis-load /tmp/redis {directory}/titles {memory * 1150} | grep 'REDIS done'\n"
@@ -129,7 +132,7 @@ def bgsave(directory: Path) -> Results:
 
 
 def collection(directory: Path) -> Results:
-    """a full garbage collection in a Node heap that is larger than the 512 MiB of RAM"""
+    """a full garbage collection in a Node heap that is larger than RAM"""
     program, text = directory / "heap.js", real_text(directory)
     program.write_text(NODE)
     load = f"node --expose-gc --max-old-space-size=4000 --single-threaded-gc {program} {text}"
@@ -138,7 +141,7 @@ def collection(directory: Path) -> Results:
 
 
 def make(directory: Path) -> Results:
-    """make -j of C++, with more compilers than fit in 512 MiB"""
+    """make -j of C++, with more compilers than fit in RAM"""
     memory, tree = memory_mib(512), directory / "tree"
     tree.mkdir()
     (tree / "source.cc").write_text(COMPILED)
