@@ -93,8 +93,9 @@ def times_of(outputs: dict[str, str]) -> Results:
 
 def redis(directory: Path) -> Results:
     """the keys that Redis holds before it crawls or is killed"""
+    memory = memory_mib(512)
     load = f"{REDIS}redis-load /tmp/redis {directory}/titles"
-    outputs = beside_a_bystander(directory, load, memory_mib(512), *with_redis(directory))
+    outputs = beside_a_bystander(directory, load, memory, *with_redis(directory))
     if any("REDIS wrong" in output for output in outputs.values()):
         raise SystemExit("benchmark: Redis returned a wrong value")
     keys = {name: number(r"REDIS \w+ (\d+)", output) for name, output in outputs.items()}
@@ -110,7 +111,7 @@ def redis(directory: Path) -> Results:
             worst_stall(output),
         ])
     chart = Chart(
-        f"The keys that Redis holds in {memory_mib(512)} MiB of RAM, in thousands",
+        f"The keys that Redis holds in {memory} MiB of RAM, in thousands",
         {name: count / 1000 for name, count in keys.items()},
     )
     return Results(["", "Keys", "× zram zstd", "Time for the same keys, × zram zstd", "Worst stall, s"], rows, chart)
