@@ -106,16 +106,18 @@ impl SketchIndex {
         hash.reverse_bits() & !self.page_mask
     }
 
+    /// Swap-outs need a low reserve more than the index does. But near the limit no refill will come, and an index
+    /// that waited for one would stay empty.
+    fn awaits_refill(&self) -> bool {
+        let room = self.frames.room();
+        room.needs_refill() && room.can_refill()
+    }
+
     fn bucket(&self, hash: u32, may_borrow: bool) -> Option<&[AtomicU32; BUCKET]> {
         let each = self.region.geometry.frame_bytes as u64 / ENTRY_BYTES / BUCKET as u64;
         let number = (u64::from(hash) * u64::from(self.count.load(Relaxed)) * each) >> 32;
         let part = &self.parts[(number / each) as usize];
-        // Swap-outs need the reserve more than the index does.
-        if part.load(Acquire) == 0
-            && may_borrow
-            && self.bytes() > 0
-            && !self.frames.room().needs_refill()
-        {
+        if part.load(Acquire) == 0 && may_borrow && self.bytes() > 0 && !self.awaits_refill() {
             let frame = self.frames.take_zeroed(Purpose::Write)?;
             if part
                 .compare_exchange(0, frame.into(), AcqRel, Acquire)

@@ -80,6 +80,8 @@ pub struct Context {
     compaction: Option<Compaction>,
     similarity_search: Option<SimilaritySearch>,
     raw_retry: Option<Pass>,
+    /// True if the last search for similar pages could not start, or had to end early.
+    search_was_cut_short: bool,
     /// When pages were last aged, in seconds since 1970.
     aged_at: u64,
     /// The lowest slab waste since the last compaction, in bytes.
@@ -104,6 +106,7 @@ impl Context {
             compaction: None,
             similarity_search: None,
             raw_retry: None,
+            search_was_cut_short: false,
             aged_at: 0,
             waste_floor: 0,
             merged_at: 0,
@@ -278,7 +281,16 @@ impl Context {
         // Drop the old search first, because that empties the index.
         self.similarity_search = None;
         self.similarity_search = SimilaritySearch::new(&self.core, age, effort);
+        self.search_was_cut_short = self.similarity_search.is_none();
         Pass::SimilaritySearch
+    }
+
+    /// True, once, when there is room again for a search that was cut short. No ageing scan may be left to prompt it.
+    pub fn search_may_resume(&mut self) -> bool {
+        self.search_was_cut_short
+            && self.recompresses()
+            && SimilaritySearch::can_start(&self.core)
+            && std::mem::take(&mut self.search_was_cut_short)
     }
 
     /// Advances the search for similar pages. Returns false if none is in progress.
@@ -288,7 +300,8 @@ impl Context {
 
     /// Ends the search for similar pages if writes need its memory, or if the algorithm no longer allows it.
     pub fn check_similarity_search(&mut self) {
-        self.similarity_search.take_if(|search| search.must_end());
+        let ended = self.similarity_search.take_if(|search| search.must_end());
+        self.search_was_cut_short |= ended.is_some();
     }
 
     fn step_similarity_search(&mut self) -> Option<usize> {

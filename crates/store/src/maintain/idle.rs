@@ -99,6 +99,9 @@ impl Idle {
                     return true;
                 }
                 IdleStage::Discard => (IdleStage::Done, None),
+                IdleStage::Done if context.search_may_resume() => {
+                    (IdleStage::MakeDifferences, None)
+                }
                 IdleStage::Done => return false,
             };
         }

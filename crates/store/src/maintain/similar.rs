@@ -43,11 +43,20 @@ impl SimilaritySearch {
             >= (core.counters.compressed_pages() / UNSEARCHED_DIVISOR).max(FEWEST_UNSEARCHED)
     }
 
+    /// True if there is room for the index. An index is whole frames, so one that could not afford a frame would
+    /// end its own search, again and again.
+    pub fn can_start(core: &Core) -> bool {
+        let (wanted, affordable) = Self::index_bytes(core);
+        let room = core.frames.room();
+        affordable > wanted / SMALLEST_INDEX_DIVISOR
+            && room.free_bytes() / FREE_ROOM_DIVISOR >= room.frame_bytes
+    }
+
     /// `None` if there is no room for the index.
     pub fn new(core: &Arc<Core>, age: u8, effort: Effort) -> Option<Self> {
-        let (wanted, bytes) = Self::index_bytes(core);
-        (bytes > wanted / SMALLEST_INDEX_DIVISOR).then(|| {
-            core.sketches.reset(bytes);
+        Self::can_start(core).then(|| {
+            let (_, affordable) = Self::index_bytes(core);
+            core.sketches.reset(affordable);
             Self {
                 core: core.clone(),
                 age,

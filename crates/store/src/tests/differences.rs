@@ -69,8 +69,8 @@ fn a_later_process_finds_the_clusters_and_references_of_earlier_ones() {
     fixture.expect(&model);
 }
 
-#[test]
-fn swap_reaches_its_full_density_within_16_idle_seconds() {
+/// A filled store with a full reserve of 8 MiB.
+fn swap() -> (TestStore, Vec<u8>) {
     let with_reserve = OpenOptions {
         reserve: 8 * MIB as u64,
         ..OpenOptions::default()
@@ -78,8 +78,72 @@ fn swap_reaches_its_full_density_within_16_idle_seconds() {
     let region = SharedRegion::create(&Options::new(16 * MIB as u64), None).unwrap();
     let fixture = TestStore::hosted(region, None, with_reserve);
     while fixture.store.frames().refill(u64::MAX) {}
-    let (mut fixture, model) = filled(fixture);
+    let (fixture, model) = filled(fixture);
     while fixture.store.frames().refill(u64::MAX) {}
+    (fixture, model)
+}
+
+/// Lets writes use only this many more frames.
+fn leave_free(fixture: &TestStore, frames: u32) {
+    let room = fixture.store.frames().room();
+    fixture.store.set_environment(Environment {
+        frame_cap: Some(room.used + room.margin() + frames),
+        ..Environment::default()
+    });
+}
+
+#[test]
+fn swap_whose_limit_keeps_its_reserve_low_still_finds_differences() {
+    let (mut fixture, model) = swap();
+    leave_free(&fixture, 200);
+    while fixture.store.frames().release_surplus() {}
+    assert!(fixture.store.frames().room().needs_refill());
+    fixture.wait(16);
+    expect_nearly_all_differences(&fixture, ALL);
+    fixture.expect(&model);
+}
+
+#[test]
+fn a_search_that_had_no_room_starts_once_there_is_room_although_no_scan_is_due() {
+    let (mut fixture, model) = plain();
+    fixture.wait(4);
+    fixture.set_ram_left(0);
+    fixture.wait(10);
+    leave_free(&fixture, 0);
+    fixture.wait(1_000_000);
+    assert_eq!(fixture.pages(PageKind::Difference), 0);
+    fixture.store.set_environment(Environment::default());
+    fixture.wait(1);
+    expect_nearly_all_differences(&fixture, ALL);
+    assert_eq!(fixture.wait(1_000_000), 0);
+    fixture.expect(&model);
+}
+
+#[test]
+fn maintenance_comes_to_rest_however_little_room_a_search_has() {
+    for frames in 0..24 {
+        let mut fixture = TestStore::new(Options::new(16 * MIB as u64));
+        let model = like_heaps(&mut Rng::with_seed(1), 2, EACH);
+        let (old, new) = model.split_at(EACH * PAGE);
+        fixture.write(0, old).unwrap();
+        fixture.wait(300);
+        fixture.write(old.len(), new).unwrap();
+        fixture.wait(4);
+        fixture.set_ram_left(0);
+        fixture.wait(10);
+        leave_free(&fixture, frames);
+        let rests = (0..2000).any(|_| {
+            fixture.now += Duration::from_secs(1);
+            fixture.maintainer.maintain(fixture.now, 256) == Next::Idle
+        });
+        assert!(rests, "with {frames} free frames");
+        fixture.expect(&model);
+    }
+}
+
+#[test]
+fn swap_reaches_its_full_density_within_16_idle_seconds() {
+    let (mut fixture, model) = swap();
     fixture.wait(16);
     expect_nearly_all_differences(&fixture, ALL);
     fixture.expect(&model);
@@ -264,11 +328,7 @@ fn a_nearly_full_store_of_clusters_makes_its_own_room_for_the_search() {
     assert_eq!(fixture.store.backlog_pages() as usize, PROCESSES * EACH);
 
     // The index should have 94 frames, and gets a quarter of these 40.
-    let room = fixture.store.frames().room();
-    fixture.store.set_environment(Environment {
-        frame_cap: Some(room.used + room.margin() + 40),
-        ..Environment::default()
-    });
+    leave_free(&fixture, 40);
     fixture.wait(300);
     expect_nearly_all_differences(&fixture, PROCESSES * EACH);
     assert_eq!(fixture.store.backlog_pages(), 0);
