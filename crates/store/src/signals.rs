@@ -21,8 +21,8 @@ pub struct StoreSignals {
     pub(crate) is_filling: AtomicBool,
     /// True while reclaim is in a pass over the hot pages.
     pub(crate) is_recompressing_hot: AtomicBool,
-    /// The clustered pages that awaited a search for similar pages at the last scan.
-    pub(crate) unsearched_cold_pages: AtomicU32,
+    /// The clustered pages that awaited a search for similar pages, or a new cluster, at the last scan.
+    pub(crate) cold_backlog_pages: AtomicU32,
     /// Set when a write fails because the store is full.
     pub(super) write_failed: AtomicBool,
 }

@@ -291,12 +291,12 @@ impl Store {
     /// The number of pages that maintenance has yet to make denser, once they are idle.
     pub fn backlog_pages(&self) -> u64 {
         let pages = |kind| self.usage_of(kind).0;
-        let unsearched = self.0.core.signals.unsearched_cold_pages.load(SeqCst);
+        let cold = self.0.core.signals.cold_backlog_pages.load(SeqCst);
         match self.algorithm() {
             Algorithm::Auto => {
                 pages(PageKind::Hot)
                     + pages(PageKind::Warm)
-                    + pages(PageKind::Cold).min(unsearched.into())
+                    + pages(PageKind::Cold).min(cold.into())
             }
             _ => 0,
         }

@@ -8,7 +8,9 @@ use super::searcher::is_due;
 use super::similar::SimilaritySearch;
 use super::spill::spills_differences;
 use crate::algorithm::Algorithm;
+use crate::bit_mask::mask;
 use crate::core::Core;
+use crate::counters::PageKind;
 use crate::references;
 use crate::slot::{Place, Slot, Tier};
 use crate::table::WINDOW;
@@ -57,7 +59,9 @@ pub struct Scan {
     superseded: u8,
     needed: u8,
     counts_differences: bool,
+    /// The clustered pages that await a search, and those whose cluster is due to be rebuilt.
     unsearched_cold: u32,
+    due_cold: u32,
     summary: ScanSummary,
 }
 
@@ -69,6 +73,7 @@ impl Scan {
             superseded: core.dictionaries.superseded(),
             needed: 0,
             unsearched_cold: 0,
+            due_cold: 0,
             counts_differences: spills_differences(core),
             summary: ScanSummary::default(),
         }
@@ -127,12 +132,12 @@ impl Scan {
         drop(leaf);
         if core.algorithm() == Algorithm::Auto {
             let outdated = outdated_dictionaries(core);
-            let has_due = |goal: Goal| {
-                goal.due_among(&slots, outdated, 0) | goal.references_due_among(&slots, outdated)
-                    != 0
-            };
-            summary.has_due_hot = summary.has_due_hot || has_due(Goal::Hot(ages.warm));
-            summary.has_due_idle = summary.has_due_idle || has_due(Goal::Idle(ages));
+            let (hot, idle) = (Goal::Hot(ages.warm), Goal::Idle(ages));
+            summary.has_due_hot = summary.has_due_hot || hot.due_among(&slots, outdated, 0) != 0;
+            let due = idle.due_among(&slots, outdated, 0);
+            summary.has_due_idle |= due | idle.references_due_among(&slots, outdated) != 0;
+            let is_cold = |slot: &Slot| PageKind::of(slot.place()) == Some(PageKind::Cold);
+            self.due_cold += (due & mask(slots.iter().map(is_cold))).count_ones();
         }
         true
     }
@@ -142,9 +147,9 @@ impl Scan {
             core.signals.has_idle_pages.store(true, SeqCst);
         }
         let awaits_search = SimilaritySearch::is_worthwhile(core, self.unsearched_cold);
-        core.signals
-            .unsearched_cold_pages
-            .store(self.unsearched_cold * u32::from(awaits_search), SeqCst);
+        // A page can be in both counts, so their sum could exceed the work.
+        let backlog = (self.unsearched_cold * u32::from(awaits_search)).max(self.due_cold);
+        core.signals.cold_backlog_pages.store(backlog, SeqCst);
         core.dictionaries.retire(self.superseded & !self.needed);
         self.summary
     }

@@ -336,6 +336,40 @@ fn a_nearly_full_store_of_clusters_makes_its_own_room_for_the_search() {
 }
 
 #[test]
+fn the_backlog_counts_the_clusters_that_a_search_has_left_with_dead_pages() {
+    let random = &mut Rng::with_seed(1);
+    let (like, unique) = (
+        like_heaps(random, PROCESSES, EACH),
+        heap(random, 0, 3 * ALL),
+    );
+    // One page of each cluster has its like, so the search leaves no cluster half dead.
+    let groups = like.chunks(PAGE).zip(unique.chunks(3 * PAGE));
+    let model = Vec::from_iter(groups.flat_map(|(one, three)| [one, three].concat()));
+    let mut fixture = TestStore::new(Options::new(64 * MIB as u64));
+    fixture.write(0, &model).unwrap();
+    fixture.wait(4);
+    fixture.set_ram_left(0);
+    fixture.wait(10);
+    assert_eq!(fixture.pages(PageKind::Cold), 4 * ALL);
+
+    fixture.store.set_environment(Environment::default());
+    for steps in 0.. {
+        if fixture.store.backlog_pages() == 0 {
+            break;
+        }
+        assert!(steps < 100_000, "the backlog does not end");
+        if let Next::After(pause) = fixture.maintainer.maintain(fixture.now, 64) {
+            fixture.now += pause;
+        }
+    }
+    let settled = fixture.store.stats().compressed_bytes;
+    fixture.wait(1_000_000);
+    assert!(fixture.pages(PageKind::Difference) > ALL / 2);
+    assert_eq!(fixture.store.stats().compressed_bytes, settled);
+    fixture.expect(&model);
+}
+
+#[test]
 fn assistants_search_beside_requests() {
     let (mut fixture, mut model) = plain();
     for _ in 0..3 {
