@@ -66,10 +66,12 @@ pub enum CounterId {
     Compressed,
     /// The total compressed bytes of the pages in `Compressed`.
     CompressedTo,
+    /// The bytes that requests have read since the store was opened.
+    BytesRead,
 }
 
 impl CounterId {
-    const END: usize = 2 * PageKind::ALL.len() + 4;
+    const END: usize = 2 * PageKind::ALL.len() + 5;
 
     fn index(self) -> usize {
         match self {
@@ -77,8 +79,9 @@ impl CounterId {
             Self::Changes => 1,
             Self::Compressed => 2,
             Self::CompressedTo => 3,
-            Self::Pages(kind) => 4 + 2 * kind as usize,
-            Self::Bytes(kind) => 5 + 2 * kind as usize,
+            Self::BytesRead => 4,
+            Self::Pages(kind) => 5 + 2 * kind as usize,
+            Self::Bytes(kind) => 6 + 2 * kind as usize,
         }
     }
 }

@@ -19,6 +19,9 @@ pub struct StoreSignals {
     pub(super) has_idle_pages: AtomicBool,
     /// True if most of the recent writes added a page to the store, instead of replacing one.
     pub(crate) is_filling: AtomicBool,
+    /// True if the store is filling, and recent writes outnumber reads two to one. The kernel keeps the swap slot of
+    /// a page that it reads back, so a program that only scans its heap also fills the store.
+    pub(crate) programs_are_growing: AtomicBool,
     /// True while reclaim is in a pass over the hot pages.
     pub(crate) is_recompressing_hot: AtomicBool,
     /// The clustered pages that awaited a search for similar pages, or a new cluster, at the last scan.

@@ -71,16 +71,12 @@ fn like_swap(data: &[u8]) -> TestStore {
     fixture
 }
 
-#[test]
-fn swap_that_fills_past_the_dense_watermark_recompresses_back_to_it_on_a_busy_cpu() {
-    let data = heap(&mut Rng::with_seed(6), 0, 2 * PAGES);
-    let mut fixture = like_swap(&data);
-    (fixture.maintainer.trainer, fixture.maintainer.throttled) = (None, true);
-    write_with_maintenance(&mut fixture, 0, &data);
+/// Takes RAM from the machine, so that the store is past the dense watermark but below the reclaim watermark.
+fn pass_the_dense_watermark(fixture: &TestStore) {
     while fixture.store.frames().refill(u64::MAX) {}
-    let room = |fixture: &TestStore| fixture.store.frames().room();
+    let room = || fixture.store.frames().room();
     let machine = Some(MachineRoom {
-        left: room(&fixture).used_bytes() * 2 / 5,
+        left: room().used_bytes() * 2 / 5,
         reclaim_below: 0,
         stop_below: Some(0),
     });
@@ -88,11 +84,58 @@ fn swap_that_fills_past_the_dense_watermark_recompresses_back_to_it_on_a_busy_cp
         machine,
         ..Environment::default()
     });
-    assert!(room(&fixture).wants_dense_writes() && !room(&fixture).is_low());
+    assert!(room().wants_dense_writes() && !room().is_low());
+}
+
+#[test]
+fn swap_that_fills_past_the_dense_watermark_recompresses_back_to_it_on_a_busy_cpu() {
+    let data = heap(&mut Rng::with_seed(6), 0, 2 * PAGES);
+    let mut fixture = like_swap(&data);
+    (fixture.maintainer.trainer, fixture.maintainer.throttled) = (None, true);
+    write_with_maintenance(&mut fixture, 0, &data);
+    pass_the_dense_watermark(&fixture);
 
     while fixture.maintainer.maintain(fixture.now, 64) == Next::Now {}
-    assert!(!room(&fixture).wants_dense_writes() && !fixture.store.has_hot_backlog());
+    assert!(!fixture.store.frames().room().wants_dense_writes());
+    assert!(!fixture.store.has_hot_backlog());
     assert!(fixture.pages(PageKind::Hot) > PAGES / 2);
+    fixture.expect(&data);
+}
+
+#[test]
+fn a_growing_program_that_also_changes_old_pages_gets_the_same_early_recompression() {
+    let data = heap(&mut Rng::with_seed(6), 0, 2 * PAGES);
+    let mut fixture = like_swap(&data);
+    (fixture.maintainer.trainer, fixture.maintainer.throttled) = (None, true);
+    for (number, piece) in data.chunks(256 * PAGE).enumerate() {
+        write_with_maintenance(&mut fixture, 256 * number, piece);
+        // Two writes in five replace a page that the program has read back.
+        let changed = fixture.read(0, 170 * PAGE);
+        fixture.write(0, &changed).unwrap();
+    }
+    pass_the_dense_watermark(&fixture);
+
+    while fixture.maintainer.maintain(fixture.now, 64) == Next::Now {}
+    assert!(!fixture.store.frames().room().wants_dense_writes());
+    fixture.expect(&data);
+}
+
+#[test]
+fn swap_that_fills_only_because_a_program_scans_its_heap_leaves_a_busy_cpu_to_that_program() {
+    let data = heap(&mut Rng::with_seed(6), 0, 2 * PAGES);
+    let mut fixture = like_swap(&data);
+    (fixture.maintainer.trainer, fixture.maintainer.throttled) = (None, true);
+    let (swapped, resident) = data.split_at(PAGES * PAGE);
+    write_with_maintenance(&mut fixture, 0, swapped);
+    // Each page that the program reads back keeps its slot, and pushes another page out.
+    for (number, piece) in resident.chunks(256 * PAGE).enumerate() {
+        fixture.read(number * piece.len(), piece.len());
+        write_with_maintenance(&mut fixture, PAGES + 256 * number, piece);
+    }
+    pass_the_dense_watermark(&fixture);
+
+    while fixture.maintainer.maintain(fixture.now, 64) == Next::Now {}
+    assert_eq!(fixture.pages(PageKind::Hot), 2 * PAGES);
     fixture.expect(&data);
 }
 
