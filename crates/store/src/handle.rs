@@ -88,9 +88,6 @@ impl Handle {
     /// Reads from `offset` until `buffer` is full. Bytes that were never written read as zeros.
     pub fn read(&mut self, offset: u64, buffer: &mut [u8]) -> Result<(), Error> {
         self.admit(offset, buffer.len() as u64)?;
-        self.core
-            .counters
-            .add(CounterId::BytesRead, buffer.len() as i64);
         let access = if buffer.len() >= CLUSTER * PAGE {
             Access::Sequential
         } else {
@@ -111,6 +108,9 @@ impl Handle {
                 out.copy_from_slice(&whole[within]);
             }
         }
+        self.core
+            .counters
+            .add(CounterId::BytesRead, buffer.len() as i64);
         Ok(())
     }
 

@@ -92,13 +92,15 @@ impl SketchIndex {
         (entry & self.page_mask).checked_sub(1)
     }
 
-    pub fn record(&self, hash: u32, page: u32) {
+    /// Returns false if the index could not borrow a frame for `hash`.
+    pub fn record(&self, hash: u32, page: u32) -> bool {
         let (Some(bucket), tag) = (self.bucket(hash, true), self.tag(hash)) else {
-            return;
+            return false;
         };
         let suits = |entry: u32| entry == 0 || entry & !self.page_mask == tag;
         let place = bucket.iter().position(|entry| suits(entry.load(Relaxed)));
         bucket[place.unwrap_or(page as usize % BUCKET)].store(tag | (page + 1), Relaxed);
+        true
     }
 
     /// The hash's high bits select the bucket, so the tag comes from its low bits.

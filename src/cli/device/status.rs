@@ -152,7 +152,9 @@ fn describe(status: &Status) -> Result<String, std::fmt::Error> {
         let (data, seconds) = (bytes(status.backlog_bytes), status.backlog_seconds);
         row(
             "backlog",
-            format!("{data} to recompress once it and a CPU are idle; about {seconds} s of work"),
+            format!(
+                "{data} to recompress once it and a CPU are idle and there is room; about {seconds} s of work"
+            ),
         )?;
     }
     if let Some(path) = &status.backing {

@@ -1,5 +1,7 @@
 //! Says which pages of a window are due for recompression, and what form they then take.
 
+use std::cell::LazyCell;
+
 use denseram_codec::CLUSTER;
 use denseram_codec::zstd::Effort;
 
@@ -7,6 +9,7 @@ use super::age::IdleAges;
 use crate::bit_mask::{bits, mask};
 use crate::core::Core;
 use crate::slot::{RamPage, Slot, Tier};
+use crate::table::WINDOW;
 
 /// Which pages to recompress.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,17 +49,14 @@ impl Goal {
     /// A bit mask of the pages among one window's `slots` that are due. `outdated` is a bit mask of the
     /// dictionaries that pages should stop using. The pages in the mask `orphans` are due in any case.
     pub fn due_among(self, slots: &[Slot], outdated: u8, orphans: u64) -> u64 {
-        let matching = |holds: &dyn Fn(Slot, RamPage) -> bool| {
-            mask(
-                slots
-                    .iter()
-                    .map(|&slot| slot.member().is_some_and(|member| holds(slot, member))),
-            )
+        let matching = |holds: &dyn Fn(usize, RamPage) -> bool| {
+            let members = slots.iter().map(|slot| slot.member()).enumerate();
+            mask(members.map(|(number, member)| member.is_some_and(|member| holds(number, member))))
         };
-        let in_object_of = |member: RamPage| matching(&|_, other| other.address == member.address);
+        let clusters = LazyCell::new(|| cluster_members(slots));
         let mut due = orphans
-            | matching(&|slot, member| {
-                let alive = || in_object_of(member).count_ones();
+            | matching(&|number, member| {
+                let (slot, alive) = (slots[number], || clusters[number].count_ones());
                 let has_dead = || member.of > 1 && alive() < member.of.into();
                 let is_outdated = outdated >> member.dictionary & 1 != 0;
                 let (age, is_read_often) = (slot.age(), slot.heat() == Slot::MAX_HEAT);
@@ -89,10 +89,7 @@ impl Goal {
                 matches!(member.tier, Tier::Cold | Tier::Densest)
                     && usize::from(member.of) < CLUSTER
             });
-            let members = bits(due).filter_map(|number| slots[number].member());
-            due |= members
-                .filter(|member| member.of > 1)
-                .fold(0, |all, member| all | in_object_of(member));
+            due |= bits(due).fold(0, |all, number| all | clusters[number]);
         }
         due
     }
@@ -106,6 +103,22 @@ impl Goal {
         };
         mask(slots.iter().map(is_due))
     }
+}
+
+/// For each of a window's `slots`, a bit mask of the live pages in its cluster, or 0 if it is in no cluster.
+fn cluster_members(slots: &[Slot]) -> [u64; WINDOW as usize] {
+    let addresses: [_; WINDOW as usize] = std::array::from_fn(|number| {
+        let member = slots[number].member().filter(|member| member.of > 1);
+        member.map(|member| member.address)
+    });
+    let mut clusters = [0; WINDOW as usize];
+    for (first, address) in addresses.iter().enumerate() {
+        if address.is_some() && clusters[first] == 0 {
+            let members = mask(addresses.iter().map(|other| other == address));
+            bits(members).for_each(|number| clusters[number] = members);
+        }
+    }
+    clusters
 }
 
 /// How pages are recompressed.

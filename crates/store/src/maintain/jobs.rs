@@ -26,7 +26,7 @@ pub enum JobProgress {
     Ended(Result<(), FlashStop>),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum RunningJobStage {
     Merge,
     RetryRaw,
@@ -39,6 +39,8 @@ enum RunningJobStage {
     RecompressRest,
     Spill,
     CompactSlabs,
+    /// Goes back to the search for differences, if that search lacked room and later stages have freed some.
+    RepeatSearch,
     /// Counts the pages by age, and frees the dictionaries that no page needs.
     Scan,
 }
@@ -61,6 +63,7 @@ impl Job {
                 MakeRoom,
                 RecompressRest,
                 CompactSlabs,
+                RepeatSearch,
                 Scan,
             ],
             Self::WriteBack(_) => &[Scan, Spill, CompactSlabs, Scan],
@@ -75,6 +78,8 @@ pub struct RunningJob {
     /// The number of pages to process. `done` counts those that have been processed.
     total: u64,
     done: u64,
+    /// The number of differences when the search was last repeated.
+    repeated_at: Option<u64>,
     outcome: Result<(), FlashStop>,
     has_ended: bool,
 }
@@ -87,6 +92,7 @@ impl RunningJob {
             pass: None,
             total: 1,
             done: 0,
+            repeated_at: None,
             outcome: Ok(()),
             has_ended: false,
         }
@@ -145,7 +151,7 @@ impl RunningJob {
             (RunningJobStage::MakeWarm, _) => Pass::recompress(Goal::Hot(0)),
             (RunningJobStage::MakeDifferences, _) => {
                 // Most pages are visited twice: once by the search, and once to be clustered.
-                self.total = 2 * core.counters.compressed_pages();
+                self.total = self.done + 2 * core.counters.compressed_pages();
                 context.start_similarity_search(0, Effort::Densest)
             }
             (RunningJobStage::MakeRoom, _) if !core.frames.room().is_low() => return None,
@@ -162,7 +168,24 @@ impl RunningJob {
                 Pass::Spill(Spill::new(SpillSelection::All(age::after(idle))))
             }
             (RunningJobStage::Spill, Job::Compact) => return None,
+            (RunningJobStage::RepeatSearch, _) => {
+                self.repeat_search_if_cut_short(context);
+                return None;
+            }
             (RunningJobStage::Scan, _) => Pass::scan(false),
         })
+    }
+
+    /// Each round must add differences, so the job ends even while writes keep taking the room.
+    fn repeat_search_if_cut_short(&mut self, context: &mut Context) {
+        let counters = &context.core.counters;
+        let differences = Some(counters.get(CounterId::Pages(PageKind::Difference)));
+        if differences > self.repeated_at && context.search_may_resume() {
+            self.repeated_at = differences;
+            self.stages = self.job.stages();
+            while self.stages[0] != RunningJobStage::MakeDifferences {
+                self.stages = &self.stages[1..];
+            }
+        }
     }
 }

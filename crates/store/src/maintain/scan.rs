@@ -59,7 +59,7 @@ pub struct Scan {
     superseded: u8,
     needed: u8,
     counts_differences: bool,
-    /// The clustered pages that await a search, and those whose cluster is due to be rebuilt.
+    /// The clustered pages that await a search, and those whose cluster will be rebuilt once it is idle.
     unsearched_cold: u32,
     due_cold: u32,
     summary: ScanSummary,
@@ -132,12 +132,17 @@ impl Scan {
         drop(leaf);
         if core.algorithm() == Algorithm::Auto {
             let outdated = outdated_dictionaries(core);
-            let (hot, idle) = (Goal::Hot(ages.warm), Goal::Idle(ages));
-            summary.has_due_hot = summary.has_due_hot || hot.due_among(&slots, outdated, 0) != 0;
-            let due = idle.due_among(&slots, outdated, 0);
-            summary.has_due_idle |= due | idle.references_due_among(&slots, outdated) != 0;
+            let due = |goal: Goal| {
+                goal.due_among(&slots, outdated, 0) | goal.references_due_among(&slots, outdated)
+            };
+            summary.has_due_hot = summary.has_due_hot || due(Goal::Hot(ages.warm)) != 0;
+            summary.has_due_idle = summary.has_due_idle || due(Goal::Idle(ages)) != 0;
             let is_cold = |slot: &Slot| PageKind::of(slot.place()) == Some(PageKind::Cold);
-            self.due_cold += (due & mask(slots.iter().map(is_cold))).count_ones();
+            let cold = mask(slots.iter().map(is_cold));
+            if cold != 0 {
+                let at_any_age = Goal::Idle(IdleAges { warm: 0, cold: 0 });
+                self.due_cold += (cold & due(at_any_age)).count_ones();
+            }
         }
         true
     }

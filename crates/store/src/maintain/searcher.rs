@@ -148,15 +148,18 @@ impl<'a> Searcher<'a> {
                 if last_match.is_some() {
                     continue;
                 }
+            }
+            let mut is_indexed = true;
+            for hash in hashes.into_iter().flatten() {
+                is_indexed &= self.core.sketches.record(hash, page);
+            }
+            // An index that lacks frames also lacks the page's likes, so the page keeps its try.
+            if search.walk == Walk::Try && is_indexed {
                 let mut leaf = self.core.table.lock(page);
                 if leaf.version(page) == seen.version && is_searchable(leaf.get(page)) {
                     leaf.set(page, leaf.get(page).with_searched(true));
                 }
             }
-            hashes
-                .into_iter()
-                .flatten()
-                .for_each(|hash| self.core.sketches.record(hash, page));
         }
         free_slots
     }

@@ -2,6 +2,7 @@
 
 use super::damage::{damaged_pages, flip_in_object};
 use super::*;
+use crate::frames::Purpose;
 use crate::references::SpareLink;
 use crate::slot::{Slot, Tier};
 
@@ -335,14 +336,14 @@ fn a_nearly_full_store_of_clusters_makes_its_own_room_for_the_search() {
     fixture.expect(&model);
 }
 
-#[test]
-fn the_backlog_counts_the_clusters_that_a_search_has_left_with_dead_pages() {
+/// A store whose pages were clustered under pressure, before any search. One page of each cluster has its like, so
+/// a search leaves no cluster half dead, and frees nothing until the clusters are rebuilt.
+fn clustered_with_few_like_pages() -> (TestStore, Vec<u8>) {
     let random = &mut Rng::with_seed(1);
     let (like, unique) = (
         like_heaps(random, PROCESSES, EACH),
         heap(random, 0, 3 * ALL),
     );
-    // One page of each cluster has its like, so the search leaves no cluster half dead.
     let groups = like.chunks(PAGE).zip(unique.chunks(3 * PAGE));
     let model = Vec::from_iter(groups.flat_map(|(one, three)| [one, three].concat()));
     let mut fixture = TestStore::new(Options::new(64 * MIB as u64));
@@ -351,7 +352,55 @@ fn the_backlog_counts_the_clusters_that_a_search_has_left_with_dead_pages() {
     fixture.set_ram_left(0);
     fixture.wait(10);
     assert_eq!(fixture.pages(PageKind::Cold), 4 * ALL);
+    (fixture, model)
+}
 
+#[test]
+fn compact_finishes_a_search_that_runs_out_of_room() {
+    let (mut fixture, model) = clustered_with_few_like_pages();
+    leave_free(&fixture, 24);
+    fixture.maintainer.compact();
+    assert!(fixture.pages(PageKind::Difference) > ALL / 2);
+    assert_eq!(fixture.store.backlog_pages(), 0);
+    fixture.expect(&model);
+}
+
+#[test]
+fn pages_keep_their_try_while_the_index_waits_for_a_refill() {
+    let (mut fixture, model) = swap();
+    let frames = fixture.store.0.core.frames.clone();
+    let mut taken = Vec::new();
+    while frames.room().spare > frames.room().reserve / 4 {
+        taken.push(frames.take(Purpose::Write).unwrap());
+    }
+    fixture.wait(1_000_000);
+    assert_eq!(fixture.pages(PageKind::Difference), 0);
+    taken.into_iter().for_each(|frame| frames.put(frame));
+    fixture.read(0, PAGE);
+    fixture.wait(16);
+    expect_nearly_all_differences(&fixture, ALL);
+    fixture.expect(&model);
+}
+
+#[test]
+fn the_backlog_counts_clusters_with_dead_pages_before_they_are_idle() {
+    let mut fixture = TestStore::new(Options::new(16 * MIB as u64));
+    let data = heap(&mut Rng::with_seed(1), 0, ALL);
+    fixture.write(0, &data).unwrap();
+    fixture.wait(400);
+    assert_eq!(fixture.store.backlog_pages(), 0);
+    fixture.handle.discard(0, PAGE as u64).unwrap();
+    fixture.read(0, data.len());
+    fixture.wait(2);
+    // The window's undersized clusters are rebuilt too.
+    assert!((3..64).contains(&fixture.store.backlog_pages()));
+    fixture.wait(400);
+    assert_eq!(fixture.store.backlog_pages(), 0);
+}
+
+#[test]
+fn the_backlog_counts_the_clusters_that_a_search_has_left_with_dead_pages() {
+    let (mut fixture, model) = clustered_with_few_like_pages();
     fixture.store.set_environment(Environment::default());
     for steps in 0.. {
         if fixture.store.backlog_pages() == 0 {
