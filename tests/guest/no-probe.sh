@@ -7,7 +7,8 @@ denseram create s --size 1280M --swap --algorithm lz4 2>&1 | grep 'warning.*fail
 [ "$(meminfo SwapTotal)" -le $((2 * $(meminfo MemTotal))) ] || fail "the swap area is too large for RAM"
 # Churn frees scattered slots, which no discard reaches until the program ends.
 heap text 250 fill churn:4 verify
-is_discarded() { [ "$(figure s data_bytes)" -lt $((48 << 20)) ]; }
+# Each live page keeps the dead pages of its 2 MiB, which comes to 10 to 35 MiB. Without discard, over 80 MiB stay.
+is_discarded() { [ $(($(figure s data_bytes) - $(meminfo SwapTotal) + $(meminfo SwapFree))) -lt $((40 << 20)) ]; }
 eventually is_discarded
 no_kills s
 
