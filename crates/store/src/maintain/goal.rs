@@ -48,7 +48,7 @@ impl Goal {
 
     /// A bit mask of the pages among one window's `slots` that are due. `outdated` is a bit mask of the
     /// dictionaries that pages should stop using. The pages in the mask `orphans` are due in any case.
-    pub fn due_among(self, slots: &[Slot], outdated: u8, orphans: u64) -> u64 {
+    pub fn due_among(self, slots: &[Slot; WINDOW as usize], outdated: u8, orphans: u64) -> u64 {
         let matching = |holds: &dyn Fn(usize, RamPage) -> bool| {
             let members = slots.iter().map(|slot| slot.member()).enumerate();
             mask(members.map(|(number, member)| member.is_some_and(|member| holds(number, member))))
@@ -95,7 +95,7 @@ impl Goal {
     }
 
     /// Like [`due_among`](Self::due_among), for the references that need the current dictionary.
-    pub fn references_due_among(self, slots: &[Slot], outdated: u8) -> u64 {
+    pub fn references_due_among(self, slots: &[Slot; WINDOW as usize], outdated: u8) -> u64 {
         let is_due = |slot: &Slot| {
             matches!(self, Self::Idle(_) | Self::Densest)
                 && slot.has_tier(Tier::Reference)
@@ -106,7 +106,7 @@ impl Goal {
 }
 
 /// For each of a window's `slots`, a bit mask of the live pages in its cluster, or 0 if it is in no cluster.
-fn cluster_members(slots: &[Slot]) -> [u64; WINDOW as usize] {
+fn cluster_members(slots: &[Slot; WINDOW as usize]) -> [u64; WINDOW as usize] {
     let addresses: [_; WINDOW as usize] = std::array::from_fn(|number| {
         let member = slots[number].member().filter(|member| member.of > 1);
         member.map(|member| member.address)

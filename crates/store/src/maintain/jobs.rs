@@ -176,7 +176,7 @@ impl RunningJob {
         })
     }
 
-    /// Each round must add differences, so the job ends even while writes keep taking the room.
+    /// After the first repeat, each round must add differences, so the job ends even while writes keep taking the room.
     fn repeat_search_if_cut_short(&mut self, context: &mut Context) {
         let counters = &context.core.counters;
         let differences = Some(counters.get(CounterId::Pages(PageKind::Difference)));

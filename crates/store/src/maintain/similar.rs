@@ -81,7 +81,10 @@ impl SimilaritySearch {
 
     /// True if writes need the index's memory, or if the algorithm allows no sharing.
     pub fn must_end(&self) -> bool {
-        self.core.frames.room().free_bytes() < self.core.sketches.bytes()
+        // The index is empty if writes took the last room just as the search started.
+        let index_bytes = self.core.sketches.bytes();
+        index_bytes == 0
+            || self.core.frames.room().free_bytes() < index_bytes
             || self.core.algorithm() != Algorithm::Auto
     }
 

@@ -366,6 +366,26 @@ fn compact_finishes_a_search_that_runs_out_of_room() {
 }
 
 #[test]
+fn a_search_ends_if_writes_took_the_last_room_as_it_started() {
+    let (mut fixture, model) = plain();
+    let core = fixture.store.0.core.clone();
+    fixture.maintainer.begin(Job::Compact);
+    let mut steps = 0..10_000;
+    while core.sketches.bytes() == 0 {
+        steps.next().expect("no search starts");
+        fixture.maintainer.maintain(fixture.now, 64);
+    }
+    // The search then has an index of no frames.
+    leave_free(&fixture, 0);
+    core.sketches.reset(0);
+    while fixture.maintainer.maintain(fixture.now, 64) == Next::Now {
+        steps.next().expect("the search does not end");
+        leave_free(&fixture, 0);
+    }
+    fixture.expect(&model);
+}
+
+#[test]
 fn pages_keep_their_try_while_the_index_waits_for_a_refill() {
     let (mut fixture, model) = swap();
     let frames = fixture.store.0.core.frames.clone();
