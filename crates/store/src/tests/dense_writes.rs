@@ -71,6 +71,14 @@ fn like_swap(data: &[u8]) -> TestStore {
     fixture
 }
 
+/// An empty swap store whose maintenance postpones whatever it may, and the data to fill it with.
+fn swap_on_a_busy_cpu() -> (TestStore, Vec<u8>) {
+    let data = heap(&mut Rng::with_seed(6), 0, 2 * PAGES);
+    let mut fixture = like_swap(&data);
+    (fixture.maintainer.trainer, fixture.maintainer.throttled) = (None, true);
+    (fixture, data)
+}
+
 /// Takes RAM from the machine, so that the store is past the dense watermark but below the reclaim watermark.
 fn pass_the_dense_watermark(fixture: &TestStore) {
     while fixture.store.frames().refill(u64::MAX) {}
@@ -89,9 +97,7 @@ fn pass_the_dense_watermark(fixture: &TestStore) {
 
 #[test]
 fn swap_that_fills_past_the_dense_watermark_recompresses_back_to_it_on_a_busy_cpu() {
-    let data = heap(&mut Rng::with_seed(6), 0, 2 * PAGES);
-    let mut fixture = like_swap(&data);
-    (fixture.maintainer.trainer, fixture.maintainer.throttled) = (None, true);
+    let (mut fixture, data) = swap_on_a_busy_cpu();
     write_with_maintenance(&mut fixture, 0, &data);
     pass_the_dense_watermark(&fixture);
 
@@ -104,9 +110,7 @@ fn swap_that_fills_past_the_dense_watermark_recompresses_back_to_it_on_a_busy_cp
 
 #[test]
 fn a_growing_program_that_also_changes_old_pages_gets_the_same_early_recompression() {
-    let data = heap(&mut Rng::with_seed(6), 0, 2 * PAGES);
-    let mut fixture = like_swap(&data);
-    (fixture.maintainer.trainer, fixture.maintainer.throttled) = (None, true);
+    let (mut fixture, data) = swap_on_a_busy_cpu();
     for (number, piece) in data.chunks(256 * PAGE).enumerate() {
         write_with_maintenance(&mut fixture, 256 * number, piece);
         // Two writes in five replace a page that the program has read back.
@@ -122,9 +126,7 @@ fn a_growing_program_that_also_changes_old_pages_gets_the_same_early_recompressi
 
 #[test]
 fn swap_that_fills_only_because_a_program_scans_its_heap_leaves_a_busy_cpu_to_that_program() {
-    let data = heap(&mut Rng::with_seed(6), 0, 2 * PAGES);
-    let mut fixture = like_swap(&data);
-    (fixture.maintainer.trainer, fixture.maintainer.throttled) = (None, true);
+    let (mut fixture, data) = swap_on_a_busy_cpu();
     let (swapped, resident) = data.split_at(PAGES * PAGE);
     write_with_maintenance(&mut fixture, 0, swapped);
     // Each page that the program reads back keeps its slot, and pushes another page out.

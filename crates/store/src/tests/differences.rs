@@ -2,13 +2,12 @@
 
 use super::damage::{damaged_pages, flip_in_object};
 use super::*;
-use crate::frames::Purpose;
 use crate::references::SpareLink;
 use crate::slot::{Slot, Tier};
 
-const PROCESSES: usize = 4;
-const EACH: usize = 300;
-const ALL: usize = PROCESSES * EACH;
+pub const PROCESSES: usize = 4;
+pub const EACH: usize = 300;
+pub const ALL: usize = PROCESSES * EACH;
 
 fn filled(mut fixture: TestStore) -> (TestStore, Vec<u8>) {
     let model = like_heaps(&mut Rng::with_seed(1), PROCESSES, EACH);
@@ -16,7 +15,7 @@ fn filled(mut fixture: TestStore) -> (TestStore, Vec<u8>) {
     (fixture, model)
 }
 
-fn plain() -> (TestStore, Vec<u8>) {
+pub fn plain() -> (TestStore, Vec<u8>) {
     filled(TestStore::new(Options::new(16 * MIB as u64)))
 }
 
@@ -33,7 +32,7 @@ fn references(fixture: &TestStore) -> Vec<Slot> {
 }
 
 #[track_caller]
-fn expect_nearly_all_differences(fixture: &TestStore, pages: usize) {
+pub fn expect_nearly_all_differences(fixture: &TestStore, pages: usize) {
     let found = fixture.pages(PageKind::Difference);
     assert!(found >= pages * 9 / 10, "{found} of {pages}");
 }
@@ -71,7 +70,7 @@ fn a_later_process_finds_the_clusters_and_references_of_earlier_ones() {
 }
 
 /// A filled store with a full reserve of 8 MiB.
-fn swap() -> (TestStore, Vec<u8>) {
+pub fn swap() -> (TestStore, Vec<u8>) {
     let with_reserve = OpenOptions {
         reserve: 8 * MIB as u64,
         ..OpenOptions::default()
@@ -82,64 +81,6 @@ fn swap() -> (TestStore, Vec<u8>) {
     let (fixture, model) = filled(fixture);
     while fixture.store.frames().refill(u64::MAX) {}
     (fixture, model)
-}
-
-/// Lets writes use only this many more frames.
-fn leave_free(fixture: &TestStore, frames: u32) {
-    let room = fixture.store.frames().room();
-    fixture.store.set_environment(Environment {
-        frame_cap: Some(room.used + room.margin() + frames),
-        ..Environment::default()
-    });
-}
-
-#[test]
-fn swap_whose_limit_keeps_its_reserve_low_still_finds_differences() {
-    let (mut fixture, model) = swap();
-    leave_free(&fixture, 200);
-    while fixture.store.frames().release_surplus() {}
-    assert!(fixture.store.frames().room().needs_refill());
-    fixture.wait(16);
-    expect_nearly_all_differences(&fixture, ALL);
-    fixture.expect(&model);
-}
-
-#[test]
-fn a_search_that_had_no_room_starts_once_there_is_room_although_no_scan_is_due() {
-    let (mut fixture, model) = plain();
-    fixture.wait(4);
-    fixture.set_ram_left(0);
-    fixture.wait(10);
-    leave_free(&fixture, 0);
-    fixture.wait(1_000_000);
-    assert_eq!(fixture.pages(PageKind::Difference), 0);
-    fixture.store.set_environment(Environment::default());
-    fixture.wait(1);
-    expect_nearly_all_differences(&fixture, ALL);
-    assert_eq!(fixture.wait(1_000_000), 0);
-    fixture.expect(&model);
-}
-
-#[test]
-fn maintenance_comes_to_rest_however_little_room_a_search_has() {
-    for frames in 0..24 {
-        let mut fixture = TestStore::new(Options::new(16 * MIB as u64));
-        let model = like_heaps(&mut Rng::with_seed(1), 2, EACH);
-        let (old, new) = model.split_at(EACH * PAGE);
-        fixture.write(0, old).unwrap();
-        fixture.wait(300);
-        fixture.write(old.len(), new).unwrap();
-        fixture.wait(4);
-        fixture.set_ram_left(0);
-        fixture.wait(10);
-        leave_free(&fixture, frames);
-        let rests = (0..2000).any(|_| {
-            fixture.now += Duration::from_secs(1);
-            fixture.maintainer.maintain(fixture.now, 256) == Next::Idle
-        });
-        assert!(rests, "with {frames} free frames");
-        fixture.expect(&model);
-    }
 }
 
 #[test]
@@ -287,154 +228,6 @@ fn references_move_to_a_new_dictionary() {
     fixture.wait(300);
     assert_eq!(fixture.store.dictionaries(), 1);
     expect_nearly_all_differences(&fixture, ALL);
-    fixture.expect(&model);
-}
-
-#[test]
-fn a_search_gives_its_memory_back_when_writes_need_it_and_is_taken_up_later() {
-    let (mut fixture, model) = plain();
-    let core = fixture.store.0.core.clone();
-    fixture.maintainer.begin(Job::Compact);
-    for steps in 0.. {
-        if fixture.pages(PageKind::Difference) > 0 {
-            break;
-        }
-        assert!(steps < 100_000, "the search has made no difference");
-        fixture.maintainer.maintain(fixture.now, 64);
-    }
-    assert!(core.sketches.borrowed_frames().count() > 0);
-    fixture.store.verify().unwrap();
-    let room = core.frames.room();
-    core.frames
-        .change_marks(room.watermarks(room.used + room.margin(), None));
-    fixture.maintainer.maintain(fixture.now, 64);
-    assert_eq!(core.sketches.borrowed_frames().count(), 0);
-    fixture.store.set_limit(None);
-    fixture.wait(300);
-    expect_nearly_all_differences(&fixture, ALL);
-    fixture.expect(&model);
-}
-
-#[test]
-fn a_nearly_full_store_of_clusters_makes_its_own_room_for_the_search() {
-    const EACH: usize = 4000;
-    let mut fixture = TestStore::new(Options::new(64 * MIB as u64));
-    let model = like_heaps(&mut Rng::with_seed(1), PROCESSES, EACH);
-    fixture.write(0, &model).unwrap();
-    // Memory pressure clusters the pages long before they are old enough for a search.
-    fixture.wait(4);
-    fixture.set_ram_left(0);
-    fixture.wait(10);
-    assert_eq!(fixture.pages(PageKind::Cold), PROCESSES * EACH);
-    assert_eq!(fixture.store.backlog_pages() as usize, PROCESSES * EACH);
-
-    // The index should have 94 frames, and gets a quarter of these 40.
-    leave_free(&fixture, 40);
-    fixture.wait(300);
-    expect_nearly_all_differences(&fixture, PROCESSES * EACH);
-    assert_eq!(fixture.store.backlog_pages(), 0);
-    fixture.expect(&model);
-}
-
-/// A store whose pages were clustered under pressure, before any search. One page of each cluster has its like, so
-/// a search leaves no cluster half dead, and frees nothing until the clusters are rebuilt.
-fn clustered_with_few_like_pages() -> (TestStore, Vec<u8>) {
-    let random = &mut Rng::with_seed(1);
-    let (like, unique) = (
-        like_heaps(random, PROCESSES, EACH),
-        heap(random, 0, 3 * ALL),
-    );
-    let groups = like.chunks(PAGE).zip(unique.chunks(3 * PAGE));
-    let model = Vec::from_iter(groups.flat_map(|(one, three)| [one, three].concat()));
-    let mut fixture = TestStore::new(Options::new(64 * MIB as u64));
-    fixture.write(0, &model).unwrap();
-    fixture.wait(4);
-    fixture.set_ram_left(0);
-    fixture.wait(10);
-    assert_eq!(fixture.pages(PageKind::Cold), 4 * ALL);
-    (fixture, model)
-}
-
-#[test]
-fn compact_finishes_a_search_that_runs_out_of_room() {
-    let (mut fixture, model) = clustered_with_few_like_pages();
-    leave_free(&fixture, 24);
-    fixture.maintainer.compact();
-    assert!(fixture.pages(PageKind::Difference) > ALL / 2);
-    assert_eq!(fixture.store.backlog_pages(), 0);
-    fixture.expect(&model);
-}
-
-#[test]
-fn a_search_ends_if_writes_took_the_last_room_as_it_started() {
-    let (mut fixture, model) = plain();
-    let core = fixture.store.0.core.clone();
-    fixture.maintainer.begin(Job::Compact);
-    let mut steps = 0..10_000;
-    while core.sketches.bytes() == 0 {
-        steps.next().expect("no search starts");
-        fixture.maintainer.maintain(fixture.now, 64);
-    }
-    // The search then has an index of no frames.
-    leave_free(&fixture, 0);
-    core.sketches.reset(0);
-    while fixture.maintainer.maintain(fixture.now, 64) == Next::Now {
-        steps.next().expect("the search does not end");
-        leave_free(&fixture, 0);
-    }
-    fixture.expect(&model);
-}
-
-#[test]
-fn pages_keep_their_try_while_the_index_waits_for_a_refill() {
-    let (mut fixture, model) = swap();
-    let frames = fixture.store.0.core.frames.clone();
-    let mut taken = Vec::new();
-    while frames.room().spare > frames.room().reserve / 4 {
-        taken.push(frames.take(Purpose::Write).unwrap());
-    }
-    fixture.wait(1_000_000);
-    assert_eq!(fixture.pages(PageKind::Difference), 0);
-    taken.into_iter().for_each(|frame| frames.put(frame));
-    fixture.read(0, PAGE);
-    fixture.wait(16);
-    expect_nearly_all_differences(&fixture, ALL);
-    fixture.expect(&model);
-}
-
-#[test]
-fn the_backlog_counts_clusters_with_dead_pages_before_they_are_idle() {
-    let mut fixture = TestStore::new(Options::new(16 * MIB as u64));
-    let data = heap(&mut Rng::with_seed(1), 0, ALL);
-    fixture.write(0, &data).unwrap();
-    fixture.wait(400);
-    assert_eq!(fixture.store.backlog_pages(), 0);
-    fixture.handle.discard(0, PAGE as u64).unwrap();
-    fixture.read(0, data.len());
-    fixture.wait(2);
-    // The window's undersized clusters are rebuilt too.
-    assert!((3..64).contains(&fixture.store.backlog_pages()));
-    fixture.wait(400);
-    assert_eq!(fixture.store.backlog_pages(), 0);
-}
-
-#[test]
-fn the_backlog_counts_the_clusters_that_a_search_has_left_with_dead_pages() {
-    let (mut fixture, model) = clustered_with_few_like_pages();
-    fixture.store.set_environment(Environment::default());
-    for steps in 0.. {
-        if fixture.store.backlog_pages() == 0 {
-            break;
-        }
-        assert!(steps < 100_000, "the backlog does not end");
-        if let Next::After(pause) = fixture.maintainer.maintain(fixture.now, 64) {
-            fixture.now += pause;
-        }
-    }
-    let settled = fixture.store.stats().compressed_bytes;
-    fixture.wait(1_000_000);
-    assert!(fixture.pages(PageKind::Difference) > ALL / 2);
-    assert_eq!(fixture.store.stats().compressed_bytes, settled);
     fixture.expect(&model);
 }
 

@@ -12,6 +12,7 @@ mod format;
 mod memory;
 mod model;
 mod races;
+mod search_room;
 mod tiers;
 mod verify;
 
