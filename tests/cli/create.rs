@@ -1,12 +1,14 @@
-//! Creating exports: their names, their limits, and `--foreground`.
+//! Creating and removing exports: their names, their limits, and `--foreground`.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
 
+use rustix::fs::{CWD, Mode, OFlags, mkfifoat, open};
+use rustix::io::{Errno, write};
 use rustix::process::Signal;
 
-use crate::support::sandbox::{Sandbox, assert_nothing_is_left, kill};
+use crate::support::sandbox::{Sandbox, assert_nothing_is_left, eventually, kill};
 
 #[test]
 fn unnamed_devices_take_the_first_free_names_even_all_at_once() {
@@ -53,6 +55,31 @@ fn in_the_foreground_a_signal_or_remove_ends_both_device_and_command() {
         assert_nothing_is_left(&sandbox, "fore");
         assert!(!fs::exists(sandbox.path("disk.sock")).unwrap());
     }
+}
+
+#[test]
+fn remove_ends_a_command_that_the_keeper_has_started() {
+    let sandbox = Sandbox::new();
+    let device = sandbox.export("late", &["--size", "8M"]);
+    let keeper = device.figure("keeper_pid");
+    // A new keeper starts `recover`. A FIFO in the record's place stalls that command before it takes a lock.
+    let (record, saved) = (sandbox.path("run/late.json"), sandbox.path("saved.json"));
+    fs::rename(&record, &saved).unwrap();
+    mkfifoat(CWD, &record, Mode::RWXU).unwrap();
+    kill(keeper, Signal::KILL);
+    let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let mut fifo = None;
+    eventually("`recover` reads the record", || {
+        fifo = open(&record, flags, Mode::empty()).ok();
+        fifo.is_some()
+    });
+    fs::rename(&saved, &record).unwrap();
+
+    device.run("remove", &[]);
+    eventually("`recover` has ended", || {
+        write(fifo.as_ref().unwrap(), b" ") == Err(Errno::PIPE)
+    });
+    assert_nothing_is_left(&sandbox, "late");
 }
 
 #[test]

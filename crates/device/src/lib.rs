@@ -16,6 +16,7 @@ mod disk_swap;
 pub mod file_system;
 mod hand_over;
 mod jobs;
+mod kill;
 mod late_discard;
 mod launch;
 mod mounted_disk;

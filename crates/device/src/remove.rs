@@ -15,16 +15,14 @@ use denseram_block::Teardown;
 use denseram_linux::ext4::DirtyLimit;
 use denseram_linux::{cgroup, mounts, swap};
 use denseram_size::counted;
-use rustix::process::{Pid, Signal, kill_process};
 
 use super::release::{Force, Release};
 use super::sysctls::LockedSysctls;
 use super::{Usage, client, file_system, persist, recovery_unit, revive, stable_name};
-use crate::daemon::is_daemon;
 use crate::daemon::record::Record;
 use crate::daemon::registry::RegistryEntry;
 use crate::sleep::ban;
-use crate::{command_lock, dead_route};
+use crate::{command_lock, dead_route, kill};
 
 const PAUSE: Duration = Duration::from_millis(5);
 const USAGE_POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -221,7 +219,8 @@ pub(super) fn tear_down(
         end_processes: &|| {
             recovery_unit::remove(name, record.region);
             record.destroy_region();
-            end_processes(entry)
+            kill::end_processes(entry)?;
+            kill::end_keeper_commands(entry)
         },
     };
     record.route.frontend().tear_down(&teardown)?;
@@ -269,31 +268,4 @@ pub(super) fn remove_cgroup(directory: &Path) {
             _ => return,
         }
     }
-}
-
-/// Kills the device's processes, and waits until none is left. They restart each other, so all of them get
-/// SIGSTOP before any gets SIGKILL.
-pub(super) fn end_processes(entry: &RegistryEntry) -> anyhow::Result<()> {
-    let mut clear_rounds = 0;
-    for _ in 0..6000 {
-        let holders = entry.processes()?;
-        for signal in [Signal::STOP, Signal::KILL] {
-            for holder in holders.iter().filter(|holder| is_daemon(&holder.program)) {
-                let _ = kill_process(
-                    Pid::from_raw(holder.pid).context("a process has no id")?,
-                    signal,
-                );
-            }
-        }
-        clear_rounds = if holders.is_empty() {
-            clear_rounds + 1
-        } else {
-            0
-        };
-        if clear_rounds == 2 {
-            return Ok(());
-        }
-        sleep(PAUSE);
-    }
-    bail!("the processes of {} do not end", entry.name)
 }

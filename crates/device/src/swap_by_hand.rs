@@ -17,8 +17,8 @@ use denseram_swap::probe::{Kernel, self_test};
 
 use super::sysctls::LockedSysctls;
 use super::{
-    Attach, Force, Spec, Usage, backing, client, create, dead_route, late_discard, launch, remove,
-    revive, route,
+    Attach, Force, Spec, Usage, backing, client, create, dead_route, kill, late_discard, launch,
+    remove, revive, route,
 };
 use crate::daemon::record::{Record, STATE_CHANGED_SIGNAL};
 use crate::daemon::shared_state::{SharedState, StateField};
@@ -96,7 +96,7 @@ fn follow_header(record: &mut Record, state: &SharedState, is_on: bool) -> anyho
     let entry = record.entry();
     let restart = |record: &Record| {
         entry.save(record)?;
-        remove::end_processes(&entry)?;
+        kill::end_processes(&entry)?;
         state.set(StateField::SwapHeaderIsNew, 0);
         revive::start_processes(&entry)
     };

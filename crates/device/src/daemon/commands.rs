@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use denseram_linux::{log, mounts, process};
 use rustix::time::{ClockId, clock_gettime};
 
+use super::apart::COMMAND_PROGRAM;
 use super::record::{Record, SHUTDOWN_SIGNAL, Usage};
 use super::shared_state::{SharedState, StateField};
 
@@ -156,12 +157,15 @@ impl Commands {
 }
 
 fn start(record: &Record, arguments: &[&str]) -> Option<Child> {
-    let started = Command::new("/proc/self/exe")
-        .arg0("denseram")
-        .args(arguments)
-        .arg(&record.name)
-        .env("DENSERAM_RUNTIME_DIR", &record.directory)
-        .spawn();
+    let started = record.entry().keeper_command_input().and_then(|input| {
+        Command::new("/proc/self/exe")
+            .arg0(COMMAND_PROGRAM)
+            .args(arguments)
+            .arg(&record.name)
+            .env("DENSERAM_RUNTIME_DIR", &record.directory)
+            .stdin(input)
+            .spawn()
+    });
     let complain = |error: &_| {
         log(
             &record.name,

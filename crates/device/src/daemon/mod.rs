@@ -18,5 +18,5 @@ pub mod status;
 mod swap_device;
 mod worker;
 
-pub use self::apart::{CGROUP_PREFIX, PROGRAM, is_daemon, leave_own_cgroup};
+pub use self::apart::{CGROUP_PREFIX, PROGRAM, leave_own_cgroup};
 pub use self::main::run_if_started_as_one;

@@ -20,7 +20,7 @@ use denseram_linux::runtime_files::RuntimeFiles;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::geteuid;
 
-use super::apart::is_daemon;
+use super::apart::{COMMAND_PROGRAM, is_daemon};
 use super::record::{DamagedRecord, Record};
 
 /// Root's runtime directory, unless `DENSERAM_RUNTIME_DIR` names another.
@@ -235,14 +235,31 @@ impl RegistryEntry {
     /// The device's processes. A process that is exiting, or in the middle of an exec, has an empty program
     /// name.
     pub fn processes(&self) -> io::Result<Vec<Holder>> {
-        let path = match self.path("lock").canonicalize() {
+        let mut holders = self.holders_of("lock")?;
+        holders.retain(|holder| is_daemon(&holder.program) || holder.program.is_empty());
+        Ok(holders)
+    }
+
+    /// The standard input for a command that the keeper starts. It marks the command for
+    /// [`keeper_commands`](Self::keeper_commands).
+    pub fn keeper_command_input(&self) -> io::Result<File> {
+        self.create("stdin")
+    }
+
+    /// The commands that the device's keepers have started, apart from this process.
+    pub fn keeper_commands(&self) -> io::Result<Vec<Holder>> {
+        let mut holders = self.holders_of("stdin")?;
+        holders.retain(|holder| holder.program == COMMAND_PROGRAM || holder.program.is_empty());
+        Ok(holders)
+    }
+
+    fn holders_of(&self, extension: &str) -> io::Result<Vec<Holder>> {
+        let path = match self.path(extension).canonicalize() {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             path => path?,
         };
-        let lock = fs::metadata(&path)?;
-        let mut holders = holders::with_open_file(&path, |open| is_same_file(open, &lock))?;
-        holders.retain(|holder| is_daemon(&holder.program) || holder.program.is_empty());
-        Ok(holders)
+        let file = fs::metadata(&path)?;
+        holders::with_open_file(&path, |open| is_same_file(open, &file))
     }
 
     /// True if the device's processes are gone and its record cannot be parsed, as can happen after a
@@ -289,7 +306,8 @@ impl RegistryEntry {
     /// Removes the device's files. The lock file goes last, because it guards the others.
     pub fn erase(&self) {
         for extension in [
-            "json", "new", "ctl", "log", "index", "next", "synced", "damaged", "alive", "lock",
+            "json", "new", "ctl", "log", "index", "next", "synced", "damaged", "alive", "stdin",
+            "lock",
         ] {
             let _ = fs::remove_file(self.path(extension));
         }
