@@ -26,11 +26,13 @@ pub enum JobProgress {
     Ended(Result<(), FlashStop>),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 enum RunningJobStage {
     Merge,
     RetryRaw,
     MakeWarm,
+    /// Goes on with the stages of [`ROUND`].
+    StartRound,
     MakeDifferences,
     /// Compacts the slabs if memory is low, so that the next recompression has room.
     MakeRoom,
@@ -39,8 +41,8 @@ enum RunningJobStage {
     RecompressRest,
     Spill,
     CompactSlabs,
-    /// Goes back to the search for differences, if that search lacked room and later stages have freed some.
-    RepeatSearch,
+    /// Starts another round, if the search for differences lacked room and later stages have freed some.
+    RepeatRound,
     /// Counts the pages by age, and frees the dictionaries that no page needs.
     Scan,
 }
@@ -49,25 +51,48 @@ impl Job {
     fn stages(self) -> &'static [RunningJobStage] {
         use RunningJobStage::*;
         match self {
-            Self::Compact => &[
-                Merge,
-                RetryRaw,
-                MakeRoom,
-                MakeWarm,
-                MakeRoom,
-                MakeDifferences,
-                MakeRoom,
-                Recompress,
-                MakeRoom,
-                RecompressRest,
-                MakeRoom,
-                RecompressRest,
-                CompactSlabs,
-                RepeatSearch,
-                Scan,
-            ],
+            Self::Compact => &[Merge, RetryRaw, MakeRoom, MakeWarm, MakeRoom, StartRound],
             Self::WriteBack(_) => &[Scan, Spill, CompactSlabs, Scan],
         }
+    }
+}
+
+/// The stages of [`Job::Compact`] that may be repeated.
+const ROUND: &[RunningJobStage] = {
+    use RunningJobStage::*;
+    &[
+        MakeDifferences,
+        MakeRoom,
+        Recompress,
+        MakeRoom,
+        RecompressRest,
+        MakeRoom,
+        RecompressRest,
+        CompactSlabs,
+        RepeatRound,
+        Scan,
+    ]
+};
+
+/// A job's progress. More work can turn up while the job runs, so each new estimate of the work covers only the
+/// thousandths that are left. The progress therefore never falls.
+#[derive(Default)]
+struct Meter {
+    /// The progress when the estimate was made.
+    start: u32,
+    /// The estimated number of pages to process. `done` counts those that have been processed.
+    total: u64,
+    done: u64,
+}
+
+impl Meter {
+    fn expect(&mut self, pages: u64) {
+        (self.start, self.total, self.done) = (self.thousandths(), pages, 0);
+    }
+
+    fn thousandths(&self) -> u32 {
+        let left = u64::from(999 - self.start);
+        self.start + (left * self.done.min(self.total) / self.total.max(1)) as u32
     }
 }
 
@@ -75,9 +100,7 @@ pub struct RunningJob {
     job: Job,
     stages: &'static [RunningJobStage],
     pass: Option<Pass>,
-    /// The number of pages to process. `done` counts those that have been processed.
-    total: u64,
-    done: u64,
+    meter: Meter,
     /// The number of differences when the search was last repeated.
     repeated_at: Option<u64>,
     outcome: Result<(), FlashStop>,
@@ -90,8 +113,7 @@ impl RunningJob {
             job,
             stages: job.stages(),
             pass: None,
-            total: 1,
-            done: 0,
+            meter: Meter::default(),
             repeated_at: None,
             outcome: Ok(()),
             has_ended: false,
@@ -101,9 +123,7 @@ impl RunningJob {
     pub fn progress(&self) -> JobProgress {
         match self.has_ended {
             true => JobProgress::Ended(self.outcome),
-            false => {
-                JobProgress::Thousandths((self.done * 1000 / self.total.max(1)).min(999) as u32)
-            }
+            false => JobProgress::Thousandths(self.meter.thousandths()),
         }
     }
 
@@ -123,14 +143,14 @@ impl RunningJob {
         };
         let advanced = context.advance(pass, pages, false);
         match pass {
-            Pass::Spill(spill) => self.done = spill.sent,
+            Pass::Spill(spill) => self.meter.done = spill.sent,
             Pass::SimilaritySearch
             | Pass::Recompress {
                 goal: Goal::Densest,
                 ..
             } => {
                 let pages = pages.saturating_mul(context.scratch.threads());
-                self.done = self.done.saturating_add(pages as u64).min(self.total);
+                self.meter.done = self.meter.done.saturating_add(pages as u64);
             }
             _ => {}
         }
@@ -149,9 +169,13 @@ impl RunningJob {
             (RunningJobStage::Merge, _) => context.start_merge(),
             (RunningJobStage::RetryRaw, _) => Pass::recompress(Goal::Raw),
             (RunningJobStage::MakeWarm, _) => Pass::recompress(Goal::Hot(0)),
+            (RunningJobStage::StartRound, _) => {
+                self.stages = ROUND;
+                return None;
+            }
             (RunningJobStage::MakeDifferences, _) => {
                 // Most pages are visited twice: once by the search, and once to be clustered.
-                self.total = self.done + 2 * core.counters.compressed_pages();
+                self.meter.expect(2 * core.counters.compressed_pages());
                 context.start_similarity_search(0, Effort::Densest)
             }
             (RunningJobStage::MakeRoom, _) if !core.frames.room().is_low() => return None,
@@ -160,16 +184,17 @@ impl RunningJob {
             }
             (RunningJobStage::RecompressRest, _) if !has_loose_pages => return None,
             (RunningJobStage::Recompress | RunningJobStage::RecompressRest, _) => {
-                self.total = self.done + core.counters.compressed_pages();
+                self.meter.expect(core.counters.compressed_pages());
                 Pass::recompress(Goal::Densest)
             }
             (RunningJobStage::Spill, Job::WriteBack(idle)) => {
-                self.total = context.summary.at_least(age::after(idle)).into();
+                self.meter
+                    .expect(context.summary.at_least(age::after(idle)).into());
                 Pass::Spill(Spill::new(SpillSelection::All(age::after(idle))))
             }
             (RunningJobStage::Spill, Job::Compact) => return None,
-            (RunningJobStage::RepeatSearch, _) => {
-                self.repeat_search_if_cut_short(context);
+            (RunningJobStage::RepeatRound, _) => {
+                self.repeat_round_if_cut_short(context);
                 return None;
             }
             (RunningJobStage::Scan, _) => Pass::scan(false),
@@ -177,15 +202,11 @@ impl RunningJob {
     }
 
     /// After the first repeat, each round must add differences, so the job ends even while writes keep taking the room.
-    fn repeat_search_if_cut_short(&mut self, context: &mut Context) {
+    fn repeat_round_if_cut_short(&mut self, context: &mut Context) {
         let counters = &context.core.counters;
         let differences = Some(counters.get(CounterId::Pages(PageKind::Difference)));
         if differences > self.repeated_at && context.search_may_resume() {
-            self.repeated_at = differences;
-            self.stages = self.job.stages();
-            while self.stages[0] != RunningJobStage::MakeDifferences {
-                self.stages = &self.stages[1..];
-            }
+            (self.repeated_at, self.stages) = (differences, ROUND);
         }
     }
 }

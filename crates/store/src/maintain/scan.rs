@@ -136,13 +136,14 @@ impl Scan {
                 goal.due_among(&slots, outdated, 0) | goal.references_due_among(&slots, outdated)
             };
             summary.has_due_hot = summary.has_due_hot || due(Goal::Hot(ages.warm)) != 0;
-            summary.has_due_idle = summary.has_due_idle || due(Goal::Idle(ages)) != 0;
             let is_cold = |slot: &Slot| PageKind::of(slot.place()) == Some(PageKind::Cold);
             let cold = mask(slots.iter().map(is_cold));
-            if cold != 0 {
-                let at_any_age = Goal::Idle(IdleAges { warm: 0, cold: 0 });
-                self.due_cold += (cold & due(at_any_age)).count_ones();
-            }
+            let due_once_idle = (cold != 0).then(|| due(Goal::Idle(IdleAges { warm: 0, cold: 0 })));
+            self.due_cold += (cold & due_once_idle.unwrap_or(0)).count_ones();
+            // Most windows are settled, and finding their clusters a second time would slow the scan.
+            let is_settled = due_once_idle == Some(0);
+            summary.has_due_idle =
+                summary.has_due_idle || !is_settled && due(Goal::Idle(ages)) != 0;
         }
         true
     }

@@ -43,20 +43,14 @@ impl SimilaritySearch {
             >= (core.counters.compressed_pages() / UNSEARCHED_DIVISOR).max(FEWEST_UNSEARCHED)
     }
 
-    /// True if there is room for the index. An index is whole frames, so one that could not afford a frame would
-    /// end its own search, again and again.
     pub fn can_start(core: &Core) -> bool {
-        let (wanted, affordable) = Self::index_bytes(core);
-        let room = core.frames.room();
-        affordable > wanted / SMALLEST_INDEX_DIVISOR
-            && room.free_bytes() / FREE_ROOM_DIVISOR >= room.frame_bytes
+        Self::affordable_index_bytes(core).is_some()
     }
 
     /// `None` if there is no room for the index.
     pub fn new(core: &Arc<Core>, age: u8, effort: Effort) -> Option<Self> {
-        Self::can_start(core).then(|| {
-            let (_, affordable) = Self::index_bytes(core);
-            core.sketches.reset(affordable);
+        Self::affordable_index_bytes(core).map(|bytes| {
+            core.sketches.reset(bytes);
             Self {
                 core: core.clone(),
                 age,
@@ -68,31 +62,30 @@ impl SimilaritySearch {
         })
     }
 
-    /// The size that the index should have, and the size that the store can afford now.
-    fn index_bytes(core: &Core) -> (u64, u64) {
+    /// The size of the index that the store can afford now, which is never 0. `None` if that index is too small.
+    fn affordable_index_bytes(core: &Core) -> Option<u64> {
         // There is at most one reference for every two differences.
         let references = core.counters.get(CounterId::Pages(PageKind::Difference)) / 2;
         let wanted = SketchIndex::bytes_wanted(core.counters.compressed_pages() + references);
-        (
-            wanted,
-            wanted.min(core.frames.room().free_bytes() / FREE_ROOM_DIVISOR),
-        )
+        let room = core.frames.room();
+        let allowed = room.free_bytes() / FREE_ROOM_DIVISOR;
+        let bytes = wanted.min(allowed);
+        // An index is whole frames, so one that could not afford a frame would end its own search, again and again.
+        (bytes > wanted / SMALLEST_INDEX_DIVISOR && allowed >= room.frame_bytes).then_some(bytes)
     }
 
     /// True if writes need the index's memory, or if the algorithm allows no sharing.
     pub fn must_end(&self) -> bool {
-        // The index is empty if writes took the last room just as the search started.
-        let index_bytes = self.core.sketches.bytes();
-        index_bytes == 0
-            || self.core.frames.room().free_bytes() < index_bytes
+        self.core.frames.room().free_bytes() < self.core.sketches.bytes()
             || self.core.algorithm() != Algorithm::Auto
     }
 
     /// Searches one window on each thread. Returns the work done, in window visits, or `None` at
     /// the end of the search.
     pub fn step(&mut self, scratch: &mut Scratch) -> Option<usize> {
-        let (_, affordable) = Self::index_bytes(&self.core);
-        if affordable >= 2 * self.core.sketches.bytes() {
+        if let Some(affordable) = Self::affordable_index_bytes(&self.core)
+            && affordable >= 2 * self.core.sketches.bytes()
+        {
             self.core.sketches.reset(affordable);
             (self.walk, self.next) = (Walk::Index, 0);
         }

@@ -136,23 +136,18 @@ fn compact_finishes_a_search_that_runs_out_of_room() {
 }
 
 #[test]
-fn a_search_ends_if_writes_took_the_last_room_as_it_started() {
-    let (mut fixture, model) = plain();
-    let core = fixture.store.0.core.clone();
+fn the_progress_of_compact_never_falls_when_a_search_is_repeated() {
+    let (mut fixture, _) = clustered_with_few_like_pages();
+    leave_free(&fixture, 24);
     fixture.maintainer.begin(Job::Compact);
-    let mut steps = 0..10_000;
-    while core.sketches.bytes() == 0 {
-        steps.next().expect("no search starts");
+    let mut shown = Vec::new();
+    while let JobProgress::Thousandths(thousandths) = fixture.maintainer.progress() {
+        assert!(shown.len() < 100_000, "the job does not end");
+        shown.push(thousandths);
         fixture.maintainer.maintain(fixture.now, 64);
     }
-    // The search then has an index of no frames.
-    leave_free(&fixture, 0);
-    core.sketches.reset(0);
-    while fixture.maintainer.maintain(fixture.now, 64) == Next::Now {
-        steps.next().expect("the search does not end");
-        leave_free(&fixture, 0);
-    }
-    fixture.expect(&model);
+    assert!(fixture.pages(PageKind::Difference) > ALL / 2);
+    assert!(shown.is_sorted() && shown.last() > Some(&500), "{shown:?}");
 }
 
 #[test]
