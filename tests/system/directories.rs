@@ -62,6 +62,8 @@ cases! {
         a_read_only_disk_still_syncs
         a_directory_that_went_past_its_limit_starts_again
         each_sync_is_of_one_moment_while_files_move;
+    names:
+        numbered_names_are_synced_through_many_renames;
     fit:
         subdirectories_and_mounts_stay_underneath
         an_imported_set_up_starts_on_what_the_old_tool_held

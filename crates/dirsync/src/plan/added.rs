@@ -68,29 +68,29 @@ impl Plan<'_, '_, '_> {
 
     /// Fills `added` and `placed`, and reports the links that are left out.
     pub(super) fn find_added(&mut self) -> anyhow::Result<()> {
-        // Hash the current names of the inodes that the index knows, which `survives` needs.
+        // Collect the current links of the inodes that the index knows, which `survives` needs.
         self.each_listing(|plan, parent, _, listing| {
             for entry in listing
                 .entries()
                 .filter(|entry| plan.staging.index.table.has(entry.number))
             {
-                plan.surviving_hashes
-                    .push(plan.hash(parent, entry.name, entry.number));
+                plan.surviving
+                    .push(plan.key(parent, entry.name, entry.number));
             }
             Ok(())
         })?;
-        self.surviving_hashes.sort_unstable();
+        self.surviving.sort_unstable();
         let mut surviving = Vec::new();
         for row in self.staging.index.table.rows() {
             let Row { inode, value, .. } = row?;
             let links = value.links.iter().filter(|link| {
                 self.listed.contains_key(&link.parent) && self.survives(&inode, link)
             });
-            surviving.extend(links.map(|link| self.hash(link.parent, &link.name, inode.number)));
+            surviving.extend(links.map(|link| self.key(link.parent, &link.name, inode.number)));
         }
         surviving.sort_unstable();
-        // Keep only the hashes of surviving links. Any other entry in a listing is then an added link.
-        self.surviving_hashes = surviving;
+        // Keep only the surviving links. Any other entry in a listing is then an added link.
+        self.surviving = surviving;
 
         let (top, mut left_out) = (
             RenameDomain::of(&self.staging.queue.disk.root.0)?,
@@ -102,7 +102,7 @@ impl Plan<'_, '_, '_> {
             // once for each old copy that gains a name. A new copy was itself created in a slot.
             let mut is_checked = !plan.listed[&parent];
             for entry in listing.entries() {
-                if plan.surviving_hashes.binary_search(&plan.hash(parent, entry.name, entry.number)).is_ok() {
+                if plan.surviving.binary_search(&plan.key(parent, entry.name, entry.number)).is_ok() {
                     continue;
                 }
                 if !std::mem::replace(&mut is_checked, true) {

@@ -10,7 +10,7 @@
 use anyhow::ensure;
 use denseram_linux::inode_table::ROOT_INODE;
 
-use super::Plan;
+use super::{LinkKey, Plan};
 use crate::damage;
 use crate::index::{Link, Synced, ancestry};
 use crate::steps::Step;
@@ -105,7 +105,7 @@ impl Plan<'_, '_, '_> {
             if is_inside {
                 removed
                     .in_deleted_directories
-                    .push(self.hash(link.parent, &link.name, 0));
+                    .push(self.key(link.parent, &link.name, 0));
             }
             let fate = match (is_moved, is_needed) {
                 (true, _) => Fate::Moved(slot(inode)),
@@ -146,8 +146,8 @@ impl Plan<'_, '_, '_> {
     }
 
     /// Lists the foreign entries in the copy of a deleted directory, so that they are set aside and not
-    /// deleted. `ours` has the sorted hashes of the names that syncs have written.
-    fn foreign_in(&self, number: u32, ours: &[u64]) -> anyhow::Result<Vec<(Link, Fate)>> {
+    /// deleted. `ours` has the sorted keys of the names that syncs have written.
+    fn foreign_in(&self, number: u32, ours: &[LinkKey]) -> anyhow::Result<Vec<(Link, Fate)>> {
         let mut foreign = Vec::new();
         let is_passed = self
             .staging
@@ -158,7 +158,7 @@ impl Plan<'_, '_, '_> {
         for name in names_in(&*self.staging.queue.copies.directory(number)?)?.filter(|_| !is_passed)
         {
             let name = name?;
-            if ours.binary_search(&self.hash(number, &name, 0)).is_err() {
+            if ours.binary_search(&self.key(number, &name, 0)).is_err() {
                 foreign.push((
                     Link {
                         parent: number,
@@ -209,8 +209,8 @@ impl Plan<'_, '_, '_> {
 struct Removals {
     /// The directories that are still to be detached.
     directories: Vec<(Link, Fate)>,
-    /// The hashes of the synced names whose parent directory goes away too.
-    in_deleted_directories: Vec<u64>,
+    /// The keys of the synced names whose parent directory goes away too. Their `child` is 0.
+    in_deleted_directories: Vec<LinkKey>,
 }
 
 /// What happens to a detached entry after the commit.

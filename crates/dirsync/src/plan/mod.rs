@@ -54,6 +54,18 @@ struct AddedLink {
     name: u64,
 }
 
+/// Stands for a link, in less memory than its name takes.
+///
+/// The inode numbers stay outside the hash, so links of different inodes or directories never compare equal. They
+/// must not go into the hash's seed: XXH3 combines the seed with a short input before it mixes, so a small
+/// difference in the seed cancels a small difference in the name.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct LinkKey {
+    parent: u32,
+    child: u32,
+    name_hash: u64,
+}
+
 pub struct Plan<'p, 'a, 'j> {
     staging: &'p mut Staging<'a, 'j>,
     now: &'p InodeSnapshot,
@@ -61,9 +73,9 @@ pub struct Plan<'p, 'a, 'j> {
     /// The directories that this sync has read. The value is true if the directory reuses its old copy, and
     /// false if its copy is a new one in a slot.
     listed: BTreeMap<u32, bool>,
-    /// The sorted [hashes](Self::hash) of the links that survive in listed directories. Early in
+    /// The sorted keys of the links that survive in listed directories. Early in
     /// [`find_added`](Self::find_added), it briefly holds some added links too.
-    surviving_hashes: Vec<u64>,
+    surviving: Vec<LinkKey>,
     /// The added links, sorted by `child`.
     added: Vec<AddedLink>,
     /// The new link of each directory that is new or has moved.
@@ -99,7 +111,7 @@ impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
             now,
             notes,
             listed: BTreeMap::new(),
-            surviving_hashes: Vec::new(),
+            surviving: Vec::new(),
             added: Vec::new(),
             placed: BTreeMap::new(),
             incomplete: BTreeSet::new(),
@@ -138,10 +150,13 @@ impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
         number == ROOT_INODE || directory.is_some_and(|(inode, _)| self.reuses_copy(inode))
     }
 
-    /// A hash that stands for the link `name` from the directory `parent` to the inode `child`.
-    fn hash(&self, parent: u32, name: &OsStr, child: u32) -> u64 {
-        let numbers = u64::from(parent) << 32 | u64::from(child);
-        xxh3_64_with_seed(name.as_bytes(), self.staging.index.seed ^ numbers)
+    /// The key of the link `name` from the directory `parent` to the inode `child`.
+    fn key(&self, parent: u32, name: &OsStr, child: u32) -> LinkKey {
+        LinkKey {
+            parent,
+            child,
+            name_hash: xxh3_64_with_seed(name.as_bytes(), self.staging.index.seed),
+        }
     }
 
     /// True if a link of the index stays in place underneath.
@@ -150,8 +165,8 @@ impl<'p, 'a, 'j> Plan<'p, 'a, 'j> {
     /// causes this, and the copy is then the only good version.
     fn survives(&self, inode: &Inode, link: &Link) -> bool {
         let is_listed = || {
-            self.surviving_hashes
-                .binary_search(&self.hash(link.parent, &link.name, inode.number))
+            self.surviving
+                .binary_search(&self.key(link.parent, &link.name, inode.number))
                 .is_ok()
         };
         (self.reuses_copy(inode) || self.now.get(inode.number).is_none())
