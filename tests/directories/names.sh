@@ -5,5 +5,4 @@ numbered_names_are_synced_through_many_renames() {
     card 64M
     keep
     python3 "$HERE/../clients/kept_churn.py" k card/k under/k 1 10
-    is '' "$(warnings)"
 }

@@ -3,6 +3,9 @@
 use std::path::Path;
 use std::process::Command;
 
+use rustix::mount::{MountPropagationFlags, mount_change};
+use rustix::thread::{UnshareFlags, unshare_unsafe};
+
 /// The id of the user `nobody` and of its group.
 pub const NOBODY: u32 = 65534;
 
@@ -17,6 +20,21 @@ pub fn require_root() {
         is_root(),
         "this test needs root; run it as root, or leave out all such tests with `-- --skip as_root`"
     );
+    keep_mounts_private();
+}
+
+/// Moves this test's thread, and the programs that it starts, to a mount namespace of their own. A namespace that
+/// another test makes would otherwise copy this test's mounts, and keep their devices in use.
+#[allow(unsafe_code)]
+fn keep_mounts_private() {
+    // SAFETY: the table of descriptors stays shared.
+    unsafe { unshare_unsafe(UnshareFlags::NEWNS) }
+        .expect("this test needs a mount namespace; give a container CAP_SYS_ADMIN");
+    mount_change(
+        "/",
+        MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+    )
+    .unwrap();
 }
 
 /// Like `require_root`, for a test that also creates block devices through FUSE and the loop driver.

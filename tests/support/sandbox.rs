@@ -203,7 +203,7 @@ pub fn assert_nothing_is_left(sandbox: &Sandbox, name: &str) {
     let label = format!("denseram-{name}-");
     assert!(!mentions("/sys/block", "loop/backing_file", &label));
     assert!(!mentions("/proc", "cmdline", &sandbox.path("run")));
-    let mounts = fs::read_to_string("/proc/self/mountinfo").unwrap();
+    let mounts = fs::read_to_string("/proc/thread-self/mountinfo").unwrap();
     assert!(!mounts.contains(&sandbox.path("")), "{mounts}");
 }
 

@@ -20,7 +20,7 @@ pub fn end_processes(entry: &RegistryEntry) -> anyhow::Result<()> {
 /// Kills the commands that the device's keepers have started, and waits until none is left. Otherwise such a
 /// command would outlive the device, and make the command lock's file again.
 ///
-/// The caller holds the command lock, so none of these commands is changing the device. Call it after
+/// The caller holds the command lock, so none of these commands is in the middle of a sync or a mount. Call it after
 /// [`end_processes`], so that no keeper starts another.
 pub fn end_keeper_commands(entry: &RegistryEntry) -> anyhow::Result<()> {
     kill_until_gone(entry, RegistryEntry::keeper_commands)

@@ -38,11 +38,6 @@ fn a_missing_driver_is_named_as_root() {
         command.args(line);
         command
     };
-    let tried = without_drivers(&["true"]).output();
-    assert!(
-        tried.is_ok_and(|output| output.status.success()),
-        "this test needs a mount namespace; install unshare, and give a container CAP_SYS_ADMIN"
-    );
     for (flags, message) in [
         (
             "--swap",
