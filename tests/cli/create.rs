@@ -60,10 +60,10 @@ fn in_the_foreground_a_signal_or_remove_ends_both_device_and_command() {
 #[test]
 fn remove_ends_a_command_that_the_keeper_has_started() {
     let sandbox = Sandbox::new();
-    let device = sandbox.export("late", &["--size", "8M"]);
+    let device = sandbox.export("stalled", &["--size", "8M"]);
     let keeper = device.figure("keeper_pid");
     // A new keeper starts `recover`. A FIFO in the record's place stalls that command before it takes a lock.
-    let (record, saved) = (sandbox.path("run/late.json"), sandbox.path("saved.json"));
+    let (record, saved) = (sandbox.path("run/stalled.json"), sandbox.path("saved.json"));
     fs::rename(&record, &saved).unwrap();
     mkfifoat(CWD, &record, Mode::RWXU).unwrap();
     kill(keeper, Signal::KILL);
@@ -79,7 +79,7 @@ fn remove_ends_a_command_that_the_keeper_has_started() {
     eventually("`recover` has ended", || {
         write(fifo.as_ref().unwrap(), b" ") == Err(Errno::PIPE)
     });
-    assert_nothing_is_left(&sandbox, "late");
+    assert_nothing_is_left(&sandbox, "stalled");
 }
 
 #[test]

@@ -100,13 +100,13 @@ fn send_descriptor(socket: &std::os::unix::net::UnixStream, file: File) {
 fn a_removal_at_shutdown_waits_for_the_mount_to_go_as_root() {
     require_root_fuse_and_loop();
     let sandbox = Sandbox::new();
-    let device = sandbox.create("late", &["--size", "8M", "--mount", "mnt"]);
+    let device = sandbox.create("unused", &["--size", "8M", "--mount", "mnt"]);
     // Only a device in a systemd scope acts on SIGPWR. The signal must never kill a device.
     for process in ["keeper_pid", "worker_pid"] {
         kill(device.figure(process), Signal::POWER);
     }
     let mut removal = sandbox
-        .command(&["remove", "--once-unused", "late"])
+        .command(&["remove", "--once-unused", "unused"])
         .spawn()
         .unwrap();
     std::thread::sleep(Duration::from_millis(600));
@@ -115,5 +115,5 @@ fn a_removal_at_shutdown_waits_for_the_mount_to_go_as_root() {
     eventually("the removal ended", || {
         removal.try_wait().unwrap().is_some()
     });
-    assert_nothing_is_left(&sandbox, "late");
+    assert_nothing_is_left(&sandbox, "unused");
 }

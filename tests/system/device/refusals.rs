@@ -61,8 +61,8 @@ fn an_unfit_mount_point_is_refused_as_root() {
     let sandbox = Sandbox::new();
     fs::write(sandbox.path("file"), "").unwrap();
     for (directory, message) in [("file", "not a directory"), ("file/below", "cannot make")] {
-        let create = ["create", "unfit", "--size", "8M", "--mount", directory];
+        let create = ["create", "misplaced", "--size", "8M", "--mount", directory];
         sandbox.refuse(&create, 1, message);
-        assert_nothing_is_left(&sandbox, "unfit");
+        assert_nothing_is_left(&sandbox, "misplaced");
     }
 }
