@@ -160,3 +160,29 @@ a_full_card_keeps_the_old_version_of_a_replaced_file() {
     refuses 'No space left' denseram sync k
     is $((4 << 20)) "$(stat -c %s under/k/saved)"
 }
+
+a_lease_whose_holder_writes_before_it_lets_go_holds_up_no_sync() {
+    card 32M
+    keep
+    # A file server does this: it writes its client's cached data when another program opens the file.
+    python3 -c "
+import fcntl, os, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])
+file = os.open('card/k/leased', os.O_WRONLY | os.O_CREAT)
+while True:
+    try: fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    except BlockingIOError: continue
+    os.write(file, b'first\n')
+    signal.sigwait([signal.SIGIO])
+    os.write(file, b'cached\n')
+    fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)" &
+    eventually test -s card/k/leased
+    for round in 1 2 3; do
+        echo $round >card/k/other
+        denseram sync k
+        is $round "$(cat under/k/other)"
+        is cached "$(tail -n 1 under/k/leased)"
+    done
+    kill $!
+    wait $! || true
+}

@@ -61,9 +61,14 @@ cases! {
         a_full_card_keeps_the_old_version_of_a_replaced_file
         a_read_only_disk_still_syncs
         a_directory_that_went_past_its_limit_starts_again
+        a_lease_whose_holder_writes_before_it_lets_go_holds_up_no_sync
         each_sync_is_of_one_moment_while_files_move;
-    names:
-        numbered_names_are_synced_through_many_renames;
+    fidelity:
+        numbered_names_are_synced_through_many_renames
+        an_overlays_upper_layer_means_the_same_after_a_restart
+        an_attribute_may_grow_into_the_room_that_another_gives_up
+        more_than_half_of_the_most_hard_links_are_renamed_at_once
+        a_new_generation_number_loses_no_copy;
     fit:
         subdirectories_and_mounts_stay_underneath
         an_imported_set_up_starts_on_what_the_old_tool_held

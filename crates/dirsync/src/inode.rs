@@ -19,8 +19,9 @@ const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 /// The prefixes of the extended attributes that are copied. Any others are private to one file system, or are
 /// another view of an ACL.
 const COPIED_PREFIXES: [&str; 4] = ["user.", "security.", "trusted.", "system.posix_acl_"];
-/// The exceptions to [`COPIED_PREFIXES`], which XFS, overlayfs and denseram use for themselves.
-const INTERNAL_PREFIXES: [&str; 3] = ["trusted.SGI_ACL_", "trusted.overlay.", "trusted.denseram."];
+/// The exceptions to [`COPIED_PREFIXES`], which XFS and denseram use for themselves. `trusted.overlay.` is
+/// no exception: an overlay hides its own attributes, so any that show belong to a layer that is stored here.
+const INTERNAL_PREFIXES: [&str; 2] = ["trusted.SGI_ACL_", "trusted.denseram."];
 /// If setting an attribute fails with `ENOSPC` although this many bytes are free, the attribute is too large
 /// for the file system, and the disk is not full.
 const ROOM_FOR_ANY_ATTRIBUTE: u64 = 16 << 20;
@@ -163,7 +164,12 @@ impl Attributes {
                 fs::removexattr(&path, &name[..])?;
             }
         }
-        for (name, value) in &self.extended {
+        // An inode's attributes share their room, so those that shrink go first.
+        let mut wanted = Vec::from_iter(&self.extended);
+        wanted.sort_by_key(|(name, value)| {
+            value.len() > present.extended.get(*name).map_or(0, Vec::len)
+        });
+        for (name, value) in wanted {
             if present.extended.get(name) == Some(value) || !is_copied(name) {
                 continue;
             }

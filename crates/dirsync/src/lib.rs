@@ -43,6 +43,7 @@ mod index;
 mod inode;
 mod journal;
 mod kept;
+mod leases;
 mod listing;
 mod load;
 mod plan;

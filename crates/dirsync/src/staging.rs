@@ -26,11 +26,15 @@ use super::contents::{BLOCK, Contents, Edit};
 use super::damage::Damage;
 use super::index::{Index, Link, Synced};
 use super::inode::{Attributes, Shape, Template};
+use super::leases;
 use super::listing::Listing;
 use super::ram::Ram;
 use super::table::{Row, Table};
 use super::tree::{Node, reopen};
 use super::write_queue::{QueuedWrite, WriteQueue};
+
+/// The most hard links that ext4 allows for one file. XFS and btrfs allow more.
+const MOST_LINKS: u64 = 65_000;
 
 /// An inode in RAM as this sync last read it. The tail of its row holds a regular file's [`Contents`], or a
 /// directory's [`Listing`].
@@ -104,12 +108,12 @@ impl<'a, 'j> Staging<'a, 'j> {
 
     /// Reads the `pending` inodes of the snapshot `now`. `is_frozen` says whether the file system is still
     /// frozen. If it is not, an inode may change during the read, and the next pass will read that inode
-    /// again.
+    /// again. After a failure, `pending` has the inodes that are still to be read.
     pub fn read_all(
         &mut self,
         ram: &Ram,
         now: &InodeSnapshot,
-        mut pending: BTreeSet<u32>,
+        pending: &mut BTreeSet<u32>,
         is_frozen: bool,
     ) -> anyhow::Result<()> {
         self.queue.is_frozen = is_frozen;
@@ -130,8 +134,9 @@ impl<'a, 'j> Staging<'a, 'j> {
                 pending.remove(&number);
                 continue;
             };
+            let listed = self.read(ram, inode, flags_from, pending)?;
             pending.remove(&number);
-            if let Some((listing, flags_from)) = self.read(ram, inode, flags_from)? {
+            if let Some((listing, flags_from)) = listed {
                 let children = listing.entries().map(|entry| entry.number);
                 next.extend(
                     children
@@ -150,12 +155,13 @@ impl<'a, 'j> Staging<'a, 'j> {
         ram: &Ram,
         inode: &Inode,
         flags_from: u32,
+        pending: &mut BTreeSet<u32>,
     ) -> anyhow::Result<Option<(Listing, u32)>> {
-        let synced = self.index.table.get(inode.number)?;
-        let synced = synced.filter(|row| row.inode.generation == inode.generation);
+        let indexed = self.index.table.get(inode.number)?;
+        let synced = (indexed.as_ref()).filter(|row| row.inode.generation == inode.generation);
         let earlier = self.capture(inode)?;
-        if synced.as_ref().is_some_and(|row| row.value.is_passed)
-            || !self.check_readable(ram, inode, synced.as_ref(), earlier.is_none())
+        if synced.is_some_and(|row| row.value.is_passed)
+            || !self.check_readable(ram, inode, synced, earlier.is_none())
         {
             return Ok(None);
         }
@@ -167,6 +173,13 @@ impl<'a, 'j> Staging<'a, 'j> {
             return Ok(None);
         };
         let node = Node::of(&found)?;
+        // Open the file before anything is queued, so that the read can be repeated after a lease has stopped it.
+        let file = (node.is_file())
+            .then(|| leases::open(&found, self.queue.is_frozen))
+            .transpose()?;
+        if let (None, Some(row)) = (&earlier, &indexed) {
+            self.plan_for_new_copy(inode, &node, row, pending);
+        }
         let template = Template::of(&found, &node)?;
         let shape = template.shape();
         // Compare with this sync's earlier capture if there is one, and otherwise with the index. With
@@ -182,14 +195,14 @@ impl<'a, 'j> Staging<'a, 'j> {
             (None, Some(row)) if !self.audit.unusable.contains(&inode.number) => {
                 let tail = node
                     .is_file()
-                    .then(|| self.index.table.tail(&row))
+                    .then(|| self.index.table.tail(row))
                     .transpose()?;
                 let old_size = tail
                     .as_deref()
                     .map(Contents::decode)
                     .transpose()?
                     .map_or(0, |it| it.length());
-                let link = row.value.links.into_iter().next();
+                let link = row.value.links.first().cloned();
                 self.queue.add_restore(link.clone());
                 (
                     CopyKind::Existing {
@@ -219,14 +232,13 @@ impl<'a, 'j> Staging<'a, 'j> {
             .then(|| Listing::read(&found, inode.number))
             .transpose()?;
         let mut contents = Vec::new();
-        if node.is_file() {
-            let (file, seed) = (reopen(&found, OFlags::RDONLY)?, self.index.seed);
+        if let Some(file) = file {
             let mut hashes = tail
                 .as_deref()
                 .map(Contents::decode)
                 .transpose()?
                 .unwrap_or_default();
-            hashes.update(&file, node.size, seed, |edit, known| {
+            hashes.update(&file, node.size, self.index.seed, |edit, known| {
                 self.edit(inode, &mut copy, edit, known)
             })?;
             contents = hashes.encode()?;
@@ -245,6 +257,27 @@ impl<'a, 'j> Staging<'a, 'j> {
         self.captures.put(*inode, 0, &capture, tail)?;
         self.queue.flush_if_full()?;
         Ok(listing.map(|listing| (listing, flags_from)))
+    }
+
+    /// If the copy that `row` describes cannot be updated, adds the directories with its names to `pending`. They
+    /// must get the new copy, although they may not have changed in RAM.
+    fn plan_for_new_copy(
+        &mut self,
+        inode: &Inode,
+        node: &Node,
+        row: &Row<Synced>,
+        pending: &mut BTreeSet<u32>,
+    ) {
+        let links = &row.value.links;
+        // A copy gets its new names before it loses its old ones.
+        if !node.is_directory() && links.len() as u64 + node.links > MOST_LINKS {
+            self.audit.unusable.insert(inode.number);
+        }
+        // `chattr -v` changes the generation of an inode that keeps its names.
+        if row.inode.generation != inode.generation || self.audit.unusable.contains(&inode.number) {
+            let parents = links.iter().map(|link| link.parent);
+            pending.extend(parents.filter(|&parent| !self.captures.has(parent)));
+        }
     }
 
     /// True if the inode can be read. On a damaged file system this reads the whole inode as a trial, so that

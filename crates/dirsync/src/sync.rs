@@ -21,6 +21,7 @@ use super::freeze::{Frozen, wait_for_tick};
 use super::history::Notes;
 use super::index::Index;
 use super::journal::Journal;
+use super::leases::BrokenLeases;
 use super::plan::Plan;
 use super::ram::{Ram, changes};
 use super::staging::Staging;
@@ -34,6 +35,7 @@ const FROZEN_PASS_BYTES: u64 = 8 << 20;
 /// Reading an inode takes about as long as reading this many bytes of data.
 const BYTES_PER_INODE: u64 = 16 << 10;
 /// The most passes over the changed inodes in one sync. The last pass is frozen, however much it has to read.
+/// A pass that a lease has stopped is repeated.
 const MAX_PASSES: usize = 4;
 
 pub struct Syncer<'a> {
@@ -177,9 +179,9 @@ impl Syncer<'_> {
             false => changes(staging.index, &now)?.0,
         };
         pending.append(&mut staging.audit.must_read);
-        staging.read_all(self.ram, &now, pending, false)?;
-        let mut last_work = u64::MAX;
-        for pass in (2..=MAX_PASSES).filter(|_| self.has_writers) {
+        staging.read_all(self.ram, &now, &mut pending, false)?;
+        let (mut last_work, mut leases) = (u64::MAX, BrokenLeases::default());
+        for pass in (2..).take_while(|_| self.has_writers) {
             staging.queue.flush()?;
             let mut frozen = freeze()?;
             let before = std::mem::replace(&mut now, self.ram.inodes()?);
@@ -187,16 +189,21 @@ impl Syncer<'_> {
                 .0
                 .iter()
                 .filter(|&inode| before.get(inode.number) != Some(inode));
-            let pending = BTreeSet::from_iter(changed.map(|inode| inode.number));
+            pending.extend(changed.map(|inode| inode.number));
             drop(before);
             let work = self.work(&now, &pending);
             // Stop if little is left, or if the work has not halved: writers are then too fast to catch up
             // with.
-            let is_last = work <= FROZEN_PASS_BYTES || work > last_work / 2 || pass == MAX_PASSES;
+            let is_last = work <= FROZEN_PASS_BYTES || work > last_work / 2 || pass >= MAX_PASSES;
             if !is_last {
                 frozen.take().map(Frozen::thaw).transpose()?;
             }
-            staging.read_all(self.ram, &now, pending, is_last)?;
+            if let Err(error) = staging.read_all(self.ram, &now, &mut pending, is_last) {
+                let leased = error.downcast()?;
+                drop(frozen);
+                leases.add(leased)?;
+                continue;
+            }
             if let Some(frozen) = frozen {
                 frozen.thaw()?;
                 break;

@@ -138,10 +138,11 @@ impl Plan<'_, '_, '_> {
         name: &OsStr,
     ) -> anyhow::Result<Option<String>> {
         let has_copy = || {
-            let synced = self.staging.index.table.get(added.child)?;
+            // The index comes last, because its row has all of the inode's names, which may be thousands.
+            let synced = || self.staging.index.table.get(added.child);
             anyhow::Ok(
-                synced.is_some_and(|row| self.reuses_copy(&row.inode))
-                    || self.capture(added.child)?.is_some(),
+                self.capture(added.child)?.is_some()
+                    || synced()?.is_some_and(|row| self.reuses_copy(&row.inode)),
             )
         };
         let refusal = self
