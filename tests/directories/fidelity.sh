@@ -12,7 +12,7 @@ an_overlays_upper_layer_means_the_same_after_a_restart() {
     keep
     mkdir -p lower/{emptied,old} card/k/{upper,work}
     for name in emptied/deleted old/moved private; do echo data >"lower/$name"; done
-    overlay() { mount --mkdir -t overlay -o lowerdir=lower,upperdir=card/k/upper,workdir=card/k/work,redirect_dir=on,metacopy=on none merged; }
+    overlay() { mount --mkdir -t overlay -o lowerdir=lower,upperdir=card/k/upper,workdir=card/k/work,index=on,redirect_dir=on,metacopy=on none merged; }
     overlay
     rm -r merged/emptied
     mkdir merged/emptied

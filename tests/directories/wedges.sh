@@ -161,28 +161,29 @@ a_full_card_keeps_the_old_version_of_a_replaced_file() {
     is $((4 << 20)) "$(stat -c %s under/k/saved)"
 }
 
-a_lease_whose_holder_writes_before_it_lets_go_holds_up_no_sync() {
+leases_whose_holder_writes_before_it_lets_go_hold_up_no_sync() {
     card 32M
     keep
-    # A file server does this: it writes its client's cached data when another program opens the file.
-    python3 -c "
-import fcntl, os, signal
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGIO])
-file = os.open('card/k/leased', os.O_WRONLY | os.O_CREAT)
-while True:
-    try: fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-    except BlockingIOError: continue
-    os.write(file, b'first\n')
-    signal.sigwait([signal.SIGIO])
-    os.write(file, b'cached\n')
-    fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)" &
-    eventually test -s card/k/leased
+    python3 "$HERE/../clients/lease_holder.py" card/k &
+    eventually test -s card/k/11
     for round in 1 2 3; do
         echo $round >card/k/other
         denseram sync k
         is $round "$(cat under/k/other)"
-        is cached "$(tail -n 1 under/k/leased)"
+        is cached "$(tail -q -n 1 under/k/[0-9]* | sort -u)"
     done
     kill $!
     wait $! || true
+}
+
+a_whiteout_that_an_overlay_refuses_is_named_and_holds_up_nothing() {
+    card 32M
+    mkdir card/{upper,work,merged}
+    mount -t overlay -o lowerdir=card/k,upperdir=card/upper,workdir=card/work none card/merged
+    mkdir card/merged/k
+    denseram create k --size 32M --mount card/merged/k --persist >/dev/null
+    mknod card/merged/k/gone c 0 0
+    echo new >card/merged/k/file
+    refuses '"gone" cannot be stored underneath' denseram sync k
+    is file:new "$(files card/upper/k)"
 }

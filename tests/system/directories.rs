@@ -61,7 +61,8 @@ cases! {
         a_full_card_keeps_the_old_version_of_a_replaced_file
         a_read_only_disk_still_syncs
         a_directory_that_went_past_its_limit_starts_again
-        a_lease_whose_holder_writes_before_it_lets_go_holds_up_no_sync
+        leases_whose_holder_writes_before_it_lets_go_hold_up_no_sync
+        a_whiteout_that_an_overlay_refuses_is_named_and_holds_up_nothing
         each_sync_is_of_one_moment_while_files_move;
     fidelity:
         numbered_names_are_synced_through_many_renames

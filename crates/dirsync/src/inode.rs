@@ -19,9 +19,15 @@ const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 /// The prefixes of the extended attributes that are copied. Any others are private to one file system, or are
 /// another view of an ACL.
 const COPIED_PREFIXES: [&str; 4] = ["user.", "security.", "trusted.", "system.posix_acl_"];
-/// The exceptions to [`COPIED_PREFIXES`], which XFS and denseram use for themselves. `trusted.overlay.` is
-/// no exception: an overlay hides its own attributes, so any that show belong to a layer that is stored here.
-const INTERNAL_PREFIXES: [&str; 2] = ["trusted.SGI_ACL_", "trusted.denseram."];
+/// The exceptions to [`COPIED_PREFIXES`], which XFS, overlayfs and denseram use for themselves.
+///
+/// An overlay's layers need their other `trusted.overlay.` attributes. `upper` is a file handle, which would be stale
+/// after the next start, and would keep the overlay from mounting.
+const INTERNAL_PREFIXES: [&str; 3] = [
+    "trusted.SGI_ACL_",
+    "trusted.overlay.upper",
+    "trusted.denseram.",
+];
 /// If setting an attribute fails with `ENOSPC` although this many bytes are free, the attribute is too large
 /// for the file system, and the disk is not full.
 const ROOM_FOR_ANY_ATTRIBUTE: u64 = 16 << 20;
@@ -96,6 +102,13 @@ impl Template {
             .as_ref()
             .map(|target| xxh3_64(target.as_bytes()));
         Shape(self.kind.as_raw_mode(), target.unwrap_or(self.rdev))
+    }
+
+    /// True if `error` from [`create`](Self::create) means that the file system can never hold this inode. A device
+    /// node gets `EPERM` in some containers, and on an overlay if it looks like a whiteout.
+    pub fn is_refused(&self, error: &io::Error) -> bool {
+        let is_device = matches!(self.kind, FileType::CharacterDevice | FileType::BlockDevice);
+        is_unrepresentable(error) || is_device && Errno::from_io_error(error) == Some(Errno::PERM)
     }
 
     /// Creates the inode as `name` in `parent`, with a mode that gives access only to root.

@@ -6,53 +6,47 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
-use anyhow::ensure;
-use denseram_linux::retry_briefly;
 use rustix::fs::OFlags;
 
+use super::freeze::Frozen;
 use super::tree::reopen;
 
-/// The most leases that one sync breaks by thawing. Each has paused the writers for a second.
-const MOST_BROKEN_LEASES: usize = 8;
+/// How long the file system stays frozen while a sync waits for one lease.
+const FROZEN_WAIT: Duration = Duration::from_secs(1);
+/// Half of the usual limit on a process's open files.
+const MOST_HELD_FILES: usize = 512;
 
-/// The error of an [`open`] that needs a thaw first. The field is the file, opened with `O_PATH`.
-#[derive(Debug)]
-pub struct Leased(OwnedFd);
-
-impl std::fmt::Display for Leased {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str("another program has a lease on a file")
-    }
-}
-
-impl std::error::Error for Leased {}
-
-/// Opens the `O_PATH` descriptor `found` for reading. If `is_frozen`, waits only briefly for a lease.
-pub fn open(found: &OwnedFd, is_frozen: bool) -> anyhow::Result<File> {
-    if !is_frozen {
-        return Ok(reopen(found, OFlags::RDONLY)?);
-    }
-    match retry_briefly(|| reopen(found, OFlags::RDONLY | OFlags::NONBLOCK)) {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-            Err(Leased(found.try_clone()?).into())
-        }
-        opened => Ok(opened?),
-    }
-}
-
-/// The files whose leases a sync has broken. They stay open, because an open file can get no new write lease.
+/// The files whose leases a sync has broken. They stay open, because an open file can get no new write lease. So
+/// a file that an early pass has read cannot hold up the frozen pass.
 #[derive(Default)]
 pub struct BrokenLeases(Vec<File>);
 
 impl BrokenLeases {
-    /// Waits until the lease has ended. The file system must not be frozen.
-    pub fn add(&mut self, Leased(found): Leased) -> anyhow::Result<()> {
-        ensure!(
-            self.0.len() < MOST_BROKEN_LEASES,
-            "a program keeps taking leases on changed files; `lslocks` names it. Try again when it is less busy"
-        );
-        self.0.push(open(&found, false)?);
-        Ok(())
+    /// Opens the `O_PATH` descriptor `found` for reading. Thaws the file system, and empties `frozen`, if a lease
+    /// does not end soon.
+    pub fn open(&mut self, found: &OwnedFd, frozen: &mut Option<Frozen>) -> anyhow::Result<File> {
+        match reopen(found, OFlags::RDONLY | OFlags::NONBLOCK) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            opened => return Ok(opened?),
+        }
+        // Only a blocking open keeps the holder from taking the lease again at once.
+        let file = thread::scope(|scope| {
+            let (sender, opened) = mpsc::channel();
+            let open = move || sender.send(reopen(found, OFlags::RDONLY));
+            thread::Builder::new().spawn_scoped(scope, open)?;
+            if let Ok(file) = opened.recv_timeout(FROZEN_WAIT) {
+                return anyhow::Ok(file?);
+            }
+            frozen.take().map(Frozen::thaw).transpose()?;
+            Ok(opened.recv()??)
+        })?;
+        if self.0.len() < MOST_HELD_FILES {
+            self.0.push(file.try_clone()?);
+        }
+        Ok(file)
     }
 }

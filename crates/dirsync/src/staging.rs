@@ -18,19 +18,19 @@ use std::ops::Range;
 
 use anyhow::Context;
 use denseram_linux::inode_table::{Inode, InodeSnapshot, ROOT_INODE};
-use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 
 use super::audit::Audit;
 use super::contents::{BLOCK, Contents, Edit};
 use super::damage::Damage;
+use super::freeze::Frozen;
 use super::index::{Index, Link, Synced};
 use super::inode::{Attributes, Shape, Template};
-use super::leases;
+use super::leases::BrokenLeases;
 use super::listing::Listing;
 use super::ram::Ram;
 use super::table::{Row, Table};
-use super::tree::{Node, reopen};
+use super::tree::Node;
 use super::write_queue::{QueuedWrite, WriteQueue};
 
 /// The most hard links that ext4 allows for one file. XFS and btrfs allow more.
@@ -79,6 +79,7 @@ pub struct Staging<'a, 'j> {
     /// How many of `bytes` belong to patches. This is also the offset of the next patch's data in the patch
     /// file.
     pub patch_bytes: u64,
+    leases: BrokenLeases,
 }
 
 impl<'a, 'j> Staging<'a, 'j> {
@@ -97,6 +98,7 @@ impl<'a, 'j> Staging<'a, 'j> {
             unreadable: BTreeSet::new(),
             bytes: 0,
             patch_bytes: 0,
+            leases: BrokenLeases::default(),
         })
     }
 
@@ -106,17 +108,15 @@ impl<'a, 'j> Staging<'a, 'j> {
             .filter(|row| row.inode.generation == inode.generation))
     }
 
-    /// Reads the `pending` inodes of the snapshot `now`. `is_frozen` says whether the file system is still
-    /// frozen. If it is not, an inode may change during the read, and the next pass will read that inode
-    /// again. After a failure, `pending` has the inodes that are still to be read.
+    /// Reads the `pending` inodes of the snapshot `now`. Unless the file system is `frozen`, an inode may
+    /// change during the read, and the next pass will read that inode again. A lease may end the freeze.
     pub fn read_all(
         &mut self,
         ram: &Ram,
         now: &InodeSnapshot,
-        pending: &mut BTreeSet<u32>,
-        is_frozen: bool,
+        mut pending: BTreeSet<u32>,
+        frozen: &mut Option<Frozen>,
     ) -> anyhow::Result<()> {
-        self.queue.is_frozen = is_frozen;
         // Start at the directories that are already known, and go down. A new inode is then reached through
         // its parent, and so can inherit the parent's flags.
         let is_known = |number| self.index.table.has(number) || self.captures.has(number);
@@ -134,8 +134,9 @@ impl<'a, 'j> Staging<'a, 'j> {
                 pending.remove(&number);
                 continue;
             };
-            let listed = self.read(ram, inode, flags_from, pending)?;
             pending.remove(&number);
+            self.queue.is_frozen = frozen.is_some();
+            let listed = self.read(ram, inode, flags_from, &mut pending, frozen)?;
             if let Some((listing, flags_from)) = listed {
                 let children = listing.entries().map(|entry| entry.number);
                 next.extend(
@@ -156,27 +157,24 @@ impl<'a, 'j> Staging<'a, 'j> {
         inode: &Inode,
         flags_from: u32,
         pending: &mut BTreeSet<u32>,
+        frozen: &mut Option<Frozen>,
     ) -> anyhow::Result<Option<(Listing, u32)>> {
         let indexed = self.index.table.get(inode.number)?;
         let synced = (indexed.as_ref()).filter(|row| row.inode.generation == inode.generation);
         let earlier = self.capture(inode)?;
         if synced.is_some_and(|row| row.value.is_passed)
-            || !self.check_readable(ram, inode, synced, earlier.is_none())
+            || !self.check_readable(ram, inode, synced, earlier.is_none(), frozen)
         {
             return Ok(None);
         }
         let Some(found) = ram.find(inode)? else {
             anyhow::ensure!(
-                !self.queue.is_frozen,
+                frozen.is_none(),
                 "a file has gone while the file system was frozen"
             );
             return Ok(None);
         };
         let node = Node::of(&found)?;
-        // Open the file before anything is queued, so that the read can be repeated after a lease has stopped it.
-        let file = (node.is_file())
-            .then(|| leases::open(&found, self.queue.is_frozen))
-            .transpose()?;
         if let (None, Some(row)) = (&earlier, &indexed) {
             self.plan_for_new_copy(inode, &node, row, pending);
         }
@@ -232,7 +230,8 @@ impl<'a, 'j> Staging<'a, 'j> {
             .then(|| Listing::read(&found, inode.number))
             .transpose()?;
         let mut contents = Vec::new();
-        if let Some(file) = file {
+        if node.is_file() {
+            let file = self.leases.open(&found, frozen)?;
             let mut hashes = tail
                 .as_deref()
                 .map(Contents::decode)
@@ -292,11 +291,12 @@ impl<'a, 'j> Staging<'a, 'j> {
         inode: &Inode,
         synced: Option<&Row<Synced>>,
         is_first: bool,
+        frozen: &mut Option<Frozen>,
     ) -> bool {
         let Some(damage) = &self.damage else {
             return true;
         };
-        let has_other_bytes = || {
+        let mut has_other_bytes = || {
             let found = ram.find(inode)?.context("it is gone")?;
             let node = Node::of(&found)?;
             Attributes::of(&found)?;
@@ -314,7 +314,7 @@ impl<'a, 'j> Staging<'a, 'j> {
                 let old_size = contents.length();
                 differs |= node.size < old_size;
                 contents.update(
-                    &reopen(&found, OFlags::RDONLY)?,
+                    &self.leases.open(&found, frozen)?,
                     node.size,
                     self.index.seed,
                     |edit, _| {

@@ -9,7 +9,7 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use denseram_linux::inode_table::InodeSnapshot;
 use denseram_linux::runtime_files::RuntimeFiles;
 use denseram_size::counted;
@@ -21,7 +21,6 @@ use super::freeze::{Frozen, wait_for_tick};
 use super::history::Notes;
 use super::index::Index;
 use super::journal::Journal;
-use super::leases::BrokenLeases;
 use super::plan::Plan;
 use super::ram::{Ram, changes};
 use super::staging::Staging;
@@ -35,8 +34,9 @@ const FROZEN_PASS_BYTES: u64 = 8 << 20;
 /// Reading an inode takes about as long as reading this many bytes of data.
 const BYTES_PER_INODE: u64 = 16 << 10;
 /// The most passes over the changed inodes in one sync. The last pass is frozen, however much it has to read.
-/// A pass that a lease has stopped is repeated.
 const MAX_PASSES: usize = 4;
+/// The further passes that are allowed if leases keep ending the last pass's freeze.
+const MAX_REPEATED_PASSES: usize = 8;
 
 pub struct Syncer<'a> {
     pub files: &'a RuntimeFiles,
@@ -179,9 +179,13 @@ impl Syncer<'_> {
             false => changes(staging.index, &now)?.0,
         };
         pending.append(&mut staging.audit.must_read);
-        staging.read_all(self.ram, &now, &mut pending, false)?;
-        let (mut last_work, mut leases) = (u64::MAX, BrokenLeases::default());
+        staging.read_all(self.ram, &now, pending, &mut None)?;
+        let mut last_work = u64::MAX;
         for pass in (2..).take_while(|_| self.has_writers) {
+            ensure!(
+                pass <= MAX_PASSES + MAX_REPEATED_PASSES,
+                "a program keeps taking leases on changed files; `lslocks` names it. Try again when it is less busy"
+            );
             staging.queue.flush()?;
             let mut frozen = freeze()?;
             let before = std::mem::replace(&mut now, self.ram.inodes()?);
@@ -189,7 +193,7 @@ impl Syncer<'_> {
                 .0
                 .iter()
                 .filter(|&inode| before.get(inode.number) != Some(inode));
-            pending.extend(changed.map(|inode| inode.number));
+            let pending = BTreeSet::from_iter(changed.map(|inode| inode.number));
             drop(before);
             let work = self.work(&now, &pending);
             // Stop if little is left, or if the work has not halved: writers are then too fast to catch up
@@ -198,12 +202,7 @@ impl Syncer<'_> {
             if !is_last {
                 frozen.take().map(Frozen::thaw).transpose()?;
             }
-            if let Err(error) = staging.read_all(self.ram, &now, &mut pending, is_last) {
-                let leased = error.downcast()?;
-                drop(frozen);
-                leases.add(leased)?;
-                continue;
-            }
+            staging.read_all(self.ram, &now, pending, &mut frozen)?;
             if let Some(frozen) = frozen {
                 frozen.thaw()?;
                 break;

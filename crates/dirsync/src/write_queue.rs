@@ -195,10 +195,16 @@ impl<'a, 'j> WriteQueue<'a, 'j> {
                 template,
                 flags_from,
             } => {
-                let made = template.create(&self.journal.slots, slot(&inode).as_ref());
+                match template.create(&self.journal.slots, slot(&inode).as_ref()) {
+                    Err(error) if template.is_refused(&error) => {
+                        self.refused.insert(slot(&inode), error.to_string());
+                        return Ok(());
+                    }
+                    made => made?,
+                }
                 // The slot has inherited the top's flags, through the journal's directory. The real parent's
                 // may differ.
-                if made.is_ok() && template.shape().has_flags() && flags_from != ROOT_INODE {
+                if template.shape().has_flags() && flags_from != ROOT_INODE {
                     let [top, wanted] =
                         [ROOT_INODE, flags_from].map(|it| cache.flags_of(&self.copies, it));
                     let wanted = wanted?;
@@ -206,7 +212,7 @@ impl<'a, 'j> WriteQueue<'a, 'j> {
                         inherit_flags(&self.find_slot(&inode)?, wanted)?;
                     }
                 }
-                self.refuse_if_unrepresentable(&inode, made)
+                Ok(())
             }
         }
     }
