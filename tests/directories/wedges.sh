@@ -187,3 +187,27 @@ a_whiteout_that_an_overlay_refuses_is_named_and_holds_up_nothing() {
     refuses '"gone" cannot be stored underneath' denseram sync k
     is file:new "$(files card/upper/k)"
 }
+
+a_sync_that_fills_btrfs_is_undone() {
+    card 200M mkfs.btrfs -q
+    noise() { head -c "$1" /dev/urandom; }
+    noise 3000001 | tee card/k/patched >card/k/grown
+    keep
+    for free_and_patch in 300K:2M 3M:2M 300K:0 3M:0; do
+        noise "${free_and_patch%:*}" >under/spare
+        cat /dev/zero >>under/filler 2>/dev/null || true
+        sync -f under
+        rm under/spare
+        sync -f under
+        local before
+        before=$(md5sum under/k/*)
+        noise "${free_and_patch#*:}" | dd of=card/k/patched conv=notrunc status=none
+        noise 6M >>card/k/grown
+        refuses 'No space left' denseram sync k
+        is "$before" "$(md5sum under/k/*)"
+        rm under/filler
+        sync -f under
+        denseram sync k
+        diff -r -x .denseram-sync {card,under}/k
+    done
+}

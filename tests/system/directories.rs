@@ -62,6 +62,7 @@ cases! {
         a_read_only_disk_still_syncs
         a_directory_that_went_past_its_limit_starts_again
         leases_whose_holder_writes_before_it_lets_go_hold_up_no_sync
+        a_sync_that_fills_btrfs_is_undone
         a_whiteout_that_an_overlay_refuses_is_named_and_holds_up_nothing
         each_sync_is_of_one_moment_while_files_move;
     fidelity:

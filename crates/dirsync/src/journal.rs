@@ -92,6 +92,8 @@ impl<'a> Journal<'a> {
         let log = File::from(log.context("cannot open the journal")?);
         log.lock()?;
         if log.metadata()?.len() == 0 {
+            // An undo writes to the log, and must work on a full disk.
+            disk.overwrite_in_place(&log.try_clone()?.into())?;
             let made = log.write_all_at(&[0; MIN_LOG_BYTES], 0);
             made.and_then(|()| log.sync_all())
                 .and_then(|()| Ok(fs::fsync(&slots).and(fs::fsync(&root.0))?))

@@ -23,9 +23,10 @@ use super::tree::{Root, examine, find_in, path_to, split};
 use crate::kept::Kept;
 
 const OVERLAYFS_MAGIC: u32 = 0x794c_7630;
+const BTRFS_MAGIC: u32 = 0x9123_683e;
 /// The magic numbers of ext4, XFS, btrfs, f2fs and tmpfs, whose `syncfs` reports every failed write.
 const SYNCFS_REPORTS_ERRORS: [u32; 5] =
-    [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x0102_1994];
+    [0xef53, 0x5846_5342, BTRFS_MAGIC, 0xf2f5_2010, 0x0102_1994];
 /// The `chattr` flags c (compress), m (do not compress) and C (no copy on write). A new file inherits them
 /// from its directory, and they must be set before the file has data.
 const INHERITED_FLAGS: u32 = 0x4 | 0x400 | 0x80_0000;
@@ -62,6 +63,14 @@ impl Disk {
 
     pub fn is_overlay(&self) -> bool {
         self.magic == OVERLAYFS_MAGIC
+    }
+
+    /// Makes later overwrites of the empty `file` need no free space, if btrfs holds it.
+    pub fn overwrite_in_place(&self, file: &OwnedFd) -> io::Result<()> {
+        match self.magic {
+            BTRFS_MAGIC => inherit_flags(file, IFlags::NOCOW.bits()),
+            _ => Ok(()),
+        }
     }
 
     /// Closes a file that was written to. Call this for each such file before [`flush`](Self::flush). Where
