@@ -257,9 +257,6 @@ impl<'a> Journal<'a> {
             return self.finish(replay);
         }
         Index::promote(self.files, false)?;
-        // On a full btrfs, even cutting a file short takes room. The patches have no further use, so free theirs.
-        self.patches = None;
-        let _ = fs::unlinkat(&self.slots, PATCHES, fs::AtFlags::empty());
         self.each_step(true, |step| replay.undo(step))?;
         replay.flush()?;
         self.clear()
