@@ -63,4 +63,10 @@ a_new_generation_number_loses_no_copy() {
     chattr -v 5 card/k/one/file card/k/two/inner
     denseram sync k
     is 'one/file:data two/inner/file:data' "$(files)"
+    chattr -R -v 6 card/k
+    denseram sync k
+    is 'one/file:data two/inner/file:data' "$(files)"
+    echo new >card/k/top
+    denseram sync k
+    is 'one/file:data top:new two/inner/file:data' "$(files)"
 }

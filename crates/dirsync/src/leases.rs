@@ -8,22 +8,26 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::mpsc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::fs::OFlags;
 
 use super::freeze::Frozen;
 use super::tree::reopen;
 
-/// How long the file system stays frozen while a sync waits for one lease.
+/// How long the file system stays frozen while a sync waits for leases, summed over one freeze.
 const FROZEN_WAIT: Duration = Duration::from_secs(1);
 /// Half of the usual limit on a process's open files.
 const MOST_HELD_FILES: usize = 512;
 
-/// The files whose leases a sync has broken. They stay open, because an open file can get no new write lease. So
-/// a file that an early pass has read cannot hold up the frozen pass.
+/// The leases that one sync has broken.
 #[derive(Default)]
-pub struct BrokenLeases(Vec<File>);
+pub struct BrokenLeases {
+    /// The files stay open, because an open file can get no new write lease that would hold up a later pass.
+    held: Vec<File>,
+    /// How long the present freeze has waited for leases.
+    waited: Duration,
+}
 
 impl BrokenLeases {
     /// Opens the `O_PATH` descriptor `found` for reading. Thaws the file system, and empties `frozen`, if a lease
@@ -38,14 +42,19 @@ impl BrokenLeases {
             let (sender, opened) = mpsc::channel();
             let open = move || sender.send(reopen(found, OFlags::RDONLY));
             thread::Builder::new().spawn_scoped(scope, open)?;
-            if let Ok(file) = opened.recv_timeout(FROZEN_WAIT) {
-                return anyhow::Ok(file?);
+            if frozen.is_some() {
+                let began = Instant::now();
+                if let Ok(file) = opened.recv_timeout(FROZEN_WAIT.saturating_sub(self.waited)) {
+                    self.waited += began.elapsed();
+                    return anyhow::Ok(file?);
+                }
+                self.waited = Duration::ZERO;
+                frozen.take().map(Frozen::thaw).transpose()?;
             }
-            frozen.take().map(Frozen::thaw).transpose()?;
             Ok(opened.recv()??)
         })?;
-        if self.0.len() < MOST_HELD_FILES {
-            self.0.push(file.try_clone()?);
+        if self.held.len() < MOST_HELD_FILES {
+            self.held.push(file.try_clone()?);
         }
         Ok(file)
     }

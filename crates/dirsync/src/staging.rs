@@ -160,7 +160,9 @@ impl<'a, 'j> Staging<'a, 'j> {
         frozen: &mut Option<Frozen>,
     ) -> anyhow::Result<Option<(Listing, u32)>> {
         let indexed = self.index.table.get(inode.number)?;
-        let synced = (indexed.as_ref()).filter(|row| row.inode.generation == inode.generation);
+        // The top directory can get no new copy, even if `chattr -v` has changed its generation.
+        let synced = (indexed.as_ref())
+            .filter(|row| row.inode.generation == inode.generation || inode.number == ROOT_INODE);
         let earlier = self.capture(inode)?;
         if synced.is_some_and(|row| row.value.is_passed)
             || !self.check_readable(ram, inode, synced, earlier.is_none(), frozen)
