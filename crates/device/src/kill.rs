@@ -17,13 +17,16 @@ pub fn end_processes(entry: &RegistryEntry) -> anyhow::Result<()> {
     kill_until_gone(entry, RegistryEntry::processes)
 }
 
-/// Kills the commands that the device's keepers have started, and waits until none is left. Otherwise such a
+/// Like [`end_processes`], but also kills the commands that the device's keepers have started. Otherwise such a
 /// command would outlive the device, and make the command lock's file again.
 ///
-/// The caller holds the command lock, so none of these commands is in the middle of a sync or a mount. Call it after
-/// [`end_processes`], so that no keeper starts another.
-pub fn end_keeper_commands(entry: &RegistryEntry) -> anyhow::Result<()> {
-    kill_until_gone(entry, RegistryEntry::keeper_commands)
+/// The caller holds the command lock, so none of these commands is in the middle of a sync or a mount.
+pub fn end_processes_and_commands(entry: &RegistryEntry) -> anyhow::Result<()> {
+    kill_until_gone(entry, |entry| {
+        let mut holders = entry.processes()?;
+        holders.extend(entry.keeper_commands()?);
+        Ok(holders)
+    })
 }
 
 /// A device's processes restart each other, so all of them get SIGSTOP before any gets SIGKILL.

@@ -219,8 +219,7 @@ pub(super) fn tear_down(
         end_processes: &|| {
             recovery_unit::remove(name, record.region);
             record.destroy_region();
-            kill::end_processes(entry)?;
-            kill::end_keeper_commands(entry)
+            kill::end_processes_and_commands(entry)
         },
     };
     record.route.frontend().tear_down(&teardown)?;

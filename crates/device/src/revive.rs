@@ -5,9 +5,8 @@
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, chown};
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
@@ -79,10 +78,8 @@ fn try_starting(entry: &RegistryEntry) -> anyhow::Result<()> {
 /// Runs [`revive`] in a separate process, because `revive` changes the session and the cgroup of its caller
 /// for the device's processes to inherit.
 pub fn start_processes(entry: &RegistryEntry) -> anyhow::Result<()> {
-    let output = Command::new("/proc/self/exe")
-        .arg0("denseram")
-        .args(["recover", "--start-processes", &entry.name])
-        .env("DENSERAM_RUNTIME_DIR", &entry.directory)
+    let output = entry
+        .command(&["recover", "--start-processes"])
         .stdin(Stdio::null())
         .output()
         .context("cannot start a process")?;

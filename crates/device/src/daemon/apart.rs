@@ -8,9 +8,6 @@ use denseram_linux::{cgroup, title};
 /// The `argv[0]` of a device's processes. At shutdown, systemd spares processes whose name starts with `@`.
 pub const PROGRAM: &str = "@denseram";
 
-/// The `argv[0]` of a command that a keeper starts.
-pub const COMMAND_PROGRAM: &str = "denseram";
-
 /// True if a process whose `argv[0]` is `program` belongs to a device.
 pub fn is_daemon(program: &str) -> bool {
     program.starts_with("@dense")

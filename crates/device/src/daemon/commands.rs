@@ -4,14 +4,12 @@
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command};
+use std::process::Child;
 use std::time::{Duration, Instant};
 
 use denseram_linux::{log, mounts, process};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::apart::COMMAND_PROGRAM;
 use super::record::{Record, SHUTDOWN_SIGNAL, Usage};
 use super::shared_state::{SharedState, StateField};
 
@@ -157,15 +155,10 @@ impl Commands {
 }
 
 fn start(record: &Record, arguments: &[&str]) -> Option<Child> {
-    let started = record.entry().keeper_command_input().and_then(|input| {
-        Command::new("/proc/self/exe")
-            .arg0(COMMAND_PROGRAM)
-            .args(arguments)
-            .arg(&record.name)
-            .env("DENSERAM_RUNTIME_DIR", &record.directory)
-            .stdin(input)
-            .spawn()
-    });
+    let entry = record.entry();
+    let started = entry
+        .keeper_command_input()
+        .and_then(|input| entry.command(arguments).stdin(input).spawn());
     let complain = |error: &_| {
         log(
             &record.name,

@@ -8,7 +8,9 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -20,11 +22,13 @@ use denseram_linux::runtime_files::RuntimeFiles;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::geteuid;
 
-use super::apart::{COMMAND_PROGRAM, is_daemon};
+use super::apart::is_daemon;
 use super::record::{DamagedRecord, Record};
 
 /// Root's runtime directory, unless `DENSERAM_RUNTIME_DIR` names another.
 pub const ROOTS_DIRECTORY: &str = "/run/denseram";
+/// The `argv[0]` of a [command](RegistryEntry::command) that this program starts for a device.
+const COMMAND_PROGRAM: &str = "denseram";
 const MAX_NAME_BYTES: usize = 32;
 const LOCK_RETRY: Duration = Duration::from_millis(5);
 /// The longest wait for a device's exiting processes to release its lock.
@@ -238,6 +242,17 @@ impl RegistryEntry {
         let mut holders = self.holders_of("lock")?;
         holders.retain(|holder| is_daemon(&holder.program) || holder.program.is_empty());
         Ok(holders)
+    }
+
+    /// A command that runs this program with `arguments` and then the device's name.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new("/proc/self/exe");
+        command
+            .arg0(COMMAND_PROGRAM)
+            .args(arguments)
+            .arg(&self.name)
+            .env("DENSERAM_RUNTIME_DIR", &self.directory);
+        command
     }
 
     /// The standard input for a command that the keeper starts. It marks the command for
